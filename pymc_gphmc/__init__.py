@@ -1,0 +1,1 @@
+"""Exact Bayesian inference for expensive likelihoods: Gaussian-process HMC for PyMC."""
