@@ -1,0 +1,53 @@
+"""Every difference between PyMC 5 (PyTensor 2) and PyMC 6 (PyTensor 3)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from pytensor.graph import Apply, Op, Variable
+
+PYTENSOR_3 = hasattr(Op, "pullback")
+
+
+class Differentiable:
+    """Mixin for an Op that defines `pullback`, which PyTensor 2 calls `L_op`."""
+
+    def pullback(
+        self, inputs: Sequence[Variable], outputs: Sequence[Variable], cotangents: Any
+    ) -> list[Variable]:
+        raise NotImplementedError
+
+    if not PYTENSOR_3:
+
+        def L_op(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
+            return self.pullback(inputs, outputs, cotangents)
+
+
+class ShapedOp:
+    """Mixin for an Op that defines `output_shapes`; `infer_shape` lost an argument in 3."""
+
+    def output_shapes(self, node: Apply, input_shapes: Any) -> list[tuple[Any, ...]]:
+        raise NotImplementedError
+
+    if PYTENSOR_3:
+
+        def infer_shape(self, node: Apply, input_shapes: Any) -> list[tuple[Any, ...]]:
+            return self.output_shapes(node, input_shapes)
+
+    else:
+
+        def infer_shape(self, fgraph: Any, node: Apply, input_shapes: Any) -> Any:  # type: ignore[misc]
+            return self.output_shapes(node, input_shapes)
+
+
+class ChainHooks:
+    """Mixin for a step method: either version's per-chain hook calls `start_chain`."""
+
+    def start_chain(self, rng: np.random.Generator) -> None:
+        raise NotImplementedError
+
+    def set_rng(self, rng: np.random.Generator) -> None:
+        self.start_chain(np.random.default_rng(rng))
+
+    def setup_chain(self, rng: np.random.Generator, tune: int, draws: int) -> None:
+        self.start_chain(np.random.default_rng(rng))
