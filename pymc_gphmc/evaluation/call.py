@@ -1,0 +1,104 @@
+"""One call of the expensive function, and the one place that decides whether it failed."""
+
+import math
+import time
+import traceback
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.evaluation.errors import EvaluationError
+
+SENTINEL = -1e15
+"""Outputs at or below this are a solver's way of saying that it failed."""
+
+
+class Simulator(Protocol):
+    """The expensive part of a model. It must be thread-safe and survive cloudpickle."""
+
+    @property
+    def name(self) -> str:
+        """A description that is the same in every process and every run."""
+
+    @property
+    def n_inputs(self) -> int:
+        """The length d of an input vector."""
+
+    def __call__(self, inputs: Array, jacobian: bool, /) -> tuple[list[Array], Array | None]:
+        """Return the outputs, of total size m, and if asked their (m, d) Jacobian."""
+
+
+class CallFailed(Exception):
+    """A failure whose message is already a short cause, followed by any traceback."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """What the simulator answered at one input.
+
+    Attributes
+    ----------
+    inputs : ndarray of shape (d,)
+    outputs : ndarray of shape (m,) or None
+        All outputs, flattened and joined; None if the call failed.
+    shapes : tuple of tuple of int
+        The shape of each output; empty if the call failed.
+    jacobian : ndarray of shape (m, d) or None
+        As the simulator returned it, if asked for: it need not be finite.
+    failure : str or None
+        A short cause on the first line, then the traceback if there is one.
+    seconds : float
+        Wall time inside the simulator.
+    phase : str
+        The part of the run that first asked for this call.
+    replayed : bool
+        Whether the answer came from a store, and so was not paid for now.
+    """
+
+    inputs: Array
+    outputs: Array | None
+    shapes: tuple[tuple[int, ...], ...]
+    jacobian: Array | None
+    failure: str | None
+    seconds: float
+    phase: str
+    replayed: bool = False
+
+
+def call_simulator(simulator: Simulator, inputs: Array, phase: str, jacobian: bool) -> Call:
+    """Call `simulator` once. Exceptions become failures, except an `EvaluationError`."""
+    start = time.perf_counter()
+    try:
+        parts, derivatives = simulator(inputs.copy(), jacobian)
+    except EvaluationError:
+        raise
+    except Exception as error:
+        return Call(inputs, None, (), None, describe(error), time.perf_counter() - start, phase)
+    seconds = time.perf_counter() - start
+    outputs = np.concatenate(parts, axis=None, dtype=np.float64)
+    if failure := _invalid(outputs):
+        return Call(inputs, None, (), None, failure, seconds, phase)
+    if derivatives is not None:
+        derivatives = np.array(derivatives, dtype=np.float64)
+    return Call(inputs, outputs, tuple(map(np.shape, parts)), derivatives, None, seconds, phase)
+
+
+def describe(error: BaseException) -> str:
+    """Return a one-line cause, then the traceback."""
+    if isinstance(error, CallFailed):
+        return error.args[0]
+    cause = f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")
+    return f"{cause}\n{''.join(traceback.format_exception(error))}"
+
+
+def _invalid(outputs: Array) -> str | None:
+    """Name what makes `outputs` a failure, if anything does."""
+    if math.sqrt(np.vdot(outputs, outputs)) < -SENTINEL / 2:  # The usual case, in one pass.
+        return None
+    if np.isnan(outputs).any():
+        return "NaN"
+    if np.isinf(outputs).any():
+        return "-inf" if outputs.min() == -np.inf else "inf"
+    return f"sentinel {outputs.min():.3g}" if outputs.min() <= SENTINEL else None

@@ -1,0 +1,17 @@
+"""The errors that say nothing about the density, and so are never recorded as a failed call."""
+
+
+class EvaluationError(RuntimeError):
+    """A fault in the set-up rather than at one input: it stops the run."""
+
+
+class ResultError(EvaluationError):
+    """A function returned something of the wrong shape or type."""
+
+
+class StoreError(EvaluationError):
+    """A store cannot be read or written, or belongs to another simulator."""
+
+
+class WorkerError(EvaluationError):
+    """Worker processes cannot be reached or started, or keep dying."""
