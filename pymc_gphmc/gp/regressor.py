@@ -1,0 +1,245 @@
+"""scikit-learn's Gaussian-process regressor, extended to observe and predict gradients."""
+
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.exceptions import NotFittedError
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import Kernel
+from sklearn.utils import check_random_state
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.validation import validate_data
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.gp.evidence import Loss, descend
+from pymc_gphmc.gp.kernels import Parametrization, starting_kernel
+from pymc_gphmc.gp.observations import Observations
+from pymc_gphmc.gp.posterior import Posterior
+from pymc_gphmc.gp.predictor import Predictor
+
+
+class GradientGPR(GaussianProcessRegressor):
+    """Gaussian-process regression with a polynomial trend, gradient data and gradient predictions.
+
+    Unlike the parent's, predicted uncertainties describe the latent function: they leave out
+    the white noise. All outputs share one kernel, so they share those uncertainties too.
+
+    Parameters
+    ----------
+    kernel : Kernel, optional
+        ``[ConstantKernel *] (RBF | Matern(nu=2.5)) [+ WhiteKernel] [+ PolynomialTrend]``. The
+        default has all four, one RBF length scale per input, and suits inputs of unit scale.
+        Pass an earlier fit's `kernel_` to start from all of its hyperparameters.
+    trend : {"quadratic", "linear", "constant", None}
+        Degree of the `PolynomialTrend` in `kernel_`. Amplitudes that `kernel` does not
+        supply start from the scale of the data.
+    alpha : float
+        Variance added to every observation.
+    optimizer : "fmin_l_bfgs_b", callable or None
+        As in the parent. None keeps the starting hyperparameters.
+    n_restarts_optimizer : int
+        Further starts, drawn log-uniformly within the kernel's bounds.
+    max_iter : int
+        Limit on L-BFGS-B iterations from each start. Reaching it is not an error.
+    length_scale_spread : float, optional
+        Standard deviation of a normal prior on the log length scales about their mean.
+    random_state : int or RandomState, optional
+        Seeds the restarts.
+
+    Attributes
+    ----------
+    kernel_ : Kernel
+        The fitted kernel, trend included.
+    L_, alpha_ : ndarray of shapes (N, N) and (N,) or (N, r)
+        As in the parent, with each point's value followed by its gradient where observed.
+    log_marginal_likelihood_value_ : float
+        The evidence of all observations, without the prior on length scales.
+    n_iter_ : int
+        L-BFGS-B iterations taken, over all starts.
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        "kernel": [None, Kernel],
+        "trend": [None, StrOptions({"constant", "linear", "quadratic"})],
+        "alpha": [Interval(Real, 0, None, closed="left")],
+        "optimizer": [None, StrOptions({"fmin_l_bfgs_b"}), callable],
+        "n_restarts_optimizer": [Interval(Integral, 0, None, closed="left")],
+        "max_iter": [Interval(Integral, 1, None, closed="left")],
+        "length_scale_spread": [None, Interval(Real, 0, None, closed="neither")],
+        "random_state": ["random_state"],
+    }
+
+    def __init__(
+        self,
+        kernel: Kernel | None = None,
+        *,
+        trend: str | None = "quadratic",
+        alpha: float = 1e-10,
+        optimizer: Any = "fmin_l_bfgs_b",
+        n_restarts_optimizer: int = 0,
+        max_iter: int = 50,
+        length_scale_spread: float | None = None,
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.kernel = kernel
+        self.trend = trend
+        self.alpha = alpha
+        self.optimizer = optimizer
+        self.n_restarts_optimizer = n_restarts_optimizer
+        self.max_iter = max_iter
+        self.length_scale_spread = length_scale_spread
+        self.random_state = random_state
+
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        gradients: ArrayLike | None = None,
+        noise: ArrayLike | None = None,
+    ) -> Self:
+        """Learn the hyperparameters and condition on the observations.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, d)
+        y : array-like of shape (n,) or (n, r)
+        gradients : array-like of shape (n, d) or (n, r, d), optional
+            A point with NaN anywhere in its gradient contributes only its value.
+        noise : array-like of shape (n,), optional
+            Known variance of each point's value and of each entry of its gradient.
+        """
+        self._validate_params()
+        X, y = self._validate_targets(X, y, reset=True)
+        data = Observations.stack(X, y, gradients, noise, self.alpha)
+        kernel = starting_kernel(self.kernel, self.trend, X, y)
+        loss = Loss(Parametrization(kernel, X.shape[1]), data, self.length_scale_spread)
+        self.n_iter_ = 0
+        if self.optimizer is not None and kernel.n_dims:
+            optima = [self._minimise(loss, start, kernel.bounds) for start in self._starts(kernel)]
+            kernel.theta, _ = min(optima, key=lambda optimum: optimum[1])
+        self.kernel_ = kernel
+        return self._adopt(
+            Posterior.condition(Parametrization(kernel, X.shape[1]).prior(), data), y
+        )
+
+    def update(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        gradients: ArrayLike | None = None,
+        noise: ArrayLike | None = None,
+    ) -> Self:
+        """Add observations, given as to `fit`, by extending the Cholesky factor.
+
+        The result equals a fit to all observations at the hyperparameters of `kernel_`.
+        """
+        posterior = self._fitted
+        X, y = self._validate_targets(X, y, reset=False)
+        if y.shape[1:] != self.y_train_.shape[1:]:
+            expected = (len(y), *self.y_train_.shape[1:])
+            raise ValueError(f"y has shape {y.shape}, but the fitted outputs need {expected}.")
+        new = Observations.stack(X, y, gradients, noise, self.alpha)
+        return self._adopt(posterior.extend(new), np.concatenate([self.y_train_, y]))
+
+    def predict(
+        self, X: ArrayLike, return_std: bool = False, return_cov: bool = False
+    ) -> Array | tuple[Array, Array]:
+        """Return the mean and, if asked, the latent uncertainty, in the parent's shapes.
+
+        Before `fit`, these come from the prior.
+        """
+        if return_std and return_cov:
+            raise RuntimeError("At most one of return_std or return_cov can be requested.")
+        X = self._validate_queries(X)
+        posterior = self._posterior if hasattr(self, "_posterior") else self._unconditioned(X)
+        mean = posterior.mean(X)[:, 0]
+        if not (return_std or return_cov):
+            return _squeeze_outputs(mean)
+        shared = posterior.std(X) if return_std else posterior.covariance(X)
+        tiled = np.repeat(shared[..., None], mean.shape[1], axis=-1)
+        return _squeeze_outputs(mean), _squeeze_outputs(tiled)
+
+    def latent_std(self, X: ArrayLike) -> Array:
+        """Return the standard deviation (k,) that all outputs share at X (k, d)."""
+        return self._fitted.std(self._validate_queries(X))
+
+    def latent_cov(self, X: ArrayLike) -> Array:
+        """Return the covariance (k, k) that all outputs share at X (k, d)."""
+        return self._fitted.covariance(self._validate_queries(X))
+
+    def predict_gradient(self, X: ArrayLike) -> Array:
+        """Return the mean's gradient: (k, d) after fitting y (n,), (k, r, d) after y (n, r)."""
+        gradient = self._fitted.mean(self._validate_queries(X), gradients=True)[:, 1:]
+        return gradient[..., 0] if self.y_train_.ndim == 1 else gradient.swapaxes(1, 2)
+
+    def predict_std_gradient(self, X: ArrayLike) -> Array:
+        """Return the gradient (k, d) of `latent_std`, taken as zero where that vanishes."""
+        return self._fitted.std_gradient(self._validate_queries(X))
+
+    def predictor(self) -> Predictor:
+        """Freeze the current mean for fast, unvalidated evaluation."""
+        return Predictor.from_posterior(self._fitted)
+
+    def log_marginal_likelihood(
+        self, theta: ArrayLike | None = None, eval_gradient: bool = False, clone_kernel: bool = True
+    ) -> float | tuple[float, Array]:
+        """Return the evidence at `theta`, laid out as `kernel_.theta`, and optionally its gradient.
+
+        `kernel_` is never modified, whatever `clone_kernel` is.
+        """
+        data = self._fitted.data
+        if theta is None:
+            return super().log_marginal_likelihood(None, eval_gradient)
+        theta = np.asarray(theta, dtype=float)
+        if theta.shape != (self.kernel_.n_dims,):
+            raise ValueError(f"theta has shape {theta.shape}; kernel_ has {self.kernel_.n_dims}.")
+        loss = Loss(Parametrization(self.kernel_, self.n_features_in_), data)(theta, eval_gradient)
+        return (-loss[0], -loss[1]) if isinstance(loss, tuple) else -loss
+
+    @property
+    def _fitted(self) -> Posterior:
+        if not hasattr(self, "_posterior"):
+            raise NotFittedError(f"This {type(self).__name__} has no data yet. Call fit first.")
+        return self._posterior
+
+    def _unconditioned(self, X: Array) -> Posterior:
+        """Return the prior, for inputs and targets of unit scale."""
+        d = X.shape[1]
+        kernel = starting_kernel(self.kernel, self.trend, np.ones((1, d)), np.ones(1))
+        return Posterior.unconditioned(Parametrization(kernel, d).prior())
+
+    def _adopt(self, posterior: Posterior, y: Array) -> Self:
+        """Publish a posterior under the parent's attribute names."""
+        self._posterior = posterior
+        self.X_train_, self.y_train_ = posterior.data.sites.X, y
+        self.L_, self.alpha_ = posterior.L, posterior.alpha.reshape(-1, *y.shape[1:])
+        self.log_marginal_likelihood_value_ = posterior.log_evidence()
+        return self
+
+    def _starts(self, kernel: Kernel) -> list[Array]:
+        if self.n_restarts_optimizer and not np.isfinite(kernel.bounds).all():
+            raise ValueError("Restarts are drawn within the kernel's bounds: make them finite.")
+        rng = check_random_state(self.random_state)
+        draws = [rng.uniform(*kernel.bounds.T) for _ in range(self.n_restarts_optimizer)]
+        return [kernel.theta, *draws]
+
+    def _minimise(self, loss: Loss, start: Array, bounds: Array) -> tuple[Array, float]:
+        if callable(self.optimizer):
+            return self.optimizer(loss, start, bounds=bounds)
+        theta, value, n_iter = descend(loss, start, bounds, self.max_iter)
+        self.n_iter_ += n_iter
+        return theta, value
+
+    def _validate_targets(self, X: ArrayLike, y: ArrayLike, *, reset: bool) -> tuple[Array, Array]:
+        X, y = validate_data(self, X, y, reset=reset, multi_output=True, y_numeric=True)
+        return np.array(X, dtype=float), np.array(y, dtype=float)
+
+    def _validate_queries(self, X: ArrayLike) -> Array:
+        return validate_data(self, X, reset=False, dtype=np.float64)
+
+
+def _squeeze_outputs(array: Array) -> Array:
+    """Drop a last axis that counts a single output, as the parent does."""
+    return array[..., 0] if array.shape[-1] == 1 else array
