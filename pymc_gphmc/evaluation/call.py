@@ -2,13 +2,13 @@
 
 import math
 import time
-import traceback
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
 from pymc_gphmc._types import Array
+from pymc_gphmc.evaluation.child import format_failure
 from pymc_gphmc.evaluation.errors import EvaluationError
 
 SENTINEL = -1e15
@@ -52,7 +52,7 @@ class Call:
     seconds : float
         Wall time inside the simulator.
     phase : str
-        The part of the run that first asked for this call.
+        The part of the run that asked for this call.
     replayed : bool
         Whether the answer came from a store, and so was not paid for now.
     """
@@ -87,10 +87,9 @@ def call_simulator(simulator: Simulator, inputs: Array, phase: str, jacobian: bo
 
 def describe(error: BaseException) -> str:
     """Return a one-line cause, then the traceback."""
-    if isinstance(error, CallFailed):
-        return error.args[0]
-    cause = f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")
-    return f"{cause}\n{''.join(traceback.format_exception(error))}"
+    text = error.args[0] if isinstance(error, CallFailed) else format_failure(error)
+    text = text.partition("\nApply node that caused the error")[0]  # PyTensor's page of hints.
+    return text.encode(errors="replace").decode()  # File names can hold what UTF-8 cannot.
 
 
 def _invalid(outputs: Array) -> str | None:

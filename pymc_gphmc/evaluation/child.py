@@ -1,0 +1,62 @@
+"""The code that runs inside a local worker process.
+
+It is sent by value and uses only the standard library: importing this package would import PyMC,
+and add seconds to the restart after every timeout.
+"""
+
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+
+def follow(parent: int) -> None:
+    """Arrange to die with `parent`, even after `kill -9`, along with any programs started here."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os.killpg(0, signal.SIGKILL)
+
+    if os.name == "posix":
+        os.setpgid(0, 0)  # Also keeps Ctrl-C from looking like a crash of the simulator.
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def load(payload: bytes) -> None:
+    """Keep a function for `run`: on the process, as code sent by value has no lasting globals."""
+    vars(multiprocessing.current_process())["resident"] = pickle.loads(payload)
+
+
+def run(args: tuple[Any, ...], timeout: float | None) -> Any:
+    """Call the loaded function."""
+    function = vars(multiprocessing.current_process())["resident"]
+    if timeout is None:
+        return function(*args)
+    # The parent enforces the timeout. Should it be gone, this timer works without the GIL.
+    with open(os.devnull, "w") as nowhere:
+        faulthandler.dump_traceback_later(timeout + 5, exit=True, file=nowhere)
+        try:
+            return function(*args)
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+
+def attempt(function: Callable[..., Any], *args: Any) -> tuple[Any, str | None]:
+    """Return the result, or else the failure as text: not every exception survives pickling."""
+    try:
+        return function(*args), None
+    except (Exception, SystemExit) as error:
+        return None, format_failure(error)
+
+
+def format_failure(error: BaseException) -> str:
+    """Return a one-line cause, then the traceback."""
+    cause = f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")
+    return f"{cause}\n{''.join(traceback.format_exception(error))}"

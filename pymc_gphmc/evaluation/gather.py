@@ -1,0 +1,76 @@
+"""Collect a batch of futures as they finish, and resubmit those whose worker was lost."""
+
+from collections import Counter
+from collections.abc import Callable, Generator
+from concurrent.futures import CancelledError, Future
+from queue import SimpleQueue
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.evaluation.call import Call
+from pymc_gphmc.evaluation.errors import EvaluationError, WorkerError
+
+ATTEMPTS = 3
+
+
+def gather(
+    submit: Callable[[Array], Future[Call]], points: Array
+) -> Generator[tuple[int, Call], None, None]:
+    """Yield (index, call) in order of completion. Leaving early cancels what is pending.
+
+    The simulator's own exceptions come back inside a `Call`, so one that comes from a future is
+    the executor's, and says nothing about the density. If a point runs out of attempts, the rest
+    of the batch is still yielded before the error is raised.
+    """
+    pending: dict[Future[Call], int] = {}
+    finished: SimpleQueue[Future[Call]] = SimpleQueue()  # `wait` can miss a cancelled future.
+    attempts: Counter[int] = Counter()
+    abandoned: dict[int, BaseException] = {}
+
+    def start(index: int) -> None:
+        attempts[index] += 1
+        future = _submitted(submit, points[index])
+        pending[future] = index
+        future.add_done_callback(finished.put)
+
+    try:
+        for index in range(len(points)):
+            start(index)
+        while pending:
+            future = finished.get()
+            index = pending.pop(future)
+            if (loss := _loss(future)) is None:
+                yield index, future.result()
+            elif attempts[index] < ATTEMPTS:
+                start(index)
+            else:
+                abandoned[index] = loss
+    finally:
+        for future in pending:
+            future.cancel()
+    for index, loss in abandoned.items():
+        raise _gave_up(points[index], loss) from loss
+
+
+def _submitted(submit: Callable[[Array], Future[Call]], point: Array) -> Future[Call]:
+    """Submit `point`, treating an executor that refuses like one that loses the call."""
+    try:
+        return submit(point)
+    except Exception as error:
+        refused: Future[Call] = Future()
+        refused.set_exception(error)
+        return refused
+
+
+def _loss(future: Future[Call]) -> BaseException | None:
+    """Return the executor's error, if that is how `future` ended."""
+    error = CancelledError() if future.cancelled() else future.exception()
+    return None if isinstance(error, EvaluationError | KeyboardInterrupt) else error
+
+
+def _gave_up(point: Array, loss: BaseException) -> WorkerError:
+    return WorkerError(
+        f"The call at {point} was lost {ATTEMPTS} times, last with {type(loss).__name__}: {loss}\n"
+        "If the simulator crashes there, give its blackbox a timeout=, which runs it in a process "
+        "of its own so that a crash costs one call. If the executor is broken or shut down, run "
+        "again with a new one; with store=, finished calls are not repeated."
+    )

@@ -1,0 +1,155 @@
+"""Where calls run: in this process, in local workers, or on the user's executor."""
+
+import os
+import pickle
+import threading
+import uuid
+from collections.abc import Generator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import lru_cache, partial
+from numbers import Integral
+from typing import Any, NoReturn, Protocol
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.evaluation.call import Call, Simulator, call_simulator
+from pymc_gphmc.evaluation.errors import WorkerError
+from pymc_gphmc.evaluation.gather import gather
+from pymc_gphmc.evaluation.processes import Processes, serialize
+
+Finished = Generator[tuple[int, Call], None, None]
+
+
+class Runner(Protocol):
+    """A place to run `width` calls at once."""
+
+    width: int
+
+    def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
+        """Yield each call as it finishes, with the index of its point."""
+
+    def check_process(self) -> None:
+        """Raise if the workers cannot be reached from this process."""
+        return
+
+    def close(self) -> None:
+        """Release any processes that this runner started."""
+        return
+
+
+def choose_runner(simulator: Simulator, executor: Executor | None, workers: int | None) -> Runner:
+    """Validate `executor` and `workers`, and return the runner that they describe."""
+    if workers is not None:
+        if isinstance(workers, bool) or not isinstance(workers, Integral) or workers < 1:
+            raise ValueError(f"workers must be a positive integer, not {workers!r}.")
+        workers = int(workers)
+    if executor is None:
+        return Serial(simulator) if workers is None or workers == 1 else Local(simulator, workers)
+    if not isinstance(executor, Executor):
+        raise TypeError(
+            f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}. "
+            "For a Dask client, pass client.get_executor()."
+        )
+    return Borrowed(simulator, executor, workers or _width_of(executor))
+
+
+class Serial(Runner):
+    """One call after another, in this process."""
+
+    def __init__(self, simulator: Simulator) -> None:
+        self.simulator = simulator
+        self.width = 1
+
+    def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
+        for index in range(len(points)):
+            yield index, call_simulator(self.simulator, points[index], phase, jacobian)
+
+
+class Local(Runner):
+    """Worker processes on this machine. Each process that uses the runner starts its own."""
+
+    def __init__(self, simulator: Simulator, width: int) -> None:
+        serialize(simulator)
+        self.width = width
+        self._processes = Processes(partial(call_simulator, simulator))
+
+    def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
+        processes = self._processes
+        with ThreadPoolExecutor(self.width) as threads:
+            try:
+                yield from gather(
+                    lambda point: threads.submit(processes.run, point, phase, jacobian), points
+                )
+            except BaseException:
+                self.close()
+                raise
+
+    def close(self) -> None:
+        self._processes.close()
+        self._processes = Processes(self._processes.function)
+
+
+class Borrowed(Runner):
+    """The user's executor, which stays in the process that made it and is never shut down."""
+
+    CONFINED = (
+        "An executor cannot be used from PyMC's chain processes. Pass cores=1 to pm.sample: "
+        "the executor's workers already run calls in parallel."
+    )
+
+    def __init__(self, simulator: Simulator, executor: Executor, width: int) -> None:
+        self.width = width
+        self._executor = executor
+        self._pid = os.getpid()
+        self._simulator: Simulator | bytes = (
+            simulator if isinstance(executor, ThreadPoolExecutor) else serialize(simulator)
+        )
+
+    def __reduce__(self) -> NoReturn:
+        raise pickle.PicklingError(self.CONFINED)
+
+    def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
+        task = partial(simulate, self._simulator, phase, jacobian)
+        # Without a unique argument, Dask answers a repeat or a retry with the earlier outcome.
+        return gather(lambda point: self._executor.submit(task, point, uuid.uuid4().hex), points)
+
+    def check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise WorkerError(self.CONFINED)
+
+
+def simulate(
+    simulator: Simulator | bytes, phase: str, jacobian: bool, point: Array, _nonce: str
+) -> Call:
+    """Make one call on an executor's worker, which unpickles each simulator only once."""
+    if isinstance(simulator, bytes):
+        with _LOADING:
+            simulator = _load(simulator)
+    return call_simulator(simulator, point, phase, jacobian)
+
+
+_LOADING = threading.Lock()
+
+
+@lru_cache(maxsize=4)
+def _load(payload: bytes) -> Simulator:
+    try:
+        return pickle.loads(payload)
+    except Exception as error:
+        raise WorkerError(
+            f"A worker could not load the simulator: {error!r}. Workers need the same packages "
+            "and modules as this process."
+        ) from error
+
+
+def _width_of(executor: Any) -> int:
+    """Ask an executor for its size, for which there is no standard interface."""
+    if hasattr(getattr(executor, "_client", None), "nthreads"):  # Dask
+        width = sum(executor._client.nthreads().values())
+    else:  # mpi4py, then the standard library and loky
+        width = getattr(executor, "num_workers", None) or getattr(executor, "_max_workers", 0)
+    if not width:
+        raise ValueError(
+            f"This {type(executor).__name__} has no workers yet, or does not say how many. "
+            "Pass workers=, the number of calls to run at once."
+        )
+    return width

@@ -1,0 +1,132 @@
+"""Every call, committed to SQLite as it finishes."""
+
+import sqlite3
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.evaluation import store_format
+from pymc_gphmc.evaluation.call import Call
+from pymc_gphmc.evaluation.errors import StoreError
+from pymc_gphmc.evaluation.store_format import COLUMNS, UNTOUCHED, access, decode, encode, pack
+
+INHERITED = 4000
+"""The most calls that a run takes over from earlier ones."""
+
+# A failed Jacobian request may be the gradient's fault, so it says nothing about the value.
+HAS_VALUE = "(failure IS NULL OR NOT asked_jacobian)"
+
+
+class Store:
+    """The calls of one simulator. It holds only a path, so any process can use a copy.
+
+    A request is an input, whether a Jacobian was asked for, and `repeat`: 0 for the first answer
+    at that input, 1 and up for independent ones. A request's answer never changes once stored.
+    """
+
+    def __init__(self, path: str | PathLike[str], name: str, n_inputs: int) -> None:
+        self.path = Path(path).expanduser().absolute()
+        try:
+            if not self.path.exists():
+                self.path.touch()
+            store_format.check_header(self.path)
+        except OSError as error:
+            raise StoreError(f"The store {self.path} cannot be opened: {error}") from error
+        self._create_if_blank(name, n_inputs)
+        self._check_integrity()
+        self._check_simulator(name, n_inputs)
+
+    def find(self, inputs: Array, jacobian: bool, repeat: int) -> Call | None:
+        """Return the stored answer to a request, if there is one."""
+        with access(self.path) as db:
+            return _find(db, inputs, jacobian, repeat)
+
+    def add(self, call: Call, jacobian: bool, repeat: int) -> Call:
+        """Commit a call and return it, unless another chain answered the same request first.
+
+        Then return that answer, since it is the one that a resumed run will see.
+        """
+        with access(self.path, write=True) as db:
+            if first := _find(db, call.inputs, jacobian, repeat):
+                return replace(first, phase=call.phase, replayed=False)
+            row = repeat, jacobian, *encode(call)
+            marks = ", ".join("?" * len(row))
+            db.execute(
+                f"INSERT INTO calls (repeat, asked_jacobian, {COLUMNS}) VALUES ({marks})", row
+            )
+        return call
+
+    def inherit(self, run_key: str) -> list[Call]:
+        """Register a run, and return one call per input stored before its first registration."""
+        with access(self.path, write=True) as db:
+            db.execute(
+                "INSERT OR IGNORE INTO runs SELECT ?, coalesce(max(id), 0) FROM calls", (run_key,)
+            )
+        calls = self._select(
+            f"""id IN (
+                SELECT id FROM calls
+                WHERE id <= (SELECT last_call FROM runs WHERE key = ?)
+                    AND repeat = 0 AND {HAS_VALUE}
+                ORDER BY phase IN ('tune', 'sample'), id DESC LIMIT ?
+            ) ORDER BY id""",
+            run_key,
+            INHERITED,
+        )
+        # A later row at the same input can only be one that adds a Jacobian.
+        return list({call.inputs.tobytes(): call for call in calls}.values())
+
+    def latest(self) -> Call | None:
+        """Return the newest call that succeeded, or failing that the newest that did not."""
+        for condition in ("failure IS NULL", HAS_VALUE):
+            for call in self._select(f"{condition} ORDER BY id DESC LIMIT 1"):
+                return call
+        return None
+
+    def repeated_pairs(self, limit: int = 100) -> list[tuple[Call, Call]]:
+        """Return the first answer and a repeat, both successful, at recently repeated inputs."""
+        repeats = self._select("repeat > 0 AND failure IS NULL ORDER BY id DESC LIMIT ?", limit)
+        pairs = ((self.find(call.inputs, jacobian=False, repeat=0), call) for call in repeats)
+        return [(first, call) for first, call in pairs if first and first.shapes == call.shapes]
+
+    def _select(self, condition: str, *parameters: Any) -> list[Call]:
+        with access(self.path) as db:
+            rows = db.execute(f"SELECT {COLUMNS} FROM calls WHERE {condition}", parameters)
+            return [decode(row) for row in rows]
+
+    def _create_if_blank(self, name: str, n_inputs: int) -> None:
+        with access(self.path, write=True) as db:
+            if store_format.is_blank(db):
+                for statement in store_format.SCHEMA:
+                    db.execute(statement)
+                db.execute("INSERT INTO simulator VALUES (?, ?)", (name, int(n_inputs)))
+
+    def _check_integrity(self) -> None:
+        with access(self.path) as db:
+            (verdict,) = db.execute("PRAGMA integrity_check(1)").fetchone()
+            if verdict != "ok":
+                raise sqlite3.DatabaseError(verdict.splitlines()[-1])
+            for row in db.execute(f"SELECT {COLUMNS} FROM calls"):
+                decode(row)
+
+    def _check_simulator(self, name: str, n_inputs: int) -> None:
+        with access(self.path) as db:
+            stored = db.execute("SELECT name, n_inputs FROM simulator").fetchone() or (None, 0)
+        if stored != (name, n_inputs):
+            raise StoreError(
+                f"{self.path} belongs to another simulator: {stored[0]!r} with {stored[1]} "
+                f"inputs, not {name!r} with {n_inputs}. {UNTOUCHED}"
+            )
+
+
+def _find(db: sqlite3.Connection, inputs: Array, jacobian: bool, repeat: int) -> Call | None:
+    row = db.execute(
+        f"""SELECT {COLUMNS} FROM calls
+        WHERE inputs = ? AND repeat = ? AND {"asked_jacobian" if jacobian else HAS_VALUE}
+        ORDER BY id LIMIT 1""",
+        (pack(inputs), repeat),
+    ).fetchone()
+    if row is None:
+        return None
+    return decode(row) if jacobian else replace(decode(row), jacobian=None)

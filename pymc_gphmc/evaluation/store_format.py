@@ -1,0 +1,124 @@
+"""The layout of a store on disk, as documented in docs/store-format.md."""
+
+import json
+import sqlite3
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.evaluation.call import Call
+from pymc_gphmc.evaluation.database import FILE_LOCK, transaction
+from pymc_gphmc.evaluation.errors import StoreError
+
+APPLICATION_ID = int.from_bytes(b"GPHM")
+VERSION = 1
+SCHEMA = (
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {VERSION}",
+    "CREATE TABLE simulator (name TEXT NOT NULL, n_inputs INTEGER NOT NULL)",
+    "CREATE TABLE runs (key TEXT PRIMARY KEY, last_call INTEGER NOT NULL)",
+    """CREATE TABLE calls (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        repeat INTEGER NOT NULL,
+        asked_jacobian INTEGER NOT NULL,
+        phase TEXT NOT NULL,
+        seconds REAL NOT NULL,
+        failure TEXT,
+        shapes TEXT NOT NULL,
+        checksum INTEGER NOT NULL,
+        inputs BLOB NOT NULL,
+        outputs BLOB,
+        jacobian BLOB,
+        UNIQUE (inputs, repeat, asked_jacobian)
+    )""",
+)
+COLUMNS = "phase, seconds, failure, shapes, checksum, inputs, outputs, jacobian"
+UNTOUCHED = "The file was left as it is: restore it, or give store= a new path."
+
+
+def pack(array: Array | None) -> bytes | None:
+    """Return an array as little-endian float64 in C order."""
+    return None if array is None else array.astype("<f8").tobytes()
+
+
+def encode(call: Call) -> tuple[Any, ...]:
+    """Return the values of `COLUMNS` for a call."""
+    blobs = pack(call.inputs), pack(call.outputs), pack(call.jacobian)
+    return call.phase, call.seconds, call.failure, json.dumps(call.shapes), _crc(blobs), *blobs
+
+
+def decode(row: tuple[Any, ...]) -> Call:
+    """Invert `encode`. SQLite itself would not notice damage inside a value."""
+    phase, seconds, failure, shapes, checksum, *blobs = row
+    try:
+        if _crc(blobs) != checksum:
+            raise ValueError("its checksum is wrong")
+        inputs, outputs, jacobian = map(_unpack, blobs)
+        shapes = tuple(map(tuple, json.loads(shapes)))
+        jacobian = None if jacobian is None else jacobian.reshape(-1, inputs.size)
+    except (TypeError, ValueError) as error:
+        raise sqlite3.DatabaseError(f"a call is damaged: {error}") from error
+    return Call(inputs, outputs, shapes, jacobian, failure, seconds, phase, replayed=True)
+
+
+def check_header(path: Path) -> None:
+    """Refuse a file that is not ours, before SQLite can replay its journal or checkpoint it."""
+    with FILE_LOCK, path.open("rb") as file:
+        header = file.read(100)
+    if not header:
+        return
+    if len(header) < 100 or not header.startswith(b"SQLite format 3\0"):
+        raise StoreError(f"{path} is corrupt or is not a SQLite database. {UNTOUCHED}")
+    version, application = struct.unpack_from(">i4xi", header, 60)
+    if application != APPLICATION_ID:
+        raise StoreError(f"{path} is another program's database. {UNTOUCHED}")
+    if version > VERSION:
+        raise StoreError(
+            f"{path} has the newer format {version}, and this pymc_gphmc reads up to {VERSION}. "
+            "The file was left as it is: upgrade pymc_gphmc."
+        )
+
+
+def is_blank(db: sqlite3.Connection) -> bool:
+    """Whether the file has no tables yet."""
+    return db.execute("PRAGMA application_id").fetchone() == (0,)
+
+
+@contextmanager
+def access(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connection]:
+    """One transaction on a store, with SQLite's errors explained."""
+    try:
+        with transaction(path, write=write) as db:
+            yield db
+    except sqlite3.DatabaseError as error:
+        raise StoreError(f"The store {path} {_explain(error)}") from error
+
+
+def _explain(error: sqlite3.DatabaseError) -> str:
+    resume = "Every call committed so far is safe, and the same script resumes from there."
+    match getattr(error, "sqlite_errorcode", 0) & 0xFF:
+        case sqlite3.SQLITE_FULL | sqlite3.SQLITE_IOERR:
+            return f"failed ({error}): the disk is full, over quota or unreachable. {resume}"
+        case sqlite3.SQLITE_BUSY | sqlite3.SQLITE_LOCKED:
+            return f"is locked: close any program that holds a transaction on it. {resume}"
+        case sqlite3.SQLITE_CANTOPEN | sqlite3.SQLITE_READONLY | sqlite3.SQLITE_PERM:
+            return (
+                f"cannot be used ({error}). It must exist, and both it and its folder must be "
+                "writable, on a disk that is not full."
+            )
+        case _:
+            return f"is corrupt ({error}). {UNTOUCHED}"
+
+
+def _unpack(blob: bytes | None) -> Any:
+    return None if blob is None else np.frombuffer(blob, "<f8").astype(np.float64)
+
+
+def _crc(blobs: Any) -> int:
+    return zlib.crc32(b"".join(filter(None, blobs)))
