@@ -1,0 +1,157 @@
+"""Results shared between processes, and found again from arguments that differ by rounding."""
+
+import atexit
+import os
+import shutil
+import sqlite3
+import tempfile
+import uuid
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache, lru_cache
+from pathlib import Path
+
+import numpy as np
+from loky.backend import resource_tracker
+
+from pymc_gphmc._types import Array, GPHMCWarning
+from pymc_gphmc.evaluation.database import transaction
+
+CAPACITY = 2**29
+"""Bytes of arguments and results kept, for all the functions of one process and its children."""
+
+ROW_OVERHEAD = 128
+PATIENCE = 10.0
+
+# `id` is the count of bytes written so far, which makes the table a ring buffer.
+SCHEMA = """CREATE TABLE memo (
+    id INTEGER PRIMARY KEY, family TEXT, key REAL, point BLOB, result BLOB, UNIQUE (family, key)
+)"""
+NEIGHBOURS = """
+    SELECT * FROM (
+        SELECT id, point FROM memo WHERE family = ?1 AND key >= ?2 ORDER BY key LIMIT 12
+    ) UNION ALL SELECT * FROM (
+        SELECT id, point FROM memo WHERE family = ?1 AND key < ?2 ORDER BY key DESC LIMIT 12
+    )"""
+RECENT = "SELECT point FROM (SELECT * FROM memo ORDER BY id DESC LIMIT 32) WHERE family = ?"
+
+
+class Memo:
+    """The results of one function, in a temporary file that every copy of this object shares.
+
+    Rows are sorted by a projection of their arguments onto one number. Arguments that differ by
+    rounding are then neighbours, with no bin edges to fall between. Where the file does not
+    exist, as on another machine, nothing is kept and nothing is found.
+    """
+
+    def __init__(self) -> None:
+        self.token = uuid.uuid4().hex
+        self.path = _scratch_file(os.getpid())
+
+    def revive(self) -> None:
+        """Move to this process's file if the old one went with the process that made it."""
+        if not self.path.exists():
+            self.path = _scratch_file(os.getpid())
+
+    def put(self, args: Sequence[Array], result: Array) -> None:
+        """Keep a result, and forget the oldest ones beyond `CAPACITY`."""
+        point = _flatten(args)
+        blobs = point.tobytes(), result.astype(np.float64).tobytes()
+        size = sum(map(len, blobs)) + ROW_OVERHEAD
+        try:
+            with transaction(self.path, write=True, durable=False, patience=PATIENCE) as db:
+                (end,) = db.execute("SELECT coalesce(max(id), 0) + ? FROM memo", (size,)).fetchone()
+                db.execute("DELETE FROM memo WHERE id <= ?", (end - CAPACITY,))
+                row = end, self._family(args), _key(point), *blobs
+                db.execute("INSERT OR REPLACE INTO memo VALUES (?, ?, ?, ?, ?)", row)
+        except sqlite3.Error as error:
+            if self.path.exists():
+                warnings.warn(
+                    f"Results cannot be kept in {self.path} ({error}), so Deterministics will "
+                    "call the simulator again. Point TMPDIR at a local disk with free space.",
+                    GPHMCWarning,
+                    stacklevel=1,
+                )
+
+    def get(self, args: Sequence[Array], precision: str = "float64") -> Array | None:
+        """Return a flat copy of the result at `args`, which were computed in `precision`."""
+        point, family = _flatten(args), self._family(args)
+        with suppress(sqlite3.Error), transaction(self.path, patience=PATIENCE) as db:
+            if not (rows := db.execute(NEIGHBOURS, (family, _key(point))).fetchall()):
+                return None
+            ids, blobs = zip(*rows, strict=True)
+            recent = [blob for (blob,) in db.execute(RECENT, (family,))]
+            tolerance = _tolerance(args, precision, _stack([point.tobytes(), *recent]))
+            if (match := _closest(_stack(blobs), point, tolerance)) is not None:
+                found = db.execute("SELECT result FROM memo WHERE id = ?", (ids[match],))
+                return np.frombuffer(found.fetchone()[0]).copy()
+        return None
+
+    def _family(self, args: Sequence[Array]) -> str:
+        return f"{self.token}{[np.shape(arg) for arg in args]}"
+
+
+def _closest(candidates: Array, point: Array, tolerance: Array) -> int | None:
+    """Return the row nearest to `point`, of those within `tolerance` in every component."""
+    same = candidates.view(np.int64) == point.view(np.int64)  # Holds for NaN and inf as well.
+    with np.errstate(all="ignore"):
+        gaps = np.where(same, 0, np.abs(candidates - point) / tolerance)
+    worst = np.nan_to_num(gaps, nan=np.inf).max(axis=1, initial=0)
+    return int(worst.argmin()) if worst.min() <= 1 else None
+
+
+def _tolerance(args: Sequence[Array], precision: str, recent: Array) -> Array:
+    """How far rounding can move each component of the arguments.
+
+    A component that changes sign is a difference, and near zero its error is set by the size of
+    its terms, for which its recent swing stands in. Any other may matter however tiny it is.
+    """
+    relative = [np.full(arg.size, _rounding(arg.dtype, precision)) for arg in args]
+    swing = np.maximum(np.minimum(recent.max(axis=0), -recent.min(axis=0)), 0)
+    size = np.nan_to_num(np.maximum(np.abs(_flatten(args)), swing), posinf=0)
+    return _flatten(relative) * size
+
+
+def _rounding(dtype: np.dtype, precision: str) -> float:
+    """16 ulps in single precision, 256 in double, and none for integers."""
+    if dtype.kind != "f":
+        return 0.0
+    return 2.0**-44 if dtype == precision == "float64" else 2.0**-19
+
+
+def _key(point: Array) -> float:
+    """Project onto one number. The cube root keeps huge components from drowning tiny ones."""
+    return float(_weights(point.size) @ np.cbrt(np.where(np.isfinite(point), point, 0)))
+
+
+@lru_cache(maxsize=16)
+def _weights(size: int) -> Array:
+    return np.random.default_rng(0).uniform(1, 2, size)
+
+
+def _flatten(args: Sequence[Array]) -> Array:
+    return np.concatenate(args, axis=None, dtype=np.float64)
+
+
+def _stack(blobs: Sequence[bytes]) -> Array:
+    return np.frombuffer(b"".join(blobs)).reshape(len(blobs), -1)
+
+
+@cache
+def _scratch_file(owner: int) -> Path:
+    """Create the file of process `owner`, which is removed when it exits or is killed."""
+    folder = tempfile.mkdtemp(prefix="pymc_gphmc-")
+    resource_tracker.register(folder, "folder")
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:
+            shutil.rmtree(folder, ignore_errors=True)
+            resource_tracker.unregister(folder, "folder")
+
+    path = Path(folder, "memo.db").absolute()
+    path.touch()
+    with transaction(path, write=True, durable=False) as db:
+        db.execute(SCHEMA)
+    return path

@@ -1,0 +1,112 @@
+"""A user's function: how it is called, and what it may return."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import BrokenExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pymc_gphmc._types import Array, GPHMCWarning
+from pymc_gphmc.evaluation.call import SENTINEL, CallFailed, describe
+from pymc_gphmc.evaluation.child import attempt
+from pymc_gphmc.evaluation.errors import EvaluationError, ResultError
+from pymc_gphmc.evaluation.processes import Processes
+
+MAX_FAILURES_IN_A_ROW = 50
+
+
+class Routine:
+    """A function of arrays, run in this process or, given a timeout, in one that can be killed."""
+
+    def __init__(self, function: Callable[..., Any], timeout: float | None) -> None:
+        self.function = function
+        self.timeout = timeout
+        self.name = _name(function)
+        self._processes = Processes(partial(attempt, function))
+        self._failures_left = 0
+        self._warned = False
+
+    def __call__(self, args: Sequence[Array]) -> Any:
+        """Call the function on copies of `args`, with floats in double precision."""
+        copies = [np.array(arg, np.float64 if arg.dtype.kind == "f" else None) for arg in args]
+        result = self.function(*copies) if self.timeout is None else self._isolated(copies)
+        self.note_success()
+        return result
+
+    def note_success(self) -> None:
+        """Record that the function is able to give an answer."""
+        self._failures_left = MAX_FAILURES_IN_A_ROW
+
+    def forgive(self, error: Exception) -> bool:
+        """Whether NaN may stand in for a failed call: only if the function has worked of late."""
+        if isinstance(error, EvaluationError) or self._failures_left <= 1:
+            return False
+        self._failures_left -= 1
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"{self.name} failed, so its result is NaN there and wherever else it fails. NUTS "
+                "and Metropolis reject such points; Slice and SMC do not, so for them catch the "
+                f"failure and return a value of zero density. The cause: {describe(error)}",
+                GPHMCWarning,
+                stacklevel=1,
+            )
+        return True
+
+    def check_arity(self, n_args: int) -> None:
+        """Raise now if every call with `n_args` arguments would."""
+        try:
+            signature = inspect.signature(self.function, follow_wrapped=False)
+        except (TypeError, ValueError):  # Native functions need not have one.
+            return
+        try:
+            signature.bind(*range(n_args))
+        except TypeError as error:
+            raise TypeError(f"{self.name}{signature} got {n_args} arguments: {error}.") from None
+
+    def _isolated(self, args: Sequence[Array]) -> Any:
+        try:
+            result, failure = self._processes.run(*args, timeout=self.timeout)
+        except TimeoutError:
+            failure = f"timeout after {self.timeout:g} s"
+        except BrokenExecutor as error:
+            failure = f"process died\n{error}"
+        except EvaluationError:
+            raise
+        except Exception as error:
+            raise ResultError(f"The result of {self.name} cannot be pickled: {error}") from error
+        if failure is not None:
+            raise CallFailed(failure)
+        return result
+
+
+def as_result(value: Any, shape: tuple[int, ...], source: str) -> Array:
+    """Copy what `source` returned into a float64 array of `shape`, or name what is wrong."""
+    try:
+        array = value if np.ma.isMaskedArray(value) else np.asarray(value)
+    except (TypeError, ValueError):
+        array = np.asarray(None)
+    if array.dtype.kind not in "biuf":
+        raise ResultError(
+            f"{source} returned {value!r:.80} ({type(value).__name__}), but must return real "
+            f"numbers of shape {shape}."
+        )
+    result = np.ma.filled(array.astype(np.float64), np.nan)
+    if result.ndim == 0 and not SENTINEL < result < np.inf:  # One NaN may stand for them all.
+        return np.full(shape, result)
+    if result.shape != shape:
+        raise ResultError(
+            f"{source} returned shape {result.shape}, but shape {shape} was expected. Correct "
+            "the function or the blackbox's shape=; if a solver stopped early, return NaN."
+        )
+    return result
+
+
+def _name(function: Any) -> str:
+    """A name without addresses or module paths, which differ between runs."""
+    if isinstance(function, partial):
+        return _name(function.func)
+    return getattr(function, "__name__", type(function).__name__)
