@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.gp.radial import compiled, radial
+from pymc_gphmc.gp.radial import compiled, inner, radial
 
 
 class Sites(NamedTuple):
@@ -101,7 +101,7 @@ def _writable(X: Array) -> Array:
     return np.array(X, dtype=np.float64, order="C")
 
 
-@compiled
+@inner
 def _dot_products(x: Array, centres: Array, n: int, t: Array) -> None:
     """Set t[j] = x . centres[:, j] for j < n."""
     for j in range(n):

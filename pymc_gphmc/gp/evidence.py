@@ -47,7 +47,7 @@ class Loss:
         if self.spread is None or scales is None:
             return 0.0, deviation
         deviation[scales] = (theta[scales] - theta[scales].mean()) / self.spread
-        return deviation @ deviation / 2, deviation / self.spread
+        return float(deviation @ deviation) / 2, deviation / self.spread
 
 
 def descend(loss: Loss, start: Array, bounds: Array, max_iter: int) -> tuple[Array, float, int]:

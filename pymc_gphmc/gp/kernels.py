@@ -100,7 +100,7 @@ def starting_kernel(kernel: Kernel | None, trend: str | None, X: Array, y: Array
 def _default_kernel(variance: float, n_features: int) -> Kernel:
     """Return a smooth kernel for inputs of unit scale and targets of the given variance."""
     signal, noise = np.clip([variance, 1e-4 * variance], *_VARIANCE_BOUNDS)
-    shape = RBF(np.full(n_features, np.sqrt(n_features)), _LENGTH_SCALE_BOUNDS)
+    shape = RBF(np.full(n_features, 2 * np.sqrt(n_features)), _LENGTH_SCALE_BOUNDS)
     return ConstantKernel(signal, _VARIANCE_BOUNDS) * shape + WhiteKernel(noise, _VARIANCE_BOUNDS)
 
 

@@ -59,7 +59,7 @@ class Posterior:
         """Return the log marginal likelihood, summed over outputs (equation 2.30)."""
         n, r = self.alpha.shape
         log_normaliser = np.log(self.L.diagonal()).sum() + n / 2 * np.log(2 * np.pi)
-        return float(-np.vdot(self.data.targets, self.alpha) / 2 - r * log_normaliser)
+        return float(-np.sum(self.data.targets * self.alpha) / 2 - r * log_normaliser)
 
     def log_evidence_gradient(self) -> dict[str, Array]:
         """Return sum((alpha alpha' - r K^-1) * dK) / 2 by log hyperparameter (equation 5.9)."""

@@ -1,6 +1,7 @@
 """Stationary kernels and their radial derivatives, in loops that vectorise."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numba import njit
@@ -8,7 +9,10 @@ from numba import njit
 from pymc_gphmc._types import Array
 
 # Sums may be reordered, but NaN and infinity keep their meaning.
-compiled = njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
+compiled = njit(cache=True, **_OPTIONS)
+# For loops that allocate nothing, and so can slice arrays without counting references.
+inner = njit(**_OPTIONS | {"_nrt": False})
 
 _LOG2_E = 1 / math.log(2)
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
@@ -34,7 +38,7 @@ def decay(x: float) -> float:
     return 0.0 if x > _NEGLIGIBLE else series * power
 
 
-@compiled
+@inner
 def radial(x: Array, centres: Array, n: int, precision: Array, matern: bool, f: Array) -> None:
     """Set f[m, j] = (-d/ds)^m k(x, centres[:, j]) for m < 4 and j < n.
 
