@@ -26,7 +26,7 @@ class Observations(NamedTuple):
         if gradients is None:
             return cls(Sites.at(X), values, variances)
         slopes = _checked_gradients(gradients, (*y.shape, d)).reshape(n, -1, d)
-        sites = Sites(X, ~np.isnan(slopes).any(axis=(1, 2)))
+        sites = Sites(X, np.count_nonzero(np.isnan(slopes), axis=(1, 2)) == 0)
         blocks = np.concatenate([values[:, None], slopes.swapaxes(1, 2)], axis=1)
         observed = np.arange(1 + d) < sites.sizes[:, None]
         return cls(sites, blocks[observed], np.repeat(variances, sites.sizes))

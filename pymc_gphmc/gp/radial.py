@@ -12,7 +12,7 @@ from pymc_gphmc._types import Array
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
 compiled = njit(cache=True, **_OPTIONS)
 # For loops that allocate nothing, and so can slice arrays without counting references.
-inner = njit(**_OPTIONS | {"_nrt": False})
+inner = njit(**dict[str, Any](_OPTIONS, _nrt=False))
 
 _LOG2_E = 1 / math.log(2)
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
