@@ -30,9 +30,9 @@ SCHEMA = """CREATE TABLE memo (
 )"""
 NEIGHBOURS = """
     SELECT * FROM (
-        SELECT id, point FROM memo WHERE family = ?1 AND key >= ?2 ORDER BY key LIMIT 12
+        SELECT id, point FROM memo WHERE family = :family AND key >= :key ORDER BY key LIMIT 12
     ) UNION ALL SELECT * FROM (
-        SELECT id, point FROM memo WHERE family = ?1 AND key < ?2 ORDER BY key DESC LIMIT 12
+        SELECT id, point FROM memo WHERE family = :family AND key < :key ORDER BY key DESC LIMIT 12
     )"""
 RECENT = "SELECT point FROM (SELECT * FROM memo ORDER BY id DESC LIMIT 32) WHERE family = ?"
 
@@ -78,7 +78,8 @@ class Memo:
         """Return a flat copy of the result at `args`, which were computed in `precision`."""
         point, family = _flatten(args), self._family(args)
         with suppress(sqlite3.Error), transaction(self.path, patience=PATIENCE) as db:
-            if not (rows := db.execute(NEIGHBOURS, (family, _key(point))).fetchall()):
+            rows = db.execute(NEIGHBOURS, {"family": family, "key": _key(point)}).fetchall()
+            if not rows:
                 return None
             ids, blobs = zip(*rows, strict=True)
             recent = [blob for (blob,) in db.execute(RECENT, (family,))]

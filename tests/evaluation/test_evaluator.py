@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+
+from pymc_gphmc.evaluation import Evaluator, ResultError
+
+POINT = np.array([[1.0, 2.0]])
+
+
+def raising(error):
+    def function(inputs):
+        raise error
+
+    return function
+
+
+def test_outputs_are_flattened_and_their_shapes_kept(simulator):
+    function = lambda x: [np.outer(x, x).astype("float32"), x.sum()]  # noqa: E731
+    (call,) = Evaluator(simulator(function)).evaluate(POINT, "search")
+    assert call.outputs.tolist() == [1, 2, 2, 4, 3]
+    assert call.outputs.dtype == np.float64
+    assert call.shapes == ((2, 2), ())
+    assert (call.failure, call.jacobian, call.phase, call.replayed) == (None, None, "search", False)
+
+
+def test_a_call_shares_no_memory_with_the_simulator_or_the_caller(simulator):
+    buffer, inputs = np.zeros(2), np.array([[1.0, 2.0], [3.0, 4.0]])
+
+    def careless(x):
+        buffer[:] = x
+        x[:] = 0
+        return buffer
+
+    first, _ = Evaluator(simulator(careless)).evaluate(inputs, "search")
+    inputs[:] = 7
+    assert first.inputs.tolist() == first.outputs.tolist() == [1, 2]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (np.nan, "NaN"),
+        (np.inf, "inf"),
+        (-np.inf, "-inf"),
+        (-1e15, "sentinel -1e+15"),
+        (-1e300, "sentinel -1e+300"),
+        (-9e14, None),
+        (1e300, None),
+    ],
+)
+def test_which_values_are_failures(simulator, value, cause):
+    (call,) = Evaluator(simulator(lambda x: np.array([0, value]))).evaluate(POINT, "search")
+    assert call.failure == cause
+    assert (call.outputs is None) == (call.shapes == ()) == (cause is not None)
+
+
+def test_an_exception_is_a_failure_with_its_traceback(simulator):
+    (call,) = Evaluator(simulator(raising(ValueError("stiff\nvery")))).evaluate(POINT, "search")
+    assert call.failure.startswith("ValueError: stiff\nTraceback")
+    assert "raise error" in call.failure
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ResultError])
+def test_an_interrupt_or_a_mistake_is_not_a_failure(simulator, error):
+    with pytest.raises(error):
+        Evaluator(simulator(raising(error()))).evaluate(POINT, "search")
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"workers": 0}, ValueError, "positive integer"),
+        ({"workers": 2.5}, ValueError, "positive integer"),
+        ({"executor": "dask"}, TypeError, "get_executor"),
+        ({"store": True}, TypeError, "must be a path"),
+    ],
+)
+def test_bad_options_are_refused_at_once(simulator, options, error, message):
+    with pytest.raises(error, match=message):
+        Evaluator(simulator(), **options)
+
+
+def test_batches_may_be_empty_but_not_misshapen(simulator, path):
+    for evaluator in Evaluator(simulator()), Evaluator(simulator(), store=path):
+        assert evaluator.evaluate(np.empty((0, 2)), "search") == evaluator.inherit("run") == []
+        with pytest.raises(ValueError, match=r"\(2,\), not \(B, 2\)"):
+            evaluator.evaluate(POINT[0], "search")
