@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import arviz
 import numpy as np
 from pytensor.graph import Apply, Op, Variable
 
@@ -51,3 +52,13 @@ class ChainHooks:
 
     def setup_chain(self, rng: np.random.Generator, tune: int, draws: int) -> None:
         self.start_chain(np.random.default_rng(rng))
+
+
+def pareto_k(log_weights: np.ndarray) -> float:
+    """ArviZ's estimate of the shape of the weights' upper tail."""
+    if hasattr(arviz, "psislw"):
+        return float(arviz.psislw(log_weights.copy())[1])
+    from arviz_stats.base import array_stats
+
+    # ArviZ 1 expects log-likelihoods, whose negatives are the log weights.
+    return float(array_stats.psislw(-log_weights)[1])

@@ -1,10 +1,12 @@
-"""The array type and the warning category that every part of the package shares."""
+"""The types and the warning category that every part of the package shares."""
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+Seed = int | np.random.SeedSequence | np.random.Generator | None
 
 
 class GPHMCWarning(UserWarning):

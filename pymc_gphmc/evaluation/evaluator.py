@@ -5,6 +5,7 @@ from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import replace
 from os import PathLike
+from typing import Any
 
 import numpy as np
 
@@ -49,6 +50,7 @@ class Evaluator:
         if not isinstance(store, str | PathLike | None):
             raise TypeError(f"store must be a path such as 'run.db', not {store!r}.")
         self.simulator = simulator
+        self._options: dict[str, Any] = {"store": store, "workers": workers}
         self._runner = choose_runner(simulator, executor, workers)
         self.width = self._runner.width
         self._store = None
@@ -89,6 +91,13 @@ class Evaluator:
         few thousand, the newest are kept, and those from outside the chains before all others.
         """
         return [] if self._store is None else self._store.inherit(run_key)
+
+    def with_simulator(self, simulator: Simulator, **changes: Any) -> "Evaluator":
+        """Return an evaluator for `simulator` with this one's options, but for `changes`."""
+        pool = {"executor": self._runner.executor}
+        if changes.keys() & {"executor", "workers"}:
+            pool = {"executor": None, "workers": None}
+        return Evaluator(simulator, **self._options | pool | changes)
 
     def check_process(self) -> None:
         """Raise `WorkerError` if the executor belongs to another process."""

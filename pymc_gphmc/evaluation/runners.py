@@ -23,6 +23,7 @@ class Runner(Protocol):
     """A place to run `width` calls at once."""
 
     width: int
+    executor: Executor | None = None
 
     def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
         """Yield each call as it finishes, with the index of its point."""
@@ -98,7 +99,7 @@ class Borrowed(Runner):
 
     def __init__(self, simulator: Simulator, executor: Executor, width: int) -> None:
         self.width = width
-        self._executor = executor
+        self.executor: Executor = executor
         self._pid = os.getpid()
         self._simulator: Simulator | bytes = (
             simulator if isinstance(executor, ThreadPoolExecutor) else serialize(simulator)
@@ -110,7 +111,7 @@ class Borrowed(Runner):
     def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
         task = partial(simulate, self._simulator, phase, jacobian)
         # Without a unique argument, Dask answers a repeat or a retry with the earlier outcome.
-        return gather(lambda point: self._executor.submit(task, point, uuid.uuid4().hex), points)
+        return gather(lambda point: self.executor.submit(task, point, uuid.uuid4().hex), points)
 
     def check_process(self) -> None:
         if os.getpid() != self._pid:

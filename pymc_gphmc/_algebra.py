@@ -1,0 +1,31 @@
+"""The conditions under which the sampler's own arithmetic runs. A simulator never runs in them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+
+@contextmanager
+def own_algebra() -> Iterator[None]:
+    """Silence overflow, which is a rejection here, and keep BLAS and OpenMP to one thread.
+
+    The matrices are too small to gain from threads, chains would fight over them, and the number
+    of threads changes rounding, so that draws would depend on `cores`.
+    """
+    busy = [(pool, n) for pool in _thread_pools() if (n := pool.get_num_threads()) != 1]
+    for pool, _ in busy:
+        pool.set_num_threads(1)
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        for pool, n in busy:
+            pool.set_num_threads(n)
+
+
+@cache
+def _thread_pools() -> list:
+    return ThreadpoolController().lib_controllers

@@ -1,0 +1,162 @@
+"""A model cut at its expensive part, as compiled functions of flat arrays."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph import Variable
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import ancestors
+
+from pymc_gphmc.model.batched import Batched
+from pymc_gphmc.model.graph import model_graph
+from pymc_gphmc.model.layout import Layout, Shape, split
+from pymc_gphmc.model.simulator import GraphSimulator
+from pymc_gphmc.model.starts import Initvals, initial_point
+from pymc_gphmc.model.surgery import descendants, incise
+
+Emulate = str | Variable | Sequence[str | Variable] | None
+
+_MAX_JACOBIAN = 20_000  # entries, kept for every call
+
+
+class Cut:
+    """The log density as `before(x) + after(x, z)`, where `z = simulator(u(x))` is expensive.
+
+    All but the simulator is exact, differentiable and cheap, and takes B rows at once.
+
+    Attributes
+    ----------
+    before : positions (B, D) -> inputs u (B, d), log density that needs no call (B,)
+    pullback : positions, cotangents (B, d) -> gradients (B, D) of `before`, of cotangent . u
+    after : positions, outputs z (B, m) -> log density (B,), its slopes (B, D) and (B, m).
+        It exists once `bind` has been told the outputs' shapes, which may take a call to learn.
+    """
+
+    after: Batched
+
+    def __init__(
+        self, model: pm.Model, emulate: Emulate = None, initvals: Initvals | None = None
+    ) -> None:
+        point = initial_point(model, initvals)
+        self.model, self.emulate = model, emulate
+        self.layout = Layout.of(point)
+        self.initial = self.layout.flatten(point)
+        at_loglik = isinstance(emulate, str) and emulate == "loglik"
+        self.graph = model_graph(model, self.layout, [] if at_loglik else _tensors(model, emulate))
+        self.incision = incise(self.graph, list(point.values()), at_loglik=at_loglik)
+        if emulate is not None and not at_loglik and not self._reads_chosen():
+            raise ValueError(
+                f"emulate={emulate!r} does not lie between the model's free variables and its log "
+                "density. Choose a tensor that the likelihood is computed from, or 'loglik'."
+            )
+        self.simulator = GraphSimulator(self.incision)
+        self.output_shapes: tuple[Shape, ...] | None = None
+        self._frozen_data = self._data_digest()
+        self._position = pt.tensor("position", dtype="float64", shape=(self.layout.size,))
+
+    def compile(self) -> "Cut":
+        """Compile `before` and `pullback`, once the cut has passed any quick checks."""
+        x, size, n_inputs = self._position, self.layout.size, self.simulator.n_inputs
+        before, *inputs = self._of_position([self.incision.before, *self.incision.inputs])
+        parts = [tensor.astype("float64").ravel() for tensor in inputs]
+        u = pt.specify_shape(pt.concatenate(parts), n_inputs) if parts else pt.zeros(0)
+        cotangent = pt.tensor("cotangent", dtype="float64", shape=(n_inputs,))
+        costs = before, (cotangent * u).sum()
+        slopes = [pt.grad(cost, x, disconnected_inputs="ignore") for cost in costs]
+        self.before = Batched([x], [u, before], [(n_inputs,), ()])
+        self.pullback = Batched([x, cotangent], slopes, [(size,), (size,)])
+        return self
+
+    def bind(self, output_shapes: tuple[Shape, ...]) -> None:
+        """Compile `after` for outputs of these shapes."""
+        self.output_shapes = output_shapes
+        x, z, [after] = self.of_position_and_outputs([self.incision.after])
+        slopes = pt.grad(after, [x, z], disconnected_inputs="ignore")
+        # One harmless output, such as a Poisson rate of zero, must not cost the whole gradient.
+        slopes = [pt.switch(pt.isnan(slope), 0.0, slope) for slope in slopes]
+        self.after = Batched([x, z], [after, *slopes], [(), x.type.shape, z.type.shape])
+
+    def of_position_and_outputs(
+        self, tensors: list[Variable]
+    ) -> tuple[Variable, Variable, list[Variable]]:
+        """A flat position, flat outputs, and `tensors` of the graph in terms of those two."""
+        assert self.output_shapes is not None
+        z = pt.tensor("outputs", dtype="float64", shape=(sum(map(math.prod, self.output_shapes)),))
+        outputs = _typed(split(z, self.output_shapes), self.incision.outputs)
+        return self._position, z, self._of_position(graph_replace(tensors, outputs, strict=False))
+
+    @property
+    def signature(self) -> dict[str, str]:
+        """What must match before a surrogate of one model can even be tried on another."""
+        variables = zip(self.layout.names, self.layout.shapes, strict=True)
+        return {
+            "variables": ", ".join(f"{name}{list(shape) or ''}" for name, shape in variables),
+            "simulator": f"{self.simulator.name} with {self.simulator.n_inputs} inputs",
+        }
+
+    def offers_jacobian(self, n_outputs: int) -> bool:
+        """Whether the simulator claims a Jacobian of use: none is along a discrete input."""
+        behind = set(ancestors(self.incision.inputs))
+        is_smooth = all(v.dtype.startswith("float") for v in self.graph.values if v in behind)
+        is_small = n_outputs * self.simulator.n_inputs <= _MAX_JACOBIAN
+        return is_smooth and is_small and self.simulator.offers_jacobian(n_outputs)
+
+    def is_stale(self) -> bool:
+        """Whether `pm.set_data` has changed the model since it was cut."""
+        return self._data_digest() != self._frozen_data
+
+    def fingerprint(self) -> str:
+        """A hash of the log density's Ops and constants, which a new prior or new data changes."""
+        parts = [
+            digest(v.data) if isinstance(v, pt.TensorConstant) else _kind(v)
+            for v in ancestors(self.graph.factors)
+        ]
+        return digest(*sorted(parts), repr(self.layout), self.incision.subject)
+
+    def _reads_chosen(self) -> bool:
+        varying = descendants(self.graph.values, self.graph.factors)
+        return bool(self.graph.chosen) and varying.issuperset(self.graph.chosen)
+
+    def _of_position(self, tensors: list[Variable]) -> list[Variable]:
+        values = _typed(split(self._position, self.layout.shapes), self.graph.values)
+        return graph_replace(tensors, values, strict=False)
+
+    def _data_digest(self) -> str:
+        return digest(*(data.get_value() for data in self.graph.data))
+
+
+def digest(*arrays: Any) -> str:
+    """A hash of the shapes and contents of some arrays."""
+    hasher = hashlib.sha256()
+    for array in map(np.asarray, arrays):
+        hasher.update(repr(array.shape).encode() + array.tobytes())
+    return hasher.hexdigest()
+
+
+def _kind(variable: Variable) -> str:
+    op = variable.owner and variable.owner.op
+    return type(getattr(op, "scalar_op", op)).__name__
+
+
+def _typed(parts: list[Variable], like: list[Variable]) -> dict[Variable, Variable]:
+    """Pair each tensor with its float64 stand-in, cast to the tensor's type."""
+    return {
+        tensor: (part if tensor.dtype.startswith("float") else pt.round(part)).astype(tensor.dtype)
+        for part, tensor in zip(parts, like, strict=True)
+    }
+
+
+def _tensors(model: pm.Model, emulate: Emulate) -> list[Variable]:
+    items = emulate if isinstance(emulate, list | tuple) else [] if emulate is None else [emulate]
+    tensors = [model.named_vars.get(item) if isinstance(item, str) else item for item in items]
+    if not all(isinstance(tensor, Variable) for tensor in tensors):
+        raise ValueError(
+            f"emulate={emulate!r} is not in the model. Give 'loglik', a tensor of the model "
+            "or the name of a Deterministic."
+        )
+    return tensors

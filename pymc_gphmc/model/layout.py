@@ -1,0 +1,62 @@
+"""PyMC's points, which are dictionaries of arrays, as flat positions."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from pymc_gphmc._types import Array
+
+Shape = tuple[int, ...]
+
+
+def split(flat: Any, shapes: Sequence[Shape]) -> list[Any]:
+    """Cut a vector, numeric or symbolic, into consecutive pieces of the given shapes."""
+    edges = [0, *accumulate(math.prod(shape) for shape in shapes)]
+    return [flat[edges[i] : edges[i + 1]].reshape(shape) for i, shape in enumerate(shapes)]
+
+
+def join(arrays: Iterable[Any]) -> Array:
+    """Undo `split`, as a new float64 vector."""
+    return np.concatenate([np.empty(0), *(np.ravel(array) for array in arrays)])
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where each value variable lies in a position: a float64 vector, integers included."""
+
+    names: tuple[str, ...]
+    shapes: tuple[Shape, ...]
+    dtypes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, point: Mapping[str, Array]) -> "Layout":
+        values = [np.asarray(value) for value in point.values()]
+        return cls(
+            tuple(point), tuple(v.shape for v in values), tuple(v.dtype.name for v in values)
+        )
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    @property
+    def continuous(self) -> Array:
+        """Mask of the coordinates that belong to continuous variables."""
+        kinds = zip(self.names, self.dtypes, strict=True)
+        return self.mask([name for name, dtype in kinds if dtype.startswith("float")])
+
+    def mask(self, names: Collection[str]) -> Array:
+        """Mask of the coordinates that belong to the named variables."""
+        sizes = [math.prod(shape) for shape in self.shapes]
+        return np.repeat([name in names for name in self.names], sizes)
+
+    def flatten(self, point: Mapping[str, Array]) -> Array:
+        return join(point[name] for name in self.names)
+
+    def unflatten(self, position: Array) -> dict[str, Array]:
+        parts = zip(self.names, split(position, self.shapes), self.dtypes, strict=True)
+        return {name: part.astype(dtype) for name, part, dtype in parts}

@@ -1,0 +1,39 @@
+"""Which Ops are somebody's simulator, and not PyTensor's or PyMC's own arithmetic."""
+
+from collections.abc import Iterable
+
+from pymc.ode import DifferentialEquation
+from pytensor.compile.ops import FromFunctionOp
+from pytensor.graph import Apply, Op, Variable
+from pytensor.graph.op import HasInnerGraph
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.blockwise import Blockwise
+
+_TRANSPARENT_PACKAGES = {"pytensor", "pymc", "pymc_extras"}
+
+
+def core(op: Op) -> Op:
+    """The Op that a vectorised Op repeats; any other Op as it is."""
+    return op.core_op if isinstance(op, Blockwise) else op
+
+
+def is_opaque(op: Op) -> bool:
+    """Whether `op` runs outside code, itself or somewhere in its inner graph."""
+    op = core(op)
+    if isinstance(op, FromFunctionOp | DifferentialEquation):
+        return True
+    if isinstance(op, HasInnerGraph):
+        return bool(opaque_nodes(op.inner_outputs))
+    return type(op).__module__.partition(".")[0] not in _TRANSPARENT_PACKAGES
+
+
+def opaque_nodes(outputs: Iterable[Variable]) -> list[Apply]:
+    """The opaque nodes that `outputs` depend on, in the order in which they run."""
+    return [node for node in toposort(list(outputs)) if is_opaque(node.op)]
+
+
+def op_name(op: Op) -> str:
+    """A name for messages and stores, the same in every process."""
+    op = core(op)
+    name = str(op) if isinstance(op, FromFunctionOp) else getattr(op, "name", None)
+    return name if isinstance(name, str) else type(op).__name__

@@ -1,0 +1,149 @@
+"""The expensive side of the cut, as a plain function of one vector."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pytensor
+import pytensor.tensor as pt
+from pytensor.compile.mode import Mode
+from pytensor.graph import FunctionGraph, Variable
+from pytensor.graph.replace import graph_replace, vectorize_graph
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.link.c.op import COp
+from pytensor.tensor.blockwise import Blockwise
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.model.blackbox import BlackBoxOp
+from pymc_gphmc.model.layout import Shape, split
+from pymc_gphmc.model.opaque import core, is_opaque, op_name, opaque_nodes
+from pymc_gphmc.model.surgery import Incision, is_differentiable
+
+_COMPILING = threading.Lock()
+
+
+class GraphSimulator:
+    """Runs the graph between an incision's inputs and outputs. Thread-safe and picklable."""
+
+    def __init__(self, incision: Incision) -> None:
+        self._shapes = incision.input_shapes
+        self._inputs = [
+            pt.tensor(dtype=tensor.dtype, shape=shape)
+            for tensor, shape in zip(incision.inputs, self._shapes, strict=True)
+        ]
+        stand_ins = list(zip(incision.inputs, self._inputs, strict=True))
+        outputs = graph_replace(incision.outputs, stand_ins, strict=False)
+        self._outputs = _without_memo(outputs)
+        self._memo_graph = _memo_graph(self._inputs, outputs)
+        self._local = threading.local()
+        self.n_inputs = sum(map(math.prod, self._shapes))
+        names = dict.fromkeys(op_name(node.op) for node in opaque_nodes(outputs))
+        self.name = ", ".join(names) or "a PyTensor graph"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_local"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _local=threading.local())
+
+    def __call__(self, inputs: Array, jacobian: bool) -> tuple[list[Array], Array | None]:
+        if not jacobian:
+            return self._compiled(self._value_graph)(*self._arguments(inputs)), None
+        *outputs, derivative = self._compiled(self._jacobian_graph)(*self._arguments(inputs))
+        return outputs, derivative
+
+    def offers_jacobian(self, n_outputs: int) -> bool:
+        """Whether the graph claims a Jacobian that costs one call, not one per output."""
+        floats = self._float_inputs()
+        if not floats or not is_differentiable(self._outputs, floats):
+            return False
+        cotangent = pt.dvector()
+        nodes = opaque_nodes([self._pullback(cotangent)])
+        return n_outputs == 1 or all(cotangent not in ancestors(node.inputs) for node in nodes)
+
+    def remember(self, inputs: Array, outputs: Array, shapes: Sequence[Shape]) -> None:
+        """Tell each blackbox of a call that ran elsewhere, so that the trace need not repeat it."""
+        ops, roots, _ = self._memo_graph
+        if not ops:
+            return
+        parts = zip(split(outputs, shapes), roots[len(self._inputs) :], strict=True)
+        results = [part.astype(root.dtype) for part, root in parts]
+        values = iter(self._compiled(self._remembered_graph)(*self._arguments(inputs), *results))
+        for op, n_arguments in ops:
+            op.remember([next(values) for _ in range(n_arguments)], next(values))
+
+    def _arguments(self, inputs: Array) -> list[Array]:
+        parts = zip(split(inputs, self._shapes), self._inputs, strict=True)
+        return [part.astype(tensor.dtype) for part, tensor in parts]
+
+    def _float_inputs(self) -> list[Variable]:
+        return [tensor for tensor in self._inputs if tensor.dtype.startswith("float")]
+
+    def _pullback(self, cotangent: Variable) -> Variable:
+        flat = pt.concatenate([output.ravel() for output in self._outputs])
+        floats = self._float_inputs()
+        slopes = pt.grad(None, floats, known_grads={flat: cotangent}, disconnected_inputs="ignore")
+        slope = dict(zip(floats, slopes, strict=True))
+        parts = [slope.get(v, pt.zeros_like(v)).ravel() for v in self._inputs]
+        return pt.concatenate([pt.zeros(0), *parts])
+
+    def _value_graph(self) -> tuple[list[Variable], list[Variable]]:
+        return self._inputs, self._outputs
+
+    def _jacobian_graph(self) -> tuple[list[Variable], list[Variable]]:
+        if [output.ndim for output in self._outputs] == [0]:
+            return self._inputs, [*self._outputs, self._pullback(pt.ones(1))[None]]
+        cotangent = pt.dvector()
+        basis = pt.eye(sum(output.size for output in self._outputs), dtype="float64")
+        jacobian = vectorize_graph(self._pullback(cotangent), {cotangent: basis})
+        shape = basis.shape[0], self.n_inputs
+        return self._inputs, [*self._outputs, pt.broadcast_to(jacobian, shape)]
+
+    def _remembered_graph(self) -> tuple[list[Variable], list[Variable]]:
+        return self._memo_graph[1:]
+
+    def _compiled(self, graph: Callable[[], tuple[list[Variable], list[Variable]]]) -> Any:
+        """This thread's own function: a compiled function holds its working memory."""
+        functions = vars(self._local)
+        if graph.__name__ not in functions:
+            with _COMPILING:
+                functions[graph.__name__] = pytensor.function(
+                    *graph(), mode=self._mode(), on_unused_input="ignore", trust_input=True
+                )
+        return functions[graph.__name__]
+
+    def _mode(self) -> Mode | None:
+        """Outside code with a little glue gains nothing from a compiler, which takes seconds."""
+        ops = [node.op for node in toposort(self._outputs)]
+        opaque = [op for op in ops if is_opaque(op)]
+        is_glue = opaque and len(ops) <= 10 * len(opaque)
+        needs_compiler = any(isinstance(core(op), COp) for op in opaque)
+        return Mode("py", "fast_compile") if is_glue and not needs_compiler else None
+
+
+def _without_memo(outputs: list[Variable]) -> list[Variable]:
+    """A copy of the graph in which every blackbox really runs."""
+    fgraph = FunctionGraph(outputs=outputs, clone=True, copy_inputs=False)
+    for node in fgraph.toposort():
+        if isinstance(core(node.op), BlackBoxOp):
+            op = core(node.op).fresh()
+            if isinstance(node.op, Blockwise):
+                op = Blockwise(op, node.op.signature)
+            fgraph.replace(node.outputs[0], op(*node.inputs))
+    return list(fgraph.outputs)
+
+
+def _memo_graph(
+    inputs: list[Variable], outputs: list[Variable]
+) -> tuple[list[tuple[BlackBoxOp, int]], list[Variable], list[Variable]]:
+    """The blackboxes whose arguments and result follow from a call's record, and that graph."""
+    stand_ins = {output: output.type() for output in outputs}
+    ops, tensors = [], []
+    for node in opaque_nodes(outputs):
+        if isinstance(node.op, BlackBoxOp):
+            record = graph_replace([*node.inputs, *node.outputs], stand_ins, strict=False)
+            if not opaque_nodes(record):
+                ops.append((node.op, len(node.inputs)))
+                tensors += record
+    return ops, [*inputs, *stand_ins.values()], tensors

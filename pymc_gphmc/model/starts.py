@@ -1,0 +1,58 @@
+"""Points to start a search from."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from pymc.initial_point import make_initial_point_fn
+from pytensor.graph import Variable
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.model.layout import Layout
+from pymc_gphmc.model.opaque import opaque_nodes
+
+Initvals = Mapping[Any, Any]
+
+
+def initial_point(model: pm.Model, initvals: Initvals | None) -> dict[str, Array]:
+    """PyMC's initial point, in the order and types of the value variables."""
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        point = make_initial_point_fn(model=model, overrides=dict(initvals or {}))(0)
+    return {v.name: np.asarray(point[v.name], dtype=v.dtype) for v in model.value_vars}
+
+
+def improper_variables(model: pm.Model) -> list[Variable]:
+    flat = (pm.Flat, pm.HalfFlat)
+    return [rv for rv in model.free_RVs if isinstance(rv.owner.op, flat)]
+
+
+def simulated_variables(model: pm.Model) -> list[Variable]:
+    """Free variables whose prior depends on an opaque Op, so that drawing them costs a call."""
+    return [rv for rv in model.free_RVs if opaque_nodes([rv])]
+
+
+def prior_draws(
+    model: pm.Model, layout: Layout, initial: Array, n: int, rng: np.random.Generator
+) -> Array:
+    """Draw positions (n, D) from the prior, and around `initial` wherever that cannot be done.
+
+    Discrete variables keep their initial values.
+    """
+    point = layout.unflatten(initial)
+    undrawn = improper_variables(model) + simulated_variables(model)
+    names = [model.rvs_to_values[rv].name for rv in undrawn]
+    overrides = dict.fromkeys(model.free_RVs, "prior") | {name: point[name] for name in names}
+    for rv in undrawn:
+        del overrides[rv]
+    try:
+        draw = make_initial_point_fn(model=model, overrides=overrides)
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            draws = np.array([layout.flatten(draw(int(s))) for s in rng.integers(2**31, size=n)])
+    except NotImplementedError:  # a CustomDist with no `random`
+        draws = np.full((n, layout.size), np.nan)
+    centre = np.where(np.isfinite(initial), initial, 0.0)
+    jittered = centre + rng.uniform(-1, 1, draws.shape)
+    draws = np.where(np.isfinite(draws) & ~layout.mask(names), draws, jittered)
+    return np.where(layout.continuous, draws, initial)

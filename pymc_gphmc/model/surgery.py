@@ -1,0 +1,143 @@
+"""Find where to cut a model's graph.
+
+position --cheap--> inputs --EXPENSIVE--> outputs --cheap--> log density
+"""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+import pytensor
+import pytensor.tensor as pt
+from pytensor.gradient import NullTypeGradError
+from pytensor.graph import Apply, Variable
+from pytensor.graph.op import HasInnerGraph
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import ancestors, toposort
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.model.graph import ModelGraph
+from pymc_gphmc.model.layout import Shape
+from pymc_gphmc.model.opaque import core, op_name, opaque_nodes
+
+
+@dataclass(frozen=True)
+class Incision:
+    """The two sides of a cut. The log density is `before + after`; only `after` reads outputs."""
+
+    inputs: list[Variable]
+    input_shapes: list[Shape]
+    outputs: list[Variable]
+    before: Variable
+    after: Variable
+    subject: str  # what is emulated, in words
+
+
+class _CannotCut(Exception):
+    """The graph has no usable cut at its opaque Ops. The message completes "as ..."."""
+
+
+def incise(graph: ModelGraph, start: Sequence[Array], *, at_loglik: bool) -> Incision:
+    """Cut around the opaque Ops and the chosen tensors or, failing that, at the log-likelihood."""
+    if at_loglik:
+        return _at_loglik(graph, "the log-likelihood")
+    try:
+        return _at_outputs(graph, start)
+    except _CannotCut as reason:
+        return _at_loglik(graph, f"the log-likelihood, as {reason}")
+
+
+def descendants(sources: Iterable[Variable], outputs: Sequence[Variable]) -> set[Variable]:
+    """The `sources`, and whatever is computed from them on the way to `outputs`."""
+    found = set(sources)
+    for node in toposort(outputs):
+        if not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
+def is_differentiable(tensors: Sequence[Variable], roots: Sequence[Variable]) -> bool:
+    """Whether PyTensor can build a gradient, which says nothing about its being right."""
+    cost = _total([tensor.sum() for tensor in tensors if tensor.dtype.startswith("float")])
+    try:
+        pt.grad(
+            cost, [v for v in roots if v.dtype.startswith("float")], disconnected_inputs="ignore"
+        )
+    except (NotImplementedError, NullTypeGradError):
+        return False
+    return True
+
+
+def _total(terms: Iterable[Variable]) -> Variable:
+    return sum(terms, start=pt.constant(0.0, dtype="float64"))
+
+
+def _simulator_nodes(graph: ModelGraph) -> list[Apply]:
+    varying = descendants(graph.values, graph.factors)
+    return [node for node in opaque_nodes(graph.factors) if node.outputs[0] in varying]
+
+
+def _values_behind(graph: ModelGraph, tensors: Sequence[Variable]) -> list[Variable]:
+    behind = set(ancestors(tensors))
+    return [value for value in graph.values if value in behind]
+
+
+def _at_loglik(graph: ModelGraph, subject: str) -> Incision:
+    simulated = [output for node in _simulator_nodes(graph) for output in node.outputs]
+    tainted = descendants(simulated or graph.likelihoods, graph.factors)
+    cheap = [f for f in graph.factors if f not in tainted and is_differentiable([f], graph.values)]
+    loglik = _total(factor for factor in graph.factors if factor not in cheap)
+    inputs = _values_behind(graph, [loglik])
+    shapes = [value.type.shape for value in inputs]
+    return Incision(inputs, shapes, [loglik], _total(cheap), loglik, subject)
+
+
+def _at_outputs(graph: ModelGraph, start: Sequence[Array]) -> Incision:
+    nodes = _simulator_nodes(graph)
+    seeds = [output for node in nodes for output in node.outputs] + graph.chosen
+    if not seeds:
+        raise _CannotCut("the model holds no opaque Op")
+    if not graph.chosen and any(isinstance(core(node.op), HasInnerGraph) for node in nodes):
+        raise _CannotCut("an opaque Op runs inside a scan or another inner graph")
+
+    tainted = descendants(seeds, graph.factors)
+    inside = tainted.intersection(ancestors(seeds))
+    outputs = _read_from_outside(inside, graph.factors)
+    inputs, shapes = _narrow_inputs(graph, outputs, inside, start)
+    before = _total(factor for factor in graph.factors if factor not in tainted)
+    after = _total(factor for factor in graph.factors if factor in tainted)
+
+    stand_ins = [output.type() for output in outputs]
+    rest = graph_replace(after, list(zip(outputs, stand_ins, strict=True)))
+    if not is_differentiable([before, rest, *inputs], graph.values + stand_ins):
+        raise _CannotCut("the rest of the model has no gradient")
+    names = " and ".join(dict.fromkeys(op_name(node.op) for node in nodes))
+    subject = "the chosen tensor" if graph.chosen else f"the outputs of {names}"
+    return Incision(inputs, shapes, outputs, before, after, subject)
+
+
+def _read_from_outside(inside: Collection[Variable], factors: list[Variable]) -> list[Variable]:
+    order = list(toposort(factors))
+    read = {v for node in order if node.outputs[0] not in inside for v in node.inputs}
+    read.update(factors)
+    return [v for node in order for v in node.outputs if v in inside and v in read]
+
+
+def _narrow_inputs(
+    graph: ModelGraph, outputs: list[Variable], inside: Collection[Variable], start: Sequence[Array]
+) -> tuple[list[Variable], list[Shape]]:
+    """The Ops' varying arguments or, where those are a poor choice, the variables behind them."""
+    values = _values_behind(graph, outputs)
+    upstream = values, [value.type.shape for value in values]
+    nodes = [node for node in toposort(outputs) if not set(node.outputs).isdisjoint(inside)]
+    varying = descendants(values, outputs).difference(inside)
+    arguments = list(dict.fromkeys(v for node in nodes for v in node.inputs if v in varying))
+    if graph.chosen or not all(isinstance(v, pt.TensorVariable) for v in arguments):
+        return upstream
+    evaluate = pytensor.function(
+        graph.values, [v.shape for v in arguments], mode="FAST_COMPILE", on_unused_input="ignore"
+    )
+    shapes = [tuple(map(int, shape)) for shape in evaluate(*start)]
+    # A field of a thousand cells built from ten coefficients is best learnt from the ten.
+    is_wide = sum(map(math.prod, shapes)) > 2 * sum(map(math.prod, upstream[1]))
+    return upstream if is_wide else (arguments, shapes)

@@ -1,0 +1,68 @@
+"""Positions drawn from a surrogate, as the trace that `pm.sample` would have returned."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor
+from pymc.backends import NDArray
+from pymc.backends.base import MultiTrace
+
+from pymc_gphmc._types import Array, GPHMCWarning
+from pymc_gphmc.model.cut import Cut
+from pymc_gphmc.model.opaque import opaque_nodes
+
+
+def surrogate_trace(
+    cut: Cut, positions: Array, outputs_at: Callable[[Array], Array], attrs: Mapping[str, Any]
+) -> Any:
+    """A trace of `positions` (chain, draw, D), with `outputs_at` in the simulator's place."""
+    names, quantities_at = compile_quantities(cut, outputs_at)
+    if left_out := [name for name in cut.graph.quantities if name not in names]:
+        warnings.warn(
+            f"The trace leaves out {', '.join(left_out)}, which would cost a call for each draw. "
+            "Use pm.compute_deterministics on a few of the draws.",
+            GPHMCWarning,
+            stacklevel=3,
+        )
+    chains = [
+        _chain(cut.model, names, quantities_at(draws), i) for i, draws in enumerate(positions)
+    ]
+    trace = pm.to_inference_data(MultiTrace(chains), model=cut.model)
+    trace.posterior.attrs.update(attrs)
+    return trace
+
+
+def compile_quantities(
+    cut: Cut, outputs_at: Callable[[Array], Array]
+) -> tuple[list[str], Callable[[Array], list[Array]]]:
+    """The traced quantities that need no call, and a function from positions (B, D) to them."""
+    x, z, tensors = cut.of_position_and_outputs(list(cut.graph.quantities.values()))
+    free = {
+        n: t for n, t in zip(cut.graph.quantities, tensors, strict=True) if not opaque_nodes([t])
+    }
+    function = pytensor.function(
+        [x, z], list(free.values()), on_unused_input="ignore", trust_input=True
+    )
+
+    def rows(positions: Array) -> Iterator[list[Array]]:
+        for chunk in np.array_split(positions, len(positions) // 500 + 1):
+            yield from map(function, chunk, outputs_at(chunk))
+
+    return list(free), lambda positions: list(map(np.array, zip(*rows(positions), strict=True)))
+
+
+def _chain(model: pm.Model, names: list[str], values: list[Array], index: int) -> NDArray:
+    samples = dict(zip(names, values, strict=True))
+    chain = NDArray(
+        model=model,
+        vars=[model[name] for name in names],
+        fn=tuple,  # nothing is recorded point by point, and PyMC's own would call the simulator
+        var_shapes={name: value.shape[1:] for name, value in samples.items()},
+        var_dtypes={name: value.dtype for name, value in samples.items()},
+    )
+    chain.setup(0, index)
+    chain.samples, chain.draw_idx = samples, len(values[0])
+    return chain
