@@ -1,0 +1,98 @@
+"""Learning a step size, a metric and an integration time. None of this runs after tuning."""
+
+from typing import Literal
+
+import numpy as np
+from sklearn.covariance import oas
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.mcmc.hamiltonian import Dynamics, launch, leapfrog
+from pymc_gphmc.mcmc.state import State, Target
+
+TARGET_ACCEPTANCE = 0.8
+
+Metric = Literal["unit", "diagonal", "dense"]
+
+
+def adapted_step_size(step_size: float, rate: float, target: float, gain: float) -> float:
+    """One Robbins-Monro update of the log step size towards an acceptance rate of `target`."""
+    return step_size * float(np.exp(gain * (rate - target)))
+
+
+def adapted_factor(draws: Array, factor: Array) -> Array:
+    """A square root of the covariance of `draws` (n, k), given the last such estimate (k, k).
+
+    Too few draws are made up for by shrinking towards the last estimate's shape.
+    """
+    white = np.linalg.solve(factor, (draws - draws.mean(axis=0)).T).T
+    covariance, _ = oas(white)
+    # Draws that did not move at all must shrink the estimate, not collapse it.
+    return factor @ np.linalg.cholesky(covariance + 1e-4 * np.eye(len(factor)))
+
+
+def adapted_n_steps(
+    state: State, target: Target, dynamics: Dynamics, most: int, rng: np.random.Generator
+) -> int:
+    """The steps it takes a population to get as far from its start as independent draws would be.
+
+    For a Gaussian and a perfect metric this is a quarter of a period. It is fewer if the
+    trajectories turn back first.
+    """
+    whiten = np.linalg.pinv(dynamics.factor).T
+    independent = 2 * dynamics.factor.shape[1]
+    phase, step_size = launch(state, dynamics, rng)
+    reached = 0.0
+    for n_steps in range(1, most):
+        phase = leapfrog(phase, target.density, dynamics.factor, step_size)
+        squares = np.sum(((phase.position - state.position) @ whiten) ** 2, axis=1)
+        # The cap keeps a few divergent trajectories from speaking for the rest.
+        distance = np.mean(np.minimum(np.nan_to_num(squares), 4 * independent))
+        if distance > 0.8 * independent or distance < reached:
+            return n_steps
+        reached = distance
+    return most
+
+
+class Warmup:
+    """The step size and metric of one chain, learnt from its own draws.
+
+    The metric is refitted at the end of windows that double in length, since the length of
+    tuning is not known beforehand. A `step_size` that is given stays fixed.
+
+    Attributes
+    ----------
+    factor : ndarray of shape (D, k)
+        The metric, as `Dynamics` takes it, over the k coordinates in the mask `free`.
+    widest : float
+        The posterior's largest standard deviation, in the metric's units.
+    """
+
+    def __init__(self, free: Array, step_size: float | None, metric: Metric) -> None:
+        self.factor, self.widest = np.eye(len(free))[:, free], 1.0
+        self.step_size = step_size or 0.25
+        self._free, self._metric, self._is_fixed = free, metric, step_size is not None
+        self._window: list[Array] = []
+        self._length = 25
+
+    def learn(self, position: Array, rate: float, target: float) -> None:
+        self._window.append(position[self._free])
+        if not self._is_fixed:
+            gain = 2 / len(self._window) ** 0.6
+            self.step_size = adapted_step_size(self.step_size, rate, target, gain)
+        if len(self._window) == self._length:
+            self._refit(np.array(self._window[self._length // 5 :]))
+            self._window, self._length = [], 2 * self._length
+
+    def _refit(self, draws: Array) -> None:
+        last = self.factor[self._free]
+        # A window that barely moved says little: each scale changes by a bounded ratio.
+        ratios = np.maximum(draws.std(axis=0) / np.linalg.norm(last, axis=1), 0.05)
+        factor = last if self._metric == "unit" else ratios[:, None] * last
+        if self._metric == "dense":
+            factor = adapted_factor(draws, factor)
+        white = np.linalg.solve(factor, (draws - draws.mean(axis=0)).T)
+        self.widest = max(np.linalg.norm(white, ord=2) / np.sqrt(len(draws)), 1e-3)
+        self.factor[self._free] = factor
+        if not self._is_fixed:
+            # Keep the volume that a step covers, in case tuning ends before it can adapt again.
+            self.step_size /= np.exp(np.log(np.diag(factor) / np.diag(last)).mean())

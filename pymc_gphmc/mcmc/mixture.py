@@ -1,0 +1,79 @@
+"""A mixture of Student-t distributions: a heavy-tailed sketch of a posterior."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import gammaln
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.mixture import GaussianMixture
+
+from pymc_gphmc._types import Array
+
+DEGREES_OF_FREEDOM = 6.0
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Weights (c,), means (c, k) and square roots of the scale matrices (c, k, k)."""
+
+    weights: Array
+    means: Array
+    factors: Array
+
+    @classmethod
+    def single(cls, mean: Array, factor: Array) -> "Mixture":
+        return cls(np.ones(1), mean[None], factor[None])
+
+    @classmethod
+    def of(cls, parts: Sequence["Mixture"], weights: Sequence[float] | Array) -> "Mixture":
+        scaled = np.concatenate([w * part.weights for part, w in zip(parts, weights, strict=True)])
+        means = np.concatenate([part.means for part in parts])
+        return cls(scaled / scaled.sum(), means, np.concatenate([part.factors for part in parts]))
+
+    @classmethod
+    def fit(cls, draws: Array, factor: Array, n_components: int) -> "Mixture":
+        """Fit `draws` (n, k), whose covariance has the root `factor`, and add a broad component."""
+        mean = draws.mean(axis=0)
+        if n_components <= 1:
+            return cls.single(mean, factor)
+        fit = GaussianMixture(n_components, tol=1e-2, max_iter=30, reg_covar=1e-5, random_state=0)
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            fit.fit(np.linalg.solve(factor, (draws - mean).T).T)
+        factors = factor @ np.linalg.cholesky(fit.covariances_)
+        fitted = cls(fit.weights_, mean + fit.means_ @ factor.T, factors)
+        return cls.of([fitted, cls.single(mean, 1.2 * factor)], [0.9, 0.1])
+
+    def marginal(self, kept: Array) -> "Mixture":
+        """The distribution of the coordinates in the mask `kept`."""
+        rows = self.factors[:, kept]
+        return Mixture(self.weights, self.means[:, kept], np.linalg.qr(rows.mT, mode="r").mT)
+
+    def sample(self, n: int, rng: np.random.Generator) -> Array:
+        labels = rng.choice(len(self.weights), n, p=self.weights)
+        draws = rng.standard_normal((n, self.means.shape[1]))
+        draws /= np.sqrt(rng.chisquare(DEGREES_OF_FREEDOM, (n, 1)) / DEGREES_OF_FREEDOM)
+        for label in np.unique(labels):
+            rows = labels == label
+            draws[rows] = self.means[label] + draws[rows] @ self.factors[label].T
+        return draws
+
+    def logpdf(self, points: Array) -> Array:
+        return np.logaddexp.reduce(self.joint_logpdf(points), axis=0)
+
+    def joint_logpdf(self, points: Array) -> Array:
+        """Log of each component's weight times its density at `points` (B, k), as (c, B)."""
+        whiten, log_scale = self._constants
+        white = (points - self.means[:, None]) @ whiten
+        squares = np.einsum("cbk,cbk->cb", white, white)
+        exponent = (DEGREES_OF_FREEDOM + points.shape[1]) / 2
+        return log_scale - exponent * np.log1p(squares / DEGREES_OF_FREEDOM)
+
+    @cached_property
+    def _constants(self) -> tuple[Array, Array]:
+        nu, k = DEGREES_OF_FREEDOM, self.means.shape[1]
+        normaliser = gammaln((nu + k) / 2) - gammaln(nu / 2) - k / 2 * np.log(nu * np.pi)
+        log_scale = np.log(self.weights) + normaliser - np.linalg.slogdet(self.factors)[1]
+        return np.linalg.inv(self.factors).mT.copy(), log_scale[:, None]

@@ -1,0 +1,118 @@
+"""A population of walkers that learns its own step size, metric and jumps as it samples."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.mcmc.adaptation import (
+    TARGET_ACCEPTANCE,
+    adapted_factor,
+    adapted_n_steps,
+    adapted_step_size,
+)
+from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step
+from pymc_gphmc.mcmc.jumps import Proposal, integer_step, jump
+from pymc_gphmc.mcmc.mixture import Mixture
+from pymc_gphmc.mcmc.state import State, Target
+
+N_WALKERS = 128
+_JITTER = 2.0
+_MAX_STEPS = 24
+_MAX_STAGES = 12
+_INTEGER_STEPS = 16
+
+
+@dataclass(frozen=True)
+class Population:
+    """Draws from one mode, the walkers' last, and the moves that suit them.
+
+    Trajectories and jumps move the coordinates in the mask `continuous`; the rest are integers.
+    """
+
+    draws: State
+    continuous: Array
+    dynamics: Dynamics
+    mixture: Mixture
+
+    @classmethod
+    def gaussian(
+        cls, mean: Array, logp: float, factor: Array, continuous: Array, rng: np.random.Generator
+    ) -> "Population":
+        """A first guess: a normal that peaks at `logp`, with the covariance root `factor` (D, k)."""
+        white = rng.standard_normal((8 * N_WALKERS, factor.shape[1]))
+        positions = mean + white @ factor.T
+        draws = State(positions, logp - np.sum(white**2, axis=1) / 2, np.zeros_like(positions))
+        dynamics = Dynamics(factor, factor.shape[1] ** -0.25, 4, _JITTER)
+        return cls(
+            draws, continuous, dynamics, Mixture.single(mean[continuous], factor[continuous])
+        )
+
+    @property
+    def mean(self) -> Array:
+        return self.draws.position[:, self.continuous].mean(axis=0)
+
+    @property
+    def factor(self) -> Array:
+        """A square root of the continuous coordinates' covariance."""
+        return self.dynamics.factor[self.continuous]
+
+    @property
+    def proposal(self) -> Proposal:
+        return Proposal(self.mixture, self.continuous)
+
+    def settled(self, target: Target, rng: np.random.Generator) -> "Population":
+        """Follow `target`, adapting until the population's mean and spread stop changing."""
+        population = self
+        for stage in range(_MAX_STAGES):
+            last, population = population, population.adapted(target, 4, 1, rng)
+            if stage and population._resembles(last):
+                return population.adapted(target, 8, 1, rng)
+        return population
+
+    def adapted(
+        self, target: Target, n_sweeps: int, n_components: int, rng: np.random.Generator
+    ) -> "Population":
+        """Draw `n_sweeps` times from each walker, and refit the moves to those draws."""
+        state, dynamics, sweeps = self.walkers(target, rng), self.dynamics, []
+        for _ in range(n_sweeps):
+            state, rate = self.sweep(state, target, dynamics, rng)
+            step_size = adapted_step_size(dynamics.step_size, rate, TARGET_ACCEPTANCE, gain=1.5)
+            dynamics = dynamics._replace(step_size=step_size)
+            sweeps.append(state)
+        draws = State(*map(np.concatenate, zip(*sweeps, strict=True)))
+        points = draws.position[:, self.continuous]
+        factor = np.zeros_like(dynamics.factor)
+        factor[self.continuous] = adapted_factor(points, self.factor)
+        dynamics = dynamics._replace(factor=factor)
+        n_steps = adapted_n_steps(state, target, dynamics, _MAX_STEPS, rng)
+        mixture = Mixture.fit(points, factor[self.continuous], n_components)
+        return Population(draws, self.continuous, dynamics._replace(n_steps=n_steps), mixture)
+
+    def walkers(self, target: Target, rng: np.random.Generator) -> State:
+        """The walkers under `target`; those stranded far below the others join the others."""
+        state = target.at(self.draws.position[-N_WALKERS:])
+        ranked = np.sort(state.logp[state.logp > -np.inf])
+        if not ranked.size:
+            return state
+        is_safe = state.logp > np.median(ranked) - 30 - state.position.shape[1]
+        rescuers = rng.choice(np.flatnonzero(is_safe), N_WALKERS)
+        return state.rows(np.where(is_safe, np.arange(N_WALKERS), rescuers))
+
+    def sweep(
+        self, state: State, target: Target, dynamics: Dynamics, rng: np.random.Generator
+    ) -> tuple[State, float]:
+        """A jump, some integer steps and a trajectory; also the trajectories' acceptance rate."""
+        candidates = self.proposal.candidates(state.position, 1, target, rng)
+        state = jump(self.proposal.weigh(state), candidates, rng)
+        for column in rng.permutation(np.flatnonzero(~self.continuous))[:_INTEGER_STEPS]:
+            state = integer_step(state, target, column, rng)
+        state, trajectory = hmc_step(state, target, dynamics, rng)
+        return state, float(trajectory.acceptance_rate.mean())
+
+    def _resembles(self, other: "Population") -> bool:
+        change = np.linalg.solve(other.factor, np.c_[self.factor, self.mean - other.mean])
+        stretch = np.linalg.svd(change[:, :-1], compute_uv=False)
+        shift = np.linalg.norm(change[:, -1]) / np.sqrt(len(change))
+        step = self.dynamics.step_size / other.dynamics.step_size
+        return bool(np.abs(np.log([*stretch, step])).max() < np.log(2) and shift < 0.3)
