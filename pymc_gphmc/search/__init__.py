@@ -1,0 +1,1 @@
+"""Finding the posterior's modes with as few calls as possible."""

@@ -1,0 +1,154 @@
+"""Climb from many starts, and keep every separate summit that has real mass."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.model.exact import Evaluation
+from pymc_gphmc.search.checks import try_gradient
+from pymc_gphmc.search.climb import Asking, Climb, Summit
+from pymc_gphmc.search.ledger import Ledger
+
+NEGLIGIBLE_LOG_MASS = 12.0
+_MAX_FAILED_STARTS = 20
+
+
+@dataclass
+class Search:
+    """A search in progress, from `starts`, in the prior's scales `basis`.
+
+    With `n_starts` given, exactly that many climbs are made, as far as the budget goes.
+    """
+
+    ledger: Ledger
+    basis: Array
+    rng: np.random.Generator
+    n_starts: int | None = None
+    summits: list[Summit] = field(default_factory=list)
+    hits: list[int] = field(default_factory=list)  # how many complete climbs ended at each summit
+    n_climbs: int = 0
+
+    def run(self, starts: Iterator[Array]) -> None:
+        """Climb until more starts would not pay, with as many at once as the workers can serve."""
+        cost = 1 if self.ledger.uses_jacobian else max(1, self.ledger.cut.simulator.n_inputs)
+        at_once = math.ceil(self.ledger.exact.evaluator.width / cost)
+        asking: dict[Asking[None], Array] = {}
+        while True:
+            while len(asking) < (at_once if self.n_climbs else 1) and self._wants_more(len(asking)):
+                if (start := next(starts, None)) is None:
+                    break
+                ascent = self._ascend(start)
+                asking[ascent] = next(ascent)
+            if not asking:
+                break
+            asking = self._answer(asking)
+        if not self.summits:
+            raise self._no_finite_start()
+
+    def heavy_summits(self) -> list[Summit]:
+        """The summits that matter, heaviest first."""
+        ranked = sorted(self.summits, key=lambda summit: -summit.log_mass)
+        return [s for s in ranked if s.log_mass > ranked[0].log_mass - NEGLIGIBLE_LOG_MASS]
+
+    def is_cut_short(self) -> bool:
+        """Whether the budget stopped the search while a better mode was still likely."""
+        return False
+
+    def _wants_more(self, n_running: int) -> bool:
+        """Cheap climbs are made by the dozen, dear ones fewer; rival summits call for more."""
+        spent, n_climbs = self.ledger.n_calls, self.n_climbs
+        if not n_climbs:
+            return spent < _MAX_FAILED_STARTS and self.ledger.remaining > 0
+        share = 0.75 if self.n_starts else 0.5
+        if spent * (1 + 0.5 / n_climbs) > share * self.ledger.max_calls:
+            return False
+        if self.n_starts is not None:
+            return n_climbs < self.n_starts
+        stages = [(3, math.inf), (6, 1000), (24, 200)]
+        if len(self.summits) > 1:
+            stages += [(8, 1500), (40, 400)]
+        return any(n_climbs < most and spent < calls for most, calls in stages)
+
+    def _answer(self, asking: dict[Asking[None], Array]) -> dict[Asking[None], Array]:
+        """Evaluate all requests as one batch, and collect the next ones."""
+        positions = np.concatenate(list(asking.values()))
+        # Whatever happens, a quarter of the budget is left for learning the surrogate.
+        if self.n_climbs and self.ledger.n_calls + len(positions) > 0.75 * self.ledger.max_calls:
+            for ascent in asking:
+                ascent.close()
+            self.n_starts = 0
+            return {}
+        answers, following = iter(self.ledger.evaluate(positions, "search")), {}
+        for ascent, request in asking.items():
+            try:
+                following[ascent] = ascent.send([next(answers) for _ in request])
+            except StopIteration:
+                continue
+        return following
+
+    def _ascend(self, position: Array) -> Asking[None]:
+        """One climb, dropped as soon as it joins a known summit."""
+        [start] = yield position[None]
+        if start.logp == -np.inf:
+            return
+        if not self.n_climbs:
+            start = try_gradient(self.ledger, start, self.basis, self.rng)
+        self.n_climbs += 1
+        climb = Climb(self.ledger, start, self.basis)
+        steps, answers, joined = climb.run(), None, None
+        try:
+            while (joined := self._covering(climb.summit.evaluation)) is None:
+                answers = yield steps.send(answers)  # type: ignore[arg-type]
+        except StopIteration:
+            joined = yield from self._connected(climb.summit.evaluation)
+        finally:
+            self._record(climb, joined)
+
+    def _covering(self, here: Evaluation) -> int | None:
+        return next((i for i, s in enumerate(self.summits) if s.covers(here)), None)
+
+    def _connected(self, here: Evaluation) -> Asking[int | None]:
+        """A summit with no valley between it and `here`: climbs stall short of rough tops."""
+        if here.logp < self.ledger.best - 5 * NEGLIGIBLE_LOG_MASS:
+            return None
+        for index, (top, _) in enumerate(self.summits):
+            between = np.array([[0.5], [0.25], [0.75]]) * (top.position - here.position)
+            for offset in between:
+                [probe] = yield (here.position + offset)[None]
+                if probe.logp < min(here.logp, top.logp) - 1:
+                    break
+            else:
+                return index
+        return None
+
+    def _record(self, climb: Climb, joined: int | None) -> None:
+        summit = climb.summit
+        if joined is not None:
+            self.hits[joined] += 1
+            if summit.evaluation.logp > self.summits[joined].evaluation.logp + 1:
+                self.summits[joined] = summit
+        elif (
+            climb.is_complete or summit.evaluation.logp >= self.ledger.best - 1 or not self.summits
+        ):
+            self.summits.append(summit)
+            self.hits.append(int(climb.is_complete))
+
+    def _no_finite_start(self) -> Exception:
+        evaluations = self.ledger.evaluations
+        failures = [e for e in evaluations if e.failure]
+        advice = "Pass initvals= with a point where the model has a finite log density."
+        if not evaluations:
+            return ValueError(f"No finite start: the prior is zero at every point tried. {advice}")
+        if len(failures) < len(evaluations):
+            return ValueError(
+                f"No finite start: the log density was -inf or NaN after each of {len(evaluations)} "
+                f"calls. Check the data, and what the noise model makes of the outputs. {advice}"
+            )
+        return ValueError(
+            f"No finite start: {self.ledger.cut.simulator.name} failed in all {len(failures)} "
+            f"calls. {advice} The first failure, at inputs {failures[0].inputs}: "
+            f"{failures[0].failure}"
+        )
