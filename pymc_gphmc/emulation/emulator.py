@@ -1,0 +1,70 @@
+"""The stand-in for the simulator around one mode, and the log density that it implies."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import expit, log_expit
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.emulation.inputs import InputMap
+from pymc_gphmc.emulation.outputs import OutputMap
+from pymc_gphmc.gp import Predictor
+from pymc_gphmc.model.cut import Cut
+
+
+@dataclass(frozen=True)
+class Emulator:
+    """inputs -> features -> Gaussian-process mean -> outputs, as nothing but frozen arrays.
+
+    A regression invents modes far from its data, and a steep wall would hide real tails. So
+    beyond `radius` the prediction is held at its value on that sphere, and the density falls
+    as a power of the distance.
+    """
+
+    input_map: InputMap
+    predictor: Predictor
+    output_map: OutputMap
+    radius: float
+    barrier: Predictor | None = None
+
+    def outputs(self, inputs: Array) -> Array:
+        """The simulator's predicted outputs (B, m)."""
+        return self.output_map.invert(self.predictor.mean(self.features(inputs)))
+
+    def features(self, inputs: Array) -> Array:
+        """The features (B, k) at which the Gaussian process is consulted."""
+        features = self.input_map(inputs)
+        return features / self._overshoot(features)
+
+    def density(self, cut: Cut, positions: Array) -> tuple[Array, Array]:
+        """The surrogate log density (B,) of the model `cut`, and its gradient (B, D)."""
+        inputs, logp = cut.before(positions)
+        features = self.input_map(inputs)
+        overshoot = self._overshoot(features)
+        inside = features / overshoot
+        outputs = self.output_map.invert(self.predictor.mean(inside))
+        after, direct, by_outputs = cut.after(positions, outputs)
+        by_components = self.output_map.pullback(outputs, by_outputs)
+        _, slope = self.predictor.mean_and_gradient(inside, by_components)
+        logp = logp + after
+        if self.barrier is not None:
+            odds, odds_slope = self.barrier.mean_and_gradient(inside, np.ones_like(overshoot))
+            logp, slope = logp + log_expit(odds[:, 0]), slope + expit(-odds) * odds_slope
+        if overshoot.max() > 1:
+            logp, slope = self._fall_away(logp, slope, inside, overshoot)
+        prior, indirect = cut.pullback(positions, self.input_map.pullback(inputs, slope))
+        return logp, prior + direct + indirect
+
+    def _overshoot(self, features: Array) -> Array:
+        """Each row's distance from the centre in units of `radius`, and at least 1; (B, 1)."""
+        squares = np.einsum("bk,bk->b", features, features)
+        return np.fmax(np.sqrt(squares) / self.radius, 1.0)[:, None]
+
+    def _fall_away(
+        self, logp: Array, slope: Array, inside: Array, overshoot: Array
+    ) -> tuple[Array, Array]:
+        """Extend a density and its slope from the sphere, by a power that keeps it integrable."""
+        power = 2 * inside.shape[1] + 2
+        radial = np.sum(slope * inside, axis=1, keepdims=True) + power
+        slope = (slope - (overshoot > 1) * radial * inside / self.radius**2) / overshoot
+        return logp - power * np.log(overshoot[:, 0]), slope

@@ -1,0 +1,66 @@
+"""The surrogate over the whole space: each position goes to the emulator of its nearest mode."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.emulation.emulator import Emulator
+from pymc_gphmc.mcmc.mixture import Mixture
+from pymc_gphmc.mcmc.state import Target
+from pymc_gphmc.model.cut import Cut
+
+
+@dataclass(frozen=True)
+class Territories:
+    """A partition of positions among the modes, each of which is one component of `sketch`."""
+
+    sketch: Mixture
+    continuous: Array
+
+    def __call__(self, positions: Array) -> Array:
+        """The mode (B,) that each position belongs to."""
+        if len(self.sketch.weights) == 1:
+            return np.zeros(len(positions), dtype=int)
+        return self.sketch.joint_logpdf(positions[:, self.continuous]).argmax(axis=0)
+
+    def confine(self, target: Target, mode: int) -> Target:
+        """`target` within one mode's territory, and zero outside it."""
+        if len(self.sketch.weights) == 1:
+            return target
+        return target._replace(reshape=partial(self._confined, target, mode))
+
+    def _confined(self, target: Target, mode: int, positions: Array, logp: Array) -> Array:
+        return np.where(self(positions) == mode, target.reshape(positions, logp), -np.inf)
+
+
+@dataclass(frozen=True)
+class Landscape:
+    """The surrogate density q of the model `cut`."""
+
+    cut: Cut
+    emulators: tuple[Emulator, ...]
+    territories: Territories
+
+    def density(self, positions: Array) -> tuple[Array, Array]:
+        """log q (B,) and its gradient (B, D)."""
+        if len(self.emulators) == 1:
+            return self.emulators[0].density(self.cut, positions)
+        logp, gradient = np.empty(len(positions)), np.empty_like(positions)
+        modes = self.territories(positions)
+        for mode in np.unique(modes):
+            rows = modes == mode
+            logp[rows], gradient[rows] = self.emulators[mode].density(self.cut, positions[rows])
+        return logp, gradient
+
+    def outputs(self, positions: Array) -> Array:
+        """The simulator's predicted outputs (B, m)."""
+        inputs, _ = self.cut.before(positions)
+        predictions = np.array([emulator.outputs(inputs) for emulator in self.emulators])
+        return predictions[self.territories(positions), np.arange(len(positions))]
+
+    def within(self, mode: int) -> Target:
+        """One mode of q, by itself."""
+        target = Target(partial(self.emulators[mode].density, self.cut))
+        return self.territories.confine(target, mode)

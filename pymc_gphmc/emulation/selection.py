@@ -1,0 +1,106 @@
+"""Let the calls decide on which scales the inputs and outputs are easiest to learn."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import solve_triangular
+from sklearn.gaussian_process.kernels import Kernel
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.emulation.inputs import LOGARITHM, InputMap, plausible_kinds
+from pymc_gphmc.emulation.outputs import Link, OutputMap, possible_kinds
+from pymc_gphmc.gp import GradientGPR
+
+
+@dataclass(frozen=True)
+class Calls:
+    """Training data. `depths` says how far below the posterior's edge each log density lies."""
+
+    inputs: Array  # (n, d)
+    outputs: Array  # (n, m)
+    by_outputs: Array  # (n, m), the log density's gradient by the outputs
+    jacobians: list[Array | None]
+    depths: Array
+
+    def head(self, n: int) -> "Calls":
+        return Calls(*(field[:n] for field in vars(self).values()))
+
+    def for_size(self, n_observations: int) -> "Calls":
+        """The first calls, as many as make a fair sample of that many observations."""
+        per_call = 1 if self.jacobians[0] is None else 1 + self.inputs.shape[1] / 2
+        return self.head(int(n_observations / per_call))
+
+    @property
+    def is_typical(self) -> Array:
+        return self.depths <= max(0, np.quantile(self.depths, 0.2))
+
+    def maps(self, warps: Array, links: Array, cloud: Array) -> tuple[InputMap, OutputMap]:
+        output_map = OutputMap.fit(links, self.outputs, self.by_outputs, self.is_typical)
+        return InputMap.fit(warps, cloud, self.inputs), output_map
+
+    def fit(
+        self, gp: GradientGPR, input_map: InputMap, output_map: OutputMap, n_observations: int = 0
+    ) -> GradientGPR:
+        """Fit `gp` to all values, and to as many gradients as `n_observations` leaves room for."""
+        X, y = input_map(self.inputs), output_map(self.outputs)
+        room = max(0, n_observations - len(X)) // X.shape[1]
+        rows = [i for i, jacobian in enumerate(self.jacobians) if jacobian is not None][:room]
+        gradients = None
+        if rows:
+            jacobians = np.array([self.jacobians[i] for i in rows])
+            jacobians = jacobians @ input_map.tangents(self.inputs[rows])
+            gradients = np.full((*y.shape, X.shape[1]), np.nan)
+            gradients[rows] = output_map.push_forward(self.outputs[rows], jacobians)
+        # Calls below the edge shape the fit without dominating it.
+        return gp.fit(X, y, gradients, noise=(0.05 * np.maximum(self.depths, 0)) ** 2)
+
+
+def choose_warps(
+    calls: Calls, cloud: Array, warps: Array, links: Array, kernel: Kernel | None
+) -> Array:
+    """Improve `warps` one input at a time, by the marginal likelihood."""
+    plausible = plausible_kinds(cloud, calls.inputs)
+    if not plausible[1:].any():
+        return warps
+    input_map, output_map = calls.maps(warps, links, cloud)
+
+    def misfit(kinds: Array) -> float:
+        trial = InputMap.fit(kinds, cloud, calls.inputs)
+        same_size = trial.whiten.shape == input_map.whiten.shape
+        gp = GradientGPR(kernel if same_size else None, optimizer=None)
+        calls.fit(gp, trial, output_map, 300)
+        # The kernel's amplitude is profiled out, or it would favour the warps it was tuned on.
+        squares = np.sum((gp.L_.T @ gp.alpha_) ** 2)
+        return len(gp.L_) / 2 * np.log(squares + 1e-300) + np.log(np.diag(gp.L_)).sum()
+
+    everything = np.arange(len(warps))
+    changes = [(everything, 0 * warps), (everything, LOGARITHM * plausible[LOGARITHM])]
+    changes += [(column, kind) for column, kind in np.argwhere(plausible.T)]
+    least = misfit(warps)
+    for columns, kinds in changes:
+        trial = warps.copy()
+        trial[columns] = kinds
+        if (trial != warps).any() and (score := misfit(trial)) < least - 1:
+            warps, least = trial, score
+    return warps
+
+
+def choose_links(
+    calls: Calls, cloud: Array, warps: Array, links: Array, kernel: Kernel | None
+) -> Array:
+    """For each output, the link whose leave-one-out errors disturb the log density least."""
+    possible = possible_kinds(calls.outputs)
+    if not possible[1:].any():
+        return links
+    gp = calls.fit(GradientGPR(kernel, optimizer=None), *calls.maps(warps, links, cloud))
+    root = solve_triangular(gp.L_, np.eye(len(gp.L_)), lower=True)
+    precision = root.T @ root
+    harms = []
+    for kind, allowed in enumerate(possible):
+        link = Link.of(kind * allowed, calls.outputs)
+        linked = link(calls.outputs)
+        # Rasmussen and Williams 2006, equation 5.12.
+        errors = precision @ (linked - np.median(linked, axis=0)) / np.diag(precision)[:, None]
+        nats = errors * link.pullback(calls.outputs, calls.by_outputs)
+        harms.append(np.where(allowed, np.abs(nats[calls.is_typical]).mean(axis=0), np.inf))
+    return np.argmin(harms, axis=0)
