@@ -1,0 +1,1 @@
+"""Learning a surrogate once, before any chain starts."""

@@ -1,0 +1,103 @@
+"""The posterior's separate modes: refit each, weigh them, and drop or merge the spurious."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from pymc_gphmc._algebra import own_algebra
+from pymc_gphmc.emulation.landscape import Landscape, Territories
+from pymc_gphmc.emulation.training import Training, train
+from pymc_gphmc.mcmc.mixture import Mixture
+from pymc_gphmc.mcmc.population import Population
+from pymc_gphmc.mcmc.state import Target
+from pymc_gphmc.model.cut import Cut
+from pymc_gphmc.model.exact import Evaluation
+from pymc_gphmc.search.ledger import positions_of
+
+_NEGLIGIBLE_SHARE = 1e-6
+_SEPARATION = 3.5  # in standard deviations; the two halves of one normal are 2.7 apart
+
+
+@dataclass(frozen=True)
+class Mode:
+    """One mode's walkers and share of the mass, and while exploring its Gaussian process."""
+
+    population: Population
+    share: float = 1.0
+    training: Training | None = None
+
+
+def territories_of(modes: Sequence[Mode]) -> Territories:
+    parts = [Mixture.single(mode.population.mean, mode.population.factor) for mode in modes]
+    return Territories(Mixture.of(parts, np.ones(len(parts))), modes[0].population.continuous)
+
+
+def trainings_of(
+    modes: Sequence[Mode], cut: Cut, evaluations: Sequence[Evaluation], use_jacobians: bool
+) -> list[Training | None]:
+    """Fit each mode's emulator to the calls in its territory; None for a mode that has none."""
+    owners = territories_of(modes)(positions_of(evaluations))
+    trainings = []
+    for index, mode in enumerate(modes):
+        own = [e for e, owner in zip(evaluations, owners, strict=True) if owner == index]
+        is_empty = all(evaluation.logp == -np.inf for evaluation in own)
+        draws = mode.population.draws
+        trainings.append(None if is_empty else train(cut, own, draws, use_jacobians, mode.training))
+    return trainings
+
+
+@own_algebra()
+def refit(
+    modes: Sequence[Mode],
+    cut: Cut,
+    evaluations: Sequence[Evaluation],
+    use_jacobians: bool,
+    rng: np.random.Generator,
+) -> tuple[list[Mode], Landscape]:
+    """Learn from all `evaluations`, and move each mode's walkers onto the new surrogate."""
+    trainings = trainings_of(modes, cut, evaluations, use_jacobians)
+    modes = [replace(m, training=t) for m, t in zip(modes, trainings, strict=True) if t]
+    landscape = Landscape(cut, tuple(t.emulator for t in trainings if t), territories_of(modes))
+    targets = [landscape.within(index) for index in range(len(modes))]
+    modes = [
+        replace(mode, population=mode.population.settled(target, rng))
+        for mode, target in zip(modes, targets, strict=True)
+    ]
+    modes = weighed(modes, targets, 500, rng)
+    kept = _distinct(modes)
+    if len(kept) < len(modes):
+        return refit(kept, cut, evaluations, use_jacobians, rng)
+    return modes, landscape
+
+
+def weighed(
+    modes: Sequence[Mode], targets: Sequence[Target], n_draws: int, rng: np.random.Generator
+) -> list[Mode]:
+    """Set each mode's share of the mass of all `targets`, by importance sampling."""
+    if len(modes) == 1:
+        return [replace(modes[0], share=1.0)]
+    log_masses = []
+    for mode, target in zip(modes, targets, strict=True):
+        population = mode.population
+        starts = population.draws.position[rng.integers(len(population.draws.logp), size=n_draws)]
+        candidates = population.proposal.candidates(starts, 1, target, rng)
+        log_masses.append(logsumexp(candidates.log_weight))
+    shares = softmax(np.maximum(log_masses, -1e300))
+    return [replace(mode, share=share) for mode, share in zip(modes, shares, strict=True)]
+
+
+def _distinct(modes: Sequence[Mode]) -> list[Mode]:
+    kept: list[Mode] = []
+    for mode in sorted(modes, key=lambda mode: -mode.share):
+        is_new = all(_distance(mode.population, other.population) > _SEPARATION for other in kept)
+        if is_new and mode.share > _NEGLIGIBLE_SHARE:
+            kept.append(mode)
+    return kept
+
+
+def _distance(a: Population, b: Population) -> float:
+    """The distance between two means, in pooled standard deviations."""
+    pooled = np.c_[a.factor, b.factor] / np.sqrt(2)
+    return float(np.linalg.norm(np.linalg.lstsq(pooled, a.mean - b.mean)[0]))

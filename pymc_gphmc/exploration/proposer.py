@@ -1,0 +1,93 @@
+"""Proposals for an exact chain, from a frozen surrogate."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from pymc_gphmc._algebra import own_algebra
+from pymc_gphmc._types import Array
+from pymc_gphmc.emulation.landscape import Landscape
+from pymc_gphmc.exploration.modes import Mode
+from pymc_gphmc.mcmc.hamiltonian import Dynamics
+from pymc_gphmc.mcmc.jumps import Proposal, Weighted
+from pymc_gphmc.mcmc.mixture import Mixture
+from pymc_gphmc.mcmc.state import Target, zero_if_undefined
+from pymc_gphmc.mcmc.walk import Walk
+
+_FLOOR = 0.03
+_N_TUNING_DRAWS = 512
+_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Proposer:
+    """Builds the walk over the `free` coordinates, for any values of the others.
+
+    The walk's density is the surrogate plus a little of the heavy-tailed mixture. So it is
+    nowhere zero, and a chain can reach and leave any place that the surrogate has got wrong.
+    """
+
+    landscape: Landscape
+    proposal: Proposal
+    dynamics: Sequence[Dynamics]
+    anchors: Array  # fixed draws from the mixture, which scale it to the surrogate
+    draws: Array  # from the surrogate
+    lengths: tuple[int, int]  # the walk's numbers of candidates and trajectories
+
+    @classmethod
+    @own_algebra()
+    def tuned(cls, landscape: Landscape, modes: Sequence[Mode], free: Array) -> "Proposer":
+        rng, continuous = np.random.default_rng(0), landscape.cut.layout.continuous
+        shares = np.array([mode.share for mode in modes])
+        mixture = Mixture.of([mode.population.mixture for mode in modes], shares + 0.01)
+        proposal = Proposal(mixture.marginal(free[continuous]), free)
+        dynamics = [_holding_others(mode.population.dynamics, free) for mode in modes]
+        counts = rng.multinomial(_N_TUNING_DRAWS, shares)
+        pools = [mode.population.draws.position for mode in modes]
+        draws = np.concatenate(
+            [rng.choice(*pair, False) for pair in zip(pools, counts, strict=True)]
+        )
+        anchors = proposal.mixture.sample(_BATCH if free.all() else 16, rng)
+        walk = cls(landscape, proposal, dynamics, anchors, draws, (1, 1)).walk(draws[0])
+        walk = walk.tuned(draws, rng)
+        lengths = walk.n_candidates, walk.n_trajectories
+        return cls(landscape, proposal, dynamics, anchors, draws, lengths)
+
+    def walk(self, position: Array) -> Walk:
+        """The walk that holds the other coordinates where they are in `position`."""
+        positions = np.tile(position, (len(self.anchors), 1))
+        positions[:, self.proposal.free] = self.anchors
+        log_weights = self.proposal.weigh(Target(self.landscape.density).at(positions)).log_weight
+        log_mass = max(np.logaddexp.reduce(log_weights) - np.log(len(positions)), -1e10)
+        floored = partial(self._floored, log_mass + np.log(_FLOOR))
+        target, territories = Target(self.landscape.density, floored), self.landscape.territories
+        within = [(territories.confine(target, i), each) for i, each in enumerate(self.dynamics)]
+        return Walk(target, self.proposal, territories, within, *self.lengths)
+
+    def candidates(
+        self, walk: Walk, position: Array, rng: np.random.Generator
+    ) -> Iterator[Weighted]:
+        """Jump candidates without end. They do not depend on the walker, so come in batches."""
+        n = walk.n_candidates
+        size = _BATCH if self.proposal.free.all() else 2 * n
+        while True:
+            batch = self.proposal.candidates(position[None], size, walk.target, rng)
+            for start in range(0, size, n):
+                rows = slice(start, start + n)
+                yield Weighted(batch.state.rows(rows), batch.log_weight[rows])
+
+    def _floored(self, log_height: float, positions: Array, logp: Array) -> Array:
+        floor = log_height + self.proposal.mixture.logpdf(positions[:, self.proposal.free])
+        return np.logaddexp(zero_if_undefined(logp), floor)
+
+
+def _holding_others(dynamics: Dynamics, free: Array) -> Dynamics:
+    """The dynamics with the conditional covariance of the `free` coordinates as its metric."""
+    held = dynamics.factor[~free]
+    n_constraints = int(held.any(axis=1).sum())
+    if not n_constraints:
+        return dynamics
+    axes = np.linalg.qr(held[held.any(axis=1)].T, mode="complete")[0]
+    return dynamics._replace(factor=free[:, None] * dynamics.factor @ axes[:, n_constraints:])

@@ -1,0 +1,62 @@
+"""The surrogate's honest error, and whether more calls would pay."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_gphmc._types import Array
+
+PLANNED_DRAWS = 4000
+NEGLIGIBLE_ERROR = 0.003
+
+
+@dataclass(frozen=True)
+class Round:
+    """One batch of calls, each predicted before the surrogate had seen it.
+
+    Attributes
+    ----------
+    n_calls : int
+        Calls made before this batch.
+    predicted, actual : ndarray of shape (B,)
+        The surrogate's log density, and the true one.
+    is_typical : ndarray of shape (B,)
+        True for plain draws from the surrogate, False for points sought out in its tails.
+    """
+
+    n_calls: int
+    predicted: Array
+    actual: Array
+    is_typical: Array
+
+    @property
+    def error(self) -> float:
+        """About the standard deviation of log p - log q over the posterior, in nats.
+
+        A chain sticks wherever the surrogate is too low, so such a place in the tails counts
+        too, and so does the share of proposals that would find no density at all.
+        """
+        errors = self.actual - self.predicted
+        is_lost = ~(errors > -20)
+        typical = errors[self.is_typical & ~is_lost]
+        if len(typical) < 2:
+            return np.inf
+        spread = np.sqrt(np.mean(typical**2)) if len(typical) < 5 else typical.std(ddof=1)
+        matters = self.actual > np.median(self.actual[self.is_typical & ~is_lost]) - 8
+        shortfall = errors[matters & ~is_lost].max() - np.median(typical)
+        return float(max(spread, 0.15 * shortfall) + 1.5 * is_lost[self.is_typical].mean())
+
+
+def would_pay(rounds: Sequence[Round], n_learnt: int, n_draws: float) -> bool:
+    """Whether another batch would save more calls among `n_draws` than it costs.
+
+    An error s inflates the calls per effective draw by about 1 + s, and falls about as 1 / n in
+    the calls learnt from. So (1 + s)(n + n_draws) is least once s = n / (n + n_draws).
+    """
+    errors = [each.error for each in rounds]
+    has_stalled = len(errors) >= 7 and 1 > np.median(errors[-3:]) > 0.8 * np.median(errors[-7:-4])
+    worthwhile = max(NEGLIGIBLE_ERROR, 1 * n_learnt / (n_learnt + n_draws))
+    # One small batch can be lucky, so the one before has a say, discounted for what was learnt.
+    error = max(errors[-1], errors[-2] / 4) if len(errors) > 1 else errors[-1] * 4
+    return error > worthwhile and not has_stalled
