@@ -1,1 +1,21 @@
 """Exact Bayesian inference for expensive likelihoods: Gaussian-process HMC for PyMC."""
+
+from pymc_gphmc._types import GPHMCWarning
+from pymc_gphmc.evaluation import read_store
+from pymc_gphmc.exploration.surrogate import Surrogate, explore
+from pymc_gphmc.gp import GradientGPR
+from pymc_gphmc.model.blackbox import blackbox
+from pymc_gphmc.steps.gphmc import GPHMC
+from pymc_gphmc.steps.reference import HMC, MetropolisHastings
+
+__all__ = [
+    "GPHMC",
+    "HMC",
+    "GPHMCWarning",
+    "GradientGPR",
+    "MetropolisHastings",
+    "Surrogate",
+    "blackbox",
+    "explore",
+    "read_store",
+]

@@ -1,0 +1,1 @@
+"""Step methods: the translation between `pm.sample` and the mathematics."""

@@ -1,0 +1,120 @@
+"""What every step method here owes to `pm.sample`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import pymc as pm
+from pymc.step_methods import BlockedStep
+from pymc.util import get_value_vars_from_user_vars
+from pytensor.graph import Variable
+from rich.progress import TextColumn
+from rich.table import Column
+
+from pymc_gphmc._compat import ChainHooks
+from pymc_gphmc._types import Array
+from pymc_gphmc.model.exact import Evaluation, ExactDensity
+
+Point = dict[str, Array]
+Stats = dict[str, Any]
+Vars = Variable | Sequence[Variable] | None
+
+COMMON_STATS: dict[str, tuple[Any, list[int]]] = {
+    "lp": (np.float64, []),
+    "acceptance_rate": (np.float64, []),
+    "step_size": (np.float64, []),
+    "n_calls": (np.int64, []),
+    "total_calls": (np.int64, []),
+    "n_failures": (np.int64, []),
+    "model_seconds": (np.float64, []),
+}
+TRAJECTORY_STATS: dict[str, tuple[Any, list[int]]] = {
+    "energy": (np.float64, []),
+    "diverging": (bool, []),
+    "n_steps": (np.int64, []),
+}
+
+
+class CountingStep(ChainHooks, BlockedStep):
+    """Carries the current point's true density from draw to draw, and counts every call.
+
+    A subclass sets `_exact`, and implements `_transition` on flat positions.
+    """
+
+    _exact: ExactDensity
+    _columns: ClassVar[dict[str, tuple[str, str]]] = {
+        "total_calls": ("Calls", "d"),
+        "acceptance_rate": ("Accept", ".2f"),
+    }
+
+    def __init__(self, vars: Vars, model: pm.Model | None) -> None:
+        self.model = pm.modelcontext(model)
+        if vars is None:
+            vars = self.model.continuous_value_vars
+        self.vars = get_value_vars_from_user_vars(vars, self.model)
+        discrete = [v.name for v in self.vars if not v.dtype.startswith("float")]
+        if discrete or not self.vars:
+            raise ValueError(
+                f"{type(self).__name__} needs continuous variables, and was given "
+                f"{'the discrete ' + ', '.join(discrete) if discrete else 'none'}. Leave discrete "
+                "variables out of `vars`: PyMC gives them a step method of their own."
+            )
+
+    def __getnewargs_ex__(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        # PyMC would pickle every constructor argument, an executor among them.
+        return (self.vars,), {"model": self.model}
+
+    def start_chain(self, rng: np.random.Generator) -> None:
+        """Forget the previous chain. PyMC does not reliably reset `tune`, so that is done here."""
+        self.rng, self.tune = rng, True
+        self._free = self._exact.cut.layout.mask([variable.name for variable in self.vars])
+        self._here: Evaluation | None = None
+        self._returned = b""
+        self._iteration = self._total_calls = 0
+        self._paid: list[Evaluation] = []
+
+    def step(self, point: Point) -> tuple[Point, list[Stats]]:
+        layout = self._exact.cut.layout
+        position = layout.flatten(point)
+        self._iteration += 1
+        self._paid = []
+        position, stats = self._transition(position, position.tobytes() != self._returned)
+        values = layout.unflatten(position)
+        self._returned = layout.flatten(values).tobytes()
+        return {name: values[name] for name in point}, [stats | self._call_stats()]
+
+    def _transition(self, position: Array, is_moved: bool) -> tuple[Array, Stats]:
+        """The next position and its statistics. `is_moved` if `position` is not where we left."""
+        raise NotImplementedError
+
+    def _evaluate(self, position: Array, *, jacobian: bool = False) -> Evaluation:
+        [evaluation] = self._exact(position[None], self._phase, jacobian=jacobian)
+        self._paid.append(evaluation)
+        return evaluation
+
+    @property
+    def _phase(self) -> str:
+        return "tune" if self.tune else "sample"
+
+    def _call_stats(self) -> Stats:
+        calls = [evaluation.call for evaluation in self._paid if evaluation.call]
+        fresh = [call for call in calls if not call.replayed]
+        self._total_calls += len(fresh)
+        return {
+            "n_calls": len(fresh),
+            "total_calls": self._total_calls,
+            "n_failures": sum(call.failure is not None for call in calls),
+            "model_seconds": sum(call.seconds for call in fresh),
+        }
+
+    @classmethod
+    def _progressbar_config(cls, n_chains: int = 1) -> tuple[list[TextColumn], Stats]:
+        columns = [
+            TextColumn(f"{{task.fields[{name}]:{spec}}}", table_column=Column(title, ratio=1))
+            for name, (title, spec) in cls._columns.items()
+        ]
+        return columns, {name: [0] * n_chains for name in cls._columns}
+
+    @classmethod
+    def _make_progressbar_update_functions(cls) -> tuple[Callable[[Stats], Stats]]:
+        return (lambda stats: {name: stats[name] for name in cls._columns},)

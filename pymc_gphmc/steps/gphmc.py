@@ -1,0 +1,205 @@
+"""Gaussian-process HMC as a PyMC step method."""
+
+import warnings
+from collections import deque
+from time import perf_counter
+from typing import Any, ClassVar
+
+import numpy as np
+import pymc as pm
+from pymc.stats.convergence import SamplerWarning
+
+from pymc_gphmc._types import Array, GPHMCWarning, Seed
+from pymc_gphmc.exploration.chain import Chain, Draw
+from pymc_gphmc.exploration.proposer import Proposer
+from pymc_gphmc.exploration.surrogate import Surrogate, explore
+from pymc_gphmc.model.blackbox import BlackBoxOp
+from pymc_gphmc.model.exact import Evaluation
+from pymc_gphmc.model.opaque import core, opaque_nodes
+from pymc_gphmc.steps.base import COMMON_STATS, TRAJECTORY_STATS, CountingStep, Stats, Vars
+from pymc_gphmc.steps.watch import Watch
+
+_BURN_IN = 4
+_MAX_STARTS = 50
+
+
+class GPHMC(CountingStep):
+    """Exact draws for one call of the expensive function each (Rasmussen 2003).
+
+    Trajectories run on a Gaussian-process surrogate, and the true density decides whether their
+    end is accepted. The surrogate is learnt here, in the constructor, and all chains share it.
+
+    Parameters
+    ----------
+    vars : list of variables, optional
+        By default all the model's continuous variables.
+    surrogate : Surrogate, optional
+        The result of `explore` or `Surrogate.load`, to use in place of exploring.
+    model : pymc.Model, optional
+    rng : int or numpy.random.Generator, optional
+        Seeds the exploration. The chains take their seeds from `pymc.sample`.
+    **options
+        Passed to `explore`: `max_calls`, `initvals`, `progressbar`, `emulate`, `starts`, `store`,
+        `executor` and `workers`. The last three also apply to the chains, and may be given
+        together with `surrogate`.
+
+    Attributes
+    ----------
+    surrogate : Surrogate
+    """
+
+    name = "gphmc"
+    stats_dtypes_shapes: ClassVar = {
+        **COMMON_STATS,
+        **TRAJECTORY_STATS,
+        "surrogate_error": (np.float64, []),
+        "failed_inputs": (object, []),
+        "step_seconds": (np.float64, []),
+        "warning": (SamplerWarning, None),
+    }
+    _columns: ClassVar = {**CountingStep._columns, "surrogate_error": ("Error", "+.2f")}
+
+    def __init__(
+        self,
+        vars: Vars = None,
+        *,
+        surrogate: Surrogate | None = None,
+        model: pm.Model | None = None,
+        rng: Seed = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(vars, model)
+        if surrogate is None:
+            surrogate = explore(self.model, rng=rng, **options)
+        else:
+            surrogate = _fitted(surrogate, self.model, options)
+        self._adopt(surrogate)
+        _warn_of_hidden_calls(self.model)
+        self.start_chain(np.random.default_rng(rng))
+
+    def start_chain(self, rng: np.random.Generator) -> None:
+        self._exact.evaluator.check_process()
+        if self._exact.cut.is_stale():
+            warnings.warn(
+                "pm.set_data has changed the model, so GPHMC explores again, and with cores > 1 "
+                "does so in every chain. Build a new GPHMC() after set_data to explore once.",
+                GPHMCWarning,
+                stacklevel=2,
+            )
+            self._adopt(self.surrogate._relearnt())
+        super().start_chain(rng)
+        self._chain: Chain | None = None
+        self._queue: deque[Draw] = deque()
+        self._watch = Watch()
+
+    def _adopt(self, surrogate: Surrogate) -> None:
+        """Freeze the surrogate as it is now: refining it later changes nothing here."""
+        self.surrogate, self._exact = surrogate, surrogate._exact
+        free = self._exact.cut.layout.mask([variable.name for variable in self.vars])
+        self._proposer = Proposer.tuned(*surrogate._findings.surrogate, free)
+        self._no_failure = np.full(max(1, self._exact.cut.simulator.n_inputs), np.nan)
+        self._exact.evaluator.close()  # a chain in another process starts workers of its own
+
+    def _transition(self, position: Array, is_moved: bool) -> tuple[Array, Stats]:
+        began = perf_counter()
+        if self._chain is None:
+            self._chain = Chain(self._proposer, self._exact, self.rng)
+        if is_moved:
+            self._queue.clear()
+            self._here = self._here and self._exact.recall(position, self._here.call)
+        if self.tune and not self._is_burning_in():
+            return position, self._idle_stats()
+        if not self._queue:
+            # Other step methods change the density after each draw, which would void a block.
+            width = self._exact.evaluator.width if self._free.all() else 1
+            here = self._here or self._start(position, self._chain)
+            self._queue.extend(self._chain.advance(here, width, self._phase))
+        draws = [self._queue.popleft() for _ in range(len(self._queue) if self.tune else 1)]
+        self._paid += [draw.proposal for draw in draws]
+        self._arrive(draws[-1].here)
+        return draws[-1].here.position, self._stats(draws[-1], perf_counter() - began)
+
+    def _is_burning_in(self) -> bool:
+        """Nothing is left to adapt, so tuning needs few calls, and between them stands still.
+
+        Beside other step methods, which do burn in, it moves again at every power of two.
+        """
+        if self._free.all():
+            return (self._iteration - 1) * self._exact.evaluator.width < _BURN_IN
+        return self._iteration <= _BURN_IN or self._iteration.bit_count() == 1
+
+    def _start(self, position: Array, chain: Chain) -> Evaluation:
+        """The point to move from: a draw from the surrogate if tuning begins, or if need be."""
+        is_first = self.tune and self._iteration == 1
+        for attempt in range(_MAX_STARTS):
+            start = self._evaluate(chain.fresh_start(position) if is_first or attempt else position)
+            if start.logp > -np.inf:
+                return start
+        raise ValueError(
+            f"No finite start: the log density was zero at {_MAX_STARTS} draws from the surrogate. "
+            f"Check the starting values of the other variables. Last failure: {start.failure}"
+        )
+
+    def _arrive(self, here: Evaluation) -> None:
+        call = here.call
+        if (
+            call
+            and call.outputs is not None
+            and (self._here is None or call is not self._here.call)
+        ):
+            self._exact.cut.simulator.remember(call.inputs, call.outputs, call.shapes)
+        self._here = here
+
+    def _stats(self, draw: Draw, seconds: float) -> Stats:
+        stride, proposal = draw.stride, draw.proposal
+        return {
+            "lp": draw.here.logp,
+            "acceptance_rate": draw.acceptance_rate,
+            "step_size": stride.dynamics.step_size,
+            "n_steps": stride.n_steps,
+            "energy": stride.trajectory.energy[0],
+            "diverging": stride.diverging,
+            "surrogate_error": draw.surrogate_error,
+            "failed_inputs": proposal.inputs if proposal.failure else self._no_failure,
+            "step_seconds": seconds,
+            "warning": self._watch.see(draw),
+        }
+
+    def _idle_stats(self) -> Stats:
+        return {
+            "lp": self._here.logp if self._here else np.nan,
+            **dict.fromkeys(("acceptance_rate", "step_size", "energy", "surrogate_error"), np.nan),
+            "n_steps": 0,
+            "diverging": False,
+            "failed_inputs": self._no_failure,
+            "step_seconds": 0.0,
+            "warning": None,
+        }
+
+
+def _fitted(surrogate: Surrogate, model: pm.Model, options: dict[str, Any]) -> Surrogate:
+    if not isinstance(surrogate, Surrogate):
+        raise TypeError(
+            f"surrogate must come from explore() or Surrogate.load(path), not be {surrogate!r}."
+        )
+    options = {k: v for k, v in options.items() if v is not None and k != "progressbar"}
+    if unused := sorted(options.keys() - {"store", "executor", "workers"}):
+        raise TypeError(
+            f"{', '.join(unused)} cannot be combined with surrogate=, which skips exploration. "
+            "Pass such options to explore(), or call surrogate.refine()."
+        )
+    return surrogate._for(model, **options)
+
+
+def _warn_of_hidden_calls(model: pm.Model) -> None:
+    def is_costly(variable: Any) -> bool:
+        return any(not isinstance(core(node.op), BlackBoxOp) for node in opaque_nodes([variable]))
+
+    if names := [variable.name for variable in model.deterministics if is_costly(variable)]:
+        warnings.warn(
+            f"To record {', '.join(names)}, PyMC runs the simulator again at every draw, tuning "
+            "included, which at least doubles the cost. Wrap the function in pymc_gphmc.blackbox, "
+            "which remembers its results, or leave those names out with pm.sample(var_names=...).",
+            GPHMCWarning,
+            stacklevel=3,
+        )
