@@ -10,10 +10,9 @@ from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._compat import pareto_k
 from pymc_gphmc._types import Array
 from pymc_gphmc.diagnostics.bridge import log_bridge
-from pymc_gphmc.exploration.acquisition import tail_temperature
 from pymc_gphmc.exploration.draws import surrogate_draws
 from pymc_gphmc.exploration.explorer import Findings
-from pymc_gphmc.mcmc.state import Target
+from pymc_gphmc.mcmc.population import tail_temperature
 from pymc_gphmc.model.exact import Evaluation, ExactDensity
 from pymc_gphmc.model.trace import compile_quantities
 from pymc_gphmc.search.ledger import logps_of
@@ -130,9 +129,9 @@ def run_audit(
     positions = np.where(is_typical[:, None], *picks)
     evaluations = exact(positions, "audit")
     with own_algebra():
-        target, cooling = Target(landscape.density), 1 - 1 / temperature
-        predicted, actual = target.at(positions).logp, logps_of(evaluations)
-        log_ratio, _ = log_bridge(*(cooling * target.at(pool).logp for pool in pools))
+        target, cooling = landscape.target, 1 - 1 / temperature
+        predicted, actual = target.logp(positions), logps_of(evaluations)
+        log_ratio, _ = log_bridge(*(cooling * target.logp(pool) for pool in pools))
         share = is_typical.mean()
         to_q = -np.logaddexp(np.log(share), np.log1p(-share) + log_ratio - cooling * predicted)
         names, quantities_at = compile_quantities(landscape.cut, landscape.outputs)

@@ -14,7 +14,6 @@ from pymc_gphmc.emulation.landscape import Landscape
 from pymc_gphmc.exploration.draws import surrogate_draws
 from pymc_gphmc.exploration.modes import Mode
 from pymc_gphmc.mcmc.mixture import Mixture
-from pymc_gphmc.mcmc.state import Target
 from pymc_gphmc.model.starts import improper_variables
 
 _N_DRAWS = 10_000
@@ -41,7 +40,7 @@ def log_evidence(
 ) -> Evidence:
     """Bridge from the surrogate to a normalised sketch of it, then apply the audit's Z_p / Z_q."""
     draws = surrogate_draws(landscape, modes, _N_DRAWS, rng)
-    continuous, target = landscape.cut.layout.continuous, Target(landscape.density)
+    continuous, target = landscape.cut.layout.continuous, landscape.target
     mixture = Mixture.of([m.population.mixture for m in modes], [m.share for m in modes])
     # The sketch draws each integer by itself, as often as the surrogate's draws hold it.
     sketched = rng.permuted(draws, axis=0)
@@ -52,7 +51,7 @@ def log_evidence(
         for column in np.flatnonzero(~continuous):
             values, counts = np.unique(draws[:, column], return_counts=True)
             sketch += np.log(counts / _N_DRAWS)[np.searchsorted(values, positions[:, column])]
-        logq = [target.at(chunk).logp for chunk in np.array_split(positions, 20)]
+        logq = [target.logp(chunk) for chunk in np.array_split(positions, 20)]
         return np.concatenate(logq) - sketch
 
     log_z, error = log_bridge(log_ratio(draws), log_ratio(sketched))

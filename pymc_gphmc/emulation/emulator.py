@@ -36,8 +36,19 @@ class Emulator:
         features = self.input_map(inputs)
         return features / self._overshoot(features)
 
+    def value(self, cut: Cut, positions: Array) -> Array:
+        """The surrogate log density (B,) of the model `cut`."""
+        inputs, logp = cut.before(positions)
+        features = self.input_map(inputs)
+        overshoot = self._overshoot(features)
+        inside = features / overshoot
+        logp = logp + cut.after(positions, self.output_map.invert(self.predictor.mean(inside)))[0]
+        if self.barrier is not None:
+            logp += log_expit(self.barrier.mean(inside)[:, 0])
+        return logp - self._power * np.log(overshoot[:, 0])
+
     def density(self, cut: Cut, positions: Array) -> tuple[Array, Array]:
-        """The surrogate log density (B,) of the model `cut`, and its gradient (B, D)."""
+        """`value`, and its gradient (B, D) by the chain rule in reverse."""
         inputs, logp = cut.before(positions)
         features = self.input_map(inputs)
         overshoot = self._overshoot(features)
@@ -55,6 +66,11 @@ class Emulator:
         prior, indirect = cut.pullback(positions, self.input_map.pullback(inputs, slope))
         return logp, prior + direct + indirect
 
+    @property
+    def _power(self) -> int:
+        """Enough to keep the density integrable under a flat prior, with little mass outside."""
+        return 2 * self.input_map.whiten.shape[1] + 2
+
     def _overshoot(self, features: Array) -> Array:
         """Each row's distance from the centre in units of `radius`, and at least 1; (B, 1)."""
         squares = np.einsum("bk,bk->b", features, features)
@@ -63,8 +79,7 @@ class Emulator:
     def _fall_away(
         self, logp: Array, slope: Array, inside: Array, overshoot: Array
     ) -> tuple[Array, Array]:
-        """Extend a density and its slope from the sphere, by a power that keeps it integrable."""
-        power = 2 * inside.shape[1] + 2
-        radial = np.sum(slope * inside, axis=1, keepdims=True) + power
+        """Extend a density and its slope outwards from the sphere."""
+        radial = np.sum(slope * inside, axis=1, keepdims=True) + self._power
         slope = (slope - (overshoot > 1) * radial * inside / self.radius**2) / overshoot
-        return logp - power * np.log(overshoot[:, 0]), slope
+        return logp - self._power * np.log(overshoot[:, 0]), slope

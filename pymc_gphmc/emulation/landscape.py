@@ -43,15 +43,16 @@ class Landscape:
     emulators: tuple[Emulator, ...]
     territories: Territories
 
+    @property
+    def target(self) -> Target:
+        """All of q, for jumps and for weights; trajectories stay `within` one mode."""
+        return Target(self.density, value=self._value)
+
     def density(self, positions: Array) -> tuple[Array, Array]:
         """log q (B,) and its gradient (B, D)."""
-        if len(self.emulators) == 1:
-            return self.emulators[0].density(self.cut, positions)
         logp, gradient = np.empty(len(positions)), np.empty_like(positions)
-        modes = self.territories(positions)
-        for mode in np.unique(modes):
-            rows = modes == mode
-            logp[rows], gradient[rows] = self.emulators[mode].density(self.cut, positions[rows])
+        for rows, emulator in self._by_mode(positions):
+            logp[rows], gradient[rows] = emulator.density(self.cut, positions[rows])
         return logp, gradient
 
     def outputs(self, positions: Array) -> Array:
@@ -60,7 +61,20 @@ class Landscape:
         predictions = np.array([emulator.outputs(inputs) for emulator in self.emulators])
         return predictions[self.territories(positions), np.arange(len(positions))]
 
-    def within(self, mode: int) -> Target:
-        """One mode of q, by itself."""
-        target = Target(partial(self.emulators[mode].density, self.cut))
-        return self.territories.confine(target, mode)
+    def within(self, mode: int, target: Target | None = None) -> Target:
+        """One mode of q by itself, reshaped as `target` is."""
+        emulator, reshape = self.emulators[mode], (target or self.target).reshape
+        density, value = partial(emulator.density, self.cut), partial(emulator.value, self.cut)
+        return self.territories.confine(Target(density, reshape, value), mode)
+
+    def _value(self, positions: Array) -> Array:
+        logp = np.empty(len(positions))
+        for rows, emulator in self._by_mode(positions):
+            logp[rows] = emulator.value(self.cut, positions[rows])
+        return logp
+
+    def _by_mode(self, positions: Array) -> list[tuple[Array | slice, Emulator]]:
+        if len(self.emulators) == 1:
+            return [(slice(None), self.emulators[0])]
+        modes = self.territories(positions)
+        return [(modes == mode, self.emulators[mode]) for mode in np.unique(modes)]

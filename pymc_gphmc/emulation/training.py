@@ -130,7 +130,7 @@ def _with_barrier(
         return emulator
     logps = np.array([evaluation.logp for evaluation in evaluations])
     edge = logps.max() + depths.min()
-    promised, _ = emulator.density(cut, np.array([e.position for e in evaluations]))
+    promised = emulator.value(cut, np.array([e.position for e in evaluations]))
     features = emulator.input_map(np.array([evaluation.inputs for evaluation in evaluations]))
     is_near = np.linalg.norm(features, axis=1) < 1.5 * emulator.radius
     rows = is_near & (is_good | (promised > edge))

@@ -5,16 +5,11 @@ import numpy as np
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulation.training import Training
 from pymc_gphmc.mcmc.hamiltonian import hmc_step
-from pymc_gphmc.mcmc.population import Population
+from pymc_gphmc.mcmc.population import Population, tail_temperature
 from pymc_gphmc.mcmc.state import State, Target
 from pymc_gphmc.model.cut import Cut
 
 _MAX_OPTIMISM = 3.0  # nats: more uncertainty than this is no further attraction
-
-
-def tail_temperature(n_dimensions: int) -> float:
-    """The temperature at which a normal's typical draws lie two deviations out in its tails."""
-    return 1 + 2 * (2 / n_dimensions) ** 0.5
 
 
 def scout(
@@ -32,7 +27,7 @@ def scout(
         return target.reshape(positions, logp) + np.minimum(sigma, _MAX_OPTIMISM)
 
     temperature = tail_temperature(len(population.factor))
-    hot = Target(target.density, optimistic).tempered(temperature)
+    hot = target._replace(reshape=optimistic).tempered(temperature)
     factor = population.dynamics.factor * np.sqrt(temperature)
     dynamics = population.dynamics._replace(factor=factor, jitter=4.0)
     state, visited = population.walkers(hot, rng), []

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -100,7 +99,7 @@ def _next_batch(
         batches += [plain, scouted]
         is_typical += [mode.share > 0.01] * n_plain + [False] * len(scouted)
     positions = np.concatenate(batches)
-    return positions, landscape.density(positions)[0], np.array(is_typical)
+    return positions, landscape.target.logp(positions), np.array(is_typical)
 
 
 @own_algebra()
@@ -108,16 +107,9 @@ def _polished(
     modes: Sequence[Mode], landscape: Landscape, rng: np.random.Generator
 ) -> tuple[list[Mode], Landscape]:
     """Fit the jumps to the final surrogate, and let go of the Gaussian processes."""
-    polished, targets = [], [landscape.within(index) for index in range(len(modes))]
-    for mode, target in zip(modes, targets, strict=True):
-        population = mode.population
-        n_components = _affordable_components(population.mean)
-        for n_sweeps in (12, 24):
-            population = population.adapted(target, n_sweeps, n_components, rng)
-        polished.append(replace(mode, population=population, training=None))
+    targets = [landscape.within(index) for index in range(len(modes))]
+    polished = [
+        Mode(mode.population.polished(target, rng))
+        for mode, target in zip(modes, targets, strict=True)
+    ]
     return weighed(polished, targets, 4000, rng), landscape
-
-
-def _affordable_components(mean: Array) -> int:
-    """As many mixture components as the final draws can pin down."""
-    return min(12, 400 // len(mean) ** 2)

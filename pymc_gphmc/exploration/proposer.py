@@ -1,6 +1,6 @@
 """Proposals for an exact chain, from a frozen surrogate."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,14 +11,13 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.emulation.landscape import Landscape
 from pymc_gphmc.exploration.modes import Mode
 from pymc_gphmc.mcmc.hamiltonian import Dynamics
-from pymc_gphmc.mcmc.jumps import Proposal, Weighted
+from pymc_gphmc.mcmc.jumps import Proposal
 from pymc_gphmc.mcmc.mixture import Mixture
-from pymc_gphmc.mcmc.state import Target, zero_if_undefined
+from pymc_gphmc.mcmc.state import zero_if_undefined
 from pymc_gphmc.mcmc.walk import Walk
 
 _FLOOR = 0.03
 _N_TUNING_DRAWS = 512
-_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Proposer:
         draws = np.concatenate(
             [rng.choice(*pair, False) for pair in zip(pools, counts, strict=True)]
         )
-        anchors = proposal.mixture.sample(_BATCH if free.all() else 16, rng)
+        anchors = proposal.mixture.sample(256 if free.all() else 16, rng)
         walk = cls(landscape, proposal, dynamics, anchors, draws, (1, 1)).walk(draws[0])
         walk = walk.tuned(draws, rng)
         lengths = walk.n_candidates, walk.n_trajectories
@@ -59,24 +58,14 @@ class Proposer:
         """The walk that holds the other coordinates where they are in `position`."""
         positions = np.tile(position, (len(self.anchors), 1))
         positions[:, self.proposal.free] = self.anchors
-        log_weights = self.proposal.weigh(Target(self.landscape.density).at(positions)).log_weight
+        landscape = self.landscape
+        log_weights = self.proposal.weigh(positions, landscape.target.logp(positions)).log_weight
         log_mass = max(np.logaddexp.reduce(log_weights) - np.log(len(positions)), -1e10)
-        floored = partial(self._floored, log_mass + np.log(_FLOOR))
-        target, territories = Target(self.landscape.density, floored), self.landscape.territories
-        within = [(territories.confine(target, i), each) for i, each in enumerate(self.dynamics)]
-        return Walk(target, self.proposal, territories, within, *self.lengths)
-
-    def candidates(
-        self, walk: Walk, position: Array, rng: np.random.Generator
-    ) -> Iterator[Weighted]:
-        """Jump candidates without end. They do not depend on the walker, so come in batches."""
-        n = walk.n_candidates
-        size = _BATCH if self.proposal.free.all() else 2 * n
-        while True:
-            batch = self.proposal.candidates(position[None], size, walk.target, rng)
-            for start in range(0, size, n):
-                rows = slice(start, start + n)
-                yield Weighted(batch.state.rows(rows), batch.log_weight[rows])
+        target = landscape.target._replace(
+            reshape=partial(self._floored, log_mass + np.log(_FLOOR))
+        )
+        within = [(landscape.within(i, target), each) for i, each in enumerate(self.dynamics)]
+        return Walk(target, self.proposal, landscape.territories, within, *self.lengths)
 
     def _floored(self, log_height: float, positions: Array, logp: Array) -> Array:
         floor = log_height + self.proposal.mixture.logpdf(positions[:, self.proposal.free])

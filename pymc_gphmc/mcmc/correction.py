@@ -5,12 +5,11 @@ from collections.abc import Callable
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.mcmc.state import State
 from pymc_gphmc.mcmc.walk import Stride
 
 
 def extend(
-    current: State, move: Callable[[State], Stride], n: int, rng: np.random.Generator
+    current: Stride, move: Callable[[Stride], Stride], n: int, rng: np.random.Generator
 ) -> tuple[list[Stride], int]:
     """Grow a chain of `n` new states around `current`, and say where among them it belongs.
 
@@ -23,7 +22,7 @@ def extend(
     after: list[Stride] = []
     for arm, length in (before, index), (after, n - index):
         for _ in range(length):
-            arm.append(move(arm[-1].state if arm else current))
+            arm.append(move(arm[-1] if arm else current))
     return before[::-1] + after, index
 
 

@@ -10,9 +10,10 @@ from pymc_gphmc.mcmc.state import State, Target, acceptance_probability
 
 
 class Weighted(NamedTuple):
-    """States with their importance weights, log(target / proposal)."""
+    """Positions (B, D), their log density, and their log importance weight."""
 
-    state: State
+    position: Array
+    logp: Array
     log_weight: Array
 
 
@@ -22,31 +23,34 @@ class Proposal(NamedTuple):
     mixture: Mixture
     free: Array
 
-    def weigh(self, state: State) -> Weighted:
-        return Weighted(state, state.logp - self.mixture.logpdf(state.position[:, self.free]))
+    def weigh(self, position: Array, logp: Array) -> Weighted:
+        return Weighted(position, logp, logp - self.mixture.logpdf(position[:, self.free]))
 
     def candidates(
         self, position: Array, n: int, target: Target, rng: np.random.Generator
     ) -> Weighted:
-        """`n` candidates for each row of `position`, row after row."""
-        candidates = np.repeat(position, n, axis=0)
+        """`n` candidates for each of the B rows of `position`: B rows, then B more, and so on."""
+        candidates = np.tile(position, (n, 1))
         candidates[:, self.free] = self.mixture.sample(len(candidates), rng)
-        return self.weigh(target.at(candidates))
+        return self.weigh(candidates, target.logp(candidates))
+
+    def jump(self, start: Weighted, n: int, target: Target, rng: np.random.Generator) -> Weighted:
+        """Choose by weight among each walker's own position and `n` candidates.
+
+        This is iterated importance resampling (Andrieu, Doucet and Holenstein 2010): a Gibbs
+        step, and so reversible, that crosses between modes as easily as it moves within one.
+        """
+        candidates = self.candidates(start.position, n, target, rng)
+        options = Weighted(*map(np.concatenate, zip(start, candidates, strict=True)))
+        return choose(options, len(start.logp), rng)[0]
 
 
-def jump(current: Weighted, candidates: Weighted, rng: np.random.Generator) -> State:
-    """Choose by weight among each walker's state and its candidates.
-
-    This is iterated importance resampling (Andrieu, Doucet and Holenstein 2010): a Gibbs step,
-    and so reversible, that crosses between modes as easily as it moves within one.
-    """
-    n_walkers = len(current.log_weight)
-    log_weights = np.column_stack(
-        [current.log_weight, candidates.log_weight.reshape(n_walkers, -1)]
-    )
-    choice = np.argmax(log_weights + rng.gumbel(size=log_weights.shape), axis=1)
-    rows = np.arange(n_walkers) * (log_weights.shape[1] - 1) + choice - 1
-    return candidates.state.rows(rows).where(choice > 0, current.state)
+def choose(options: Weighted, n_walkers: int, rng: np.random.Generator) -> tuple[Weighted, Array]:
+    """One of each walker's options, by weight; also the log of the sum of those weights."""
+    log_weights = options.log_weight.reshape(-1, n_walkers)
+    choice = np.argmax(log_weights + rng.gumbel(size=log_weights.shape), axis=0)
+    rows = choice * n_walkers + np.arange(n_walkers)
+    return Weighted(*(field[rows] for field in options)), np.logaddexp.reduce(log_weights, axis=0)
 
 
 def integer_step(state: State, target: Target, column: int, rng: np.random.Generator) -> State:

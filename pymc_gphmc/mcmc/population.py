@@ -1,6 +1,6 @@
 """A population of walkers that learns its own step size, metric and jumps as it samples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from pymc_gphmc.mcmc.adaptation import (
     adapted_step_size,
 )
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step
-from pymc_gphmc.mcmc.jumps import Proposal, integer_step, jump
+from pymc_gphmc.mcmc.jumps import Proposal, integer_step
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.state import State, Target
 
@@ -21,6 +21,11 @@ _JITTER = 2.0
 _MAX_STEPS = 24
 _MAX_STAGES = 12
 _INTEGER_STEPS = 16
+
+
+def tail_temperature(n_dimensions: int) -> float:
+    """The temperature at which a normal's typical draws lie two deviations out in its tails."""
+    return 1 + 2 * (2 / n_dimensions) ** 0.5
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,22 @@ class Population:
         mixture = Mixture.fit(points, factor[self.continuous], n_components)
         return Population(draws, self.continuous, dynamics._replace(n_steps=n_steps), mixture)
 
+    def polished(self, target: Target, rng: np.random.Generator) -> "Population":
+        """Fit the jumps closely, for a target that will not change again.
+
+        Draws are too rare in the tails to fit a mixture there, and a walker sticks wherever a
+        curved tail leaves the mixture. So a part of it is fitted to a heated target.
+        """
+        n_components = min(12, 400 // len(self.factor) ** 2)
+        population = self.adapted(target, 16, n_components, rng)
+        if n_components <= 1:
+            return population.adapted(target, 24, n_components, rng)
+        hot, heated = population, target.tempered(tail_temperature(len(self.factor)))
+        for n_sweeps in (8, 12):
+            hot = hot.adapted(heated, n_sweeps, n_components, rng)
+        mixture = Mixture.of([population.mixture, hot.mixture], [0.75, 0.25])
+        return replace(population, mixture=mixture)
+
     def walkers(self, target: Target, rng: np.random.Generator) -> State:
         """The walkers under `target`; those stranded far below the others join the others."""
         state = target.at(self.draws.position[-N_WALKERS:])
@@ -103,8 +124,8 @@ class Population:
         self, state: State, target: Target, dynamics: Dynamics, rng: np.random.Generator
     ) -> tuple[State, float]:
         """A jump, some integer steps and a trajectory; also the trajectories' acceptance rate."""
-        candidates = self.proposal.candidates(state.position, 1, target, rng)
-        state = jump(self.proposal.weigh(state), candidates, rng)
+        start = self.proposal.weigh(state.position, state.logp)
+        state = target.at(self.proposal.jump(start, 2, target, rng).position)
         for column in rng.permutation(np.flatnonzero(~self.continuous))[:_INTEGER_STEPS]:
             state = integer_step(state, target, column, rng)
         state, trajectory = hmc_step(state, target, dynamics, rng)

@@ -35,29 +35,32 @@ class Target(NamedTuple):
     """A density to follow: `density` supplies the force, and `reshape` amends the value.
 
     Any force that depends on position alone gives a valid trajectory. So a term whose gradient
-    is costly goes into `reshape`, where it is paid for once per trajectory.
+    is costly goes into `reshape`, where it is paid for once per trajectory. `value`, if given,
+    is a quicker way to the first result of `density`.
     """
 
     density: Density
     reshape: Reshape = lambda position, logp: logp
+    value: Callable[[Array], Array] | None = None
+
+    def logp(self, position: Array) -> Array:
+        logp = self.value(position) if self.value else self.density(position)[0]
+        return zero_if_undefined(self.reshape(position, logp))
 
     def at(self, position: Array) -> State:
         return self.state(position, *self.density(position))
+
+    def state(self, position: Array, logp: Array, force: Array) -> State:
+        return State(position, zero_if_undefined(self.reshape(position, logp)), force)
 
     def tempered(self, temperature: float) -> "Target":
         """This density to the power 1 / `temperature`."""
 
         def density(position: Array) -> tuple[Array, Array]:
             logp, force = self.density(position)
-            return logp / temperature, force / temperature
+            return logp, force / temperature
 
-        def reshape(position: Array, logp: Array) -> Array:
-            return self.reshape(position, logp * temperature) / temperature
-
-        return Target(density, reshape)
-
-    def state(self, position: Array, logp: Array, force: Array) -> State:
-        return State(position, zero_if_undefined(self.reshape(position, logp)), force)
+        return Target(density, lambda x, logp: self.reshape(x, logp) / temperature, self.value)
 
 
 def zero_if_undefined(logp: Array) -> Array:

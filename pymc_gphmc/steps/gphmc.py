@@ -155,9 +155,9 @@ class GPHMC(CountingStep):
         return {
             "lp": draw.here.logp,
             "acceptance_rate": draw.acceptance_rate,
-            "step_size": stride.dynamics.step_size,
+            "step_size": stride.step_size,
             "n_steps": stride.n_steps,
-            "energy": stride.trajectory.energy[0],
+            "energy": stride.energy,
             "diverging": stride.diverging,
             "surrogate_error": draw.surrogate_error,
             "failed_inputs": proposal.inputs if proposal.failure else self._no_failure,
