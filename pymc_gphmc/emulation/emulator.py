@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import expit, log_expit
 
 from pymc_gphmc._types import Array
+from pymc_gphmc.emulation.ceiling import Ceiling
 from pymc_gphmc.emulation.inputs import InputMap
 from pymc_gphmc.emulation.outputs import OutputMap
 from pymc_gphmc.gp import Predictor
@@ -18,13 +19,15 @@ class Emulator:
 
     A regression invents modes far from its data, and a steep wall would hide real tails. So
     beyond `radius` the prediction is held at its value on that sphere, and the density falls
-    as a power of the distance.
+    as a power of the distance. Within the sphere, `ceiling` holds down the gaps in the data and
+    `barrier` fences off failures.
     """
 
     input_map: InputMap
     predictor: Predictor
     output_map: OutputMap
     radius: float
+    ceiling: Ceiling
     barrier: Predictor | None = None
 
     def outputs(self, inputs: Array) -> Array:
@@ -42,7 +45,8 @@ class Emulator:
         features = self.input_map(inputs)
         overshoot = self._overshoot(features)
         inside = features / overshoot
-        logp = logp + cut.after(positions, self.output_map.invert(self.predictor.mean(inside)))[0]
+        after, *_ = cut.after(positions, self.output_map.invert(self.predictor.mean(inside)))
+        logp = logp + np.minimum(after, self.ceiling(inside))
         if self.barrier is not None:
             logp += log_expit(self.barrier.mean(inside)[:, 0])
         return logp - self._power * np.log(overshoot[:, 0])
@@ -57,7 +61,11 @@ class Emulator:
         after, direct, by_outputs = cut.after(positions, outputs)
         by_components = self.output_map.pullback(outputs, by_outputs)
         _, slope = self.predictor.mean_and_gradient(inside, by_components)
-        logp = logp + after
+        ceiling = self.ceiling(inside)
+        logp = logp + np.minimum(after, ceiling)
+        if (is_held := after > ceiling).any():
+            slope[is_held] = self.ceiling.gradient(inside[is_held])
+            direct = np.where(is_held[:, None], 0.0, direct)
         if self.barrier is not None:
             odds, odds_slope = self.barrier.mean_and_gradient(inside, np.ones_like(overshoot))
             logp, slope = logp + log_expit(odds[:, 0]), slope + expit(-odds) * odds_slope

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.linalg import solve_triangular
-from sklearn.gaussian_process.kernels import Kernel
+from sklearn.gaussian_process.kernels import RBF, ConstantKernel, Kernel, WhiteKernel
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulation.inputs import LOGARITHM, InputMap, plausible_kinds
 from pymc_gphmc.emulation.outputs import Link, OutputMap, possible_kinds
-from pymc_gphmc.gp import GradientGPR
+from pymc_gphmc.gp import GradientGPR, PolynomialTrend
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,8 @@ class Calls:
 
     inputs: Array  # (n, d)
     outputs: Array  # (n, m)
-    by_outputs: Array  # (n, m), the log density's gradient by the outputs
+    after: Array  # (n,), the part of the log density that reads the outputs
+    by_outputs: Array  # (n, m), its gradient by them
     jacobians: list[Array | None]
     depths: Array
 
@@ -92,15 +93,28 @@ def choose_links(
     possible = possible_kinds(calls.outputs)
     if not possible[1:].any():
         return links
-    gp = calls.fit(GradientGPR(kernel, optimizer=None), *calls.maps(warps, links, cloud))
-    root = solve_triangular(gp.L_, np.eye(len(gp.L_)), lower=True)
-    precision = root.T @ root
+    maps = calls.maps(warps, links, cloud)
+    # A flexible kernel fits every link about as well, and would miss one that is exactly linear.
+    rivals = [GradientGPR(kernel, optimizer=None), _polynomial(1), _polynomial(2)]
+    smoothers = [_leave_one_out(calls.fit(gp, *maps).L_) for gp in rivals]
     harms = []
     for kind, allowed in enumerate(possible):
         link = Link.of(kind * allowed, calls.outputs)
         linked = link(calls.outputs)
-        # Rasmussen and Williams 2006, equation 5.12.
-        errors = precision @ (linked - np.median(linked, axis=0)) / np.diag(precision)[:, None]
-        nats = errors * link.pullback(calls.outputs, calls.by_outputs)
-        harms.append(np.where(allowed, np.abs(nats[calls.is_typical]).mean(axis=0), np.inf))
+        errors = np.array(smoothers) @ (linked - np.median(linked, axis=0))
+        nats = np.abs(errors * link.pullback(calls.outputs, calls.by_outputs))
+        harms.append(np.where(allowed, nats[:, calls.is_typical].mean(axis=1).min(axis=0), np.inf))
     return np.argmin(harms, axis=0)
+
+
+def _polynomial(degree: int) -> GradientGPR:
+    """Least squares, in effect."""
+    kernel = ConstantKernel(1e-12) * RBF() + WhiteKernel(1e-4) + PolynomialTrend([1e3] * 3)
+    return GradientGPR(kernel, trend=["linear", "quadratic"][degree - 1], optimizer=None)
+
+
+def _leave_one_out(L: Array) -> Array:
+    """The matrix from targets to their leave-one-out errors (Rasmussen and Williams, eq. 5.12)."""
+    root = solve_triangular(L, np.eye(len(L)), lower=True)
+    precision = root.T @ root
+    return precision / np.diag(precision)[:, None]

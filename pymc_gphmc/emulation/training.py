@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from scipy.stats import chi, chi2
@@ -9,6 +10,7 @@ from sklearn.gaussian_process.kernels import Kernel
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulation.barrier import fit_barrier
+from pymc_gphmc.emulation.ceiling import Ceiling
 from pymc_gphmc.emulation.emulator import Emulator
 from pymc_gphmc.emulation.inputs import InputMap, plausible_kinds
 from pymc_gphmc.emulation.outputs import possible_kinds
@@ -36,8 +38,7 @@ class Training:
 
     def uncertainty(self, inputs: Array) -> Array:
         """The standard deviation (B,) of the surrogate log density, in nats."""
-        features = np.nan_to_num(self.emulator.features(inputs))
-        return self.gp.latent_std(features) * np.sqrt(len(self.emulator.predictor.weights))
+        return _nats(self.gp, np.nan_to_num(self.emulator.features(inputs)))
 
 
 def train(
@@ -58,19 +59,23 @@ def train(
     warps = warps * np.choose(warps, plausible_kinds(cloud, calls.inputs))
     links = links * np.choose(links, possible_kinds(calls.outputs))
     kernel, n_tuned = (None, 0) if last is None else (last.gp.kernel_, last.n_tuned)
-    if (
-        last is not None
-        and InputMap.fit(warps, cloud, calls.inputs).whiten.shape[1] != last.gp.n_features_in_
-    ):
+    n_features = InputMap.fit(warps, cloud, calls.inputs).whiten.shape[1]
+    if last is not None and n_features != last.gp.n_features_in_:
         kernel = None
-    if kernel is None or len(evaluations) > 1.2 * n_tuned:
+    if kernel is None or not 0.9 * n_tuned < len(calls.inputs) < 1.2 * n_tuned:
         warps, links, kernel = _tune(calls, cloud, warps, links, kernel)
-        n_tuned = len(evaluations)
+        n_tuned = len(calls.inputs)
     input_map, output_map = calls.maps(warps, links, cloud)
     gp = calls.fit(GradientGPR(kernel, optimizer=None), input_map, output_map, MAX_OBSERVATIONS)
-    radius = _trusted_radius(gp.X_train_[calls.depths < 0])
-    emulator = Emulator(input_map, gp.predictor(), output_map, radius)
+    radius, typical = _trusted_radius(gp.X_train_[calls.depths < 0]), calls.is_typical
+    ceiling = Ceiling.fit(gp.X_train_[typical], calls.after[typical], partial(_nats, gp), radius)
+    emulator = Emulator(input_map, gp.predictor(), output_map, radius, ceiling)
     return Training(_with_barrier(emulator, cut, evaluations, depths), gp, warps, links, n_tuned)
+
+
+def _nats(gp: GradientGPR, features: Array) -> Array:
+    """The uncertainty of the log density, to which each output component adds as much."""
+    return gp.latent_std(features) * np.sqrt(gp.y_train_.shape[1])
 
 
 def _edge(logps: Array, draws: State) -> float:
@@ -102,9 +107,9 @@ def _usable_calls(
         index = np.argsort(depths)[: min(features.shape[1] + 2, np.isfinite(depths).sum())]
     kept = [evaluations[i] for i in index]
     outputs = np.array([evaluation.outputs for evaluation in kept])
-    by_outputs = cut.after(np.array([evaluation.position for evaluation in kept]), outputs)[2]
+    after, _, by_outputs = cut.after(np.array([e.position for e in kept]), outputs)
     jacobians = [evaluation.jacobian if use_jacobians else None for evaluation in kept]
-    return Calls(inputs[index], outputs, by_outputs, jacobians, depths[index])
+    return Calls(inputs[index], outputs, after, by_outputs, jacobians, depths[index])
 
 
 def _tune(
@@ -117,7 +122,7 @@ def _tune(
     chosen = choose_warps(calls.head(300), cloud, warps, links, kernel)
     input_map, output_map = calls.maps(chosen, links, cloud)
     kernel = kernel if input_map.whiten.shape[1] == n_features else None
-    gp = GradientGPR(kernel, max_iter=int(15 if kernel else 30), length_scale_spread=1.0)
+    gp = GradientGPR(kernel, max_iter=15 if kernel else 30, length_scale_spread=1.0)
     return chosen, links, calls.for_size(size).fit(gp, input_map, output_map, size).kernel_
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from pymc_gphmc._types import Array
+from pymc_gphmc.emulation.ceiling import Ceiling
 from pymc_gphmc.emulation.emulator import Emulator
 from pymc_gphmc.emulation.inputs import InputMap, Warp
 from pymc_gphmc.emulation.landscape import Landscape, Territories
@@ -35,6 +36,7 @@ FORMAT, VERSION = "pymc_gphmc surrogate", 1
 # A record's "kind" in the file, and what it is read into. Its other keys are the fields.
 _KINDS: dict[str, Any] = {
     "call": Call,
+    "ceiling": Ceiling,
     "dynamics": Dynamics,
     "emulator": Emulator,
     "evaluation": Evaluation,

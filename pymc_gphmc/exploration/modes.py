@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from scipy.special import logsumexp, softmax
 
 from pymc_gphmc._algebra import own_algebra
+from pymc_gphmc._types import Array
 from pymc_gphmc.emulation.landscape import Landscape, Territories
 from pymc_gphmc.emulation.training import Training, train
+from pymc_gphmc.mcmc.hamiltonian import hmc_step
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.state import Target
@@ -17,6 +20,7 @@ from pymc_gphmc.model.exact import Evaluation
 from pymc_gphmc.search.ledger import positions_of
 
 _NEGLIGIBLE_SHARE = 1e-6
+_CROSSING = 0.005
 _SEPARATION = 3.5  # in standard deviations; the two halves of one normal are 2.7 apart
 
 
@@ -66,7 +70,7 @@ def refit(
         for mode, target in zip(modes, targets, strict=True)
     ]
     modes = weighed(modes, targets, 500, rng)
-    kept = _distinct(modes)
+    kept = _distinct(modes, _crossings(modes, landscape, rng))
     if len(kept) < len(modes):
         return refit(kept, cut, evaluations, use_jacobians, rng)
     return modes, landscape
@@ -88,13 +92,30 @@ def weighed(
     return [replace(mode, share=share) for mode, share in zip(modes, shares, strict=True)]
 
 
-def _distinct(modes: Sequence[Mode]) -> list[Mode]:
-    kept: list[Mode] = []
-    for mode in sorted(modes, key=lambda mode: -mode.share):
-        is_new = all(_distance(mode.population, other.population) > _SEPARATION for other in kept)
-        if is_new and mode.share > _NEGLIGIBLE_SHARE:
-            kept.append(mode)
-    return kept
+def _distinct(modes: Sequence[Mode], crossings: Array) -> list[Mode]:
+    """The modes with mass that are neither close to a heavier one nor joined to it by a ridge."""
+    is_joined = np.minimum(crossings, crossings.T) > _CROSSING
+    kept: list[int] = []
+    for i in np.argsort([-mode.share for mode in modes]):
+        distances = [_distance(modes[i].population, modes[j].population) for j in kept]
+        is_new = min(distances, default=np.inf) > _SEPARATION and not is_joined[i, kept].any()
+        if is_new and modes[i].share > _NEGLIGIBLE_SHARE:
+            kept.append(i)
+    return [modes[i] for i in kept]
+
+
+def _crossings(modes: Sequence[Mode], landscape: Landscape, rng: np.random.Generator) -> Array:
+    """The share (c, c) of each mode's trajectories that end in each territory, if let."""
+    if len(modes) == 1:
+        return np.ones((1, 1))
+    shares = []
+    for mode, emulator in zip(modes, landscape.emulators, strict=True):
+        target = Target(partial(emulator.density, landscape.cut))
+        start = target.at(mode.population.draws.position[-512:])
+        end, _ = hmc_step(start, target, mode.population.dynamics, rng)
+        counts = np.bincount(landscape.territories(end.position), minlength=len(modes))
+        shares.append(counts / counts.sum())
+    return np.array(shares)
 
 
 def _distance(a: Population, b: Population) -> float:
