@@ -1,6 +1,7 @@
 """Exact Bayesian inference for expensive likelihoods: Gaussian-process HMC for PyMC."""
 
 from pymc_gphmc._types import GPHMCWarning
+from pymc_gphmc.diagnostics.report import report
 from pymc_gphmc.evaluation import read_store
 from pymc_gphmc.exploration.surrogate import Surrogate, explore
 from pymc_gphmc.gp import GradientGPR
@@ -18,4 +19,5 @@ __all__ = [
     "blackbox",
     "explore",
     "read_store",
+    "report",
 ]

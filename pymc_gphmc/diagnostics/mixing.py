@@ -1,0 +1,73 @@
+"""How well the chains of an exact trace mixed."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import arviz as az
+import numpy as np
+
+from pymc_gphmc._types import Array
+
+_MIN_DRAWS = 8
+
+
+class Mixing(NamedTuple):
+    """The worst of each figure over the variables. One that cannot be had is NaN.
+
+    Attributes
+    ----------
+    n_draws : int
+        In all chains together.
+    ess : float
+        The smallest bulk or tail effective sample size.
+    slowest : str
+        The variable that it belongs to.
+    r_hat : float
+    acceptance_rate : float
+        The mean over the draws, for the step method that accepted least.
+    error : float
+        The spread of log p - log q at the proposals, in nats: half its central 68%.
+    n_divergences : int
+    """
+
+    n_draws: int
+    ess: float
+    slowest: str
+    r_hat: float
+    acceptance_rate: float
+    error: float
+    n_divergences: int
+
+    @classmethod
+    def of(cls, draws: Mapping[str, Array], stats: Mapping[str, Array]) -> "Mixing":
+        """From variables (chain, draw, ...) and sample statistics."""
+        columns = [
+            (name, column)
+            for name, values in draws.items()
+            for column in np.moveaxis(values.reshape(*values.shape[:2], -1).astype(float), -1, 0)
+            if column.shape[1] >= _MIN_DRAWS and np.ptp(column) > 0
+        ]
+        ess, slowest = min(((_ess(c), name) for name, c in columns), default=(math.nan, ""))
+        r_hat = max((float(az.rhat(c)) for _, c in columns if len(c) > 1), default=math.nan)
+        rates = stats["acceptance_rate"]
+        return cls(
+            n_draws=math.prod(rates.shape[:2]),
+            ess=ess,
+            slowest=slowest,
+            r_hat=r_hat,
+            acceptance_rate=float(rates.mean(axis=(0, 1)).min()),
+            error=_spread(stats.get("surrogate_error", np.empty(0))),
+            n_divergences=int(np.sum(stats.get("diverging", 0))),
+        )
+
+
+def _ess(column: Array) -> float:
+    bulk, tail = az.ess(column, method="bulk"), az.ess(column, method="tail", prob=(0.05, 0.95))
+    return float(np.fmin(bulk, tail))
+
+
+def _spread(errors: Array) -> float:
+    """Quantiles, because a few proposals are sent far into the tails on purpose."""
+    errors = errors[np.isfinite(errors)]
+    return float(np.ptp(np.quantile(errors, [0.16, 0.84]))) / 2 if errors.size else math.nan

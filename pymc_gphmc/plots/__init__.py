@@ -1,0 +1,15 @@
+"""Pictures of a run. They need Matplotlib, make no calls, and each takes and returns axes."""
+
+try:
+    import matplotlib  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        "pymc_gphmc.plots needs Matplotlib. Install it with `pip install matplotlib`, or install "
+        "this package with its `plots` extra."
+    ) from error
+
+from pymc_gphmc.plots._accuracy import learning, predictions
+from pymc_gphmc.plots._landscape import landscape
+from pymc_gphmc.plots._pairs import pairs
+
+__all__ = ["landscape", "learning", "pairs", "predictions"]

@@ -1,0 +1,44 @@
+"""What the pictures share: axes, marks, labels and the calls to show."""
+
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.exploration.surrogate import Surrogate
+from pymc_gphmc.model.exact import Evaluation
+
+# From Okabe and Ito's palette, which readers who are colour-blind can tell apart.
+BLUE, ORANGE, RED = "#0072b2", "#e69f00", "#d55e00"
+
+CALLS: dict[str, Any] = {"s": 10, "facecolors": "none", "edgecolors": "black", "linewidths": 0.6}
+FAILURES: dict[str, Any] = {"s": 28, "marker": "x", "color": RED, "linewidths": 1.3, "zorder": 3}
+
+
+def axes_for(axes: Any, shape: tuple[int, ...], size: tuple[float, float]) -> Any:
+    """The user's `axes` if they have this shape, or those of a new figure of `size` inches."""
+    if axes is None:
+        axes = plt.subplots(*(1, 1, *shape)[-2:], figsize=size, layout="constrained")[1]
+    elif np.size(axes) != np.prod(shape):
+        wanted = " x ".join(map(str, shape)) or "1"
+        raise ValueError(f"This plot needs {wanted} axes, and was given {np.size(axes)}.")
+    return np.reshape(np.asarray(axes, dtype=object), shape)[()]
+
+
+def shown_calls(surrogate: Surrogate) -> tuple[list[Evaluation], Array]:
+    """The calls that were learnt from or that failed, and a mask of the failed ones."""
+    held_out = "audit" if surrogate.last_audit else None
+    evaluations = surrogate._findings.evaluations
+    shown = [e for e in evaluations if e.call and (e.failure or e.call.phase != held_out)]
+    return shown, np.array([evaluation.failure is not None for evaluation in shown])
+
+
+def element_names(name: str, shape: tuple[int, ...]) -> list[str]:
+    return [f"{name}{list(index) or ''}" for index in np.ndindex(shape)]
+
+
+def padded(values: Array, share: float) -> tuple[float, float]:
+    """The range of `values`, widened on each side by a share of its length."""
+    margin = share * (np.ptp(values) or 1.0)
+    return float(values.min() - margin), float(values.max() + margin)

@@ -1,0 +1,154 @@
+"""The draws, with the places where the simulator was called."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.exploration.surrogate import Surrogate
+from pymc_gphmc.model.trace import compile_quantities
+from pymc_gphmc.plots._canvas import (
+    BLUE,
+    CALLS,
+    FAILURES,
+    axes_for,
+    element_names,
+    padded,
+    shown_calls,
+)
+from pymc_gphmc.search.ledger import positions_of
+
+_MAX_COLUMNS = 6
+_MAX_DOTS = 2000
+
+
+class _Column(NamedTuple):
+    """One scalar's values: in the draws, at the training calls and at the failed ones."""
+
+    label: str
+    draws: Array
+    trained: Array
+    failed: Array
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return padded(np.nanquantile(self.draws, [0.001, 0.999]), 0.3)
+
+
+def pairs(
+    trace: Any,
+    surrogate: Surrogate,
+    *,
+    var_names: str | Sequence[str] | None = None,
+    axes: Any = None,
+) -> Array:
+    """A pair plot of the draws, with the training calls and the calls that failed.
+
+    The view follows the draws, so most of the search's calls lie outside it.
+
+    Parameters
+    ----------
+    trace : InferenceData or DataTree
+        Exact or approximate.
+    surrogate : Surrogate
+    var_names : str or list of str, optional
+        Variables, or elements such as ``"theta[0]"``. By default the first six free scalars.
+    axes : array of matplotlib.axes.Axes, optional
+        Of shape (n, n), for n scalars.
+
+    Returns
+    -------
+    ndarray of matplotlib.axes.Axes, of shape (n, n)
+    """
+    columns = _columns(trace, surrogate, var_names)
+    n = len(columns)
+    grid = axes_for(axes, (n, n), (2 + 1.6 * n, 1.8 + 1.6 * n))
+    for (row, column), ax in np.ndenumerate(grid):
+        x, y = columns[column], columns[row]
+        if column > row:
+            ax.set_axis_off()
+            continue
+        if column == row:
+            _marginal(ax, x)
+        else:
+            _joint(ax, x, y)
+        ax.set_xlim(x.limits)
+        ax.tick_params(labelbottom=row == n - 1, labelleft=column == 0 < row, labelsize="small")
+        ax.set_xlabel(x.label if row == n - 1 else "", parse_math=False)
+        ax.set_ylabel(y.label if column == 0 < row else "", parse_math=False)
+    legend = grid[0, -1].legend(*grid[-1, 0].get_legend_handles_labels(), loc="upper right")
+    for handle in legend.legend_handles:
+        handle.set_alpha(1)
+    return grid
+
+
+def _joint(ax: Axes, x: _Column, y: _Column) -> None:
+    thinned = slice(None, None, 1 + (len(x.draws) - 1) // _MAX_DOTS)
+    ax.scatter(x.draws[thinned], y.draws[thinned], 7, BLUE, alpha=0.3, lw=0, label="draws")
+    ax.scatter(x.trained, y.trained, label="training calls", **CALLS)
+    if len(x.failed):
+        ax.scatter(x.failed, y.failed, label="failed calls", **FAILURES)
+    ax.set_ylim(y.limits)
+
+
+def _marginal(ax: Axes, x: _Column) -> None:
+    """A histogram, above a rug of the calls."""
+    counts, _, _ = ax.hist(x.draws, bins=48, range=x.limits, color=BLUE, alpha=0.6, label="draws")
+    height = np.max(counts)
+    ax.scatter(x.trained, np.full(len(x.trained), -0.05 * height), label="training calls", **CALLS)
+    if n := len(x.failed):
+        ax.scatter(x.failed, np.full(n, -0.12 * height), label="failed calls", **FAILURES)
+    ax.set_yticks([])
+
+
+def _columns(
+    trace: Any, surrogate: Surrogate, var_names: str | Sequence[str] | None
+) -> list[_Column]:
+    """The chosen scalars, on the scale of the trace."""
+    landscape = surrogate._findings.landscape
+    seen, is_failed = shown_calls(surrogate)
+    inputs = np.array([e.inputs for e in seen])
+    in_chains = _failed_inputs(trace, inputs.shape[1])
+    names, quantities_at = compile_quantities(landscape.cut, landscape.outputs)
+    variables: dict[str, list[_Column]] = {}
+    for name, values in zip(names, quantities_at(positions_of(seen)), strict=True):
+        if name not in trace.posterior:
+            continue
+        draws = trace.posterior[name].values.reshape(-1, values[0].size).astype(float)
+        labels, at_calls = element_names(name, values.shape[1:]), values.reshape(len(seen), -1)
+        variables[name] = [
+            _Column(label, x, at[~is_failed], np.r_[at[is_failed], _along(at, inputs, in_chains)])
+            for label, x, at in zip(labels, draws.T, at_calls.T, strict=True)
+        ]
+    if var_names is None:
+        free = [rv.name for rv in landscape.cut.model.free_RVs if rv.name in variables]
+        return _chosen(variables, free or list(variables))[:_MAX_COLUMNS]
+    return _chosen(variables, [var_names] if isinstance(var_names, str) else var_names)
+
+
+def _chosen(variables: dict[str, list[_Column]], names: Sequence[str]) -> list[_Column]:
+    choices = {c.label: [c] for columns in variables.values() for c in columns} | variables
+    if not names or not choices.keys() >= set(names):
+        raise ValueError(
+            f"Cannot plot {list(names)}. The trace and the surrogate share {list(variables)}: "
+            "name some of these, or elements of them such as 'theta[0]'."
+        )
+    return [column for name in names for column in choices[name]]
+
+
+def _failed_inputs(trace: Any, n_inputs: int) -> Array:
+    """The simulator's inputs (n, d) at the calls that failed in exact chains."""
+    if not n_inputs or "failed_inputs" not in getattr(trace, "sample_stats", ()):
+        return np.empty((0, n_inputs))
+    inputs = trace.sample_stats["failed_inputs"].values.reshape(-1, n_inputs)
+    return inputs[np.isfinite(inputs).all(axis=1)]
+
+
+def _along(values: Array, inputs: Array, other_inputs: Array) -> Array:
+    """A scalar at `other_inputs`, if its `values` show it to be one of the `inputs`; else NaN."""
+    is_same = np.isclose(inputs, values[:, None], rtol=1e-6, atol=0).all(axis=0)
+    if not is_same.any():
+        return np.full(len(other_inputs), np.nan)
+    return other_inputs[:, is_same.argmax()]
