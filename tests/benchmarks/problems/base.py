@@ -29,7 +29,7 @@ class Problem:
     `simulate` and `solve`, and either the attributes or the methods that read them.
     """
 
-    n_noise, nu = 0, None
+    n_noise, nu, has_evidence = 0, None, True
     prior_mean, prior_sd = 0.0, 1.0
 
     def prior(self):

@@ -36,7 +36,7 @@ class Heat(Problem):
     at `n_sensors` places and `n_times` times: at most 50 and 40, for 2,000 outputs.
     """
 
-    noise_sd = 0.02
+    noise_sd, has_evidence = 0.02, False
 
     def __init__(self, dimension, n_sensors=N_NODES, n_times=N_STEPS, n_draws=4000):
         self.dimension, self.n_draws = dimension, n_draws

@@ -26,6 +26,8 @@ def unzip(path):
 class Published(Problem):
     """Its judged quantities come in the order of the reference draws' columns."""
 
+    has_evidence = False
+
     @classmethod
     def files(cls, folder):
         database = Path(folder, "posterior_database")
