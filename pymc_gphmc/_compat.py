@@ -1,10 +1,12 @@
 """Every difference between PyMC 5 (PyTensor 2) and PyMC 6 (PyTensor 3)."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import arviz
 import numpy as np
+import pytensor
 from pytensor.graph import Apply, Op, Variable
 
 PYTENSOR_3 = hasattr(Op, "pullback")
@@ -52,6 +54,17 @@ class ChainHooks:
 
     def setup_chain(self, rng: np.random.Generator, tune: int, draws: int) -> None:
         self.start_chain(np.random.default_rng(rng))
+
+
+def compile_function(
+    inputs: Sequence[Variable], outputs: Sequence[Variable], mode: Any = None
+) -> Any:
+    """Compile without input checks, and without PyTensor 3's warning that an Op runs Python."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Numba will use object mode")
+        return pytensor.function(
+            list(inputs), list(outputs), mode=mode, on_unused_input="ignore", trust_input=True
+        )
 
 
 def pareto_k(log_weights: np.ndarray) -> float:

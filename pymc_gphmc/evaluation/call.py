@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -67,12 +68,17 @@ class Call:
     replayed: bool = False
 
 
+Finished = Generator[tuple[int, Call], None, None]
+"""The calls of a batch as they finish, each with the index of its point."""
+
+
 def call_simulator(simulator: Simulator, inputs: Array, phase: str, jacobian: bool) -> Call:
     """Call `simulator` once. Exceptions become failures, except an `EvaluationError`."""
     start = time.perf_counter()
     try:
         parts, derivatives = simulator(inputs.copy(), jacobian)
-    except EvaluationError:
+    except EvaluationError as error:
+        error.args = (_without_hints(str(error)),)
         raise
     except Exception as error:
         return Call(inputs, None, (), None, describe(error), time.perf_counter() - start, phase)
@@ -88,8 +94,13 @@ def call_simulator(simulator: Simulator, inputs: Array, phase: str, jacobian: bo
 def describe(error: BaseException) -> str:
     """Return a one-line cause, then the traceback."""
     text = error.args[0] if isinstance(error, CallFailed) else format_failure(error)
-    text = text.partition("\nApply node that caused the error")[0]  # PyTensor's page of hints.
-    return text.encode(errors="replace").decode()  # File names can hold what UTF-8 cannot.
+    # File names can hold what UTF-8 cannot.
+    return _without_hints(text).encode(errors="replace").decode()
+
+
+def _without_hints(message: str) -> str:
+    """Drop the page of hints that PyTensor appends to an error."""
+    return message.partition("\nApply node that caused the error")[0]
 
 
 def _invalid(outputs: Array) -> str | None:

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -53,6 +54,9 @@ def attempt(function: Callable[..., Any], *args: Any) -> tuple[Any, str | None]:
     try:
         return function(*args), None
     except (Exception, SystemExit) as error:
+        errors = sys.modules.get("pymc_gphmc.evaluation.errors")
+        if errors and isinstance(error, errors.EvaluationError):
+            raise
         return None, format_failure(error)
 
 

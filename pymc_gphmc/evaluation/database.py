@@ -8,28 +8,53 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 # SQLite's locks belong to a process. They are dropped when any thread closes the file, and a
-# child forked during a transaction would believe that it held them.
+# child forked with an open connection would believe that it held them.
 FILE_LOCK = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=FILE_LOCK.acquire,
-        after_in_parent=FILE_LOCK.release,
-        after_in_child=FILE_LOCK.release,
-    )
+_KEPT_OPEN: dict[Path, sqlite3.Connection] = {}
 
 
 @contextmanager
-def transaction(
-    path: Path, *, write: bool = False, durable: bool = True, patience: float = 600
-) -> Iterator[sqlite3.Connection]:
-    """Open an existing file for one transaction, waiting `patience` seconds for other processes.
-
-    A commit always survives the death of the process, and if `durable` that of the machine.
-    """
-    uri = f"{path.as_uri()}?mode=rw"
-    with FILE_LOCK, closing(sqlite3.connect(uri, patience, isolation_level=None, uri=True)) as db:
-        if not durable:
-            db.execute("PRAGMA synchronous = OFF")
+def transaction(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connection]:
+    """Open an existing file for one transaction, whose commit survives a power cut."""
+    with FILE_LOCK, closing(_connect(path, patience=600)) as db, db:
         db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
         yield db
-        db.commit()
+
+
+@contextmanager
+def scratch_transaction(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connection]:
+    """A far cheaper transaction, on an existing file that only this machine uses.
+
+    Its commit survives the death of the process, but not that of the machine.
+    """
+    with FILE_LOCK:
+        if path not in _KEPT_OPEN:
+            db = _connect(path, patience=10)
+            db.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL")
+            _KEPT_OPEN[path] = db
+        with _KEPT_OPEN[path] as db:
+            db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            yield db
+
+
+def close_scratch_files() -> None:
+    """Close the connections that are kept open. The caller holds `FILE_LOCK`."""
+    while _KEPT_OPEN:
+        _KEPT_OPEN.popitem()[1].close()
+
+
+def _connect(path: Path, patience: float) -> sqlite3.Connection:
+    """Connect to a file, and wait up to `patience` seconds for other processes' locks on it."""
+    uri = f"{path.as_uri()}?mode=rw"
+    return sqlite3.connect(uri, patience, isolation_level=None, check_same_thread=False, uri=True)
+
+
+def _before_fork() -> None:
+    FILE_LOCK.acquire()
+    close_scratch_files()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=FILE_LOCK.release, after_in_child=FILE_LOCK.release
+    )

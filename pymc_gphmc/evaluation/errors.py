@@ -2,7 +2,10 @@
 
 
 class EvaluationError(RuntimeError):
-    """A fault in the set-up rather than at one input: it stops the run."""
+    """A fault in the set-up rather than at one input: it stops the run.
+
+    A simulator may raise it too, say when its server is down. The call is then not stored.
+    """
 
 
 class ResultError(EvaluationError):

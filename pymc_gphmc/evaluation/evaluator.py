@@ -29,7 +29,7 @@ class Evaluator:
         A SQLite file that receives every call and replays those it has. If it already holds
         calls, one is repeated now, to check that the simulator has not changed.
     executor : concurrent.futures.Executor, optional
-        Runs the calls. It confines the evaluator to this process.
+        Runs the calls, also those of the evaluator's copies in other processes of this machine.
     workers : int, optional
         How many calls run at once. Without an executor, more than one means local processes.
 
@@ -53,10 +53,7 @@ class Evaluator:
         self._options: dict[str, Any] = {"store": store, "workers": workers}
         self._runner = choose_runner(simulator, executor, workers)
         self.width = self._runner.width
-        self._store = None
-        if store is not None:
-            self._store = Store(store, simulator.name, simulator.n_inputs)
-            spot_check(self._store, lambda point: self._run(point[None], "check", False)[0])
+        self._store = None if store is None else self._checked_store(store)
 
     def evaluate(
         self, inputs: Array, phase: str, *, jacobian: bool = False, repeat: bool = False
@@ -73,7 +70,6 @@ class Evaluator:
         repeat : bool
             Ask for a second, independent answer at inputs that were called before.
         """
-        self._runner.check_process()
         points = np.array(inputs, dtype=np.float64)
         if len(points) and points.shape[1:] != (self.simulator.n_inputs,):
             raise ValueError(
@@ -94,18 +90,27 @@ class Evaluator:
 
     def with_simulator(self, simulator: Simulator, **changes: Any) -> "Evaluator":
         """Return an evaluator for `simulator` with this one's options, but for `changes`."""
-        pool = {"executor": self._runner.executor}
         if changes.keys() & {"executor", "workers"}:
-            pool = {"executor": None, "workers": None}
-        return Evaluator(simulator, **self._options | pool | changes)
+            options = self._options | {"workers": None} | changes
+        else:
+            options = self._options | {"executor": self._runner.executor()} | changes
+        if simulator is not self.simulator or options["store"] != self._options["store"]:
+            return Evaluator(simulator, **options)
+        twin = Evaluator(simulator, **options | {"store": None})  # It has passed its spot check.
+        twin._store, twin._options["store"] = self._store, options["store"]
+        return twin
 
     def check_process(self) -> None:
-        """Raise `WorkerError` if the executor belongs to another process."""
-        self._runner.check_process()
+        """Do nothing: an evaluator works in any process."""
 
     def close(self) -> None:
         """Stop the local workers, to free their memory. They start again when needed."""
         self._runner.close()
+
+    def _checked_store(self, path: str | PathLike[str]) -> Store:
+        store = Store(path, self.simulator.name, self.simulator.n_inputs)
+        spot_check(store, lambda point: self._run(point[None], "check", False)[0])
+        return store
 
     def _run(self, points: Array, phase: str, jacobian: bool) -> list[Call]:
         calls = dict(self._runner.run(points, phase, jacobian))

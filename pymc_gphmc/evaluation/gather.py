@@ -1,20 +1,18 @@
 """Collect a batch of futures as they finish, and resubmit those whose worker was lost."""
 
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from queue import SimpleQueue
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.evaluation.call import Call
+from pymc_gphmc.evaluation.call import Call, Finished
 from pymc_gphmc.evaluation.errors import EvaluationError, WorkerError
 
 ATTEMPTS = 3
 
 
-def gather(
-    submit: Callable[[Array], Future[Call]], points: Array
-) -> Generator[tuple[int, Call], None, None]:
+def gather(submit: Callable[[Array], Future[Call]], points: Array) -> Finished:
     """Yield (index, call) in order of completion. Leaving early cancels what is pending.
 
     The simulator's own exceptions come back inside a `Call`, so one that comes from a future is

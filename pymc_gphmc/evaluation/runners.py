@@ -4,33 +4,30 @@ import os
 import pickle
 import threading
 import uuid
-from collections.abc import Generator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import lru_cache, partial
 from numbers import Integral
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.evaluation.call import Call, Simulator, call_simulator
+from pymc_gphmc.evaluation.call import Call, Finished, Simulator, call_simulator
 from pymc_gphmc.evaluation.errors import WorkerError
 from pymc_gphmc.evaluation.gather import gather
 from pymc_gphmc.evaluation.processes import Processes, serialize
-
-Finished = Generator[tuple[int, Call], None, None]
+from pymc_gphmc.evaluation.relay import Relay
 
 
 class Runner(Protocol):
     """A place to run `width` calls at once."""
 
     width: int
-    executor: Executor | None = None
 
     def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
         """Yield each call as it finishes, with the index of its point."""
 
-    def check_process(self) -> None:
-        """Raise if the workers cannot be reached from this process."""
-        return
+    def executor(self) -> Executor | None:
+        """Return the user's executor, if this runner has one."""
+        return None
 
     def close(self) -> None:
         """Release any processes that this runner started."""
@@ -90,32 +87,37 @@ class Local(Runner):
 
 
 class Borrowed(Runner):
-    """The user's executor, which stays in the process that made it and is never shut down."""
-
-    CONFINED = (
-        "An executor cannot be used from PyMC's chain processes. Pass cores=1 to pm.sample: "
-        "the executor's workers already run calls in parallel."
-    )
+    """The user's executor, which is never shut down. A chain process reaches it by a relay."""
 
     def __init__(self, simulator: Simulator, executor: Executor, width: int) -> None:
         self.width = width
-        self.executor: Executor = executor
-        self._pid = os.getpid()
-        self._simulator: Simulator | bytes = (
-            simulator if isinstance(executor, ThreadPoolExecutor) else serialize(simulator)
-        )
+        cargo = simulator if isinstance(executor, ThreadPoolExecutor) else serialize(simulator)
+        self._executor, self._run = executor, partial(_submit_all, executor, cargo)
+        self._relay = Relay(self._run)
+        self._owner: int | None = os.getpid()
 
-    def __reduce__(self) -> NoReturn:
-        raise pickle.PicklingError(self.CONFINED)
+    def __getstate__(self) -> dict[str, Any]:
+        return {"width": self.width, "_relay": self._relay, "_owner": None}
 
     def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
-        task = partial(simulate, self._simulator, phase, jacobian)
-        # Without a unique argument, Dask answers a repeat or a retry with the earlier outcome.
-        return gather(lambda point: self.executor.submit(task, point, uuid.uuid4().hex), points)
+        run = self._run if os.getpid() == self._owner else self._relay.run
+        return run(points, phase, jacobian)
 
-    def check_process(self) -> None:
-        if os.getpid() != self._pid:
-            raise WorkerError(self.CONFINED)
+    def executor(self) -> Executor:
+        if os.getpid() != self._owner:
+            raise WorkerError(
+                "A chain's process cannot send a changed model to the executor. Build a new "
+                "GPHMC() after pm.set_data, or pass cores=1 to pm.sample."
+            )
+        return self._executor
+
+
+def _submit_all(
+    executor: Executor, simulator: Simulator | bytes, points: Array, phase: str, jacobian: bool
+) -> Finished:
+    task = partial(simulate, simulator, phase, jacobian)
+    # Without a unique argument, Dask answers a repeat or a retry with the earlier outcome.
+    return gather(lambda point: executor.submit(task, point, uuid.uuid4().hex), points)
 
 
 def simulate(

@@ -10,40 +10,46 @@ from pymc_gphmc.evaluation.call import Call
 from pymc_gphmc.evaluation.errors import StoreError
 from pymc_gphmc.evaluation.store import Store
 
+NOISY_CALLS = 5
+
 
 def spot_check(store: Store, call_at: Callable[[Array], Call]) -> None:
-    """Repeat one stored call, and raise unless the answers agree up to rounding and known noise."""
-    pairs = store.repeated_pairs()
-    scatter = [_distance(first, second) for first, second in pairs]
-    # Noise can vary with the input, so return to where it was measured.
-    before = pairs[int(np.argmax(scatter))][0] if any(scatter) else store.latest()
-    if before is None:
+    """Repeat one stored call, and raise unless the answers agree up to rounding or noise.
+
+    Nothing cheaper will do: a hash of the function's code misses the programs and files behind
+    it. Only a disagreement costs further calls, which tell a change from noise or bad luck.
+    """
+    if (before := store.latest()) is None:
         return
-    if change := _change(before, call_at(before.inputs), _allowance(scatter)):
-        raise StoreError(
-            f"The simulator has changed since it filled {store.path}: at the input "
-            f"{before.inputs} {change}\nThe file was left as it is: restore the simulator and "
-            "its data, or give store= a new path."
-        )
+    answers: list[Call] = []
+    while len(answers) < 2:
+        answers.append(call_at(before.inputs))
+        if (change := _change(before, answers[-1])) is None:
+            return
+    if _change(*answers):
+        answers += [call_at(before.inputs) for _ in range(NOISY_CALLS - len(answers))]
+        if _is_noise(before, answers):
+            return
+    raise StoreError(
+        f"The simulator has changed since it filled {store.path}: at the input {before.inputs} "
+        f"{change}\nThe file was left as it is: restore the simulator and its data, or give "
+        "store= a new path."
+    )
 
 
-def _change(before: Call, now: Call, allowance: float) -> str | None:
-    """Describe how two answers differ, if they do."""
+def _change(before: Call, now: Call) -> str | None:
+    """Describe how two answers differ, if they do by more than rounding."""
     if now.outputs is None:
         return None if before.outputs is None else f"it now fails with {now.failure}"
     if before.outputs is None:
         return "it now succeeds, while every stored call failed."
     if now.shapes != before.shapes:
         return f"its outputs have shapes {now.shapes}, not {before.shapes}."
-    gaps = np.abs(now.outputs - before.outputs)
-    excess = np.maximum(gaps - _rounding(before.outputs), 0)
-    if np.linalg.norm(excess) <= allowance:
+    excess = np.abs(now.outputs - before.outputs) - _rounding(before.outputs)
+    if (excess <= 0).all():
         return None
     worst = np.argmax(excess)
-    return (
-        f"output {worst} is {now.outputs[worst]:.12g}, not {before.outputs[worst]:.12g}, which "
-        "neither rounding nor the store's repeated calls explain."
-    )
+    return f"output {worst} is {now.outputs[worst]:.12g}, not {before.outputs[worst]:.12g}."
 
 
 def _rounding(outputs: Array) -> Array:
@@ -54,14 +60,11 @@ def _rounding(outputs: Array) -> Array:
     return (1e-5 if single_precision else 1e-8) * (size + 1e-4 * size.max(initial=0))
 
 
-def _allowance(scatter: list[float]) -> float:
-    """A distance that noise exceeds at most once in 500 times, by Student's t."""
-    if not scatter:
-        return 0.0
-    return float(stdtrit(len(scatter), 0.999) * np.sqrt(np.mean(np.square(scatter))))
-
-
-def _distance(first: Call, second: Call) -> float:
-    assert first.outputs is not None
-    assert second.outputs is not None
-    return float(np.linalg.norm(first.outputs - second.outputs))
+def _is_noise(before: Call, answers: list[Call]) -> bool:
+    """Whether `before` is within Student's prediction interval, which misses once in 500 times."""
+    sample = np.array([call.outputs for call in answers if call.shapes == before.shapes])
+    if before.outputs is None or (n := len(sample)) < 2:
+        return False
+    spread = np.sqrt(sample.var(axis=0, ddof=1).sum() * (1 + 1 / n))
+    distance = np.linalg.norm(before.outputs - sample.mean(axis=0))
+    return bool(distance <= stdtrit(n - 1, 0.999) * spread)

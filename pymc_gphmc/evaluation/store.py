@@ -84,12 +84,6 @@ class Store:
                 return call
         return None
 
-    def repeated_pairs(self, limit: int = 100) -> list[tuple[Call, Call]]:
-        """Return the first answer and a repeat, both successful, at recently repeated inputs."""
-        repeats = self._select("repeat > 0 AND failure IS NULL ORDER BY id DESC LIMIT ?", limit)
-        pairs = ((self.find(call.inputs, jacobian=False, repeat=0), call) for call in repeats)
-        return [(first, call) for first, call in pairs if first and first.shapes == call.shapes]
-
     def _select(self, condition: str, *parameters: Any) -> list[Call]:
         with access(self.path) as db:
             rows = db.execute(f"SELECT {COLUMNS} FROM calls WHERE {condition}", parameters)

@@ -16,7 +16,8 @@ from pytensor.graph import Apply, Variable
 
 from pymc_gphmc._compat import Differentiable, ShapedOp
 from pymc_gphmc._types import Array
-from pymc_gphmc.evaluation.errors import ResultError
+from pymc_gphmc.evaluation.call import CallFailed, describe
+from pymc_gphmc.evaluation.errors import EvaluationError, ResultError
 from pymc_gphmc.model.memo import Memo
 from pymc_gphmc.model.python_op import PythonOp
 from pymc_gphmc.model.routine import Routine, as_result
@@ -42,7 +43,7 @@ def blackbox(
     function : callable
         Takes one array per argument, its own to modify, with floats in double precision. Returns
         real numbers of the given shape: a float, list, array or pandas object. To fail, it may
-        raise or return NaN.
+        raise or return NaN. To stop the run, it raises `pymc_gphmc.evaluation.EvaluationError`.
     shape : int or tuple of int, default ()
         The shape of the result.
     gradient : callable, optional
@@ -95,9 +96,13 @@ class RoutineOp(PythonOp):
         twin.is_fresh = True
         return twin
 
-    def forgives(self, error: Exception) -> bool:
-        """Whether to answer `error` with NaN."""
-        return not self.is_fresh and self.routine.forgive(error)
+    def forgive(self, error: Exception) -> None:
+        """Raise, unless NaN may stand in for the call that ended in `error`."""
+        if self.is_fresh and not isinstance(error, EvaluationError | CallFailed):
+            # PyTensor rebuilds what passes through it, which garbles some types and warns of others.
+            raise CallFailed(describe(error)) from error
+        if self.is_fresh or not self.routine.forgive(error):
+            raise error
 
 
 class BlackBoxOp(Differentiable, ShapedOp, RoutineOp):
@@ -128,14 +133,14 @@ class BlackBoxOp(Differentiable, ShapedOp, RoutineOp):
 
     def compute(self, args: Sequence[Array], dtype: str) -> list[Array]:
         if not self.is_fresh and (known := self.memo.get(args, dtype)) is not None:
-            self.routine.note_success()
+            if not np.isnan(known).any():
+                self.routine.note_success()
             return [known.reshape(self.shape)]
         try:
             result = as_result(self.routine(args), self.shape, self.name)
         except Exception as error:
-            if not self.forgives(error):
-                raise
-            return [np.full(self.shape, np.nan)]
+            self.forgive(error)
+            result = np.full(self.shape, np.nan)
         self.memo.put(args, result)
         return [result]
 
@@ -169,8 +174,7 @@ class JacobianOp(ShapedOp, RoutineOp):
         try:
             parts = self._per_argument(self.routine(args), shapes)
         except Exception as error:
-            if not self.forgives(error):
-                raise
+            self.forgive(error)
             parts = [None] * len(args)
         return [
             as_result(np.nan if part is None else part, shape, f"{self.name}, for argument {i},")

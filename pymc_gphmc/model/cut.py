@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pytensor.graph import Variable
+from pytensor.graph import Constant, Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
+from scipy import sparse
 
 from pymc_gphmc.model.batched import Batched
 from pymc_gphmc.model.graph import model_graph
@@ -56,7 +57,7 @@ class Cut:
             )
         self.simulator = GraphSimulator(self.incision)
         self.output_shapes: tuple[Shape, ...] | None = None
-        self._frozen_data = self._data_digest()
+        self._model_as_cut = self._model_digest()
         self._position = pt.tensor("position", dtype="float64", shape=(self.layout.size,))
 
     def compile(self) -> "Cut":
@@ -107,13 +108,13 @@ class Cut:
         return is_smooth and is_small and self.simulator.offers_jacobian(n_outputs)
 
     def is_stale(self) -> bool:
-        """Whether `pm.set_data` has changed the model since it was cut."""
-        return self._data_digest() != self._frozen_data
+        """Whether new data or a new variable has changed the log density since it was cut."""
+        return self._model_digest() != self._model_as_cut
 
     def fingerprint(self) -> str:
         """A hash of the log density's Ops and constants, which a new prior or new data changes."""
         parts = [
-            digest(v.data) if isinstance(v, pt.TensorConstant) else _kind(v)
+            digest(v.data) if _is_numeric_constant(v) else _kind(v)
             for v in ancestors(self.graph.factors)
         ]
         return digest(*sorted(parts), repr(self.layout), self.incision.subject)
@@ -126,16 +127,22 @@ class Cut:
         values = _typed(split(self._position, self.layout.shapes), self.graph.values)
         return graph_replace(tensors, values, strict=False)
 
-    def _data_digest(self) -> str:
-        return digest(*(data.get_value() for data in self.graph.data))
+    def _model_digest(self) -> str:
+        terms = {variable.name for variable in self.model.basic_RVs + self.model.potentials}
+        return digest(*sorted(terms), *(data.get_value() for data in self.graph.data))
 
 
 def digest(*arrays: Any) -> str:
     """A hash of the shapes and contents of some arrays."""
     hasher = hashlib.sha256()
-    for array in map(np.asarray, arrays):
+    for each in arrays:
+        array = np.asarray(sparse.find(each) if sparse.issparse(each) else each)
         hasher.update(repr(array.shape).encode() + array.tobytes())
     return hasher.hexdigest()
+
+
+def _is_numeric_constant(variable: Variable) -> bool:
+    return isinstance(variable, Constant) and isinstance(variable.type, pt.TensorType)
 
 
 def _kind(variable: Variable) -> str:

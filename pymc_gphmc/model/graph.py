@@ -1,10 +1,12 @@
 """A model's log density as one graph, in which equal subexpressions are one node."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 from pymc.logprob.basic import transformed_conditional_logp
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch, replace_rvs_by_values
@@ -22,7 +24,7 @@ from pymc_gphmc.model.layout import Layout
 
 @dataclass(frozen=True)
 class ModelGraph:
-    """Tensors that depend on `values` alone: the model's data are frozen into them."""
+    """Tensors that depend on `values`. The data that the log density reads are frozen into them."""
 
     values: list[Variable]
     priors: list[Variable]  # a scalar per free variable, Jacobian included
@@ -61,7 +63,7 @@ def model_graph(model: pm.Model, layout: Layout, chosen: Sequence[Variable] = ()
         pt.tensor(name, shape=shape, dtype=dtype)
         for name, shape, dtype in zip(layout.names, layout.shapes, layout.dtypes, strict=True)
     ]
-    outputs = _simplified(factors + quantities, model.value_vars, values)
+    outputs = _simplified(factors + quantities, model.value_vars, values, data)
     outputs, marked = _unmarked(outputs)
     names = [variable.name for variable in model.free_RVs + model.deterministics]
     return ModelGraph(
@@ -78,7 +80,8 @@ def _in_terms_of_values(
     model: pm.Model, chosen: Sequence[Variable]
 ) -> tuple[list[Variable], list[Variable]]:
     """The terms of `model.logp()` and the traced quantities, with `chosen` marked in both."""
-    rvs = model.free_RVs + model.observed_RVs
+    # PyMC 5 lists an observed variable twice once its posterior predictive has been sampled.
+    rvs = list(dict.fromkeys(model.free_RVs + model.observed_RVs))
     originals = rvs + model.potentials + model.deterministics
     marks = {tensor: _Mark()(tensor) for tensor in map(_viewed, chosen)}
     copies = graph_replace(originals, marks, strict=False) if marks else originals
@@ -106,20 +109,31 @@ def _plain(tensor: Variable) -> Variable:
 
 
 def _simplified(
-    outputs: list[Variable], old_values: list[Variable], values: list[Variable]
+    outputs: list[Variable],
+    old_values: list[Variable],
+    values: list[Variable],
+    data: list[SharedVariable],
 ) -> list[Variable]:
     """Fix shapes and data, turn failed parameter checks into -inf, and merge equal nodes."""
     replacements = {
         old: old.type.filter_variable(new) for old, new in zip(old_values, values, strict=True)
     }
-    for data in graph_inputs(outputs):
-        if isinstance(data, SharedVariable) and not isinstance(data.type, RandomType):
-            replacements[data] = data.type.filter_variable(pt.constant(data.get_value()))
+    replacements |= {variable: _frozen(variable) for variable in data}
     outputs = graph_replace(outputs, replacements, strict=False)
     fgraph = FunctionGraph(outputs=outputs, clone=True, copy_inputs=False)
     in2out(local_check_parameter_to_ninf_switch).rewrite(fgraph)
-    rewrite_graph(fgraph, include=("ShapeOpt", "lower_xtensor", "canonicalize", "stabilize"))
+    # Asking for rewrites that are not registered yet would break a later `import pymc.dims`.
+    lowering = ["lower_xtensor"] if "pytensor.xtensor" in sys.modules else []
+    with pytensor.config.change_flags(cxx=""):  # or each Op on constants is compiled, to run once
+        rewrite_graph(fgraph, include=("ShapeOpt", *lowering, "canonicalize", "stabilize"))
     return list(fgraph.outputs)
+
+
+def _frozen(data: SharedVariable) -> Variable:
+    """The data's present value, with a static shape if it is a dense tensor."""
+    if type(data.type) is pt.TensorType:
+        return data.type.filter_variable(pt.constant(data.get_value()))
+    return data.type.make_constant(data.get_value())
 
 
 def _unmarked(outputs: list[Variable]) -> tuple[list[Variable], list[Variable]]:

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import platform
 import shutil
 import sqlite3
 import tempfile
@@ -16,13 +17,12 @@ import numpy as np
 from loky.backend import resource_tracker
 
 from pymc_gphmc._types import Array, GPHMCWarning
-from pymc_gphmc.evaluation.database import transaction
+from pymc_gphmc.evaluation.database import FILE_LOCK, close_scratch_files, scratch_transaction
 
 CAPACITY = 2**29
 """Bytes of arguments and results kept, for all the functions of one process and its children."""
 
 ROW_OVERHEAD = 128
-PATIENCE = 10.0
 
 # `id` is the count of bytes written so far, which makes the table a ring buffer.
 SCHEMA = """CREATE TABLE memo (
@@ -41,26 +41,28 @@ class Memo:
     """The results of one function, in a temporary file that every copy of this object shares.
 
     Rows are sorted by a projection of their arguments onto one number. Arguments that differ by
-    rounding are then neighbours, with no bin edges to fall between. Where the file does not
-    exist, as on another machine, nothing is kept and nothing is found.
+    rounding are then neighbours, with no bin edges to fall between. On another machine, or once
+    the file is gone, nothing is kept and nothing is found.
     """
 
     def __init__(self) -> None:
         self.token = uuid.uuid4().hex
-        self.path = _scratch_file(os.getpid())
+        self.path, self._host = _scratch_file(os.getpid()), platform.node()
 
     def revive(self) -> None:
         """Move to this process's file if the old one went with the process that made it."""
-        if not self.path.exists():
-            self.path = _scratch_file(os.getpid())
+        if not (self._is_local() and self.path.exists()):
+            self.path, self._host = _scratch_file(os.getpid()), platform.node()
 
     def put(self, args: Sequence[Array], result: Array) -> None:
         """Keep a result, and forget the oldest ones beyond `CAPACITY`."""
+        if not self._is_local():
+            return
         point = _flatten(args)
         blobs = point.tobytes(), result.astype(np.float64).tobytes()
         size = sum(map(len, blobs)) + ROW_OVERHEAD
         try:
-            with transaction(self.path, write=True, durable=False, patience=PATIENCE) as db:
+            with scratch_transaction(self.path, write=True) as db:
                 (end,) = db.execute("SELECT coalesce(max(id), 0) + ? FROM memo", (size,)).fetchone()
                 db.execute("DELETE FROM memo WHERE id <= ?", (end - CAPACITY,))
                 row = end, self._family(args), _key(point), *blobs
@@ -76,21 +78,33 @@ class Memo:
 
     def get(self, args: Sequence[Array], precision: str = "float64") -> Array | None:
         """Return a flat copy of the result at `args`, which were computed in `precision`."""
+        if not self._is_local():
+            return None
         point, family = _flatten(args), self._family(args)
-        with suppress(sqlite3.Error), transaction(self.path, patience=PATIENCE) as db:
+        with suppress(sqlite3.Error), scratch_transaction(self.path) as db:
             rows = db.execute(NEIGHBOURS, {"family": family, "key": _key(point)}).fetchall()
             if not rows:
                 return None
             ids, blobs = zip(*rows, strict=True)
+            if (exact := point.tobytes()) in blobs:
+                return _result(db, ids[blobs.index(exact)])
             recent = [blob for (blob,) in db.execute(RECENT, (family,))]
-            tolerance = _tolerance(args, precision, _stack([point.tobytes(), *recent]))
+            tolerance = _tolerance(args, precision, _stack([exact, *recent]))
             if (match := _closest(_stack(blobs), point, tolerance)) is not None:
-                found = db.execute("SELECT result FROM memo WHERE id = ?", (ids[match],))
-                return np.frombuffer(found.fetchone()[0]).copy()
+                return _result(db, ids[match])
         return None
+
+    def _is_local(self) -> bool:
+        """A cluster's nodes may share TMPDIR, but SQLite's write-ahead log needs shared memory."""
+        return platform.node() == self._host
 
     def _family(self, args: Sequence[Array]) -> str:
         return f"{self.token}{[np.shape(arg) for arg in args]}"
+
+
+def _result(db: sqlite3.Connection, row: int) -> Array:
+    (blob,) = db.execute("SELECT result FROM memo WHERE id = ?", (row,)).fetchone()
+    return np.frombuffer(blob).copy()
 
 
 def _closest(candidates: Array, point: Array, tolerance: Array) -> int | None:
@@ -148,11 +162,13 @@ def _scratch_file(owner: int) -> Path:
     @atexit.register
     def remove() -> None:
         if os.getpid() == owner:
+            with FILE_LOCK:
+                close_scratch_files()
             shutil.rmtree(folder, ignore_errors=True)
             resource_tracker.unregister(folder, "folder")
 
     path = Path(folder, "memo.db").absolute()
     path.touch()
-    with transaction(path, write=True, durable=False) as db:
+    with scratch_transaction(path, write=True) as db:
         db.execute(SCHEMA)
     return path

@@ -8,6 +8,7 @@ from pytensor.graph import Apply, Op, Variable
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.random.op import RandomVariable
 
 _TRANSPARENT_PACKAGES = {"pytensor", "pymc", "pymc_extras"}
 
@@ -24,12 +25,14 @@ def is_opaque(op: Op) -> bool:
         return True
     if isinstance(op, HasInnerGraph):
         return bool(opaque_nodes(op.inner_outputs))
+    if isinstance(op, RandomVariable):
+        return False
     return type(op).__module__.partition(".")[0] not in _TRANSPARENT_PACKAGES
 
 
-def opaque_nodes(outputs: Iterable[Variable]) -> list[Apply]:
-    """The opaque nodes that `outputs` depend on, in the order in which they run."""
-    return [node for node in toposort(list(outputs)) if is_opaque(node.op)]
+def opaque_nodes(outputs: Iterable[Variable], given: Iterable[Variable] = ()) -> list[Apply]:
+    """The opaque nodes that must run, in this order, to get `outputs` when `given` are known."""
+    return [node for node in toposort(list(outputs), list(given)) if is_opaque(node.op)]
 
 
 def op_name(op: Op) -> str:

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
 from pytensor.graph import FunctionGraph, Variable
@@ -14,7 +13,9 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.link.c.op import COp
 from pytensor.tensor.blockwise import Blockwise
 
+from pymc_gphmc._compat import compile_function
 from pymc_gphmc._types import Array
+from pymc_gphmc.evaluation.errors import EvaluationError
 from pymc_gphmc.model.blackbox import BlackBoxOp
 from pymc_gphmc.model.layout import Shape, split
 from pymc_gphmc.model.opaque import core, is_opaque, op_name, opaque_nodes
@@ -48,10 +49,15 @@ class GraphSimulator:
         vars(self).update(state, _local=threading.local())
 
     def __call__(self, inputs: Array, jacobian: bool) -> tuple[list[Array], Array | None]:
-        if not jacobian:
-            return self._compiled(self._value_graph)(*self._arguments(inputs)), None
-        *outputs, derivative = self._compiled(self._jacobian_graph)(*self._arguments(inputs))
-        return outputs, derivative
+        arguments = self._arguments(inputs)
+        if jacobian:  # If this does not compile, the call fails and the gradient is dropped.
+            *outputs, derivative = self._compiled(self._jacobian_graph)(*arguments)
+            return outputs, derivative
+        try:
+            function = self._compiled(self._value_graph)
+        except Exception as error:
+            raise EvaluationError(f"PyTensor could not compile {self.name}: {error}") from error
+        return function(*arguments), None
 
     def offers_jacobian(self, n_outputs: int) -> bool:
         """Whether the graph claims a Jacobian that costs one call, not one per output."""
@@ -108,9 +114,7 @@ class GraphSimulator:
         functions = vars(self._local)
         if graph.__name__ not in functions:
             with _COMPILING:
-                functions[graph.__name__] = pytensor.function(
-                    *graph(), mode=self._mode(), on_unused_input="ignore", trust_input=True
-                )
+                functions[graph.__name__] = compile_function(*graph(), self._mode())
         return functions[graph.__name__]
 
     def _mode(self) -> Mode | None:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-import pytensor
 from pymc.backends import NDArray
 from pymc.backends.base import MultiTrace
 
+from pymc_gphmc._compat import compile_function
 from pymc_gphmc._types import Array, GPHMCWarning
 from pymc_gphmc.model.cut import Cut
 from pymc_gphmc.model.opaque import opaque_nodes
@@ -43,9 +43,7 @@ def compile_quantities(
     free = {
         n: t for n, t in zip(cut.graph.quantities, tensors, strict=True) if not opaque_nodes([t])
     }
-    function = pytensor.function(
-        [x, z], list(free.values()), on_unused_input="ignore", trust_input=True
-    )
+    function = compile_function([x, z], list(free.values()))
 
     def rows(positions: Array) -> Iterator[list[Array]]:
         for chunk in np.array_split(positions, len(positions) // 500 + 1):

@@ -1,5 +1,6 @@
 """What every step method here owes to `pm.sample`."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -12,8 +13,10 @@ from rich.progress import TextColumn
 from rich.table import Column
 
 from pymc_gphmc._compat import ChainHooks
-from pymc_gphmc._types import Array
+from pymc_gphmc._types import Array, GPHMCWarning
+from pymc_gphmc.model.blackbox import BlackBoxOp
 from pymc_gphmc.model.exact import Evaluation, ExactDensity
+from pymc_gphmc.model.opaque import core, opaque_nodes
 
 Point = dict[str, Array]
 Stats = dict[str, Any]
@@ -51,6 +54,12 @@ class CountingStep(ChainHooks, BlockedStep):
         self.model = pm.modelcontext(model)
         if vars is None:
             vars = self.model.continuous_value_vars
+        listed = vars if isinstance(vars, list | tuple) else [vars]
+        if not all(isinstance(variable, Variable) for variable in listed):
+            raise TypeError(
+                f"vars must be variables of the model, not {vars!r:.80}. Give all other "
+                "arguments by keyword, such as model= or surrogate=."
+            )
         self.vars = get_value_vars_from_user_vars(vars, self.model)
         discrete = [v.name for v in self.vars if not v.dtype.startswith("float")]
         if discrete or not self.vars:
@@ -58,6 +67,15 @@ class CountingStep(ChainHooks, BlockedStep):
                 f"{type(self).__name__} needs continuous variables, and was given "
                 f"{'the discrete ' + ', '.join(discrete) if discrete else 'none'}. Leave discrete "
                 "variables out of `vars`: PyMC gives them a step method of their own."
+            )
+        if repeated := _costly_deterministics(self.model):
+            warnings.warn(
+                f"To record {', '.join(repeated)}, PyMC runs the simulator again at every draw, "
+                "tuning included, which at least doubles the cost. Wrap the function in "
+                "pymc_gphmc.blackbox, which remembers its results, or leave those names out with "
+                "pm.sample(var_names=...).",
+                GPHMCWarning,
+                stacklevel=3,
             )
 
     def __getnewargs_ex__(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -118,3 +136,13 @@ class CountingStep(ChainHooks, BlockedStep):
     @classmethod
     def _make_progressbar_update_functions(cls) -> tuple[Callable[[Stats], Stats]]:
         return (lambda stats: {name: stats[name] for name in cls._columns},)
+
+
+def _costly_deterministics(model: pm.Model) -> list[str]:
+    """The Deterministics that run an opaque Op which does not remember its results."""
+
+    def is_costly(variable: Variable) -> bool:
+        nodes = opaque_nodes([variable], given=model.basic_RVs)
+        return not all(isinstance(core(node.op), BlackBoxOp) for node in nodes)
+
+    return [variable.name for variable in model.deterministics if is_costly(variable)]

@@ -1,5 +1,6 @@
 """Gaussian-process HMC as a PyMC step method."""
 
+import math
 import warnings
 from collections import deque
 from time import perf_counter
@@ -13,9 +14,7 @@ from pymc_gphmc._types import Array, GPHMCWarning, Seed
 from pymc_gphmc.exploration.chain import Chain, Draw
 from pymc_gphmc.exploration.proposer import Proposer
 from pymc_gphmc.exploration.surrogate import Surrogate, explore
-from pymc_gphmc.model.blackbox import BlackBoxOp
 from pymc_gphmc.model.exact import Evaluation
-from pymc_gphmc.model.opaque import core, opaque_nodes
 from pymc_gphmc.steps.base import COMMON_STATS, TRAJECTORY_STATS, CountingStep, Stats, Vars
 from pymc_gphmc.steps.watch import Watch
 
@@ -74,15 +73,13 @@ class GPHMC(CountingStep):
         else:
             surrogate = _fitted(surrogate, self.model, options)
         self._adopt(surrogate)
-        _warn_of_hidden_calls(self.model)
         self.start_chain(np.random.default_rng(rng))
 
     def start_chain(self, rng: np.random.Generator) -> None:
-        self._exact.evaluator.check_process()
         if self._exact.cut.is_stale():
             warnings.warn(
-                "pm.set_data has changed the model, so GPHMC explores again, and with cores > 1 "
-                "does so in every chain. Build a new GPHMC() after set_data to explore once.",
+                "pm.set_data or a new variable has changed the model, so GPHMC explores again, and "
+                "with cores > 1 does so in every chain. Build a new GPHMC() to explore once.",
                 GPHMCWarning,
                 stacklevel=2,
             )
@@ -99,6 +96,10 @@ class GPHMC(CountingStep):
         self._proposer = Proposer.tuned(*surrogate._findings.surrogate, free)
         self._no_failure = np.full(max(1, self._exact.cut.simulator.n_inputs), np.nan)
         self._exact.evaluator.close()  # a chain in another process starts workers of its own
+        for evaluation in surrogate._findings.evaluations:
+            # PyMC computes the Deterministics at the initial point, to learn their shapes.
+            if np.array_equal(evaluation.position, self._exact.cut.initial):
+                self._remember(evaluation)
 
     def _transition(self, position: Array, is_moved: bool) -> tuple[Array, Stats]:
         began = perf_counter()
@@ -114,8 +115,8 @@ class GPHMC(CountingStep):
             width = self._exact.evaluator.width if self._free.all() else 1
             here = self._here or self._start(position, self._chain)
             self._queue.extend(self._chain.advance(here, width, self._phase))
+            self._paid += [draw.proposal for draw in self._queue]
         draws = [self._queue.popleft() for _ in range(len(self._queue) if self.tune else 1)]
-        self._paid += [draw.proposal for draw in draws]
         self._arrive(draws[-1].here)
         return draws[-1].here.position, self._stats(draws[-1], perf_counter() - began)
 
@@ -141,14 +142,17 @@ class GPHMC(CountingStep):
         )
 
     def _arrive(self, here: Evaluation) -> None:
-        call = here.call
-        if (
-            call
-            and call.outputs is not None
-            and (self._here is None or call is not self._here.call)
-        ):
-            self._exact.cut.simulator.remember(call.inputs, call.outputs, call.shapes)
+        if self._here is None or here.call is not self._here.call:
+            self._remember(here)
         self._here = here
+
+    def _remember(self, evaluation: Evaluation) -> None:
+        """Spare the trace a call at this point, wherever the call ran and even if it failed."""
+        call, cut = evaluation.call, self._exact.cut
+        if call and (shapes := cut.output_shapes):
+            unknown = np.full(sum(map(math.prod, shapes)), np.nan)
+            outputs = unknown if call.outputs is None else call.outputs
+            cut.simulator.remember(call.inputs, outputs, shapes)
 
     def _stats(self, draw: Draw, seconds: float) -> Stats:
         stride, proposal = draw.stride, draw.proposal
@@ -189,17 +193,3 @@ def _fitted(surrogate: Surrogate, model: pm.Model, options: dict[str, Any]) -> S
             "Pass such options to explore(), or call surrogate.refine()."
         )
     return surrogate._for(model, **options)
-
-
-def _warn_of_hidden_calls(model: pm.Model) -> None:
-    def is_costly(variable: Any) -> bool:
-        return any(not isinstance(core(node.op), BlackBoxOp) for node in opaque_nodes([variable]))
-
-    if names := [variable.name for variable in model.deterministics if is_costly(variable)]:
-        warnings.warn(
-            f"To record {', '.join(names)}, PyMC runs the simulator again at every draw, tuning "
-            "included, which at least doubles the cost. Wrap the function in pymc_gphmc.blackbox, "
-            "which remembers its results, or leave those names out with pm.sample(var_names=...).",
-            GPHMCWarning,
-            stacklevel=3,
-        )

@@ -4,6 +4,7 @@ import pickle
 import signal
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import cloudpickle
 import numpy as np
@@ -111,7 +112,6 @@ def test_inheritance_is_bounded_and_prefers_exploration(simulator, filled, monke
         ({"function": lambda x: x**2 * (1 + 1e-4)}, "has changed.*output 1 is 100.01, not 100"),
         ({"function": lambda x: x[:1] ** 2}, "has changed.*shapes"),
         ({"function": lambda x: x * np.nan}, "has changed.*fails with NaN"),
-        ({"function": noisy}, "has changed"),
     ],
 )
 def test_another_simulator_is_refused(simulator, filled, options, cause):
@@ -122,14 +122,37 @@ def test_rounding_is_not_a_change(simulator, filled):
     Evaluator(simulator(lambda x: x**2 * (1 + 1e-12)), store=filled)
 
 
-def test_noise_that_the_store_has_seen_is_not_a_change(simulator, path):
+def test_noise_is_not_a_change_and_hides_none(simulator, path):
     rng = np.random.default_rng(0)
     evaluator = Evaluator(simulator(lambda x: x + rng.normal(0, 0.01, 2)), store=path)
     evaluator.evaluate(POINTS, "search")
-    evaluator.evaluate(POINTS[:3], "check", repeat=True)
     for _ in range(20):
         Evaluator(evaluator.simulator, store=path)
-    assert_refused(simulator(lambda x: x + 1), path, "has changed")
+    assert_refused(simulator(lambda x: x + rng.normal(0.5, 0.01, 2)), path, "has changed")
+
+
+def test_one_unlucky_failure_is_not_a_change(simulator, filled):
+    factors = iter([np.nan, 1])
+    Evaluator(simulator(lambda x: x**2 * next(factors)), store=filled)
+    assert next(factors, None) is None
+
+
+def test_a_store_of_the_first_format_opens_whole(simulator, path):
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript(Path(__file__).with_name("store_v1.sql").read_text())
+    calls = read_store(path)
+    assert calls["inputs"].values.tolist() == [[1, 2], [3, 4], [-1, 0], [1, 2]]
+    np.testing.assert_equal(calls["outputs"].values, [[1, 4], [9, 16], [np.nan] * 2, [1, 4]])
+    assert calls["failure"].values.tolist() == ["", "", "timeout after 60 s", ""]
+    assert calls["phase"].values.tolist() == ["search", "explore", "sample", "check"]
+    assert calls["seconds"].values.tolist() == [0.5, 1.5, 60, 0.25]
+    assert calls["repeat"].values.tolist() == [False, False, False, True]
+
+    evaluator = Evaluator(simulator(), store=path)
+    assert (len(evaluator.inherit("earlier")), len(evaluator.inherit("new"))) == (1, 3)
+    (call,) = evaluator.evaluate(POINTS[1:2], "explore", jacobian=True)
+    assert (call.replayed, call.shapes) == (True, ((2,),))
+    assert call.jacobian.tolist() == [[6, 0], [0, 8]]
 
 
 def test_the_failures_of_a_function_since_repaired_are_not_replayed(simulator, path):

@@ -77,16 +77,33 @@ def test_a_simulator_that_cannot_travel_is_refused_at_once(simulator):
         Evaluator(simulator(lambda x: lock), workers=2)
 
 
-def test_an_executor_stays_in_its_process(simulator):
+def test_copies_in_other_processes_use_the_executor_of_the_original(simulator):
+    def function(x):
+        if x[0] < 0:
+            raise ResultError("wrong shape")
+        return x**2
+
     def chain():
-        with pytest.raises(WorkerError, match="cores=1"):
-            evaluator.evaluate(POINTS, "sample")
+        for copy in evaluator, pickle.loads(cloudpickle.dumps(evaluator)):
+            assert outputs(copy.evaluate(POINTS, "sample")) == SQUARES
+            with pytest.raises(ResultError, match="wrong shape"):
+                copy.evaluate(-POINTS[:1], "sample")
+            with pytest.raises(WorkerError, match="cores=1"):
+                copy.with_simulator(simulator())
 
     with ThreadPoolExecutor(2) as threads:
-        evaluator = Evaluator(simulator(), executor=threads)
-        with pytest.raises(pickle.PicklingError, match="cores=1"):
-            cloudpickle.dumps(evaluator)
+        evaluator = Evaluator(simulator(function), executor=threads)
         in_forked_chain(chain)
+    assert evaluator.simulator.calls == [os.getpid()] * 10
+
+
+def test_the_relay_ends_with_the_original(simulator, eventually):
+    before = set(threading.enumerate())
+    with ThreadPoolExecutor(1) as threads:
+        copy = pickle.loads(cloudpickle.dumps(Evaluator(simulator(), executor=threads)))
+        eventually(lambda: set(threading.enumerate()) <= before)
+        with pytest.raises(WorkerError, match="cannot be reached"):
+            copy.evaluate(POINTS, "sample")
 
 
 def test_a_mistake_on_a_worker_stops_the_run(simulator):

@@ -199,12 +199,12 @@ class TestFailures:
         with pytest.raises(ZeroDivisionError):
             run(op, 0.0)
         assert run(op, 1.0) == 1
-        with pytest.raises(ZeroDivisionError):
+        with pytest.raises(CallFailed, match=r"^ZeroDivisionError"):
             run(op.fresh(), 0.0)
         with pytest.warns(GPHMCWarning, match="ZeroDivisionError"):
             assert np.isnan(run(op, 0.0))
         with pytest.raises(ZeroDivisionError):
-            [run(op, 0.0) for _ in range(100)]
+            [run(op, x) for x in np.linspace(0, 0.9, 100)]
 
     @posix
     def test_a_hang_or_a_crash_costs_one_call(self):

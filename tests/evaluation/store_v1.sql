@@ -1,0 +1,29 @@
+-- A store of format 1, which every later version must open. Never regenerate it.
+PRAGMA application_id = 1196443725;
+PRAGMA user_version = 1;
+BEGIN TRANSACTION;
+CREATE TABLE calls (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        repeat INTEGER NOT NULL,
+        asked_jacobian INTEGER NOT NULL,
+        phase TEXT NOT NULL,
+        seconds REAL NOT NULL,
+        failure TEXT,
+        shapes TEXT NOT NULL,
+        checksum INTEGER NOT NULL,
+        inputs BLOB NOT NULL,
+        outputs BLOB,
+        jacobian BLOB,
+        UNIQUE (inputs, repeat, asked_jacobian)
+    );
+INSERT INTO "calls" VALUES(1,0,0,'search',0.5,NULL,'[[2]]',543990338,X'000000000000F03F0000000000000040',X'000000000000F03F0000000000001040',NULL);
+INSERT INTO "calls" VALUES(2,0,1,'explore',1.5,NULL,'[[2]]',3836133762,X'00000000000008400000000000001040',X'00000000000022400000000000003040',X'0000000000001840000000000000000000000000000000000000000000002040');
+INSERT INTO "calls" VALUES(3,0,0,'sample',60.0,'timeout after 60 s','[]',1797965952,X'000000000000F0BF0000000000000000',NULL,NULL);
+INSERT INTO "calls" VALUES(4,1,0,'check',0.25,NULL,'[[2]]',543990338,X'000000000000F03F0000000000000040',X'000000000000F03F0000000000001040',NULL);
+CREATE TABLE runs (key TEXT PRIMARY KEY, last_call INTEGER NOT NULL);
+INSERT INTO "runs" VALUES('earlier',1);
+CREATE TABLE simulator (name TEXT NOT NULL, n_inputs INTEGER NOT NULL);
+INSERT INTO "simulator" VALUES('square',2);
+DELETE FROM "sqlite_sequence";
+INSERT INTO "sqlite_sequence" VALUES('calls',4);
+COMMIT;

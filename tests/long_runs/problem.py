@@ -1,0 +1,62 @@
+"""A small calibration with a known posterior, which a slanted region can cut through its bulk."""
+
+import os
+
+import arviz as az
+import numpy as np
+import pymc as pm
+import pytest
+
+from pymc_gphmc import GPHMC, blackbox
+from tests.support import LIMIT, assert_moments, standard_errors
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
+
+DESIGN = np.array([[1.0, 0.5], [0.0, 2.0], [1.0, -1.0]])
+DATA = np.array([0.4, -0.3, 0.2])
+NORMAL, OFFSET = np.array([1.0, 2.0]), -0.1  # The cut takes PyMC's initial point, the origin.
+
+
+def solver(fail=None):
+    """Predictions, or `fail()` beyond the cut. A closure, so that workers need not import it."""
+    return lambda x: fail() if fail and NORMAL @ x > OFFSET else DESIGN @ x
+
+
+def calibration(function, *, prior=3.0, noise=1.0, **options):
+    with pm.Model() as model:
+        x = pm.Normal("x", 0, prior, shape=2)
+        predicted = pm.Deterministic("predicted", blackbox(function, 3, **options)(x))
+        pm.Normal("y", predicted, noise, observed=DATA)
+    return model
+
+
+def fit(model, draws=50, *, cores=1, mp_ctx=None, seed=1, max_calls=60, **options):
+    """Return the step method and the trace of two chains."""
+    with model:
+        step = GPHMC(max_calls=max_calls, rng=seed, progressbar=False, **options)
+        quiet = {"progressbar": False, "compute_convergence_checks": False}
+        where = {"chains": 2, "cores": cores, "mp_ctx": mp_ctx}
+        return step, pm.sample(draws, tune=10, step=step, random_seed=seed, **where, **quiet)
+
+
+def positions(trace):
+    return trace.posterior["x"].values
+
+
+def ess(trace):
+    return float(az.ess(trace, var_names="x")["x"].min())
+
+
+def assert_exact(trace, *, is_cut=False, prior=3.0, noise=1.0):
+    """Compare with rejection sampling, also across the cut and in the sliver next to it."""
+    covariance = np.linalg.inv(DESIGN.T @ DESIGN / noise**2 + np.eye(2) / prior**2)
+    mean = covariance @ DESIGN.T @ DATA / noise**2
+    reference = np.random.default_rng(0).multivariate_normal(mean, covariance, 1_000_000)
+    if is_cut:
+        reference = reference[reference @ NORMAL <= OFFSET]
+        assert (positions(trace) @ NORMAL <= OFFSET).all()
+    directions = np.c_[np.eye(2), NORMAL]
+    draws, reference = positions(trace) @ directions, reference @ directions
+    assert_moments(draws, reference.mean(axis=0), reference.std(axis=0))
+    is_at_edge = draws[..., 2] > np.quantile(reference[:, 2], 0.85)
+    assert abs(standard_errors(is_at_edge, 0.15)) < LIMIT

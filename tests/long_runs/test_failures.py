@@ -1,0 +1,139 @@
+"""Every way of failing means zero density there, and nothing else."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import pymc as pm
+import pytest
+from scipy.integrate import solve_ivp
+
+from pymc_gphmc import GPHMCWarning, blackbox, explore, read_store
+from pymc_gphmc.evaluation import EvaluationError, ResultError
+from tests.long_runs.problem import (
+    DATA,
+    NORMAL,
+    OFFSET,
+    assert_exact,
+    calibration,
+    ess,
+    fit,
+    positions,
+    posix,
+    solver,
+)
+from tests.support import assert_moments, calls_made
+
+pytestmark = pytest.mark.usefixtures("uncompiled")
+
+
+def as_predictions(fail, counter, **options):
+    return calibration(counter.counting(solver(fail)), **options)
+
+
+def as_log_likelihood(fail, counter):
+    predict = solver()
+
+    def log_likelihood(x):
+        return fail() if NORMAL @ x > OFFSET else -np.sum((predict(x) - DATA) ** 2) / 2
+
+    with pm.Model() as model:
+        pm.Potential("y", blackbox(counter.counting(log_likelihood))(pm.Normal("x", 0, 3, shape=2)))
+    return model
+
+
+def isolated(fail, counter):
+    return as_predictions(fail, counter, timeout=0.2)
+
+
+@pytest.mark.parametrize(
+    ("cause", "fail", "build", "cores"),
+    [
+        ("NaN", lambda: np.nan, as_predictions, 1),
+        ("-inf", lambda: -np.inf, as_log_likelihood, 1),
+        ("sentinel -1e+16", lambda: -1e16, as_log_likelihood, 1),
+        ("sentinel -1e+300", lambda: -1e300, as_predictions, 1),
+        ("ZeroDivisionError", lambda: 1 / 0, as_predictions, 1),
+        pytest.param("timeout", lambda: time.sleep(600), isolated, 2, marks=posix),
+        pytest.param(
+            "process died", lambda: os.kill(os.getpid(), signal.SIGKILL), isolated, 1, marks=posix
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_cut_gaussian_matches_rejection_sampling(counter, caplog, cause, fail, build, cores):
+    with pytest.warns(GPHMCWarning, match="calls failed.*cut off"):
+        step, trace = fit(build(fail, counter), 250, cores=cores, max_calls=100)
+    assert_exact(trace, is_cut=True)
+    assert ess(trace) >= 0.3 * len(counter)
+    assert len(counter) == calls_made(step, trace)
+
+    beyond = [call for call in step.surrogate.failures if NORMAL @ call.inputs > OFFSET]
+    assert {call.failure[: len(cause)] for call in beyond} == {cause}
+    failed = trace.sample_stats["n_failures"].values > 0
+    assert np.isfinite(trace.sample_stats["failed_inputs"].values[failed].tolist()).all()
+    assert failed.mean() < 0.25  # Half of the uncut posterior lies there.
+    assert not failed.any() or cause in caplog.text
+
+
+def test_a_function_that_always_fails_stops_the_run_with_its_first_traceback(counter):
+    def broken(x):
+        raise KeyError(f"mesh {len(counter)}")
+
+    with pytest.raises(ValueError, match=r"(?s)KeyError: 'mesh 1'.*Traceback.*in broken"):
+        fit(calibration(counter.counting(broken)), max_calls=None)
+    assert len(counter) <= 20
+
+
+def test_a_wrong_shape_stops_the_run_at_once(counter):
+    with pytest.raises(ResultError, match=r"shape \(2,\), but shape \(3,\).*return NaN.$"):
+        fit(calibration(counter.counting(np.sin)))
+    assert len(counter) == 1
+
+
+@pytest.mark.parametrize("timeout", [None, 60])
+def test_a_simulator_can_stop_the_run_without_storing_a_failure(tmp_path, timeout):
+    def unplugged():
+        raise EvaluationError("No licence.")
+
+    with pytest.raises(EvaluationError, match=r"^No licence.$"):
+        fit(calibration(solver(unplugged), timeout=timeout), store=tmp_path / "run.db")
+    assert read_store(tmp_path / "run.db").sizes["call"] == 0
+
+
+def test_two_answers_for_one_input_get_a_warning():
+    predict, rng = solver(), np.random.default_rng(0)
+    model = calibration(lambda x: predict(x) + rng.normal(0, 0.01, 3))
+    with pytest.warns(GPHMCWarning, match="two different answers"):
+        explore(model, max_calls=60, progressbar=False)
+
+
+@pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
+def test_the_jagged_likelihood_of_an_adaptive_solver_is_learnt_as_noise(counter):
+    times = np.linspace(1, 12, 12)
+
+    def infected(x, rtol=1e-3):
+        def rates(_, state):
+            infections = x[0] * state[0] * state[1] / 763
+            return -infections, infections - x[1] * state[1]
+
+        return solve_ivp(rates, (0, 12), [762, 1], t_eval=times, rtol=rtol).y[1]
+
+    observed = infected([1.7, 0.5], rtol=1e-8)
+
+    def log_likelihood(x):
+        return -np.sum((infected(x) - observed) ** 2) / (2 * 5**2)
+
+    with pm.Model() as model:
+        x = pm.Uniform("x", [1, 0.2], [3, 1])
+        pm.Potential("y", blackbox(counter.counting(log_likelihood))(x))
+    _, trace = fit(model, 250, max_calls=150)
+
+    axes = np.linspace(1.66, 1.74, 25), np.linspace(0.475, 0.525, 25)
+    grid = np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, 2)
+    weights = np.exp([log_likelihood(x) for x in grid])
+    mean = np.average(grid, axis=0, weights=weights)
+    sd = np.sqrt(np.average((grid - mean) ** 2, axis=0, weights=weights))
+    assert_moments(positions(trace), mean, sd)
+    assert ess(trace) >= 0.3 * len(counter)

@@ -1,0 +1,102 @@
+"""Many calls at once: the draws are exact, and the same wherever and whenever the calls end."""
+
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from pymc_gphmc import read_store
+from tests.long_runs.problem import assert_exact, calibration, ess, fit, positions, posix, solver
+from tests.support import calls_made
+
+pytestmark = [
+    pytest.mark.usefixtures("uncompiled"),
+    pytest.mark.filterwarnings("ignore:.*calls failed"),
+]
+
+WIDTH = 2
+
+
+def fragile():
+    return solver(lambda: 1 / 0)
+
+
+def losing_a_worker(counter, n_calls):
+    """A simulator whose process is killed once, in call `n_calls` or the next."""
+    predict, log, marker = fragile(), counter.path, counter.path.with_name("lost")
+
+    def function(x):
+        if log.stat().st_size >= n_calls and not marker.exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return predict(x)
+
+    return counter.counting(function)
+
+
+@pytest.fixture(scope="module")
+def in_order(uncompiled):
+    """The draws of a run whose calls end in the order in which they were made."""
+    with ThreadPoolExecutor(1) as thread:
+        return positions(fit(calibration(fragile()), executor=thread, workers=WIDTH)[1])
+
+
+def test_wide_batches_are_exact_and_keep_every_worker_busy(counter):
+    width, predict, busy, peaks = 16, fragile(), set(), []
+
+    def function(x):
+        busy.add(threading.get_ident())
+        time.sleep(0.01)
+        peaks.append(len(busy))
+        busy.discard(threading.get_ident())
+        return predict(x)
+
+    class Batches(ThreadPoolExecutor):
+        pass
+
+    with Batches(width) as threads:
+        model = calibration(counter.counting(function))
+        step, trace = fit(model, 800, max_calls=200, executor=threads)
+    assert_exact(trace, is_cut=True)
+    assert ess(trace) >= 0.5 * len(counter)
+    assert len(counter) == calls_made(step, trace)
+    assert max(peaks[: step.surrogate.n_calls]) == max(peaks[step.surrogate.n_calls :]) == width
+
+
+def test_the_order_of_completion_changes_no_draw(in_order, tmp_path):
+    predict, store = fragile(), tmp_path / "run.db"
+
+    def erratic(x):
+        time.sleep(np.random.default_rng().uniform(0, 0.01))
+        return predict(x)
+
+    with ThreadPoolExecutor(WIDTH) as threads:
+        _, trace = fit(calibration(erratic), executor=threads, store=store)
+    np.testing.assert_array_equal(positions(trace), in_order)
+
+
+@posix
+def test_a_lost_local_worker_changes_no_draw(in_order, counter):
+    step, trace = fit(calibration(losing_a_worker(counter, 100)), workers=WIDTH)
+    np.testing.assert_array_equal(positions(trace), in_order)
+    assert len(counter) - calls_made(step, trace) in (1, 2)
+
+
+@posix
+def test_parallel_chains_share_a_dask_cluster_that_loses_a_worker(in_order, counter, tmp_path):
+    distributed = pytest.importorskip("distributed")
+    size = {"n_workers": WIDTH, "threads_per_worker": 1}
+    with (
+        distributed.LocalCluster(host="127.0.0.1", dashboard_address=None, **size) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        cluster.scheduler.allowed_failures = 0  # Dask gives up at once, with KilledWorker.
+        model, store = calibration(losing_a_worker(counter, 100)), tmp_path / "run.db"
+        step, trace = fit(model, cores=2, executor=client.get_executor(), store=store)
+    np.testing.assert_array_equal(positions(trace), in_order)
+    assert (tmp_path / "lost").exists()
+    assert read_store(store).sizes["call"] <= calls_made(step, trace) < len(counter)

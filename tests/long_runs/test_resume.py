@@ -1,0 +1,167 @@
+"""A store brings a killed run back, and passes its calls on to a changed one."""
+
+import multiprocessing
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+from pymc_gphmc import explore, read_store
+from pymc_gphmc.evaluation import StoreError
+from tests.long_runs.problem import assert_exact, calibration, fit, positions, posix, solver
+from tests.support import ROOT, Counter
+
+pytestmark = [
+    pytest.mark.usefixtures("uncompiled"),
+    pytest.mark.filterwarnings("ignore:.*calls failed"),
+]
+
+SPOT_CHECK = 1
+
+
+def fragile_model(counter, before_call=lambda: None):
+    predict = solver(lambda: 1 / 0)
+    return calibration(counter.counting(lambda x: before_call() or predict(x)))
+
+
+def run_until_signal(signum, counter, n_calls, **options):
+    """Run in a process group of its own, all of which gets `signum` during call `n_calls`."""
+
+    def interrupt():
+        if len(counter) >= n_calls:
+            with suppress(FileExistsError):
+                counter.path.with_name(f"sent at {n_calls}").touch(exist_ok=False)
+                os.killpg(0, signum)
+
+    def script():
+        os.setsid()
+        tempfile.tempdir = str(counter.path.parent)  # Nobody will be left to clean up.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        fit(fragile_model(counter, interrupt), **options)
+
+    process = multiprocessing.get_context("fork").Process(target=script)
+    process.start()
+    try:
+        process.join(300)
+        assert process.exitcode is not None
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory, uncompiled):
+    """The draws of a run that nobody interrupts, its calls, and the phase of each."""
+    folder = tmp_path_factory.mktemp("undisturbed")
+    counter = Counter(folder / "counter")
+    _, trace = fit(fragile_model(counter), store=folder / "run.db")
+    return positions(trace), len(counter), read_store(folder / "run.db")["phase"].values
+
+
+def test_a_store_changes_no_draw_and_holds_every_call(counter, undisturbed):
+    draws, n_calls, phases = undisturbed
+    np.testing.assert_array_equal(positions(fit(fragile_model(counter))[1]), draws)
+    assert len(phases) == n_calls <= len(counter)
+
+
+@posix
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGINT"])
+@pytest.mark.parametrize(
+    ("cores", "stops"),
+    [(1, ["search", "explore", "sample"]), (2, ["sample"])],
+    ids=["in turn", "in parallel"],
+)
+def test_a_stopped_run_resumes_to_the_same_draws(
+    counter, tmp_path, undisturbed, name, cores, stops
+):
+    draws, n_calls, phases = undisturbed
+    options = {"store": tmp_path / "run.db", "cores": cores}
+    for phase in stops:
+        stop = np.quantile(np.flatnonzero(phases == phase), 0.3, method="nearest")
+        run_until_signal(getattr(signal, name), counter, int(stop), **options)
+        assert phase in read_store(options["store"])["phase"]
+        assert read_store(options["store"]).sizes["call"] < n_calls
+    np.testing.assert_array_equal(positions(fit(fragile_model(counter), **options)[1]), draws)
+    assert len(counter) <= n_calls + len(stops) * (cores + SPOT_CHECK)
+
+
+@posix
+def test_a_script_is_read_while_it_runs_and_resumes_in_another_interpreter(counter, tmp_path):
+    store = tmp_path / "run.db"
+    source = f"""if True:
+        import sys, time
+        from tests.long_runs.problem import calibration, fit, solver
+        from pymc_gphmc import read_store
+
+        predict = solver()
+
+        def slow(x):
+            if read_store({str(store)!r})["phase"].isin("sample").sum() >= 20:
+                print(flush=True)
+                time.sleep(600)
+            return predict(x)
+
+        slow.__name__ = "counted"
+        fit(calibration(slow), store={str(store)!r})
+    """
+    flags = os.environ.get("PYTENSOR_FLAGS", "") + ",mode=FAST_COMPILE"
+    options = {"cwd": ROOT, "env": os.environ | {"PYTENSOR_FLAGS": flags}}
+    with subprocess.Popen([sys.executable, "-c", source], stdout=subprocess.PIPE, **options) as run:
+        try:
+            assert run.stdout.readline() == b"\n"
+            calls = read_store(store)
+        finally:
+            run.kill()
+    np.testing.assert_array_equal(calls["outputs"], list(map(solver(), calls["inputs"].values)))
+
+    model = calibration(counter.counting(solver()))
+    _, resumed = fit(model, store=store)
+    n_resumed = len(counter)
+    counter.reset()
+    np.testing.assert_array_equal(positions(resumed), positions(fit(model, store=store.with_stem("new"))[1]))
+    assert calls.sizes["call"] + n_resumed == len(counter) + SPOT_CHECK
+
+
+@pytest.fixture(scope="module")
+def filled(tmp_path_factory, uncompiled):
+    """The store of a default run of a curved simulator, and the calls that it took to explore."""
+    folder = tmp_path_factory.mktemp("filled")
+    counter = Counter(folder / "counter")
+    model = calibration(counter.counting(solver()))
+    step, _ = fit(model, max_calls=None, store=folder / "run.db")
+    return folder / "run.db", step.surrogate.n_calls
+
+
+@pytest.mark.parametrize(
+    ("change", "seed"), [({"prior": 1.0}, 1), ({"noise": 0.7}, 1), ({}, 2)], ids=str
+)
+def test_a_changed_run_reuses_the_stored_calls(counter, tmp_path, filled, change, seed):
+    store = shutil.copy(filled[0], tmp_path)
+    model = calibration(counter.counting(solver()), **change)
+    explore(model, rng=seed, progressbar=False)
+    afresh = len(counter)
+    counter.reset()
+    _, trace = fit(model, 150, seed=seed, max_calls=None, store=store)
+    assert len(counter) - trace.sample_stats["total_calls"][:, -1].sum() < afresh / 2
+    assert_exact(trace, **change)
+
+
+@pytest.mark.parametrize("cause", ["another simulator", "has changed", "corrupt", "newer format"])
+def test_a_store_that_does_not_fit_is_refused_and_left_untouched(counter, tmp_path, filled, cause):
+    store, content, predict = tmp_path / "run.db", bytearray(filled[0].read_bytes()), solver()
+    function = counter.counting(lambda x: predict(x) * (1.001 if cause == "has changed" else 1))
+    if cause == "corrupt":
+        del content[len(content) // 2 :]
+    if cause == "newer format":
+        content[60:64] = (2).to_bytes(4)
+    store.write_bytes(content)
+    with pytest.raises(StoreError, match=cause):
+        fit(calibration(predict if cause == "another simulator" else function), store=store)
+    assert store.read_bytes() == content
+    assert len(counter) <= 2

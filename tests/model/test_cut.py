@@ -1,0 +1,87 @@
+"""Whatever the model, the two sides of the cut add up to PyMC's own log density."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pymc as pm
+import pytest
+from numpy.testing import assert_allclose
+
+from pymc_gphmc.evaluation import Evaluator
+from pymc_gphmc.model.cut import Cut
+from pymc_gphmc.model.exact import ExactDensity
+from tests.model.zoo import ZOO
+from tests.support import Counter
+
+pytestmark = pytest.mark.usefixtures("interpreted")
+
+
+@pytest.fixture(scope="module", params=ZOO)
+def case(request, tmp_path_factory):
+    """A model of the zoo, cut and evaluated at three positions."""
+    specimen, counter = ZOO[request.param], Counter(tmp_path_factory.mktemp("cut") / "counter")
+    with pm.Model() as model:
+        emulate = specimen.build(counter.counting)
+    cut = Cut(model, emulate).compile()
+    calls_to_cut = len(counter)
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, (3, cut.layout.size))
+    positions = cut.initial + noise * cut.layout.continuous
+    evaluations = ExactDensity(cut, Evaluator(cut.simulator))(positions, "search")
+    return SimpleNamespace(
+        name=request.param,
+        expected=specimen,
+        cut=cut,
+        counter=counter,
+        calls_to_cut=calls_to_cut,
+        calls_to_evaluate=len(counter) - calls_to_cut,
+        positions=positions,
+        outputs=np.array([evaluation.outputs for evaluation in evaluations]),
+        logp=[evaluation.logp for evaluation in evaluations],
+    )
+
+
+def slopes(function, rows, step=1e-6):
+    """Central differences (B, n) of a function from rows (B, n) to one number a row."""
+    shifts = step * np.eye(rows.shape[1])
+    return np.transpose([function(rows + h) - function(rows - h) for h in shifts]) / (2 * step)
+
+
+def test_the_cut_falls_where_it_should(case):
+    assert case.cut.incision.subject.startswith(case.expected.subject)
+    assert case.cut.simulator.n_inputs == case.expected.n_inputs
+    assert case.outputs.shape[1] == case.expected.n_outputs
+    assert not case.cut.is_stale()
+
+
+@pytest.mark.filterwarnings("ignore:Numba will use object mode")
+def test_the_log_density_is_pymcs(case):
+    logp = case.cut.model.compile_logp(mode="FAST_COMPILE")
+    assert np.isfinite(case.logp).all()
+    assert_allclose(case.logp, [logp(case.cut.layout.unflatten(x)) for x in case.positions], 1e-7)
+
+
+def test_only_an_evaluation_calls_the_simulator(case):
+    runs_per_call = {"vectorised_op": 2, "inside_scan": 2}
+    runs_per_call |= dict.fromkeys(["differential_equation", "no_opaque_op"], 0)
+    runs_per_call |= {"chosen_scan_by_name": 0}
+    case.counter.reset()
+    inputs, _ = case.cut.before(case.positions)
+    case.cut.pullback(case.positions, inputs)
+    case.cut.after(case.positions, case.outputs)
+    assert len(case.counter) == 0
+    # A free variable that depends on the simulator needs a call for its initial value.
+    assert case.calls_to_cut == (case.name in ("prior_from_simulator", "missing_data"))
+    assert case.calls_to_evaluate == 3 * runs_per_call.get(case.name, 1)
+
+
+def test_gradients_meet_finite_differences(case):
+    cut, x, z, smooth = case.cut, case.positions, case.outputs, case.cut.layout.continuous
+    cotangent = np.random.default_rng(1).normal(size=(len(x), cut.simulator.n_inputs))
+    pairs = [
+        (cut.pullback(x, cotangent)[0], slopes(lambda x: cut.before(x)[1], x)),
+        (cut.pullback(x, cotangent)[1], slopes(lambda x: (cotangent * cut.before(x)[0]).sum(1), x)),
+        (cut.after(x, z)[1], slopes(lambda x: cut.after(x, z)[0], x)),
+    ]
+    for analytic, numeric in pairs:
+        assert_allclose(analytic[:, smooth], numeric[:, smooth], rtol=1e-5, atol=1e-6)
+    assert_allclose(cut.after(x, z)[2], slopes(lambda z: cut.after(x, z)[0], z), 1e-5, 1e-6)
