@@ -23,7 +23,7 @@ def follow(parent: int) -> None:
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
-        os.killpg(0, signal.SIGKILL)
+        os.killpg(os.getpid(), signal.SIGKILL)  # The group made below, and never another.
 
     if os.name == "posix":
         os.setpgid(0, 0)  # Also keeps Ctrl-C from looking like a crash of the simulator.

@@ -25,7 +25,7 @@ from tests.long_runs.problem import (
 )
 from tests.support import assert_moments, calls_made
 
-pytestmark = pytest.mark.usefixtures("uncompiled")
+pytestmark = pytest.mark.usefixtures("interpreted")
 
 
 def as_predictions(fail, counter, **options):

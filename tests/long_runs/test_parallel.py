@@ -14,7 +14,7 @@ from tests.long_runs.problem import assert_exact, calibration, ess, fit, positio
 from tests.support import calls_made
 
 pytestmark = [
-    pytest.mark.usefixtures("uncompiled"),
+    pytest.mark.usefixtures("interpreted"),
     pytest.mark.filterwarnings("ignore:.*calls failed"),
 ]
 
@@ -39,7 +39,7 @@ def losing_a_worker(counter, n_calls):
 
 
 @pytest.fixture(scope="module")
-def in_order(uncompiled):
+def in_order(interpreted):
     """The draws of a run whose calls end in the order in which they were made."""
     with ThreadPoolExecutor(1) as thread:
         return positions(fit(calibration(fragile()), executor=thread, workers=WIDTH)[1])

@@ -7,9 +7,11 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 
 import numpy as np
+import psutil
 import pytest
 
 from pymc_gphmc import explore, read_store
@@ -18,7 +20,7 @@ from tests.long_runs.problem import assert_exact, calibration, fit, positions, p
 from tests.support import ROOT, Counter
 
 pytestmark = [
-    pytest.mark.usefixtures("uncompiled"),
+    pytest.mark.usefixtures("interpreted"),
     pytest.mark.filterwarnings("ignore:.*calls failed"),
 ]
 
@@ -31,32 +33,36 @@ def fragile_model(counter, before_call=lambda: None):
 
 
 def run_until_signal(signum, counter, n_calls, **options):
-    """Run in a process group of its own, all of which gets `signum` during call `n_calls`."""
+    """Run in a process which, with all its chains, gets `signum` during call `n_calls`."""
+    reached = counter.path.with_name(f"reached {n_calls}")
 
-    def interrupt():
+    def wait_for_signal():
         if len(counter) >= n_calls:
-            with suppress(FileExistsError):
-                counter.path.with_name(f"sent at {n_calls}").touch(exist_ok=False)
-                os.killpg(0, signum)
+            reached.touch()
+            time.sleep(600)
 
     def script():
-        os.setsid()
         tempfile.tempdir = str(counter.path.parent)  # Nobody will be left to clean up.
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        fit(fragile_model(counter, interrupt), **options)
+        fit(fragile_model(counter, wait_for_signal), **options)
 
     process = multiprocessing.get_context("fork").Process(target=script)
     process.start()
-    try:
-        process.join(300)
-        assert process.exitcode is not None
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+    while process.is_alive() and not reached.exists():
+        process.join(0.05)
+    run = psutil.Process(process.pid)
+    family = [run, *run.children(recursive=True)]
+    for sent in signum, signal.SIGKILL:
+        for member in family:
+            with suppress(psutil.NoSuchProcess):
+                member.send_signal(sent)
+        if sent == signum:
+            process.join(5)
+    process.join()
 
 
 @pytest.fixture(scope="module")
-def undisturbed(tmp_path_factory, uncompiled):
+def undisturbed(tmp_path_factory, interpreted):
     """The draws of a run that nobody interrupts, its calls, and the phase of each."""
     folder = tmp_path_factory.mktemp("undisturbed")
     counter = Counter(folder / "counter")
@@ -129,7 +135,7 @@ def test_a_script_is_read_while_it_runs_and_resumes_in_another_interpreter(count
 
 
 @pytest.fixture(scope="module")
-def filled(tmp_path_factory, uncompiled):
+def filled(tmp_path_factory, interpreted):
     """The store of a default run of a curved simulator, and the calls that it took to explore."""
     folder = tmp_path_factory.mktemp("filled")
     counter = Counter(folder / "counter")
