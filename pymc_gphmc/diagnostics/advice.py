@@ -6,7 +6,7 @@ from typing import Any
 
 from pymc_gphmc.diagnostics.costs import Cost
 from pymc_gphmc.diagnostics.mixing import Mixing
-from pymc_gphmc.exploration.explorer import Findings
+from pymc_gphmc.exploration.findings import Findings
 
 _ENOUGH_ESS, _WORST_R_HAT = 400, 1.01  # Vehtari et al. (2021)
 _LOW_ACCEPTANCE = 0.6

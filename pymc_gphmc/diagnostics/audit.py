@@ -11,7 +11,7 @@ from pymc_gphmc._compat import pareto_k
 from pymc_gphmc._types import Array
 from pymc_gphmc.diagnostics.bridge import log_bridge
 from pymc_gphmc.exploration.draws import surrogate_draws
-from pymc_gphmc.exploration.explorer import Findings
+from pymc_gphmc.exploration.findings import Findings
 from pymc_gphmc.mcmc.population import tail_temperature
 from pymc_gphmc.model.exact import Evaluation, ExactDensity
 from pymc_gphmc.model.trace import compile_quantities
@@ -93,7 +93,8 @@ class Audit:
         if self.is_search_cut_short:
             return (
                 f"The audit failed: the fit is good ({figures}), but the budget cut the search "
-                "short, so a better mode may lie elsewhere. Explore with a larger max_calls."
+                "short, so a better mode may lie elsewhere. Explore with a larger max_calls or, "
+                "if you know that the posterior has one mode, with starts=1."
             )
         return f"The audit passed: {figures}."
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.evaluation import Call
-from pymc_gphmc.exploration.explorer import Findings
+from pymc_gphmc.exploration.findings import Findings
 
 
 class Cost(NamedTuple):

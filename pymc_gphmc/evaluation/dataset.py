@@ -1,17 +1,16 @@
 """A store as an xarray dataset."""
 
 from collections.abc import Sequence
-from os import PathLike
 from pathlib import Path
 
 import numpy as np
 import xarray as xr
 
-from pymc_gphmc._types import Array
+from pymc_gphmc._types import Array, FilePath
 from pymc_gphmc.evaluation.store_format import COLUMNS, access, check_header, decode, is_blank
 
 
-def read_store(path: str | PathLike[str]) -> xr.Dataset:
+def read_store(path: FilePath) -> xr.Dataset:
     """Read the calls committed to a store, also while a run is writing to it.
 
     Parameters

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_gphmc._types import Array
+from pymc_gphmc._types import Array, FilePath
 from pymc_gphmc.evaluation.call import Call, Simulator
 from pymc_gphmc.evaluation.runners import choose_runner
 from pymc_gphmc.evaluation.spot_check import spot_check
@@ -43,7 +43,7 @@ class Evaluator:
         self,
         simulator: Simulator,
         *,
-        store: str | PathLike[str] | None = None,
+        store: FilePath | None = None,
         executor: Executor | None = None,
         workers: int | None = None,
     ) -> None:
@@ -100,14 +100,11 @@ class Evaluator:
         twin._store, twin._options["store"] = self._store, options["store"]
         return twin
 
-    def check_process(self) -> None:
-        """Do nothing: an evaluator works in any process."""
-
     def close(self) -> None:
         """Stop the local workers, to free their memory. They start again when needed."""
         self._runner.close()
 
-    def _checked_store(self, path: str | PathLike[str]) -> Store:
+    def _checked_store(self, path: FilePath) -> Store:
         store = Store(path, self.simulator.name, self.simulator.n_inputs)
         spot_check(store, lambda point: self._run(point[None], "check", False)[0])
         return store

@@ -2,11 +2,10 @@
 
 import sqlite3
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from pymc_gphmc._types import Array
+from pymc_gphmc._types import Array, FilePath
 from pymc_gphmc.evaluation import store_format
 from pymc_gphmc.evaluation.call import Call
 from pymc_gphmc.evaluation.errors import StoreError
@@ -26,7 +25,7 @@ class Store:
     at that input, 1 and up for independent ones. A request's answer never changes once stored.
     """
 
-    def __init__(self, path: str | PathLike[str], name: str, n_inputs: int) -> None:
+    def __init__(self, path: FilePath, name: str, n_inputs: int) -> None:
         self.path = Path(path).expanduser().absolute()
         try:
             if not self.path.exists():

@@ -1,6 +1,6 @@
 """A surrogate's file: NumPy arrays and one JSON document in a zip, and no pickles.
 
-The format is described in docs/store-format.md. It names no class of this package, so the code
+The format is described in docs/surrogate-format.md. It names no class of this package, so the code
 can change while old files keep opening.
 """
 
@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from pymc_gphmc._types import Array
+from pymc_gphmc._types import Array, FilePath
 from pymc_gphmc.emulation.ceiling import Ceiling
 from pymc_gphmc.emulation.emulator import Emulator
 from pymc_gphmc.emulation.inputs import InputMap, Warp
 from pymc_gphmc.emulation.landscape import Landscape, Territories
 from pymc_gphmc.emulation.outputs import Link, OutputMap
 from pymc_gphmc.evaluation import Call
-from pymc_gphmc.exploration.explorer import Findings
+from pymc_gphmc.exploration.findings import Findings
 from pymc_gphmc.exploration.modes import Mode
 from pymc_gphmc.exploration.rounds import Round
 from pymc_gphmc.gp import Predictor
@@ -55,7 +55,7 @@ _KINDS: dict[str, Any] = {
 _NAMES = {cls: kind for kind, cls in _KINDS.items()}
 
 
-def save(findings: Findings, path: str | os.PathLike[str]) -> None:
+def save(findings: Findings, path: FilePath) -> None:
     """Write `findings`. An interrupted write leaves any earlier file as it was."""
     arrays: dict[str, list[Array]] = {}
     landscape = findings.landscape
@@ -78,7 +78,7 @@ def save(findings: Findings, path: str | os.PathLike[str]) -> None:
 class Archive:
     """A surrogate's file, read but not yet joined to a model."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: FilePath) -> None:
         try:
             with open(path, "rb") as file:
                 self._pools = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))

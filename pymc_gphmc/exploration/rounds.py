@@ -56,7 +56,7 @@ def would_pay(rounds: Sequence[Round], n_learnt: int, n_draws: float) -> bool:
     """
     errors = [each.error for each in rounds]
     has_stalled = len(errors) >= 7 and 1 > np.median(errors[-3:]) > 0.8 * np.median(errors[-7:-4])
-    worthwhile = max(NEGLIGIBLE_ERROR, 1 * n_learnt / (n_learnt + n_draws))
+    worthwhile = max(NEGLIGIBLE_ERROR, n_learnt / (n_learnt + n_draws))
     # One small batch can be lucky, so the one before has a say, discounted for what was learnt.
     error = max(errors[-1], errors[-2] / 4) if len(errors) > 1 else errors[-1] * 4
     return error > worthwhile and not has_stalled

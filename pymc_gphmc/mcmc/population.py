@@ -44,7 +44,7 @@ class Population:
     def gaussian(
         cls, mean: Array, logp: float, factor: Array, continuous: Array, rng: np.random.Generator
     ) -> "Population":
-        """A first guess: a normal that peaks at `logp`, with the covariance root `factor` (D, k)."""
+        """A first guess: a normal that peaks at `logp`, with covariance root `factor` (D, k)."""
         white = rng.standard_normal((8 * N_WALKERS, factor.shape[1]))
         positions = mean + white @ factor.T
         draws = State(positions, logp - np.sum(white**2, axis=1) / 2, np.zeros_like(positions))

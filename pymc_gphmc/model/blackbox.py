@@ -43,7 +43,7 @@ def blackbox(
     function : callable
         Takes one array per argument, its own to modify, with floats in double precision. Returns
         real numbers of the given shape: a float, list, array or pandas object. To fail, it may
-        raise or return NaN. To stop the run, it raises `pymc_gphmc.evaluation.EvaluationError`.
+        raise or return NaN. To stop the run, it raises `pymc_gphmc.EvaluationError`.
     shape : int or tuple of int, default ()
         The shape of the result.
     gradient : callable, optional
@@ -99,7 +99,7 @@ class RoutineOp(PythonOp):
     def forgive(self, error: Exception) -> None:
         """Raise, unless NaN may stand in for the call that ended in `error`."""
         if self.is_fresh and not isinstance(error, EvaluationError | CallFailed):
-            # PyTensor rebuilds what passes through it, which garbles some types and warns of others.
+            # PyTensor rebuilds what passes through it, garbling some types and warning of others.
             raise CallFailed(describe(error)) from error
         if self.is_fresh or not self.routine.forgive(error):
             raise error

@@ -16,7 +16,11 @@ from pymc_gphmc.model.opaque import opaque_nodes
 
 
 def surrogate_trace(
-    cut: Cut, positions: Array, outputs_at: Callable[[Array], Array], attrs: Mapping[str, Any]
+    cut: Cut,
+    positions: Array,
+    outputs_at: Callable[[Array], Array],
+    stats: Mapping[str, Array],
+    attrs: Mapping[str, Any],
 ) -> Any:
     """A trace of `positions` (chain, draw, D), with `outputs_at` in the simulator's place."""
     names, quantities_at = compile_quantities(cut, outputs_at)
@@ -28,7 +32,8 @@ def surrogate_trace(
             stacklevel=3,
         )
     chains = [
-        _chain(cut.model, names, quantities_at(draws), i) for i, draws in enumerate(positions)
+        _chain(cut.model, names, quantities_at(draws), {k: v[i] for k, v in stats.items()}, i)
+        for i, draws in enumerate(positions)
     ]
     trace = pm.to_inference_data(MultiTrace(chains), model=cut.model)
     trace.posterior.attrs.update(attrs)
@@ -52,7 +57,9 @@ def compile_quantities(
     return list(free), lambda positions: list(map(np.array, zip(*rows(positions), strict=True)))
 
 
-def _chain(model: pm.Model, names: list[str], values: list[Array], index: int) -> NDArray:
+def _chain(
+    model: pm.Model, names: list[str], values: list[Array], stats: dict[str, Array], index: int
+) -> NDArray:
     samples = dict(zip(names, values, strict=True))
     chain = NDArray(
         model=model,
@@ -61,6 +68,6 @@ def _chain(model: pm.Model, names: list[str], values: list[Array], index: int) -
         var_shapes={name: value.shape[1:] for name, value in samples.items()},
         var_dtypes={name: value.dtype for name, value in samples.items()},
     )
-    chain.setup(0, index)
-    chain.samples, chain.draw_idx = samples, len(values[0])
+    chain.setup(0, index, [dict.fromkeys(stats, np.float64)])
+    chain.samples, chain._stats, chain.draw_idx = samples, [stats], len(values[0])
     return chain

@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array, Seed
-from pymc_gphmc.exploration.explorer import Findings
+from pymc_gphmc.exploration.findings import Findings
 from pymc_gphmc.exploration.modes import trainings_of
 from pymc_gphmc.exploration.surrogate import Surrogate
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, launch, leapfrog

@@ -43,7 +43,9 @@ def check_gradient(
 def _agrees(here: Evaluation, probes: list[Evaluation]) -> bool:
     """Whether the trapezium rule, on the Jacobians at both ends, gives the change in outputs."""
     changes = np.array([probe.outputs - here.outputs for probe in probes])
-    integrals = [(np.add(here.jacobian, p.jacobian)) @ (p.inputs - here.inputs) / 2 for p in probes]  # type: ignore[arg-type]
+    steps = np.array([probe.inputs - here.inputs for probe in probes])
+    ends = np.array([(here.jacobian, probe.jacobian) for probe in probes])
+    integrals = np.einsum("pmd,pd->pm", ends.mean(axis=1), steps)
     rounding = 1e-14 * np.linalg.norm(here.outputs)
     return bool(np.linalg.norm(changes - integrals) <= 0.03 * np.linalg.norm(changes) + rounding)
 

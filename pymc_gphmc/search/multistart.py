@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from pymc_gphmc.search.ledger import Ledger
 
 NEGLIGIBLE_LOG_MASS = 12.0
 _MAX_FAILED_STARTS = 20
+_LARGEST_SHARE = 0.75  # of the budget: whatever happens, the rest is left for learning
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Search:
     summits: list[Summit] = field(default_factory=list)
     hits: list[int] = field(default_factory=list)  # how many complete climbs ended at each summit
     n_climbs: int = 0
+    _is_out_of_calls: bool = False
 
     def run(self, starts: Iterator[Array]) -> None:
         """Climb until more starts would not pay, with as many at once as the workers can serve."""
@@ -37,7 +40,7 @@ class Search:
         at_once = math.ceil(self.ledger.exact.evaluator.width / cost)
         asking: dict[Asking[None], Array] = {}
         while True:
-            while len(asking) < (at_once if self.n_climbs else 1) and self._wants_more(len(asking)):
+            while len(asking) < (at_once if self.n_climbs else 1) and self._wants_more():
                 if (start := next(starts, None)) is None:
                     break
                 ascent = self._ascend(start)
@@ -55,31 +58,37 @@ class Search:
 
     def is_cut_short(self) -> bool:
         """Whether the budget stopped the search while a better mode was still likely."""
-        return False
+        return self._is_out_of_calls and not self._is_confirmed()
 
-    def _wants_more(self, n_running: int) -> bool:
+    def _is_confirmed(self) -> bool:
+        """Whether a second climb has reached the heaviest summit."""
+        masses = [summit.log_mass for summit in self.summits]
+        return bool(masses) and self.hits[np.argmax(masses)] > 1
+
+    def _wants_more(self) -> bool:
         """Cheap climbs are made by the dozen, dear ones fewer; rival summits call for more."""
         spent, n_climbs = self.ledger.n_calls, self.n_climbs
         if not n_climbs:
             return spent < _MAX_FAILED_STARTS and self.ledger.remaining > 0
-        share = 0.75 if self.n_starts else 0.5
-        if spent * (1 + 0.5 / n_climbs) > share * self.ledger.max_calls:
-            return False
-        if self.n_starts is not None:
-            return n_climbs < self.n_starts
         stages = [(3, math.inf), (6, 1000), (24, 200)]
         if len(self.summits) > 1:
             stages += [(8, 1500), (40, 400)]
-        return any(n_climbs < most and spent < calls for most, calls in stages)
+        if self.n_starts is not None:
+            stages = [(self.n_starts, math.inf)]
+        if not any(n_climbs < most and spent < calls for most, calls in stages):
+            return False
+        share = 0.5 if self._is_confirmed() and not self.n_starts else _LARGEST_SHARE
+        self._is_out_of_calls |= spent * (1 + 0.5 / n_climbs) > share * self.ledger.max_calls
+        return not self._is_out_of_calls
 
     def _answer(self, asking: dict[Asking[None], Array]) -> dict[Asking[None], Array]:
         """Evaluate all requests as one batch, and collect the next ones."""
         positions = np.concatenate(list(asking.values()))
-        # Whatever happens, a quarter of the budget is left for learning the surrogate.
-        if self.n_climbs and self.ledger.n_calls + len(positions) > 0.75 * self.ledger.max_calls:
+        allowed = _LARGEST_SHARE * self.ledger.max_calls - self.ledger.n_calls
+        if self.n_climbs and len(positions) > allowed:
             for ascent in asking:
                 ascent.close()
-            self.n_starts = 0
+            self._is_out_of_calls = True
             return {}
         answers, following = iter(self.ledger.evaluate(positions, "search")), {}
         for ascent, request in asking.items():
@@ -98,10 +107,11 @@ class Search:
             start = try_gradient(self.ledger, start, self.basis, self.rng)
         self.n_climbs += 1
         climb = Climb(self.ledger, start, self.basis)
-        steps, answers, joined = climb.run(), None, None
+        steps, joined = climb.run(), None
+        answers: Any = None
         try:
             while (joined := self._covering(climb.summit.evaluation)) is None:
-                answers = yield steps.send(answers)  # type: ignore[arg-type]
+                answers = yield steps.send(answers)
         except StopIteration:
             joined = yield from self._connected(climb.summit.evaluation)
         finally:
@@ -144,7 +154,7 @@ class Search:
             return ValueError(f"No finite start: the prior is zero at every point tried. {advice}")
         if len(failures) < len(evaluations):
             return ValueError(
-                f"No finite start: the log density was -inf or NaN after each of {len(evaluations)} "
+                f"No finite start: the log density was -inf or NaN after all {len(evaluations)} "
                 f"calls. Check the data, and what the noise model makes of the outputs. {advice}"
             )
         return ValueError(

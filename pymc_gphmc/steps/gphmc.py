@@ -12,8 +12,9 @@ from pymc.stats.convergence import SamplerWarning
 
 from pymc_gphmc._types import Array, GPHMCWarning, Seed
 from pymc_gphmc.exploration.chain import Chain, Draw
+from pymc_gphmc.exploration.explore import explore
 from pymc_gphmc.exploration.proposer import Proposer
-from pymc_gphmc.exploration.surrogate import Surrogate, explore
+from pymc_gphmc.exploration.surrogate import Surrogate
 from pymc_gphmc.model.exact import Evaluation
 from pymc_gphmc.steps.base import COMMON_STATS, TRAJECTORY_STATS, CountingStep, Stats, Vars
 from pymc_gphmc.steps.watch import Watch

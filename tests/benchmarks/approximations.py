@@ -58,7 +58,7 @@ def pyvbmc(problem, seed):
         method = VBMC(density.logp, start, None, None, low, high, options=options, seed=seed)
         final, _ = method.optimize()
     history = method.iteration_history
-    stages = [*zip(history["func_count"], history["vp"], strict=True)][:-1] + [(usage.calls, final)]
+    stages = [*[*zip(history["func_count"], history["vp"], strict=True)][:-1], (usage.calls, final)]
     return usage.seconds, [
         (calls, distance(density.judged(stage.sample(N_DRAWS)[0]), problem.reference.draws))
         for calls, stage in stages

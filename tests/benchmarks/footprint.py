@@ -6,8 +6,8 @@ from tests.benchmarks.running import isolated
 from tests.benchmarks.samplers import gphmc
 from tests.benchmarks.scoring import Score, score
 
-METHOD = """Each run of `pm.sample(step=GPHMC())` has a new process and one core. Its seconds include
-compilation but not imports, and its peak is that process's resident memory, PyMC's included."""
+METHOD = """Each run of `pm.sample(step=GPHMC())` has a new process and one core. Its seconds
+include compilation but not imports, and its peak is its resident memory, PyMC's included."""
 
 COLUMNS = "Right", "Calls", "ESS", "ESS/call", "Seconds", "Peak (GB)"
 

@@ -18,8 +18,8 @@ WHOLE_RUNS = """Wall seconds on one core for a default GPHMC run, exploration an
 included, against DEMetropolisZ's 4 x 20,000 iterations on the same nearly free model. The target
 is a ratio of at most 1 up to 10 parameters, and 2 beyond."""
 
-PREDICTOR = """One point, from 500 training points in 10 dimensions: scikit-learn's `predict` for the
-mean, against the compiled predictor for the mean and its gradient. The target is a ratio of 30."""
+PREDICTOR = """One point, from 500 training points in 10 dimensions: scikit-learn's `predict` for
+the mean, against the compiled predictor for the mean and its gradient. The target ratio is 30."""
 
 MORE_DRAWS = """Ten times the draws of the gaussian simulator should take at most ten times as long,
 and no more memory than the trace needs."""

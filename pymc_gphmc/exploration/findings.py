@@ -41,6 +41,14 @@ class Findings:
         """All that it takes to draw from the surrogate."""
         return self.landscape, self.modes
 
+    @property
+    def error(self) -> float:
+        return self.rounds[-1].error if self.rounds else np.inf
+
+    @property
+    def failures(self) -> list[Call]:
+        return [e.call for e in self.evaluations if e.call and e.call.failure]
+
 
 def find(
     exact: ExactDensity,

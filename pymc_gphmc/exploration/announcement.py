@@ -1,0 +1,44 @@
+"""Say what exploration found, and warn of what bears on the answer."""
+
+import logging
+import warnings
+
+from pymc_gphmc._types import GPHMCWarning
+from pymc_gphmc.exploration.findings import Findings
+
+log = logging.getLogger("pymc.gphmc")
+
+POOR_ERROR = 1.0
+
+
+def announce(findings: Findings) -> None:
+    shares = ", ".join(f"{mode.share:.1%}" for mode in findings.modes)
+    modes = f"{len(findings.modes)} modes ({shares})" if len(findings.modes) > 1 else "1 mode"
+    error, failures = findings.error, findings.failures
+    log.info("GPHMC found %s in %d calls; surrogate error %.2g.", modes, findings.n_calls, error)
+    if near := [call for call in failures if call.phase != "search"]:
+        cause = str(near[0].failure).partition("\n")[0]
+        _warn(
+            f"{len(failures)} calls failed, {len(near)} of them near the posterior, which is cut "
+            f"off wherever the simulator fails. The first, at inputs {near[0].inputs}: {cause}. "
+            "`Surrogate.failures` lists them all."
+        )
+    elif failures:
+        log.info("%d calls failed during the search; see `failures`.", len(failures))
+    if findings.is_search_cut_short:
+        _warn(
+            "max_calls cut the search short before a second start had reached the best mode, so "
+            "a better one may lie elsewhere. Allow more calls or, if you know that the posterior "
+            "has one mode, pass starts=1."
+        )
+    if error > POOR_ERROR:
+        _warn(
+            f"The surrogate is poor: its log density is off by about {error:.2g} nats. Exact "
+            "chains will mix slowly, and its own draws will be wrong. Allow more calls "
+            "(max_calls=, or refine), have the simulator return predictions in place of a "
+            "log-likelihood, or reparametrise the model."
+        )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, GPHMCWarning, stacklevel=4)
