@@ -5,6 +5,7 @@ from pathlib import Path
 
 import arviz as az
 import numpy as np
+import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph import Apply, Op
 
@@ -65,6 +66,19 @@ class Opaque(Differentiable, Op):
         jacobian = Opaque(self.jacobian, self.shape + inputs[0].type.shape)(*inputs)
         terms = pt.shape_padright(cotangents[0], inputs[0].ndim) * jacobian
         return [terms.sum(tuple(range(len(self.shape)))), *map(pt.zeros_like, inputs[1:])]
+
+
+def sample(step, draws=300, *, tune=10, chains=2, cores=1, random_seed=1, **options):
+    """`pm.sample`, small and quiet."""
+    options = {"progressbar": False, "compute_convergence_checks": False, **options}
+    sizes = {"tune": tune, "chains": chains, "cores": cores}
+    return pm.sample(draws, step=step, random_seed=random_seed, **sizes, **options)
+
+
+def slopes(function, rows, step=1e-6):
+    """Central differences (B, n) of a function from rows (B, n) to one number a row."""
+    shifts = step * np.eye(rows.shape[1])
+    return np.transpose([function(rows + h) - function(rows - h) for h in shifts]) / (2 * step)
 
 
 def standard_errors(draws, expected):

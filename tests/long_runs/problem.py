@@ -8,12 +8,11 @@ import pymc as pm
 import pytest
 
 from pymc_gphmc import GPHMC, blackbox
-from tests.support import LIMIT, assert_moments, standard_errors
+from tests.linear import DATA, DESIGN, posterior
+from tests.support import LIMIT, assert_moments, sample, standard_errors
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 
-DESIGN = np.array([[1.0, 0.5], [0.0, 2.0], [1.0, -1.0]])
-DATA = np.array([0.4, -0.3, 0.2])
 NORMAL, OFFSET = np.array([1.0, 2.0]), -0.1  # The cut takes PyMC's initial point, the origin.
 
 
@@ -34,9 +33,7 @@ def fit(model, draws=50, *, cores=1, mp_ctx=None, seed=1, max_calls=60, **option
     """Return the step method and the trace of two chains."""
     with model:
         step = GPHMC(max_calls=max_calls, rng=seed, progressbar=False, **options)
-        quiet = {"progressbar": False, "compute_convergence_checks": False}
-        where = {"chains": 2, "cores": cores, "mp_ctx": mp_ctx}
-        return step, pm.sample(draws, tune=10, step=step, random_seed=seed, **where, **quiet)
+        return step, sample(step, draws, cores=cores, mp_ctx=mp_ctx, random_seed=seed)
 
 
 def positions(trace):
@@ -49,9 +46,7 @@ def ess(trace):
 
 def assert_exact(trace, *, is_cut=False, prior=3.0, noise=1.0):
     """Compare with rejection sampling, also across the cut and in the sliver next to it."""
-    covariance = np.linalg.inv(DESIGN.T @ DESIGN / noise**2 + np.eye(2) / prior**2)
-    mean = covariance @ DESIGN.T @ DATA / noise**2
-    reference = np.random.default_rng(0).multivariate_normal(mean, covariance, 1_000_000)
+    reference = posterior(prior=prior, noise=noise).rvs(1_000_000, random_state=0)
     if is_cut:
         reference = reference[reference @ NORMAL <= OFFSET]
         assert (positions(trace) @ NORMAL <= OFFSET).all()

@@ -11,8 +11,8 @@ from scipy.integrate import solve_ivp
 
 from pymc_gphmc import GPHMCWarning, blackbox, explore, read_store
 from pymc_gphmc.evaluation import EvaluationError, ResultError
+from tests.linear import DATA
 from tests.long_runs.problem import (
-    DATA,
     NORMAL,
     OFFSET,
     assert_exact,

@@ -9,7 +9,8 @@ import pytensor.tensor as pt
 import pytest
 
 from pymc_gphmc import GPHMC, GPHMCWarning, blackbox
-from tests.long_runs.problem import DATA, DESIGN, calibration, fit, positions, posix, solver
+from tests.linear import DATA, DESIGN
+from tests.long_runs.problem import calibration, fit, positions, posix, solver
 from tests.support import Counter, Opaque, calls_made
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*calls failed")
@@ -84,7 +85,7 @@ class TestUncompiled:
             pm.Potential("constraint", pt.switch(x.sum() < 2.1, 0, -np.inf))
             predicted = pm.Deterministic("predicted", blackbox(counter.counting(guarded), 3)(x))
             pm.Normal("y", predicted, 1, observed=DATA)
-        step, trace = fit(model, 100)
+        step, _trace = fit(model, 100)
         step.surrogate.sample(50, audit=30, random_seed=1)
         assert len(counter) > 200
         assert len(trespasses) == 0

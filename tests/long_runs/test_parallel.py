@@ -55,10 +55,7 @@ def test_wide_batches_are_exact_and_keep_every_worker_busy(counter):
         busy.discard(threading.get_ident())
         return predict(x)
 
-    class Batches(ThreadPoolExecutor):
-        pass
-
-    with Batches(width) as threads:
+    with ThreadPoolExecutor(width) as threads:
         model = calibration(counter.counting(function))
         step, trace = fit(model, 800, max_calls=200, executor=threads)
     assert_exact(trace, is_cut=True)

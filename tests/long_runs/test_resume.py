@@ -130,7 +130,9 @@ def test_a_script_is_read_while_it_runs_and_resumes_in_another_interpreter(count
     _, resumed = fit(model, store=store)
     n_resumed = len(counter)
     counter.reset()
-    np.testing.assert_array_equal(positions(resumed), positions(fit(model, store=store.with_stem("new"))[1]))
+    np.testing.assert_array_equal(
+        positions(resumed), positions(fit(model, store=store.with_stem("new"))[1])
+    )
     assert calls.sizes["call"] + n_resumed == len(counter) + SPOT_CHECK
 
 

@@ -11,7 +11,7 @@ from pymc_gphmc.evaluation import Evaluator
 from pymc_gphmc.model.cut import Cut
 from pymc_gphmc.model.exact import ExactDensity
 from tests.model.zoo import ZOO
-from tests.support import Counter
+from tests.support import Counter, slopes
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
@@ -38,12 +38,6 @@ def case(request, tmp_path_factory):
         outputs=np.array([evaluation.outputs for evaluation in evaluations]),
         logp=[evaluation.logp for evaluation in evaluations],
     )
-
-
-def slopes(function, rows, step=1e-6):
-    """Central differences (B, n) of a function from rows (B, n) to one number a row."""
-    shifts = step * np.eye(rows.shape[1])
-    return np.transpose([function(rows + h) - function(rows - h) for h in shifts]) / (2 * step)
 
 
 def test_the_cut_falls_where_it_should(case):

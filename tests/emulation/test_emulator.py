@@ -1,0 +1,80 @@
+"""The surrogate's hand-written chain rule meets finite differences, through every part of it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pymc as pm
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import expit
+
+from pymc_gphmc import explore
+from pymc_gphmc.emulation.barrier import fit_barrier
+from pymc_gphmc.emulation.inputs import HEAVY_TAILS, LOGARITHM, STRAIGHT, InputMap
+from pymc_gphmc.emulation.outputs import IDENTITY, LOG, LOGIT, OutputMap
+from tests.support import Opaque, slopes
+
+
+def simulate(x):
+    return np.array([np.sin(x[0]) + x[1], np.exp(3 * x[0]) * x[1], expit(x[0] - x[1])])
+
+
+@pytest.fixture(scope="module")
+def landscape(interpreted):
+    with pm.Model():
+        x = pm.math.stack([pm.Normal("a", 0, 0.5), pm.LogNormal("b", 0, 0.5)])
+        pm.Normal("y", Opaque(simulate, [3])(x), pm.LogNormal("sigma", 0, 0.2), observed=[1, 1, 0])
+        return explore(max_calls=60, progressbar=False)._findings.landscape
+
+
+def fenced(emulator):
+    features = np.random.default_rng(0).normal(size=(60, 2))
+    return replace(emulator, barrier=fit_barrier(features, features.sum(axis=1) < 0.5))
+
+
+@pytest.mark.parametrize(
+    "vary",
+    [
+        lambda emulator: emulator,
+        lambda emulator: replace(emulator, radius=0.7),
+        lambda emulator: replace(emulator, ceiling=replace(emulator.ceiling, height=-4, reach=0.1)),
+        lambda emulator: replace(fenced(emulator), radius=1.5),
+    ],
+    ids=["as learnt", "beyond its radius", "under its ceiling", "behind a barrier"],
+)
+def test_the_density(landscape, vary):
+    emulator, cut = vary(landscape.emulators[0]), landscape.cut
+    positions = np.random.default_rng(1).normal(0, 0.4, (50, 3))
+    logp, gradient = emulator.density(cut, positions)
+    assert_allclose(logp, emulator.value(cut, positions))
+    numeric = slopes(lambda x: emulator.value(cut, x), positions, 1e-5)
+    assert_allclose(gradient, numeric, rtol=1e-3, atol=1e-3)
+
+
+def test_far_from_its_data_the_surrogate_is_low_but_never_zero(landscape):
+    near, *far = landscape.target.logp(np.outer([0, 5, 10, 20], [1, -1, 0]))
+    assert np.isfinite(far).all()
+    assert (np.diff([near - 10, *far]) < 0).all()
+
+
+def test_every_warp_of_the_inputs():
+    rng = np.random.default_rng(0)
+    draws = np.exp(rng.normal(size=(200, 3)) @ rng.normal(0, 0.4, (3, 3)))
+    features = InputMap.fit(np.array([STRAIGHT, LOGARITHM, HEAVY_TAILS]), draws, draws)
+    assert_allclose(np.cov(features(draws).T, bias=True), np.eye(3), atol=1e-8)
+    inputs, cotangents = draws[:5], rng.normal(size=(5, 3))
+    by_inputs = features.pullback(inputs, cotangents)
+    assert_allclose(by_inputs, slopes(lambda u: (features(u) * cotangents).sum(1), inputs), 1e-5)
+    assert_allclose(np.einsum("bd,bdk->bk", by_inputs, features.tangents(inputs)), cotangents)
+
+
+def test_every_link_of_the_outputs():
+    rng = np.random.default_rng(0)
+    seen, kinds = rng.uniform(0.1, 0.9, (30, 3)), np.array([IDENTITY, LOG, LOGIT])
+    components = OutputMap.fit(kinds, seen, rng.normal(size=(30, 3)), np.full(30, True))
+    outputs, cotangents = seen[:5], rng.normal(size=(5, 3))
+    assert_allclose(components.invert(components(outputs)), outputs)
+    numeric = slopes(lambda c: (components.invert(c) * cotangents).sum(1), components(outputs))
+    assert_allclose(components.pullback(outputs, cotangents), numeric, 1e-5)
+    first = components.push_forward(outputs, np.tile(np.eye(3), (5, 1, 1)))[:, 0]
+    assert_allclose(first, slopes(lambda z: components(z)[:, 0], outputs), 1e-5)

@@ -1,0 +1,61 @@
+"""Posteriors that are not one round hill: separate modes, heavy tails and a bend."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from scipy import stats
+
+from pymc_gphmc import GPHMC, explore
+from tests.support import LIMIT, Opaque, assert_moments, sample, standard_errors
+
+pytestmark = pytest.mark.usefixtures("interpreted")
+
+FORMS = pytest.mark.parametrize("emulate", [None, "loglik"], ids=["simulator", "loglik"])
+
+
+def two_modes(log_odds):
+    """Modes at x[0] = -1.5 and 1.5, some 40 standard deviations apart."""
+    centres = np.array([[-1.5, 0.5], [1.5, -0.5]])
+
+    def loglik(x):
+        each = stats.norm.logpdf(x, centres, [[0.1], [0.05]]).sum(axis=1)
+        return np.logaddexp(each[0], each[1] + log_odds)
+
+    with pm.Model() as model:
+        pm.Potential("loglik", Opaque(loglik)(pm.Uniform("x", -3, 3, shape=2)))
+    return model
+
+
+def test_every_chain_visits_unequal_modes_in_proportion(caplog):
+    with two_modes(np.log(1 / 4)):
+        step = GPHMC(progressbar=False)
+        is_light = sample(step, 500).posterior["x"].values[..., 0] > 0
+    assert step.surrogate.n_modes == 2
+    assert "found 2 modes" in caplog.text
+    assert abs(standard_errors(is_light, 0.2)) < LIMIT
+    assert (np.diff(is_light, axis=1).sum(axis=1) > 100).all()
+
+
+def test_a_poor_mode_does_not_trap_a_search_that_starts_in_it():
+    surrogate = explore(two_modes(-40), initvals={"x": [1.5, -0.5]}, progressbar=False)
+    assert surrogate.n_modes == 1
+    assert_moments(surrogate.sample(200, random_seed=1).posterior["x"], [-1.5, 0.5], 0.1)
+
+
+@FORMS
+def test_heavy_tails(emulate):
+    with pm.Model():
+        pm.StudentT("y", 3, mu=Opaque(np.negative, [2])(pm.Flat("x", shape=2)), observed=[0, 0])
+        x = sample(GPHMC(emulate=emulate, progressbar=False), 600).posterior["x"].values
+    assert_moments(stats.norm.ppf(stats.t(3).cdf(x)), 0.0, 1.0, min_ess=300)
+
+
+@FORMS
+def test_a_bend(emulate):
+    def straighten(x):
+        return np.stack([x[..., 0], (x[..., 1] - x[..., 0] ** 2) / 0.3], axis=-1)
+
+    with pm.Model():
+        pm.Normal("y", Opaque(straighten, [2])(pm.Flat("x", shape=2)), observed=[0, 0])
+        x = sample(GPHMC(emulate=emulate, progressbar=False), 600).posterior["x"].values
+    assert_moments(straighten(x), 0.0, 1.0, min_ess=300)

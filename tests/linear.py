@@ -1,0 +1,37 @@
+"""A linear simulator with normal priors and noise, whose posterior and evidence are known."""
+
+import numpy as np
+import pymc as pm
+from scipy.stats import multivariate_normal
+
+from tests.support import Opaque, assert_moments
+
+DESIGN = np.array([[1.0, 0.5], [0.0, 2.0], [1.0, -1.0]])
+DATA = np.array([0.4, -0.3, 0.2])
+
+
+def predict(x):
+    return DESIGN @ x
+
+
+def linear_model(function=predict, *, prior=3.0, noise=1.0, data=DATA, **options):
+    """The `options` are those of `Opaque`."""
+    with pm.Model() as model:
+        x = pm.Normal("x", 0, prior, shape=2)
+        pm.Normal("y", Opaque(function, [3], **options)(x), noise, observed=pm.Data("data", data))
+    return model
+
+
+def posterior(*, prior=3.0, noise=1.0, data=DATA):
+    covariance = np.linalg.inv(DESIGN.T @ DESIGN / noise**2 + np.eye(2) / prior**2)
+    return multivariate_normal(covariance @ DESIGN.T @ data / noise**2, covariance)
+
+
+def log_evidence(*, prior=3.0, noise=1.0):
+    covariance = prior**2 * DESIGN @ DESIGN.T + noise**2 * np.eye(3)
+    return multivariate_normal(cov=covariance).logpdf(DATA)
+
+
+def assert_right(trace, **options):
+    truth = posterior(**options)
+    assert_moments(trace.posterior["x"], truth.mean, np.sqrt(np.diag(truth.cov)))

@@ -1,0 +1,96 @@
+"""Bad input is refused early, with its cause; a bad gradient is dropped, with a warning."""
+
+import numpy as np
+import pymc as pm
+import pytest
+
+from pymc_gphmc import GPHMC, GPHMCWarning, explore
+from tests.linear import DESIGN, assert_right, linear_model
+from tests.support import Opaque, sample
+
+pytestmark = pytest.mark.usefixtures("interpreted")
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"max_calls": 5}, ValueError, "too small.*at least 10"),
+        ({"max_calls": 20.5}, ValueError, "max_calls"),
+        ({"starts": 0}, ValueError, "starts"),
+        ({"emulate": "nothing"}, ValueError, "not in the model"),
+        ({"surrogate": "run.npz"}, TypeError, r"Surrogate\.load"),
+        ({"vars": ["x"]}, TypeError, "variables of the model"),
+        ({"store": True}, TypeError, "path"),
+        ({"budget": 100}, TypeError, "budget"),
+    ],
+    ids=lambda value: str(value) if isinstance(value, dict) else "",
+)
+def test_a_bad_option_costs_no_call(counter, options, error, message):
+    with linear_model(counter=counter), pytest.raises(error, match=message):
+        GPHMC(**options)
+    assert len(counter) == 0
+
+
+def test_discrete_vars():
+    with linear_model(), pytest.raises(ValueError, match=r"discrete k.*out of `vars`"):
+        GPHMC([pm.Poisson("k", 3)])
+
+
+@pytest.mark.parametrize(("n_inputs", "n_cheap", "limit"), [(65, 1, 64), (2, 999, 1000)])
+def test_a_model_past_the_limits(counter, n_inputs, n_cheap, limit):
+    with pm.Model():
+        pm.Potential("loglik", Opaque(np.sum, counter=counter)(pm.Normal("x", shape=n_inputs)))
+        pm.Normal("cheap", shape=n_cheap)
+        with pytest.raises(ValueError, match=f"limit is {limit}.*NUTS"):
+            GPHMC()
+    assert len(counter) == 0
+
+
+def test_no_finite_start(counter):
+    with pm.Model():
+        rate = Opaque(np.exp, counter=counter)(pm.Normal("x"))
+        pm.Exponential("y", rate, observed=-1.0)
+        with pytest.raises(ValueError, match=r"No finite start.*Check the data.*initvals"):
+            GPHMC(progressbar=False)
+    assert len(counter) <= 20
+
+
+def test_initvals_lead_to_the_only_place_that_works():
+    def fussy(x):
+        return DESIGN @ (x - 50) if np.abs(x - 50).max() < 10 else np.full(3, np.nan)
+
+    with linear_model(fussy, prior=10):
+        assert explore(initvals={"x": [51, 49]}, progressbar=False).error < 0.1
+
+
+@pytest.mark.parametrize(
+    ("jacobian", "cause"),
+    [
+        (lambda x: 1.2 * DESIGN, "disagrees with finite differences"),
+        (lambda x: 0 * DESIGN, "is zero"),
+        (lambda x: np.nan * DESIGN, "is not finite"),
+        (lambda x: 1 / 0, "raised ZeroDivisionError"),
+    ],
+    ids=["wrong", "zero", "NaN", "raises"],
+)
+def test_a_bad_gradient_is_dropped(jacobian, cause):
+    with linear_model(jacobian=jacobian):
+        with pytest.warns(GPHMCWarning, match=f"gradient of Opaque {cause}") as caught:
+            step = GPHMC(progressbar=False)
+        trace = sample(step, 150)
+    assert sum(each.category is GPHMCWarning for each in caught) == 1
+    assert not step.surrogate.failures
+    assert_right(trace)
+
+
+@pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
+def test_a_good_gradient_saves_calls():
+    precision = np.linalg.inv(0.1 * np.eye(6) + 0.5)
+
+    def calls(**options):
+        with pm.Model():
+            loglik = Opaque(lambda x: -x @ precision @ x / 2, **options)
+            pm.Potential("loglik", loglik(pm.Normal("x", 1, 3, shape=6)))
+            return explore(starts=3, progressbar=False).n_calls
+
+    assert calls(jacobian=lambda x: -precision @ x) < calls() / 2

@@ -1,0 +1,102 @@
+"""The manual's examples run, with shorter chains. A block marked `py` needs a real cluster."""
+
+import os
+import re
+import subprocess
+import sys
+
+import matplotlib.pyplot as plt
+import pymc as pm
+import pytest
+
+from pymc_gphmc import GPHMCWarning, explore, read_store
+from tests.linear import assert_right, linear_model
+from tests.support import ROOT
+
+pytestmark = pytest.mark.usefixtures("interpreted")
+
+SOLVER = """#!/bin/sh
+exec awk 'NR == 1 {a = $1} NR == 2 {b = $1} END {
+    if (a > 5) {print "diverged" > "/dev/stderr"; exit 1}
+    printf "%.17g\\n%.17g\\n%.17g\\n", a + b / 2, 2 * b, a - b > "output.txt"
+}' input.txt
+"""
+
+SERVER = """
+import socket
+from functools import partial
+
+import umbridge
+from aiohttp import web
+
+class Forward(umbridge.Model):
+    def get_input_sizes(self, config): return [2]
+    def get_output_sizes(self, config): return [3]
+    def supports_evaluate(self): return True
+    def __call__(self, parameters, config):
+        [[a, b]] = parameters
+        return [[a + b / 2, 2 * b, a - b]]
+
+listener = socket.create_server(("127.0.0.1", 0))
+print(listener.getsockname()[1], flush=True)
+web.run_app = partial(web.run_app, sock=listener, print=None)  # It would listen on every address.
+umbridge.serve_models([Forward("forward")], port=None)
+"""
+
+
+def examples(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
+
+
+def run(source):
+    exec(compile(source, "<manual>", "exec"), names := {"__name__": "__main__"})
+    return names
+
+
+PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {name: page for name, page in PAGES.items() if examples(page)}
+NEED_SETTING_UP = {"outside-programs", "store-format"}
+
+
+@pytest.fixture(autouse=True)
+def short_runs(monkeypatch, tmp_path):
+    sample, sizes = pm.sample, {"draws": 100, "tune": 10, "chains": 2, "cores": 1}
+    monkeypatch.setattr(pm, "sample", lambda **options: sample(**options | sizes))
+    monkeypatch.chdir(tmp_path)
+    plt.switch_backend("agg")
+    yield
+    plt.close("all")
+
+
+@pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
+@pytest.mark.parametrize("name", sorted(PAGES.keys() - NEED_SETTING_UP))
+def test_a_page_runs_with_no_warning(name):
+    names = run(examples(PAGES[name]))
+    assert "gp" in names or names["trace"].posterior.sizes["draw"] >= 100
+
+
+def test_the_page_on_the_store():
+    explore(linear_model(), store="run.db", progressbar=False)
+    names = run(examples(PAGES["store-format"]))
+    assert names["seconds_by_phase"].sum() == pytest.approx(read_store("run.db")["seconds"].sum())
+
+
+@pytest.mark.skipif(os.name != "posix", reason="the solver is a shell script")
+def test_the_page_on_outside_programs(tmp_path, monkeypatch):
+    (tmp_path / "solver").write_text(SOLVER)
+    (tmp_path / "solver").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with subprocess.Popen([sys.executable, "-c", SERVER], stdout=subprocess.PIPE) as server:
+        try:
+            port = int(server.stdout.readline())
+            with pytest.warns(GPHMCWarning, match="gradient of UmbridgeOp raised"):
+                names = run(examples(PAGES["outside-programs"]).replace(":4242", f":{port}"))
+        finally:
+            server.kill()
+    for trace in "from_files", "from_server", "from_op":
+        assert_right(names[trace])
+    with pytest.raises(RuntimeError, match="diverged"):
+        names["run_solver"]([6.0, 0.0])
+    with pytest.raises(names["EvaluationError"], match="server is down"):
+        names["calibrate"](names["blackbox"](names["ask_server"], shape=3))
