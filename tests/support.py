@@ -85,7 +85,7 @@ def standard_errors(draws, expected):
     """How far the mean of `draws` (chain, draw, ...) is from `expected`, in Monte Carlo errors."""
     draws = np.asarray(draws, dtype=float)
     columns = np.moveaxis(draws.reshape(*draws.shape[:2], -1), -1, 0)
-    errors = np.reshape([float(az.mcse(column, method="mean")) for column in columns], -1)
+    errors = np.ravel([az.mcse(column, method="mean") for column in columns])
     return (draws.mean(axis=(0, 1)) - expected) / errors.reshape(draws.shape[2:])
 
 

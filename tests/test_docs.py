@@ -9,11 +9,9 @@ import matplotlib.pyplot as plt
 import pymc as pm
 import pytest
 
-from pymc_gphmc import GPHMCWarning, explore, read_store
+from pymc_gphmc import GPHMC, GPHMCWarning, explore, read_store
 from tests.linear import assert_right, linear_model
 from tests.support import ROOT
-
-pytestmark = pytest.mark.usefixtures("interpreted")
 
 SOLVER = """#!/bin/sh
 exec awk 'NR == 1 {a = $1} NR == 2 {b = $1} END {
@@ -37,10 +35,16 @@ class Forward(umbridge.Model):
         [[a, b]] = parameters
         return [[a + b / 2, 2 * b, a - b]]
 
+class Likelihood(Forward):
+    def get_output_sizes(self, config): return [1]
+    def __call__(self, parameters, config):
+        [predicted] = super().__call__(parameters, config)
+        return [[-sum((a - b) ** 2 for a, b in zip(predicted, [0.4, -0.3, 0.2])) / 2]]
+
 listener = socket.create_server(("127.0.0.1", 0))
 print(listener.getsockname()[1], flush=True)
 web.run_app = partial(web.run_app, sock=listener, print=None)  # It would listen on every address.
-umbridge.serve_models([Forward("forward")], port=None)
+umbridge.serve_models([Forward("forward"), Likelihood("likelihood")], port=None)
 """
 
 
@@ -90,8 +94,13 @@ def test_the_page_on_outside_programs(tmp_path, monkeypatch):
     with subprocess.Popen([sys.executable, "-c", SERVER], stdout=subprocess.PIPE) as server:
         try:
             port = int(server.stdout.readline())
-            with pytest.warns(GPHMCWarning, match="gradient of UmbridgeOp raised"):
-                names = run(examples(PAGES["outside-programs"]).replace(":4242", f":{port}"))
+            names = run(examples(PAGES["outside-programs"]).replace(":4242", f":{port}"))
+            with pm.Model():
+                likelihood = names["UmbridgeOp"](f"http://127.0.0.1:{port}", "likelihood")
+                pm.Potential("loglik", likelihood(pm.Normal("x", 0, 3, shape=2)))
+                with pytest.warns(GPHMCWarning, match="gradient of UmbridgeOp raised"):
+                    step = GPHMC(starts=2)
+                assert_right(pm.sample(step=step, random_seed=1))
         finally:
             server.kill()
     for trace in "from_files", "from_server", "from_op":

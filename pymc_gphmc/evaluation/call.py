@@ -1,6 +1,7 @@
 """One call of the expensive function, and the one place that decides whether it failed."""
 
 import math
+import re
 import time
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -100,7 +101,7 @@ def describe(error: BaseException) -> str:
 
 def _without_hints(message: str) -> str:
     """Drop the page of hints that PyTensor appends to an error."""
-    return message.partition("\nApply node that caused the error")[0]
+    return re.split(r"\n+(?:Apply node that caused the error|HINT: Set PyTensor)", message)[0]
 
 
 def _invalid(outputs: Array) -> str | None:

@@ -83,8 +83,9 @@ class Evaluator:
         """Register a run, and return the calls stored before `run_key` was first registered.
 
         So a resumed script sees what it saw the first time, and a changed one sees everything.
-        Each input comes once, oldest first, with its Jacobian if one is stored. Of more than a
-        few thousand, the newest are kept, and those from outside the chains before all others.
+        Each input comes once, oldest first, with its Jacobian if one is stored; a mode's summit
+        comes again as a "check". Of more than a few thousand, the newest are kept, and those from
+        outside the chains before all others.
         """
         return [] if self._store is None else self._store.inherit(run_key)
 

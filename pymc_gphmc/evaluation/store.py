@@ -58,7 +58,7 @@ class Store:
         return call
 
     def inherit(self, run_key: str) -> list[Call]:
-        """Register a run, and return one call per input stored before its first registration."""
+        """Register a run, and return the calls stored before its first registration."""
         with access(self.path, write=True) as db:
             db.execute(
                 "INSERT OR IGNORE INTO runs SELECT ?, coalesce(max(id), 0) FROM calls", (run_key,)
@@ -67,14 +67,14 @@ class Store:
             f"""id IN (
                 SELECT id FROM calls
                 WHERE id <= (SELECT last_call FROM runs WHERE key = ?)
-                    AND repeat = 0 AND {HAS_VALUE}
+                    AND (repeat = 0 OR phase = 'check') AND {HAS_VALUE}
                 ORDER BY phase IN ('tune', 'sample'), id DESC LIMIT ?
             ) ORDER BY id""",
             run_key,
             INHERITED,
         )
-        # A later row at the same input can only be one that adds a Jacobian.
-        return list({call.inputs.tobytes(): call for call in calls}.values())
+        # Checks apart, a later row at the same input can only be one that adds a Jacobian.
+        return list({(c.inputs.tobytes(), c.phase == "check"): c for c in calls}.values())
 
     def latest(self) -> Call | None:
         """Return the newest call that succeeded, or failing that the newest that did not."""

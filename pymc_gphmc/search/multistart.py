@@ -148,7 +148,7 @@ class Search:
 
     def _no_finite_start(self) -> Exception:
         evaluations = self.ledger.evaluations
-        failures = [e for e in evaluations if e.failure]
+        failures = [e for e in evaluations if e.failure not in (None, "-inf")]
         advice = "Pass initvals= with a point where the model has a finite log density."
         if not evaluations:
             return ValueError(f"No finite start: the prior is zero at every point tried. {advice}")

@@ -94,7 +94,8 @@ def test_a_run_inherits_what_was_there_when_it_first_began(simulator, filled):
     evaluator.evaluate(-POINTS, "sample")
     evaluator.evaluate(POINTS, "check", repeat=True)
     resumed = Evaluator(simulator(), store=filled)
-    assert (len(resumed.inherit("first")), len(resumed.inherit("second"))) == (5, 10)
+    assert len(resumed.inherit("first")) == 5
+    assert [call.phase for call in resumed.inherit("second")[5:]] == ["sample"] * 5 + ["check"] * 5
 
 
 def test_inheritance_is_bounded_and_prefers_exploration(simulator, filled, monkeypatch):
@@ -149,7 +150,7 @@ def test_a_store_of_the_first_format_opens_whole(simulator, path):
     assert calls["repeat"].values.tolist() == [False, False, False, True]
 
     evaluator = Evaluator(simulator(), store=path)
-    assert (len(evaluator.inherit("earlier")), len(evaluator.inherit("new"))) == (1, 3)
+    assert (len(evaluator.inherit("earlier")), len(evaluator.inherit("new"))) == (1, 4)
     (call,) = evaluator.evaluate(POINTS[1:2], "explore", jacobian=True)
     assert (call.replayed, call.shapes) == (True, ((2,),))
     assert call.jacobian.tolist() == [[6, 0], [0, 8]]

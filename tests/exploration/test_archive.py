@@ -42,8 +42,8 @@ def test_a_loaded_surrogate_gives_the_same_draws(saved, counter):
 def test_format_1_opens_whole():
     with linear_model(fragile):
         surrogate = Surrogate.load(VERSION_1)
-        assert surrogate.n_calls == N_CALLS
-        assert [call.inputs[0] > 3.5 for call in surrogate.failures] == [True] * N_FAILED
+        assert surrogate.n_calls == 49
+        assert [call.inputs[0] > 3.5 for call in surrogate.failures] == [True]
         assert_right(sample(GPHMC(surrogate=surrogate), 150))
         assert surrogate.refine(10, progressbar=False).error < 0.1
 

@@ -33,13 +33,16 @@ def fragile_model(counter, before_call=lambda: None):
 
 
 def run_until_signal(signum, counter, n_calls, **options):
-    """Run in a process which, with all its chains, gets `signum` during call `n_calls`."""
-    reached = counter.path.with_name(f"reached {n_calls}")
+    """Run in a process which, with all its chains, gets `signum` during call `n_calls`.
+
+    Returns how many calls were cut off. After Ctrl-C, PyMC goes on to a chain that has not begun.
+    """
+    in_flight = Counter(counter.path.with_name("in flight"))
+    hang = in_flight.counting(time.sleep)
 
     def wait_for_signal():
         if len(counter) >= n_calls:
-            reached.touch()
-            time.sleep(600)
+            hang(600)
 
     def script():
         tempfile.tempdir = str(counter.path.parent)  # Nobody will be left to clean up.
@@ -48,7 +51,7 @@ def run_until_signal(signum, counter, n_calls, **options):
 
     process = multiprocessing.get_context("fork").Process(target=script)
     process.start()
-    while process.is_alive() and not reached.exists():
+    while process.is_alive() and not len(in_flight):
         process.join(0.05)
     run = psutil.Process(process.pid)
     family = [run, *run.children(recursive=True)]
@@ -57,8 +60,9 @@ def run_until_signal(signum, counter, n_calls, **options):
             with suppress(psutil.NoSuchProcess):
                 member.send_signal(sent)
         if sent == signum:
-            process.join(5)
+            process.join(2)
     process.join()
+    return len(in_flight)
 
 
 @pytest.fixture(scope="module")
@@ -87,14 +91,14 @@ def test_a_stopped_run_resumes_to_the_same_draws(
     counter, tmp_path, undisturbed, name, cores, stops
 ):
     draws, n_calls, phases = undisturbed
-    options = {"store": tmp_path / "run.db", "cores": cores}
+    options, n_lost = {"store": tmp_path / "run.db", "cores": cores}, 0
     for phase in stops:
         stop = np.quantile(np.flatnonzero(phases == phase), 0.3, method="nearest")
-        run_until_signal(getattr(signal, name), counter, int(stop), **options)
+        n_lost += run_until_signal(getattr(signal, name), counter, int(stop), **options)
         assert phase in read_store(options["store"])["phase"]
         assert read_store(options["store"]).sizes["call"] < n_calls
     np.testing.assert_array_equal(positions(fit(fragile_model(counter), **options)[1]), draws)
-    assert len(counter) <= n_calls + len(stops) * (cores + SPOT_CHECK)
+    assert len(counter) <= n_calls + n_lost + len(stops) * SPOT_CHECK
 
 
 @posix
@@ -138,19 +142,19 @@ def test_a_script_is_read_while_it_runs_and_resumes_in_another_interpreter(count
 
 @pytest.fixture(scope="module")
 def filled(tmp_path_factory, interpreted):
-    """The store of a default run of a curved simulator, and the calls that it took to explore."""
+    """The store of a default run."""
     folder = tmp_path_factory.mktemp("filled")
     counter = Counter(folder / "counter")
     model = calibration(counter.counting(solver()))
-    step, _ = fit(model, max_calls=None, store=folder / "run.db")
-    return folder / "run.db", step.surrogate.n_calls
+    fit(model, max_calls=None, store=folder / "run.db")
+    return folder / "run.db"
 
 
 @pytest.mark.parametrize(
     ("change", "seed"), [({"prior": 1.0}, 1), ({"noise": 0.7}, 1), ({}, 2)], ids=str
 )
 def test_a_changed_run_reuses_the_stored_calls(counter, tmp_path, filled, change, seed):
-    store = shutil.copy(filled[0], tmp_path)
+    store = shutil.copy(filled, tmp_path)
     model = calibration(counter.counting(solver()), **change)
     explore(model, rng=seed, progressbar=False)
     afresh = len(counter)
@@ -162,7 +166,7 @@ def test_a_changed_run_reuses_the_stored_calls(counter, tmp_path, filled, change
 
 @pytest.mark.parametrize("cause", ["another simulator", "has changed", "corrupt", "newer format"])
 def test_a_store_that_does_not_fit_is_refused_and_left_untouched(counter, tmp_path, filled, cause):
-    store, content, predict = tmp_path / "run.db", bytearray(filled[0].read_bytes()), solver()
+    store, content, predict = tmp_path / "run.db", bytearray(filled.read_bytes()), solver()
     function = counter.counting(lambda x: predict(x) * (1.001 if cause == "has changed" else 1))
     if cause == "corrupt":
         del content[len(content) // 2 :]

@@ -1,5 +1,7 @@
 """What PyMC users do keeps working under GPHMC."""
 
+import sys
+
 import numpy as np
 import pymc as pm
 import pytensor
@@ -49,7 +51,8 @@ def test_the_seed_alone_decides_the_draws():
     assert not np.isin(draws(random_seed=2), first).any()
 
 
-def test_both_progress_bars_show_the_calls(capsys):
+def test_both_progress_bars_show_the_calls(capsys, monkeypatch):
+    monkeypatch.setattr("pymc.progress_bar.rich_progress.stderr", sys.stderr)  # bound on import
     with linear_model():
         step = GPHMC()
         exploring = "".join(capsys.readouterr())
