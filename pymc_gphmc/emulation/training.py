@@ -24,6 +24,7 @@ MAX_POINTS = 2500
 MAX_OBSERVATIONS = 5000  # values and gradient entries: a covariance matrix of 200 MB
 _TUNING_OBSERVATIONS = 700
 _RARE = 1e-4
+_SURE = 0.3  # nats
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def train(
         n_tuned = len(calls.inputs)
     input_map, output_map = calls.maps(warps, links, cloud)
     gp = calls.fit(GradientGPR(kernel, optimizer=None), input_map, output_map, MAX_OBSERVATIONS)
-    radius, typical = _trusted_radius(gp.X_train_[calls.depths < 0]), calls.is_typical
+    radius, typical = _widened(_trusted_radius(gp.X_train_[calls.depths < 0]), gp), calls.is_typical
     ceiling = Ceiling.fit(gp.X_train_[typical], calls.after[typical], partial(_nats, gp), radius)
     emulator = Emulator(input_map, gp.predictor(), output_map, radius, ceiling)
     return Training(_with_barrier(emulator, cut, evaluations, depths), gp, warps, links, n_tuned)
@@ -87,6 +88,13 @@ def _edge(logps: Array, draws: State) -> float:
 def _trusted_radius(features: Array) -> float:
     furthest = np.linalg.norm(features, axis=1).max(initial=0)
     return float(max(1.2 * furthest, chi.isf(_RARE, features.shape[1])))
+
+
+def _widened(radius: float, gp: GradientGPR) -> float:
+    """Twice the radius if the fit is sure even there: a bent tail leaves a sphere early."""
+    probes = np.random.default_rng(0).standard_normal((64, gp.n_features_in_))
+    probes *= 2 * radius / np.linalg.norm(probes, axis=1, keepdims=True)
+    return 2 * radius if _nats(gp, probes).max() < _SURE else radius
 
 
 def _usable_calls(

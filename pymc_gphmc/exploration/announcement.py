@@ -5,10 +5,9 @@ import warnings
 
 from pymc_gphmc._types import GPHMCWarning
 from pymc_gphmc.exploration.findings import Findings
+from pymc_gphmc.exploration.rounds import POOR_ERROR
 
 log = logging.getLogger("pymc.gphmc")
-
-POOR_ERROR = 1.0
 
 
 def announce(findings: Findings) -> None:

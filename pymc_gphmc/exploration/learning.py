@@ -10,7 +10,7 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.emulation.landscape import Landscape
 from pymc_gphmc.emulation.training import MAX_POINTS
 from pymc_gphmc.exploration.acquisition import scout
-from pymc_gphmc.exploration.modes import Mode, refit, weighed
+from pymc_gphmc.exploration.modes import Mode, pooled_draws, refit, weighed
 from pymc_gphmc.exploration.rounds import PLANNED_DRAWS, Round, would_pay
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.search.checks import check_gradient, check_repeatable
@@ -55,19 +55,25 @@ def learn(
     """Add batches of calls until they would not pay or, given a budget, until it is spent."""
     n_draws = PLANNED_DRAWS if ledger.max_calls == math.inf else math.inf
     rounds: list[Round] = []
-    is_done = False
-    while True:
-        modes, landscape = refit(modes, ledger.cut, ledger.evaluations, ledger.uses_jacobian, rng)
+    modes, landscape = refit(modes, ledger.cut, ledger.evaluations, ledger.uses_jacobian, rng)
+    tested = modes, landscape
+    while ledger.remaining >= 1:
         n_learnt = sum(len(mode.training.gp.X_train_) for mode in modes if mode.training)
         n_spent = sum(len(each.actual) for each in rounds)
-        if is_done or ledger.remaining < 1 or n_spent >= MAX_POINTS * len(modes):
-            return *_polished(modes, landscape, rng), rounds
         size = _batch_size(ledger, min(n_learnt, 100 + 2 * n_spent), len(modes))
         positions, predicted, is_typical = _next_batch(modes, landscape, size, rng)
         n_calls, actual = ledger.n_calls, logps_of(ledger.evaluate(positions, "explore"))
         rounds.append(Round(n_calls, predicted, actual, is_typical))
         on_round(rounds[-1])
-        is_done = not would_pay(rounds, n_learnt, n_draws)
+        tested = modes, landscape
+        modes, landscape = refit(modes, ledger.cut, ledger.evaluations, ledger.uses_jacobian, rng)
+        if not would_pay(rounds, n_learnt, n_draws) or n_spent + size >= MAX_POINTS * len(modes):
+            break
+    modes = _polished(modes, landscape, rng)
+    # No call has tested the last fit. If it has invented a mode, the one before is the better.
+    if rounds and not rounds[-1].supports(_gains(modes, landscape, tested[1], rng)):
+        return _polished(*tested, rng), tested[1], rounds
+    return modes, landscape, rounds
 
 
 def _batch_size(ledger: Ledger, n_learnt: int, n_modes: int) -> int:
@@ -103,13 +109,20 @@ def _next_batch(
 
 
 @own_algebra()
-def _polished(
-    modes: Sequence[Mode], landscape: Landscape, rng: np.random.Generator
-) -> tuple[list[Mode], Landscape]:
+def _polished(modes: Sequence[Mode], landscape: Landscape, rng: np.random.Generator) -> list[Mode]:
     """Fit the jumps to the final surrogate, and let go of the Gaussian processes."""
     targets = [landscape.within(index) for index in range(len(modes))]
     polished = [
         Mode(mode.population.polished(target, rng))
         for mode, target in zip(modes, targets, strict=True)
     ]
-    return weighed(polished, targets, 4000, rng), landscape
+    return weighed(polished, targets, 4000, rng)
+
+
+@own_algebra()
+def _gains(
+    modes: Sequence[Mode], new: Landscape, old: Landscape, rng: np.random.Generator
+) -> Array:
+    """How far the new surrogate's log density lies above the old one's, at its own draws."""
+    draws = pooled_draws(modes, 512, rng)
+    return new.target.logp(draws) - old.target.logp(draws)

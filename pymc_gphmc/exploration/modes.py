@@ -38,6 +38,13 @@ def territories_of(modes: Sequence[Mode]) -> Territories:
     return Territories(Mixture.of(parts, np.ones(len(parts))), modes[0].population.continuous)
 
 
+def pooled_draws(modes: Sequence[Mode], n: int, rng: np.random.Generator) -> Array:
+    """Positions (n, D) from among the walkers' draws, each mode in proportion to its share."""
+    counts = rng.multinomial(n, [mode.share for mode in modes])
+    pools = zip((mode.population.draws.position for mode in modes), counts, strict=True)
+    return np.concatenate([rng.choice(pool, count, replace=False) for pool, count in pools])
+
+
 def trainings_of(
     modes: Sequence[Mode], cut: Cut, evaluations: Sequence[Evaluation], use_jacobians: bool
 ) -> list[Training | None]:

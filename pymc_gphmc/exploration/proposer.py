@@ -9,7 +9,7 @@ import numpy as np
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulation.landscape import Landscape
-from pymc_gphmc.exploration.modes import Mode
+from pymc_gphmc.exploration.modes import Mode, pooled_draws
 from pymc_gphmc.mcmc.hamiltonian import Dynamics
 from pymc_gphmc.mcmc.jumps import Proposal
 from pymc_gphmc.mcmc.mixture import Mixture
@@ -43,11 +43,7 @@ class Proposer:
         mixture = Mixture.of([mode.population.mixture for mode in modes], shares + 0.01)
         proposal = Proposal(mixture.marginal(free[continuous]), free)
         dynamics = [_holding_others(mode.population.dynamics, free) for mode in modes]
-        counts = rng.multinomial(_N_TUNING_DRAWS, shares)
-        pools = [mode.population.draws.position for mode in modes]
-        draws = np.concatenate(
-            [rng.choice(*pair, False) for pair in zip(pools, counts, strict=True)]
-        )
+        draws = pooled_draws(modes, _N_TUNING_DRAWS, rng)
         anchors = proposal.mixture.sample(256 if free.all() else 16, rng)
         walk = cls(landscape, proposal, dynamics, anchors, draws, (1, 1)).walk(draws[0])
         walk = walk.tuned(draws, rng)

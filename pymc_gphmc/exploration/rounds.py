@@ -9,6 +9,7 @@ from pymc_gphmc._types import Array
 
 PLANNED_DRAWS = 4000
 NEGLIGIBLE_ERROR = 0.003
+POOR_ERROR = 1.0
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,14 @@ class Round:
         matters = self.actual > np.median(self.actual[self.is_typical & ~is_lost]) - 8
         shortfall = errors[matters & ~is_lost].max() - np.median(typical)
         return float(max(spread, 0.15 * shortfall) + 1.5 * is_lost[self.is_typical].mean())
+
+    def supports(self, gains: Array) -> bool:
+        """Whether this batch can explain the `gains` (n,) in log density from learning it.
+
+        A good surrogate should rise nowhere by much more than the calls were above it.
+        """
+        surprise = np.fmax.reduce(self.actual - self.predicted, initial=0)
+        return self.error > POOR_ERROR or bool(np.mean(gains > surprise + 3) < 0.02)
 
 
 def would_pay(rounds: Sequence[Round], n_learnt: int, n_draws: float) -> bool:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.axes import Axes
 
-from pymc_gphmc.exploration.announcement import POOR_ERROR
-from pymc_gphmc.exploration.rounds import Round
+from pymc_gphmc.exploration.rounds import POOR_ERROR, Round
 from pymc_gphmc.exploration.surrogate import Surrogate
 from pymc_gphmc.plots._canvas import BLUE, FAILURES, ORANGE, axes_for, padded
 
