@@ -22,6 +22,7 @@ class Calls:
     by_outputs: Array  # (n, m), its gradient by them
     jacobians: list[Array | None]
     depths: Array
+    slack: Array  # (n,), by how many nats the fit may miss each call
 
     def head(self, n: int) -> "Calls":
         return Calls(*(field[:n] for field in vars(self).values()))
@@ -52,8 +53,7 @@ class Calls:
             jacobians = jacobians @ input_map.tangents(self.inputs[rows])
             gradients = np.full((*y.shape, X.shape[1]), np.nan)
             gradients[rows] = output_map.push_forward(self.outputs[rows], jacobians)
-        # Calls below the edge shape the fit without dominating it.
-        return gp.fit(X, y, gradients, noise=(0.05 * np.maximum(self.depths, 0)) ** 2)
+        return gp.fit(X, y, gradients, noise=self.slack**2)
 
 
 def choose_warps(

@@ -48,13 +48,19 @@ def train(
     draws: State,
     use_jacobians: bool,
     last: Training | None,
+    error: float,
 ) -> Training:
-    """Fit `evaluations`, so as to be accurate where the posterior `draws` lie."""
+    """Fit `evaluations`, so as to be accurate where the posterior `draws` lie.
+
+    `error` is the last fit's, on new calls. A fit forced through its calls far more closely than
+    it can predict swings wildly between them, so a fraction of that error is allowed as noise.
+    """
     logps = np.array([evaluation.logp for evaluation in evaluations])
     depths = _edge(logps, draws) - logps
     cloud = cut.before(draws.position)[0]
     cloud = cloud[np.isfinite(cloud).all(axis=1)]
     calls = _usable_calls(cut, evaluations, depths, cloud, use_jacobians, last)
+    calls = replace(calls, slack=np.hypot(calls.slack, 0.03 * min(error, 3)))
     warps = np.zeros(cloud.shape[1], int) if last is None else last.warps
     links = np.zeros(calls.outputs.shape[1], int) if last is None else last.links
     warps = warps * np.choose(warps, plausible_kinds(cloud, calls.inputs))
@@ -110,14 +116,19 @@ def _usable_calls(
     warps = np.zeros(inputs.shape[1], int) if last is None else last.warps
     features = InputMap.fit(warps, cloud, inputs)(inputs)
     is_near = np.linalg.norm(features, axis=1) < 1.5 * _trusted_radius(features[depths < 0])
-    index = np.flatnonzero(is_near & (depths < 60))[::-1][:MAX_POINTS]
+    index = np.flatnonzero(is_near & (depths < 60))[::-1]
+    # The first calls tune the kernel, so half of them are typical even if the last batches strayed.
+    is_typical, turn = depths[index] < 0, np.arange(len(index))
+    turn = np.where(is_typical, np.minimum(turn, 2 * np.cumsum(is_typical) - 2), turn)
+    index = index[np.argsort(turn, kind="stable")][:MAX_POINTS]
     if len(index) < features.shape[1] + 2:
         index = np.argsort(depths)[: min(features.shape[1] + 2, np.isfinite(depths).sum())]
     kept = [evaluations[i] for i in index]
     outputs = np.array([evaluation.outputs for evaluation in kept])
     after, _, by_outputs = cut.after(np.array([e.position for e in kept]), outputs)
     jacobians = [evaluation.jacobian if use_jacobians else None for evaluation in kept]
-    return Calls(inputs[index], outputs, after, by_outputs, jacobians, depths[index])
+    slack = 0.05 * np.maximum(depths[index], 0)  # Deep calls shape the fit without dominating it.
+    return Calls(inputs[index], outputs, after, by_outputs, jacobians, depths[index], slack)
 
 
 def _tune(

@@ -66,7 +66,9 @@ def learn(
         rounds.append(Round(n_calls, predicted, actual, is_typical))
         on_round(rounds[-1])
         tested = modes, landscape
-        modes, landscape = refit(modes, ledger.cut, ledger.evaluations, ledger.uses_jacobian, rng)
+        modes, landscape = refit(
+            modes, ledger.cut, ledger.evaluations, ledger.uses_jacobian, rng, rounds[-1].error
+        )
         if not would_pay(rounds, n_learnt, n_draws) or n_spent + size >= MAX_POINTS * len(modes):
             break
     modes = _polished(modes, landscape, rng)

@@ -46,7 +46,11 @@ def pooled_draws(modes: Sequence[Mode], n: int, rng: np.random.Generator) -> Arr
 
 
 def trainings_of(
-    modes: Sequence[Mode], cut: Cut, evaluations: Sequence[Evaluation], use_jacobians: bool
+    modes: Sequence[Mode],
+    cut: Cut,
+    evaluations: Sequence[Evaluation],
+    use_jacobians: bool,
+    error: float,
 ) -> list[Training | None]:
     """Fit each mode's emulator to the calls in its territory; None for a mode that has none."""
     owners = territories_of(modes)(positions_of(evaluations))
@@ -54,8 +58,8 @@ def trainings_of(
     for index, mode in enumerate(modes):
         own = [e for e, owner in zip(evaluations, owners, strict=True) if owner == index]
         is_empty = all(evaluation.logp == -np.inf for evaluation in own)
-        draws = mode.population.draws
-        trainings.append(None if is_empty else train(cut, own, draws, use_jacobians, mode.training))
+        draws, last = mode.population.draws, mode.training
+        trainings.append(None if is_empty else train(cut, own, draws, use_jacobians, last, error))
     return trainings
 
 
@@ -66,9 +70,10 @@ def refit(
     evaluations: Sequence[Evaluation],
     use_jacobians: bool,
     rng: np.random.Generator,
+    error: float = 0.0,
 ) -> tuple[list[Mode], Landscape]:
     """Learn from all `evaluations`, and move each mode's walkers onto the new surrogate."""
-    trainings = trainings_of(modes, cut, evaluations, use_jacobians)
+    trainings = trainings_of(modes, cut, evaluations, use_jacobians, error)
     modes = [replace(m, training=t) for m, t in zip(modes, trainings, strict=True) if t]
     landscape = Landscape(cut, tuple(t.emulator for t in trainings if t), territories_of(modes))
     targets = [landscape.within(index) for index in range(len(modes))]
@@ -79,7 +84,7 @@ def refit(
     modes = weighed(modes, targets, 500, rng)
     kept = _distinct(modes, _crossings(modes, landscape, rng))
     if len(kept) < len(modes):
-        return refit(kept, cut, evaluations, use_jacobians, rng)
+        return refit(kept, cut, evaluations, use_jacobians, rng, error)
     return modes, landscape
 
 

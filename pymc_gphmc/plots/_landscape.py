@@ -159,7 +159,7 @@ def _trajectories(plane: _Plane, target: Target, logp: Array, n: int, seed: Seed
 def _sigma(findings: Findings, calls: list[Evaluation], grid: Array) -> Array:
     """The uncertainty of the log density, from the Gaussian process of each position's mode."""
     cut, positions = findings.landscape.cut, np.concatenate(grid)
-    trainings = trainings_of(findings.modes, cut, calls, findings.uses_jacobian)
+    trainings = trainings_of(findings.modes, cut, calls, findings.uses_jacobian, findings.error)
     owners, inputs = findings.landscape.territories(positions), cut.before(positions)[0]
     sigma = np.full(len(positions), np.nan)
     for mode in np.unique(owners):
