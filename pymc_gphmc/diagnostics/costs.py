@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from pymc_gphmc._types import Array
 from pymc_gphmc.evaluation import Call
 from pymc_gphmc.exploration.findings import Findings
@@ -67,14 +65,12 @@ def learning_costs(findings: Findings, n_workers: int) -> dict[str, Cost]:
 
 def chain_costs(stats: Mapping[str, Array], n_workers: int) -> dict[str, Cost]:
     """Tuning and sampling, from statistics (chain, draw), or (chain, draw, step) if shared."""
-    n_calls, in_model = int(stats["n_calls"].sum()), float(stats["model_seconds"].sum())
-    sampling = Cost(n_calls, 0, int(stats["n_failures"].sum()), in_model)
+    n_calls, reused, failures = (int(stats[n].sum()) for n in ("n_calls", "n_reused", "n_failures"))
+    in_model = float(stats["model_seconds"].sum())
+    sampling = Cost(n_calls, reused, failures, in_model)
     if "step_seconds" in stats and stats["step_seconds"].shape == stats["n_calls"].shape:
-        was_evaluated = np.isfinite(stats["surrogate_error"]) | (stats["n_failures"] > 0)
-        sampling = sampling._replace(
-            reused=int(np.sum(was_evaluated & (stats["n_calls"] == 0))),
-            sampler_seconds=_rest(float(stats["step_seconds"].sum()), in_model, n_workers),
-        )
+        wall = float(stats["step_seconds"].sum())
+        sampling = sampling._replace(sampler_seconds=_rest(wall, in_model, n_workers))
     tuning = Cost(int(stats["total_calls"][:, -1].sum()) - n_calls)
     return {"tuning": tuning, "sampling": sampling}
 

@@ -28,6 +28,7 @@ COMMON_STATS: dict[str, tuple[Any, list[int]]] = {
     "step_size": (np.float64, []),
     "n_calls": (np.int64, []),
     "total_calls": (np.int64, []),
+    "n_reused": (np.int64, []),
     "n_failures": (np.int64, []),
     "model_seconds": (np.float64, []),
 }
@@ -121,6 +122,7 @@ class CountingStep(ChainHooks, BlockedStep):
         return {
             "n_calls": len(fresh),
             "total_calls": self._total_calls,
+            "n_reused": len(calls) - len(fresh),
             "n_failures": sum(call.failure is not None for call in calls),
             "model_seconds": sum(call.seconds for call in fresh),
         }

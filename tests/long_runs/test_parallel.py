@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from pymc_gphmc import read_store
+from pymc_gphmc import read_store, report
 from tests.long_runs.problem import assert_exact, calibration, ess, fit, positions, posix, solver
 from tests.support import calls_made
 
@@ -72,8 +72,9 @@ def test_the_order_of_completion_changes_no_draw(in_order, tmp_path):
         return predict(x)
 
     with ThreadPoolExecutor(WIDTH) as threads:
-        _, trace = fit(calibration(erratic), executor=threads, store=store)
+        step, trace = fit(calibration(erratic), executor=threads, store=store)
     np.testing.assert_array_equal(positions(trace), in_order)
+    assert report(trace, step.surrogate).total.reused == 0
 
 
 @posix
