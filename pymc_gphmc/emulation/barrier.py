@@ -25,7 +25,7 @@ def fit_barrier(features: Array, is_good: Array) -> Predictor | None:
         if n_rarer >= 8:
             # Platt's scaling, on held-out points: failures with no pattern get a flat barrier.
             margins = cross_val_predict(machine, features, is_good, method="decision_function")
-            platt = LogisticRegression(C=10).fit(margins[:, None], is_good)
+            platt = LogisticRegression().fit(margins[:, None], is_good, sample_weight=10)
             slope, intercept = max(platt.coef_[0, 0], 0.0), platt.intercept_[0]
     weights, constant = slope * machine.dual_coef_[0], slope * machine.intercept_[0] + intercept
     return Predictor.from_expansion(machine.support_vectors_, weights, length_scale, constant)
