@@ -35,7 +35,7 @@ def learning(surrogate: Surrogate, *, ax: Axes | None = None) -> Axes:
     axes.axhline(POOR_ERROR, color="0.4", linestyle=":", label="poor above this")
     axes.set(xlabel="calls made", ylabel="error of the log density (nats)", yscale="log")
     axes.set_xlim(left=0)
-    axes.legend(loc="lower left", fontsize="small")
+    axes.legend(fontsize="small")
     return axes
 
 
@@ -43,7 +43,7 @@ def predictions(surrogate: Surrogate, *, ax: Axes | None = None) -> Axes:
     """The predicted log density against the true one, on calls that the surrogate had not seen.
 
     They are the last audit's or, without one, the last batch of exploration. A call that found
-    no density is marked on the left edge.
+    no density, or far less than any was predicted to, is marked on the left edge.
 
     Parameters
     ----------
@@ -56,8 +56,9 @@ def predictions(surrogate: Surrogate, *, ax: Axes | None = None) -> Axes:
     """
     batch = surrogate.last_audit or _rounds_of(surrogate)[-1]
     axes: Axes = axes_for(ax, (), (4.5, 4.3))
-    actual, predicted, is_found = batch.actual, batch.predicted, np.isfinite(batch.actual)
-    both = np.r_[actual, predicted]
+    actual, predicted = batch.actual, batch.predicted
+    is_found = actual > predicted[np.isfinite(predicted)].min() - 5
+    both = np.r_[actual[is_found], predicted]
     limits = padded(both[np.isfinite(both)], 0.06)
     axes.plot(limits, limits, color="0.6", linewidth=1, zorder=0)
     for rows, colour, marker, label in (
@@ -67,7 +68,7 @@ def predictions(surrogate: Surrogate, *, ax: Axes | None = None) -> Axes:
         axes.scatter(actual[rows], predicted[rows], 18, colour, marker=marker, label=label)
     if (lost := predicted[~is_found]).size:
         edge = np.full_like(lost, limits[0])
-        axes.scatter(edge, lost, clip_on=False, label="no true density", **FAILURES)
+        axes.scatter(edge, lost, clip_on=False, label="off the scale, or zero", **FAILURES)
     source = "The audit" if surrogate.last_audit else "The last batch"
     axes.set(xlim=limits, ylim=limits, xlabel="true log density", ylabel="predicted log density")
     axes.set_title(f"{source}: {len(actual)} calls, error {batch.error:.2g} nats", size="medium")

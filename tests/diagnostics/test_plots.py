@@ -42,7 +42,7 @@ def test_predictions_fall_back_on_the_last_batch_and_mark_lost_calls(bent):
     last = replace(last, actual=np.r_[-np.inf, last.predicted[1:]])
     surrogate._findings, surrogate.last_audit = replace(surrogate._findings, rounds=[last]), None
     ax = plots.predictions(surrogate)
-    assert marks(ax, "no true density").tolist() == [[ax.get_xlim()[0], last.predicted[0]]]
+    assert marks(ax, "off the scale, or zero").tolist() == [[ax.get_xlim()[0], last.predicted[0]]]
     surrogate._findings = replace(surrogate._findings, rounds=[])
     for plot in (plots.learning, plots.predictions):
         with pytest.raises(ValueError, match="refine"):
