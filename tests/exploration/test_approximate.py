@@ -53,6 +53,14 @@ def test_the_audit_fails_a_wrong_surrogate_and_measures_its_shift():
     assert abs(log_z - log_evidence()) < 4 * error < 0.3
 
 
+def test_the_audit_fails_a_good_fit_whose_search_was_cut_short():
+    with pytest.warns(GPHMCWarning, match="cut the search short"):
+        surrogate = explore(linear_model(), max_calls=12, progressbar=False)
+    with pytest.warns(GPHMCWarning, match="audit failed"):
+        assert surrogate.sample(10, audit=30, random_seed=1).posterior.attrs["audit_passed"] == 0
+    assert surrogate.last_audit.is_accurate
+
+
 @pytest.mark.parametrize("emulate", [None, "loglik"])
 def test_the_evidence_meets_its_closed_form(emulate):
     surrogate = explore(linear_model(noise=0.2), emulate=emulate, progressbar=False)

@@ -33,13 +33,17 @@ def run(options):
     if not find_spec("distributed"):
         paragraph("Skipped: `dask[distributed]` is not installed.")
         return
+    import dask
     from distributed import Client
 
     paragraph(METHOD, RIGHT)
     table("Right", "Calls", "ESS/call", "In a row (s)", "Wall time (s)", "Speed-up")
     workers = {"n_workers": N_WORKERS, "threads_per_worker": 1, "memory_limit": None}
     loopback = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": None}
-    with Client(processes=False, **workers, **loopback) as client:
+    with (
+        dask.config.set({"distributed.worker.profile.enabled": False}),  # 32 would fill a core.
+        Client(processes=False, **workers, **loopback) as client,
+    ):
         measure = partial(timed, client.get_executor(), Epidemic().reference.draws)
         runs = Runs(measure, options.seeds)
     row(
