@@ -80,6 +80,7 @@ def call_simulator(simulator: Simulator, inputs: Array, phase: str, jacobian: bo
         parts, derivatives = simulator(inputs.copy(), jacobian)
     except EvaluationError as error:
         error.args = (_without_hints(str(error)),)
+        error.__notes__ = [note for note in getattr(error, "__notes__", []) if _without_hints(note)]
         raise
     except Exception as error:
         return Call(inputs, None, (), None, describe(error), time.perf_counter() - start, phase)
