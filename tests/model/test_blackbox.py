@@ -282,12 +282,13 @@ class TestMemo:
 
     def test_it_forgets_the_oldest_to_stay_bounded(self, monkeypatch):
         monkeypatch.setattr(memo, "CAPACITY", 100_000)
+        monkeypatch.setattr(memo, "_scratch_file", memo._scratch_file.__wrapped__)  # A new one.
         op = blackbox(lambda x: np.zeros(1000), 1000)
-        before = op.memo.path.stat().st_size
         for x in range(100):
             op.remember([x], np.ones(1000))
         assert (run(op, 99)[0], run(op, 0)[0]) == (1, 0)
-        assert op.memo.path.stat().st_size < before + 200_000
+        with memo.scratch_transaction(op.memo.path) as db:
+            assert len(db.serialize()) < 200_000
 
     @pytest.mark.filterwarnings("error")
     def test_a_missing_file_is_harmless(self, tmp_path):
