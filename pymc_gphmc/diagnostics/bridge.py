@@ -1,5 +1,7 @@
 """The ratio of two densities' integrals, from draws of both."""
 
+import math
+
 import numpy as np
 from scipy.optimize import brentq
 from scipy.special import expit
@@ -24,7 +26,7 @@ def log_bridge(at_first: Array, at_second: Array) -> tuple[float, float]:
 
     centre = np.median(at_first)
     log_ratio = brentq(imbalance, centre - 1e4, centre + 1e4)
-    return log_ratio, float(np.hypot(*map(_relative_error, misassigned(log_ratio))))
+    return log_ratio, math.hypot(*map(_relative_error, misassigned(log_ratio)))
 
 
 def _relative_error(terms: Array) -> float:

@@ -84,5 +84,6 @@ class InputMap:
     def tangents(self, inputs: Array) -> Array:
         """The derivative (B, d, k) of the inputs by the features."""
         scale = np.linalg.norm(self.whiten, axis=1, keepdims=True) + 1e-300
-        colour = np.linalg.pinv(self.whiten / scale).T / scale * self.whiten.any(axis=1)[:, None]
+        is_used = self.whiten.any(axis=1, keepdims=True)
+        colour = np.linalg.pinv(self.whiten / scale).T / scale * is_used
         return colour / self.warp.slope(inputs)[..., None]

@@ -44,7 +44,8 @@ def scout(
 def most_informative(covariance: Array, relevance: Array, n: int) -> Array:
     """Pick `n` indices, each the most uncertain given those before: a pivoted Cholesky."""
     variances = np.diag(covariance).copy()
-    rows, picks = np.zeros((n, len(variances))), []
+    rows = np.zeros((n, len(variances)))
+    picks: list[int] = []
     for i in range(n):
         scores = variances * relevance
         scores[picks] = -np.inf

@@ -1,6 +1,7 @@
 """Say what exploration found, and warn of what bears on the answer."""
 
 import logging
+import math
 import warnings
 
 from pymc_gphmc._types import GPHMCWarning
@@ -31,11 +32,12 @@ def announce(findings: Findings) -> None:
             "has one mode, pass starts=1."
         )
     if error > POOR_ERROR:
+        extent = f"by about {error:.2g} nats" if error < math.inf else "by an unknown amount"
         _warn(
-            f"The surrogate is poor: its log density is off by about {error:.2g} nats. Exact "
-            "chains will mix slowly, and its own draws will be wrong. Allow more calls "
-            "(max_calls=, or refine), have the simulator return predictions in place of a "
-            "log-likelihood, or reparametrise the model."
+            f"The surrogate is poor: its log density is off {extent}. Exact chains will mix "
+            "slowly, and its own draws will be wrong. Allow more calls (max_calls=, or refine), "
+            "have the simulator return predictions in place of a log-likelihood, or reparametrise "
+            "the model."
         )
 
 

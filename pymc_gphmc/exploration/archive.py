@@ -7,7 +7,7 @@ can change while old files keep opening.
 import json
 import os
 import zipfile
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +96,7 @@ class Archive:
     def findings(self, cut: Cut) -> Findings:
         taken = dict.fromkeys(self._pools, 0)
         parts = {key: self._decode(v, taken) for key, v in self._document["findings"].items()}
-        return Findings(**parts | {"landscape": Landscape(cut, *parts["landscape"])})
+        return Findings(landscape=Landscape(cut, *parts.pop("landscape")), **parts)
 
     def _decode(self, value: Any, taken: dict[str, int]) -> Any:
         if isinstance(value, list):
@@ -117,7 +117,7 @@ def _encode(value: Any, arrays: dict[str, list[Array]]) -> Any:
         arrays.setdefault(value.dtype.name, []).append(value.ravel())
         return {"kind": "array", "dtype": value.dtype.name, "shape": value.shape}
     if type(value) in _NAMES:
-        names = value._fields if isinstance(value, tuple) else [f.name for f in fields(value)]
+        names = [f.name for f in fields(value)] if is_dataclass(value) else value._fields
         parts = {name: _encode(getattr(value, name), arrays) for name in names}
         return {"kind": _NAMES[type(value)], **parts}
     if isinstance(value, list | tuple):

@@ -35,7 +35,7 @@ def locate(cut: Cut, calls: Sequence[Call], guess: Array) -> list[tuple[Array, C
         positions[pending[is_closer]] = trial[is_closer]
         damping[pending] = np.minimum(1, damping[pending] * np.where(is_closer, 3, 0.25))
     is_found = np.abs(misses(np.arange(len(wanted)), positions)).max(axis=1) < 1e-6
-    return [(positions[i], calls[i]) for i in np.flatnonzero(is_found)]
+    return [(positions[i], calls[i]) for i in np.flatnonzero(is_found).tolist()]
 
 
 def _slopes(cut: Cut, positions: Array, scale: Array) -> Array:

@@ -117,7 +117,7 @@ class Surrogate:
         if max_calls != 0 and not self._is_verified:
             self._verify()
             max_calls = max_calls and max_calls - 1
-        generator = np.random.default_rng([self.n_calls, own_stream(rng).integers(2**62)])
+        generator = np.random.default_rng([self.n_calls, int(own_stream(rng).integers(2**62))])
         self._findings = refine(
             self._findings, self._exact, generator, max_calls=max_calls, progressbar=progressbar
         )

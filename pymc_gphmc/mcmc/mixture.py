@@ -48,8 +48,8 @@ class Mixture:
 
     def marginal(self, kept: Array) -> "Mixture":
         """The distribution of the coordinates in the mask `kept`."""
-        rows = self.factors[:, kept]
-        return Mixture(self.weights, self.means[:, kept], np.linalg.qr(rows.mT, mode="r").mT)
+        upper = np.asarray(np.linalg.qr(self.factors[:, kept].mT, mode="r"))
+        return Mixture(self.weights, self.means[:, kept], upper.mT)
 
     def sample(self, n: int, rng: np.random.Generator) -> Array:
         labels = rng.choice(len(self.weights), n, p=self.weights)

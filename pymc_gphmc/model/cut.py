@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pymc as pm
@@ -20,7 +20,7 @@ from pymc_gphmc.model.simulator import GraphSimulator
 from pymc_gphmc.model.starts import Initvals, initial_point
 from pymc_gphmc.model.surgery import descendants, incise
 
-Emulate = str | Variable | Sequence[str | Variable] | None
+Emulate: TypeAlias = str | Variable | Sequence[str | Variable] | None
 
 _MAX_JACOBIAN = 20_000  # entries, kept for every call
 

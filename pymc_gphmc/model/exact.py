@@ -30,7 +30,7 @@ class Evaluation(NamedTuple):
     @property
     def jacobian(self) -> Array | None:
         """The call's Jacobian, if it gave a finite one."""
-        jacobian = self.call and self.call.jacobian
+        jacobian = self.call.jacobian if self.call else None
         return jacobian if jacobian is not None and np.isfinite(jacobian).all() else None
 
     @property

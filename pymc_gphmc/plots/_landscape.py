@@ -179,7 +179,8 @@ def _draw_energy(ax: Axes, plane: _Plane, energy: Array, paths: Array) -> None:
     ax.figure.colorbar(filled, ax=ax, label="nats above the lowest", format="%g")
     for line in ax.plot(*plane.project(paths), color=ORANGE, linewidth=1.5)[:1]:
         line.set_label("trajectory")
-        ax.scatter(*plane.project(paths[-1]), 24, ORANGE, edgecolors="k", zorder=3, label="its end")
+        x, y = plane.project(paths[-1])
+        ax.scatter(x, y, s=24, c=ORANGE, edgecolors="k", zorder=3, label="its end")
         ax.legend(loc="upper center", ncols=2, fontsize="small")
     ax.set_title(r"Energy $\mu$", size="medium")
 

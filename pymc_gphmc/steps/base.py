@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import pymc as pm
@@ -20,7 +20,7 @@ from pymc_gphmc.model.opaque import core, opaque_nodes
 
 Point = dict[str, Array]
 Stats = dict[str, Any]
-Vars = Variable | Sequence[Variable] | None
+Vars: TypeAlias = Variable | Sequence[Variable] | None
 
 COMMON_STATS: dict[str, tuple[Any, list[int]]] = {
     "lp": (np.float64, []),

@@ -19,8 +19,8 @@ included, against DEMetropolisZ's 4 x 20,000 iterations on the same nearly free 
 is a ratio of at most 1 up to 10 parameters, and 2 beyond."""
 
 PREDICTOR = """One point, from 500 training points in 10 dimensions: scikit-learn's `predict` for
-the mean, against the compiled predictor for the mean and its gradient. The target ratio is 30. Chains
-ask for 32 points at a time, which shares out Python's cost of a call."""
+the mean, against the compiled predictor for the mean and its gradient. The target ratio is 30.
+Chains ask for 32 points at a time, which shares out Python's cost of a call."""
 
 MORE_DRAWS = """Ten times the draws of the gaussian simulator should take at most ten times as long,
 and no more memory than the trace needs."""
