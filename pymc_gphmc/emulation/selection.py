@@ -11,6 +11,9 @@ from pymc_gphmc.emulation.inputs import LOGARITHM, InputMap, plausible_kinds
 from pymc_gphmc.emulation.outputs import Link, OutputMap, possible_kinds
 from pymc_gphmc.gp import GradientGPR, PolynomialTrend
 
+N_COMPARED = 300
+"""Observations enough to compare scales on, and few enough to fit again for every input."""
+
 
 @dataclass(frozen=True)
 class Calls:
@@ -57,9 +60,12 @@ class Calls:
 
 
 def choose_warps(
-    calls: Calls, cloud: Array, warps: Array, links: Array, kernel: Kernel | None
+    calls: Calls, cloud: Array, warps: Array, links: Array, kernel: Kernel | None, size: int
 ) -> Array:
-    """Improve `warps` one input at a time, by the marginal likelihood."""
+    """Improve `warps` by the marginal likelihood of `size` observations.
+
+    All inputs are changed together and then, if fits are cheap, one at a time.
+    """
     plausible = plausible_kinds(cloud, calls.inputs)
     if not plausible[1:].any():
         return warps
@@ -69,14 +75,15 @@ def choose_warps(
         trial = InputMap.fit(kinds, cloud, calls.inputs)
         same_size = trial.whiten.shape == input_map.whiten.shape
         gp = GradientGPR(kernel if same_size else None, optimizer=None)
-        calls.fit(gp, trial, output_map, 300)
+        calls.fit(gp, trial, output_map, size)
         # The kernel's amplitude is profiled out, or it would favour the warps it was tuned on.
         squares = np.sum((gp.L_.T @ gp.alpha_) ** 2)
         return len(gp.L_) / 2 * np.log(squares + 1e-300) + np.log(np.diag(gp.L_)).sum()
 
     everything = np.arange(len(warps))
     changes = [(everything, 0 * warps), (everything, LOGARITHM * plausible[LOGARITHM])]
-    changes += [(column, kind) for column, kind in np.argwhere(plausible.T)]
+    if size <= N_COMPARED:
+        changes += [(column, kind) for column, kind in np.argwhere(plausible.T)]
     least = misfit(warps)
     for columns, kinds in changes:
         trial = warps.copy()

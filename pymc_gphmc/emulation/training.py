@@ -14,7 +14,7 @@ from pymc_gphmc.emulation.ceiling import Ceiling
 from pymc_gphmc.emulation.emulator import Emulator
 from pymc_gphmc.emulation.inputs import InputMap, plausible_kinds
 from pymc_gphmc.emulation.outputs import possible_kinds
-from pymc_gphmc.emulation.selection import Calls, choose_links, choose_warps
+from pymc_gphmc.emulation.selection import N_COMPARED, Calls, choose_links, choose_warps
 from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.mcmc.state import State
 from pymc_gphmc.model.cut import Cut
@@ -136,9 +136,10 @@ def _tune(
 ) -> tuple[Array, Array, Kernel]:
     """Choose the warps, the links and the kernel's hyperparameters."""
     n_features = InputMap.fit(warps, cloud, calls.inputs).whiten.shape[1]
-    size = int(max(_TUNING_OBSERVATIONS, n_features**2 * 0.75))
-    links = choose_links(calls.head(300), cloud, warps, links, kernel)
-    chosen = choose_warps(calls.head(300), cloud, warps, links, kernel)
+    n_quadratic = int(0.75 * n_features**2)  # half as many again as a quadratic has terms
+    n_compared, size = max(N_COMPARED, n_quadratic), max(_TUNING_OBSERVATIONS, n_quadratic)
+    links = choose_links(calls.head(n_compared), cloud, warps, links, kernel)
+    chosen = choose_warps(calls.head(n_compared), cloud, warps, links, kernel, n_compared)
     input_map, output_map = calls.maps(chosen, links, cloud)
     kernel = kernel if input_map.whiten.shape[1] == n_features else None
     gp = GradientGPR(kernel, max_iter=15 if kernel else 30, length_scale_spread=1.0)
