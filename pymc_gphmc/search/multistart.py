@@ -15,7 +15,7 @@ from pymc_gphmc.search.ledger import Ledger
 
 NEGLIGIBLE_LOG_MASS = 12.0
 _MAX_FAILED_STARTS = 20
-_LARGEST_SHARE = 0.75  # of the budget: whatever happens, the rest is left for learning
+_LARGEST_SHARE = 0.85  # of the budget: whatever happens, the rest is left for learning
 
 
 @dataclass
