@@ -72,7 +72,7 @@ def gpry(problem, seed):
     density = unconstrained(problem)
     with metered() as usage:
         runner = Runner(
-            lambda *z: density.logp(z),
+            density.logp,
             bounds=_box(density, 8),
             ref_bounds=_box(density, 3),
             seed=seed,
