@@ -1,6 +1,7 @@
 """A calibration problem, and the three forms in which a sampler may be handed it."""
 
 import math
+from copy import copy
 from functools import cached_property
 from typing import NamedTuple
 
@@ -78,18 +79,21 @@ class Problem:
         Its opaque Op returns the log-likelihood ("loglik"), that and its gradient ("gradient"),
         or the predictions ("simulator").
         """
+        # Numba copies an Op's pickle at every call, so the reference would slow the peers down.
+        bare = copy(self)
+        vars(bare).pop("reference", None)
         with pm.Model() as model:
             parameters, judged = self.prior()
             pm.Deterministic("judged", judged)
             match form:
                 case "loglik":
-                    pm.Potential("loglik", Metered(self.loglik, memory=memory)(parameters))
+                    pm.Potential("loglik", Metered(bare.loglik, memory=memory)(parameters))
                 case "gradient":
-                    loglik, _ = MeteredWithGradient(self.loglik_and_gradient)(parameters)
+                    loglik, _ = MeteredWithGradient(bare.loglik_and_gradient)(parameters)
                     pm.Potential("loglik", loglik)
                 case "simulator":
                     inputs, noise = self.split(parameters)
-                    predicted = Metered(self.simulate, (self.n_outputs,), memory)(inputs)
+                    predicted = Metered(bare.simulate, (self.n_outputs,), memory)(inputs)
                     self._observe(*self.scatter(predicted, noise, pt))
                 case _:
                     raise ValueError(f"form must be one of {FORMS}, not {form!r}.")
