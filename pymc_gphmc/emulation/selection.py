@@ -70,12 +70,14 @@ def choose_warps(
     if not plausible[1:].any():
         return warps
     input_map, output_map = calls.maps(warps, links, cloud)
+    # An untuned kernel chooses almost at random, and gradients pin down a quadratic in its place.
+    is_quadratic = kernel is None and calls.jacobians[0] is not None
 
     def misfit(kinds: Array) -> float:
         trial = InputMap.fit(kinds, cloud, calls.inputs)
         same_size = trial.whiten.shape == input_map.whiten.shape
         gp = GradientGPR(kernel if same_size else None, optimizer=None)
-        calls.fit(gp, trial, output_map, size)
+        gp = calls.fit(_polynomial(2) if is_quadratic else gp, trial, output_map, size)
         # The kernel's amplitude is profiled out, or it would favour the warps it was tuned on.
         squares = np.sum((gp.L_.T @ gp.alpha_) ** 2)
         return len(gp.L_) / 2 * np.log(squares + 1e-300) + np.log(np.diag(gp.L_)).sum()
