@@ -59,8 +59,12 @@ class ChainHooks:
 def compile_function(
     inputs: Sequence[Variable], outputs: Sequence[Variable], mode: Any = None
 ) -> Any:
-    """Compile without input checks, and without PyTensor 3's warning that an Op runs Python."""
-    with warnings.catch_warnings():
+    """Compile without input checks, and without PyTensor 3's warning that an Op runs Python.
+
+    Numba's fast math rounds one way when fresh and another when cached, so with it a script's
+    first run would not repeat.
+    """
+    with warnings.catch_warnings(), pytensor.config.change_flags(numba__fastmath=False):
         warnings.filterwarnings("ignore", "Numba will use object mode")
         return pytensor.function(
             list(inputs), list(outputs), mode=mode, on_unused_input="ignore", trust_input=True

@@ -1,0 +1,12 @@
+"""Compiled functions round alike whether their code is fresh or cached."""
+
+import numpy as np
+import pytensor.tensor as pt
+
+from pymc_gphmc._compat import compile_function
+
+
+def test_numba_may_not_reorder_arithmetic():
+    x, values = pt.dvector(), np.resize([1e16, 1, -1e16, 1], 1024)
+    [total] = compile_function([x], [x.sum()], mode="NUMBA")(values)
+    assert total == values.cumsum()[-1]
