@@ -55,6 +55,7 @@ def learn(
     """Add batches of calls until they would not pay or, given a budget, until it is spent."""
     n_draws = PLANNED_DRAWS if ledger.max_calls == math.inf else math.inf
     rounds: list[Round] = []
+    confirmed = modes
     modes, landscape = refit(modes, ledger.cut, ledger.evaluations, ledger.uses_jacobian, rng)
     tested = modes, landscape
     while ledger.remaining >= 1:
@@ -66,8 +67,10 @@ def learn(
         rounds.append(Round(n_calls, predicted, actual, is_typical))
         on_round(rounds[-1])
         tested = modes, landscape
+        # Walkers in an invented mode would drag each fit's scales further from the real one.
+        confirmed = confirmed if rounds[-1].error == math.inf else modes
         modes, landscape = refit(
-            modes, ledger.cut, ledger.evaluations, ledger.uses_jacobian, rng, rounds[-1].error
+            confirmed, ledger.cut, ledger.evaluations, ledger.uses_jacobian, rng, rounds[-1].error
         )
         if not would_pay(rounds, n_learnt, n_draws) or n_spent + size >= MAX_POINTS * len(modes):
             break
