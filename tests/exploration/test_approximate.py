@@ -53,9 +53,15 @@ def test_the_audit_fails_a_wrong_surrogate_and_measures_its_shift():
     assert abs(log_z - log_evidence()) < 4 * error < 0.3
 
 
-def test_the_audit_fails_a_good_fit_whose_search_was_cut_short():
+def test_the_least_budget_cuts_the_search_short():
     with pytest.warns(GPHMCWarning, match="cut the search short"):
-        surrogate = explore(linear_model(), max_calls=12, progressbar=False)
+        explore(linear_model(), max_calls=10, progressbar=False)
+
+
+def test_the_audit_fails_a_good_fit_whose_search_was_cut_short(monkeypatch):
+    monkeypatch.setattr("pymc_gphmc.search.multistart.Search.is_cut_short", lambda _: True)
+    with pytest.warns(GPHMCWarning, match="cut the search short"):
+        surrogate = explore(linear_model(), progressbar=False)
     with pytest.warns(GPHMCWarning, match="audit failed"):
         assert surrogate.sample(10, audit=30, random_seed=1).posterior.attrs["audit_passed"] == 0
     assert surrogate.last_audit.is_accurate

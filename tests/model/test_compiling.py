@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytensor.tensor as pt
+import pytest
 
-from pymc_gphmc._compat import compile_function
+from pymc_gphmc._compat import PYTENSOR_3, compile_function
 
 
+@pytest.mark.skipif(not PYTENSOR_3, reason="PyTensor 2 compiles to C by default")
 def test_numba_may_not_reorder_arithmetic():
     x, values = pt.dvector(), np.resize([1e16, 1, -1e16, 1], 1024)
     [total] = compile_function([x], [x.sum()], mode="NUMBA")(values)
