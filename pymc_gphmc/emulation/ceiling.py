@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from pymc_gphmc._types import Array
+from pymc_gphmc.emulation.inputs import spread_out
 
 _MAX_ANCHORS = 96
 _N_PROBES = 256
@@ -32,7 +33,9 @@ class Ceiling:
     ) -> "Ceiling":
         """Bound the `values` (n,) seen at `features` (n, k), out to where `uncertainty` is wild."""
         margin = 2 + 2 * float(values.std())
-        level = cls(_spread_out(features), float(values.max()) + margin, 1.0, margin + 5)
+        level = cls(
+            spread_out(features, _MAX_ANCHORS), float(values.max()) + margin, 1.0, margin + 5
+        )
         rng = np.random.default_rng(0)
         shape = _N_PROBES, features.shape[1]
         scales = np.geomspace(0.02, 1, _N_PROBES)[:, None] * radius / np.sqrt(shape[1])
@@ -64,13 +67,3 @@ class Ceiling:
     @cached_property
     def _half_squares(self) -> Array:
         return np.sum(self.anchors**2, axis=1) / 2
-
-
-def _spread_out(points: Array) -> Array:
-    """The most central point, and then each time the one furthest from those before."""
-    picks = [int(np.argmin(np.sum(points**2, axis=1)))]
-    gaps = np.full(len(points), np.inf)
-    for _ in range(min(len(points), _MAX_ANCHORS) - 1):
-        gaps = np.minimum(gaps, np.sum((points - points[picks[-1]]) ** 2, axis=1))
-        picks.append(int(np.argmax(gaps)))
-    return points[picks]

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit, log_expit
 
 from pymc_gphmc._types import Array
+from pymc_gphmc.emulation.barrier import log_chance, log_chance_gradient
 from pymc_gphmc.emulation.ceiling import Ceiling
 from pymc_gphmc.emulation.inputs import InputMap
 from pymc_gphmc.emulation.outputs import OutputMap
@@ -48,7 +48,7 @@ class Emulator:
         after, *_ = cut.after(positions, self.output_map.invert(self.predictor.mean(inside)))
         logp = logp + np.minimum(after, self.ceiling(inside))
         if self.barrier is not None:
-            logp += log_expit(self.barrier.mean(inside)[:, 0])
+            logp += log_chance(self.barrier, inside)
         return logp - self._power * np.log(overshoot[:, 0])
 
     def density(self, cut: Cut, positions: Array) -> tuple[Array, Array]:
@@ -67,8 +67,8 @@ class Emulator:
             slope[is_held] = self.ceiling.gradient(inside[is_held])
             direct = np.where(is_held[:, None], 0.0, direct)
         if self.barrier is not None:
-            odds, odds_slope = self.barrier.mean_and_gradient(inside, np.ones_like(overshoot))
-            logp, slope = logp + log_expit(odds[:, 0]), slope + expit(-odds) * odds_slope
+            logp += log_chance(self.barrier, inside)
+            slope += log_chance_gradient(self.barrier, inside)
         if overshoot.max() > 1:
             logp, slope = self._fall_away(logp, slope, inside, overshoot)
         prior, indirect = cut.pullback(positions, self.input_map.pullback(inputs, slope))

@@ -87,3 +87,13 @@ class InputMap:
         is_used = self.whiten.any(axis=1, keepdims=True)
         colour = np.linalg.pinv(self.whiten / scale).T / scale * is_used
         return colour / self.warp.slope(inputs)[..., None]
+
+
+def spread_out(points: Array, n: int) -> Array:
+    """Up to `n` features: the most central, then each time the furthest from those before."""
+    picks = [int(np.argmin(np.sum(points**2, axis=1)))]
+    gaps = np.full(len(points), np.inf)
+    for _ in range(min(len(points), n) - 1):
+        gaps = np.minimum(gaps, np.sum((points - points[picks[-1]]) ** 2, axis=1))
+        picks.append(int(np.argmax(gaps)))
+    return points[picks]

@@ -40,16 +40,14 @@ class Predictor:
     weights: Array
 
     @classmethod
-    def from_expansion(
-        cls, centres: Array, weights: Array, length_scale: float, constant: float
-    ) -> Self:
-        """Represent constant + sum_j weights[j] exp(-|x - centres[j]|^2 / (2 length_scale^2)).
+    def from_expansion(cls, centres: Array, weights: Array, length_scale: float) -> Self:
+        """Represent sum_j weights[j] exp(-|x - centres[j]|^2 / (2 length_scale^2)).
 
-        `centres` has shape (n, d) and `weights` shape (n,).
+        `centres` has shape (n, d) and `weights` shape (n, r).
         """
         columns = np.array(np.transpose(centres), dtype=float, order="C")
         precision = np.full(len(columns), float(length_scale) ** -2)
-        return cls(columns, precision, False, 0, np.append(weights, constant).astype(float)[None])
+        return cls(columns, precision, False, 0, weights.T.copy())
 
     @classmethod
     def from_posterior(cls, posterior: Posterior) -> Self:

@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from sklearn.svm import SVC
+from sklearn.kernel_ridge import KernelRidge
 
 from pymc_gphmc.gp import GradientGPR, Predictor
 from pymc_gphmc.gp.radial import decay
@@ -42,15 +42,13 @@ def test_is_unaffected_by_later_updates(gp, problem, queries):
     assert_allclose(predictor.mean(queries), before)
 
 
-def test_expansion_reproduces_a_decision_function(queries, differences):
+def test_expansion_reproduces_a_kernel_regression(queries, differences):
     X = np.random.default_rng(0).normal(size=(60, 3))
-    svc = SVC(gamma=0.3).fit(X, np.linalg.norm(X, axis=1) < 1.5)
-    predictor = Predictor.from_expansion(
-        svc.support_vectors_, svc.dual_coef_[0], (2 * svc.gamma) ** -0.5, svc.intercept_[0]
-    )
-    mean, gradient = predictor.mean_and_gradient(queries, np.ones((5, 1)))
-    assert_allclose(mean[:, 0], svc.decision_function(queries))
-    assert_allclose(gradient, differences(svc.decision_function, queries), atol=1e-8)
+    ridge = KernelRidge(kernel="rbf", gamma=0.3).fit(X, np.sin(X[:, :2]))
+    predictor = Predictor.from_expansion(X, ridge.dual_coef_, (2 * ridge.gamma) ** -0.5)
+    mean, gradient = predictor.mean_and_gradient(queries, np.ones((5, 2)))
+    assert_allclose(mean, ridge.predict(queries))
+    assert_allclose(gradient, differences(lambda x: ridge.predict(x).sum(1), queries), atol=1e-8)
 
 
 def test_decay_is_the_exponential_to_rounding_error():

@@ -1,0 +1,56 @@
+"""Bayesian probit regression, by expectation propagation (Rasmussen and Williams 2006, 3.6).
+
+scikit-learn offers only Laplace's approximation, which is poor when the classes can be
+separated (Kuss and Rasmussen 2005), as a simulator's failures mostly can.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import solve_triangular
+from scipy.special import erfcx, log_ndtr
+
+from pymc_gphmc._types import Array
+
+_N_SWEEPS = 30
+_DAMPING = 0.5  # All rows are updated at once, so a full step would overshoot.
+
+
+class Probit(NamedTuple):
+    """A normal posterior over the weights: its mean (r,) and its covariance's root (r, r)."""
+
+    mean: Array
+    factor: Array
+    log_evidence: float
+
+
+def fit_probit(design: Array, labels: Array) -> Probit:
+    """Fit P(label) = Phi(f), where f = `design` (n, r) @ w and w has a standard normal prior."""
+    signed, identity = np.where(labels[:, None], design, -design), np.eye(design.shape[1])
+    # A site, exp(shift f - precision f^2 / 2), stands in for each row's likelihood.
+    precision, shift = new_precision, new_shift = np.zeros((2, len(design)))
+    for _ in range(_N_SWEEPS):
+        precision = precision + _DAMPING * (new_precision - precision)
+        shift = shift + _DAMPING * (new_shift - shift)
+        lower = np.linalg.cholesky(identity + (signed.T * precision) @ signed)
+        factor = solve_triangular(lower, identity, lower=True).T
+        white = signed @ factor
+        mean, variances = factor @ (shift @ white), np.sum(white**2, axis=1)
+        # The cavities: the belief about each row's f, with that row's own site left out.
+        kept = 1 - precision * variances
+        centres, variances = (signed @ mean - shift * variances) / kept, variances / kept
+        new_precision, new_shift = _matched(centres, variances)
+    # The sites' own integral, corrected row by row for what each misses under its cavity.
+    whole = shift @ signed @ mean / 2 - np.log(np.diag(lower)).sum()
+    exponents = shift * (2 * centres + shift * variances) - precision * centres**2
+    misses = log_ndtr(centres / np.sqrt(1 + variances)) - (np.log(kept) + kept * exponents) / 2
+    return Probit(mean, factor, float(whole + misses.sum()))
+
+
+def _matched(centres: Array, variances: Array) -> tuple[Array, Array]:
+    """The sites that change each cavity's mean and variance just as the factor Phi does."""
+    scale = np.sqrt(1 + variances)
+    slope = np.sqrt(2 / np.pi) / erfcx(-centres / scale / np.sqrt(2)) / scale
+    curvature = slope * (slope + centres / scale**2)
+    shrinkage = 1 - curvature * variances
+    return curvature / shrinkage, (slope + curvature * centres) / shrinkage
