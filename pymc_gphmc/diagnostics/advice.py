@@ -74,7 +74,7 @@ def on_failures(costs: Mapping[str, Cost]) -> Iterator[str]:
 
 
 def on_modes(findings: Findings) -> Iterator[str]:
-    if findings.is_search_cut_short:
+    if findings.is_search_cut_short or findings.is_search_contested:
         yield (
             "Explore with a larger max_calls: the budget cut the search short, so a better mode "
             "may lie elsewhere."

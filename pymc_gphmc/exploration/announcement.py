@@ -31,6 +31,12 @@ def announce(findings: Findings) -> None:
             "a better one may lie elsewhere. Allow more calls or, if you know that the posterior "
             "has one mode, pass starts=1."
         )
+    elif findings.is_search_contested:
+        _warn(
+            f"The model has several local optima, and max_calls allowed only {findings.n_climbs} "
+            "starts. All of them may have missed the best mode, which neither R-hat nor the audit "
+            "would show. Allow more calls, or pass initvals= near the mode that you expect."
+        )
     if error > POOR_ERROR:
         extent = f"by about {error:.2g} nats" if error < math.inf else "by an unknown amount"
         _warn(

@@ -35,6 +35,7 @@ class Findings:
     n_climbs: int
     is_search_cut_short: bool
     seconds: float
+    is_search_contested: bool = False
 
     @property
     def surrogate(self) -> tuple[Landscape, Sequence[Mode]]:
@@ -90,6 +91,7 @@ def find(
         search.n_climbs,
         search.is_cut_short(),
         perf_counter() - began,
+        search.is_contested(),
     )
 
 

@@ -60,6 +60,10 @@ class Search:
         """Whether the budget stopped the search while a better mode was still likely."""
         return self._is_out_of_calls and not self._is_confirmed()
 
+    def is_contested(self) -> bool:
+        """Whether the budget stopped a search whose climbs had ended at different summits."""
+        return self._is_out_of_calls and len(self.summits) > 1
+
     def _is_confirmed(self) -> bool:
         """Whether a second climb has reached the heaviest summit."""
         masses = [summit.log_mass for summit in self.summits]

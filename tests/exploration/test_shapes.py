@@ -5,7 +5,7 @@ import pymc as pm
 import pytest
 from scipy import stats
 
-from pymc_gphmc import GPHMC, explore
+from pymc_gphmc import GPHMC, GPHMCWarning, explore
 from tests.support import LIMIT, Opaque, assert_moments, sample, standard_errors
 
 pytestmark = pytest.mark.usefixtures("interpreted")
@@ -34,6 +34,18 @@ def test_every_chain_visits_unequal_modes_in_proportion(caplog):
     assert "found 2 modes" in caplog.text
     assert abs(standard_errors(is_light, 0.2)) < LIMIT
     assert (np.diff(is_light, axis=1).sum(axis=1) > 100).all()
+
+
+def test_a_budget_that_ends_the_search_among_rival_optima_gets_a_warning(recwarn):
+    def double_well(x):
+        return -((x[0] ** 2 - 4) ** 2) + 5 * x[0] - x[1] ** 2
+
+    with pm.Model():
+        pm.Potential("loglik", Opaque(double_well)(pm.Normal("x", 0, 2, shape=2)))
+        assert explore(progressbar=False).n_modes == 1
+        assert not [each for each in recwarn if each.category is GPHMCWarning]
+        with pytest.warns(GPHMCWarning, match="several local optima.*missed the best mode"):
+            explore(max_calls=300, progressbar=False)
 
 
 def test_a_poor_mode_does_not_trap_a_search_that_starts_in_it():
