@@ -32,6 +32,7 @@ class Search:
     summits: list[Summit] = field(default_factory=list)
     hits: list[int] = field(default_factory=list)  # how many complete climbs ended at each summit
     n_climbs: int = 0
+    _n_optima: int = 0  # the summits that were in contention when they were found
     _is_out_of_calls: bool = False
 
     def run(self, starts: Iterator[Array]) -> None:
@@ -61,8 +62,8 @@ class Search:
         return self._is_out_of_calls and not self._is_confirmed()
 
     def is_contested(self) -> bool:
-        """Whether the budget stopped a search whose climbs had ended at different summits."""
-        return self._is_out_of_calls and len(self.summits) > 1
+        """Whether the budget stopped a search whose climbs had ended at different optima."""
+        return self._is_out_of_calls and self._n_optima > 1
 
     def _is_confirmed(self) -> bool:
         """Whether a second climb has reached the heaviest summit."""
@@ -124,9 +125,13 @@ class Search:
     def _covering(self, here: Evaluation) -> int | None:
         return next((i for i, s in enumerate(self.summits) if s.covers(here)), None)
 
+    def _is_in_contention(self, here: Evaluation) -> bool:
+        """Far below the best, a climb is given up early, and its end need be no optimum."""
+        return here.logp >= self.ledger.best - 5 * NEGLIGIBLE_LOG_MASS
+
     def _connected(self, here: Evaluation) -> Asking[int | None]:
         """A summit with no valley between it and `here`: climbs stall short of rough tops."""
-        if here.logp < self.ledger.best - 5 * NEGLIGIBLE_LOG_MASS:
+        if not self._is_in_contention(here):
             return None
         for index, (top, _) in enumerate(self.summits):
             between = np.array([[0.5], [0.25], [0.75]]) * (top.position - here.position)
@@ -149,6 +154,7 @@ class Search:
         ):
             self.summits.append(summit)
             self.hits.append(int(climb.is_complete))
+            self._n_optima += self._is_in_contention(summit.evaluation)
 
     def _no_finite_start(self) -> Exception:
         evaluations = self.ledger.evaluations

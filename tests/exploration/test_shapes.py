@@ -36,16 +36,17 @@ def test_every_chain_visits_unequal_modes_in_proportion(caplog):
     assert (np.diff(is_light, axis=1).sum(axis=1) > 100).all()
 
 
-def test_a_budget_that_ends_the_search_among_rival_optima_gets_a_warning(recwarn):
+@pytest.mark.parametrize(("depth", "initvals"), [(1, None), (10, {"x": [-2.0, 0.0]})])
+def test_a_budget_that_ends_the_search_among_rival_optima_gets_a_warning(recwarn, depth, initvals):
     def double_well(x):
-        return -((x[0] ** 2 - 4) ** 2) + 5 * x[0] - x[1] ** 2
+        return depth * (-((x[0] ** 2 - 4) ** 2) + 5 * x[0] - x[1] ** 2)
 
     with pm.Model():
         pm.Potential("loglik", Opaque(double_well)(pm.Normal("x", 0, 2, shape=2)))
         assert explore(progressbar=False).n_modes == 1
         assert not [each for each in recwarn if each.category is GPHMCWarning]
         with pytest.warns(GPHMCWarning, match="several local optima.*missed the best mode"):
-            explore(max_calls=300, progressbar=False)
+            explore(max_calls=300, initvals=initvals, progressbar=False)
 
 
 def test_a_poor_mode_does_not_trap_a_search_that_starts_in_it():
