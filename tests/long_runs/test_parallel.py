@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from pymc_gphmc import read_store, report
+from pymc_gphmc import GPHMC, read_store, report
 from tests.long_runs.problem import assert_exact, calibration, ess, fit, positions, posix, solver
-from tests.support import calls_made
+from tests.support import calls_made, sample
 
 pytestmark = [
     pytest.mark.usefixtures("interpreted"),
@@ -46,22 +46,26 @@ def in_order(interpreted):
 
 
 def test_wide_batches_are_exact_and_keep_every_worker_busy(counter):
-    width, predict, busy, peaks = 16, fragile(), set(), []
+    width, predict, busy, was_full = 16, fragile(), set(), threading.Event()
 
     def function(x):
+        """Until all workers have been seen busy at once, wait for the rest of the batch."""
         busy.add(threading.get_ident())
-        time.sleep(0.01)
-        peaks.append(len(busy))
+        if len(busy) == width:
+            was_full.set()
+        was_full.wait(0.25)
         busy.discard(threading.get_ident())
         return predict(x)
 
-    with ThreadPoolExecutor(width) as threads:
-        model = calibration(counter.counting(function))
-        step, trace = fit(model, 800, max_calls=200, executor=threads)
+    with ThreadPoolExecutor(width) as threads, calibration(counter.counting(function)):
+        step = GPHMC(max_calls=200, executor=threads, rng=1, progressbar=False)
+        assert was_full.is_set()
+        was_full.clear()
+        trace = sample(step, 800, cores=1, random_seed=1)
+        assert was_full.is_set()
     assert_exact(trace, is_cut=True)
     assert ess(trace) >= 0.5 * len(counter)
     assert len(counter) == calls_made(step, trace)
-    assert max(peaks[: step.surrogate.n_calls]) == max(peaks[step.surrogate.n_calls :]) == width
 
 
 def test_the_order_of_completion_changes_no_draw(in_order, tmp_path):
