@@ -10,6 +10,7 @@ from pymc_gphmc._types import Array
 
 IDENTITY, LOG, LOGIT = range(3)
 _MAX_COMPONENTS = 200
+_MAX_NATS = 1e6
 
 
 class Link(NamedTuple):
@@ -21,6 +22,8 @@ class Link(NamedTuple):
 
     @classmethod
     def of(cls, kinds: Array, seen: Array) -> "Link":
+        """The links of these `kinds` (m,), wherever they can represent the outputs `seen`."""
+        kinds = kinds * np.choose(kinds, possible_kinds(seen))
         masks = kinds == LOG, kinds == LOGIT, seen.min(axis=0) == 0
         return cls(*map(np.flatnonzero, masks))
 
@@ -74,11 +77,15 @@ class OutputMap:
         """Fit `outputs` (n, m), weighted by the log density's gradient at the typical ones."""
         link = Link.of(kinds, outputs)
         linked = link(outputs)
-        centre, varies = np.median(linked[is_typical], axis=0), np.ptp(linked, axis=0) > 0
-        slopes = np.abs(link.pullback(outputs, by_outputs)[is_typical])
-        spread = np.where(varies, np.sqrt(np.mean((linked - centre) ** 2, axis=0)), np.inf)
+        centre = np.median(linked[is_typical], axis=0)
+        # A sum of squares would underflow in the far tail of a peak, and overflow elsewhere.
+        spread = np.hypot.reduce(linked - centre, axis=0, initial=0) / np.sqrt(len(linked))
+        varies = spread > np.finfo(float).tiny
+        spread = np.where(varies, spread, 1.0)
+        slopes = np.nan_to_num(np.abs(link.pullback(outputs, by_outputs)[is_typical]))
         # Outputs that the density ignores may still be reported, so they keep a little weight.
-        weight = varies * np.maximum(np.quantile(slopes, 0.68, axis=0), 0.05 / spread)
+        nats = np.clip(np.quantile(slopes, 0.68, axis=0, method="higher") * spread, 0.05, _MAX_NATS)
+        weight = varies * np.nan_to_num(nats / spread)
         _, sizes, axes = np.linalg.svd((linked - centre) * weight, full_matrices=False)
         rank = np.clip(np.sum(sizes > 1e-3 * np.sqrt(len(outputs))), 1, _MAX_COMPONENTS)
         expand = axes[:rank] * np.divide(1, weight, out=np.zeros_like(weight), where=varies)

@@ -13,7 +13,6 @@ from pymc_gphmc.emulation.barrier import fit_barrier
 from pymc_gphmc.emulation.ceiling import Ceiling
 from pymc_gphmc.emulation.emulator import Emulator
 from pymc_gphmc.emulation.inputs import InputMap, plausible_kinds
-from pymc_gphmc.emulation.outputs import possible_kinds
 from pymc_gphmc.emulation.selection import N_COMPARED, Calls, choose_links, choose_warps
 from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.mcmc.state import State
@@ -64,7 +63,6 @@ def train(
     warps = np.zeros(cloud.shape[1], int) if last is None else last.warps
     links = np.zeros(calls.outputs.shape[1], int) if last is None else last.links
     warps = warps * np.choose(warps, plausible_kinds(cloud, calls.inputs))
-    links = links * np.choose(links, possible_kinds(calls.outputs))
     kernel, n_tuned = (None, 0) if last is None else (last.gp.kernel_, last.n_tuned)
     n_features = InputMap.fit(warps, cloud, calls.inputs).whiten.shape[1]
     if last is not None and n_features != last.gp.n_features_in_:

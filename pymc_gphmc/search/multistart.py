@@ -12,6 +12,7 @@ from pymc_gphmc.model.exact import Evaluation
 from pymc_gphmc.search.checks import try_gradient
 from pymc_gphmc.search.climb import Asking, Climb, Summit
 from pymc_gphmc.search.ledger import Ledger
+from pymc_gphmc.search.survey import survey
 
 NEGLIGIBLE_LOG_MASS = 12.0
 _MAX_FAILED_STARTS = 20
@@ -152,6 +153,9 @@ class Search:
         elif (
             climb.is_complete or summit.evaluation.logp >= self.ledger.best - 1 or not self.summits
         ):
+            # An ascent that began at its top has seen no curvature, and would cover every start.
+            if climb.is_complete and self._is_in_contention(summit.evaluation):
+                summit = survey(self.ledger, summit, self.ledger.remaining / 4)
             self.summits.append(summit)
             self.hits.append(int(climb.is_complete))
             self._n_optima += self._is_in_contention(summit.evaluation)

@@ -78,3 +78,18 @@ def test_every_link_of_the_outputs():
     assert_allclose(components.pullback(outputs, cotangents), numeric, 1e-5)
     first = components.push_forward(outputs, np.tile(np.eye(3), (5, 1, 1)))[:, 0]
     assert_allclose(first, slopes(lambda z: components(z)[:, 0], outputs), 1e-5)
+
+
+@pytest.mark.parametrize("scale", [1e-300, 1e-170, 1e170])
+def test_outputs_whose_squares_underflow_or_overflow(scale):
+    seen = np.random.default_rng(0).normal(size=(30, 2)) * [1, scale]
+    components = OutputMap.fit(
+        np.zeros(2, int), seen, np.tile([1.0, 0], (30, 1)), np.full(30, True)
+    )
+    assert_allclose(components.invert(components(seen)), seen, rtol=1e-6)
+
+
+def test_a_log_link_is_dropped_once_its_output_changes_sign():
+    seen = np.linspace(-0.1, 3, 30)[:, None]
+    components = OutputMap.fit(np.array([LOG]), seen, np.ones_like(seen), np.full(30, True))
+    assert_allclose(components.invert(components(seen)), seen)

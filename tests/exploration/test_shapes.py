@@ -72,3 +72,13 @@ def test_a_bend(emulate):
         pm.Normal("y", Opaque(straighten, [2])(pm.Flat("x", shape=2)), observed=[0, 0])
         x = sample(GPHMC(emulate=emulate, progressbar=False), 600).posterior["x"].values
     assert_moments(straighten(x), 0.0, 1.0, min_ess=300)
+
+
+def test_a_start_on_the_lesser_optimum_hides_no_mode():
+    def wells(x):
+        return np.logaddexp(np.log(0.8) - 40 * (x - 1.5) ** 2, np.log(0.2) - 40 * (x + 1.5) ** 2)
+
+    with pm.Model():
+        pm.Potential("loglik", Opaque(wells)(pm.Normal("x", 0, 3)))
+        draws = explore(initvals={"x": -1.5}, progressbar=False).sample(500, random_seed=1)
+    assert abs(standard_errors(draws.posterior["x"] > 0, 0.8)) < LIMIT
