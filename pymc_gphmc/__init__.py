@@ -2,11 +2,12 @@
 
 from pymc_gphmc._types import GPHMCWarning
 from pymc_gphmc.diagnostics.report import report
-from pymc_gphmc.evaluation import EvaluationError, read_store
 from pymc_gphmc.exploration.explore import explore
 from pymc_gphmc.exploration.surrogate import Surrogate
 from pymc_gphmc.gp import GradientGPR
-from pymc_gphmc.model.blackbox import blackbox
+from pymc_gphmc.io.dataset import read_store
+from pymc_gphmc.simulator.blackbox import blackbox
+from pymc_gphmc.simulator.errors import EvaluationError
 from pymc_gphmc.steps.gphmc import GPHMC
 from pymc_gphmc.steps.reference import HMC, MetropolisHastings
 

@@ -52,7 +52,7 @@ def on_surrogate(mixing: Mixing, findings: Findings) -> Iterator[str]:
             "accepted. Call surrogate.refine(max_calls=...), and sample again with "
             "GPHMC(surrogate=surrogate)."
         )
-        if findings.landscape.cut.output_shapes == ((),):
+        if findings.landscape.factorisation.output_shapes == ((),):
             yield (
                 "A single number is emulated. If it is a log-likelihood, have the simulator return "
                 "its predictions and write the noise model in PyMC: they take fewer calls to learn."

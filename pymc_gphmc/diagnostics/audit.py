@@ -13,8 +13,8 @@ from pymc_gphmc.diagnostics.bridge import log_bridge
 from pymc_gphmc.exploration.draws import surrogate_draws
 from pymc_gphmc.exploration.findings import Findings
 from pymc_gphmc.mcmc.population import tail_temperature
-from pymc_gphmc.model.exact import Evaluation, ExactDensity
 from pymc_gphmc.model.trace import compile_quantities
+from pymc_gphmc.posterior.exact import Evaluation, ExactDensity
 from pymc_gphmc.search.ledger import logps_of
 
 MIN_AUDIT = 10
@@ -121,7 +121,7 @@ def run_audit(
 ) -> tuple[Audit, list[Evaluation]]:
     """Call at draws from q and from a heated q, and weigh them as draws from that mixture."""
     landscape, modes = findings.surrogate
-    temperature = tail_temperature(landscape.cut.layout.size)
+    temperature = tail_temperature(landscape.factorisation.layout.size)
     pools = [
         surrogate_draws(landscape, modes, max(_POOL, n_calls), rng, t) for t in (1, temperature)
     ]
@@ -135,7 +135,7 @@ def run_audit(
         log_ratio, _ = log_bridge(*(cooling * target.logp(pool) for pool in pools))
         share = is_typical.mean()
         to_q = -np.logaddexp(np.log(share), np.log1p(-share) + log_ratio - cooling * predicted)
-        names, quantities_at = compile_quantities(landscape.cut, landscape.outputs)
+        names, quantities_at = compile_quantities(landscape.factorisation, landscape.outputs)
         quantities = zip(quantities_at(positions), quantities_at(pools[0]), strict=True)
         figures = _figures(to_q, actual - predicted, dict(zip(names, quantities, strict=True)))
     short = findings.is_search_cut_short

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.evaluation import Call
 from pymc_gphmc.exploration.findings import Findings
+from pymc_gphmc.simulator.runs import Run
 
 
 class Cost(NamedTuple):
@@ -31,7 +31,7 @@ class Cost(NamedTuple):
     sampler_seconds: float | None = None
 
     @classmethod
-    def of(cls, calls: Sequence[Call]) -> "Cost":
+    def of(cls, calls: Sequence[Run]) -> "Cost":
         paid = [call for call in calls if not call.replayed]
         failures = sum(call.failure is not None for call in calls)
         return cls(len(paid), len(calls) - len(paid), failures, sum(c.seconds for c in paid))
@@ -45,7 +45,7 @@ class Cost(NamedTuple):
 
 def learning_costs(findings: Findings, n_workers: int) -> dict[str, Cost]:
     """The phases that made the surrogate. One clock runs through search and exploration."""
-    phases: dict[str, list[Call]] = {"search": [], "exploration": [], "audit": []}
+    phases: dict[str, list[Run]] = {"search": [], "exploration": [], "audit": []}
     names = {"search": "search", "check": "search", "audit": "audit"}
     for evaluation in findings.evaluations:
         if call := evaluation.call:

@@ -40,7 +40,7 @@ def log_evidence(
 ) -> Evidence:
     """Bridge from the surrogate to a normalised sketch of it, then apply the audit's Z_p / Z_q."""
     draws = surrogate_draws(landscape, modes, _N_DRAWS, rng)
-    continuous, target = landscape.cut.layout.continuous, landscape.target
+    continuous, target = landscape.factorisation.layout.continuous, landscape.target
     mixture = Mixture.of([m.population.mixture for m in modes], [m.share for m in modes])
     # The sketch draws each integer by itself, as often as the surrogate's draws hold it.
     sketched = rng.permuted(draws, axis=0)

@@ -136,7 +136,7 @@ def _arrays(group: Any) -> dict[str, Array]:
 def _free_draws(trace: Any, surrogate: Surrogate | None) -> dict[str, Array]:
     """The free variables' draws, as a simulator's outputs may be recorded by the thousand."""
     draws = _arrays(trace.posterior)
-    free = [rv.name for rv in surrogate._exact.cut.model.free_RVs] if surrogate else []
+    free = [rv.name for rv in surrogate._exact.factorisation.model.free_RVs] if surrogate else []
     return {name: draws[name] for name in free if name in draws} or draws
 
 
@@ -165,8 +165,11 @@ def _audit_facts(trace: Any) -> Iterator[Fact]:
 
 
 def _surrogate_facts(surrogate: Surrogate, mixing: Mixing | None) -> Iterator[Fact]:
-    findings, cut = surrogate._findings, surrogate._exact.cut
-    yield "Emulated", f"{cut.incision.subject}, in {_many(cut.simulator.n_inputs, 'input')}"
+    findings, factorisation = surrogate._findings, surrogate._exact.factorisation
+    yield (
+        "Emulated",
+        f"{factorisation.partition.subject}, in {_many(cut.simulator.n_inputs, 'input')}",
+    )
     error = f"{surrogate.error:.2g} nats on the last batch" if findings.rounds else "not measured"
     if mixing and not math.isnan(mixing.error):
         error += f", {mixing.error:.2g} at the proposals"

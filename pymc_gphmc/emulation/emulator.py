@@ -10,7 +10,7 @@ from pymc_gphmc.emulation.ceiling import Ceiling
 from pymc_gphmc.emulation.inputs import InputMap
 from pymc_gphmc.emulation.outputs import OutputMap
 from pymc_gphmc.gp import Predictor
-from pymc_gphmc.model.cut import Cut
+from pymc_gphmc.model.factorisation import Factorisation
 
 
 @dataclass(frozen=True)
@@ -39,26 +39,28 @@ class Emulator:
         features = self.input_map(inputs)
         return features / self._overshoot(features)
 
-    def value(self, cut: Cut, positions: Array) -> Array:
-        """The surrogate log density (B,) of the model `cut`."""
-        inputs, logp = cut.before(positions)
+    def value(self, factorisation: Factorisation, positions: Array) -> Array:
+        """The surrogate log density (B,) of the model `factorisation`."""
+        inputs, logp = factorisation.before(positions)
         features = self.input_map(inputs)
         overshoot = self._overshoot(features)
         inside = features / overshoot
-        after, *_ = cut.after(positions, self.output_map.invert(self.predictor.mean(inside)))
+        after, *_ = factorisation.after(
+            positions, self.output_map.invert(self.predictor.mean(inside))
+        )
         logp = logp + np.minimum(after, self.ceiling(inside))
         if self.barrier is not None:
             logp += log_chance(self.barrier, inside)
         return logp - self._power * np.log(overshoot[:, 0])
 
-    def density(self, cut: Cut, positions: Array) -> tuple[Array, Array]:
+    def density(self, factorisation: Factorisation, positions: Array) -> tuple[Array, Array]:
         """`value`, and its gradient (B, D) by the chain rule in reverse."""
-        inputs, logp = cut.before(positions)
+        inputs, logp = factorisation.before(positions)
         features = self.input_map(inputs)
         overshoot = self._overshoot(features)
         inside = features / overshoot
         outputs = self.output_map.invert(self.predictor.mean(inside))
-        after, direct, by_outputs = cut.after(positions, outputs)
+        after, direct, by_outputs = factorisation.after(positions, outputs)
         by_components = self.output_map.pullback(outputs, by_outputs)
         _, slope = self.predictor.mean_and_gradient(inside, by_components)
         ceiling = self.ceiling(inside)
@@ -71,7 +73,7 @@ class Emulator:
             slope += log_chance_gradient(self.barrier, inside)
         if overshoot.max() > 1:
             logp, slope = self._fall_away(logp, slope, inside, overshoot)
-        prior, indirect = cut.pullback(positions, self.input_map.pullback(inputs, slope))
+        prior, indirect = factorisation.pullback(positions, self.input_map.pullback(inputs, slope))
         return logp, prior + direct + indirect
 
     @property

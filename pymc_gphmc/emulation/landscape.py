@@ -9,7 +9,7 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.emulation.emulator import Emulator
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.state import Target
-from pymc_gphmc.model.cut import Cut
+from pymc_gphmc.model.factorisation import Factorisation
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ class Territories:
 
 @dataclass(frozen=True)
 class Landscape:
-    """The surrogate density q of the model `cut`."""
+    """The surrogate density q of the model `factorisation`."""
 
-    cut: Cut
+    factorisation: Factorisation
     emulators: tuple[Emulator, ...]
     territories: Territories
 
@@ -52,25 +52,28 @@ class Landscape:
         """log q (B,) and its gradient (B, D)."""
         logp, gradient = np.empty(len(positions)), np.empty_like(positions)
         for rows, emulator in self._by_mode(positions):
-            logp[rows], gradient[rows] = emulator.density(self.cut, positions[rows])
+            logp[rows], gradient[rows] = emulator.density(self.factorisation, positions[rows])
         return logp, gradient
 
     def outputs(self, positions: Array) -> Array:
         """The simulator's predicted outputs (B, m)."""
-        inputs, _ = self.cut.before(positions)
+        inputs, _ = self.factorisation.before(positions)
         predictions = np.array([emulator.outputs(inputs) for emulator in self.emulators])
         return predictions[self.territories(positions), np.arange(len(positions))]
 
     def within(self, mode: int, target: Target | None = None) -> Target:
         """One mode of q by itself, reshaped as `target` is."""
         emulator, reshape = self.emulators[mode], (target or self.target).reshape
-        density, value = partial(emulator.density, self.cut), partial(emulator.value, self.cut)
+        density, value = (
+            partial(emulator.density, self.factorisation),
+            partial(emulator.value, self.factorisation),
+        )
         return self.territories.confine(Target(density, reshape, value), mode)
 
     def _value(self, positions: Array) -> Array:
         logp = np.empty(len(positions))
         for rows, emulator in self._by_mode(positions):
-            logp[rows] = emulator.value(self.cut, positions[rows])
+            logp[rows] = emulator.value(self.factorisation, positions[rows])
         return logp
 
     def _by_mode(self, positions: Array) -> list[tuple[Array | slice, Emulator]]:

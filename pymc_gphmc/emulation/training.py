@@ -16,8 +16,8 @@ from pymc_gphmc.emulation.inputs import InputMap, plausible_kinds
 from pymc_gphmc.emulation.selection import N_COMPARED, Calls, choose_links, choose_warps
 from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.mcmc.state import State
-from pymc_gphmc.model.cut import Cut
-from pymc_gphmc.model.exact import Evaluation
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior.exact import Evaluation
 
 MAX_POINTS = 2500
 MAX_OBSERVATIONS = 5000  # values and gradient entries: a covariance matrix of 200 MB
@@ -42,7 +42,7 @@ class Training:
 
 
 def train(
-    cut: Cut,
+    factorisation: Factorisation,
     evaluations: Sequence[Evaluation],
     draws: State,
     use_jacobians: bool,
@@ -56,9 +56,9 @@ def train(
     """
     logps = np.array([evaluation.logp for evaluation in evaluations])
     depths = _edge(logps, draws) - logps
-    cloud = cut.before(draws.position)[0]
+    cloud = factorisation.before(draws.position)[0]
     cloud = cloud[np.isfinite(cloud).all(axis=1)]
-    calls = _usable_calls(cut, evaluations, depths, cloud, use_jacobians, last)
+    calls = _usable_calls(factorisation, evaluations, depths, cloud, use_jacobians, last)
     calls = replace(calls, slack=np.hypot(calls.slack, 0.03 * min(error, 3)))
     warps = np.zeros(cloud.shape[1], int) if last is None else last.warps
     links = np.zeros(calls.outputs.shape[1], int) if last is None else last.links
@@ -75,7 +75,9 @@ def train(
     radius, typical = _widened(_trusted_radius(gp.X_train_[calls.depths < 0]), gp), calls.is_typical
     ceiling = Ceiling.fit(gp.X_train_[typical], calls.after[typical], partial(_nats, gp), radius)
     emulator = Emulator(input_map, gp.predictor(), output_map, radius, ceiling)
-    return Training(_with_barrier(emulator, cut, evaluations, depths), gp, warps, links, n_tuned)
+    return Training(
+        _with_barrier(emulator, factorisation, evaluations, depths), gp, warps, links, n_tuned
+    )
 
 
 def _nats(gp: GradientGPR, features: Array) -> Array:
@@ -102,7 +104,7 @@ def _widened(radius: float, gp: GradientGPR) -> float:
 
 
 def _usable_calls(
-    cut: Cut,
+    factorisation: Factorisation,
     evaluations: Sequence[Evaluation],
     depths: Array,
     cloud: Array,
@@ -123,7 +125,7 @@ def _usable_calls(
         index = np.argsort(depths)[: min(features.shape[1] + 2, np.isfinite(depths).sum())]
     kept = [evaluations[i] for i in index]
     outputs = np.array([evaluation.outputs for evaluation in kept])
-    after, _, by_outputs = cut.after(np.array([e.position for e in kept]), outputs)
+    after, _, by_outputs = factorisation.after(np.array([e.position for e in kept]), outputs)
     jacobians = [evaluation.jacobian if use_jacobians else None for evaluation in kept]
     slack = 0.05 * np.maximum(depths[index], 0)  # Deep calls shape the fit without dominating it.
     return Calls(inputs[index], outputs, after, by_outputs, jacobians, depths[index], slack)
@@ -145,7 +147,10 @@ def _tune(
 
 
 def _with_barrier(
-    emulator: Emulator, cut: Cut, evaluations: Sequence[Evaluation], depths: Array
+    emulator: Emulator,
+    factorisation: Factorisation,
+    evaluations: Sequence[Evaluation],
+    depths: Array,
 ) -> Emulator:
     """Fence off the calls that had next to no density although the emulator promises some."""
     is_good = depths < 10
@@ -153,7 +158,7 @@ def _with_barrier(
         return emulator
     logps = np.array([evaluation.logp for evaluation in evaluations])
     edge = logps.max() + depths.min()
-    promised = emulator.value(cut, np.array([e.position for e in evaluations]))
+    promised = emulator.value(factorisation, np.array([e.position for e in evaluations]))
     features = emulator.input_map(np.array([evaluation.inputs for evaluation in evaluations]))
     is_near = np.linalg.norm(features, axis=1) < 1.5 * emulator.radius
     rows = is_near & (is_good | (promised > edge))

@@ -7,13 +7,13 @@ from pymc_gphmc.emulation.training import Training
 from pymc_gphmc.mcmc.hamiltonian import hmc_step
 from pymc_gphmc.mcmc.population import Population, tail_temperature
 from pymc_gphmc.mcmc.state import State, Target
-from pymc_gphmc.model.cut import Cut
+from pymc_gphmc.model.factorisation import Factorisation
 
 _MAX_OPTIMISM = 3.0  # nats: more uncertainty than this is no further attraction
 
 
 def scout(
-    cut: Cut,
+    factorisation: Factorisation,
     target: Target,
     population: Population,
     training: Training,
@@ -23,7 +23,7 @@ def scout(
     """Positions (n, D) that have density and are uncertain, and teach different things."""
 
     def optimistic(positions: Array, logp: Array) -> Array:
-        sigma = training.uncertainty(cut.before(positions)[0])
+        sigma = training.uncertainty(factorisation.before(positions)[0])
         return target.reshape(positions, logp) + np.minimum(sigma, _MAX_OPTIMISM)
 
     temperature = tail_temperature(len(population.factor))
@@ -37,7 +37,7 @@ def scout(
     candidates = State(*map(np.concatenate, zip(*visited, strict=True)))
     depth = np.median(population.draws.logp) - temperature * candidates.logp
     relevance = np.exp(-0.3 * np.maximum(depth, 0))
-    features = training.emulator.features(cut.before(candidates.position)[0])
+    features = training.emulator.features(factorisation.before(candidates.position)[0])
     return candidates.position[most_informative(training.gp.latent_cov(features), relevance, n)]
 
 

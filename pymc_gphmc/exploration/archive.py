@@ -19,7 +19,6 @@ from pymc_gphmc.emulation.emulator import Emulator
 from pymc_gphmc.emulation.inputs import InputMap, Warp
 from pymc_gphmc.emulation.landscape import Landscape, Territories
 from pymc_gphmc.emulation.outputs import Link, OutputMap
-from pymc_gphmc.evaluation import Call
 from pymc_gphmc.exploration.findings import Findings
 from pymc_gphmc.exploration.modes import Mode
 from pymc_gphmc.exploration.rounds import Round
@@ -28,14 +27,15 @@ from pymc_gphmc.mcmc.hamiltonian import Dynamics
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.state import State
-from pymc_gphmc.model.cut import Cut
-from pymc_gphmc.model.exact import Evaluation
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior.exact import Evaluation
+from pymc_gphmc.simulator.runs import Run
 
 FORMAT, VERSION = "pymc_gphmc surrogate", 1
 
 # A record's "kind" in the file, and what it is read into. Its other keys are the fields.
 _KINDS: dict[str, Any] = {
-    "call": Call,
+    "call": Run,
     "ceiling": Ceiling,
     "dynamics": Dynamics,
     "emulator": Emulator,
@@ -59,12 +59,12 @@ def save(findings: Findings, path: FilePath) -> None:
     """Write `findings`. An interrupted write leaves any earlier file as it was."""
     arrays: dict[str, list[Array]] = {}
     landscape = findings.landscape
-    emulate = landscape.cut.emulate
+    emulate = landscape.factorisation.emulate
     contents = vars(findings) | {"landscape": [landscape.emulators, landscape.territories]}
     document = {
         "format": FORMAT,
         "version": VERSION,
-        "model": landscape.cut.signature,
+        "model": landscape.factorisation.signature,
         "emulate": emulate if isinstance(emulate, str) else None,
         "findings": {key: _encode(value, arrays) for key, value in contents.items()},
     }
@@ -93,10 +93,10 @@ class Archive:
             )
         self.signature, self.emulate = self._document["model"], self._document["emulate"]
 
-    def findings(self, cut: Cut) -> Findings:
+    def findings(self, factorisation: Factorisation) -> Findings:
         taken = dict.fromkeys(self._pools, 0)
         parts = {key: self._decode(v, taken) for key, v in self._document["findings"].items()}
-        return Findings(landscape=Landscape(cut, *parts.pop("landscape")), **parts)
+        return Findings(landscape=Landscape(factorisation, *parts.pop("landscape")), **parts)
 
     def _decode(self, value: Any, taken: dict[str, int]) -> Any:
         if isinstance(value, list):

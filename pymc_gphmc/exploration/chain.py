@@ -10,7 +10,7 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.exploration.proposer import Proposer
 from pymc_gphmc.mcmc.correction import extend, sweep
 from pymc_gphmc.mcmc.walk import Stride
-from pymc_gphmc.model.exact import Evaluation, ExactDensity
+from pymc_gphmc.posterior.exact import Evaluation, ExactDensity
 
 _AHEAD = 32
 

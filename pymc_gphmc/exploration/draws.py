@@ -24,7 +24,7 @@ def surrogate_draws(
     targets = [landscape.within(index).tempered(temperature) for index in range(len(modes))]
     shares = [mode.share for mode in weighed(modes, targets, 20_000, rng)]
     labels = rng.choice(len(modes), n, p=shares)
-    draws = np.empty((n, landscape.cut.layout.size))
+    draws = np.empty((n, landscape.factorisation.layout.size))
     for index, (mode, target) in enumerate(zip(modes, targets, strict=True)):
         count = int(np.sum(labels == index))
         population = mode.population if temperature == 1 else mode.population.settled(target, rng)

@@ -6,13 +6,13 @@ import pymc as pm
 
 from pymc_gphmc._arguments import count, own_stream
 from pymc_gphmc._types import FilePath, Seed
-from pymc_gphmc.evaluation import Evaluator
 from pymc_gphmc.exploration.announcement import announce, log
 from pymc_gphmc.exploration.findings import find
 from pymc_gphmc.exploration.surrogate import Surrogate
-from pymc_gphmc.model.cut import Cut, Emulate
-from pymc_gphmc.model.exact import ExactDensity
+from pymc_gphmc.io.replay import open_evaluator
+from pymc_gphmc.model.factorisation import Emulate, Factorisation
 from pymc_gphmc.model.starts import Initvals
+from pymc_gphmc.posterior.exact import ExactDensity
 
 MAX_INPUTS = 64
 MAX_PARAMETERS = 1000
@@ -58,11 +58,17 @@ def explore(
         How many calls run at once: in local processes, unless `executor` is given.
     """
     max_calls, starts = count("max_calls", max_calls), count("starts", starts)
-    cut = Cut(pm.modelcontext(model), emulate, initvals)
-    _check_size(cut, max_calls)
-    log.info("GPHMC emulates %s (%d inputs).", cut.incision.subject, cut.simulator.n_inputs)
-    evaluator = Evaluator(cut.simulator, store=store, executor=executor, workers=workers)
-    exact = ExactDensity(cut.compile(), evaluator)
+    factorisation = Factorisation(pm.modelcontext(model), emulate, initvals)
+    _check_size(factorisation, max_calls)
+    log.info(
+        "GPHMC emulates %s (%d inputs).",
+        factorisation.partition.subject,
+        factorisation.simulator.n_inputs,
+    )
+    evaluator = open_evaluator(
+        factorisation.simulator, store=store, executor=executor, workers=workers
+    )
+    exact = ExactDensity(factorisation.compile(), evaluator)
     findings = find(
         exact, own_stream(rng), max_calls=max_calls, starts=starts, progressbar=progressbar
     )
@@ -70,13 +76,16 @@ def explore(
     return Surrogate(findings, exact)
 
 
-def _check_size(cut: Cut, max_calls: int | None) -> None:
-    n_inputs, n_parameters = min(cut.simulator.n_inputs, cut.layout.size), cut.layout.size
-    if not cut.layout.continuous.any():
+def _check_size(factorisation: Factorisation, max_calls: int | None) -> None:
+    n_inputs, n_parameters = (
+        min(factorisation.simulator.n_inputs, factorisation.layout.size),
+        factorisation.layout.size,
+    )
+    if not factorisation.layout.continuous.any():
         raise ValueError("The model has no continuous variable. Use PyMC's discrete step methods.")
     if n_inputs > MAX_INPUTS:
         raise ValueError(
-            f"GPHMC would have to emulate {cut.incision.subject} in {n_inputs} inputs, and the "
+            f"GPHMC would have to emulate {factorisation.partition.subject} in {n_inputs} inputs, and the "
             f"limit is {MAX_INPUTS}. Reduce the simulator's inputs, or use NUTS with a gradient."
         )
     if n_parameters > MAX_PARAMETERS:

@@ -9,17 +9,17 @@ import numpy as np
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulation.landscape import Landscape
-from pymc_gphmc.evaluation import Call
 from pymc_gphmc.exploration.inheritance import locate
 from pymc_gphmc.exploration.learning import initialise, learn
 from pymc_gphmc.exploration.modes import Mode
 from pymc_gphmc.exploration.progress import display
 from pymc_gphmc.exploration.rounds import Round
-from pymc_gphmc.model.cut import digest
-from pymc_gphmc.model.exact import Evaluation, ExactDensity
+from pymc_gphmc.model.factorisation import digest
 from pymc_gphmc.model.starts import prior_draws, simulated_variables
+from pymc_gphmc.posterior.exact import Evaluation, ExactDensity
 from pymc_gphmc.search.ledger import Ledger
 from pymc_gphmc.search.multistart import Search
+from pymc_gphmc.simulator.runs import Run
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Findings:
         return self.rounds[-1].error if self.rounds else np.inf
 
     @property
-    def failures(self) -> list[Call]:
+    def failures(self) -> list[Run]:
         return [e.call for e in self.evaluations if e.call and e.call.failure]
 
 
@@ -58,23 +58,25 @@ def find(
     max_calls: int | None = None,
     starts: int | None = None,
     progressbar: bool = True,
-    known: Sequence[Call] = (),
+    known: Sequence[Run] = (),
 ) -> Findings:
     """Explore from the prior, reusing the calls that are `known` or stored."""
-    cut, began = exact.cut, perf_counter()
+    factorisation, began = exact.factorisation, perf_counter()
     run_key = digest(
-        cut.fingerprint(),
-        cut.initial,
+        factorisation.fingerprint(),
+        factorisation.initial,
         rng.integers(2**62),
         repr((max_calls, starts, exact.evaluator.width)),
     )
     known = [*known, *exact.evaluator.inherit(run_key)]
     with display(max_calls, visible=progressbar) as shown:
         ledger = Ledger(exact, max_calls, shown.show_calls)
-        ledger.n_calls += bool(simulated_variables(cut.model))  # PyMC's initial point made one
+        ledger.n_calls += bool(
+            simulated_variables(factorisation.model)
+        )  # PyMC's initial point made one
         search = _searched(ledger, known, starts, rng)
         summits = search.heavy_summits()
-        located = locate(cut, known, summits[0].evaluation.position)
+        located = locate(factorisation, known, summits[0].evaluation.position)
         seen = {evaluation.inputs.tobytes() for evaluation in ledger.evaluations}
         ledger.add(
             [exact.assume(x, call) for x, call in located if call.inputs.tobytes() not in seen]
@@ -123,17 +125,23 @@ def refine(
 
 
 def _searched(
-    ledger: Ledger, known: Sequence[Call], n_starts: int | None, rng: np.random.Generator
+    ledger: Ledger, known: Sequence[Run], n_starts: int | None, rng: np.random.Generator
 ) -> Search:
     """Search from the summits of earlier runs, the initial point, and then draws from the prior."""
-    cut = ledger.cut
-    draws = prior_draws(cut.model, cut.layout, cut.initial, max(64, 3 * (n_starts or 0)), rng)
+    factorisation = ledger.factorisation
+    draws = prior_draws(
+        factorisation.model,
+        factorisation.layout,
+        factorisation.initial,
+        max(64, 3 * (n_starts or 0)),
+        rng,
+    )
     low, high = np.quantile(draws, [0.16, 0.84], axis=0)
-    basis = np.diag(np.where(high > low, (high - low) / 2, 1.0))[:, cut.layout.continuous]
+    basis = np.diag(np.where(high > low, (high - low) / 2, 1.0))[:, factorisation.layout.continuous]
     summits = {call.inputs.tobytes(): call for call in known if call.phase == "check"}
-    former = [x for x, _ in locate(cut, list(summits.values()), np.median(draws, axis=0))]
+    former = [x for x, _ in locate(factorisation, list(summits.values()), np.median(draws, axis=0))]
     search = Search(ledger, basis, rng, n_starts or (len(former) + 2 if former else None))
-    search.run(chain(former, [cut.initial], _fresh_starts(search, draws)))
+    search.run(chain(former, [factorisation.initial], _fresh_starts(search, draws)))
     return search
 
 
@@ -145,5 +153,5 @@ def _fresh_starts(search: Search, draws: Array) -> Iterator[Array]:
         yield draw
         if search.n_climbs == n_climbs:
             anchor = search.summits[0].evaluation.position if search.summits else None
-            anchor = search.ledger.cut.initial if anchor is None else anchor
+            anchor = search.ledger.factorisation.initial if anchor is None else anchor
             yield anchor + (draw - anchor) * 10 ** search.rng.uniform(-2, -0.3)

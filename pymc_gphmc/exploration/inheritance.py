@@ -6,14 +6,16 @@ import numpy as np
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
-from pymc_gphmc.evaluation import Call
-from pymc_gphmc.model.cut import Cut
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.simulator.runs import Run
 
 
 @own_algebra()
-def locate(cut: Cut, calls: Sequence[Call], guess: Array) -> list[tuple[Array, Call]]:
+def locate(
+    factorisation: Factorisation, calls: Sequence[Run], guess: Array
+) -> list[tuple[Array, Run]]:
     """Find positions near `guess` that give the calls' inputs. Those with none are left out."""
-    if not calls or not cut.simulator.n_inputs:
+    if not calls or not factorisation.simulator.n_inputs:
         return []
     wanted = np.array([call.inputs for call in calls])
     scale = np.abs(wanted).max(axis=0) + 1e-300
@@ -21,7 +23,7 @@ def locate(cut: Cut, calls: Sequence[Call], guess: Array) -> list[tuple[Array, C
     damping, pending = np.ones(len(wanted)), np.arange(len(wanted))
 
     def misses(rows: Array, trial: Array) -> Array:
-        return np.nan_to_num((wanted[rows] - cut.before(trial)[0]) / scale, nan=1e100)
+        return np.nan_to_num((wanted[rows] - factorisation.before(trial)[0]) / scale, nan=1e100)
 
     for _ in range(40):
         miss = misses(pending, positions[pending])
@@ -29,7 +31,7 @@ def locate(cut: Cut, calls: Sequence[Call], guess: Array) -> list[tuple[Array, C
         pending, miss = pending[is_far], miss[is_far]
         if not pending.size:
             break
-        step = np.linalg.pinv(_slopes(cut, positions[pending], scale)) @ miss[..., None]
+        step = np.linalg.pinv(_slopes(factorisation, positions[pending], scale)) @ miss[..., None]
         trial = positions[pending] + damping[pending, None] * step[..., 0]
         is_closer = np.sum(misses(pending, trial) ** 2, axis=1) < np.sum(miss**2, axis=1)
         positions[pending[is_closer]] = trial[is_closer]
@@ -38,8 +40,11 @@ def locate(cut: Cut, calls: Sequence[Call], guess: Array) -> list[tuple[Array, C
     return [(positions[i], calls[i]) for i in np.flatnonzero(is_found).tolist()]
 
 
-def _slopes(cut: Cut, positions: Array, scale: Array) -> Array:
+def _slopes(factorisation: Factorisation, positions: Array, scale: Array) -> Array:
     """The Jacobians (B, d, D) of the scaled inputs."""
     cotangents = np.eye(len(scale)) / scale
-    rows = [cut.pullback(positions, np.tile(row, (len(positions), 1)))[1] for row in cotangents]
+    rows = [
+        factorisation.pullback(positions, np.tile(row, (len(positions), 1)))[1]
+        for row in cotangents
+    ]
     return np.nan_to_num(np.stack(rows, axis=1), posinf=0, neginf=0)

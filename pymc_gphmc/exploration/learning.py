@@ -32,7 +32,7 @@ def initialise(
         check_gradient(ledger, *summit, rng)
         top, factor = survey(ledger, summit, (last_call - ledger.n_calls) / 2)
         population = Population.gaussian(
-            top.position, top.logp, factor, ledger.cut.layout.continuous, rng
+            top.position, top.logp, factor, ledger.factorisation.layout.continuous, rng
         )
         size = min(_trend_calls(ledger, top.outputs.size) - n_known, last_call - ledger.n_calls)
         ledger.evaluate(population.draws.position[: max(0, int(size))], "explore")
@@ -42,7 +42,7 @@ def initialise(
 
 def _trend_calls(ledger: Ledger, n_outputs: int) -> int:
     """A log-likelihood starts from a quadratic, and predictions from a linear fit."""
-    d = min(ledger.cut.simulator.n_inputs, ledger.cut.layout.size)
+    d = min(ledger.factorisation.simulator.n_inputs, ledger.factorisation.layout.size)
     return d * (d - 1) // 2 + 4 if n_outputs == 1 and not ledger.uses_jacobian else d + 4
 
 
@@ -56,7 +56,9 @@ def learn(
     n_draws = PLANNED_DRAWS if ledger.max_calls == math.inf else math.inf
     rounds: list[Round] = []
     confirmed = modes
-    modes, landscape = refit(modes, ledger.cut, ledger.evaluations, ledger.uses_jacobian, rng)
+    modes, landscape = refit(
+        modes, ledger.factorisation, ledger.evaluations, ledger.uses_jacobian, rng
+    )
     tested = modes, landscape
     while ledger.remaining >= 1:
         n_learnt = sum(len(mode.training.gp.X_train_) for mode in modes if mode.training)
@@ -70,7 +72,12 @@ def learn(
         # Walkers in an invented mode would drag each fit's scales further from the real one.
         confirmed = confirmed if rounds[-1].error == math.inf else modes
         modes, landscape = refit(
-            confirmed, ledger.cut, ledger.evaluations, ledger.uses_jacobian, rng, rounds[-1].error
+            confirmed,
+            ledger.factorisation,
+            ledger.evaluations,
+            ledger.uses_jacobian,
+            rng,
+            rounds[-1].error,
         )
         if not would_pay(rounds, n_learnt, n_draws) or n_spent + size >= MAX_POINTS * len(modes):
             break
@@ -106,7 +113,9 @@ def _next_batch(
         n_plain = max((n + 1) // 2 if n < 24 else 12, int(n * 0.33))
         plain = rng.choice(mode.population.draws.position, n_plain, replace=False)
         target = landscape.within(index)
-        scouted = scout(landscape.cut, target, mode.population, mode.training, n - n_plain, rng)
+        scouted = scout(
+            landscape.factorisation, target, mode.population, mode.training, n - n_plain, rng
+        )
         batches += [plain, scouted]
         is_typical += [mode.share > 0.01] * n_plain + [False] * len(scouted)
     positions = np.concatenate(batches)

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from pymc_gphmc.model.cut import Cut
-from pymc_gphmc.model.exact import Evaluation, ExactDensity
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior.exact import Evaluation, ExactDensity
 
 _REMEDY = "Explore this model afresh; with store=, calls of an unchanged simulator are reused."
 
 
-def check_signature(signature: dict[str, Any], cut: Cut) -> None:
+def check_signature(signature: dict[str, Any], factorisation: Factorisation) -> None:
     """Refuse a model with other variables, or with another kind of simulator."""
-    for key, value in cut.signature.items():
+    for key, value in factorisation.signature.items():
         if signature[key] != value:
             raise ValueError(
                 f"The surrogate does not fit this model: it was made for {key} {signature[key]}, "
@@ -25,7 +25,7 @@ def check_density(evaluations: Sequence[Evaluation], exact: ExactDensity) -> Non
     """Refuse a model whose cheap parts make something else of the surrogate's calls. Free."""
     for old in sorted(evaluations, key=lambda evaluation: -evaluation.logp)[:40]:
         assert old.call is not None
-        [inputs], _ = exact.cut.before(old.position[None])
+        [inputs], _ = exact.factorisation.before(old.position[None])
         logp = exact.assume(old.position, old.call).logp
         is_same = np.allclose(
             inputs, old.inputs, rtol=1e-5, atol=1e-6 * np.abs(inputs).max(initial=0)
@@ -41,7 +41,7 @@ def check_simulator(evaluations: Sequence[Evaluation], exact: ExactDensity) -> N
     """Refuse a simulator that now gives another answer. This costs one call."""
     if not is_same_simulator(evaluations, exact):
         raise ValueError(
-            f"The surrogate does not fit this model: {exact.cut.simulator.name} no longer gives "
+            f"The surrogate does not fit this model: {exact.factorisation.simulator.name} no longer gives "
             "the answers that the surrogate learnt. Explore this model afresh."
         )
 

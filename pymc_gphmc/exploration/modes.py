@@ -15,8 +15,8 @@ from pymc_gphmc.mcmc.hamiltonian import hmc_step
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.state import Target
-from pymc_gphmc.model.cut import Cut
-from pymc_gphmc.model.exact import Evaluation
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior.exact import Evaluation
 from pymc_gphmc.search.ledger import positions_of
 
 _NEGLIGIBLE_SHARE = 1e-6
@@ -47,7 +47,7 @@ def pooled_draws(modes: Sequence[Mode], n: int, rng: np.random.Generator) -> Arr
 
 def trainings_of(
     modes: Sequence[Mode],
-    cut: Cut,
+    factorisation: Factorisation,
     evaluations: Sequence[Evaluation],
     use_jacobians: bool,
     error: float,
@@ -59,23 +59,27 @@ def trainings_of(
         own = [e for e, owner in zip(evaluations, owners, strict=True) if owner == index]
         is_empty = all(evaluation.logp == -np.inf for evaluation in own)
         draws, last = mode.population.draws, mode.training
-        trainings.append(None if is_empty else train(cut, own, draws, use_jacobians, last, error))
+        trainings.append(
+            None if is_empty else train(factorisation, own, draws, use_jacobians, last, error)
+        )
     return trainings
 
 
 @own_algebra()
 def refit(
     modes: Sequence[Mode],
-    cut: Cut,
+    factorisation: Factorisation,
     evaluations: Sequence[Evaluation],
     use_jacobians: bool,
     rng: np.random.Generator,
     error: float = 0.0,
 ) -> tuple[list[Mode], Landscape]:
     """Learn from all `evaluations`, and move each mode's walkers onto the new surrogate."""
-    trainings = trainings_of(modes, cut, evaluations, use_jacobians, error)
+    trainings = trainings_of(modes, factorisation, evaluations, use_jacobians, error)
     modes = [replace(m, training=t) for m, t in zip(modes, trainings, strict=True) if t]
-    landscape = Landscape(cut, tuple(t.emulator for t in trainings if t), territories_of(modes))
+    landscape = Landscape(
+        factorisation, tuple(t.emulator for t in trainings if t), territories_of(modes)
+    )
     targets = [landscape.within(index) for index in range(len(modes))]
     modes = [
         replace(mode, population=mode.population.settled(target, rng))
@@ -84,7 +88,7 @@ def refit(
     modes = weighed(modes, targets, 500, rng)
     kept = _distinct(modes, _crossings(modes, landscape, rng))
     if len(kept) < len(modes):
-        return refit(kept, cut, evaluations, use_jacobians, rng, error)
+        return refit(kept, factorisation, evaluations, use_jacobians, rng, error)
     return modes, landscape
 
 
@@ -122,7 +126,7 @@ def _crossings(modes: Sequence[Mode], landscape: Landscape, rng: np.random.Gener
         return np.ones((1, 1))
     shares = []
     for mode, emulator in zip(modes, landscape.emulators, strict=True):
-        target = Target(partial(emulator.density, landscape.cut))
+        target = Target(partial(emulator.density, landscape.factorisation))
         start = target.at(mode.population.draws.position[-512:])
         end, _ = hmc_step(start, target, mode.population.dynamics, rng)
         counts = np.bincount(landscape.territories(end.position), minlength=len(modes))

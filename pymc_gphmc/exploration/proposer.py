@@ -38,7 +38,7 @@ class Proposer:
     @classmethod
     @own_algebra()
     def tuned(cls, landscape: Landscape, modes: Sequence[Mode], free: Array) -> "Proposer":
-        rng, continuous = np.random.default_rng(0), landscape.cut.layout.continuous
+        rng, continuous = np.random.default_rng(0), landscape.factorisation.layout.continuous
         shares = np.array([mode.share for mode in modes])
         mixture = Mixture.of([mode.population.mixture for mode in modes], shares + 0.01)
         proposal = Proposal(mixture.marginal(free[continuous]), free)

@@ -12,14 +12,15 @@ from pymc_gphmc._arguments import count, own_stream
 from pymc_gphmc._types import FilePath, GPHMCWarning, Seed
 from pymc_gphmc.diagnostics.audit import MIN_AUDIT, Audit, run_audit
 from pymc_gphmc.diagnostics.evidence import Evidence, check_proper, log_evidence
-from pymc_gphmc.evaluation import Call, Evaluator
 from pymc_gphmc.exploration import archive, matching
 from pymc_gphmc.exploration.announcement import announce
 from pymc_gphmc.exploration.draws import surrogate_draws
 from pymc_gphmc.exploration.findings import Findings, find, refine
-from pymc_gphmc.model.cut import Cut, Emulate
-from pymc_gphmc.model.exact import ExactDensity
+from pymc_gphmc.io.replay import open_evaluator, reopen_evaluator
+from pymc_gphmc.model.factorisation import Emulate, Factorisation
 from pymc_gphmc.model.trace import surrogate_trace
+from pymc_gphmc.posterior.exact import ExactDensity
+from pymc_gphmc.simulator.runs import Run
 
 
 class Surrogate:
@@ -39,7 +40,7 @@ class Surrogate:
 
     def __repr__(self) -> str:
         return (
-            f"<Surrogate of {self._exact.cut.incision.subject}: {self.n_calls} calls, "
+            f"<Surrogate of {self._exact.factorisation.partition.subject}: {self.n_calls} calls, "
             f"error {self.error:.2g}, {self.n_modes} mode{'s' * (self.n_modes > 1)}>"
         )
 
@@ -59,7 +60,7 @@ class Surrogate:
         return self._findings.error
 
     @property
-    def failures(self) -> list[Call]:
+    def failures(self) -> list[Run]:
         """The calls that failed, each with its `inputs`, its `phase` and the `failure` itself."""
         return self._findings.failures
 
@@ -87,9 +88,9 @@ class Surrogate:
         positions = surrogate_draws(landscape, modes, shape[0] * shape[1], rng).reshape(*shape, -1)
         lp = np.array([landscape.target.logp(chain) for chain in positions])
         # A trajectory from each draw would start with this energy, as its momentum is fresh.
-        kinetic = rng.chisquare(landscape.cut.layout.continuous.sum(), shape) / 2
+        kinetic = rng.chisquare(landscape.factorisation.layout.continuous.sum(), shape) / 2
         stats = {"lp": lp, "energy": kinetic - lp}
-        return surrogate_trace(landscape.cut, positions, landscape.outputs, stats, attrs)
+        return surrogate_trace(landscape.factorisation, positions, landscape.outputs, stats, attrs)
 
     def log_evidence(self, *, audit: int | None = None, random_seed: Seed = None) -> Evidence:
         """The log marginal likelihood and its standard error.
@@ -98,7 +99,7 @@ class Surrogate:
         calls are used, or 100 are made if there was none.
         """
         self._check_current()
-        check_proper(self._exact.cut.model)
+        check_proper(self._exact.factorisation.model)
         rng = np.random.default_rng(random_seed)
         result = self.last_audit
         if audit is not None or result is None:
@@ -145,25 +146,34 @@ class Surrogate:
         The options are those of `explore`; `emulate` is needed only if it was not a string.
         """
         saved = archive.Archive(path)
-        cut = Cut(pm.modelcontext(model), saved.emulate if emulate is None else emulate)
-        matching.check_signature(saved.signature, cut)
-        evaluator = Evaluator(cut.simulator, store=store, executor=executor, workers=workers)
-        findings, exact = saved.findings(cut), ExactDensity(cut.compile(), evaluator)
+        factorisation = Factorisation(
+            pm.modelcontext(model), saved.emulate if emulate is None else emulate
+        )
+        matching.check_signature(saved.signature, factorisation)
+        evaluator = open_evaluator(
+            factorisation.simulator, store=store, executor=executor, workers=workers
+        )
+        findings, exact = (
+            saved.findings(factorisation),
+            ExactDensity(factorisation.compile(), evaluator),
+        )
         matching.check_density(findings.evaluations, exact)
         return cls(findings, exact, is_verified=False)
 
     def _for(self, model: pm.Model, **options: Any) -> "Surrogate":
         """A copy that is known to fit `model`, and calls it as the evaluator's `options` say."""
-        cut, evaluator = self._exact
-        if model is not cut.model or cut.is_stale():
-            cut = Cut(model, cut.emulate)
-            matching.check_signature(self._exact.cut.signature, cut)
-            cut.compile()
-        if options or cut is not self._exact.cut:
-            evaluator = evaluator.with_simulator(cut.simulator, **options)
-        findings = replace(self._findings, landscape=replace(self._findings.landscape, cut=cut))
-        copy = Surrogate(findings, ExactDensity(cut, evaluator))
-        if cut is not self._exact.cut or not self._is_verified:
+        factorisation, evaluator = self._exact
+        if model is not factorisation.model or factorisation.is_stale():
+            factorisation = Factorisation(model, factorisation.emulate)
+            matching.check_signature(self._exact.factorisation.signature, factorisation)
+            factorisation.compile()
+        if options or factorisation is not self._exact.factorisation:
+            evaluator = reopen_evaluator(evaluator, factorisation.simulator, **options)
+        findings = replace(
+            self._findings, landscape=replace(self._findings.landscape, factorisation=factorisation)
+        )
+        copy = Surrogate(findings, ExactDensity(factorisation, evaluator))
+        if factorisation is not self._exact.factorisation or not self._is_verified:
             matching.check_density(findings.evaluations, copy._exact)
             copy._verify()
         return copy
@@ -171,10 +181,12 @@ class Surrogate:
     def _relearnt(self) -> "Surrogate":
         """A surrogate for the model's new data, which reuses the calls if they still hold."""
         old, evaluator = self._exact
-        cut = Cut(old.model, old.emulate).compile()
-        exact = ExactDensity(cut, evaluator.with_simulator(cut.simulator))
+        factorisation = Factorisation(old.model, old.emulate).compile()
+        exact = ExactDensity(factorisation, reopen_evaluator(evaluator, factorisation.simulator))
         evaluations, known = self._findings.evaluations, []
-        if cut.signature == old.signature and matching.is_same_simulator(evaluations, exact):
+        if factorisation.signature == old.signature and matching.is_same_simulator(
+            evaluations, exact
+        ):
             known = [evaluation.call for evaluation in evaluations if evaluation.call]
         findings = find(exact, own_stream(None), progressbar=False, known=known)
         announce(findings)
@@ -185,7 +197,7 @@ class Surrogate:
         self._findings, self._is_verified = replace(self._findings, n_calls=self.n_calls + 1), True
 
     def _check_current(self) -> None:
-        if self._exact.cut.is_stale():
+        if self._exact.factorisation.is_stale():
             raise ValueError(
                 "pm.set_data has changed the model since this surrogate was made. Call explore() "
                 "again; with store=, the calls made so far are reused."

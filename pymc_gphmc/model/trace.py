@@ -11,20 +11,20 @@ from pymc.backends.base import MultiTrace
 
 from pymc_gphmc._compat import compile_function
 from pymc_gphmc._types import Array, GPHMCWarning
-from pymc_gphmc.model.cut import Cut
+from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.opaque import opaque_nodes
 
 
 def surrogate_trace(
-    cut: Cut,
+    factorisation: Factorisation,
     positions: Array,
     outputs_at: Callable[[Array], Array],
     stats: Mapping[str, Array],
     attrs: Mapping[str, Any],
 ) -> Any:
     """A trace of `positions` (chain, draw, D), with `outputs_at` in the simulator's place."""
-    names, quantities_at = compile_quantities(cut, outputs_at)
-    if left_out := [name for name in cut.graph.quantities if name not in names]:
+    names, quantities_at = compile_quantities(factorisation, outputs_at)
+    if left_out := [name for name in factorisation.graph.quantities if name not in names]:
         warnings.warn(
             f"The trace leaves out {', '.join(left_out)}, which would cost a call for each draw. "
             "Use pm.compute_deterministics on a few of the draws.",
@@ -32,21 +32,27 @@ def surrogate_trace(
             stacklevel=3,
         )
     chains = [
-        _chain(cut.model, names, quantities_at(draws), {k: v[i] for k, v in stats.items()}, i)
+        _chain(
+            factorisation.model, names, quantities_at(draws), {k: v[i] for k, v in stats.items()}, i
+        )
         for i, draws in enumerate(positions)
     ]
-    trace = pm.to_inference_data(MultiTrace(chains), model=cut.model)
+    trace = pm.to_inference_data(MultiTrace(chains), model=factorisation.model)
     trace.posterior.attrs.update(attrs)
     return trace
 
 
 def compile_quantities(
-    cut: Cut, outputs_at: Callable[[Array], Array]
+    factorisation: Factorisation, outputs_at: Callable[[Array], Array]
 ) -> tuple[list[str], Callable[[Array], list[Array]]]:
     """The traced quantities that need no call, and a function from positions (B, D) to them."""
-    x, z, tensors = cut.of_position_and_outputs(list(cut.graph.quantities.values()))
+    x, z, tensors = factorisation.of_position_and_outputs(
+        list(factorisation.graph.quantities.values())
+    )
     free = {
-        n: t for n, t in zip(cut.graph.quantities, tensors, strict=True) if not opaque_nodes([t])
+        n: t
+        for n, t in zip(factorisation.graph.quantities, tensors, strict=True)
+        if not opaque_nodes([t])
     }
     function = compile_function([x, z], list(free.values()))
 

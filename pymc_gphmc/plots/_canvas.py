@@ -7,7 +7,7 @@ import numpy as np
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.exploration.surrogate import Surrogate
-from pymc_gphmc.model.exact import Evaluation
+from pymc_gphmc.posterior.exact import Evaluation
 
 # From Okabe and Ito's palette, which readers who are colour-blind can tell apart.
 BLUE, ORANGE, RED = "#0072b2", "#e69f00", "#d55e00"

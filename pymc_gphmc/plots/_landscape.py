@@ -17,8 +17,7 @@ from pymc_gphmc.exploration.surrogate import Surrogate
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, launch, leapfrog
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.state import Target
-from pymc_gphmc.model.cut import Cut
-from pymc_gphmc.model.exact import Evaluation
+from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.plots._canvas import (
     CALLS,
     FAILURES,
@@ -28,6 +27,7 @@ from pymc_gphmc.plots._canvas import (
     padded,
     shown_calls,
 )
+from pymc_gphmc.posterior.exact import Evaluation
 from pymc_gphmc.search.ledger import positions_of
 
 _RESOLUTION = 72
@@ -103,7 +103,7 @@ def landscape(
     findings = surrogate._findings
     if mode not in range(surrogate.n_modes):
         raise ValueError(f"mode must be from 0 to {surrogate.n_modes - 1}, not {mode!r}.")
-    columns, labels = _coordinates(findings.landscape.cut, x, y)
+    columns, labels = _coordinates(findings.landscape.factorisation, x, y)
     left, right = pair = axes_for(axes, (2,), (10, 4))
     plane, target = (
         _Plane.through(findings.modes[mode].population, columns),
@@ -124,15 +124,21 @@ def landscape(
     return pair
 
 
-def _coordinates(cut: Cut, x: str | None, y: str | None) -> tuple[list[int], list[str]]:
+def _coordinates(
+    factorisation: Factorisation, x: str | None, y: str | None
+) -> tuple[list[int], list[str]]:
     """The two columns of a position that `x` and `y` name, and their labels."""
-    rv_names = {value.name: rv.name for value, rv in cut.model.values_to_rvs.items()}
+    rv_names = {value.name: rv.name for value, rv in factorisation.model.values_to_rvs.items()}
     labels, names = [], []
-    for value, shape in zip(cut.layout.names, cut.layout.shapes, strict=True):
+    for value, shape in zip(factorisation.layout.names, factorisation.layout.shapes, strict=True):
         elements = element_names(rv_names[value], shape)
         names += elements
         labels += [e if value == rv_names[value] else f"{e}, unconstrained" for e in elements]
-    choices = [name for name, is_real in zip(names, cut.layout.continuous, strict=True) if is_real]
+    choices = [
+        name
+        for name, is_real in zip(names, factorisation.layout.continuous, strict=True)
+        if is_real
+    ]
     defaults = (name for name in choices if name not in (x, y))
     x, y = x or next(defaults, None), y or next(defaults, None)
     if x == y or x not in choices or y not in choices:
@@ -158,9 +164,11 @@ def _trajectories(plane: _Plane, target: Target, logp: Array, n: int, seed: Seed
 
 def _sigma(findings: Findings, calls: list[Evaluation], grid: Array) -> Array:
     """The uncertainty of the log density, from the Gaussian process of each position's mode."""
-    cut, positions = findings.landscape.cut, np.concatenate(grid)
-    trainings = trainings_of(findings.modes, cut, calls, findings.uses_jacobian, findings.error)
-    owners, inputs = findings.landscape.territories(positions), cut.before(positions)[0]
+    factorisation, positions = findings.landscape.factorisation, np.concatenate(grid)
+    trainings = trainings_of(
+        findings.modes, factorisation, calls, findings.uses_jacobian, findings.error
+    )
+    owners, inputs = findings.landscape.territories(positions), factorisation.before(positions)[0]
     sigma = np.full(len(positions), np.nan)
     for mode in np.unique(owners):
         if training := trainings[mode]:

@@ -111,7 +111,7 @@ def _columns(
     seen, is_failed = shown_calls(surrogate)
     inputs = np.array([e.inputs for e in seen])
     in_chains = _failed_inputs(trace, inputs.shape[1])
-    names, quantities_at = compile_quantities(landscape.cut, landscape.outputs)
+    names, quantities_at = compile_quantities(landscape.factorisation, landscape.outputs)
     variables: dict[str, list[_Column]] = {}
     for name, values in zip(names, quantities_at(positions_of(seen)), strict=True):
         if name not in trace.posterior:
@@ -123,7 +123,7 @@ def _columns(
             for label, x, at in zip(labels, draws.T, at_calls.T, strict=True)
         ]
     if var_names is None:
-        free = [rv.name for rv in landscape.cut.model.free_RVs if rv.name in variables]
+        free = [rv.name for rv in landscape.factorisation.model.free_RVs if rv.name in variables]
         return _chosen(variables, free or list(variables))[:_MAX_COLUMNS]
     return _chosen(variables, [var_names] if isinstance(var_names, str) else var_names)
 

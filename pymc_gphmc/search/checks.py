@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 
 from pymc_gphmc._types import Array, GPHMCWarning
-from pymc_gphmc.model.exact import Evaluation
+from pymc_gphmc.posterior.exact import Evaluation
 from pymc_gphmc.search.ledger import Ledger
 
 
@@ -13,7 +13,7 @@ def try_gradient(
     ledger: Ledger, here: Evaluation, factor: Array, rng: np.random.Generator
 ) -> Evaluation:
     """Start to use the simulator's Jacobian, if it has one that passes `check_gradient`."""
-    ledger.uses_jacobian = ledger.cut.offers_jacobian(here.outputs.size)
+    ledger.uses_jacobian = ledger.factorisation.offers_jacobian(here.outputs.size)
     if ledger.uses_jacobian:
         again = ledger.evaluate(here.position[None], "search")
         here = again[0] if again and again[0].logp > -np.inf else here
@@ -55,7 +55,7 @@ def check_repeatable(ledger: Ledger, here: Evaluation) -> None:
     for again in ledger.evaluate(here.position[None], "check", repeat=True):
         if abs(again.logp - here.logp) > 1e-6 * max(1, abs(here.logp) * 1e-3):
             warnings.warn(
-                f"{ledger.cut.simulator.name} gave two different answers for the inputs "
+                f"{ledger.factorisation.simulator.name} gave two different answers for the inputs "
                 f"{here.inputs}: log densities of {here.logp:.8g} and {again.logp:.8g}. GPHMC is "
                 "exact for a deterministic function only: fix the simulator's random seed.",
                 GPHMCWarning,

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.model.exact import Evaluation
+from pymc_gphmc.posterior.exact import Evaluation
 from pymc_gphmc.search.ledger import Ledger
 from pymc_gphmc.search.local import LocalModel, felt_subspace, input_slopes, secant_curvature
 
@@ -81,19 +81,19 @@ class Climb:
 
     def _linearise(self, here: Evaluation, last: LocalModel | None) -> Asking[list[LocalModel]]:
         """Rival models around `here`: with and without logs, with and without secant updates."""
-        cut = self.ledger.cut
-        by_step = input_slopes(cut, here.position, self.basis)
+        factorisation = self.ledger.factorisation
+        by_step = input_slopes(factorisation, here.position, self.basis)
         if self.ledger.uses_jacobian and here.jacobian is not None:
             slopes = here.jacobian @ by_step
         else:
             slopes = yield from self._differences(here, by_step)
         if last is not None:
             step = np.linalg.lstsq(self.basis, here.position - last.centre.position)[0]
-            [by_outputs] = cut.after(here.position[None], here.outputs[None])[2]
+            [by_outputs] = factorisation.after(here.position[None], here.outputs[None])[2]
             self._pairs.append((step, by_outputs @ (last.slopes - slopes)))
         subspace = felt_subspace(by_step)
         curvature = secant_curvature(self._pairs[-2 * subspace.shape[1] - 2 :], subspace)
-        secant = LocalModel(cut, here, self.basis, slopes, curvature, in_logs=False)
+        secant = LocalModel(factorisation, here, self.basis, slopes, curvature, in_logs=False)
         if here.outputs.size == 1:
             return [secant]
         plain = replace(secant, curvature=0 * curvature)

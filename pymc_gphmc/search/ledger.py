@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pymc_gphmc._types import Array, GPHMCWarning
-from pymc_gphmc.model.exact import Evaluation, ExactDensity
+from pymc_gphmc.posterior.exact import Evaluation, ExactDensity
 
 
 class Ledger:
@@ -16,7 +16,7 @@ class Ledger:
     def __init__(
         self, exact: ExactDensity, max_calls: float | None, on_progress: Callable[["Ledger"], None]
     ) -> None:
-        self.exact, self.cut = exact, exact.cut
+        self.exact, self.factorisation = exact, exact.factorisation
         self.max_calls = math.inf if max_calls is None else max_calls
         self.evaluations: list[Evaluation] = []
         self.n_calls = 0
@@ -44,7 +44,7 @@ class Ledger:
     def drop_jacobian(self, reason: str) -> None:
         self.uses_jacobian = False
         warnings.warn(
-            f"The gradient of {self.cut.simulator.name} {reason}, so GPHMC goes on without it. "
+            f"The gradient of {self.factorisation.simulator.name} {reason}, so GPHMC goes on without it. "
             "The draws are still exact, but a correct gradient would save calls.",
             GPHMCWarning,
             stacklevel=2,

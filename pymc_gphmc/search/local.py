@@ -7,8 +7,8 @@ import numpy as np
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
 from pymc_gphmc.mcmc.state import zero_if_undefined
-from pymc_gphmc.model.cut import Cut
-from pymc_gphmc.model.exact import Evaluation
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior.exact import Evaluation
 
 _DIFFERENCE = 1e-4
 _DAMPINGS = np.r_[1e-12, np.geomspace(1e-4, 1e3, 22)]
@@ -22,7 +22,7 @@ class LocalModel:
     `curvature` adds what a linearisation cannot see, and is all there is for a log-likelihood.
     """
 
-    cut: Cut
+    factorisation: Factorisation
     centre: Evaluation
     basis: Array  # (D, k)
     slopes: Array  # (m, k)
@@ -37,9 +37,9 @@ class LocalModel:
         """The log density (B,) and its gradient (B, k) after `steps` (B, k)."""
         positions, start, change = self.positions(steps), self.centre.outputs, steps @ self.slopes.T
         outputs = start * np.exp(change / start) if self.in_logs else start + change
-        inputs, before = self.cut.before(positions)
-        after, direct, by_outputs = self.cut.after(positions, outputs)
-        direct = direct + self.cut.pullback(positions, np.zeros_like(inputs))[0]
+        inputs, before = self.factorisation.before(positions)
+        after, direct, by_outputs = self.factorisation.after(positions, outputs)
+        direct = direct + self.factorisation.pullback(positions, np.zeros_like(inputs))[0]
         by_change = by_outputs * outputs / start if self.in_logs else by_outputs
         pull = steps @ self.curvature
         logp = before + after - np.sum(pull * steps, axis=1) / 2
@@ -90,10 +90,10 @@ def secant_curvature(pairs: list[tuple[Array, Array]], subspace: Array) -> Array
     return B
 
 
-def input_slopes(cut: Cut, position: Array, directions: Array) -> Array:
+def input_slopes(factorisation: Factorisation, position: Array, directions: Array) -> Array:
     """The derivative (d, k) of the simulator's inputs along the columns of `directions`."""
-    n_inputs = cut.simulator.n_inputs
-    _, rows = cut.pullback(np.tile(position, (n_inputs, 1)), np.eye(n_inputs))
+    n_inputs = factorisation.simulator.n_inputs
+    _, rows = factorisation.pullback(np.tile(position, (n_inputs, 1)), np.eye(n_inputs))
     return np.nan_to_num(rows @ directions)
 
 

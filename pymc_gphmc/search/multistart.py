@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.model.exact import Evaluation
+from pymc_gphmc.posterior.exact import Evaluation
 from pymc_gphmc.search.checks import try_gradient
 from pymc_gphmc.search.climb import Asking, Climb, Summit
 from pymc_gphmc.search.ledger import Ledger
@@ -38,7 +38,9 @@ class Search:
 
     def run(self, starts: Iterator[Array]) -> None:
         """Climb until more starts would not pay, with as many at once as the workers can serve."""
-        cost = 1 if self.ledger.uses_jacobian else max(1, self.ledger.cut.simulator.n_inputs)
+        cost = (
+            1 if self.ledger.uses_jacobian else max(1, self.ledger.factorisation.simulator.n_inputs)
+        )
         at_once = math.ceil(self.ledger.exact.evaluator.width / cost)
         asking: dict[Asking[None], Array] = {}
         while True:
@@ -172,7 +174,7 @@ class Search:
                 f"calls. Check the data, and what the noise model makes of the outputs. {advice}"
             )
         return ValueError(
-            f"No finite start: {self.ledger.cut.simulator.name} failed in all {len(failures)} "
+            f"No finite start: {self.ledger.factorisation.simulator.name} failed in all {len(failures)} "
             f"calls. {advice} The first failure, at inputs {failures[0].inputs}: "
             f"{failures[0].failure}"
         )

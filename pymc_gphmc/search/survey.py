@@ -10,7 +10,7 @@ from pymc_gphmc.search.local import felt_subspace, input_slopes
 def survey(ledger: Ledger, summit: Summit, max_calls: float) -> Summit:
     """Rescale each axis that the simulator feels until the density falls by about 1/2 along it."""
     top, factor = summit
-    felt = felt_subspace(input_slopes(ledger.cut, top.position, factor))
+    felt = felt_subspace(input_slopes(ledger.factorisation, top.position, factor))
     axes = (factor @ felt).T
     scales, pending, last_call = (
         np.ones(len(axes)),

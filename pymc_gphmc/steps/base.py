@@ -14,9 +14,9 @@ from rich.table import Column
 
 from pymc_gphmc._compat import ChainHooks
 from pymc_gphmc._types import Array, GPHMCWarning
-from pymc_gphmc.model.blackbox import BlackBoxOp
-from pymc_gphmc.model.exact import Evaluation, ExactDensity
 from pymc_gphmc.model.opaque import core, opaque_nodes
+from pymc_gphmc.posterior.exact import Evaluation, ExactDensity
+from pymc_gphmc.simulator.blackbox import BlackBoxOp
 
 Point = dict[str, Array]
 Stats = dict[str, Any]
@@ -86,14 +86,16 @@ class CountingStep(ChainHooks, BlockedStep):
     def start_chain(self, rng: np.random.Generator) -> None:
         """Forget the previous chain. PyMC does not reliably reset `tune`, so that is done here."""
         self.rng, self.tune = rng, True
-        self._free = self._exact.cut.layout.mask([variable.name for variable in self.vars])
+        self._free = self._exact.factorisation.layout.mask(
+            [variable.name for variable in self.vars]
+        )
         self._here: Evaluation | None = None
         self._returned = b""
         self._iteration = self._total_calls = 0
         self._paid: list[Evaluation] = []
 
     def step(self, point: Point) -> tuple[Point, list[Stats]]:
-        layout = self._exact.cut.layout
+        layout = self._exact.factorisation.layout
         position = layout.flatten(point)
         self._iteration += 1
         self._paid = []

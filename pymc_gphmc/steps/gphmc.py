@@ -15,7 +15,7 @@ from pymc_gphmc.exploration.chain import Chain, Draw
 from pymc_gphmc.exploration.explore import explore
 from pymc_gphmc.exploration.proposer import Proposer
 from pymc_gphmc.exploration.surrogate import Surrogate
-from pymc_gphmc.model.exact import Evaluation
+from pymc_gphmc.posterior.exact import Evaluation
 from pymc_gphmc.steps.base import COMMON_STATS, TRAJECTORY_STATS, CountingStep, Stats, Vars
 from pymc_gphmc.steps.watch import Watch
 
@@ -77,7 +77,7 @@ class GPHMC(CountingStep):
         self.start_chain(np.random.default_rng(rng))
 
     def start_chain(self, rng: np.random.Generator) -> None:
-        if self._exact.cut.is_stale():
+        if self._exact.factorisation.is_stale():
             warnings.warn(
                 "pm.set_data or a new variable has changed the model, so GPHMC explores again, and "
                 "with cores > 1 does so in every chain. Build a new GPHMC() to explore once.",
@@ -93,13 +93,13 @@ class GPHMC(CountingStep):
     def _adopt(self, surrogate: Surrogate) -> None:
         """Freeze the surrogate as it is now: refining it later changes nothing here."""
         self.surrogate, self._exact = surrogate, surrogate._exact
-        free = self._exact.cut.layout.mask([variable.name for variable in self.vars])
+        free = self._exact.factorisation.layout.mask([variable.name for variable in self.vars])
         self._proposer = Proposer.tuned(*surrogate._findings.surrogate, free)
-        self._no_failure = np.full(max(1, self._exact.cut.simulator.n_inputs), np.nan)
+        self._no_failure = np.full(max(1, self._exact.factorisation.simulator.n_inputs), np.nan)
         self._exact.evaluator.close()  # a chain in another process starts workers of its own
         for evaluation in surrogate._findings.evaluations:
             # PyMC computes the Deterministics at the initial point, to learn their shapes.
-            if np.array_equal(evaluation.position, self._exact.cut.initial):
+            if np.array_equal(evaluation.position, self._exact.factorisation.initial):
                 self._remember(evaluation)
 
     def _transition(self, position: Array, is_moved: bool) -> tuple[Array, Stats]:
@@ -149,11 +149,11 @@ class GPHMC(CountingStep):
 
     def _remember(self, evaluation: Evaluation) -> None:
         """Spare the trace a call at this point, wherever the call ran and even if it failed."""
-        call, cut = evaluation.call, self._exact.cut
-        if call and (shapes := cut.output_shapes):
+        call, factorisation = evaluation.call, self._exact.factorisation
+        if call and (shapes := factorisation.output_shapes):
             unknown = np.full(sum(map(math.prod, shapes)), np.nan)
             outputs = unknown if call.outputs is None else call.outputs
-            cut.simulator.remember(call.inputs, outputs, shapes)
+            factorisation.simulator.remember(call.inputs, outputs, shapes)
 
     def _stats(self, draw: Draw, seconds: float) -> Stats:
         stride, proposal = draw.stride, draw.proposal

@@ -8,12 +8,12 @@ import pymc as pm
 
 from pymc_gphmc._arguments import count
 from pymc_gphmc._types import Array, Seed
-from pymc_gphmc.evaluation import Evaluator
 from pymc_gphmc.mcmc.adaptation import TARGET_ACCEPTANCE, Metric, Warmup
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step
 from pymc_gphmc.mcmc.state import State, Target, acceptance_probability
-from pymc_gphmc.model.cut import Cut
-from pymc_gphmc.model.exact import Evaluation, ExactDensity
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior.exact import Evaluation, ExactDensity
+from pymc_gphmc.simulator.evaluator import Evaluator
 from pymc_gphmc.steps.base import COMMON_STATS, TRAJECTORY_STATS, CountingStep, Stats, Vars
 
 _MAX_STEPS = 512
@@ -31,18 +31,18 @@ class _ReferenceStep(CountingStep):
         if step_size is not None and not step_size > 0:
             raise ValueError(f"step_size must be positive, or None to adapt it, not {step_size}.")
         self._step_size, self._metric = step_size, metric
-        self._cut_model()
+        self._factorise()
         self.start_chain(np.random.default_rng(rng))
 
     def start_chain(self, rng: np.random.Generator) -> None:
-        if self._exact.cut.is_stale():
-            self._cut_model()
+        if self._exact.factorisation.is_stale():
+            self._factorise()
         super().start_chain(rng)
         self._warmup = Warmup(self._free, self._step_size, self._metric)
 
-    def _cut_model(self) -> None:
-        cut = Cut(self.model, "loglik").compile()
-        self._exact = ExactDensity(cut, Evaluator(cut.simulator))
+    def _factorise(self) -> None:
+        factorisation = Factorisation(self.model, "loglik").compile()
+        self._exact = ExactDensity(factorisation, Evaluator(factorisation.simulator))
 
     def _current(self, position: Array, is_moved: bool, *, jacobian: bool) -> Evaluation:
         here = self._here
@@ -134,7 +134,7 @@ class HMC(_ReferenceStep):
     ) -> None:
         self._n_steps = count("n_steps", n_steps)
         super().__init__(vars, model, step_size, metric, rng)
-        simulator = self._exact.cut.simulator
+        simulator = self._exact.factorisation.simulator
         if simulator.n_inputs and not simulator.offers_jacobian(1):
             raise ValueError(
                 f"HMC needs a gradient, and {simulator.name} has none. Use GPHMC or "

@@ -43,11 +43,11 @@ def fenced(emulator):
     ids=["as learnt", "beyond its radius", "under its ceiling", "behind a barrier"],
 )
 def test_the_density(landscape, vary):
-    emulator, cut = vary(landscape.emulators[0]), landscape.cut
+    emulator, factorisation = vary(landscape.emulators[0]), landscape.factorisation
     positions = np.random.default_rng(1).normal(0, 0.4, (50, 3))
-    logp, gradient = emulator.density(cut, positions)
-    assert_allclose(logp, emulator.value(cut, positions))
-    numeric = slopes(lambda x: emulator.value(cut, x), positions, 1e-5)
+    logp, gradient = emulator.density(factorisation, positions)
+    assert_allclose(logp, emulator.value(factorisation, positions))
+    numeric = slopes(lambda x: emulator.value(factorisation, x), positions, 1e-5)
     assert_allclose(gradient, numeric, rtol=1e-3, atol=1e-3)
 
 

@@ -10,7 +10,7 @@ import pytest
 from scipy.integrate import solve_ivp
 
 from pymc_gphmc import GPHMCWarning, blackbox, explore, read_store
-from pymc_gphmc.evaluation import EvaluationError, ResultError
+from pymc_gphmc.simulator.errors import EvaluationError, ResultError
 from tests.linear import DATA
 from tests.long_runs.problem import (
     NORMAL,

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from pymc_gphmc import explore, read_store
-from pymc_gphmc.evaluation import StoreError
+from pymc_gphmc.simulator.errors import StoreError
 from tests.long_runs.problem import assert_exact, calibration, fit, positions, posix, solver
 from tests.support import ROOT, Counter
 

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_gphmc._types import Array, FilePath
-from pymc_gphmc.evaluation.store_format import COLUMNS, access, check_header, decode, is_blank
+from pymc_gphmc.io.store_format import COLUMNS, access, check_header, decode, is_blank
 
 
 def read_store(path: FilePath) -> xr.Dataset:

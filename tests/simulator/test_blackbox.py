@@ -19,10 +19,10 @@ import pytest
 from pytensor.gradient import NullTypeGradError
 
 from pymc_gphmc._types import GPHMCWarning
-from pymc_gphmc.evaluation import ResultError, WorkerError
-from pymc_gphmc.evaluation.call import CallFailed
-from pymc_gphmc.model import memo
-from pymc_gphmc.model.blackbox import blackbox
+from pymc_gphmc.simulator import memo
+from pymc_gphmc.simulator.blackbox import blackbox
+from pymc_gphmc.simulator.errors import ResultError, WorkerError
+from pymc_gphmc.simulator.runs import CallFailed
 
 pytestmark = pytest.mark.filterwarnings("error:Numba will use object mode")
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
@@ -300,7 +300,7 @@ class TestMemo:
     @posix
     def test_the_file_goes_even_after_a_kill(self):
         source = (
-            "import os; from pymc_gphmc.model.memo import Memo;"
+            "import os; from pymc_gphmc.simulator.memo import Memo;"
             "print(Memo().path.parent, flush=True); os.kill(os.getpid(), 9)"
         )
         root = Path(__file__).parents[2]

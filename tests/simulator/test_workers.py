@@ -10,8 +10,10 @@ import cloudpickle
 import numpy as np
 import pytest
 
-from pymc_gphmc.evaluation import Evaluator, ResultError, WorkerError, read_store
-from pymc_gphmc.model.routine import Routine
+from pymc_gphmc.io.dataset import read_store
+from pymc_gphmc.io.replay import open_evaluator, reopen_evaluator
+from pymc_gphmc.simulator.errors import ResultError, WorkerError
+from pymc_gphmc.simulator.routine import Routine
 
 psutil = pytest.importorskip("psutil")
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
@@ -56,25 +58,25 @@ def test_calls_are_stored_as_they_finish_and_returned_in_order(simulator, path, 
         return x**2
 
     with ThreadPoolExecutor(2) as threads:
-        evaluator = Evaluator(simulator(first_is_last), store=path, executor=threads)
+        evaluator = open_evaluator(simulator(first_is_last), store=path, executor=threads)
         assert outputs(evaluator.evaluate(POINTS, "explore")) == SQUARES
     assert read_store(path)["inputs"][-1, 0] == 1
 
 
 def test_width_is_workers_or_what_the_executor_says(simulator):
-    assert Evaluator(simulator()).width == 1
-    assert Evaluator(simulator(), workers=3).width == 3
+    assert open_evaluator(simulator()).width == 1
+    assert open_evaluator(simulator(), workers=3).width == 3
     with ProcessPoolExecutor(5) as pool:
-        assert Evaluator(simulator(), executor=pool).width == 5
-        assert Evaluator(simulator(), executor=pool, workers=2).width == 2
+        assert open_evaluator(simulator(), executor=pool).width == 5
+        assert open_evaluator(simulator(), executor=pool, workers=2).width == 2
     with pytest.raises(ValueError, match="Pass workers="):
-        Evaluator(simulator(), executor=Executor())
+        open_evaluator(simulator(), executor=Executor())
 
 
 def test_a_simulator_that_cannot_travel_is_refused_at_once(simulator):
     lock = threading.Lock()
     with pytest.raises(WorkerError, match="cannot be sent"):
-        Evaluator(simulator(lambda x: lock), workers=2)
+        open_evaluator(simulator(lambda x: lock), workers=2)
 
 
 def test_copies_in_other_processes_use_the_executor_of_the_original(simulator):
@@ -89,10 +91,10 @@ def test_copies_in_other_processes_use_the_executor_of_the_original(simulator):
             with pytest.raises(ResultError, match="wrong shape"):
                 copy.evaluate(-POINTS[:1], "sample")
             with pytest.raises(WorkerError, match="cores=1"):
-                copy.with_simulator(simulator())
+                reopen_evaluator(copy, simulator())
 
     with ThreadPoolExecutor(2) as threads:
-        evaluator = Evaluator(simulator(function), executor=threads)
+        evaluator = open_evaluator(simulator(function), executor=threads)
         in_forked_chain(chain)
     assert evaluator.simulator.calls == [os.getpid()] * 10
 
@@ -100,7 +102,7 @@ def test_copies_in_other_processes_use_the_executor_of_the_original(simulator):
 def test_the_relay_ends_with_the_original(simulator, eventually):
     before = set(threading.enumerate())
     with ThreadPoolExecutor(1) as threads:
-        copy = pickle.loads(cloudpickle.dumps(Evaluator(simulator(), executor=threads)))
+        copy = pickle.loads(cloudpickle.dumps(open_evaluator(simulator(), executor=threads)))
         eventually(lambda: set(threading.enumerate()) <= before)
         with pytest.raises(WorkerError, match="cannot be reached"):
             copy.evaluate(POINTS, "sample")
@@ -111,7 +113,7 @@ def test_a_mistake_on_a_worker_stops_the_run(simulator):
         raise ResultError("wrong shape")
 
     with ThreadPoolExecutor(1) as threads, pytest.raises(ResultError):
-        Evaluator(simulator(mistaken), executor=threads).evaluate(POINTS, "search")
+        open_evaluator(simulator(mistaken), executor=threads).evaluate(POINTS, "search")
 
 
 def test_a_cancelled_call_is_retried(simulator):
@@ -126,7 +128,7 @@ def test_a_cancelled_call_is_retried(simulator):
             return future
 
     with Preempted(1) as threads:
-        calls = Evaluator(simulator(), executor=threads).evaluate(POINTS, "search")
+        calls = open_evaluator(simulator(), executor=threads).evaluate(POINTS, "search")
     assert outputs(calls) == SQUARES
 
 
@@ -134,13 +136,13 @@ def test_a_broken_executor_is_an_error_and_not_zero_density(simulator, path):
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         crashing = simulator(lambda x: os._exit(1) if x[0] == 5 else x)
         with pytest.raises(WorkerError, match="timeout="):
-            Evaluator(crashing, store=path, executor=pool).evaluate(POINTS, "search")
+            open_evaluator(crashing, store=path, executor=pool).evaluate(POINTS, "search")
     assert read_store(path)["failure"].values.tolist() == ["", ""]
 
 
 def test_a_lost_local_worker_costs_only_its_own_call(simulator, tmp_path, eventually):
     flaky = simulator(dies_once(tmp_path / "died"))
-    evaluator = Evaluator(flaky, workers=2)
+    evaluator = open_evaluator(flaky, workers=2)
     assert outputs(evaluator.evaluate(POINTS, "explore")) == SQUARES
     assert len(flaky.calls) == len(POINTS) + 1
     assert os.getpid() not in flaky.calls
@@ -152,7 +154,7 @@ def test_a_chain_process_starts_its_own_workers_and_ends_them(simulator):
     def call():
         assert outputs(evaluator.evaluate(POINTS[:1], "sample")) == SQUARES[:1]
 
-    evaluator = Evaluator(simulator(), workers=2)
+    evaluator = open_evaluator(simulator(), workers=2)
     call()
     assert pickle.loads(cloudpickle.dumps(evaluator)).width == 2
     in_forked_chain(call)
@@ -170,7 +172,7 @@ def test_a_stopped_run_keeps_its_calls_and_leaves_no_workers(
         import signal
         signal.signal(signal.SIGINT, signal.default_int_handler)
         points = [[1, 1], [-1, 1], [-2, 1], [3, 1]]
-        Evaluator(Simulator(), store="run.db", workers=2).evaluate(points, "explore")
+        open_evaluator(Simulator(), store="run.db", workers=2).evaluate(points, "explore")
     """)
     log = simulator()
     eventually(lambda: len(log.calls) == 3 and read_store(path).sizes["call"] == 1)
@@ -201,7 +203,7 @@ class TestDask:
                     print(os.getpid(), file=file)
                 vars(self).update(state)
 
-        evaluator = Evaluator(Heavy(), executor=client.get_executor())
+        evaluator = open_evaluator(Heavy(), executor=client.get_executor())
         assert evaluator.width == 2
         assert outputs(evaluator.evaluate(POINTS, "explore")) == SQUARES
         evaluator.evaluate(POINTS[[0, 0, 0]], "check", repeat=True)
@@ -211,13 +213,15 @@ class TestDask:
 
     def test_a_timeout_works_inside_a_worker(self, client, simulator):
         routine = Routine(lambda x: time.sleep(600) if x[0] == 3 else x**2, timeout=0.5)
-        evaluator = Evaluator(simulator(lambda x: routine([x])), executor=client.get_executor())
+        evaluator = open_evaluator(
+            simulator(lambda x: routine([x])), executor=client.get_executor()
+        )
         calls = evaluator.evaluate(POINTS, "explore")
         assert [call.failure for call in calls] == [None, "timeout after 0.5 s", None, None]
 
     def test_a_killed_worker_is_retried(self, client, simulator, tmp_path):
         client.cluster.scheduler.allowed_failures = 0  # Dask gives up at once, with KilledWorker.
         flaky = simulator(dies_once(tmp_path / "died"))
-        calls = Evaluator(flaky, executor=client.get_executor()).evaluate(POINTS, "explore")
+        calls = open_evaluator(flaky, executor=client.get_executor()).evaluate(POINTS, "explore")
         assert (tmp_path / "died").exists()
         assert outputs(calls) == SQUARES

@@ -6,21 +6,21 @@ from concurrent.futures import CancelledError, Future
 from queue import SimpleQueue
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.evaluation.call import Call, Finished
-from pymc_gphmc.evaluation.errors import EvaluationError, WorkerError
+from pymc_gphmc.simulator.errors import EvaluationError, WorkerError
+from pymc_gphmc.simulator.runs import Finished, Run
 
 ATTEMPTS = 3
 
 
-def gather(submit: Callable[[Array], Future[Call]], points: Array) -> Finished:
+def gather(submit: Callable[[Array], Future[Run]], points: Array) -> Finished:
     """Yield (index, call) in order of completion. Leaving early cancels what is pending.
 
-    The simulator's own exceptions come back inside a `Call`, so one that comes from a future is
+    The simulator's own exceptions come back inside a `Run`, so one that comes from a future is
     the executor's, and says nothing about the density. If a point runs out of attempts, the rest
     of the batch is still yielded before the error is raised.
     """
-    pending: dict[Future[Call], int] = {}
-    finished: SimpleQueue[Future[Call]] = SimpleQueue()  # `wait` can miss a cancelled future.
+    pending: dict[Future[Run], int] = {}
+    finished: SimpleQueue[Future[Run]] = SimpleQueue()  # `wait` can miss a cancelled future.
     attempts: Counter[int] = Counter()
     abandoned: dict[int, BaseException] = {}
 
@@ -49,17 +49,17 @@ def gather(submit: Callable[[Array], Future[Call]], points: Array) -> Finished:
         raise _gave_up(points[index], loss) from loss
 
 
-def _submitted(submit: Callable[[Array], Future[Call]], point: Array) -> Future[Call]:
+def _submitted(submit: Callable[[Array], Future[Run]], point: Array) -> Future[Run]:
     """Submit `point`, treating an executor that refuses like one that loses the call."""
     try:
         return submit(point)
     except Exception as error:
-        refused: Future[Call] = Future()
+        refused: Future[Run] = Future()
         refused.set_exception(error)
         return refused
 
 
-def _loss(future: Future[Call]) -> BaseException | None:
+def _loss(future: Future[Run]) -> BaseException | None:
     """Return the executor's error, if that is how `future` ended."""
     error = CancelledError() if future.cancelled() else future.exception()
     return None if isinstance(error, EvaluationError | KeyboardInterrupt) else error

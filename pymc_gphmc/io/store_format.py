@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.evaluation.call import Call
-from pymc_gphmc.evaluation.database import FILE_LOCK, transaction
-from pymc_gphmc.evaluation.errors import StoreError
+from pymc_gphmc.simulator.database import FILE_LOCK, transaction
+from pymc_gphmc.simulator.errors import StoreError
+from pymc_gphmc.simulator.runs import Run
 
 APPLICATION_ID = int.from_bytes(b"GPHM")
 VERSION = 1
@@ -47,13 +47,13 @@ def pack(array: Array | None) -> bytes | None:
     return None if array is None else array.astype("<f8").tobytes()
 
 
-def encode(call: Call) -> tuple[Any, ...]:
+def encode(call: Run) -> tuple[Any, ...]:
     """Return the values of `COLUMNS` for a call."""
     blobs = pack(call.inputs), pack(call.outputs), pack(call.jacobian)
     return call.phase, call.seconds, call.failure, json.dumps(call.shapes), _crc(blobs), *blobs
 
 
-def decode(row: tuple[Any, ...]) -> Call:
+def decode(row: tuple[Any, ...]) -> Run:
     """Invert `encode`. SQLite itself would not notice damage inside a value."""
     phase, seconds, failure, shapes, checksum, *blobs = row
     try:
@@ -64,7 +64,7 @@ def decode(row: tuple[Any, ...]) -> Call:
         jacobian = None if jacobian is None else jacobian.reshape(-1, inputs.size)
     except (TypeError, ValueError) as error:
         raise sqlite3.DatabaseError(f"a call is damaged: {error}") from error
-    return Call(inputs, outputs, shapes, jacobian, failure, seconds, phase, replayed=True)
+    return Run(inputs, outputs, shapes, jacobian, failure, seconds, phase, replayed=True)
 
 
 def check_header(path: Path) -> None:

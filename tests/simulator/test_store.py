@@ -10,7 +10,10 @@ import cloudpickle
 import numpy as np
 import pytest
 
-from pymc_gphmc.evaluation import Evaluator, StoreError, read_store, store
+from pymc_gphmc.io import store
+from pymc_gphmc.io.dataset import read_store
+from pymc_gphmc.io.replay import open_evaluator
+from pymc_gphmc.simulator.errors import StoreError
 
 POINTS = np.arange(1.0, 11.0).reshape(5, 2)
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals and resource limits")
@@ -36,20 +39,20 @@ def assert_refused(simulator, path, cause):
 
     before = snapshot()
     with pytest.raises(StoreError, match=cause):
-        Evaluator(simulator, store=path)
+        open_evaluator(simulator, store=path)
     assert snapshot() == before
 
 
 @pytest.fixture
 def filled(simulator, path):
-    Evaluator(simulator(), store=path).evaluate(POINTS, "explore")
+    open_evaluator(simulator(), store=path).evaluate(POINTS, "explore")
     return path
 
 
 def test_a_second_run_pays_only_for_one_spot_check(simulator, path):
     fragile = simulator(lambda x: [x**2, np.float64(1 / int(x[0] - 3))])
-    first = Evaluator(fragile, store=path).evaluate(POINTS, "explore")
-    second = Evaluator(fragile, store=str(path)).evaluate(POINTS, "explore")
+    first = open_evaluator(fragile, store=path).evaluate(POINTS, "explore")
+    second = open_evaluator(fragile, store=str(path)).evaluate(POINTS, "explore")
     assert len(fragile.calls) == len(POINTS) + 1
     assert second[1].failure.startswith("ZeroDivisionError")
     for paid, replayed in zip(first, second, strict=True):
@@ -58,7 +61,7 @@ def test_a_second_run_pays_only_for_one_spot_check(simulator, path):
 
 
 def test_an_input_is_paid_for_once_but_each_repeat_is_independent(simulator, path):
-    evaluator, twice = Evaluator(simulator(noisy), store=path), POINTS[[0, 0]]
+    evaluator, twice = open_evaluator(simulator(noisy), store=path), POINTS[[0, 0]]
     first = evaluator.evaluate(twice, "search")
     repeats = evaluator.evaluate(twice, "check", repeat=True)
     assert [call.replayed for call in first] == [False, True]
@@ -68,7 +71,7 @@ def test_an_input_is_paid_for_once_but_each_repeat_is_independent(simulator, pat
 
 
 def test_a_value_does_not_answer_a_request_for_a_jacobian(simulator, path):
-    evaluator = Evaluator(simulator(), store=path)
+    evaluator = open_evaluator(simulator(), store=path)
     evaluator.evaluate(POINTS[:1], "search")
     calls = evaluator.evaluate(POINTS[:2], "search", jacobian=True)
     assert [call.replayed for call in calls] == [False, False]
@@ -81,7 +84,7 @@ def test_a_value_does_not_answer_a_request_for_a_jacobian(simulator, path):
 
 
 def test_a_failed_jacobian_says_nothing_about_the_value(simulator, path):
-    evaluator = Evaluator(simulator(derivative=lambda x: 1 / 0), store=path)
+    evaluator = open_evaluator(simulator(derivative=lambda x: 1 / 0), store=path)
     assert evaluator.evaluate(POINTS[:1], "search", jacobian=True)[0].failure
     assert evaluator.inherit("run") == []
     assert outputs(evaluator.evaluate(POINTS[:1], "search")) == [[1, 4]]
@@ -89,18 +92,18 @@ def test_a_failed_jacobian_says_nothing_about_the_value(simulator, path):
 
 
 def test_a_run_inherits_what_was_there_when_it_first_began(simulator, filled):
-    evaluator = Evaluator(simulator(), store=filled)
+    evaluator = open_evaluator(simulator(), store=filled)
     assert outputs(evaluator.inherit("first")) == (POINTS**2).tolist()
     evaluator.evaluate(-POINTS, "sample")
     evaluator.evaluate(POINTS, "check", repeat=True)
-    resumed = Evaluator(simulator(), store=filled)
+    resumed = open_evaluator(simulator(), store=filled)
     assert len(resumed.inherit("first")) == 5
     assert [call.phase for call in resumed.inherit("second")[5:]] == ["sample"] * 5 + ["check"] * 5
 
 
 def test_inheritance_is_bounded_and_prefers_exploration(simulator, filled, monkeypatch):
     monkeypatch.setattr(store, "INHERITED", 7)
-    evaluator = Evaluator(simulator(), store=filled)
+    evaluator = open_evaluator(simulator(), store=filled)
     evaluator.evaluate(-POINTS, "sample")
     assert [call.inputs[0] for call in evaluator.inherit("run")] == [1, 3, 5, 7, 9, -7, -9]
 
@@ -120,21 +123,21 @@ def test_another_simulator_is_refused(simulator, filled, options, cause):
 
 
 def test_rounding_is_not_a_change(simulator, filled):
-    Evaluator(simulator(lambda x: x**2 * (1 + 1e-12)), store=filled)
+    open_evaluator(simulator(lambda x: x**2 * (1 + 1e-12)), store=filled)
 
 
 def test_noise_is_not_a_change_and_hides_none(simulator, path):
     rng = np.random.default_rng(0)
-    evaluator = Evaluator(simulator(lambda x: x + rng.normal(0, 0.01, 2)), store=path)
+    evaluator = open_evaluator(simulator(lambda x: x + rng.normal(0, 0.01, 2)), store=path)
     evaluator.evaluate(POINTS, "search")
     for _ in range(20):
-        Evaluator(evaluator.simulator, store=path)
+        open_evaluator(evaluator.simulator, store=path)
     assert_refused(simulator(lambda x: x + rng.normal(0.5, 0.01, 2)), path, "has changed")
 
 
 def test_one_unlucky_failure_is_not_a_change(simulator, filled):
     factors = iter([np.nan, 1])
-    Evaluator(simulator(lambda x: x**2 * next(factors)), store=filled)
+    open_evaluator(simulator(lambda x: x**2 * next(factors)), store=filled)
     assert next(factors, None) is None
 
 
@@ -149,7 +152,7 @@ def test_a_store_of_the_first_format_opens_whole(simulator, path):
     assert calls["seconds"].values.tolist() == [0.5, 1.5, 60, 0.25]
     assert calls["repeat"].values.tolist() == [False, False, False, True]
 
-    evaluator = Evaluator(simulator(), store=path)
+    evaluator = open_evaluator(simulator(), store=path)
     assert (len(evaluator.inherit("earlier")), len(evaluator.inherit("new"))) == (1, 4)
     (call,) = evaluator.evaluate(POINTS[1:2], "explore", jacobian=True)
     assert (call.replayed, call.shapes) == (True, ((2,),))
@@ -157,7 +160,7 @@ def test_a_store_of_the_first_format_opens_whole(simulator, path):
 
 
 def test_the_failures_of_a_function_since_repaired_are_not_replayed(simulator, path):
-    Evaluator(simulator(lambda x: 1 / 0), store=path).evaluate(POINTS, "search")
+    open_evaluator(simulator(lambda x: 1 / 0), store=path).evaluate(POINTS, "search")
     assert_refused(simulator(), path, "every stored call failed")
 
 
@@ -188,7 +191,7 @@ def test_another_programs_database_is_refused(simulator, path):
 
 def test_a_missing_folder_or_file_is_named(simulator, path):
     with pytest.raises(StoreError, match="cannot be opened"):
-        Evaluator(simulator(), store=path / "run.db")
+        open_evaluator(simulator(), store=path / "run.db")
     with pytest.raises(FileNotFoundError):
         read_store(path)
     assert not path.exists()
@@ -196,7 +199,7 @@ def test_a_missing_folder_or_file_is_named(simulator, path):
 
 def test_read_store(simulator, tmp_path):
     path = tmp_path / "odd name?#%20.db"
-    evaluator = Evaluator(simulator(lambda x: x * (np.nan if x[0] == 3 else 1)), store=path)
+    evaluator = open_evaluator(simulator(lambda x: x * (np.nan if x[0] == 3 else 1)), store=path)
     assert read_store(path).sizes["call"] == 0
     evaluator.evaluate(POINTS[:2], "explore")
     calls = read_store(path)
@@ -208,7 +211,7 @@ def test_read_store(simulator, tmp_path):
 
 def test_a_pickled_copy_finds_the_file_from_another_folder(simulator, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    payload = cloudpickle.dumps(Evaluator(simulator(), store="run.db"))
+    payload = cloudpickle.dumps(open_evaluator(simulator(), store="run.db"))
     monkeypatch.chdir(tmp_path.parent)
     pickle.loads(payload).evaluate(POINTS, "sample")
     assert read_store(tmp_path / "run.db").sizes["call"] == len(POINTS)
@@ -216,7 +219,7 @@ def test_a_pickled_copy_finds_the_file_from_another_folder(simulator, tmp_path, 
 
 @posix
 def test_chains_that_race_for_an_input_all_see_the_stored_answer(simulator, path):
-    evaluator, points = Evaluator(simulator(noisy), store=path), np.arange(60.0).reshape(30, 2)
+    evaluator, points = open_evaluator(simulator(noisy), store=path), np.arange(60.0).reshape(30, 2)
     context = multiprocessing.get_context("fork")
     seen = context.SimpleQueue()
 
@@ -237,7 +240,7 @@ def test_a_kill_at_any_moment_repeats_only_the_call_in_flight(simulator, path, e
     square, points, kills = simulator(), np.arange(600.0).reshape(300, 2), 8
 
     def run():
-        Evaluator(square, store=path).evaluate(points, "sample")
+        open_evaluator(square, store=path).evaluate(points, "sample")
 
     for kill in range(kills):
         process = multiprocessing.get_context("fork").Process(target=run)
@@ -246,7 +249,7 @@ def test_a_kill_at_any_moment_repeats_only_the_call_in_flight(simulator, path, e
         assert read_store(path).sizes["call"] <= len(square.calls)
         process.kill()
         process.join()
-    calls = Evaluator(square, store=path).evaluate(points, "sample")
+    calls = open_evaluator(square, store=path).evaluate(points, "sample")
     assert outputs(calls) == (points**2).tolist()
     assert len(square.calls) <= len(points) + 2 * kills  # One in flight and one spot check each.
 
@@ -263,7 +266,7 @@ def test_a_kill_in_mid_commit_is_rolled_back(simulator, filled):
     process.start()
     process.join()
     assert filled.with_name("run.db-journal").exists()
-    assert outputs(Evaluator(simulator(), store=filled).inherit("run")) == (POINTS**2).tolist()
+    assert outputs(open_evaluator(simulator(), store=filled).inherit("run")) == (POINTS**2).tolist()
 
 
 @posix
@@ -271,7 +274,7 @@ def test_a_full_disk_stops_the_run_and_loses_nothing_committed(simulator, path):
     import resource
 
     wide = simulator(lambda x: np.full(1000, x[0]))
-    evaluator, points = Evaluator(wide, store=path), np.arange(100.0).reshape(50, 2)
+    evaluator, points = open_evaluator(wide, store=path), np.arange(100.0).reshape(50, 2)
 
     def run():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
@@ -283,5 +286,5 @@ def test_a_full_disk_stops_the_run_and_loses_nothing_committed(simulator, path):
     process.join()
     assert process.exitcode == 0
     committed = len(wide.calls) - 1
-    calls = Evaluator(wide, store=path).evaluate(points, "sample")
+    calls = open_evaluator(wide, store=path).evaluate(points, "sample")
     assert sum(call.replayed for call in calls) == committed > 0

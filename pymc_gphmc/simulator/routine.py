@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from pymc_gphmc._types import Array, GPHMCWarning
-from pymc_gphmc.evaluation.call import SENTINEL, CallFailed, describe
-from pymc_gphmc.evaluation.child import attempt
-from pymc_gphmc.evaluation.errors import EvaluationError, ResultError
-from pymc_gphmc.evaluation.processes import Processes
+from pymc_gphmc.simulator.child import attempt
+from pymc_gphmc.simulator.errors import EvaluationError, ResultError
+from pymc_gphmc.simulator.processes import Processes
+from pymc_gphmc.simulator.runs import SENTINEL, CallFailed, describe
 
 MAX_FAILURES_IN_A_ROW = 50
 

@@ -16,11 +16,11 @@ from pytensor.graph import Apply, Variable
 
 from pymc_gphmc._compat import Differentiable, ShapedOp
 from pymc_gphmc._types import Array
-from pymc_gphmc.evaluation.call import CallFailed, describe
-from pymc_gphmc.evaluation.errors import EvaluationError, ResultError
-from pymc_gphmc.model.memo import Memo
-from pymc_gphmc.model.python_op import PythonOp
-from pymc_gphmc.model.routine import Routine, as_result
+from pymc_gphmc.simulator.errors import EvaluationError, ResultError
+from pymc_gphmc.simulator.memo import Memo
+from pymc_gphmc.simulator.python_op import PythonOp
+from pymc_gphmc.simulator.routine import Routine, as_result
+from pymc_gphmc.simulator.runs import CallFailed, describe
 
 Shape = tuple[int, ...]
 

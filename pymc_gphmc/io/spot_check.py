@@ -6,14 +6,14 @@ import numpy as np
 from scipy.special import stdtrit
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.evaluation.call import Call
-from pymc_gphmc.evaluation.errors import StoreError
-from pymc_gphmc.evaluation.store import Store
+from pymc_gphmc.io.store import Store
+from pymc_gphmc.simulator.errors import StoreError
+from pymc_gphmc.simulator.runs import Run
 
 NOISY_CALLS = 5
 
 
-def spot_check(store: Store, call_at: Callable[[Array], Call]) -> None:
+def spot_check(store: Store, call_at: Callable[[Array], Run]) -> None:
     """Repeat one stored call, and raise unless the answers agree up to rounding or noise.
 
     Nothing cheaper will do: a hash of the function's code misses the programs and files behind
@@ -21,7 +21,7 @@ def spot_check(store: Store, call_at: Callable[[Array], Call]) -> None:
     """
     if (before := store.latest()) is None:
         return
-    answers: list[Call] = []
+    answers: list[Run] = []
     while len(answers) < 2:
         answers.append(call_at(before.inputs))
         if (change := _change(before, answers[-1])) is None:
@@ -37,7 +37,7 @@ def spot_check(store: Store, call_at: Callable[[Array], Call]) -> None:
     )
 
 
-def _change(before: Call, now: Call) -> str | None:
+def _change(before: Run, now: Run) -> str | None:
     """Describe how two answers differ, if they do by more than rounding."""
     if now.outputs is None:
         return None if before.outputs is None else f"it now fails with {now.failure}"
@@ -60,7 +60,7 @@ def _rounding(outputs: Array) -> Array:
     return (1e-5 if single_precision else 1e-8) * (size + 1e-4 * size.max(initial=0))
 
 
-def _is_noise(before: Call, answers: list[Call]) -> bool:
+def _is_noise(before: Run, answers: list[Run]) -> bool:
     """Whether `before` is within Student's prediction interval, which misses once in 500 times."""
     sample = np.array([call.outputs for call in answers if call.shapes == before.shapes])
     if before.outputs is None or (n := len(sample)) < 2:

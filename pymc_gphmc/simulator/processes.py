@@ -14,8 +14,8 @@ from typing import Any
 import cloudpickle
 import loky
 
-from pymc_gphmc.evaluation import child
-from pymc_gphmc.evaluation.errors import WorkerError
+from pymc_gphmc.simulator import child
+from pymc_gphmc.simulator.errors import WorkerError
 
 cloudpickle.register_pickle_by_value(child)
 

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from pymc_gphmc.evaluation import Evaluator, ResultError
+from pymc_gphmc.io.replay import open_evaluator
+from pymc_gphmc.simulator.errors import ResultError
 
 POINT = np.array([[1.0, 2.0]])
 
@@ -15,7 +16,7 @@ def raising(error):
 
 def test_outputs_are_flattened_and_their_shapes_kept(simulator):
     function = lambda x: [np.outer(x, x).astype("float32"), x.sum()]  # noqa: E731
-    (call,) = Evaluator(simulator(function)).evaluate(POINT, "search")
+    (call,) = open_evaluator(simulator(function)).evaluate(POINT, "search")
     assert call.outputs.tolist() == [1, 2, 2, 4, 3]
     assert call.outputs.dtype == np.float64
     assert call.shapes == ((2, 2), ())
@@ -30,7 +31,7 @@ def test_a_call_shares_no_memory_with_the_simulator_or_the_caller(simulator):
         x[:] = 0
         return buffer
 
-    first, _ = Evaluator(simulator(careless)).evaluate(inputs, "search")
+    first, _ = open_evaluator(simulator(careless)).evaluate(inputs, "search")
     inputs[:] = 7
     assert first.inputs.tolist() == first.outputs.tolist() == [1, 2]
 
@@ -49,13 +50,15 @@ def test_a_call_shares_no_memory_with_the_simulator_or_the_caller(simulator):
     ],
 )
 def test_which_values_are_failures(simulator, value, cause):
-    (call,) = Evaluator(simulator(lambda x: np.array([0, value]))).evaluate(POINT, "search")
+    (call,) = open_evaluator(simulator(lambda x: np.array([0, value]))).evaluate(POINT, "search")
     assert call.failure == cause
     assert (call.outputs is None) == (call.shapes == ()) == (cause is not None)
 
 
 def test_an_exception_is_a_failure_with_its_traceback(simulator):
-    (call,) = Evaluator(simulator(raising(ValueError("stiff\nvery")))).evaluate(POINT, "search")
+    (call,) = open_evaluator(simulator(raising(ValueError("stiff\nvery")))).evaluate(
+        POINT, "search"
+    )
     assert call.failure.startswith("ValueError: stiff\nTraceback")
     assert "raise error" in call.failure
 
@@ -63,7 +66,7 @@ def test_an_exception_is_a_failure_with_its_traceback(simulator):
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ResultError])
 def test_an_interrupt_or_a_mistake_is_not_a_failure(simulator, error):
     with pytest.raises(error):
-        Evaluator(simulator(raising(error()))).evaluate(POINT, "search")
+        open_evaluator(simulator(raising(error()))).evaluate(POINT, "search")
 
 
 @pytest.mark.parametrize(
@@ -77,11 +80,11 @@ def test_an_interrupt_or_a_mistake_is_not_a_failure(simulator, error):
 )
 def test_bad_options_are_refused_at_once(simulator, options, error, message):
     with pytest.raises(error, match=message):
-        Evaluator(simulator(), **options)
+        open_evaluator(simulator(), **options)
 
 
 def test_batches_may_be_empty_but_not_misshapen(simulator, path):
-    for evaluator in Evaluator(simulator()), Evaluator(simulator(), store=path):
+    for evaluator in open_evaluator(simulator()), open_evaluator(simulator(), store=path):
         assert evaluator.evaluate(np.empty((0, 2)), "search") == evaluator.inherit("run") == []
         with pytest.raises(ValueError, match=r"\(2,\), not \(B, 2\)"):
             evaluator.evaluate(POINT[0], "search")

@@ -17,7 +17,7 @@ import numpy as np
 from loky.backend import resource_tracker
 
 from pymc_gphmc._types import Array, GPHMCWarning
-from pymc_gphmc.evaluation.database import FILE_LOCK, close_scratch_files, scratch_transaction
+from pymc_gphmc.simulator.database import FILE_LOCK, close_scratch_files, scratch_transaction
 
 CAPACITY = 2**29
 """Bytes of arguments and results kept, for all the functions of one process and its children."""

@@ -9,8 +9,8 @@ from multiprocessing.connection import Client, Connection, Listener
 from multiprocessing.util import Finalize, register_after_fork
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.evaluation.call import Finished
-from pymc_gphmc.evaluation.errors import EvaluationError, WorkerError
+from pymc_gphmc.simulator.errors import EvaluationError, WorkerError
+from pymc_gphmc.simulator.runs import Finished
 
 Run = Callable[[Array, str, bool], Finished]
 

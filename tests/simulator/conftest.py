@@ -62,7 +62,7 @@ def script(tmp_path):
     prelude = """
         import os, time
         import numpy as np
-        from pymc_gphmc.evaluation import Evaluator
+        from pymc_gphmc.io.replay import open_evaluator
 
         class Simulator:
             name, n_inputs = "square", 2

@@ -15,26 +15,26 @@ from pytensor.tensor.blockwise import Blockwise
 
 from pymc_gphmc._compat import compile_function
 from pymc_gphmc._types import Array
-from pymc_gphmc.evaluation.errors import EvaluationError
-from pymc_gphmc.model.blackbox import BlackBoxOp
 from pymc_gphmc.model.layout import Shape, split
 from pymc_gphmc.model.opaque import core, is_opaque, op_name, opaque_nodes
-from pymc_gphmc.model.surgery import Incision, is_differentiable
+from pymc_gphmc.model.partition import Partition, is_differentiable
+from pymc_gphmc.simulator.blackbox import BlackBoxOp
+from pymc_gphmc.simulator.errors import EvaluationError
 
 _COMPILING = threading.Lock()
 
 
 class GraphSimulator:
-    """Runs the graph between an incision's inputs and outputs. Thread-safe and picklable."""
+    """Runs the graph between a partition's inputs and outputs. Thread-safe and picklable."""
 
-    def __init__(self, incision: Incision) -> None:
-        self._shapes = incision.input_shapes
+    def __init__(self, partition: Partition) -> None:
+        self._shapes = partition.input_shapes
         self._inputs = [
             pt.tensor(dtype=tensor.dtype, shape=shape)
-            for tensor, shape in zip(incision.inputs, self._shapes, strict=True)
+            for tensor, shape in zip(partition.inputs, self._shapes, strict=True)
         ]
-        stand_ins = list(zip(incision.inputs, self._inputs, strict=True))
-        outputs = graph_replace(incision.outputs, stand_ins, strict=False)
+        stand_ins = list(zip(partition.inputs, self._inputs, strict=True))
+        outputs = graph_replace(partition.outputs, stand_ins, strict=False)
         self._outputs = _without_memo(outputs)
         self._memo_graph = _memo_graph(self._inputs, outputs)
         self._local = threading.local()

@@ -10,11 +10,11 @@ from numbers import Integral
 from typing import Any, Protocol
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.evaluation.call import Call, Finished, Simulator, call_simulator
-from pymc_gphmc.evaluation.errors import WorkerError
-from pymc_gphmc.evaluation.gather import gather
-from pymc_gphmc.evaluation.processes import Processes, serialize
-from pymc_gphmc.evaluation.relay import Relay
+from pymc_gphmc.simulator.errors import WorkerError
+from pymc_gphmc.simulator.gather import gather
+from pymc_gphmc.simulator.processes import Processes, serialize
+from pymc_gphmc.simulator.relay import Relay
+from pymc_gphmc.simulator.runs import Finished, Run, Simulator, call_simulator
 
 
 class Runner(Protocol):
@@ -122,7 +122,7 @@ def _submit_all(
 
 def simulate(
     simulator: Simulator | bytes, phase: str, jacobian: bool, point: Array, _nonce: str
-) -> Call:
+) -> Run:
     """Make one call on an executor's worker, which unpickles each simulator only once."""
     if isinstance(simulator, bytes):
         with _LOADING:

@@ -54,7 +54,7 @@ def attempt(function: Callable[..., Any], *args: Any) -> tuple[Any, str | None]:
     try:
         return function(*args), None
     except (Exception, SystemExit) as error:
-        errors = sys.modules.get("pymc_gphmc.evaluation.errors")
+        errors = sys.modules.get("pymc_gphmc.simulator.errors")
         if errors and isinstance(error, errors.EvaluationError):
             raise
         return None, format_failure(error)

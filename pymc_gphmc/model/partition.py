@@ -22,7 +22,7 @@ from pymc_gphmc.model.opaque import core, op_name, opaque_nodes
 
 
 @dataclass(frozen=True)
-class Incision:
+class Partition:
     """The two sides of a cut. The log density is `before + after`; only `after` reads outputs."""
 
     inputs: list[Variable]
@@ -37,7 +37,7 @@ class _CannotCut(Exception):
     """The graph has no usable cut at its opaque Ops. The message completes "as ..."."""
 
 
-def incise(graph: ModelGraph, start: Sequence[Array], *, at_loglik: bool) -> Incision:
+def partition_graph(graph: ModelGraph, start: Sequence[Array], *, at_loglik: bool) -> Partition:
     """Cut around the opaque Ops and the chosen tensors or, failing that, at the log-likelihood."""
     if at_loglik:
         return _at_loglik(graph, "the log-likelihood")
@@ -82,17 +82,17 @@ def _values_behind(graph: ModelGraph, tensors: Sequence[Variable]) -> list[Varia
     return [value for value in graph.values if value in behind]
 
 
-def _at_loglik(graph: ModelGraph, subject: str) -> Incision:
+def _at_loglik(graph: ModelGraph, subject: str) -> Partition:
     simulated = [output for node in _simulator_nodes(graph) for output in node.outputs]
     tainted = descendants(simulated or graph.likelihoods, graph.factors)
     cheap = [f for f in graph.factors if f not in tainted and is_differentiable([f], graph.values)]
     loglik = _total(factor for factor in graph.factors if factor not in cheap)
     inputs = _values_behind(graph, [loglik])
     shapes = [value.type.shape for value in inputs]
-    return Incision(inputs, shapes, [loglik], _total(cheap), loglik, subject)
+    return Partition(inputs, shapes, [loglik], _total(cheap), loglik, subject)
 
 
-def _at_outputs(graph: ModelGraph, start: Sequence[Array]) -> Incision:
+def _at_outputs(graph: ModelGraph, start: Sequence[Array]) -> Partition:
     nodes = _simulator_nodes(graph)
     seeds = [output for node in nodes for output in node.outputs] + graph.chosen
     if not seeds:
@@ -113,7 +113,7 @@ def _at_outputs(graph: ModelGraph, start: Sequence[Array]) -> Incision:
         raise _CannotCut("the rest of the model has no gradient")
     names = " and ".join(dict.fromkeys(op_name(node.op) for node in nodes))
     subject = "the chosen tensor" if graph.chosen else f"the outputs of {names}"
-    return Incision(inputs, shapes, outputs, before, after, subject)
+    return Partition(inputs, shapes, outputs, before, after, subject)
 
 
 def _read_from_outside(inside: Collection[Variable], factors: list[Variable]) -> list[Variable]:

@@ -1,4 +1,4 @@
-"""A model cut at its expensive part, as compiled functions of flat arrays."""
+"""A model factorised at its expensive part, as compiled functions of flat arrays."""
 
 import hashlib
 import math
@@ -16,16 +16,16 @@ from scipy import sparse
 from pymc_gphmc.model.batched import Batched
 from pymc_gphmc.model.graph import model_graph
 from pymc_gphmc.model.layout import Layout, Shape, split
-from pymc_gphmc.model.simulator import GraphSimulator
+from pymc_gphmc.model.partition import descendants, partition_graph
 from pymc_gphmc.model.starts import Initvals, initial_point
-from pymc_gphmc.model.surgery import descendants, incise
+from pymc_gphmc.model.subgraph import GraphSimulator
 
 Emulate: TypeAlias = str | Variable | Sequence[str | Variable] | None
 
 _MAX_JACOBIAN = 20_000  # entries, kept for every call
 
 
-class Cut:
+class Factorisation:
     """The log density as `before(x) + after(x, z)`, where `z = simulator(u(x))` is expensive.
 
     All but the simulator is exact, differentiable and cheap, and takes B rows at once.
@@ -49,21 +49,21 @@ class Cut:
         self.initial = self.layout.flatten(point)
         at_loglik = isinstance(emulate, str) and emulate == "loglik"
         self.graph = model_graph(model, self.layout, [] if at_loglik else _tensors(model, emulate))
-        self.incision = incise(self.graph, list(point.values()), at_loglik=at_loglik)
+        self.partition = partition_graph(self.graph, list(point.values()), at_loglik=at_loglik)
         if emulate is not None and not at_loglik and not self._reads_chosen():
             raise ValueError(
                 f"emulate={emulate!r} does not lie between the model's free variables and its log "
                 "density. Choose a tensor that the likelihood is computed from, or 'loglik'."
             )
-        self.simulator = GraphSimulator(self.incision)
+        self.simulator = GraphSimulator(self.partition)
         self.output_shapes: tuple[Shape, ...] | None = None
-        self._model_as_cut = self._model_digest()
+        self._model_as_factorised = self._model_digest()
         self._position = pt.tensor("position", dtype="float64", shape=(self.layout.size,))
 
-    def compile(self) -> "Cut":
+    def compile(self) -> "Factorisation":
         """Compile `before` and `pullback`, once the cut has passed any quick checks."""
         x, size, n_inputs = self._position, self.layout.size, self.simulator.n_inputs
-        before, *inputs = self._of_position([self.incision.before, *self.incision.inputs])
+        before, *inputs = self._of_position([self.partition.before, *self.partition.inputs])
         parts = [tensor.astype("float64").ravel() for tensor in inputs]
         u = pt.specify_shape(pt.concatenate(parts), n_inputs) if parts else pt.zeros(0)
         cotangent = pt.tensor("cotangent", dtype="float64", shape=(n_inputs,))
@@ -76,7 +76,7 @@ class Cut:
     def bind(self, output_shapes: tuple[Shape, ...]) -> None:
         """Compile `after` for outputs of these shapes."""
         self.output_shapes = output_shapes
-        x, z, [after] = self.of_position_and_outputs([self.incision.after])
+        x, z, [after] = self.of_position_and_outputs([self.partition.after])
         slopes = pt.grad(after, [x, z], disconnected_inputs="ignore")
         # One harmless output, such as a Poisson rate of zero, must not cost the whole gradient.
         slopes = [pt.switch(pt.isnan(slope), 0.0, slope) for slope in slopes]
@@ -88,7 +88,7 @@ class Cut:
         """A flat position, flat outputs, and `tensors` of the graph in terms of those two."""
         assert self.output_shapes is not None
         z = pt.tensor("outputs", dtype="float64", shape=(sum(map(math.prod, self.output_shapes)),))
-        outputs = _typed(split(z, self.output_shapes), self.incision.outputs)
+        outputs = _typed(split(z, self.output_shapes), self.partition.outputs)
         return self._position, z, self._of_position(graph_replace(tensors, outputs, strict=False))
 
     @property
@@ -102,14 +102,14 @@ class Cut:
 
     def offers_jacobian(self, n_outputs: int) -> bool:
         """Whether the simulator claims a Jacobian of use: none is along a discrete input."""
-        behind = set(ancestors(self.incision.inputs))
+        behind = set(ancestors(self.partition.inputs))
         is_smooth = all(v.dtype.startswith("float") for v in self.graph.values if v in behind)
         is_small = n_outputs * self.simulator.n_inputs <= _MAX_JACOBIAN
         return is_smooth and is_small and self.simulator.offers_jacobian(n_outputs)
 
     def is_stale(self) -> bool:
         """Whether new data or a new variable has changed the log density since it was cut."""
-        return self._model_digest() != self._model_as_cut
+        return self._model_digest() != self._model_as_factorised
 
     def fingerprint(self) -> str:
         """A hash of the log density's Ops and constants, which a new prior or new data changes."""
@@ -117,7 +117,7 @@ class Cut:
             digest(v.data) if _is_numeric_constant(v) else _kind(v)
             for v in ancestors(self.graph.factors)
         ]
-        return digest(*sorted(parts), repr(self.layout), self.incision.subject)
+        return digest(*sorted(parts), repr(self.layout), self.partition.subject)
 
     def _reads_chosen(self) -> bool:
         varying = descendants(self.graph.values, self.graph.factors)

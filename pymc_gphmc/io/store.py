@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from pymc_gphmc._types import Array, FilePath
-from pymc_gphmc.evaluation import store_format
-from pymc_gphmc.evaluation.call import Call
-from pymc_gphmc.evaluation.errors import StoreError
-from pymc_gphmc.evaluation.store_format import COLUMNS, UNTOUCHED, access, decode, encode, pack
+from pymc_gphmc.io import store_format
+from pymc_gphmc.io.store_format import COLUMNS, UNTOUCHED, access, decode, encode, pack
+from pymc_gphmc.simulator.errors import StoreError
+from pymc_gphmc.simulator.runs import Run
 
 INHERITED = 4000
 """The most calls that a run takes over from earlier ones."""
@@ -37,12 +37,12 @@ class Store:
         self._check_integrity()
         self._check_simulator(name, n_inputs)
 
-    def find(self, inputs: Array, jacobian: bool, repeat: int) -> Call | None:
+    def find(self, inputs: Array, jacobian: bool, repeat: int) -> Run | None:
         """Return the stored answer to a request, if there is one."""
         with access(self.path) as db:
             return _find(db, inputs, jacobian, repeat)
 
-    def add(self, call: Call, jacobian: bool, repeat: int) -> Call:
+    def add(self, call: Run, jacobian: bool, repeat: int) -> Run:
         """Commit a call and return it, unless another chain answered the same request first.
 
         Then return that answer, since it is the one that a resumed run will see.
@@ -57,11 +57,17 @@ class Store:
             )
         return call
 
-    def inherit(self, run_key: str) -> list[Call]:
-        """Register a run, and return the calls stored before its first registration."""
+    def inherit(self, key: str) -> list[Run]:
+        """Register an exploration, and return the runs stored before `key` was first registered.
+
+        So a resumed script sees what it saw the first time, and a changed one sees everything.
+        Each input comes once, oldest first, with its Jacobian if one is stored; a mode's optimum
+        comes again as a "check". Of more than a few thousand, the newest are kept, and those from
+        outside the chains before all others.
+        """
         with access(self.path, write=True) as db:
             db.execute(
-                "INSERT OR IGNORE INTO runs SELECT ?, coalesce(max(id), 0) FROM calls", (run_key,)
+                "INSERT OR IGNORE INTO runs SELECT ?, coalesce(max(id), 0) FROM calls", (key,)
             )
         calls = self._select(
             f"""id IN (
@@ -70,20 +76,20 @@ class Store:
                     AND (repeat = 0 OR phase = 'check') AND {HAS_VALUE}
                 ORDER BY phase IN ('tune', 'sample'), id DESC LIMIT ?
             ) ORDER BY id""",
-            run_key,
+            key,
             INHERITED,
         )
         # Checks apart, a later row at the same input can only be one that adds a Jacobian.
         return list({(c.inputs.tobytes(), c.phase == "check"): c for c in calls}.values())
 
-    def latest(self) -> Call | None:
+    def latest(self) -> Run | None:
         """Return the newest call that succeeded, or failing that the newest that did not."""
         for condition in ("failure IS NULL", HAS_VALUE):
             for call in self._select(f"{condition} ORDER BY id DESC LIMIT 1"):
                 return call
         return None
 
-    def _select(self, condition: str, *parameters: Any) -> list[Call]:
+    def _select(self, condition: str, *parameters: Any) -> list[Run]:
         with access(self.path) as db:
             rows = db.execute(f"SELECT {COLUMNS} FROM calls WHERE {condition}", parameters)
             return [decode(row) for row in rows]
@@ -113,7 +119,7 @@ class Store:
             )
 
 
-def _find(db: sqlite3.Connection, inputs: Array, jacobian: bool, repeat: int) -> Call | None:
+def _find(db: sqlite3.Connection, inputs: Array, jacobian: bool, repeat: int) -> Run | None:
     row = db.execute(
         f"""SELECT {COLUMNS} FROM calls
         WHERE inputs = ? AND repeat = ? AND {"asked_jacobian" if jacobian else HAS_VALUE}

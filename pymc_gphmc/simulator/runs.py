@@ -10,8 +10,8 @@ from typing import Protocol
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.evaluation.child import format_failure
-from pymc_gphmc.evaluation.errors import EvaluationError
+from pymc_gphmc.simulator.child import format_failure
+from pymc_gphmc.simulator.errors import EvaluationError
 
 SENTINEL = -1e15
 """Outputs at or below this are a solver's way of saying that it failed."""
@@ -37,7 +37,7 @@ class CallFailed(Exception):
 
 
 @dataclass(frozen=True)
-class Call:
+class Run:
     """What the simulator answered at one input.
 
     Attributes
@@ -69,11 +69,11 @@ class Call:
     replayed: bool = False
 
 
-Finished = Generator[tuple[int, Call], None, None]
+Finished = Generator[tuple[int, Run], None, None]
 """The calls of a batch as they finish, each with the index of its point."""
 
 
-def call_simulator(simulator: Simulator, inputs: Array, phase: str, jacobian: bool) -> Call:
+def call_simulator(simulator: Simulator, inputs: Array, phase: str, jacobian: bool) -> Run:
     """Call `simulator` once. Exceptions become failures, except an `EvaluationError`."""
     start = time.perf_counter()
     try:
@@ -83,14 +83,14 @@ def call_simulator(simulator: Simulator, inputs: Array, phase: str, jacobian: bo
         error.__notes__ = [note for note in getattr(error, "__notes__", []) if _without_hints(note)]
         raise
     except Exception as error:
-        return Call(inputs, None, (), None, describe(error), time.perf_counter() - start, phase)
+        return Run(inputs, None, (), None, describe(error), time.perf_counter() - start, phase)
     seconds = time.perf_counter() - start
     outputs = np.concatenate(parts, axis=None, dtype=np.float64)
     if failure := _invalid(outputs):
-        return Call(inputs, None, (), None, failure, seconds, phase)
+        return Run(inputs, None, (), None, failure, seconds, phase)
     if derivatives is not None:
         derivatives = np.array(derivatives, dtype=np.float64)
-    return Call(inputs, outputs, tuple(map(np.shape, parts)), derivatives, None, seconds, phase)
+    return Run(inputs, outputs, tuple(map(np.shape, parts)), derivatives, None, seconds, phase)
 
 
 def describe(error: BaseException) -> str:

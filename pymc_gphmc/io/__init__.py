@@ -1,0 +1,1 @@
+"""The store, the surrogate file, and their migrations."""

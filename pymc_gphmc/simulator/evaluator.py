@@ -1,0 +1,73 @@
+"""The one road to the expensive function."""
+
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.simulator.executors import choose_runner
+from pymc_gphmc.simulator.runs import Run, Simulator
+
+
+class Evaluator:
+    """Call a simulator at batches of inputs, wherever it runs.
+
+    Parameters
+    ----------
+    simulator : Simulator
+    executor : concurrent.futures.Executor, optional
+        Runs the calls, also those of the evaluator's copies in other processes of this machine.
+    workers : int, optional
+        How many calls run at once. Without an executor, more than one means local processes.
+
+    Attributes
+    ----------
+    width : int
+        How many calls run at once.
+    """
+
+    def __init__(
+        self, simulator: Simulator, *, executor: Executor | None = None, workers: int | None = None
+    ) -> None:
+        self.simulator = simulator
+        self._runner = choose_runner(simulator, executor, workers)
+        self.width = self._runner.width
+
+    def evaluate(
+        self, inputs: Array, phase: str, *, jacobian: bool = False, repeat: bool = False
+    ) -> list[Run]:
+        """Return one call for each row of `inputs`, in that order.
+
+        Parameters
+        ----------
+        inputs : ndarray of shape (B, d)
+        phase : str
+            The part of the run that is asking.
+        jacobian : bool
+            Also ask for derivatives. A failure may then be theirs alone.
+        repeat : bool
+            Ask for a second, independent answer at inputs that were called before.
+        """
+        points = np.array(inputs, dtype=np.float64)
+        if len(points) and points.shape[1:] != (self.simulator.n_inputs,):
+            raise ValueError(
+                f"inputs has shape {points.shape}, not (B, {self.simulator.n_inputs})."
+            )
+        return self._answer(points, phase, jacobian, repeat)
+
+    def inherit(self, key: str) -> list[Run]:
+        """The runs that earlier explorations left for the one called `key`."""
+        return []
+
+    def options(self) -> dict[str, Any]:
+        """The arguments with which another evaluator would run its calls in the same place."""
+        return {"executor": self._runner.executor(), "workers": self.width}
+
+    def close(self) -> None:
+        """Stop the local workers, to free their memory. They start again when needed."""
+        self._runner.close()
+
+    def _answer(self, points: Array, phase: str, jacobian: bool, repeat: bool) -> list[Run]:
+        runs = dict(self._runner.run(points, phase, jacobian))
+        return [runs[index] for index in range(len(points))]
