@@ -1,15 +1,15 @@
 """Exact Bayesian inference for expensive likelihoods: Gaussian-process HMC for PyMC."""
 
 from pymc_gphmc._types import GPHMCWarning
-from pymc_gphmc.diagnostics.report import report
-from pymc_gphmc.exploration.explore import explore
-from pymc_gphmc.exploration.surrogate import Surrogate
+from pymc_gphmc.exploration import explore
 from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.io.dataset import read_store
+from pymc_gphmc.reporting import report
 from pymc_gphmc.simulator.blackbox import blackbox
 from pymc_gphmc.simulator.errors import EvaluationError
 from pymc_gphmc.steps.gphmc import GPHMC
 from pymc_gphmc.steps.reference import HMC, MetropolisHastings
+from pymc_gphmc.surrogate import Surrogate
 
 __all__ = [
     "GPHMC",

@@ -7,7 +7,7 @@ from sklearn.covariance import oas
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, launch, leapfrog
-from pymc_gphmc.mcmc.state import State, Target
+from pymc_gphmc.mcmc.target import State, Target
 
 TARGET_ACCEPTANCE = 0.8
 

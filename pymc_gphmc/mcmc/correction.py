@@ -5,12 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.mcmc.walk import Stride
+from pymc_gphmc.mcmc.kernel import Transition
 
 
 def extend(
-    current: Stride, move: Callable[[Stride], Stride], n: int, rng: np.random.Generator
-) -> tuple[list[Stride], int]:
+    current: Transition, move: Callable[[Transition], Transition], n: int, rng: np.random.Generator
+) -> tuple[list[Transition], int]:
     """Grow a chain of `n` new states around `current`, and say where among them it belongs.
 
     Its index is uniform, so if `move` is reversible for a density q the chain looks the same
@@ -18,8 +18,8 @@ def extend(
     constant (Tjelmeland 2004).
     """
     index = int(rng.integers(n + 1))
-    before: list[Stride] = []
-    after: list[Stride] = []
+    before: list[Transition] = []
+    after: list[Transition] = []
     for arm, length in (before, index), (after, n - index):
         for _ in range(length):
             arm.append(move(arm[-1] if arm else current))

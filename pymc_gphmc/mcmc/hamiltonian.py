@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.mcmc.state import Density, State, Target, acceptance_probability
+from pymc_gphmc.mcmc.target import Density, State, Target, acceptance_probability
 
 DIVERGENCE = 1000.0
 """The energy error beyond which a trajectory is reported as divergent, as in Stan and PyMC."""
@@ -17,7 +17,7 @@ class Dynamics(NamedTuple):
     The inverse mass matrix is `factor @ factor.T`, with `factor` of shape (D, k). Momenta are
     kept whitened, as standard normals, and a zero row of `factor` holds a coordinate still.
     Each trajectory shrinks its step by a random ratio of up to `jitter`, which breaks
-    resonances and lets it enter regions of higher curvature.
+    resonances and lets it enter regions of higher curvature. NUTS ignores `n_steps`.
     """
 
     factor: Array
@@ -33,7 +33,7 @@ class Phase(NamedTuple):
     force: Array
 
 
-class Trajectory(NamedTuple):
+class Outcome(NamedTuple):
     """What happened to each walker in one transition."""
 
     energy: Array
@@ -57,8 +57,9 @@ def leapfrog(start: Phase, density: Density, factor: Array, step_size: Array | f
     return Phase(position, momentum + half_step * (force @ factor), logp, force)
 
 
-def kinetic_energy(momentum: Array) -> Array:
-    return np.einsum("bk,bk->b", momentum, momentum) / 2
+def energy(phase: Phase) -> Array:
+    """The Hamiltonian: kinetic energy less log density."""
+    return np.einsum("...k,...k->...", phase.momentum, phase.momentum) / 2 - phase.logp
 
 
 def launch(state: State, dynamics: Dynamics, rng: np.random.Generator) -> tuple[Phase, Array]:
@@ -70,15 +71,15 @@ def launch(state: State, dynamics: Dynamics, rng: np.random.Generator) -> tuple[
 
 def hmc_step(
     state: State, target: Target, dynamics: Dynamics, rng: np.random.Generator
-) -> tuple[State, Trajectory]:
+) -> tuple[State, Outcome]:
     """One trajectory and its Metropolis test. Reversible with respect to `target`."""
     phase, step_size = launch(state, dynamics, rng)
-    energy = kinetic_energy(phase.momentum) - state.logp
+    before = energy(phase)
     for _ in range(dynamics.n_steps):
         phase = leapfrog(phase, target.density, dynamics.factor, step_size)
     proposal = target.state(phase.position, phase.logp, phase.force)
-    error = kinetic_energy(phase.momentum) - proposal.logp - energy
+    error = energy(phase._replace(logp=proposal.logp)) - before
     rate = acceptance_probability(-error)
     accepted = rng.random(len(rate)) < rate
-    energy = np.where(accepted, energy + error, energy)
-    return proposal.where(accepted, state), Trajectory(energy, error, rate)
+    outcome = Outcome(np.where(accepted, before + error, before), error, rate)
+    return proposal.where(accepted, state), outcome

@@ -28,6 +28,12 @@ class Mixture:
         return cls(np.ones(1), mean[None], factor[None])
 
     @classmethod
+    def of_draws(cls, draws: Array) -> "Mixture":
+        """One component, for whitened draws (n, k) that may not vary in every direction."""
+        covariance = np.cov(draws.T) + 1e-12 * np.eye(draws.shape[1])
+        return cls.single(draws.mean(axis=0), np.linalg.cholesky(covariance))
+
+    @classmethod
     def of(cls, parts: Sequence["Mixture"], weights: Sequence[float] | Array) -> "Mixture":
         scaled = np.concatenate([w * part.weights for part, w in zip(parts, weights, strict=True)])
         means = np.concatenate([part.means for part in parts])

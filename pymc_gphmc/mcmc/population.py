@@ -1,4 +1,4 @@
-"""A population of walkers that learns its own step size, metric and jumps as it samples."""
+"""A population of walkers that learns its own step size, metric and proposal as it samples."""
 
 from dataclasses import dataclass, replace
 
@@ -12,9 +12,9 @@ from pymc_gphmc.mcmc.adaptation import (
     adapted_step_size,
 )
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step
-from pymc_gphmc.mcmc.jumps import Proposal, integer_step
 from pymc_gphmc.mcmc.mixture import Mixture
-from pymc_gphmc.mcmc.state import State, Target
+from pymc_gphmc.mcmc.resampling import Proposal, integer_step
+from pymc_gphmc.mcmc.target import State, Target
 
 N_WALKERS = 128
 _JITTER = 2.0
@@ -32,7 +32,7 @@ def tail_temperature(n_dimensions: int) -> float:
 class Population:
     """Draws from one mode, the walkers' last, and the moves that suit them.
 
-    Trajectories and jumps move the coordinates in the mask `continuous`; the rest are integers.
+    The coordinates outside the mask `continuous` are integers, and have steps of their own.
     """
 
     draws: State
@@ -71,7 +71,7 @@ class Population:
         population = self
         for stage in range(_MAX_STAGES):
             last, population = population, population.adapted(target, 4, 1, rng)
-            if stage and population._resembles(last):
+            if stage and population.resembles(last):
                 return population.adapted(target, 8, 1, rng)
         return population
 
@@ -95,7 +95,7 @@ class Population:
         return Population(draws, self.continuous, dynamics._replace(n_steps=n_steps), mixture)
 
     def polished(self, target: Target, rng: np.random.Generator) -> "Population":
-        """Fit the jumps closely, for a target that will not change again.
+        """Fit the proposal closely, for a target that will not change again.
 
         Draws are too rare in the tails to fit a mixture there, and a walker sticks wherever a
         curved tail leaves the mixture. So a part of it is fitted to a heated target.
@@ -123,15 +123,27 @@ class Population:
     def sweep(
         self, state: State, target: Target, dynamics: Dynamics, rng: np.random.Generator
     ) -> tuple[State, float]:
-        """A jump, some integer steps and a trajectory; also the trajectories' acceptance rate."""
-        start = self.proposal.weigh(state.position, state.logp)
-        state = target.at(self.proposal.jump(start, 2, target, rng).position)
-        for column in rng.permutation(np.flatnonzero(~self.continuous))[:_INTEGER_STEPS]:
-            state = integer_step(state, target, column, rng)
-        state, trajectory = hmc_step(state, target, dynamics, rng)
-        return state, float(trajectory.acceptance_rate.mean())
+        """A `jump` and a trajectory of HMC; also the trajectories' acceptance rate."""
+        position = self.jump(state.position, state.logp, target, rng)
+        state, outcome = hmc_step(target.at(position), target, dynamics, rng)
+        return state, float(outcome.acceptance_rate.mean())
 
-    def _resembles(self, other: "Population") -> bool:
+    def jump(
+        self,
+        position: Array,
+        logp: Array,
+        target: Target,
+        rng: np.random.Generator,
+        n_candidates: int = 2,
+    ) -> Array:
+        """The moves that need no gradient: importance resampling, and some integer steps."""
+        start = self.proposal.weigh(position, logp)
+        position, logp, _ = self.proposal.resample(start, n_candidates, target, rng)
+        for column in rng.permutation(np.flatnonzero(~self.continuous))[:_INTEGER_STEPS]:
+            position, logp = integer_step(position, logp, target, column, rng)
+        return position
+
+    def resembles(self, other: "Population") -> bool:
         change = np.linalg.solve(other.factor, np.c_[self.factor, self.mean - other.mean])
         stretch = np.linalg.svd(change[:, :-1], compute_uv=False)
         shift = np.linalg.norm(change[:, -1]) / np.sqrt(len(change))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import xarray as xr
 from pymc.backends import NDArray
 from pymc.backends.base import MultiTrace
 
@@ -32,12 +33,13 @@ def surrogate_trace(
             stacklevel=3,
         )
     chains = [
-        _chain(
-            factorisation.model, names, quantities_at(draws), {k: v[i] for k, v in stats.items()}, i
-        )
+        _chain(factorisation.model, names, quantities_at(draws), i)
         for i, draws in enumerate(positions)
     ]
     trace = pm.to_inference_data(MultiTrace(chains), model=factorisation.model)
+    dims = "chain", "draw"
+    coords = {dim: trace.posterior[dim].values for dim in dims}
+    trace["sample_stats"] = xr.Dataset({k: (dims, v) for k, v in stats.items()}, coords)
     trace.posterior.attrs.update(attrs)
     return trace
 
@@ -63,9 +65,7 @@ def compile_quantities(
     return list(free), lambda positions: list(map(np.array, zip(*rows(positions), strict=True)))
 
 
-def _chain(
-    model: pm.Model, names: list[str], values: list[Array], stats: dict[str, Array], index: int
-) -> NDArray:
+def _chain(model: pm.Model, names: list[str], values: list[Array], index: int) -> NDArray:
     samples = dict(zip(names, values, strict=True))
     chain = NDArray(
         model=model,
@@ -74,6 +74,6 @@ def _chain(
         var_shapes={name: value.shape[1:] for name, value in samples.items()},
         var_dtypes={name: value.dtype for name, value in samples.items()},
     )
-    chain.setup(0, index, [dict.fromkeys(stats, np.float64)])
-    chain.samples, chain._stats, chain.draw_idx = samples, [stats], len(values[0])
+    chain.setup(0, index)
+    chain.samples, chain.draw_idx = samples, len(values[0])
     return chain

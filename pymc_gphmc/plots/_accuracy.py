@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.axes import Axes
 
-from pymc_gphmc.exploration.rounds import POOR_ERROR, Round
-from pymc_gphmc.exploration.surrogate import Surrogate
+from pymc_gphmc.design.rounds import POOR_ERROR, Round
 from pymc_gphmc.plots._canvas import BLUE, FAILURES, ORANGE, axes_for, padded
+from pymc_gphmc.surrogate import Surrogate
 
 _ROUNDING = 1e-12
 
@@ -77,9 +77,9 @@ def predictions(surrogate: Surrogate, *, ax: Axes | None = None) -> Axes:
 
 
 def _rounds_of(surrogate: Surrogate) -> Sequence[Round]:
-    if not surrogate._findings.rounds:
+    if not surrogate.exploration.rounds:
         raise ValueError(
             "The budget ran out before the surrogate could be tried on new calls, so there is "
             "nothing to plot. Give it more with surrogate.refine(max_calls=...)."
         )
-    return surrogate._findings.rounds
+    return surrogate.exploration.rounds

@@ -6,8 +6,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.exploration.surrogate import Surrogate
-from pymc_gphmc.posterior.exact import Evaluation
+from pymc_gphmc.posterior.exact import Evaluations
+from pymc_gphmc.surrogate import Surrogate
 
 # From Okabe and Ito's palette, which readers who are colour-blind can tell apart.
 BLUE, ORANGE, RED = "#0072b2", "#e69f00", "#d55e00"
@@ -26,11 +26,11 @@ def axes_for(axes: Any, shape: tuple[int, ...], size: tuple[float, float]) -> An
     return np.reshape(np.asarray(axes, dtype=object), shape)[()]
 
 
-def shown_calls(surrogate: Surrogate) -> tuple[list[Evaluation], Array]:
+def shown_calls(surrogate: Surrogate) -> tuple[Evaluations, Array]:
     """The calls that were learnt from or that failed, and a mask of the failed ones."""
     held_out = "audit" if surrogate.last_audit else None
-    evaluations = surrogate._findings.evaluations
-    shown = [e for e in evaluations if e.call and (e.failure or e.call.phase != held_out)]
+    evaluations = surrogate.exploration.evaluations
+    shown = Evaluations(e for e in evaluations if e.run and (e.failure or e.run.phase != held_out))
     return shown, np.array([evaluation.failure is not None for evaluation in shown])
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.exploration.surrogate import Surrogate
 from pymc_gphmc.model.trace import compile_quantities
 from pymc_gphmc.plots._canvas import (
     BLUE,
@@ -18,7 +17,7 @@ from pymc_gphmc.plots._canvas import (
     padded,
     shown_calls,
 )
-from pymc_gphmc.search.ledger import positions_of
+from pymc_gphmc.surrogate import Surrogate
 
 _MAX_COLUMNS = 6
 _MAX_DOTS = 2000
@@ -107,13 +106,13 @@ def _columns(
     trace: Any, surrogate: Surrogate, var_names: str | Sequence[str] | None
 ) -> list[_Column]:
     """The chosen scalars, on the scale of the trace."""
-    landscape = surrogate._findings.landscape
+    density = surrogate.exploration.q.density
     seen, is_failed = shown_calls(surrogate)
-    inputs = np.array([e.inputs for e in seen])
+    inputs = seen.runs.inputs
     in_chains = _failed_inputs(trace, inputs.shape[1])
-    names, quantities_at = compile_quantities(landscape.factorisation, landscape.outputs)
+    names, quantities_at = compile_quantities(density.factorisation, density.outputs)
     variables: dict[str, list[_Column]] = {}
-    for name, values in zip(names, quantities_at(positions_of(seen)), strict=True):
+    for name, values in zip(names, quantities_at(seen.positions), strict=True):
         if name not in trace.posterior:
             continue
         draws = trace.posterior[name].values.reshape(-1, values[0].size).astype(float)
@@ -123,7 +122,7 @@ def _columns(
             for label, x, at in zip(labels, draws.T, at_calls.T, strict=True)
         ]
     if var_names is None:
-        free = [rv.name for rv in landscape.factorisation.model.free_RVs if rv.name in variables]
+        free = [rv.name for rv in density.factorisation.model.free_RVs if rv.name in variables]
         return _chosen(variables, free or list(variables))[:_MAX_COLUMNS]
     return _chosen(variables, [var_names] if isinstance(var_names, str) else var_names)
 

@@ -1,5 +1,6 @@
 """The model's true log density, at the price of one call a point."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,36 +9,63 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.simulator.errors import ResultError
 from pymc_gphmc.simulator.evaluator import Evaluator
-from pymc_gphmc.simulator.runs import Run
+from pymc_gphmc.simulator.runs import Run, Runs
 
 
 class Evaluation(NamedTuple):
-    """A position, its true log density, and the call behind it: none where the prior is zero."""
+    """A position, its true log density, and the run behind it: none where the prior is zero."""
 
     position: Array
     logp: float
-    call: Run | None
+    run: Run | None
 
     @property
     def inputs(self) -> Array:
-        assert self.call is not None
-        return self.call.inputs
+        assert self.run is not None
+        return self.run.inputs
 
     @property
     def outputs(self) -> Array:
-        assert self.call is not None
-        assert self.call.outputs is not None
-        return self.call.outputs
+        assert self.run is not None
+        assert self.run.outputs is not None
+        return self.run.outputs
 
     @property
     def jacobian(self) -> Array | None:
-        """The call's Jacobian, if it gave a finite one."""
-        jacobian = self.call.jacobian if self.call else None
-        return jacobian if jacobian is not None and np.isfinite(jacobian).all() else None
+        return self.run.finite_jacobian if self.run else None
 
     @property
     def failure(self) -> str | None:
-        return self.call.failure if self.call else None
+        return self.run.failure if self.run else None
+
+
+class Evaluations(tuple[Evaluation, ...]):
+    """Runs as one model sees them: each with a position and a log density."""
+
+    @property
+    def positions(self) -> Array:
+        return np.array([each.position for each in self])
+
+    @property
+    def logp(self) -> Array:
+        return np.array([each.logp for each in self])
+
+    @property
+    def runs(self) -> Runs:
+        return Runs(each.run for each in self if each.run)
+
+    def extended(self, more: Iterable[Evaluation]) -> "Evaluations":
+        """These, and then those of `more` that have a run."""
+        return Evaluations([*self, *(each for each in more if each.run)])
+
+
+class Batch(NamedTuple):
+    """Positions (B, D) to evaluate, and the options of `Evaluator.evaluate`."""
+
+    positions: Array
+    phase: str
+    jacobian: bool = False
+    repeat: bool = False
 
 
 class ExactDensity(NamedTuple):
@@ -46,32 +74,27 @@ class ExactDensity(NamedTuple):
     factorisation: Factorisation
     evaluator: Evaluator
 
-    def __call__(
-        self, positions: Array, phase: str, *, jacobian: bool = False, repeat: bool = False
-    ) -> list[Evaluation]:
+    def __call__(self, batch: Batch) -> Evaluations:
+        positions, phase, jacobian, repeat = batch
         inputs, before = self.factorisation.before(positions)
         possible = np.isfinite(before) & np.isfinite(inputs).all(axis=1)
-        calls = iter(
+        runs = iter(
             self.evaluator.evaluate(inputs[possible], phase, jacobian=jacobian, repeat=repeat)
         )
-        return [
-            self._completed(position, logp, next(calls) if is_possible else None)
+        return Evaluations(
+            _completed(self.factorisation, position, logp, next(runs) if is_possible else None)
             for position, logp, is_possible in zip(positions, before, possible, strict=True)
-        ]
+        )
 
-    def recall(self, position: Array, call: Run | None) -> Evaluation | None:
-        """The evaluation at `position`, for free, if `call` was made at the same inputs."""
+    def recall(self, position: Array, run: Run | None) -> Evaluation | None:
+        """The evaluation at `position`, for free, if `run` was made at the same inputs."""
         [inputs], [before] = self.factorisation.before(position[None])
-        if call is None or not np.allclose(inputs, call.inputs, rtol=1e-14, atol=0):
+        if run is None or not np.allclose(inputs, run.inputs, rtol=1e-14, atol=0):
             return None
-        return self._completed(position, before, call)
-
-    def assume(self, position: Array, call: Run) -> Evaluation:
-        """The evaluation at `position`, taking the outputs there to be those of `call`."""
-        return self._completed(position, self.factorisation.before(position[None])[1][0], call)
+        return _completed(self.factorisation, position, before, run)
 
     def gradient(self, evaluation: Evaluation) -> Array:
-        """The true gradient by the chain rule; NaN unless the call gave a Jacobian."""
+        """The true gradient by the chain rule; NaN unless the run gave a Jacobian."""
         position = evaluation.position[None]
         if evaluation.jacobian is None:
             return np.full(position.size, np.nan)
@@ -80,15 +103,23 @@ class ExactDensity(NamedTuple):
             0
         ]
 
-    def _completed(self, position: Array, before: float, call: Run | None) -> Evaluation:
-        if call is None or call.outputs is None:
-            return Evaluation(position, -np.inf, call)
-        if self.factorisation.output_shapes is None:
-            self.factorisation.bind(call.shapes)
-        if call.shapes != self.factorisation.output_shapes:
-            raise ResultError(
-                f"The simulator returned shapes {call.shapes} at inputs {call.inputs}, but "
-                f"{self.factorisation.output_shapes} before. If a solver stops early, raise or return NaN."
-            )
-        logp = float(before + self.factorisation.after(position[None], call.outputs[None])[0][0])
-        return Evaluation(position, logp if logp < np.inf else -np.inf, call)
+
+def assumed(factorisation: Factorisation, position: Array, run: Run | None) -> Evaluation:
+    """The evaluation at `position`, taking the outputs there to be those of `run`."""
+    return _completed(factorisation, position, factorisation.before(position[None])[1][0], run)
+
+
+def _completed(
+    factorisation: Factorisation, position: Array, before: float, run: Run | None
+) -> Evaluation:
+    if run is None or run.outputs is None:
+        return Evaluation(position, -np.inf, run)
+    if factorisation.output_shapes is None:
+        factorisation.bind(run.shapes)
+    if run.shapes != factorisation.output_shapes:
+        raise ResultError(
+            f"The simulator returned shapes {run.shapes} at inputs {run.inputs}, but "
+            f"{factorisation.output_shapes} before. If a solver stops early, raise or return NaN."
+        )
+    logp = float(before + factorisation.after(position[None], run.outputs[None])[0][0])
+    return Evaluation(position, logp if logp < np.inf else -np.inf, run)

@@ -147,7 +147,7 @@ def _load(payload: bytes) -> Simulator:
 def _width_of(executor: Any) -> int:
     """Ask an executor for its size, for which there is no standard interface."""
     if hasattr(getattr(executor, "_client", None), "nthreads"):  # Dask
-        width = sum(executor._client.nthreads().values())
+        width = sum(executor._client.nthreads().values())  # noqa: SLF001
     else:  # mpi4py, then the standard library and loky
         width = getattr(executor, "num_workers", None) or getattr(executor, "_max_workers", 0)
     if not width:

@@ -1,9 +1,9 @@
-"""One call of the expensive function, and the one place that decides whether it failed."""
+"""The record of what a simulator did, and the one place that decides whether a call failed."""
 
 import math
 import re
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -67,6 +67,31 @@ class Run:
     seconds: float
     phase: str
     replayed: bool = False
+
+    @property
+    def finite_jacobian(self) -> Array | None:
+        is_finite = self.jacobian is not None and np.isfinite(self.jacobian).all()
+        return self.jacobian if is_finite else None
+
+
+class Runs(tuple[Run, ...]):
+    """A table of runs, from which everything is learnt. Rows are only ever added at its end."""
+
+    @property
+    def inputs(self) -> Array:
+        return np.array([run.inputs for run in self])
+
+    @property
+    def outputs(self) -> Array:
+        """Of runs that did not fail."""
+        return np.array([run.outputs for run in self])
+
+    @property
+    def failures(self) -> "Runs":
+        return Runs(run for run in self if run.failure)
+
+    def take(self, rows: Iterable[int]) -> "Runs":
+        return Runs(self[row] for row in rows)
 
 
 Finished = Generator[tuple[int, Run], None, None]

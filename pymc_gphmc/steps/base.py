@@ -15,7 +15,7 @@ from rich.table import Column
 from pymc_gphmc._compat import ChainHooks
 from pymc_gphmc._types import Array, GPHMCWarning
 from pymc_gphmc.model.opaque import core, opaque_nodes
-from pymc_gphmc.posterior.exact import Evaluation, ExactDensity
+from pymc_gphmc.posterior.exact import Batch, Evaluation, ExactDensity
 from pymc_gphmc.simulator.blackbox import BlackBoxOp
 
 Point = dict[str, Array]
@@ -46,7 +46,7 @@ class CountingStep(ChainHooks, BlockedStep):
     """
 
     _exact: ExactDensity
-    _columns: ClassVar[dict[str, tuple[str, str]]] = {
+    progress_columns: ClassVar[dict[str, tuple[str, str]]] = {
         "total_calls": ("Calls", "d"),
         "acceptance_rate": ("Accept", ".2f"),
     }
@@ -109,7 +109,7 @@ class CountingStep(ChainHooks, BlockedStep):
         raise NotImplementedError
 
     def _evaluate(self, position: Array, *, jacobian: bool = False) -> Evaluation:
-        [evaluation] = self._exact(position[None], self._phase, jacobian=jacobian)
+        [evaluation] = self._exact(Batch(position[None], self._phase, jacobian))
         self._paid.append(evaluation)
         return evaluation
 
@@ -118,7 +118,7 @@ class CountingStep(ChainHooks, BlockedStep):
         return "tune" if self.tune else "sample"
 
     def _call_stats(self) -> Stats:
-        calls = [evaluation.call for evaluation in self._paid if evaluation.call]
+        calls = [evaluation.run for evaluation in self._paid if evaluation.run]
         fresh = [call for call in calls if not call.replayed]
         self._total_calls += len(fresh)
         return {
@@ -133,7 +133,7 @@ class CountingStep(ChainHooks, BlockedStep):
     def _progressbar_config(cls, n_chains: int = 1) -> tuple[list[TextColumn], Stats]:
         columns = [
             TextColumn(f"{{task.fields[{name}]:{spec}}}", table_column=Column(title, ratio=1))
-            for name, (title, spec) in cls._columns.items()
+            for name, (title, spec) in cls.progress_columns.items()
         ]
         return columns, {name: [0] * n_chains for name in cls._columns}
 

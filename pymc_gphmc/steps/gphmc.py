@@ -11,13 +11,12 @@ import pymc as pm
 from pymc.stats.convergence import SamplerWarning
 
 from pymc_gphmc._types import Array, GPHMCWarning, Seed
-from pymc_gphmc.exploration.chain import Chain, Draw
-from pymc_gphmc.exploration.explore import explore
-from pymc_gphmc.exploration.proposer import Proposer
-from pymc_gphmc.exploration.surrogate import Surrogate
+from pymc_gphmc.exploration import explore
+from pymc_gphmc.posterior.chain import Chain, Draw, Proposer
 from pymc_gphmc.posterior.exact import Evaluation
 from pymc_gphmc.steps.base import COMMON_STATS, TRAJECTORY_STATS, CountingStep, Stats, Vars
 from pymc_gphmc.steps.watch import Watch
+from pymc_gphmc.surrogate import Surrogate, bound_to, relearnt
 
 _BURN_IN = 4
 _MAX_STARTS = 50
@@ -57,7 +56,10 @@ class GPHMC(CountingStep):
         "step_seconds": (np.float64, []),
         "warning": (SamplerWarning, None),
     }
-    _columns: ClassVar = {**CountingStep._columns, "surrogate_error": ("Error", "+.2f")}
+    progress_columns: ClassVar = {
+        **CountingStep.progress_columns,
+        "surrogate_error": ("Error", "+.2f"),
+    }
 
     def __init__(
         self,
@@ -84,7 +86,7 @@ class GPHMC(CountingStep):
                 GPHMCWarning,
                 stacklevel=2,
             )
-            self._adopt(self.surrogate._relearnt())
+            self._adopt(relearnt(self.surrogate))
         super().start_chain(rng)
         self._chain: Chain | None = None
         self._queue: deque[Draw] = deque()
@@ -92,12 +94,12 @@ class GPHMC(CountingStep):
 
     def _adopt(self, surrogate: Surrogate) -> None:
         """Freeze the surrogate as it is now: refining it later changes nothing here."""
-        self.surrogate, self._exact = surrogate, surrogate._exact
+        self.surrogate, self._exact = surrogate, surrogate.exact
         free = self._exact.factorisation.layout.mask([variable.name for variable in self.vars])
-        self._proposer = Proposer.tuned(*surrogate._findings.surrogate, free)
+        self._proposer = Proposer.tuned(surrogate.exploration.q, free)
         self._no_failure = np.full(max(1, self._exact.factorisation.simulator.n_inputs), np.nan)
         self._exact.evaluator.close()  # a chain in another process starts workers of its own
-        for evaluation in surrogate._findings.evaluations:
+        for evaluation in surrogate.exploration.evaluations:
             # PyMC computes the Deterministics at the initial point, to learn their shapes.
             if np.array_equal(evaluation.position, self._exact.factorisation.initial):
                 self._remember(evaluation)
@@ -108,7 +110,7 @@ class GPHMC(CountingStep):
             self._chain = Chain(self._proposer, self._exact, self.rng)
         if is_moved:
             self._queue.clear()
-            self._here = self._here and self._exact.recall(position, self._here.call)
+            self._here = self._here and self._exact.recall(position, self._here.run)
         if self.tune and not self._is_burning_in():
             return position, self._idle_stats()
         if not self._queue:
@@ -143,27 +145,27 @@ class GPHMC(CountingStep):
         )
 
     def _arrive(self, here: Evaluation) -> None:
-        if self._here is None or here.call is not self._here.call:
+        if self._here is None or here.run is not self._here.run:
             self._remember(here)
         self._here = here
 
     def _remember(self, evaluation: Evaluation) -> None:
         """Spare the trace a call at this point, wherever the call ran and even if it failed."""
-        call, factorisation = evaluation.call, self._exact.factorisation
+        call, factorisation = evaluation.run, self._exact.factorisation
         if call and (shapes := factorisation.output_shapes):
             unknown = np.full(sum(map(math.prod, shapes)), np.nan)
             outputs = unknown if call.outputs is None else call.outputs
             factorisation.simulator.remember(call.inputs, outputs, shapes)
 
     def _stats(self, draw: Draw, seconds: float) -> Stats:
-        stride, proposal = draw.stride, draw.proposal
+        transition, proposal = draw.transition, draw.proposal
         return {
             "lp": draw.here.logp,
             "acceptance_rate": draw.acceptance_rate,
-            "step_size": stride.step_size,
-            "n_steps": stride.n_steps,
-            "energy": stride.energy,
-            "diverging": stride.diverging,
+            "step_size": transition.step_size,
+            "n_steps": transition.n_steps,
+            "energy": transition.kinetic - draw.here.logp,
+            "diverging": transition.diverging,
             "surrogate_error": draw.surrogate_error,
             "failed_inputs": proposal.inputs if proposal.failure else self._no_failure,
             "step_seconds": seconds,
@@ -193,4 +195,4 @@ def _fitted(surrogate: Surrogate, model: pm.Model, options: dict[str, Any]) -> S
             f"{', '.join(unused)} cannot be combined with surrogate=, which skips exploration. "
             "Pass such options to explore(), or call surrogate.refine()."
         )
-    return surrogate._for(model, **options)
+    return bound_to(surrogate, model, **options)

@@ -10,7 +10,7 @@ from pymc_gphmc._arguments import count
 from pymc_gphmc._types import Array, Seed
 from pymc_gphmc.mcmc.adaptation import TARGET_ACCEPTANCE, Metric, Warmup
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step
-from pymc_gphmc.mcmc.state import State, Target, acceptance_probability
+from pymc_gphmc.mcmc.target import State, Target, acceptance_probability
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.exact import Evaluation, ExactDensity
 from pymc_gphmc.simulator.evaluator import Evaluator
@@ -47,7 +47,7 @@ class _ReferenceStep(CountingStep):
     def _current(self, position: Array, is_moved: bool, *, jacobian: bool) -> Evaluation:
         here = self._here
         if is_moved or here is None:
-            here = here and self._exact.recall(position, here.call)
+            here = here and self._exact.recall(position, here.run)
             here = here or self._evaluate(position, jacobian=jacobian)
         if here.logp == -np.inf and self._iteration == 1:
             raise ValueError(
@@ -150,17 +150,17 @@ class HMC(_ReferenceStep):
         )
         start = State(here.position[None], np.array([here.logp]), self._exact.gradient(here)[None])
         with np.errstate(invalid="ignore", over="ignore"):
-            end, trajectory = hmc_step(start, Target(self._density), dynamics, self.rng)
+            end, outcome = hmc_step(start, Target(self._density), dynamics, self.rng)
         self._here = here = here if end is start else self._paid[-1]
         if self.tune:
-            warmup.learn(here.position, trajectory.acceptance_rate[0], TARGET_ACCEPTANCE)
+            warmup.learn(here.position, outcome.acceptance_rate[0], TARGET_ACCEPTANCE)
         return here.position, {
             "lp": here.logp,
-            "acceptance_rate": trajectory.acceptance_rate[0],
+            "acceptance_rate": outcome.acceptance_rate[0],
             "step_size": dynamics.step_size,
             "n_steps": dynamics.n_steps,
-            "energy": trajectory.energy[0],
-            "diverging": trajectory.diverging[0],
+            "energy": outcome.energy[0],
+            "diverging": outcome.diverging[0],
         }
 
     def _density(self, positions: Array) -> tuple[Array, Array]:

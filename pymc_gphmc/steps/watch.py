@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from pymc.stats.convergence import SamplerWarning, WarningType
 
-from pymc_gphmc.exploration.chain import Draw
+from pymc_gphmc.posterior.chain import Draw
 
 _REMEDY = (
     "The draws are exact in the long run, but check their ESS and R-hat. For a better surrogate, "

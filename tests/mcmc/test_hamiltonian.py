@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, Phase, hmc_step, kinetic_energy, leapfrog
-from pymc_gphmc.mcmc.state import Target
+from pymc_gphmc.mcmc.target import Target
 
 FACTOR = np.array([[1.0, 0.0], [0.6, 0.5]])
 

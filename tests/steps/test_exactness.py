@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from pymc_gphmc import GPHMC, explore
-from pymc_gphmc.exploration import chain
+from pymc_gphmc.posterior import chain
 from tests.linear import assert_right, linear_model, posterior, predict
 from tests.support import sample
 

@@ -1,0 +1,181 @@
+"""Judge the surrogate's own draws against a few fresh calls."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from pymc_gphmc._algebra import own_algebra
+from pymc_gphmc._compat import pareto_k
+from pymc_gphmc._types import Array
+from pymc_gphmc.checks.bridge import log_bridge
+from pymc_gphmc.design.exploration import Exploration
+from pymc_gphmc.mcmc.population import tail_temperature
+from pymc_gphmc.model.trace import compile_quantities
+from pymc_gphmc.posterior.approximation import Approximation
+from pymc_gphmc.posterior.draws import surrogate_draws
+from pymc_gphmc.posterior.exact import Batch, Evaluations
+
+MIN_AUDIT = 10
+_TAIL_SHARE = 0.3
+_POOL = 2000
+
+
+@dataclass(frozen=True)
+class Audit:
+    """A surrogate q against the true posterior p, at points that q has not seen.
+
+    Attributes
+    ----------
+    predicted, actual : ndarray of shape (n,)
+        log q and log p at the audit's points.
+    is_typical : ndarray of shape (n,)
+        True for draws from q, False for those from a heated q, which lie in its tails.
+    error : float
+        The standard deviation of log p - log q under q, in nats.
+    ess : float
+        How many of the n calls the importance weights p / q leave effective.
+    pareto_k : float
+        The shape of the weights' tail; above 0.7, a few points decide everything.
+    total_variation : float
+        The share of the mass that q puts in the wrong place.
+    distance : float
+        The largest Kolmogorov-Smirnov distance between a marginal of q and that of p.
+    shifts : dict of str to ndarray
+        Each variable's true mean less its mean under q, in posterior standard deviations.
+    log_ratio, log_ratio_error : float
+        log(Z_p / Z_q), and its standard error.
+    is_search_cut_short : bool
+        Whether the budget left too few searches to rule out a better mode.
+    """
+
+    predicted: Array
+    actual: Array
+    is_typical: Array
+    error: float
+    ess: float
+    pareto_k: float
+    total_variation: float
+    distance: float
+    shifts: dict[str, Array]
+    log_ratio: float
+    log_ratio_error: float
+    is_search_cut_short: bool
+
+    @property
+    def largest_shift(self) -> float:
+        return max(float(np.abs(shift).max(initial=0)) for shift in self.shifts.values())
+
+    @property
+    def is_accurate(self) -> bool:
+        """Whether q matches p where q is. Total variation bounds every marginal's distance."""
+        is_close = self.total_variation < 0.2 and self.distance < 0.07 and self.pareto_k < 0.7
+        return self.total_variation < 0.06 or is_close
+
+    @property
+    def passed(self) -> bool:
+        return self.is_accurate and not self.is_search_cut_short
+
+    @property
+    def verdict(self) -> str:
+        """The result in words, and what to do about it."""
+        figures = (
+            f"surrogate error {self.error:.2g} nats, weights' ESS {self.ess:.0f} of "
+            f"{len(self.actual)}, Pareto k {self.pareto_k:.2f}, largest shift of a mean "
+            f"{self.largest_shift:.2g} standard deviations"
+        )
+        if not self.is_accurate:
+            return (
+                f"The audit failed: {figures}. Spend more calls with surrogate.refine(), or take "
+                "exact draws with pm.sample(step=GPHMC(surrogate=surrogate))."
+            )
+        if self.is_search_cut_short:
+            return (
+                f"The audit failed: the fit is good ({figures}), but the budget cut the search "
+                "short, so a better mode may lie elsewhere. Explore with a larger max_calls or, "
+                "if you know that the posterior has one mode, with starts=1."
+            )
+        return f"The audit passed: {figures}."
+
+    def attrs(self) -> dict[str, Any]:
+        """The figures, as attributes that netCDF can hold."""
+        names = (
+            "error",
+            "ess",
+            "pareto_k",
+            "total_variation",
+            "distance",
+            "largest_shift",
+            "verdict",
+        )
+        return (
+            {"audit_passed": int(self.passed), "audit_calls": len(self.actual)}
+            | {f"audit_{name}": getattr(self, name) for name in names}
+            | {f"audit_shift_{name}": shift.ravel() for name, shift in self.shifts.items()}
+        )
+
+
+class Plan(NamedTuple):
+    """Where an audit calls, which of those points are draws from q, and the draws behind them."""
+
+    batch: Batch
+    is_typical: Array
+    temperature: float
+    pools: list[Array]  # from q, and from the heated q
+
+
+def audit_batch(q: Approximation, n_calls: int, rng: np.random.Generator) -> Plan:
+    """Draws from q, and from a heated q for its tails."""
+    temperature = tail_temperature(q.density.factorisation.layout.size)
+    pools = [surrogate_draws(q, max(_POOL, n_calls), rng, t).position for t in (1, temperature)]
+    is_typical = np.arange(n_calls) >= round(_TAIL_SHARE * n_calls)
+    picks = [rng.choice(pool, n_calls, replace=False) for pool in pools]
+    return Plan(
+        Batch(np.where(is_typical[:, None], *picks), "audit"), is_typical, temperature, pools
+    )
+
+
+@own_algebra()
+def judge(exploration: Exploration, plan: Plan, evaluations: Evaluations) -> Audit:
+    """Weigh the points of `plan` as draws from the mixture of q and the heated q."""
+    density, positions = exploration.q.density, evaluations.positions
+    target, cooling, share = density.target, 1 - 1 / plan.temperature, plan.is_typical.mean()
+    predicted, actual = target.logp(positions), evaluations.logp
+    log_ratio, _ = log_bridge(*(cooling * target.logp(pool) for pool in plan.pools))
+    to_q = -np.logaddexp(np.log(share), np.log1p(-share) + log_ratio - cooling * predicted)
+    names, quantities_at = compile_quantities(density.factorisation, density.outputs)
+    quantities = zip(quantities_at(positions), quantities_at(plan.pools[0]), strict=True)
+    figures = _figures(to_q, actual - predicted, dict(zip(names, quantities, strict=True)))
+    short = exploration.search.is_cut_short
+    return Audit(predicted, actual, plan.is_typical, is_search_cut_short=short, **figures)
+
+
+def _figures(
+    to_q: Array, errors: Array, quantities: dict[str, tuple[Array, Array]]
+) -> dict[str, Any]:
+    """Compare the points weighted to q with the same points weighted to p.
+
+    Their difference is free of the Monte Carlo error that the two have in common. Each of
+    `quantities` is a variable's values at the points, and at many draws from q.
+    """
+    errors = np.maximum(errors, -1e6)
+    q, p = softmax(to_q), softmax(to_q + errors)
+    bounded = np.maximum(errors, np.median(errors) - 10)  # no density at all is no worse than this
+    change, shifts, distance = p - q, {}, 0.0
+    for name, (values, pool) in quantities.items():
+        spread = pool.std(axis=0)
+        shifts[name] = np.tensordot(change, values, 1) / np.where(spread > 1e-300, spread, np.inf)
+        order = np.argsort(values.reshape(len(values), -1)[:, np.ravel(spread) > 0], axis=0)
+        distance = max(distance, np.abs(np.cumsum(change[order], axis=0)).max(initial=0))
+    log_weights = np.maximum(to_q + errors, np.max(to_q + errors) - 100)
+    return {
+        "error": float(np.sqrt(q @ (bounded - q @ bounded) ** 2)),
+        "ess": float(len(errors) / np.sum(p**2 / np.maximum(q, 1e-300))),
+        "pareto_k": pareto_k(log_weights) if len(errors) >= 25 else np.nan,
+        "total_variation": float(np.abs(change).sum() / 2),
+        "distance": float(distance),
+        "shifts": shifts,
+        "log_ratio": float(logsumexp(to_q + errors) - logsumexp(to_q)),
+        "log_ratio_error": float(np.linalg.norm(change)),
+    }

@@ -1,0 +1,79 @@
+"""What each phase of a run cost, in calls and in seconds."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.design.exploration import Exploration
+from pymc_gphmc.simulator.runs import Run
+
+
+class Cost(NamedTuple):
+    """One phase's account. A figure that the run did not record is None.
+
+    Attributes
+    ----------
+    calls : int
+        Calls of the expensive function that were paid for.
+    reused : int
+        Calls that a store answered.
+    failures : int or None
+    model_seconds : float or None
+        Time inside the expensive function, summed over the calls that were paid for.
+    sampler_seconds : float or None
+        The rest of the phase's time, summed over chains.
+    """
+
+    calls: int
+    reused: int = 0
+    failures: int | None = None
+    model_seconds: float | None = None
+    sampler_seconds: float | None = None
+
+    @classmethod
+    def of(cls, calls: Sequence[Run]) -> "Cost":
+        paid = [call for call in calls if not call.replayed]
+        failures = sum(call.failure is not None for call in calls)
+        return cls(len(paid), len(calls) - len(paid), failures, sum(c.seconds for c in paid))
+
+    @classmethod
+    def total(cls, costs: Mapping[str, "Cost"]) -> "Cost":
+        """The sum of each figure over the phases that recorded it."""
+        columns = ([x for x in xs if x is not None] for xs in zip(*costs.values(), strict=True))
+        return cls._make(sum(column) if column else None for column in columns)
+
+
+def learning_costs(exploration: Exploration, n_workers: int) -> dict[str, Cost]:
+    """The phases that made the surrogate. One clock runs through search and exploration."""
+    phases: dict[str, list[Run]] = {"search": [], "exploration": [], "audit": []}
+    names = {"search": "search", "check": "search", "audit": "audit"}
+    for run in exploration.evaluations.runs:
+        phases[names.get(run.phase, "exploration")].append(run)
+    search, learning, audit = map(Cost.of, phases.values())
+    # A few checks, such as that of a loaded surrogate's simulator, are counted but not kept.
+    checks = max(0, exploration.n_calls - sum(map(len, phases.values())))
+    in_model = (search.model_seconds or 0) + (learning.model_seconds or 0)
+    costs = {
+        "search": search._replace(calls=search.calls + checks),
+        "exploration": learning._replace(
+            sampler_seconds=_rest(exploration.seconds, in_model, n_workers)
+        ),
+    }
+    return costs | {"audit": audit} if phases["audit"] else costs
+
+
+def chain_costs(stats: Mapping[str, Array], n_workers: int) -> dict[str, Cost]:
+    """Tuning and sampling, from statistics (chain, draw), or (chain, draw, step) if shared."""
+    n_calls, reused, failures = (int(stats[n].sum()) for n in ("n_calls", "n_reused", "n_failures"))
+    in_model = float(stats["model_seconds"].sum())
+    sampling = Cost(n_calls, reused, failures, in_model)
+    if "step_seconds" in stats and stats["step_seconds"].shape == stats["n_calls"].shape:
+        wall = float(stats["step_seconds"].sum())
+        sampling = sampling._replace(sampler_seconds=_rest(wall, in_model, n_workers))
+    tuning = Cost(int(stats["total_calls"][:, -1].sum()) - n_calls)
+    return {"tuning": tuning, "sampling": sampling}
+
+
+def _rest(wall: float, in_model: float, n_workers: int) -> float:
+    """Wall time outside the model, taking the workers to have shared its calls evenly."""
+    return max(0.0, wall - in_model / n_workers)

@@ -1,0 +1,44 @@
+"""Where to call next: Rasmussen's exploration, by HMC on the energy mu - sigma."""
+
+import numpy as np
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.mcmc.hamiltonian import hmc_step
+from pymc_gphmc.mcmc.population import tail_temperature
+from pymc_gphmc.mcmc.target import State
+from pymc_gphmc.posterior.approximation import Approximation
+
+
+def acquire(q: Approximation, mode: int, n: int, rng: np.random.Generator) -> Array:
+    """Positions (n, D) in one mode that have density, are uncertain, and teach different things."""
+    population = q.modes[mode]
+    temperature = tail_temperature(len(population.factor))
+    hot = q.within(mode, q.density.optimistic).tempered(temperature)
+    factor = population.dynamics.factor * np.sqrt(temperature)
+    dynamics = population.dynamics._replace(factor=factor, jitter=4.0)
+    state, visited = population.walkers(hot, rng), []
+    for _ in range(3 + n // 64):
+        state, _ = hmc_step(state, hot, dynamics, rng)
+        visited.append(state)
+    candidates = State(*map(np.concatenate, zip(*visited, strict=True)))
+    depth = np.median(population.draws.logp) - temperature * candidates.logp
+    relevance = np.exp(-0.3 * np.maximum(depth, 0))
+    inputs, _ = q.density.factorisation.before(candidates.position)
+    return candidates.position[
+        most_informative(q.density.emulator.covariance(inputs), relevance, n)
+    ]
+
+
+def most_informative(covariance: Array, relevance: Array, n: int) -> Array:
+    """Pick `n` indices, each the most uncertain given those before: a pivoted Cholesky."""
+    variances = np.diag(covariance).copy()
+    rows = np.zeros((n, len(variances)))
+    picks: list[int] = []
+    for i in range(n):
+        scores = variances * relevance
+        scores[picks] = -np.inf
+        picks.append(pick := int(np.argmax(scores)))
+        if variances[pick] > 1e-8 * covariance[pick, pick] > 0:
+            rows[i] = (covariance[pick] - rows[:i, pick] @ rows[:i]) / np.sqrt(variances[pick])
+            variances -= rows[i] ** 2
+    return np.array(picks, dtype=int)

@@ -1,0 +1,122 @@
+"""A whole exploration as `ask` and `tell`: search, initialise, learn."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from time import perf_counter
+
+import numpy as np
+
+from pymc_gphmc.design.exploration import Exploration, Search
+from pymc_gphmc.design.history import Asking, History
+from pymc_gphmc.design.learning import initialise, learn
+from pymc_gphmc.design.multistart import Multistart
+from pymc_gphmc.design.rounds import Round
+from pymc_gphmc.model.inverse import locate
+from pymc_gphmc.model.starts import prior_draws, simulated_variables
+from pymc_gphmc.posterior.approximation import Approximation
+from pymc_gphmc.posterior.exact import Batch, Evaluations, assumed
+from pymc_gphmc.simulator.runs import Run
+
+
+class Design:
+    """Says where to call next, until it is `done` and has a `result`. Whoever asks makes the calls.
+
+    Parameters
+    ----------
+    history : History
+        Empty, with the budget.
+    starts : int, optional
+        How many local searches to make.
+    known : sequence of Run
+        Runs of the same simulator that are already paid for.
+    earlier : Exploration, optional
+        One to go on from, in place of a search.
+    """
+
+    result: Exploration
+
+    def __init__(
+        self,
+        history: History,
+        rng: np.random.Generator,
+        *,
+        starts: int | None = None,
+        known: Sequence[Run] = (),
+        earlier: Exploration | None = None,
+    ) -> None:
+        self.history, self.rounds = history, list[Round]()
+        self._rng, self._began = rng, perf_counter()
+        self._plan = self._refine(earlier) if earlier else self._explore(starts, known)
+        self._batch = next(self._plan, None)
+
+    @property
+    def done(self) -> bool:
+        return self._batch is None
+
+    def ask(self) -> Batch:
+        """The positions to evaluate next, which can all run at once."""
+        assert self._batch is not None
+        return self._batch
+
+    def tell(self, evaluations: Evaluations) -> None:
+        """Take the answers to the last `ask`."""
+        try:
+            self._batch = self._plan.send(evaluations)
+        except StopIteration:
+            self._batch = None
+
+    def _explore(self, n_starts: int | None, known: Sequence[Run]) -> Asking[None]:
+        history, factorisation = self.history, self.history.factorisation
+        history.n_calls += bool(simulated_variables(factorisation.model))  # for the initial point
+        search = yield from self._search(n_starts, known)
+        optima = search.heavy_optima()
+        located = locate(factorisation, known, optima[0].optimum.position)
+        seen = {each.inputs.tobytes() for each in history.evaluations}
+        history.add(
+            assumed(factorisation, x, r) for x, r in located if r.inputs.tobytes() not in seen
+        )
+        modes = yield from initialise(history, optima, len(located), self._rng)
+        q = yield from learn(history, modes, self.rounds, self._rng)
+        self._finish(q, Search(search.n_starts, search.is_cut_short(), search.is_contested()))
+
+    def _search(self, n_starts: int | None, known: Sequence[Run]) -> Asking[Multistart]:
+        """Start from the optima of earlier runs, the initial point, and draws from the prior."""
+        factorisation, rng = self.history.factorisation, self._rng
+        model, layout, initial = factorisation.model, factorisation.layout, factorisation.initial
+        draws = prior_draws(model, layout, initial, max(64, 3 * (n_starts or 0)), rng)
+        low, high = np.quantile(draws, [0.16, 0.84], axis=0)
+        basis = np.diag(np.where(high > low, (high - low) / 2, 1.0))[:, layout.continuous]
+        optima = {run.inputs.tobytes(): run for run in known if run.phase == "check"}
+        former = [x for x, _ in locate(factorisation, [*optima.values()], np.median(draws, axis=0))]
+        search = Multistart(
+            self.history, basis, rng, n_starts or (len(former) + 2 if former else None)
+        )
+        yield from search.run([*former, initial], draws)
+        return search
+
+    def _refine(self, earlier: Exploration) -> Asking[None]:
+        self.history.uses_jacobian = earlier.uses_jacobian
+        self.history.add(earlier.evaluations)
+        q = yield from learn(self.history, earlier.q.modes, self.rounds, self._rng)
+        self._finish(q, earlier.search)
+        rounds = [replace(each, n_calls=earlier.n_calls + each.n_calls) for each in self.rounds]
+        self.result = replace(
+            self.result,
+            rounds=[*earlier.rounds, *rounds],
+            n_calls=earlier.n_calls + self.result.n_calls,
+            seconds=earlier.seconds + self.result.seconds,
+        )
+
+    def _finish(self, q: Approximation, search: Search) -> None:
+        history = self.history
+        self.result = Exploration(
+            q=q,
+            evaluations=history.evaluations,
+            rounds=self.rounds,
+            search=search,
+            n_calls=history.n_calls,
+            seconds=perf_counter() - self._began,
+            uses_jacobian=history.uses_jacobian,
+            gradient_fault=history.gradient_fault,
+            randomness=history.randomness,
+        )

@@ -1,0 +1,53 @@
+"""The record of a finished exploration."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_gphmc.design.rounds import Round
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior.approximation import Approximation
+from pymc_gphmc.posterior.exact import Evaluations
+
+
+class Search(NamedTuple):
+    """How many starts were followed, and whether the budget ended the search too soon."""
+
+    n_starts: int
+    is_cut_short: bool  # before a second start had reached the best optimum
+    is_contested: bool  # after starts had reached different optima
+
+
+@dataclass(frozen=True)
+class Exploration:
+    """Everything that was learnt, and what it cost. See `History` for the last three."""
+
+    q: Approximation
+    evaluations: Evaluations
+    rounds: Sequence[Round]
+    search: Search
+    n_calls: int
+    seconds: float
+    uses_jacobian: bool
+    gradient_fault: str | None = None
+    randomness: str | None = None
+
+    @property
+    def error(self) -> float:
+        return self.rounds[-1].error if self.rounds else np.inf
+
+    @property
+    def factorisation(self) -> Factorisation:
+        return self.q.density.factorisation
+
+    def of(self, factorisation: Factorisation) -> "Exploration":
+        """The same, for another copy of the model."""
+        density = replace(self.q.density, factorisation=factorisation)
+        return replace(self, q=replace(self.q, density=density))
+
+    def extended(self, evaluations: Evaluations) -> "Exploration":
+        """With more runs on record, which are paid for but not yet learnt."""
+        n_calls = self.n_calls + len(evaluations.runs)
+        return replace(self, evaluations=self.evaluations.extended(evaluations), n_calls=n_calls)

@@ -1,0 +1,63 @@
+"""A classifier for what a smooth regression cannot learn: failures and cliffs.
+
+One best boundary would fence off good ground between the calls. No later call would go there to
+correct it, and an exact chain that strayed in would stick. So this is a committee of
+boundaries, drawn from a Gaussian-process classifier's posterior: a predictor with one output,
+the log odds that a call is good, for each member. Where they disagree, the way stays ajar.
+"""
+
+from operator import itemgetter
+
+import numpy as np
+from scipy.special import expit, log_expit, softmax
+from sklearn.gaussian_process.kernels import RBF
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.emulator.inputs import spread_out
+from pymc_gphmc.emulator.probit import fit_probit
+from pymc_gphmc.gp import Predictor
+
+_N_MEMBERS = 32
+_N_CENTRES = 96
+_ODDS_PER_PROBIT = 1.7  # expit(1.7 f) is within 0.01 of Phi(f)
+
+# A length scale in typical radii, and a steepness in probits per standard deviation: boundaries
+# that are straight, bent or winding; a vague one; and none, for failures with no pattern.
+_SHAPES = (8, 30), (3, 30), (1, 30), (3, 1), (1000, 0.001)
+
+
+def fit_classifier(features: Array, is_good: Array) -> Predictor | None:
+    """The committee of the shape with the most evidence, or None if all calls are alike."""
+    if is_good.all() or not is_good.any():
+        return None
+    centres = spread_out(features, _N_CENTRES)
+    fits = [_fit(features, is_good, centres, *shape) for shape in _SHAPES]
+    return max(fits, key=itemgetter(0))[1]
+
+
+def log_chance(classifier: Predictor, features: Array) -> Array:
+    """The log probability (B,) that calls at `features` (B, k) are good."""
+    odds = classifier.mean(features)
+    return np.logaddexp.reduce(log_expit(odds), axis=1) - np.log(odds.shape[1])
+
+
+def log_chance_gradient(classifier: Predictor, features: Array) -> Array:
+    odds = classifier.mean(features)
+    return classifier.mean_and_gradient(features, softmax(log_expit(odds), axis=1) * expit(-odds))[
+        1
+    ]
+
+
+def _fit(
+    features: Array, is_good: Array, centres: Array, length: float, steepness: float
+) -> tuple[float, Predictor]:
+    """One shape's log evidence and committee. Few `centres` keep the cost linear in the calls."""
+    length_scale = length * np.sqrt(features.shape[1])
+    kernel = RBF(length_scale)
+    values, vectors = np.linalg.eigh(kernel(centres))
+    is_resolved = values > 1e-11 * values[-1]
+    basis = steepness * length_scale * vectors[:, is_resolved] / np.sqrt(values[is_resolved])
+    fit = fit_probit(kernel(features, centres) @ basis, is_good)
+    white = np.random.default_rng(0).standard_normal((len(fit.mean), _N_MEMBERS // 2))
+    members = _ODDS_PER_PROBIT * (fit.mean[:, None] + fit.factor @ np.c_[white, -white])
+    return fit.log_evidence, Predictor.from_expansion(centres, basis @ members, length_scale)

@@ -1,0 +1,110 @@
+"""The stand-in for a simulator: local experts, and a gate that sends each input to one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.linalg import block_diag
+from scipy.special import softmax
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.emulator.expert import Expert, Prediction
+from pymc_gphmc.emulator.inputs import InputMap
+from pymc_gphmc.emulator.training import Cloud, Relevance, train
+from pymc_gphmc.mcmc.mixture import Mixture
+from pymc_gphmc.simulator.runs import Runs
+
+_OVERLAP = 0.02  # an expert also learns from the runs for which it is this much responsible
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Each expert has one component of `mixture`, over the features that `input_map` gives."""
+
+    input_map: InputMap
+    mixture: Mixture
+
+    @classmethod
+    def fit(cls, clouds: Sequence[Array]) -> "Gate":
+        pooled = np.concatenate(clouds)
+        input_map = InputMap.fit(np.zeros(pooled.shape[1], int), pooled, pooled)
+        parts = [Mixture.of_draws(input_map(cloud)) for cloud in clouds]
+        return cls(input_map, Mixture.of(parts, np.ones(len(parts))))
+
+    def __call__(self, inputs: Array) -> Array:
+        """The experts' log responsibilities (c, B), up to a constant for each input."""
+        return self.mixture.joint_logpdf(self.input_map(inputs))
+
+
+@dataclass(frozen=True)
+class Emulator:
+    """A mixture of experts with a hard gate. Its methods are those of `Expert`."""
+
+    gate: Gate
+    experts: Sequence[Expert]
+
+    @classmethod
+    def fit(
+        cls, runs: Runs, relevance: Relevance, clouds: Sequence[Cloud], last: "Emulator | None"
+    ) -> "Emulator":
+        """Fit an expert for each cloud that has a good run, starting from those of `last`."""
+        gate = Gate.fit([cloud.inputs for cloud in clouds])
+        shares = softmax(gate(runs.inputs), axis=0)
+        owners = shares.argmax(axis=0)
+        served = np.unique(owners[relevance.logp > -np.inf])
+        if len(served) < len(clouds):
+            return cls.fit(runs, relevance, [clouds[i] for i in served], last)
+        experts = []
+        for index, cloud in enumerate(clouds):
+            before = last and last.experts[np.bincount(last.owners(cloud.inputs)).argmax()].hyper
+            rows = np.flatnonzero(shares[index] >= np.minimum(_OVERLAP, shares.max(axis=0)))
+            experts.append(train(runs, relevance, rows, owners == index, cloud, before))
+        return cls(gate, experts)
+
+    def frozen(self) -> "Emulator":
+        """The same predictions in far less memory, but no uncertainties."""
+        return replace(self, experts=[replace(expert, gp=None) for expert in self.experts])
+
+    def thawed(self, runs: Runs) -> "Emulator":
+        """Undo `frozen`, given the runs that it was fitted to."""
+        experts = [
+            replace(each, gp=each.gp or each.hyper.regression(runs)) for each in self.experts
+        ]
+        return replace(self, experts=experts)
+
+    def owners(self, inputs: Array) -> Array:
+        """The expert (B,) that answers for each input."""
+        return self.gate(inputs).argmax(axis=0)
+
+    def predict(self, inputs: Array) -> Prediction:
+        if len(self.experts) == 1:
+            return self.experts[0].predict(inputs)
+        groups, order = self._grouped(inputs)
+        parts = [(rows, expert.predict(inputs[rows])) for rows, expert in groups]
+
+        def pullback(by_outputs: Array, is_capped: Array) -> Array:
+            slopes = [part.pullback(by_outputs[rows], is_capped[rows]) for rows, part in parts]
+            return np.concatenate(slopes)[order]
+
+        outputs, ceiling, log_trust = _joined((part[:3] for _, part in parts), order)
+        return Prediction(outputs, ceiling, log_trust, pullback)
+
+    def uncertainty(self, inputs: Array) -> tuple[Array, Array]:
+        groups, order = self._grouped(inputs)
+        std, slope = _joined((expert.uncertainty(inputs[rows]) for rows, expert in groups), order)
+        return std, slope
+
+    def covariance(self, inputs: Array) -> Array:
+        groups, order = self._grouped(inputs)
+        blocks = [expert.covariance(inputs[rows]) for rows, expert in groups]
+        return block_diag(*blocks)[np.ix_(order, order)]
+
+    def _grouped(self, inputs: Array) -> tuple[list[tuple[Array, Expert]], Array]:
+        """Each expert's rows, and the order that puts their joined results back in place."""
+        owners = self.owners(inputs)
+        groups = [(np.flatnonzero(owners == i), self.experts[i]) for i in np.unique(owners)]
+        return groups, np.argsort(np.concatenate([rows for rows, _ in groups]))
+
+
+def _joined(parts: Iterator[tuple[Array, ...]], order: Array) -> list[Array]:
+    return [np.concatenate(column)[order] for column in zip(*parts, strict=True)]

@@ -1,0 +1,140 @@
+"""One local Gaussian process, kept safe where it has seen nothing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from sklearn.gaussian_process.kernels import Kernel
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.emulator.ceiling import Ceiling
+from pymc_gphmc.emulator.classifier import fit_classifier, log_chance, log_chance_gradient
+from pymc_gphmc.emulator.inputs import InputMap
+from pymc_gphmc.emulator.outputs import OutputMap
+from pymc_gphmc.emulator.training_set import regress
+from pymc_gphmc.gp import GradientGPR, Predictor
+from pymc_gphmc.simulator.runs import Runs
+
+
+class Prediction(NamedTuple):
+    """What an emulator says at B inputs.
+
+    Attributes
+    ----------
+    outputs : ndarray of shape (B, m)
+    ceiling : ndarray of shape (B,)
+        The highest log-likelihood that these outputs can be trusted to give.
+    log_trust : ndarray of shape (B,)
+        A penalty for lying among failures, or far from all runs.
+    pullback : callable
+        Takes the log-likelihood's gradient by the outputs (B, m), and a mask of the rows that
+        meet their ceiling. Returns the gradient (B, d) of the capped and penalised log-likelihood.
+    """
+
+    outputs: Array
+    ceiling: Array
+    log_trust: Array
+    pullback: Callable[[Array, Array], Array]
+
+
+@dataclass(frozen=True)
+class Hyperparameters:
+    """All that was chosen in fitting an expert. With the runs, it gives that expert again."""
+
+    input_map: InputMap
+    output_map: OutputMap
+    kernel: Kernel
+    rows: Array  # of the runs that the regression learns from
+    slack: Array  # each one's noise
+    size: int  # of its values and gradient entries together, at most
+    radius: float
+    ceiling: Ceiling
+    good: Array  # the rows that the classifier learns from, on either side
+    bad: Array
+    n_selected: int  # how many rows there were when the kernel and the scales were chosen
+
+    def regression(self, runs: Runs) -> GradientGPR:
+        gp, maps = GradientGPR(self.kernel, optimizer=None), (self.input_map, self.output_map)
+        return regress(gp, runs.take(self.rows), maps, self.slack, self.size)
+
+    def classifier(self, runs: Runs) -> Predictor | None:
+        if not len(self.bad):
+            return None
+        rows = np.union1d(self.good, self.bad)
+        return fit_classifier(self.input_map(runs.take(rows).inputs), np.isin(rows, self.good))
+
+
+@dataclass(frozen=True)
+class Expert:
+    """inputs -> features -> Gaussian-process mean -> outputs.
+
+    A regression invents modes far from its data, and a steep wall would hide real tails. So
+    beyond a radius the prediction is held at its value on that sphere, and trust falls as a power
+    of the distance. Within the sphere, a ceiling holds down the gaps in the data and the
+    classifier fences off failures. Only uncertainties need `gp`, whose memory is quadratic.
+    """
+
+    hyper: Hyperparameters
+    predictor: Predictor
+    classifier: Predictor | None
+    gp: GradientGPR | None
+
+    @classmethod
+    def conditioned(cls, hyper: Hyperparameters, runs: Runs) -> "Expert":
+        gp = hyper.regression(runs)
+        return cls(hyper, gp.predictor(), hyper.classifier(runs), gp)
+
+    def predict(self, inputs: Array) -> Prediction:
+        hyper, classifier = self.hyper, self.classifier
+        features, overshoot = self._projected(inputs)
+        outputs = hyper.output_map.invert(self.predictor.mean(features))
+        power = 2 * features.shape[1] + 2  # little mass is left outside, even under a flat prior
+        log_trust = -power * np.log(overshoot[:, 0])
+        if classifier is not None:
+            log_trust += log_chance(classifier, features)
+
+        def pullback(by_outputs: Array, is_capped: Array) -> Array:
+            by_components = hyper.output_map.pullback(outputs, by_outputs)
+            _, slope = self.predictor.mean_and_gradient(features, by_components)
+            if is_capped.any():
+                slope[is_capped] = hyper.ceiling.gradient(features[is_capped])
+            if classifier is not None:
+                slope += log_chance_gradient(classifier, features)
+            return self._by_inputs(slope, inputs, features, overshoot, power)
+
+        return Prediction(outputs, hyper.ceiling(features), log_trust, pullback)
+
+    def uncertainty(self, inputs: Array) -> tuple[Array, Array]:
+        """The log-likelihood's standard deviation (B,) in nats, and its gradient (B, d)."""
+        assert self.gp is not None
+        features, overshoot = self._projected(inputs)
+        std, slope = self.gp.latent_std_and_gradient(np.nan_to_num(features))
+        scale = nats_per_unit(self.gp)
+        return scale * std, scale * self._by_inputs(slope, inputs, features, overshoot, 0)
+
+    def covariance(self, inputs: Array) -> Array:
+        """The covariance (B, B) of the log-likelihood's errors, in squared nats."""
+        assert self.gp is not None
+        return nats_per_unit(self.gp) ** 2 * self.gp.latent_cov(self._projected(inputs)[0])
+
+    def _projected(self, inputs: Array) -> tuple[Array, Array]:
+        """Features (B, k) within the sphere, and the factor (B, 1) by which each was shrunk."""
+        features = self.hyper.input_map(inputs)
+        distance = np.sqrt(np.einsum("bk,bk->b", features, features))
+        overshoot = np.fmax(distance / self.hyper.radius, 1.0)[:, None]
+        return features / overshoot, overshoot
+
+    def _by_inputs(
+        self, slope: Array, inputs: Array, features: Array, overshoot: Array, power: float
+    ) -> Array:
+        """The gradient of f(features) - power log(overshoot), given the `slope` of f."""
+        if overshoot.max() > 1:
+            radial = np.sum(slope * features, axis=1, keepdims=True) + power
+            slope = (slope - (overshoot > 1) * radial * features / self.hyper.radius**2) / overshoot
+        return self.hyper.input_map.pullback(inputs, slope)
+
+
+def nats_per_unit(gp: GradientGPR) -> float:
+    """Each output component adds as much to the uncertainty of the log-likelihood."""
+    return float(np.sqrt(gp.y_train_.shape[1]))

@@ -1,0 +1,114 @@
+"""From the simulator's outputs to the few components that the Gaussian process predicts."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit, logit
+
+from pymc_gphmc._types import Array
+
+IDENTITY, LOG, LOGIT = range(3)
+_MAX_COMPONENTS = 200
+_MAX_NATS = 1e6
+
+
+class Link(NamedTuple):
+    """Which outputs are predicted as logs, which as log odds, and which are cut off at zero."""
+
+    logs: Array
+    odds: Array
+    clipped: Array
+
+    @classmethod
+    def of(cls, kinds: Array, seen: Array) -> "Link":
+        """The links of these `kinds` (m,), wherever they can represent the outputs `seen`."""
+        kinds = kinds * np.choose(kinds, possible_kinds(seen))
+        masks = kinds == LOG, kinds == LOGIT, seen.min(axis=0) == 0
+        return cls(*map(np.flatnonzero, masks))
+
+    def __call__(self, outputs: Array) -> Array:
+        linked = outputs.copy()
+        linked[:, self.logs] = np.log(outputs[:, self.logs])
+        linked[:, self.odds] = logit(outputs[:, self.odds])
+        return linked
+
+    def invert(self, linked: Array) -> Array:
+        """The outputs; `linked` is overwritten."""
+        if len(self.logs) == linked.shape[1]:
+            return np.exp(linked)
+        if len(self.logs):
+            linked[:, self.logs] = np.exp(linked[:, self.logs])
+        if len(self.odds):
+            linked[:, self.odds] = expit(linked[:, self.odds])
+        if len(self.clipped):
+            linked[:, self.clipped] = np.maximum(linked[:, self.clipped], 0)
+        return linked
+
+    def pullback(self, outputs: Array, by_outputs: Array) -> Array:
+        """Turn gradients by the outputs into gradients by the linked outputs."""
+        if len(self.logs) == outputs.shape[1]:
+            return by_outputs * outputs
+        by_linked = by_outputs.copy()
+        if len(self.logs):
+            by_linked[:, self.logs] *= outputs[:, self.logs]
+        if len(self.odds):
+            by_linked[:, self.odds] *= outputs[:, self.odds] * (1 - outputs[:, self.odds])
+        return by_linked
+
+
+def possible_kinds(seen: Array) -> Array:
+    """Which links (3, m) can represent all the outputs `seen` (n, m)."""
+    is_positive = (seen > 0).all(axis=0)
+    return np.array([np.ones_like(is_positive), is_positive, is_positive & (seen < 1).all(axis=0)])
+
+
+@dataclass(frozen=True)
+class OutputMap:
+    """Link, then reduce to principal components whose unit is about one nat of log density."""
+
+    link: Link
+    centre: Array  # (m,)
+    reduce: Array  # (m, r)
+    expand: Array  # (r, m)
+
+    @classmethod
+    def fit(cls, kinds: Array, outputs: Array, by_outputs: Array, is_typical: Array) -> "OutputMap":
+        """Fit `outputs` (n, m), weighted by the log density's gradient at the typical ones."""
+        link = Link.of(kinds, outputs)
+        linked = link(outputs)
+        centre = np.median(linked[is_typical], axis=0)
+        # A sum of squares would underflow in the far tail of a peak, and overflow elsewhere.
+        spread = np.hypot.reduce(linked - centre, axis=0, initial=0) / np.sqrt(len(linked))
+        varies = spread > np.finfo(float).tiny
+        spread = np.where(varies, spread, 1.0)
+        slopes = np.nan_to_num(np.abs(link.pullback(outputs, by_outputs)[is_typical]))
+        # Outputs that the density ignores may still be reported, so they keep a little weight.
+        nats = np.clip(np.quantile(slopes, 0.68, axis=0, method="higher") * spread, 0.05, _MAX_NATS)
+        weight = varies * np.nan_to_num(nats / spread)
+        _, sizes, axes = np.linalg.svd((linked - centre) * weight, full_matrices=False)
+        rank = np.clip(np.sum(sizes > 1e-3 * np.sqrt(len(outputs))), 1, _MAX_COMPONENTS)
+        expand = axes[:rank] * np.divide(1, weight, out=np.zeros_like(weight), where=varies)
+        return cls(link, centre, (axes[:rank] * weight).T, expand)
+
+    @property
+    def kinds(self) -> Array:
+        """Each output's kind of link."""
+        kinds = np.zeros(len(self.centre), int)
+        kinds[self.link.logs], kinds[self.link.odds] = LOG, LOGIT
+        return kinds
+
+    def __call__(self, outputs: Array) -> Array:
+        return (self.link(outputs) - self.centre) @ self.reduce
+
+    def invert(self, components: Array) -> Array:
+        return self.link.invert(self.centre + components @ self.expand)
+
+    def pullback(self, outputs: Array, by_outputs: Array) -> Array:
+        """Turn gradients by the outputs (B, m) into gradients by the components (B, r)."""
+        return self.link.pullback(outputs, by_outputs) @ self.expand.T
+
+    def push_forward(self, outputs: Array, jacobians: Array) -> Array:
+        """Turn derivatives of the outputs (B, m, k) into those of the components (B, r, k)."""
+        stretch = self.link.pullback(outputs, np.ones_like(outputs))
+        return self.reduce.T @ (jacobians / stretch[..., None])

@@ -1,0 +1,158 @@
+"""Fit one expert, so that it is accurate where its part of the posterior lies."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy.stats import chi, chi2
+from sklearn.gaussian_process.kernels import Kernel
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.emulator.ceiling import Ceiling
+from pymc_gphmc.emulator.expert import Expert, Hyperparameters, nats_per_unit
+from pymc_gphmc.emulator.inputs import InputMap, plausible_kinds
+from pymc_gphmc.emulator.selection import select
+from pymc_gphmc.emulator.training_set import TrainingSet
+from pymc_gphmc.gp import GradientGPR
+from pymc_gphmc.simulator.runs import Runs
+
+MAX_POINTS = 2500
+MAX_OBSERVATIONS = 5000  # values and gradient entries: a covariance matrix of 200 MB
+_RARE = 1e-4
+_SURE = 0.3  # nats
+
+
+class Cloud(NamedTuple):
+    """Draws from one part of the posterior: their inputs (n, d), and their log density."""
+
+    inputs: Array
+    logp: Array
+
+
+class Relevance(NamedTuple):
+    """All that an emulator is told of the posterior that it serves.
+
+    Attributes
+    ----------
+    log_prior, logp : ndarray of shape (n,)
+        At each run, the part of the log density that needs no call, and all of it.
+    loglik : callable
+        Takes rows of the runs and outputs for them (B, m). Returns the rest of the log density
+        (B,), and its gradient by the outputs.
+    n_parameters : int
+    error : float
+        The last fit's, in nats, on new runs.
+    trusts_jacobians : bool
+    """
+
+    log_prior: Array
+    logp: Array
+    loglik: Callable[[Array, Array], tuple[Array, Array]]
+    n_parameters: int
+    error: float
+    trusts_jacobians: bool
+
+
+def train(
+    runs: Runs,
+    relevance: Relevance,
+    rows: Array,
+    is_own: Array,
+    cloud: Cloud,
+    last: Hyperparameters | None,
+) -> Expert:
+    """Fit the usable runs among `rows`. Those in the mask `is_own` say how far the fit reaches."""
+    depths = _edge(relevance.logp[is_own], cloud.logp, relevance.n_parameters) - relevance.logp
+    warps = np.zeros(cloud.inputs.shape[1], int) if last is None else last.input_map.kinds
+    features = InputMap.fit(warps, cloud.inputs, runs.inputs[rows])(runs.inputs)
+    usable = _usable(rows, features, depths, _trusted_radius(features[is_own & (depths < 0)]))
+    data = _training_set(runs, relevance, usable, depths[usable])
+    warps, links, kernel, n_selected = _scales(data, cloud.inputs, warps, last)
+    maps, size = data.maps(warps, links, cloud.inputs), MAX_OBSERVATIONS * data.has_gradients
+    gp = data.fit(GradientGPR(kernel, optimizer=None), maps, size)
+
+    def uncertainty(features: Array) -> Array:
+        return gp.latent_std(features) * nats_per_unit(gp)
+
+    X, typical, none = gp.X_train_, data.is_typical, np.empty(0, int)
+    radius = _widened(_trusted_radius(X[data.depths < 0]), X.shape[1], uncertainty)
+    ceiling = Ceiling.fit(X[typical], data.loglik[typical], uncertainty, radius)
+    hyper = Hyperparameters(
+        *maps, gp.kernel_, usable, data.slack, size, radius, ceiling, none, none, n_selected
+    )
+    return _with_classifier(Expert(hyper, gp.predictor(), None, gp), runs, relevance, rows, depths)
+
+
+def _edge(at_runs: Array, at_draws: Array, n_parameters: int) -> float:
+    """The log density below which the posterior holds next to no mass."""
+    gaussian = at_runs.max() - chi2.isf(_RARE, n_parameters) / 2
+    return float(min(gaussian, np.quantile(at_draws, 0.005, method="lower") - 2))
+
+
+def _trusted_radius(features: Array) -> float:
+    furthest = np.linalg.norm(features, axis=1).max(initial=0)
+    return float(max(1.2 * furthest, chi.isf(_RARE, features.shape[1])))
+
+
+def _widened(radius: float, n_features: int, uncertainty: Callable[[Array], Array]) -> float:
+    """Twice the radius if the fit is sure even there: a bent tail leaves a sphere early."""
+    probes = np.random.default_rng(0).standard_normal((64, n_features))
+    probes *= 2 * radius / np.linalg.norm(probes, axis=1, keepdims=True)
+    return 2 * radius if uncertainty(probes).max() < _SURE else radius
+
+
+def _usable(rows: Array, features: Array, depths: Array, radius: float) -> Array:
+    """The rows that are neither far below the posterior's edge nor far beyond it, newest first."""
+    is_near = np.linalg.norm(features[rows], axis=1) < 1.5 * radius
+    usable = rows[is_near & (depths[rows] < 60)][::-1]
+    if len(usable) < (least := features.shape[1] + 2):
+        return rows[np.argsort(depths[rows])[: min(least, np.isfinite(depths[rows]).sum())]]
+    # The first rows tune the kernel, so half of them are typical even if the last batches strayed.
+    is_typical, turn = depths[usable] < 0, np.arange(len(usable))
+    turn = np.where(is_typical, np.minimum(turn, 2 * np.cumsum(is_typical) - 2), turn)
+    return usable[np.argsort(turn, kind="stable")][:MAX_POINTS]
+
+
+def _training_set(runs: Runs, relevance: Relevance, rows: Array, depths: Array) -> TrainingSet:
+    """Deep runs get noise, so that they shape the fit without dominating it.
+
+    So does every run, as a fraction of the last error: a fit that is forced through its runs far
+    more closely than it can predict swings wildly between them.
+    """
+    runs = runs.take(rows)
+    slack = np.hypot(0.05 * np.maximum(depths, 0), 0.03 * min(relevance.error, 3))
+    has_gradients = relevance.trusts_jacobians and any(run.jacobian is not None for run in runs)
+    return TrainingSet(runs, *relevance.loglik(rows, runs.outputs), depths, slack, has_gradients)
+
+
+def _scales(
+    data: TrainingSet, cloud: Array, warps: Array, last: Hyperparameters | None
+) -> tuple[Array, Array, Kernel, int]:
+    """Warps, links and a kernel: those of `last`, until the runs have grown by a fifth."""
+    inputs, n = data.runs.inputs, len(data.runs)
+    warps = warps * np.choose(warps, plausible_kinds(cloud, inputs))
+    if last is None:
+        return *select(data, cloud, warps, np.zeros(data.by_outputs.shape[1], int), None), n
+    links = last.output_map.kinds
+    if InputMap.fit(warps, cloud, inputs).whiten.shape != last.input_map.whiten.shape:
+        return *select(data, cloud, warps, links, None), n
+    if 0.9 * last.n_selected < n < 1.2 * last.n_selected:
+        return warps, links, last.kernel, last.n_selected
+    return *select(data, cloud, warps, links, last.kernel), n
+
+
+def _with_classifier(
+    expert: Expert, runs: Runs, relevance: Relevance, rows: Array, depths: Array
+) -> Expert:
+    """Fence off the runs that had next to no density although the regression promises some."""
+    hyper, inputs = expert.hyper, runs.inputs
+    rows = rows[np.linalg.norm(hyper.input_map(inputs[rows]), axis=1) < 1.5 * hyper.radius]
+    good, bad = rows[depths[rows] < 10], rows[depths[rows] >= 10]
+    if not len(bad):
+        return expert
+    outputs, ceiling, log_trust, _ = expert.predict(inputs[bad])
+    promised = np.minimum(relevance.loglik(bad, outputs)[0], ceiling) + log_trust
+    edge = relevance.logp.max() + depths.min()
+    hyper = replace(hyper, good=good, bad=bad[relevance.log_prior[bad] + promised > edge])
+    return replace(expert, hyper=hyper, classifier=hyper.classifier(runs))

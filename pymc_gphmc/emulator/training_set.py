@@ -1,0 +1,58 @@
+"""The runs that one Gaussian process learns from, as arrays."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.emulator.inputs import InputMap
+from pymc_gphmc.emulator.outputs import OutputMap
+from pymc_gphmc.gp import GradientGPR
+from pymc_gphmc.simulator.runs import Runs
+
+
+def regress(
+    gp: GradientGPR, runs: Runs, maps: tuple[InputMap, OutputMap], slack: Array, size: int
+) -> GradientGPR:
+    """Fit `gp` to all values, and to as many gradients as `size` observations leave room for."""
+    (input_map, output_map), inputs, outputs = maps, runs.inputs, runs.outputs
+    X, y = input_map(inputs), output_map(outputs)
+    room = max(0, size - len(X)) // X.shape[1]
+    rows = [i for i, run in enumerate(runs if room else ()) if run.finite_jacobian is not None]
+    gradients = None
+    if rows := rows[:room]:
+        jacobians = np.array([runs[i].jacobian for i in rows]) @ input_map.tangents(inputs[rows])
+        gradients = np.full((*y.shape, X.shape[1]), np.nan)
+        gradients[rows] = output_map.push_forward(outputs[rows], jacobians)
+    return gp.fit(X, y, gradients, noise=slack**2)
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    """Runs, most useful first, and how much each matters to the posterior."""
+
+    runs: Runs
+    loglik: Array  # (n,), the part of the log density that reads the outputs
+    by_outputs: Array  # (n, m), its gradient by them
+    depths: Array  # (n,), how far below the posterior's edge each log density lies
+    slack: Array  # (n,), by how many nats the fit may miss each run
+    has_gradients: bool
+
+    def head(self, n: int) -> "TrainingSet":
+        columns = "loglik", "by_outputs", "depths", "slack"
+        return replace(self, runs=Runs(self.runs[:n]), **{c: getattr(self, c)[:n] for c in columns})
+
+    def for_size(self, size: int) -> "TrainingSet":
+        """The first runs, as many as make a fair sample of `size` observations."""
+        return self.head(int(size / (1 + self.has_gradients * len(self.runs[0].inputs) / 2)))
+
+    @property
+    def is_typical(self) -> Array:
+        return self.depths <= max(0, np.quantile(self.depths, 0.2))
+
+    def maps(self, warps: Array, links: Array, cloud: Array) -> tuple[InputMap, OutputMap]:
+        output_map = OutputMap.fit(links, self.runs.outputs, self.by_outputs, self.is_typical)
+        return InputMap.fit(warps, cloud, self.runs.inputs), output_map
+
+    def fit(self, gp: GradientGPR, maps: tuple[InputMap, OutputMap], size: int = 0) -> GradientGPR:
+        return regress(gp, self.runs, maps, self.slack, size * self.has_gradients)

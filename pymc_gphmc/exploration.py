@@ -1,0 +1,101 @@
+"""From a model to its `Surrogate`."""
+
+from concurrent.futures import Executor
+
+import pymc as pm
+
+from pymc_gphmc._arguments import count, own_stream
+from pymc_gphmc._types import FilePath, Seed
+from pymc_gphmc.checks.announcement import announce, log
+from pymc_gphmc.driver import explore_afresh
+from pymc_gphmc.io.replay import open_evaluator
+from pymc_gphmc.model.factorisation import Emulate, Factorisation
+from pymc_gphmc.model.starts import Initvals
+from pymc_gphmc.posterior.exact import ExactDensity
+from pymc_gphmc.surrogate import Surrogate
+
+MAX_INPUTS = 64
+MAX_PARAMETERS = 1000
+
+
+def explore(
+    model: pm.Model | None = None,
+    *,
+    max_calls: int | None = None,
+    initvals: Initvals | None = None,
+    rng: Seed = None,
+    progressbar: bool = True,
+    emulate: Emulate = None,
+    starts: int | None = None,
+    store: FilePath | None = None,
+    executor: Executor | None = None,
+    workers: int | None = None,
+) -> Surrogate:
+    """Find a model's posterior, and learn a surrogate for its expensive part there.
+
+    Parameters
+    ----------
+    model : pymc.Model, optional
+        By default the model of the enclosing ``with`` block.
+    max_calls : int, optional
+        A hard cap on calls, which is spent unless the error becomes negligible first. By default
+        exploration stops when more calls would not pay for themselves within 4,000 exact draws.
+    initvals : dict, optional
+        Where the first search starts, in the form that `pymc.sample` takes for one chain.
+    rng : int or numpy.random.Generator, optional
+        The default is a fixed seed, so that a script gives the same surrogate each time.
+    progressbar : bool
+    emulate : "loglik", tensor, name of a Deterministic, or list of tensors, optional
+        What to emulate. By default the outputs of the model's opaque Ops or, if it has none,
+        the log-likelihood.
+    starts : int, optional
+        How many searches for modes to make. By default 3 to 40, as their cost allows.
+    store : path, optional
+        A SQLite file that keeps every call, so that a killed or changed run can reuse them.
+    executor : concurrent.futures.Executor, optional
+        Runs the calls, many at once.
+    workers : int, optional
+        How many calls run at once: in local processes, unless `executor` is given.
+    """
+    max_calls, starts = count("max_calls", max_calls), count("starts", starts)
+    factorisation = Factorisation(pm.modelcontext(model), emulate, initvals)
+    _check_size(factorisation, max_calls)
+    log.info(
+        "GPHMC emulates %s (%d inputs).",
+        factorisation.partition.subject,
+        factorisation.simulator.n_inputs,
+    )
+    evaluator = open_evaluator(
+        factorisation.simulator, store=store, executor=executor, workers=workers
+    )
+    exact = ExactDensity(factorisation.compile(), evaluator)
+    exploration = explore_afresh(
+        exact, own_stream(rng), max_calls=max_calls, starts=starts, progressbar=progressbar
+    )
+    announce(exploration)
+    return Surrogate(exploration, exact)
+
+
+def _check_size(factorisation: Factorisation, max_calls: int | None) -> None:
+    n_inputs, n_parameters = (
+        min(factorisation.simulator.n_inputs, factorisation.layout.size),
+        factorisation.layout.size,
+    )
+    if not factorisation.layout.continuous.any():
+        raise ValueError("The model has no continuous variable. Use PyMC's discrete step methods.")
+    if n_inputs > MAX_INPUTS:
+        raise ValueError(
+            f"GPHMC would have to emulate {factorisation.partition.subject} in {n_inputs} "
+            f"inputs, and the limit is {MAX_INPUTS}. Reduce the simulator's inputs, or use NUTS "
+            "with a gradient."
+        )
+    if n_parameters > MAX_PARAMETERS:
+        raise ValueError(
+            f"The model has {n_parameters} parameters, and the limit is {MAX_PARAMETERS}, as "
+            "the metric is dense. Marginalise some of them, or use NUTS with a gradient."
+        )
+    if max_calls is not None and max_calls < 2 * n_inputs + 6:
+        raise ValueError(
+            f"max_calls={max_calls} is too small to fit a surrogate in {n_inputs} inputs. Allow "
+            f"at least {2 * n_inputs + 6}; about {50 * (n_inputs + 2)} is a good budget."
+        )

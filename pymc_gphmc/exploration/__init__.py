@@ -1,1 +1,0 @@
-"""Learning a surrogate once, before any chain starts."""

@@ -1,0 +1,70 @@
+"""Moves that need no gradient: importance resampling, and steps of integer coordinates."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.mcmc.mixture import Mixture
+from pymc_gphmc.mcmc.target import Target, acceptance_probability
+
+
+class Weighted(NamedTuple):
+    """Positions (B, D), their log density, and their log importance weight."""
+
+    position: Array
+    logp: Array
+    log_weight: Array
+
+
+class Proposal(NamedTuple):
+    """Independent draws from `mixture` for the coordinates in the mask `free`."""
+
+    mixture: Mixture
+    free: Array
+
+    def logpdf(self, position: Array) -> Array:
+        return self.mixture.logpdf(position[:, self.free])
+
+    def weigh(self, position: Array, logp: Array) -> Weighted:
+        return Weighted(position, logp, logp - self.logpdf(position))
+
+    def candidates(
+        self, position: Array, n: int, target: Target, rng: np.random.Generator
+    ) -> Weighted:
+        """`n` candidates for each of the B rows of `position`: B rows, then B more, and so on."""
+        candidates = np.tile(position, (n, 1))
+        candidates[:, self.free] = self.mixture.sample(len(candidates), rng)
+        return self.weigh(candidates, target.logp(candidates))
+
+    def resample(
+        self, start: Weighted, n: int, target: Target, rng: np.random.Generator
+    ) -> Weighted:
+        """Choose by weight among each walker's own position and `n` candidates.
+
+        This is iterated importance resampling (Andrieu, Doucet and Holenstein 2010): a Gibbs
+        step, and so reversible, that crosses between modes as easily as it moves within one.
+        """
+        candidates = self.candidates(start.position, n, target, rng)
+        options = Weighted(*map(np.concatenate, zip(start, candidates, strict=True)))
+        return choose(options, len(start.logp), rng)[0]
+
+
+def choose(options: Weighted, n_walkers: int, rng: np.random.Generator) -> tuple[Weighted, Array]:
+    """One of each walker's options, by weight; also the log of the sum of those weights."""
+    log_weights = options.log_weight.reshape(-1, n_walkers)
+    choice = np.argmax(log_weights + rng.gumbel(size=log_weights.shape), axis=0)
+    rows = choice * n_walkers + np.arange(n_walkers)
+    return Weighted(*(field[rows] for field in options)), np.logaddexp.reduce(log_weights, axis=0)
+
+
+def integer_step(
+    position: Array, logp: Array, target: Target, column: int, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """A Metropolis step of one integer coordinate, mostly by one and sometimes much further."""
+    proposal = position.copy()
+    distance = np.minimum(rng.zipf(2.0, len(logp)), 1000)
+    proposal[:, column] += rng.choice([-1, 1], len(logp)) * distance
+    proposed = target.logp(proposal)
+    accepted = rng.random(len(logp)) < acceptance_probability(proposed - logp)
+    return np.where(accepted[:, None], proposal, position), np.where(accepted, proposed, logp)

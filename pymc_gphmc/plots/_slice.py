@@ -1,0 +1,195 @@
+"""A two-dimensional slice through the surrogate."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap, LogNorm
+from scipy.special import softmax
+
+from pymc_gphmc._algebra import own_algebra
+from pymc_gphmc._types import Array, Seed
+from pymc_gphmc.design.exploration import Exploration
+from pymc_gphmc.mcmc.hamiltonian import Dynamics, launch, leapfrog
+from pymc_gphmc.mcmc.population import Population
+from pymc_gphmc.mcmc.target import Target
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.plots._canvas import (
+    CALLS,
+    FAILURES,
+    ORANGE,
+    axes_for,
+    element_names,
+    padded,
+    shown_calls,
+)
+from pymc_gphmc.surrogate import Surrogate
+
+_RESOLUTION = 72
+_DEPTHS = [0, 0.5, 1, 2, 4, 8, 16]  # nats
+_PALE_PURPLES = ListedColormap(colormaps["Purples"](np.linspace(0, 0.7, 128)))  # marks stay clear
+_SUBSTEPS = 8  # a chain's own leapfrog steps are too long to draw a curve with
+
+
+@dataclass(frozen=True)
+class _Plane:
+    """A grid of positions (n, n, D) that vary in two coordinates, and dynamics that stay in it."""
+
+    columns: list[int]
+    grid: Array
+    dynamics: Dynamics
+
+    @classmethod
+    def through(cls, population: Population, columns: list[int]) -> "_Plane":
+        """The plane through the best draw, as wide as the posterior is within it."""
+        draws, dynamics = population.draws.position, population.dynamics
+        anchor = draws[population.draws.logp.argmax()]
+        covariance, sd = (
+            dynamics.factor @ dynamics.factor.T,
+            np.linalg.norm(dynamics.factor, axis=1),
+        )
+        precision = np.linalg.inv(covariance + np.diag(sd == 0))
+        factor = np.zeros((len(anchor), 2))
+        factor[columns] = np.linalg.cholesky(np.linalg.inv(precision[np.ix_(columns, columns)]))
+        narrowing = np.linalg.norm(factor[columns], axis=1) / sd[columns]
+        offsets = np.quantile(draws - anchor, [0.002, 0.998], axis=0)[:, columns] * narrowing
+        ticks = [np.linspace(*padded(x, 0.3), _RESOLUTION) for x in (anchor[columns] + offsets).T]
+        grid = np.tile(anchor, (_RESOLUTION, _RESOLUTION, 1))
+        grid[..., columns] = np.stack(np.meshgrid(*ticks), axis=-1)
+        step_size = min(dynamics.step_size, 1.0) / _SUBSTEPS
+        return cls(columns, grid, Dynamics(factor, step_size, round(np.pi / 2 / step_size)))
+
+    def project(self, positions: Array) -> Array:
+        """The two coordinates of `positions` (..., D), as (2, ...)."""
+        return np.moveaxis(positions[..., self.columns], -1, 0)
+
+
+def landscape(
+    surrogate: Surrogate,
+    x: str | None = None,
+    y: str | None = None,
+    *,
+    mode: int = 0,
+    n_trajectories: int = 6,
+    random_seed: Seed = 0,
+    axes: Any = None,
+) -> Array:
+    """The surrogate's energy mu with HMC trajectories on it, beside its uncertainty sigma.
+
+    The slice passes through the top of one mode, on PyMC's unconstrained scale. The trajectories
+    stay in the slice, and the calls are projected onto it.
+
+    Parameters
+    ----------
+    surrogate : Surrogate
+    x, y : str, optional
+        Continuous scalars, such as ``"beta"`` or ``"theta[0]"``. By default the first two.
+    mode : int
+        Which of the modes to slice, counting from 0.
+    n_trajectories : int
+    random_seed : int or numpy.random.Generator, optional
+    axes : pair of matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    ndarray of matplotlib.axes.Axes, of shape (2,)
+    """
+    exploration = surrogate.exploration
+    if mode not in range(surrogate.n_modes):
+        raise ValueError(f"mode must be from 0 to {surrogate.n_modes - 1}, not {mode!r}.")
+    columns, labels = _coordinates(exploration.factorisation, x, y)
+    left, right = pair = axes_for(axes, (2,), (10, 4))
+    plane, target = (
+        _Plane.through(exploration.q.modes[mode], columns),
+        exploration.q.density.target,
+    )
+    calls, is_failed = shown_calls(surrogate)
+    with own_algebra():
+        logp = np.array([target.logp(row) for row in plane.grid])
+        paths = _trajectories(plane, target, logp, n_trajectories, random_seed)
+        sigma = _sigma(exploration, plane.grid)
+    _draw_energy(left, plane, logp.max() - logp, paths)
+    _draw_sigma(right, plane, sigma, calls.positions, is_failed)
+    for ax in pair:
+        xs, ys = plane.project(plane.grid)
+        ax.set(xlim=padded(xs, 0), ylim=padded(ys, 0))
+        ax.set_xlabel(labels[0], parse_math=False)
+        ax.set_ylabel(labels[1], parse_math=False)
+    return pair
+
+
+def _coordinates(
+    factorisation: Factorisation, x: str | None, y: str | None
+) -> tuple[list[int], list[str]]:
+    """The two columns of a position that `x` and `y` name, and their labels."""
+    rv_names = {value.name: rv.name for value, rv in factorisation.model.values_to_rvs.items()}
+    labels, names = [], []
+    for value, shape in zip(factorisation.layout.names, factorisation.layout.shapes, strict=True):
+        elements = element_names(rv_names[value], shape)
+        names += elements
+        labels += [e if value == rv_names[value] else f"{e}, unconstrained" for e in elements]
+    choices = [
+        name
+        for name, is_real in zip(names, factorisation.layout.continuous, strict=True)
+        if is_real
+    ]
+    defaults = (name for name in choices if name not in (x, y))
+    x, y = x or next(defaults, None), y or next(defaults, None)
+    if x == y or x not in choices or y not in choices:
+        raise ValueError(
+            f"A slice needs two different continuous scalars, not {x!r} and {y!r}. "
+            f"The model has {', '.join(choices)}."
+        )
+    columns = [names.index(x), names.index(y)]
+    return columns, [labels[column] for column in columns]
+
+
+def _trajectories(plane: _Plane, target: Target, logp: Array, n: int, seed: Seed) -> Array:
+    """Paths (step, n, D) from points of the grid, drawn by their density."""
+    rng, dynamics = np.random.default_rng(seed), plane.dynamics
+    if not n:
+        return plane.grid[:1, :0]
+    starts = rng.choice(np.concatenate(plane.grid), n, p=softmax(logp.ravel()))
+    phases = [launch(target.at(starts), dynamics, rng)[0]]
+    for _ in range(dynamics.n_steps):
+        phases.append(leapfrog(phases[-1], target.density, dynamics.factor, dynamics.step_size))
+    return np.array([phase.position for phase in phases])
+
+
+def _sigma(exploration: Exploration, grid: Array) -> Array:
+    """The uncertainty of the log density."""
+    emulator = exploration.q.density.emulator.thawed(exploration.evaluations.runs)
+    return np.array(
+        [emulator.uncertainty(exploration.factorisation.before(row)[0])[0] for row in grid]
+    )
+
+
+def _draw_energy(ax: Axes, plane: _Plane, energy: Array, paths: Array) -> None:
+    filled = ax.contourf(
+        *plane.project(plane.grid),
+        np.minimum(energy, 2 * _DEPTHS[-1]),
+        _DEPTHS,
+        colors=colormaps["Blues"](np.linspace(0.9, 0, len(_DEPTHS))),
+        extend="max",
+    )
+    ax.figure.colorbar(filled, ax=ax, label="nats above the lowest", format="%g")
+    for line in ax.plot(*plane.project(paths), color=ORANGE, linewidth=1.5)[:1]:
+        line.set_label("trajectory")
+        x, y = plane.project(paths[-1])
+        ax.scatter(x, y, s=24, c=ORANGE, edgecolors="k", zorder=3, label="its end")
+        ax.legend(loc="upper center", ncols=2, fontsize="small")
+    ax.set_title(r"Energy $\mu$", size="medium")
+
+
+def _draw_sigma(ax: Axes, plane: _Plane, sigma: Array, positions: Array, is_failed: Array) -> None:
+    mesh = ax.pcolormesh(
+        *plane.project(plane.grid), np.maximum(sigma, 1e-12), cmap=_PALE_PURPLES, norm=LogNorm()
+    )
+    ax.figure.colorbar(mesh, ax=ax, label="nats")
+    ax.scatter(*plane.project(positions[~is_failed]), label="training calls", **CALLS)
+    if is_failed.any():
+        ax.scatter(*plane.project(positions[is_failed]), label="failed calls", **FAILURES)
+    ax.legend(loc="upper center", ncols=2, fontsize="small")
+    ax.set_title(r"Uncertainty $\sigma$", size="medium")

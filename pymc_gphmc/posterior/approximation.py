@@ -1,0 +1,123 @@
+"""The surrogate posterior, as a density and walkers in each of its separate modes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from pymc_gphmc._algebra import own_algebra
+from pymc_gphmc._types import Array
+from pymc_gphmc.mcmc.hamiltonian import hmc_step
+from pymc_gphmc.mcmc.mixture import Mixture
+from pymc_gphmc.mcmc.population import Population
+from pymc_gphmc.mcmc.target import Target
+from pymc_gphmc.posterior.density import SurrogateDensity
+
+_NEGLIGIBLE_SHARE = 1e-6
+_CROSSING = 0.005
+_SEPARATION = 3.5  # in standard deviations; the two halves of one normal are 2.7 apart
+
+
+class Regions(NamedTuple):
+    """A partition of positions, by which component of `mixture` is densest there."""
+
+    mixture: Mixture
+    columns: Array
+
+    @classmethod
+    def around(cls, modes: Sequence[Population]) -> "Regions":
+        parts = [Mixture.single(mode.mean, mode.factor) for mode in modes]
+        return cls(Mixture.of(parts, np.ones(len(parts))), modes[0].continuous)
+
+    def __call__(self, positions: Array) -> Array:
+        if len(self.mixture.weights) == 1:
+            return np.zeros(len(positions), dtype=int)
+        return self.mixture.joint_logpdf(positions[:, self.columns]).argmax(axis=0)
+
+
+@dataclass(frozen=True)
+class Approximation:
+    """q, the walkers in each of its modes, and each mode's share of the mass, largest first."""
+
+    density: SurrogateDensity
+    modes: Sequence[Population]
+    shares: Array
+
+    @classmethod
+    @own_algebra()
+    def settled(
+        cls, density: SurrogateDensity, modes: Sequence[Population], rng: np.random.Generator
+    ) -> "Approximation":
+        """Move the walkers onto `density`, and drop the modes that it does not bear out."""
+        start = cls(density, modes, np.ones(len(modes)))
+        modes = [mode.settled(start.within(i), rng) for i, mode in enumerate(modes)]
+        moved = cls(density, modes, start.shares).weighed(500, rng)
+        kept = [modes[i] for i in moved.distinct(rng)]
+        if len(kept) < len(modes):
+            return cls.settled(density, kept, rng)
+        return cls(density, kept, np.sort(moved.shares)[::-1])
+
+    @cached_property
+    def regions(self) -> Regions:
+        return Regions.around(self.modes)
+
+    def within(self, mode: int, target: Target | None = None) -> Target:
+        """`target`, by default q, in one mode's region alone."""
+        return (target or self.density.target).confined(self.regions, mode)
+
+    @own_algebra()
+    def polished(self, rng: np.random.Generator) -> "Approximation":
+        """Fit the proposals closely and freeze the emulator, as neither will change again."""
+        modes = [mode.polished(self.within(i), rng) for i, mode in enumerate(self.modes)]
+        density = replace(self.density, emulator=self.density.emulator.frozen())
+        return Approximation(density, modes, self.shares).weighed(4000, rng)
+
+    def weighed(
+        self, n_draws: int, rng: np.random.Generator, temperature: float = 1.0
+    ) -> "Approximation":
+        """Measure each mode's share of q ** (1 / `temperature`), by importance sampling."""
+        if len(self.modes) == 1:
+            return replace(self, shares=np.ones(1))
+        log_masses = []
+        for index, mode in enumerate(self.modes):
+            starts = rng.choice(mode.draws.position, n_draws)
+            target = self.within(index).tempered(temperature)
+            log_masses.append(
+                logsumexp(mode.proposal.candidates(starts, 1, target, rng).log_weight)
+            )
+        return replace(self, shares=softmax(np.maximum(log_masses, -1e300)))
+
+    def pooled_draws(self, n: int, rng: np.random.Generator) -> Array:
+        """Positions (n, D) from among the walkers' draws, each mode in proportion to its share."""
+        pools = zip(self.modes, rng.multinomial(n, self.shares), strict=True)
+        return np.concatenate([rng.choice(m.draws.position, k, replace=False) for m, k in pools])
+
+    def distinct(self, rng: np.random.Generator) -> list[int]:
+        """The modes with mass that are neither close to a heavier one nor joined to it."""
+        crossings, kept = self._crossings(rng), list[int]()
+        is_joined = np.minimum(crossings, crossings.T) > _CROSSING
+        for i in np.argsort(-self.shares):
+            distances = [_distance(self.modes[i], self.modes[j]) for j in kept]
+            is_new = min(distances, default=np.inf) > _SEPARATION and not is_joined[i, kept].any()
+            if is_new and self.shares[i] > _NEGLIGIBLE_SHARE:
+                kept.append(i)
+        return kept
+
+    def _crossings(self, rng: np.random.Generator) -> Array:
+        """The share (c, c) of each mode's trajectories that end in each region, if let."""
+        if len(self.modes) == 1:
+            return np.ones((1, 1))
+        target, counts = self.density.target, []
+        for mode in self.modes:
+            end, _ = hmc_step(target.at(mode.draws.position[-512:]), target, mode.dynamics, rng)
+            counts.append(np.bincount(self.regions(end.position), minlength=len(self.modes)))
+        return np.array(counts) / np.sum(counts, axis=1, keepdims=True)
+
+
+def _distance(a: Population, b: Population) -> float:
+    """The distance between two means, in pooled standard deviations."""
+    pooled = np.c_[a.factor, b.factor] / np.sqrt(2)
+    return float(np.linalg.norm(np.linalg.lstsq(pooled, a.mean - b.mean)[0]))

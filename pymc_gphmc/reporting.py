@@ -1,0 +1,150 @@
+"""From a trace and its surrogate to their `Report`."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.checks import advice
+from pymc_gphmc.checks.costs import Cost, chain_costs, learning_costs
+from pymc_gphmc.checks.mixing import Mixing
+from pymc_gphmc.checks.report import Report
+from pymc_gphmc.surrogate import Surrogate
+
+_MAX_CAUSES = 3
+
+Fact = tuple[str, str]
+
+
+def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
+    """Sum up a run: what it cost, how good it is, and what to do next. It makes no calls.
+
+    Parameters
+    ----------
+    trace : InferenceData or DataTree
+        From `pymc.sample` with a step method of this package, or from `Surrogate.sample`.
+    surrogate : Surrogate
+        The one behind `trace`, such as ``step.surrogate``. `HMC` and `MetropolisHastings` have
+        none.
+
+    Returns
+    -------
+    Report
+        Print it, or leave it as the last line of a notebook's cell.
+    """
+    stats = _arrays(getattr(trace, "sample_stats", None))
+    is_approximate = _check(trace, stats, surrogate)
+    n_workers = surrogate.exact.evaluator.width if surrogate else 1
+    costs = learning_costs(surrogate.exploration, n_workers) if surrogate else {}
+    costs |= {} if is_approximate else chain_costs(stats, n_workers)
+    total, mixing, ess_per_call = Cost.total(costs), None, math.nan
+    if is_approximate:
+        facts, steps = dict(_audit_facts(trace)), [*advice.on_audit(trace.posterior.attrs)]
+    else:
+        mixing = Mixing.of(_free_draws(trace, surrogate), stats)
+        ess_per_call = mixing.ess / max(1, total.calls + total.reused)
+        facts, steps = dict(_chain_facts(mixing, ess_per_call)), [*advice.on_mixing(mixing)]
+    steps += advice.on_failures(costs)
+    if surrogate:
+        facts |= [*_surrogate_facts(surrogate, mixing), *_failure_facts(surrogate, total)]
+        steps += advice.on_surrogate(mixing, surrogate.exploration) if mixing else []
+        steps += [*advice.on_modes(surrogate.exploration), *advice.on_time(costs, n_workers)]
+    sizes = trace.posterior.sizes
+    kind = "APPROXIMATE draws from the surrogate" if is_approximate else "Exact draws"
+    title = f"{kind}: {_many(sizes['chain'], 'chain')} of {sizes['draw']:,}"
+    return Report(title, costs, total, ess_per_call, facts, steps)
+
+
+def _check(trace: Any, stats: Mapping[str, Array], surrogate: Surrogate | None) -> bool:
+    """Refuse what cannot be reported on, and say whether the trace is approximate."""
+    if not hasattr(trace, "posterior"):
+        raise TypeError(
+            f"report needs the trace that pm.sample returns by default, not {type(trace).__name__}."
+        )
+    is_approximate = bool(trace.posterior.attrs.get("approximate"))
+    if not is_approximate and "total_calls" not in stats:
+        raise ValueError(
+            "This trace holds no call counts. report needs one from Surrogate.sample, or from "
+            "pm.sample with GPHMC, HMC or MetropolisHastings."
+        )
+    is_needed = is_approximate or "surrogate_error" in stats
+    if not isinstance(surrogate, Surrogate) and (is_needed or surrogate is not None):
+        raise TypeError(
+            "report needs the Surrogate behind this trace, as in report(trace, step.surrogate), "
+            f"not {type(surrogate).__name__}."
+        )
+    return is_approximate
+
+
+def _arrays(group: Any) -> dict[str, Array]:
+    return {} if group is None else {name: array.values for name, array in group.data_vars.items()}
+
+
+def _free_draws(trace: Any, surrogate: Surrogate | None) -> dict[str, Array]:
+    """The free variables' draws, as a simulator's outputs may be recorded by the thousand."""
+    draws = _arrays(trace.posterior)
+    free = [rv.name for rv in surrogate.exact.factorisation.model.free_RVs] if surrogate else []
+    return {name: draws[name] for name in free if name in draws} or draws
+
+
+def _chain_facts(mixing: Mixing, ess_per_call: float) -> Iterator[Fact]:
+    if not math.isnan(mixing.ess):
+        yield "ESS per call", f"{ess_per_call:.2g}"
+        yield "Smallest ESS", f"{mixing.ess:,.0f} ({mixing.slowest})"
+    if not math.isnan(mixing.r_hat):
+        yield "Largest R-hat", f"{mixing.r_hat:.3f}"
+    yield "Acceptance", f"{mixing.acceptance_rate:.1%}"
+    if mixing.n_divergences:
+        yield "Divergences", f"{mixing.n_divergences:,}"
+
+
+def _audit_facts(trace: Any) -> Iterator[Fact]:
+    attrs = trace.posterior.attrs
+    yield "ESS per call", "does not apply: these draws cost no calls"
+    if "audit_verdict" not in attrs:
+        yield "Audit", "none"
+        return
+    figures = (
+        "error {audit_error:.2g} nats, weights' ESS {audit_ess:.0f} of {audit_calls}, Pareto k "
+        "{audit_pareto_k:.2f}, largest shift of a mean {audit_largest_shift:.2g} sd"
+    )
+    yield "Audit", ("passed: " if attrs["audit_passed"] else "FAILED: ") + figures.format(**attrs)
+
+
+def _surrogate_facts(surrogate: Surrogate, mixing: Mixing | None) -> Iterator[Fact]:
+    exploration, factorisation = surrogate.exploration, surrogate.exact.factorisation
+    yield (
+        "Emulated",
+        f"{factorisation.partition.subject}, in {_many(factorisation.simulator.n_inputs, 'input')}",
+    )
+    error = (
+        f"{surrogate.error:.2g} nats on the last batch" if exploration.rounds else "not measured"
+    )
+    if mixing and not math.isnan(mixing.error):
+        error += f", {mixing.error:.2g} at the proposals"
+    yield "Surrogate error", error
+    shares = ", ".join(f"{share:.1%}" for share in exploration.q.shares)
+    modes = f"{surrogate.n_modes} ({shares})" if surrogate.n_modes > 1 else "1"
+    yield "Modes found", f"{modes}, from {_many(exploration.search.n_starts, 'start')}"
+
+
+def _failure_facts(surrogate: Surrogate, total: Cost) -> Iterator[Fact]:
+    causes = Counter(_first_line(str(call.failure)) for call in surrogate.failures)
+    lines = [f"{count} x {cause}" for cause, count in causes.most_common(_MAX_CAUSES)]
+    if len(causes) > _MAX_CAUSES:
+        lines.append("and others: see surrogate.failures")
+    if n_in_chains := (total.failures or 0) - causes.total():
+        lines.append(f"{n_in_chains} in the chains: see sample_stats['failed_inputs']")
+    if lines:
+        yield "Failures", "\n".join(lines)
+
+
+def _first_line(failure: str) -> str:
+    """The cause, without control characters: a solver's output may hold terminal codes."""
+    cause = failure.partition("\n")[0][:200]
+    return "".join(letter if letter.isprintable() else "?" for letter in cause)
+
+
+def _many(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

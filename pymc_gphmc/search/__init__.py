@@ -1,1 +1,0 @@
-"""Finding the posterior's modes with as few calls as possible."""

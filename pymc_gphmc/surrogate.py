@@ -1,0 +1,210 @@
+"""What `explore` returns, and all that a user can do with it."""
+
+import warnings
+from concurrent.futures import Executor
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import pymc as pm
+
+from pymc_gphmc._arguments import count, own_stream
+from pymc_gphmc._types import FilePath, GPHMCWarning, Seed
+from pymc_gphmc.checks import matching
+from pymc_gphmc.checks.announcement import announce
+from pymc_gphmc.checks.audit import MIN_AUDIT, Audit, audit_batch, judge
+from pymc_gphmc.checks.evidence import Evidence, check_proper, log_evidence
+from pymc_gphmc.design.design import Design
+from pymc_gphmc.design.exploration import Exploration
+from pymc_gphmc.design.history import History
+from pymc_gphmc.driver import carry_out, explore_afresh
+from pymc_gphmc.io import documents, surrogate_file
+from pymc_gphmc.io.replay import open_evaluator, reopen_evaluator
+from pymc_gphmc.model.factorisation import Emulate, Factorisation
+from pymc_gphmc.model.trace import surrogate_trace
+from pymc_gphmc.posterior.draws import surrogate_draws
+from pymc_gphmc.posterior.exact import ExactDensity
+from pymc_gphmc.simulator.runs import Run
+
+
+class Surrogate:
+    """What `explore` learnt: pass it to `GPHMC` for exact draws, or `sample` it for free ones.
+
+    Attributes
+    ----------
+    last_audit : Audit or None
+        The latest check of this surrogate against fresh calls.
+    """
+
+    def __init__(
+        self, exploration: Exploration, exact: ExactDensity, *, is_verified: bool = True
+    ) -> None:
+        self.exploration, self.exact, self.is_verified = exploration, exact, is_verified
+        self.last_audit: Audit | None = None
+
+    def __repr__(self) -> str:
+        return (
+            f"<Surrogate of {self.exact.factorisation.partition.subject}: {self.n_calls} calls, "
+            f"error {self.error:.2g}, {self.n_modes} mode{'s' * (self.n_modes > 1)}>"
+        )
+
+    @property
+    def n_calls(self) -> int:
+        """The calls made for this surrogate: search, exploration and audits."""
+        return self.exploration.n_calls
+
+    @property
+    def n_modes(self) -> int:
+        """How many separate modes were found and kept."""
+        return len(self.exploration.q.modes)
+
+    @property
+    def error(self) -> float:
+        """The log density's error in nats, on the last batch of calls before it was learnt."""
+        return self.exploration.error
+
+    @property
+    def failures(self) -> list[Run]:
+        """The calls that failed, each with its `inputs`, its `phase` and the `failure` itself."""
+        return list(self.exploration.evaluations.runs.failures)
+
+    def sample(
+        self, draws: int = 1000, *, audit: int = 100, chains: int = 4, random_seed: Seed = None
+    ) -> Any:
+        """Draw from the surrogate, which is approximate, and check it with `audit` fresh calls.
+
+        Returns a trace like that of `pymc.sample`, with `draws` in each of `chains`. The verdict
+        is ``trace.posterior.attrs["audit_passed"]``, and a failed audit also gives a warning.
+        Deterministics are computed from the emulated outputs.
+        """
+        shape = count("chains", chains), count("draws", draws)
+        self._check_current()
+        rng, q = np.random.default_rng(random_seed), self.exploration.q
+        attrs: dict[str, Any] = {"approximate": 1, "audit_passed": 0}
+        if audit:
+            attrs |= self._audit(audit, rng).attrs()
+        if not attrs["audit_passed"]:
+            verdict = attrs.get(
+                "audit_verdict", "They were not audited, so their error is unknown."
+            )
+            message = f"These draws are approximate and should not be trusted. {verdict}"
+            warnings.warn(message, GPHMCWarning, stacklevel=2)
+        drawn = surrogate_draws(q, shape[0] * shape[1], rng)._asdict()
+        stats = {name: each.reshape(*shape, *each.shape[1:]) for name, each in drawn.items()}
+        positions = stats.pop("position")
+        return surrogate_trace(self.exact.factorisation, positions, q.density.outputs, stats, attrs)
+
+    def log_evidence(self, *, audit: int | None = None, random_seed: Seed = None) -> Evidence:
+        """The log marginal likelihood and its standard error.
+
+        The surrogate's integral is corrected by `audit` fresh calls. By default the last audit's
+        calls are used, or 100 are made if there was none.
+        """
+        self._check_current()
+        check_proper(self.exact.factorisation.model)
+        rng = np.random.default_rng(random_seed)
+        result = self.last_audit
+        if audit is not None or result is None:
+            result = self._audit(100 if audit is None else audit, rng)
+        if not result.passed:
+            message = f"This evidence and its error should not be trusted. {result.verdict}"
+            warnings.warn(message, GPHMCWarning, stacklevel=2)
+        return log_evidence(self.exploration.q, result, rng)
+
+    def refine(
+        self, max_calls: int | None = None, *, rng: Seed = None, progressbar: bool = True
+    ) -> Self:
+        """Learn from the audits' calls and up to `max_calls` more, in place; returns `self`."""
+        max_calls = count("max_calls", max_calls, least=0)
+        self._check_current()
+        if max_calls != 0 and not self.is_verified:
+            self.verify()
+            max_calls = max_calls and max_calls - 1
+        generator = np.random.default_rng([self.n_calls, int(own_stream(rng).integers(2**62))])
+        history = History(self.exact.factorisation, max_calls, self.exact.evaluator.width)
+        design = Design(history, generator, earlier=self.exploration)
+        self.exploration = carry_out(design, self.exact, progressbar=progressbar)
+        self.last_audit = None
+        announce(self.exploration)
+        return self
+
+    def save(self, path: FilePath) -> None:
+        """Write the surrogate and all its calls to one file, which holds no code."""
+        surrogate_file.write(documents.describe(self.exploration), path)
+
+    @classmethod
+    def load(
+        cls,
+        path: FilePath,
+        model: pm.Model | None = None,
+        *,
+        emulate: Emulate = None,
+        store: FilePath | None = None,
+        executor: Executor | None = None,
+        workers: int | None = None,
+    ) -> Self:
+        """Read a saved surrogate for `model`, and refuse it if it was made for another.
+
+        The options are those of `explore`; `emulate` is needed only if it was not a string.
+        """
+        saved = surrogate_file.read(path)
+        emulate = saved["emulate"] if emulate is None else emulate
+        factorisation = Factorisation(pm.modelcontext(model), emulate)
+        matching.check_signature(saved["model"], factorisation)
+        matching.check_density(documents.read_runs(saved), factorisation.compile())
+        evaluator = open_evaluator(
+            factorisation.simulator, store=store, executor=executor, workers=workers
+        )
+        exact = ExactDensity(factorisation, evaluator)
+        return cls(documents.rebuild(saved, factorisation), exact, is_verified=False)
+
+    def verify(self) -> None:
+        """Check, for one call, that the simulator still gives the answers that were learnt."""
+        matching.check_simulator(self.exploration.evaluations, self.exact)
+        self.exploration, self.is_verified = (
+            replace(self.exploration, n_calls=self.n_calls + 1),
+            True,
+        )
+
+    def _check_current(self) -> None:
+        if self.exact.factorisation.is_stale():
+            raise ValueError(
+                "pm.set_data has changed the model since this surrogate was made. Call explore() "
+                "again; with store=, the calls made so far are reused."
+            )
+
+    def _audit(self, n_calls: int, rng: np.random.Generator) -> Audit:
+        n_calls = count("audit", n_calls, least=MIN_AUDIT)
+        plan = audit_batch(self.exploration.q, n_calls, rng)
+        evaluations = self.exact(plan.batch)
+        self.last_audit = judge(self.exploration, plan, evaluations)
+        self.exploration = self.exploration.extended(evaluations)
+        return self.last_audit
+
+
+def bound_to(surrogate: Surrogate, model: pm.Model, **options: Any) -> Surrogate:
+    """A copy that is known to fit `model`, and calls it as the evaluator's `options` say."""
+    factorisation, evaluator = old = surrogate.exact
+    if is_new := model is not factorisation.model or factorisation.is_stale():
+        factorisation = Factorisation(model, factorisation.emulate)
+        matching.check_signature(old.factorisation.signature, factorisation)
+        matching.check_density(surrogate.exploration.evaluations, factorisation.compile())
+    if options or is_new:
+        evaluator = reopen_evaluator(evaluator, factorisation.simulator, **options)
+    copy = Surrogate(
+        surrogate.exploration.of(factorisation), ExactDensity(factorisation, evaluator)
+    )
+    if is_new or not surrogate.is_verified:
+        copy.verify()
+    return copy
+
+
+def relearnt(surrogate: Surrogate) -> Surrogate:
+    """A surrogate for the model's new data, which reuses the runs if they still hold."""
+    (old, evaluator), evaluations = surrogate.exact, surrogate.exploration.evaluations
+    new = Factorisation(old.model, old.emulate).compile()
+    exact = ExactDensity(new, reopen_evaluator(evaluator, new.simulator))
+    is_same = new.signature == old.signature and matching.is_same_simulator(evaluations, exact)
+    exploration = explore_afresh(exact, own_stream(None), known=evaluations.runs if is_same else ())
+    announce(exploration)
+    return Surrogate(exploration, exact)

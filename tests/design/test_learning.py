@@ -1,0 +1,34 @@
+"""The loop of exploration recovers from a fit that leads its walkers astray."""
+
+from dataclasses import replace
+
+import numpy as np
+import pymc as pm
+import pytest
+
+from pymc_gphmc import explore
+from pymc_gphmc.design import learning
+from tests.support import Opaque
+
+pytestmark = pytest.mark.usefixtures("interpreted")
+
+
+def test_walkers_in_an_invented_mode_do_not_set_the_next_fits_scales(monkeypatch):
+    refit, centres = learning.refit, []
+
+    def astray_at_first(history, modes, *arguments):
+        centres.append(modes[0].mean)
+        q = refit(history, modes, *arguments)
+        if len(centres) > 1:
+            return q
+        draws = q.modes[0].draws._replace(position=q.modes[0].draws.position + 3)
+        return replace(q, modes=[replace(q.modes[0], draws=draws)])
+
+    monkeypatch.setattr(learning, "refit", astray_at_first)
+    with pm.Model():
+        loglik = Opaque(lambda x: -np.sum(50 * x**2 + 500 * x**4))
+        pm.Potential("loglik", loglik(pm.Normal("x", 0, 5, shape=2)))
+        surrogate = explore(rng=1, progressbar=False)
+    assert len(centres) > 2
+    assert np.abs(centres).max() < 0.1
+    assert surrogate.error < 0.1

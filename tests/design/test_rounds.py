@@ -1,0 +1,42 @@
+"""What a batch of fresh calls says about the surrogate."""
+
+import numpy as np
+import pytest
+
+from pymc_gphmc.design.rounds import Round, would_pay
+
+
+def batch(errors):
+    predicted = np.linspace(-3, 0, len(errors))
+    return Round(100, predicted, predicted + errors, np.full(len(errors), True))
+
+
+def batch_off_by(spread):
+    return batch(spread * np.resize([1.0, -1.0], 50))
+
+
+def test_the_error_is_a_spread_and_ignores_a_constant():
+    assert batch(np.full(50, 7.0)).error == pytest.approx(0, abs=1e-12)
+    assert batch_off_by(0.4).error == pytest.approx(0.4, rel=0.02)
+
+
+def test_calls_with_no_density_add_to_the_error():
+    assert 0.5 < batch(np.resize([0, -np.inf], 50)).error < np.inf
+    assert batch(np.full(50, -np.inf)).error == np.inf
+
+
+def test_a_refit_may_rise_only_as_far_as_its_batch_explains():
+    gains = np.r_[np.zeros(90), np.full(10, 5.0)]
+    assert batch_off_by(0.1).supports(gains / 10)
+    assert not batch_off_by(0.1).supports(gains)
+    assert batch(np.r_[np.zeros(49), 4.0]).supports(gains)
+
+
+def test_learning_stops_once_the_error_is_small_or_has_stalled():
+    def goes_on(*errors):
+        return would_pay([batch_off_by(error) for error in errors], 200, 4000)
+
+    assert goes_on(2, 0.5)
+    assert goes_on(2, 0.01), "one lucky batch is not enough"
+    assert not goes_on(0.1, 0.01)
+    assert not goes_on(*[0.5] * 7)

@@ -1,0 +1,118 @@
+"""The surrogate's hand-written chain rule meets finite differences, through every part of it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pymc as pm
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import expit
+
+from pymc_gphmc import explore
+from pymc_gphmc.emulator.classifier import fit_classifier
+from pymc_gphmc.emulator.emulator import Emulator, Gate
+from pymc_gphmc.emulator.inputs import HEAVY_TAILS, LOGARITHM, STRAIGHT, InputMap
+from pymc_gphmc.emulator.outputs import IDENTITY, LOG, LOGIT, OutputMap
+from tests.support import Opaque, slopes
+
+
+def simulate(x):
+    return np.array([np.sin(x[0]) + x[1], np.exp(3 * x[0]) * x[1], expit(x[0] - x[1])])
+
+
+@pytest.fixture(scope="module")
+def exploration(interpreted):
+    with pm.Model():
+        x = pm.math.stack([pm.Normal("a", 0, 0.5), pm.LogNormal("b", 0, 0.5)])
+        pm.Normal("y", Opaque(simulate, [3])(x), pm.LogNormal("sigma", 0, 0.2), observed=[1, 1, 0])
+        return explore(max_calls=60, starts=2, progressbar=False).exploration
+
+
+def changed(expert, **changes):
+    return replace(expert, hyper=replace(expert.hyper, **changes))
+
+
+def fenced(expert):
+    features = np.random.default_rng(0).normal(size=(60, 2))
+    return replace(expert, classifier=fit_classifier(features, features.sum(axis=1) < 0.5))
+
+
+@pytest.mark.parametrize("name", ["target", "optimistic"])
+@pytest.mark.parametrize(
+    "vary",
+    [
+        lambda each: [each],
+        lambda each: [changed(each, radius=0.7)],
+        lambda each: [changed(each, ceiling=replace(each.hyper.ceiling, height=-4, reach=0.1))],
+        lambda each: [changed(fenced(each), radius=1.5)],
+        lambda each: [fenced(each), changed(each, radius=0.7)],
+    ],
+    ids=["as learnt", "beyond its radius", "under its ceiling", "among failures", "two experts"],
+)
+def test_the_density(exploration, vary, name):
+    density, runs = exploration.q.density, exploration.evaluations.runs
+    experts = vary(density.emulator.thawed(runs).experts[0])
+    clouds = np.array_split(runs.inputs[np.argsort(runs.inputs[:, 0])], len(experts))
+    target = getattr(replace(density, emulator=Emulator(Gate.fit(clouds), experts)), name)
+    positions = np.random.default_rng(1).normal(0, 0.4, (50, 3))
+    logp, gradient = target.density(positions)
+    assert_allclose(logp, target.logp(positions))
+    assert_allclose(gradient, slopes(target.logp, positions, 1e-4), rtol=3e-3, atol=3e-3)
+
+
+def test_uncertainty_pulls_the_trajectories_of_exploration(exploration):
+    density = exploration.q.density
+    density = replace(density, emulator=density.emulator.thawed(exploration.evaluations.runs))
+    positions = np.random.default_rng(1).normal(0, 1, (50, 3))
+    inputs = density.factorisation.before
+
+    def sigma(positions):
+        return density.emulator.uncertainty(inputs(positions)[0])[0]
+
+    pull = density.optimistic.density(positions)[1] - density.target.density(positions)[1]
+    assert pull[:, :2].all()
+    assert_allclose(pull, slopes(sigma, positions, 1e-3), atol=0.02 * np.abs(pull).max())
+
+
+def test_far_from_its_data_the_surrogate_is_low_but_never_zero(exploration):
+    near, *far = exploration.q.density.target.logp(np.outer([0, 5, 10, 20], [1, -1, 0]))
+    assert np.isfinite(far).all()
+    assert (np.diff([near - 10, *far]) < 0).all()
+
+
+def test_every_warp_of_the_inputs():
+    rng = np.random.default_rng(0)
+    draws = np.exp(rng.normal(size=(200, 3)) @ rng.normal(0, 0.4, (3, 3)))
+    features = InputMap.fit(np.array([STRAIGHT, LOGARITHM, HEAVY_TAILS]), draws, draws)
+    assert_allclose(np.cov(features(draws).T, bias=True), np.eye(3), atol=1e-8)
+    inputs, cotangents = draws[:5], rng.normal(size=(5, 3))
+    by_inputs = features.pullback(inputs, cotangents)
+    assert_allclose(by_inputs, slopes(lambda u: (features(u) * cotangents).sum(1), inputs), 1e-5)
+    assert_allclose(np.einsum("bd,bdk->bk", by_inputs, features.tangents(inputs)), cotangents)
+
+
+def test_every_link_of_the_outputs():
+    rng = np.random.default_rng(0)
+    seen, kinds = rng.uniform(0.1, 0.9, (30, 3)), np.array([IDENTITY, LOG, LOGIT])
+    components = OutputMap.fit(kinds, seen, rng.normal(size=(30, 3)), np.full(30, True))
+    outputs, cotangents = seen[:5], rng.normal(size=(5, 3))
+    assert_allclose(components.invert(components(outputs)), outputs)
+    numeric = slopes(lambda c: (components.invert(c) * cotangents).sum(1), components(outputs))
+    assert_allclose(components.pullback(outputs, cotangents), numeric, 1e-5)
+    first = components.push_forward(outputs, np.tile(np.eye(3), (5, 1, 1)))[:, 0]
+    assert_allclose(first, slopes(lambda z: components(z)[:, 0], outputs), 1e-5)
+
+
+@pytest.mark.parametrize("scale", [1e-300, 1e-170, 1e170])
+def test_outputs_whose_squares_underflow_or_overflow(scale):
+    seen = np.random.default_rng(0).normal(size=(30, 2)) * [1, scale]
+    components = OutputMap.fit(
+        np.zeros(2, int), seen, np.tile([1.0, 0], (30, 1)), np.full(30, True)
+    )
+    assert_allclose(components.invert(components(seen)), seen, rtol=1e-6)
+
+
+def test_a_log_link_is_dropped_once_its_output_changes_sign():
+    seen = np.linspace(-0.1, 3, 30)[:, None]
+    components = OutputMap.fit(np.array([LOG]), seen, np.ones_like(seen), np.full(30, True))
+    assert_allclose(components.invert(components(seen)), seen)

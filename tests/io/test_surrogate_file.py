@@ -1,0 +1,83 @@
+"""A saved surrogate comes back whole, and only for the model that it was made for."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pymc as pm
+import pytest
+
+from pymc_gphmc import GPHMC, Surrogate, explore
+from tests.linear import DATA, assert_right, linear_model, predict
+from tests.support import sample
+
+pytestmark = pytest.mark.usefixtures("interpreted")
+
+VERSION_1 = Path(__file__).with_name("surrogate_v1.npz")
+"""`explore(linear_model(fragile), max_calls=60)` as format 1 holds it. Never write it again."""
+
+
+def fragile(x):
+    return predict(x) if x[0] < 3.5 else 1 / 0
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory, interpreted):
+    path = tmp_path_factory.mktemp("archive") / "surrogate"
+    surrogate = explore(linear_model(), progressbar=False)
+    surrogate.save(path)
+    return surrogate, path
+
+
+def test_a_loaded_surrogate_gives_the_same_draws(saved, counter):
+    original, path = saved
+    loaded = Surrogate.load(path, linear_model(counter=counter))
+    assert len(counter) == 0
+    assert repr(loaded) == repr(original)
+    draws = [each.sample(50, random_seed=1).posterior["x"] for each in (original, loaded)]
+    np.testing.assert_array_equal(*draws)
+
+
+@pytest.mark.filterwarnings("ignore:.*calls failed")
+def test_format_1_opens_whole():
+    with linear_model(fragile):
+        surrogate = Surrogate.load(VERSION_1)
+        assert surrogate.n_calls == 49
+        assert [call.inputs[0] > 3.5 for call in surrogate.failures] == [True]
+        assert_right(sample(GPHMC(surrogate=surrogate), 150))
+        assert surrogate.refine(10, progressbar=False).error < 0.1
+
+
+@pytest.mark.parametrize("change", [{"prior": 2.0}, {"noise": 0.5}, {"data": -DATA}], ids=str)
+def test_another_density_is_refused(saved, change):
+    surrogate, path = saved
+    with linear_model(**change):
+        for use in lambda: Surrogate.load(path), lambda: GPHMC(surrogate=surrogate):
+            with pytest.raises(ValueError, match=r"does not fit.*priors, noise model or data"):
+                use()
+
+
+def test_other_variables_are_refused(saved):
+    with linear_model():
+        pm.Normal("extra")
+        with pytest.raises(ValueError, match=r"does not fit.*extra"):
+            Surrogate.load(saved[1])
+
+
+def test_a_changed_simulator_is_refused_for_one_call(saved, counter):
+    changed = linear_model(lambda x: predict(x) + 0.01, counter=counter)
+    with changed, pytest.raises(ValueError, match="no longer gives the answers"):
+        GPHMC(surrogate=Surrogate.load(saved[1]))
+    assert len(counter) == 1
+
+
+def test_a_damaged_or_newer_file_is_refused(saved, tmp_path):
+    path = tmp_path / "surrogate.npz"
+    path.write_bytes(saved[1].read_bytes()[:2000])
+    with pytest.raises(ValueError, match="damaged"):
+        Surrogate.load(path, linear_model())
+    with np.load(saved[1], allow_pickle=False) as file:
+        document = json.loads(file["document"].item())
+    np.savez(path, document=np.bytes_(json.dumps(document | {"version": 3})))
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
+        Surrogate.load(path, linear_model())
