@@ -77,6 +77,10 @@ class Prior:
         _, a1, a2 = self.polynomial
         return 2 * X * (a1 + 2 * a2 * np.sum(X**2, axis=1, keepdims=True))
 
+    def weighted_gradient(self, X: Array, sites: Sites, W: Array) -> Array:
+        """Return the gradient (k, d) by each X[i] of covariance(X[i], sites) . W[i]."""
+        return _pull(W, _writable(X), _writable(sites.X.T), sites.offsets, *self._numbers())
+
     def contract(self, W: Array, sites: Sites) -> dict[str, Array]:
         """Differentiate sum(W * K) by each log hyperparameter, for lower-triangular W.
 
@@ -149,6 +153,34 @@ def _fill(
                     K[row + a, column + b] = p2 * centres[a, j] * x[b] - f2 * u[a] * u[b]
                 if width:
                     K[row + a, column + a] += f1 * w[a] + p1
+
+
+@compiled
+def _pull(
+    W: Array, X: Array, centres: Array, offsets: Array, w: Array, matern: bool, c: float, p: Array
+) -> Array:
+    """Sum each point's gradient rows against its row of W, without storing them."""
+    d, n = centres.shape
+    f, t, out = np.empty((4, n)), np.empty(n), np.zeros(X.shape)
+    on_u, on_y = np.empty(n), np.empty(n)
+    for i in range(len(X)):
+        x = X[i]
+        radial(x, centres, n, w, matern, f)
+        _dot_products(x, centres, n, t)
+        for j in range(n):
+            column, f1, p1 = offsets[j], c * f[1, j], p[1] + 2 * p[2] * t[j]
+            on_u[j], on_y[j] = W[i, column] * f1, W[i, column] * p1
+            for b in range(offsets[j + 1] - column - 1):
+                weight = W[i, column + 1 + b]
+                on_u[j] += weight * c * f[2, j] * w[b] * (x[b] - centres[b, j])
+                on_y[j] += weight * 2 * p[2] * x[b]
+                out[i, b] += weight * (f1 * w[b] + p1)
+        for a in range(d):
+            total = 0.0
+            for j in range(n):
+                total += on_y[j] * centres[a, j] - on_u[j] * w[a] * (x[a] - centres[a, j])
+            out[i, a] += total
+    return out
 
 
 @compiled

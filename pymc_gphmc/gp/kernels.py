@@ -97,6 +97,11 @@ def starting_kernel(kernel: Kernel | None, trend: str | None, X: Array, y: Array
     return reduce(Sum, [*terms, polynomial] if n_terms else terms or [kernel])
 
 
+def latent_kernel(kernel: Kernel) -> Kernel:
+    """Leave out the white noise."""
+    return reduce(Sum, [k for k in _operands(kernel, Sum) if not isinstance(k, WhiteKernel)])
+
+
 def _default_kernel(variance: float, n_features: int) -> Kernel:
     """Return a smooth kernel for inputs of unit scale and targets of the given variance."""
     signal, noise = np.clip([variance, 1e-4 * variance], *_VARIANCE_BOUNDS)

@@ -2,20 +2,56 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.linalg import LinAlgError, blas, cho_solve, lapack, solve_triangular
+from numpy.typing import ArrayLike
+from scipy.linalg import LinAlgError, blas, cho_solve, lapack
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.gp.covariance import Prior, Sites
-from pymc_gphmc.gp.observations import Observations
 
 # Fractions of the diagonal added to it. The first is always there, so that the marginal
 # likelihood stays smooth as the noise goes to zero; the rest follow failed factorisations.
 JITTERS = (1e-12, 1e-10, 1e-8, 1e-6, 1e-4, 1e-2, 1.0)
 
 _BATCH_ENTRIES = 2**23
+
+
+class Observations(NamedTuple):
+    """Targets (N, r) and their known noise variances (N,), in the row order of `sites`."""
+
+    sites: Sites
+    targets: Array
+    noise: Array
+
+    @classmethod
+    def stack(
+        cls, X: Array, y: Array, gradients: ArrayLike | None, noise: ArrayLike | None, alpha: float
+    ) -> Self:
+        """Follow each value by its gradient, unless that holds NaN; add `alpha` to all noise."""
+        n, d = X.shape
+        values, variances = y.reshape(n, -1), alpha + _checked_noise(noise, n)
+        if gradients is None:
+            return cls(Sites.at(X), values, variances)
+        slopes, shape = np.asarray(gradients, dtype=float), (*y.shape, d)
+        if slopes.shape != shape:
+            raise ValueError(f"gradients has shape {slopes.shape}, but X and y need {shape}.")
+        if np.isinf(slopes).any():
+            raise ValueError("gradients contains infinity. Mark a missing gradient with NaN.")
+        slopes = slopes.reshape(n, -1, d)
+        sites = Sites(X, np.count_nonzero(np.isnan(slopes), axis=(1, 2)) == 0)
+        blocks = np.concatenate([values[:, None], slopes.swapaxes(1, 2)], axis=1)
+        observed = np.arange(1 + d) < sites.sizes[:, None]
+        return cls(sites, blocks[observed], np.repeat(variances, sites.sizes))
+
+    def join(self, other: "Observations") -> "Observations":
+        """Return these observations followed by `other`."""
+        return Observations(
+            Sites(*map(np.concatenate, zip(self.sites, other.sites, strict=True))),
+            np.concatenate([self.targets, other.targets]),
+            np.concatenate([self.noise, other.noise]),
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,12 +73,6 @@ class Posterior:
                 return cls(prior, data, jitter, L, _solve(L, data.targets))
         raise LinAlgError(f"The covariance is not finite under {prior}. Rescale X and y.")
 
-    @classmethod
-    def unconditioned(cls, prior: Prior) -> Self:
-        """Return the prior itself, for one output."""
-        sites, targets = Sites.at(np.empty((0, len(prior.length_scale)))), np.empty((0, 1))
-        return cls(prior, Observations(sites, targets, np.empty(0)), 0.0, np.empty((0, 0)), targets)
-
     def extend(self, new: Observations) -> "Posterior":
         """Condition on k more observations in O(N^2 k), by appending rows to L."""
         data = self.data.join(new)
@@ -55,13 +85,13 @@ class Posterior:
         L[:n, :n], L[n:, :n], L[n:, n:] = self.L, V.T, corner
         return Posterior(self.prior, data, self.jitter, L, _solve(L, data.targets))
 
-    def log_evidence(self) -> float:
+    def log_marginal_likelihood(self) -> float:
         """Return the log marginal likelihood, summed over outputs (equation 2.30)."""
         n, r = self.alpha.shape
         log_normaliser = np.log(self.L.diagonal()).sum() + n / 2 * np.log(2 * np.pi)
         return float(-np.sum(self.data.targets * self.alpha) / 2 - r * log_normaliser)
 
-    def log_evidence_gradient(self) -> dict[str, Array]:
+    def hyperparameter_gradient(self) -> dict[str, Array]:
         """Return sum((alpha alpha' - r K^-1) * dK) / 2 by log hyperparameter (equation 5.9)."""
         inverse, _ = lapack.dpotri(self.L.T)
         r = self.alpha.shape[1]
@@ -84,35 +114,41 @@ class Posterior:
 
     def std(self, X: Array) -> Array:
         """Return the standard deviation (k,) of the latent values."""
-        whitened = map(self._whiten, self._batches(X, gradients=False))
+        whitened = map(self._whiten, self._batches(X))
         explained = np.concatenate([np.einsum("ij,ij->j", V, V) for V in whitened])
         return np.sqrt(np.maximum(self.prior.variance(X) - explained, 0))
 
-    def std_gradient(self, X: Array) -> Array:
-        """Return the gradient (k, d) of `std`, or zero where `std` is."""
-        batches = self._batches(X, gradients=True)
-        explained = np.concatenate([self._explained_gradient(sites) for sites in batches])
-        slope, std = self.prior.variance_gradient(X) - explained, self.std(X)[:, None]
-        return np.divide(slope, 2 * std, out=np.zeros_like(slope), where=std > 0)
-
-    def _explained_gradient(self, sites: Sites) -> Array:
-        """Return the gradient of k' K^-1 k, the variance that the observations remove."""
-        K = self.prior.covariance(sites, self.data.sites).reshape(len(sites.X), -1, len(self.L))
-        return 2 * np.einsum("kdn,nk->kd", K[:, 1:], _solve(self.L, K[:, 0].T))
+    def std_and_gradient(self, X: Array) -> tuple[Array, Array]:
+        """Return `std` (k,) and its gradient (k, d), which is zero where `std` is."""
+        explained, slopes = [], []
+        for sites in self._batches(X):
+            V = self._whiten(sites)
+            explained.append(np.einsum("ij,ij->j", V, V))
+            weights = blas.dtrsm(1.0, self.L.T, V, overwrite_b=True).T
+            slopes.append(self.prior.weighted_gradient(sites.X, self.data.sites, weights))
+        std = np.sqrt(np.maximum(self.prior.variance(X) - np.concatenate(explained), 0))
+        slope = self.prior.variance_gradient(X) / 2 - np.concatenate(slopes)
+        return std, slope / np.where(std == 0, np.inf, std)[:, None]
 
     def _whiten(self, sites: Sites) -> Array:
         """Return L^-1 K(observations, sites)."""
         K = self.prior.covariance(sites, self.data.sites).T
-        if not K.size:
-            return K
-        return solve_triangular(self.L, K, lower=True, overwrite_b=True, check_finite=False)
+        return blas.dtrsm(1.0, self.L.T, K, trans_a=True, overwrite_b=True)
 
-    def _batches(self, X: Array, gradients: bool) -> Iterator[Sites]:
+    def _batches(self, X: Array, gradients: bool = False) -> Iterator[Sites]:
         """Split the queries so that their covariance with the observations stays small."""
-        entries_per_point = (1 + gradients * X.shape[1]) * max(len(self.L), 1)
-        size = max(_BATCH_ENTRIES // entries_per_point, 1)
-        for start in range(0, len(X), size):
+        size = max(_BATCH_ENTRIES // ((1 + gradients * X.shape[1]) * len(self.L)), 1)
+        for start in range(0, max(len(X), 1), size):
             yield Sites.at(X[start : start + size], gradients=gradients)
+
+
+def _checked_noise(noise: ArrayLike | None, n: int) -> Array:
+    noise = np.zeros(n) if noise is None else np.asarray(noise, dtype=float)
+    if noise.shape != (n,):
+        raise ValueError(f"noise has shape {noise.shape}, but X needs {(n,)}: one per point.")
+    if (invalid := ~np.isfinite(noise) | (noise < 0)).any():
+        raise ValueError(f"noise contains {noise[invalid][0]}; variances must be finite and >= 0.")
+    return noise
 
 
 def _noisy_covariance(prior: Prior, data: Observations, jitter: float) -> Array:

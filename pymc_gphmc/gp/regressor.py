@@ -1,22 +1,20 @@
 """scikit-learn's Gaussian-process regressor, extended to observe and predict gradients."""
 
+import warnings
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.exceptions import NotFittedError
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import Kernel
-from sklearn.utils import check_random_state
-from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import validate_data
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.gp.evidence import Loss, descend
-from pymc_gphmc.gp.kernels import Parametrization, starting_kernel
-from pymc_gphmc.gp.observations import Observations
-from pymc_gphmc.gp.posterior import Posterior
+from pymc_gphmc.gp.kernels import TREND_TERMS, Parametrization, latent_kernel, starting_kernel
+from pymc_gphmc.gp.marginal_likelihood import Loss, descend
+from pymc_gphmc.gp.posterior import Observations, Posterior
 from pymc_gphmc.gp.predictor import Predictor
 
 
@@ -55,20 +53,16 @@ class GradientGPR(GaussianProcessRegressor):
     L_, alpha_ : ndarray of shapes (N, N) and (N,) or (N, r)
         As in the parent, with each point's value followed by its gradient where observed.
     log_marginal_likelihood_value_ : float
-        The evidence of all observations, without the prior on length scales.
+        The marginal likelihood of all observations, without the prior on length scales.
     n_iter_ : int
         L-BFGS-B iterations taken, over all starts.
     """
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        "kernel": [None, Kernel],
-        "trend": [None, StrOptions({"constant", "linear", "quadratic"})],
-        "alpha": [Interval(Real, 0, None, closed="left")],
-        "optimizer": [None, StrOptions({"fmin_l_bfgs_b"}), callable],
-        "n_restarts_optimizer": [Interval(Integral, 0, None, closed="left")],
-        "max_iter": [Interval(Integral, 1, None, closed="left")],
-        "length_scale_spread": [None, Interval(Real, 0, None, closed="neither")],
-        "random_state": ["random_state"],
+        **GaussianProcessRegressor._parameter_constraints,
+        "trend": [None, str],
+        "max_iter": [Integral],
+        "length_scale_spread": [None, Real],
     }
 
     def __init__(
@@ -83,14 +77,9 @@ class GradientGPR(GaussianProcessRegressor):
         length_scale_spread: float | None = None,
         random_state: int | np.random.RandomState | None = None,
     ) -> None:
-        self.kernel = kernel
-        self.trend = trend
-        self.alpha = alpha
-        self.optimizer = optimizer
-        self.n_restarts_optimizer = n_restarts_optimizer
-        self.max_iter = max_iter
-        self.length_scale_spread = length_scale_spread
-        self.random_state = random_state
+        super().__init__(kernel, alpha=alpha, optimizer=optimizer, random_state=random_state)
+        self.n_restarts_optimizer, self.max_iter = n_restarts_optimizer, max_iter
+        self.trend, self.length_scale_spread = trend, length_scale_spread
 
     def fit(
         self,
@@ -114,15 +103,10 @@ class GradientGPR(GaussianProcessRegressor):
         X, y = self._validate_targets(X, y, reset=True)
         data = Observations.stack(X, y, gradients, noise, self.alpha)
         kernel = starting_kernel(self.kernel, self.trend, X, y)
-        loss = Loss(Parametrization(kernel, X.shape[1]), data, self.length_scale_spread)
         self.n_iter_ = 0
-        if self.optimizer is not None and kernel.n_dims:
-            optima = [self._minimise(loss, start, kernel.bounds) for start in self._starts(kernel)]
-            kernel.theta, _ = min(optima, key=lambda optimum: optimum[1])
-        self.kernel_ = kernel
-        return self._adopt(
-            Posterior.condition(Parametrization(kernel, X.shape[1]).prior(), data), y
-        )
+        self.kernel_ = kernel if self.optimizer is None else self._optimised(kernel, data)
+        prior = Parametrization(self.kernel_, X.shape[1]).prior()
+        return self._adopt(Posterior.condition(prior, data), y)
 
     def update(
         self,
@@ -150,16 +134,18 @@ class GradientGPR(GaussianProcessRegressor):
 
         Before `fit`, these come from the prior.
         """
-        if return_std and return_cov:
-            raise RuntimeError("At most one of return_std or return_cov can be requested.")
         X = self._validate_queries(X)
-        posterior = self._posterior if hasattr(self, "_posterior") else self._unconditioned(X)
-        mean = posterior.mean(X)[:, 0]
+        if not hasattr(self, "_posterior") or (return_std and return_cov):
+            # The parent knows the prior, and refuses to return both.
+            kernel = starting_kernel(self.kernel, self.trend, np.ones_like(X), np.ones(1))
+            parent = GaussianProcessRegressor(latent_kernel(kernel))
+            return parent.predict(X, return_std, return_cov)
+        mean = self._posterior.mean(X)[:, 0]
+        mean = mean[:, 0] if mean.shape[1] == 1 else mean
         if not (return_std or return_cov):
-            return _squeeze_outputs(mean)
-        shared = posterior.std(X) if return_std else posterior.covariance(X)
-        tiled = np.repeat(shared[..., None], mean.shape[1], axis=-1)
-        return _squeeze_outputs(mean), _squeeze_outputs(tiled)
+            return mean
+        shared = self._posterior.std(X) if return_std else self._posterior.covariance(X)
+        return mean, np.multiply.outer(shared, np.ones(mean.shape[1:]))
 
     def latent_std(self, X: ArrayLike) -> Array:
         """Return the standard deviation (k,) that all outputs share at X (k, d)."""
@@ -176,7 +162,17 @@ class GradientGPR(GaussianProcessRegressor):
 
     def predict_std_gradient(self, X: ArrayLike) -> Array:
         """Return the gradient (k, d) of `latent_std`, taken as zero where that vanishes."""
-        return self._fitted.std_gradient(self._validate_queries(X))
+        return self.latent_std_and_gradient(self._validate_queries(X))[1]
+
+    def latent_std_and_gradient(self, X: Array) -> tuple[Array, Array]:
+        """Return `latent_std` (k,) and its gradient (k, d), in two triangular solves.
+
+        Meant for leapfrog, so only the shape of X is checked: a row that is not finite gives NaN.
+        """
+        posterior, X = self._fitted, np.asarray(X, dtype=float)
+        if X.shape[1:] != (self.n_features_in_,):
+            raise ValueError(f"X has shape {X.shape}, but must be (k, {self.n_features_in_}).")
+        return posterior.std_and_gradient(X)
 
     def predictor(self) -> Predictor:
         """Freeze the current mean for fast, unvalidated evaluation."""
@@ -185,7 +181,7 @@ class GradientGPR(GaussianProcessRegressor):
     def log_marginal_likelihood(
         self, theta: ArrayLike | None = None, eval_gradient: bool = False, clone_kernel: bool = True
     ) -> float | tuple[float, Array]:
-        """Return the evidence at `theta`, laid out as `kernel_.theta`, and optionally its gradient.
+        """Return its value at `theta`, laid out as `kernel_.theta`, and optionally its gradient.
 
         `kernel_` is never modified, whatever `clone_kernel` is.
         """
@@ -204,33 +200,46 @@ class GradientGPR(GaussianProcessRegressor):
             raise NotFittedError(f"This {type(self).__name__} has no data yet. Call fit first.")
         return self._posterior
 
-    def _unconditioned(self, X: Array) -> Posterior:
-        """Return the prior, for inputs and targets of unit scale."""
-        d = X.shape[1]
-        kernel = starting_kernel(self.kernel, self.trend, np.ones((1, d)), np.ones(1))
-        return Posterior.unconditioned(Parametrization(kernel, d).prior())
-
     def _adopt(self, posterior: Posterior, y: Array) -> Self:
         """Publish a posterior under the parent's attribute names."""
         self._posterior = posterior
         self.X_train_, self.y_train_ = posterior.data.sites.X, y
         self.L_, self.alpha_ = posterior.L, posterior.alpha.reshape(-1, *y.shape[1:])
-        self.log_marginal_likelihood_value_ = posterior.log_evidence()
+        self.log_marginal_likelihood_value_ = posterior.log_marginal_likelihood()
         return self
 
-    def _starts(self, kernel: Kernel) -> list[Array]:
-        if self.n_restarts_optimizer and not np.isfinite(kernel.bounds).all():
-            raise ValueError("Restarts are drawn within the kernel's bounds: make them finite.")
-        rng = check_random_state(self.random_state)
-        draws = [rng.uniform(*kernel.bounds.T) for _ in range(self.n_restarts_optimizer)]
-        return [kernel.theta, *draws]
+    def _optimised(self, kernel: Kernel, data: Observations) -> Kernel:
+        """Return the kernel of greatest marginal likelihood."""
+        X = data.sites.X
+        loss = Loss(Parametrization(kernel, X.shape[1]), data, self.length_scale_spread)
 
-    def _minimise(self, loss: Loss, start: Array, bounds: Array) -> tuple[Array, float]:
-        if callable(self.optimizer):
-            return self.optimizer(loss, start, bounds=bounds)
-        theta, value, n_iter = descend(loss, start, bounds, self.max_iter)
-        self.n_iter_ += n_iter
-        return theta, value
+        def minimise(_: Any, start: Array, bounds: Array) -> tuple[Array, float]:
+            if callable(self.optimizer):
+                return self.optimizer(loss, start, bounds=bounds)
+            theta, value, n_iter = descend(loss, start, bounds, self.max_iter)
+            self.n_iter_ += n_iter
+            return theta, value
+
+        if restarts := self.n_restarts_optimizer:
+            # The parent draws the starts and keeps the best. `loss` holds the data, so one point
+            # spares it a factorisation. An amplitude at its bound is a term switched off.
+            search = GaussianProcessRegressor(kernel, optimizer=minimise)
+            search.set_params(n_restarts_optimizer=restarts, random_state=self.random_state)
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                return search.fit(X[:1], [0.0]).kernel_
+        if loss.parametrization.free:
+            kernel.theta, _ = minimise(None, kernel.theta, kernel.bounds)
+        return kernel
+
+    def _validate_params(self) -> None:
+        super()._validate_params()
+        if self.trend not in TREND_TERMS:
+            raise ValueError(f"trend is {self.trend!r}, but must be one of {list(TREND_TERMS)}.")
+        if np.ndim(self.alpha):
+            raise ValueError("alpha must be one number. Give fit each point's variance as noise.")
+        for name in ["max_iter", "length_scale_spread"]:
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise ValueError(f"{name} is {value}, but must be positive.")
 
     def _validate_targets(self, X: ArrayLike, y: ArrayLike, *, reset: bool) -> tuple[Array, Array]:
         X, y = validate_data(self, X, y, reset=reset, multi_output=True, y_numeric=True)
@@ -238,8 +247,3 @@ class GradientGPR(GaussianProcessRegressor):
 
     def _validate_queries(self, X: ArrayLike) -> Array:
         return validate_data(self, X, reset=False, dtype=np.float64)
-
-
-def _squeeze_outputs(array: Array) -> Array:
-    """Drop a last axis that counts a single output, as the parent does."""
-    return array[..., 0] if array.shape[-1] == 1 else array

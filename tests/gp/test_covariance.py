@@ -9,8 +9,7 @@ from numpy.testing import assert_allclose
 
 from pymc_gphmc.gp import Predictor
 from pymc_gphmc.gp.covariance import Prior, Sites
-from pymc_gphmc.gp.observations import Observations
-from pymc_gphmc.gp.posterior import Posterior
+from pymc_gphmc.gp.posterior import Observations, Posterior
 
 law = settings(derandomize=True, deadline=None, max_examples=40)
 positive = st.floats(0.3, 3.0)
@@ -84,7 +83,7 @@ def test_extending_equals_conditioning_in_the_other_order(case):
     direct = Posterior.condition(prior, second.join(first))
     assert_allclose(extended.mean(X), direct.mean(X), atol=1e-8)
     assert_allclose(extended.covariance(X), direct.covariance(X), atol=1e-8)
-    assert_allclose(extended.log_evidence(), direct.log_evidence())
+    assert_allclose(extended.log_marginal_likelihood(), direct.log_marginal_likelihood())
 
 
 @law

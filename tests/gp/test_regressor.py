@@ -42,7 +42,7 @@ def test_equals_the_parent_without_gradients(kernel, trend, shape, queries):
 
 def test_predicts_from_the_prior_before_fit(queries):
     kernel = 2.0 * RBF(1.5) + PolynomialTrend([0.1, 0.2, 0.3])
-    mean, cov = GradientGPR(kernel).predict(queries, return_cov=True)
+    mean, cov = GradientGPR(kernel + WhiteKernel()).predict(queries, return_cov=True)
     assert_array_equal(mean, np.zeros(len(queries)), strict=True)
     assert_allclose(cov, kernel(queries))
 
@@ -55,6 +55,39 @@ def test_mean_gradient_meets_differences(gp, queries, differences):
 def test_std_gradient_meets_differences(gp, queries, differences):
     expected = differences(gp.latent_std, queries)
     assert_allclose(gp.predict_std_gradient(queries), expected, atol=1e-7, strict=True)
+
+
+def test_std_and_gradient_confine_a_bad_row(gp, queries):
+    expected = gp.latent_std(queries), gp.predict_std_gradient(queries)
+    queries[:2, 0] = np.nan, np.inf
+    with np.errstate(invalid="ignore"):
+        found = gp.latent_std_and_gradient(queries)
+    for ours, whole in zip(found, expected, strict=True):
+        assert np.isnan(ours[:2]).all()
+        assert_allclose(ours[2:], whole[2:])
+
+
+def test_std_and_gradient_check_the_shape(queries):
+    gp = GradientGPR(optimizer=None).fit(queries, np.ones(5))
+    assert [part.shape for part in gp.latent_std_and_gradient(queries[:0])] == [(0,), (0, 3)]
+    with pytest.raises(ValueError, match=r"must be \(k, 3\)"):
+        gp.latent_std_and_gradient(queries[:, :2])
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("trend", "cubic"),
+        ("max_iter", 0),
+        ("length_scale_spread", 0.0),
+        ("alpha", -1.0),
+        ("alpha", np.ones(5)),
+        ("optimizer", "adam"),
+    ],
+)
+def test_rejects_bad_parameters(queries, name, value):
+    with pytest.raises(ValueError, match=name):
+        GradientGPR(**{name: value}).fit(queries, np.ones(5))
 
 
 def test_latent_std_is_the_root_of_the_covariance_diagonal(gp, queries):

@@ -1,14 +1,14 @@
 """Choosing hyperparameters by marginal likelihood."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.optimize import OptimizeResult, minimize
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.gp.kernels import Parametrization
-from pymc_gphmc.gp.observations import Observations
-from pymc_gphmc.gp.posterior import Posterior
+from pymc_gphmc.gp.posterior import Observations, Posterior
 
 # The search ends when this many iterations together gain less than this many nats per target.
 _PATIENCE, _TOLERANCE = 3, 3e-4
@@ -26,20 +26,13 @@ class Loss:
     data: Observations
     spread: float | None = None
 
-    def __call__(self, theta: Array, eval_gradient: bool = True) -> float | tuple[float, Array]:
-        if eval_gradient:
-            return self.value_and_gradient(theta)
-        return self._penalty(theta)[0] - self._posterior(theta).log_evidence()
-
-    def value_and_gradient(self, theta: Array) -> tuple[float, Array]:
-        """Return the loss and its gradient by `theta`."""
-        posterior = self._posterior(theta)
+    def __call__(self, theta: Array, eval_gradient: bool = True) -> Any:
+        posterior = Posterior.condition(self.parametrization.prior(theta), self.data)
         penalty, slope = self._penalty(theta)
-        gradient = self.parametrization.pull_back(posterior.log_evidence_gradient())
-        return penalty - posterior.log_evidence(), slope - gradient
-
-    def _posterior(self, theta: Array) -> Posterior:
-        return Posterior.condition(self.parametrization.prior(theta), self.data)
+        value = penalty - posterior.log_marginal_likelihood()
+        if not eval_gradient:
+            return value
+        return value, slope - self.parametrization.pull_back(posterior.hyperparameter_gradient())
 
     def _penalty(self, theta: Array) -> tuple[float, Array]:
         deviation = np.zeros(len(theta))
@@ -53,14 +46,14 @@ class Loss:
 def descend(loss: Loss, start: Array, bounds: Array, max_iter: int) -> tuple[Array, float, int]:
     """Run L-BFGS-B until it stalls; return the minimiser, its loss and the iteration count."""
     start = np.clip(start, *bounds.T)
-    first = loss.value_and_gradient(start)
+    first = loss(start)
     tolerance = _TOLERANCE * loss.data.targets.size
     # Within bounds, the first trial step is the whole gradient: make it one unit long at most.
     scale = max(float(np.linalg.norm(first[1])), 1.0)
     history = [first[0]]
 
     def scaled(theta: Array) -> tuple[float, Array]:
-        value, gradient = first if np.array_equal(theta, start) else loss.value_and_gradient(theta)
+        value, gradient = first if np.array_equal(theta, start) else loss(theta)
         return value / scale, gradient / scale
 
     def stop_when_stalled(intermediate_result: OptimizeResult) -> None:
