@@ -31,7 +31,12 @@ class Observations(NamedTuple):
     ) -> Self:
         """Follow each value by its gradient, unless that holds NaN; add `alpha` to all noise."""
         n, d = X.shape
-        values, variances = y.reshape(n, -1), alpha + _checked_noise(noise, n)
+        noise = np.zeros(n) if noise is None else np.asarray(noise, dtype=float)
+        if noise.shape != (n,):
+            raise ValueError(f"noise has shape {noise.shape}, but X needs {(n,)}: one per point.")
+        if (bad := ~np.isfinite(noise) | (noise < 0)).any():
+            raise ValueError(f"noise contains {noise[bad][0]}; variances must be finite and >= 0.")
+        values, variances = y.reshape(n, -1), alpha + noise
         if gradients is None:
             return cls(Sites.at(X), values, variances)
         slopes, shape = np.asarray(gradients, dtype=float), (*y.shape, d)
@@ -140,15 +145,6 @@ class Posterior:
         size = max(_BATCH_ENTRIES // ((1 + gradients * X.shape[1]) * len(self.L)), 1)
         for start in range(0, max(len(X), 1), size):
             yield Sites.at(X[start : start + size], gradients=gradients)
-
-
-def _checked_noise(noise: ArrayLike | None, n: int) -> Array:
-    noise = np.zeros(n) if noise is None else np.asarray(noise, dtype=float)
-    if noise.shape != (n,):
-        raise ValueError(f"noise has shape {noise.shape}, but X needs {(n,)}: one per point.")
-    if (invalid := ~np.isfinite(noise) | (noise < 0)).any():
-        raise ValueError(f"noise contains {noise[invalid][0]}; variances must be finite and >= 0.")
-    return noise
 
 
 def _noisy_covariance(prior: Prior, data: Observations, jitter: float) -> Array:
