@@ -1,0 +1,104 @@
+"""The models behind the files here, which version 0.1.0 wrote. Changing one orphans its file.
+
+To write them again, with that version installed: ``python tests/released/models.py``.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pymc as pm
+from scipy.stats import norm
+
+from pymc_gphmc import GPHMC, blackbox, explore
+
+HERE = Path(__file__).parent
+TIMES = np.array([0.5, 1.0, 2.0, 4.0])
+READINGS = np.array([2.3, 1.5, 0.9, 0.2])
+
+
+def bend(x):
+    return np.array([x[0] + np.sin(x[1]) / 2, np.tanh(x[0]) - x[1]])
+
+
+def two_peaks(x):
+    left, right = (-((np.sinh(x[0]) - centre) ** 2) / 0.5 for centre in (-3, 4))
+    return np.logaddexp(left, right + np.log(2))
+
+
+def decay(x):
+    return np.exp(x[0] - np.multiply.outer(TIMES, x[1])) * np.where(x[1] > 0.8, np.nan, 1)
+
+
+def decay_slopes(x):
+    return np.transpose([decay(x), -TIMES * decay(x)])
+
+
+def bend_model(wrap=lambda function: function):
+    with pm.Model() as model:
+        x = pm.Normal("x", 0, 2, shape=2)
+        pm.Normal("y", blackbox(named(wrap, bend), 2)(x), 0.3, observed=[0.8, 0.1])
+    return model
+
+
+def two_peaks_model(wrap=lambda function: function):
+    with pm.Model() as model:
+        x = pm.Normal("x", 0, 2, shape=1)
+        pm.Potential("loglik", blackbox(named(wrap, two_peaks))(x))
+    return model
+
+
+def decay_model(wrap=lambda function: function):
+    with pm.Model() as model:
+        x = pm.Normal("x", 0, 2, shape=2)
+        predicted = blackbox(named(wrap, decay), 4, gradient=decay_slopes)(x)
+        pm.Normal("y", pm.math.log(predicted), 0.15, observed=np.log(READINGS))
+    return model
+
+
+def named(wrap, function):
+    """Files know a simulator by its name, so a wrapper must keep that."""
+    wrapped = wrap(function)
+    wrapped.__name__, wrapped.__qualname__ = function.__name__, function.__qualname__
+    return wrapped
+
+
+MODELS = {"bend": bend_model, "two_peaks": two_peaks_model, "decay": decay_model}
+LOG_LIKELIHOODS = {
+    "bend": lambda x: norm.logpdf(bend(x).T, [0.8, 0.1], 0.3).sum(axis=1),
+    "two_peaks": two_peaks,
+    "decay": lambda x: norm.logpdf(np.log(decay(x).T), np.log(READINGS), 0.15).sum(axis=1),
+}
+
+
+def quadrature(name):
+    """The posterior's mean and standard deviation, and the log evidence, by the midpoint rule."""
+    ticks = np.arange(-4, 4, 0.01) + 0.005
+    d = 1 if name == "two_peaks" else 2
+    x = np.reshape(np.meshgrid(*[ticks] * d), (d, -1))
+    mass = np.nan_to_num(np.exp(LOG_LIKELIHOODS[name](x) + norm.logpdf(x, 0, 2).sum(axis=0)))
+    mean = np.average(x, 1, mass)
+    return mean, np.average((x.T - mean) ** 2, 0, mass) ** 0.5, np.log(mass.sum() * 0.01**d)
+
+
+def write_files():
+    (HERE / "bend.sqlite").unlink(missing_ok=True)
+    with bend_model():
+        pm.sample(
+            100, tune=10, chains=2, cores=1, step=GPHMC(store=HERE / "bend.sqlite"), random_seed=1
+        )
+    surrogates = {
+        "two_peaks": explore(two_peaks_model(), starts=8),
+        "decay": explore(decay_model()),
+    }
+    surrogates["decay"].sample(100, audit=40, random_seed=1)
+    facts = {}
+    for name, surrogate in surrogates.items():
+        surrogate.save(HERE / f"{name}.npz")
+        facts[name] = {key: getattr(surrogate, key) for key in ("n_calls", "n_modes", "error")}
+        facts[name]["failures"] = [call.phase for call in surrogate.failures]
+    (HERE / "facts.json").write_text(json.dumps(facts) + "\n")
+
+
+if __name__ == "__main__":
+    write_files()
