@@ -4,12 +4,14 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 
 import matplotlib.pyplot as plt
 import pymc as pm
 import pytest
 
-from pymc_gphmc import GPHMC, GPHMCWarning, explore, read_store
+import pymc_gphmc
+from pymc_gphmc import GPHMC, GPHMCWarning, Surrogate, explore, read_store
 from tests.linear import assert_right, linear_model
 from tests.support import ROOT
 
@@ -72,13 +74,37 @@ def short_runs(monkeypatch, tmp_path):
     plt.close("all")
 
 
+@pytest.fixture
+def shared_exploration(monkeypatch, tmp_path_factory):
+    """Explore the demo's model once, for all the examples that keep no store."""
+    path = tmp_path_factory.getbasetemp() / "influenza.npz"
+
+    def step_method(**options):
+        is_demo = "in_bed" in pm.modelcontext(None).named_vars and "surrogate" not in options
+        if is_demo and path.exists() and "store" not in options:
+            options["surrogate"] = Surrogate.load(path)
+        step = GPHMC(**options)
+        if is_demo and not path.exists():
+            step.surrogate.save(path)
+        return step
+
+    monkeypatch.setattr(pymc_gphmc, "GPHMC", step_method)
+
+
+@pytest.mark.usefixtures("shared_exploration")
 @pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
 @pytest.mark.parametrize("name", sorted(PAGES.keys() - NEED_SETTING_UP))
-def test_a_page_runs_with_no_warning(name):
+def test_a_page_runs_with_no_warning(name, monkeypatch):
+    if "dask" in examples(PAGES[name]):
+        # Each worker process would import PyMC. The simulator's tests use real ones.
+        distributed = pytest.importorskip("dask.distributed")
+        monkeypatch.setattr(distributed, "Client", partial(distributed.Client, processes=False))
     names = run(examples(PAGES[name]))
     assert "gp" in names or names["trace"].posterior.sizes["draw"] >= 100
 
 
+# The pages above share the demo's compiled code, which is quicker for that model.
+@pytest.mark.usefixtures("interpreted")
 def test_the_page_on_the_store():
     explore(linear_model(), store="run.db", progressbar=False)
     names = run(examples(PAGES["store-format"]))
@@ -86,6 +112,7 @@ def test_the_page_on_the_store():
 
 
 @pytest.mark.skipif(os.name != "posix", reason="the solver is a shell script")
+@pytest.mark.usefixtures("interpreted")
 def test_the_page_on_outside_programs(tmp_path, monkeypatch):
     (tmp_path / "solver").write_text(SOLVER)
     (tmp_path / "solver").chmod(0o755)

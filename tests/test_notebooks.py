@@ -1,52 +1,72 @@
-"""The notebooks run in a real kernel, at small sizes.
+"""The notebooks run, in this process and at small sizes.
 
 To refresh their stored outputs, at full size:
 ``jupyter execute --inplace notebooks/*.ipynb``.
 """
 
-import os
+import ast
+import json
+import logging
 import re
 
-import nbformat
+import matplotlib.pyplot as plt
 import pytest
-from nbclient import NotebookClient
 
 from tests.support import ROOT
 
 SMALL = {
-    "expensive-pde": "CELLS, DRAWS = 10, 20",
-    "how-it-works": "MH_DRAWS, HMC_DRAWS, GPHMC_DRAWS = 100, 10, 50",
+    "expensive-pde": "CELLS, DRAWS, WORKERS = 5, 20, 1",
+    "how-it-works": "MH_DRAWS, HMC_DRAWS, GPHMC_DRAWS = 100, 5, 50",
     "quick-start": "DRAWS = 50",
 }
-NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+# The quick start comes before `interpreted` begins: it shares the demo's compiled code.
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"), reverse=True)
 MACHINE_PATH = re.compile(r"site-packages|(?<![\w<])/(home|Users|root|tmp|var|work)/|\b[A-Z]:\\")
 
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
-def outputs_of(notebook):
-    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+def code_cells(path):
+    cells = json.loads(path.read_text("utf-8"))["cells"]
+    return [cell for cell in cells if cell["cell_type"] == "code"]
 
 
-def count_pictures(notebook):
-    return sum("image/png" in output.get("data", {}) for output in outputs_of(notebook))
+def run_cell(source, names):
+    """Run a cell, show its last value and close its figures as a kernel does; count those."""
+    tree = ast.parse(source)
+    last = (
+        tree.body.pop().value
+        if isinstance(tree.body[-1], ast.Expr)
+        else ast.parse("0").body[0].value
+    )
+    exec(compile(tree, "<cell>", "exec"), names)
+    print(repr(eval(compile(ast.Expression(last), "<cell>", "eval"), names)))
+    figures = list(map(plt.figure, plt.get_fignums()))
+    for figure in figures:
+        figure.draw_without_rendering()
+        plt.close(figure)
+    return len(figures)
 
 
 @each_notebook
-def test_runs_and_draws_the_pictures_that_it_shows(path, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-    monkeypatch.delenv("MPLBACKEND", raising=False)
-    notebook = nbformat.read(path, as_version=4)
-    n_stored = count_pictures(notebook)
-    [sizes] = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
-    sizes.source += f"\n{SMALL[path.stem]}"
-    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
-    assert count_pictures(notebook) == n_stored > 0
+def test_runs_and_draws_the_pictures_that_it_shows(path, tmp_path, monkeypatch, caplog, request):
+    if path.stem != "quick-start":
+        request.getfixturevalue("interpreted")
+    caplog.set_level(logging.INFO, "pymc")  # Restored afterwards, whatever a notebook sets.
+    monkeypatch.chdir(tmp_path)
+    plt.switch_backend("agg")
+    plt.close("all")
+    cells, names = code_cells(path), {"__name__": "__main__"}
+    [sizes] = [cell for cell in cells if "parameters" in cell["metadata"].get("tags", [])]
+    sizes["source"] = [*sizes["source"], "\n", SMALL[path.stem]]
+    drawn = [run_cell("".join(cell["source"]), names) for cell in cells]
+    assert drawn == [sum("image/png" in o.get("data", {}) for o in c["outputs"]) for c in cells]
+    assert any(drawn)
 
 
 @each_notebook
 def test_stored_outputs_hold_no_error_and_no_machine_path(path):
-    for output in outputs_of(nbformat.read(path, as_version=4)):
-        assert output.output_type != "error"
+    for output in [output for cell in code_cells(path) for output in cell["outputs"]]:
+        assert output["output_type"] != "error"
         texts = [text for kind, text in output.get("data", {}).items() if kind != "image/png"]
         assert not MACHINE_PATH.search(f"{output.get('text', '')} {texts}")

@@ -24,7 +24,10 @@ from pymc_gphmc.simulator.blackbox import blackbox
 from pymc_gphmc.simulator.errors import ResultError, WorkerError
 from pymc_gphmc.simulator.runs import CallFailed
 
-pytestmark = pytest.mark.filterwarnings("error:Numba will use object mode")
+pytestmark = [
+    pytest.mark.filterwarnings("error:Numba will use object mode"),
+    pytest.mark.usefixtures("interpreted"),
+]
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 QUIET = {"progressbar": False, "random_seed": 1, "compute_convergence_checks": False}
 
