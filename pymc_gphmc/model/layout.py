@@ -16,7 +16,15 @@ Shape = tuple[int, ...]
 def split(flat: Any, shapes: Sequence[Shape]) -> list[Any]:
     """Cut a vector, numeric or symbolic, into consecutive pieces of the given shapes."""
     edges = [0, *accumulate(math.prod(shape) for shape in shapes)]
-    return [flat[edges[i] : edges[i + 1]].reshape(shape) for i, shape in enumerate(shapes)]
+    return [_piece(flat, start, shape) for start, shape in zip(edges, shapes, strict=False)]
+
+
+def _piece(flat: Any, start: int, shape: Shape) -> Any:
+    """Reshaping is avoided, as PyTensor vectorises it by a loop over the rows."""
+    if not shape:
+        return flat[start, ...]
+    piece = flat[start : start + math.prod(shape)]
+    return piece if len(shape) == 1 else piece.reshape(shape)
 
 
 def join(arrays: Iterable[Any]) -> Array:

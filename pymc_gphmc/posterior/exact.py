@@ -69,7 +69,7 @@ class Batch(NamedTuple):
 
 
 class ExactDensity(NamedTuple):
-    """Joins the cheap sides of `factorisation` to the simulator, which it reaches through `evaluator`."""
+    """Joins the cheap factors of a model to its simulator, which `evaluator` reaches."""
 
     factorisation: Factorisation
     evaluator: Evaluator
