@@ -59,7 +59,7 @@ class GradientGPR(GaussianProcessRegressor):
     """
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        **GaussianProcessRegressor._parameter_constraints,
+        **GaussianProcessRegressor._parameter_constraints,  # noqa: SLF001
         "trend": [None, str],
         "max_iter": [Integral],
         "length_scale_spread": [None, Real],

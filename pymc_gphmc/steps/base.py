@@ -135,11 +135,11 @@ class CountingStep(ChainHooks, BlockedStep):
             TextColumn(f"{{task.fields[{name}]:{spec}}}", table_column=Column(title, ratio=1))
             for name, (title, spec) in cls.progress_columns.items()
         ]
-        return columns, {name: [0] * n_chains for name in cls._columns}
+        return columns, {name: [0] * n_chains for name in cls.progress_columns}
 
     @classmethod
     def _make_progressbar_update_functions(cls) -> tuple[Callable[[Stats], Stats]]:
-        return (lambda stats: {name: stats[name] for name in cls._columns},)
+        return (lambda stats: {name: stats[name] for name in cls.progress_columns},)
 
 
 def _costly_deterministics(model: pm.Model) -> list[str]:
