@@ -1,0 +1,124 @@
+"""A density with exact draws, and the test that one step from them is exact and reversible."""
+
+import inspect
+import textwrap
+
+import numpy as np
+from scipy import stats
+
+from pymc_gphmc.mcmc.hamiltonian import Dynamics
+from pymc_gphmc.mcmc.kernel import Kernel
+from pymc_gphmc.mcmc.mixture import Mixture
+from pymc_gphmc.mcmc.resampling import Proposal
+from pymc_gphmc.mcmc.target import Target
+
+N_DRAWS = 100_000
+PASSES, FAILS = 1e-4, 1e-8
+"""An exact step has a p-value above the first, and a broken one must fall below the second."""
+
+FACTOR = np.array([[1.0, 0.0], [0.6, 0.5]])
+BOTH = np.array([True, True])
+
+
+def curved(positions):
+    """x is standard normal, and so is y - sin(x)."""
+    x, y = positions.T
+    residual = y - np.sin(x)
+    return -(x**2 + residual**2) / 2, np.c_[residual * np.cos(x) - x, -residual]
+
+
+def swirling(positions):
+    """The same density, with a force that is the gradient of nothing."""
+    logp, force = curved(positions)
+    return logp, force + 0.3 * positions[:, ::-1] * [1, -1]
+
+
+def wrong(positions):
+    """A poor guide to `curved`: straight, too wide and off centre."""
+    white = (positions - [0.3, 0.9]) / 1.4
+    return -np.sum(white**2, axis=1) / 2, -white / 1.4
+
+
+def lopsided(positions):
+    """A surrogate for `curved` that is too wide, and has far too much mass in one region."""
+    logp, force = curved(positions)
+    return 0.8 * logp + 2 * region_of(positions), 0.8 * force
+
+
+def exact_draws(n, rng):
+    x, residual = rng.standard_normal((2, n))
+    return np.c_[x, residual + np.sin(x)]
+
+
+def whitened(positions):
+    """Draws from `curved` as independent standard normals."""
+    x, y = positions.T
+    return np.c_[x, y - np.sin(x)]
+
+
+def region_of(positions):
+    return (positions[:, 1] > 0.2).astype(int)
+
+
+def poor_proposal(free=BOTH):
+    """Too narrow, so that resampling and NUTS do not commute and their order shows."""
+    means, factors = np.array([[0.8, 0.8], [0.5, -0.4]]), 0.35 * np.array([FACTOR, np.eye(2)])
+    return Proposal(Mixture(np.array([0.6, 0.4]), means, factors).marginal(free), free)
+
+
+def build_kernel(density=curved, free=BOTH, **sizes):
+    """A slow kernel, since a quick one hides its faults. Its two regions differ in dynamics."""
+    factors = [np.diag(scales)[:, free] for scales in ([1.0, 1.0], [1.5, 0.6])]
+    dynamics = [Dynamics(factors[0], 0.9, 1, 1.2), Dynamics(factors[1], 1.3, 1, 1.2)]
+    return Kernel(Target(density), poor_proposal(free), region_of, dynamics, **sizes)
+
+
+def move_all(kernel, starts, rng):
+    positions = np.array([start.position for start in starts])
+    return kernel.move(starts, kernel.prefetch(positions, rng), rng)
+
+
+def p_value(before, after):
+    """The least p-value for `after` being standard normal, and exchangeable with `before`."""
+    assert np.any(before != after, axis=1).mean() > 0.1, "A step that stays put proves nothing."
+    p_values = []
+    for cells in _halves, _boxes, _shells:
+        (start, mass), (end, _) = cells(before), cells(after)
+        counts = np.zeros((len(mass), len(mass)))
+        np.add.at(counts, (start, end), 1)
+        p_values += [stats.chisquare(counts.sum(axis=0), len(end) * mass).pvalue, _bowker(counts)]
+    return np.min(p_values)
+
+
+def _boxes(points, levels=(0, 0.08, 0.35, 0.65, 0.92, 1)):
+    """Each point's cell in a grid, and the normal's mass in each cell."""
+    bins = np.searchsorted(stats.norm.ppf(levels[1:-1]), points)
+    mass = np.prod(np.meshgrid(*[np.diff(levels)] * points.shape[1]), axis=0)
+    return np.ravel_multi_index(bins.T, mass.shape), mass.ravel()
+
+
+def _halves(points):
+    """A coarse grid, which sees a weak flow over a long way."""
+    return _boxes(points, (0, 0.5, 1))
+
+
+def _shells(points):
+    """The same for shells round the origin, which see errors in the energy and in the tails."""
+    levels = np.array([0, 0.2, 0.5, 0.8, 0.95, 0.99, 1])
+    edges = stats.chi2.ppf(levels[1:-1], points.shape[1])
+    return np.searchsorted(edges, np.sum(points**2, axis=1)), np.diff(levels)
+
+
+def _bowker(counts):
+    """Bowker's test that as many walkers went from cell i to j as from j to i."""
+    both = np.triu(counts + counts.T, 1)
+    used = both >= 10
+    return stats.chi2.sf(np.sum((counts - counts.T)[used] ** 2 / both[used]), used.sum())
+
+
+def mutate(monkeypatch, function, old, new):
+    """Until the test ends, `function` runs with the text `old` in its source replaced by `new`."""
+    source, scope = textwrap.dedent(inspect.getsource(function)), dict(function.__globals__)
+    assert source.count(old) == 1, f"{function.__name__} has changed: restate this fault."
+    exec(source.replace(old, new), scope)
+    monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
