@@ -17,7 +17,17 @@ from tests.benchmarks.running import prepare_process
 from tests.benchmarks.samplers import SAMPLERS
 
 COMMAND = "python -m tests.benchmarks"
-SUITES = ("exact", "approximate", "audit", "evidence", "scaling", "large", "cluster", "overhead")
+SUITES = (
+    "exact",
+    "approximate",
+    "audit",
+    "evidence",
+    "scaling",
+    "large",
+    "cluster",
+    "overhead",
+    "ablation",
+)
 PACKAGES = "pymc-gphmc pymc pytensor numpy scipy scikit-learn numba emcee nutpie pyvbmc gpry dask"
 
 
