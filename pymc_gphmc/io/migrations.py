@@ -10,7 +10,7 @@ from pymc_gphmc._types import Array
 
 def from_version_1(document: dict[str, Any], pools: dict[str, Array]) -> dict[str, Any]:
     """Version 1 held the weights of its predictors but not their kernels, so it has no emulator."""
-    old = _unpooled(document["exploration"], pools, dict.fromkeys(pools, 0))
+    old = _unpooled(document["findings"], pools, dict.fromkeys(pools, 0))
     return {
         "model": document["model"],
         "emulate": document["emulate"],

@@ -78,6 +78,6 @@ def test_a_damaged_or_newer_file_is_refused(saved, tmp_path):
         Surrogate.load(path, linear_model())
     with np.load(saved[1], allow_pickle=False) as file:
         document = json.loads(file["document"].item())
-    np.savez(path, document=np.bytes_(json.dumps(document | {"version": 3})))
+    np.savez(path, document=np.bytes_(json.dumps({"format": document["format"], "version": 3})))
     with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
         Surrogate.load(path, linear_model())
