@@ -36,15 +36,15 @@ def check_proper(model: pm.Model) -> None:
 def log_evidence(q: Approximation, audit: Audit, rng: np.random.Generator) -> Evidence:
     """Bridge from the surrogate to a normalised sketch of it, then apply the audit's Z_p / Z_q."""
     draws = surrogate_draws(q, _N_DRAWS, rng).position
-    continuous, target = q.density.factorisation.layout.continuous, q.density.target
+    joint, target = q.modes[0].joint, q.density.target
     mixture = Mixture.of([mode.mixture for mode in q.modes], q.shares)
-    # The sketch draws each integer by itself, as often as the surrogate's draws hold it.
+    # The sketch draws each other integer by itself, as often as the surrogate's draws hold it.
     sketched = rng.permuted(draws, axis=0)
-    sketched[:, continuous] = mixture.sample(_N_DRAWS, rng)
+    sketched[:, joint] = mixture.sample(_N_DRAWS, rng)
 
     def log_ratio(positions: Array) -> Array:
-        sketch = mixture.logpdf(positions[:, continuous])
-        for column in np.flatnonzero(~continuous):
+        sketch = mixture.logpdf(positions[:, joint])
+        for column in np.flatnonzero(~joint):
             values, counts = np.unique(draws[:, column], return_counts=True)
             sketch += np.log(counts / _N_DRAWS)[np.searchsorted(values, positions[:, column])]
         logq = [target.logp(chunk) for chunk in np.array_split(positions, 20)]

@@ -57,7 +57,7 @@ class Mixing(NamedTuple):
             slowest=slowest,
             r_hat=r_hat,
             acceptance_rate=float(rates.mean(axis=(0, 1)).min()),
-            error=_spread(stats.get("surrogate_error", np.empty(0))),
+            error=spread(stats.get("surrogate_error", np.empty(0))),
             n_divergences=int(np.sum(stats.get("diverging", 0))),
         )
 
@@ -67,7 +67,7 @@ def _ess(column: Array) -> float:
     return float(np.fmin(bulk, tail))
 
 
-def _spread(errors: Array) -> float:
+def spread(errors: Array) -> float:
     """Quantiles, because a few proposals are sent far into the tails on purpose."""
     errors = errors[np.isfinite(errors)]
     return float(np.ptp(np.quantile(errors, [0.16, 0.84]))) / 2 if errors.size else math.nan

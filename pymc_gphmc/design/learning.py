@@ -15,6 +15,7 @@ from pymc_gphmc.design.verification import check_gradient, check_repeatable
 from pymc_gphmc.emulator.emulator import Emulator
 from pymc_gphmc.emulator.training import MAX_POINTS
 from pymc_gphmc.mcmc.population import Population
+from pymc_gphmc.model.discrete import joint_mask
 from pymc_gphmc.posterior.approximation import Approximation
 from pymc_gphmc.posterior.density import SurrogateDensity
 
@@ -30,8 +31,8 @@ def initialise(
         last_call = history.n_calls + allowance
         yield from check_repeatable(history, top)
         yield from check_gradient(history, top, factor, rng)
-        continuous = history.factorisation.layout.continuous
-        modes.append(Population.gaussian(top.position, top.logp, factor, continuous, rng))
+        joint = joint_mask(history.factorisation)
+        modes.append(Population.gaussian(top.position, top.logp, factor, joint, rng))
         size = min(_trend_calls(history, top.outputs.size) - n_known, last_call - history.n_calls)
         yield from history.evaluate(modes[-1].draws.position[: max(0, int(size))], "explore")
     return modes

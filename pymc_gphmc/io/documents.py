@@ -21,7 +21,9 @@ from pymc_gphmc.io.surrogate_file import Document
 from pymc_gphmc.mcmc.hamiltonian import Dynamics
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.population import Population
+from pymc_gphmc.mcmc.resampling import dequantised
 from pymc_gphmc.mcmc.target import State
+from pymc_gphmc.model.discrete import joint_mask
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.approximation import Approximation
 from pymc_gphmc.posterior.density import SurrogateDensity
@@ -137,7 +139,16 @@ def _mode(entry: Document, factorisation: Factorisation) -> Population:
     draws = State(entry["draws"], entry["logp"], np.zeros_like(entry["draws"]))
     dynamics = Dynamics(entry["metric"], entry["step_size"], entry["n_steps"], entry["jitter"])
     proposal = Mixture(**_keys(entry["proposal"], _MIXTURE))
-    return Population(draws, factorisation.layout.continuous, dynamics, proposal)
+    continuous, joint = factorisation.layout.continuous, joint_mask(factorisation)
+    mode = Population(draws, continuous, joint, dynamics, proposal)
+    if proposal.means.shape[1] == joint.sum():
+        return mode
+    # The proposals of version 1 left out the integers that the simulator reads.
+    positions = dequantised(draws.position, joint & ~continuous, np.random.default_rng(0))
+    mode = replace(mode, draws=draws._replace(position=positions))
+    return replace(
+        mode, mixture=Mixture.fit(positions[:, joint], mode.factor, len(proposal.weights))
+    )
 
 
 def _describe_expert(hyper: Hyperparameters) -> Document:

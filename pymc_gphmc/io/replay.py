@@ -12,7 +12,7 @@ import numpy as np
 from pymc_gphmc._types import Array, FilePath
 from pymc_gphmc.io.spot_check import spot_check
 from pymc_gphmc.io.store import Store
-from pymc_gphmc.simulator.evaluator import Evaluator
+from pymc_gphmc.simulator.evaluator import Evaluator, Review
 from pymc_gphmc.simulator.runs import Run, Simulator
 
 Request = tuple[bytes, int]
@@ -58,7 +58,9 @@ class StoredEvaluator(Evaluator):
     def inherit(self, key: str) -> list[Run]:
         return self.store.inherit(key)
 
-    def _answer(self, points: Array, phase: str, jacobian: bool, repeat: bool) -> list[Run]:
+    def _answer(
+        self, points: Array, phase: str, jacobian: bool, repeat: bool, review: Review
+    ) -> list[Run]:
         store, requests = self.store, _requests(points, repeat)
         answers: dict[Request, Run] = {}
         for point, nth in requests:
@@ -68,7 +70,8 @@ class StoredEvaluator(Evaluator):
         points = np.array([np.frombuffer(point) for point, _ in missing])
         with closing(self._runner.run(points, phase, jacobian)) as finished:
             for index, call in finished:
-                answers[missing[index]] = store.add(call, jacobian, repeat=missing[index][1])
+                run = review(requests.index(missing[index]), call)
+                answers[missing[index]] = store.add(run, jacobian, repeat=missing[index][1])
         calls = []
         for request in requests:
             calls.append(answers[request])

@@ -34,6 +34,8 @@ def sweep(log_weights: Array, index: int, rng: np.random.Generator) -> Array:
     each state as nearly in proportion to its weight as can be done. For n = 1 it moves with
     probability min(1, w' / w): this is the Metropolis test.
     """
+    if log_weights.max() == -np.inf:  # Another step method has left the chain outside the support.
+        return np.full(len(log_weights) - 1, index)
     weights = np.exp(log_weights - log_weights.max())
     ends = np.cumsum(weights)
     start = (ends[index] - rng.random() * weights[index]) / ends[-1]

@@ -10,7 +10,7 @@ import numpy as np
 from pymc_gphmc._types import Array
 from pymc_gphmc.mcmc.hamiltonian import Dynamics
 from pymc_gphmc.mcmc.nuts import Trajectory, nuts_step
-from pymc_gphmc.mcmc.resampling import Proposal, choose
+from pymc_gphmc.mcmc.resampling import Proposal, choose, integer_step
 from pymc_gphmc.mcmc.target import Target
 
 _MAX_TRAJECTORIES = 6
@@ -51,6 +51,9 @@ class Kernel:
     dynamics: Sequence[Dynamics]
     n_candidates: int = 16
     n_trajectories: int = 1
+    integers: Sequence[
+        int
+    ] = ()  # the columns that take steps of their own, around the trajectories
 
     def stay(self, positions: Array) -> list[Transition]:
         """Walkers at `positions` (B, D) that have not moved yet."""
@@ -98,10 +101,21 @@ class Kernel:
 
     def _finish(self, positions: Array, rng: np.random.Generator) -> list[Transition]:
         """All that follows the first resampling."""
+        if len(self.integers):
+            positions, _ = self._integer_steps(positions, self.target.logp(positions), rng)
         positions, logp, trajectory = self._trajectories(positions, self.n_trajectories, rng)
+        positions, logp = self._integer_steps(positions, logp, rng)
         start = self.proposal.weigh(positions, logp)
         end = self.proposal.resample(start, self.n_candidates, self.target, rng)
         return [Transition(*row) for row in zip(*end, *trajectory, strict=True)]
+
+    def _integer_steps(
+        self, positions: Array, logp: Array, rng: np.random.Generator
+    ) -> tuple[Array, Array]:
+        """In a random order, since a fixed one would not be reversible."""
+        for column in rng.permutation(self.integers):
+            positions, logp = integer_step(positions, logp, self.target, column, rng)
+        return positions, logp
 
     def _trajectories(
         self, positions: Array, n: int, rng: np.random.Generator

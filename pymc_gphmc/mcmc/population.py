@@ -1,6 +1,7 @@
 """A population of walkers that learns its own step size, metric and proposal as it samples."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from pymc_gphmc.mcmc.adaptation import (
 )
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step
 from pymc_gphmc.mcmc.mixture import Mixture
-from pymc_gphmc.mcmc.resampling import Proposal, integer_step
+from pymc_gphmc.mcmc.resampling import Proposal, dequantised, integer_step
 from pymc_gphmc.mcmc.target import State, Target
 
 N_WALKERS = 128
@@ -33,38 +34,45 @@ class Population:
     """Draws from one mode, the walkers' last, and the moves that suit them.
 
     The coordinates outside the mask `continuous` are integers, and have steps of their own.
+    The proposal covers those in the mask `joint`, whose integers carry a uniform offset.
     """
 
     draws: State
     continuous: Array
+    joint: Array
     dynamics: Dynamics
     mixture: Mixture
 
     @classmethod
     def gaussian(
-        cls, mean: Array, logp: float, factor: Array, continuous: Array, rng: np.random.Generator
+        cls, mean: Array, logp: float, factor: Array, joint: Array, rng: np.random.Generator
     ) -> "Population":
         """A first guess: a normal that peaks at `logp`, with covariance root `factor` (D, k)."""
-        white = rng.standard_normal((8 * N_WALKERS, factor.shape[1]))
-        positions = mean + white @ factor.T
+        continuous, white = (
+            factor.any(axis=1),
+            rng.standard_normal((8 * N_WALKERS, factor.shape[1])),
+        )
+        positions = dequantised(mean + white @ factor.T, joint & ~continuous, rng)
         draws = State(positions, logp - np.sum(white**2, axis=1) / 2, np.zeros_like(positions))
         dynamics = Dynamics(factor, factor.shape[1] ** -0.25, 4, _JITTER)
-        return cls(
-            draws, continuous, dynamics, Mixture.single(mean[continuous], factor[continuous])
-        )
+        mixture = Mixture.single(mean[joint], _widened(factor, continuous, joint))
+        return cls(draws, continuous, joint, dynamics, mixture)
 
     @property
     def mean(self) -> Array:
-        return self.draws.position[:, self.continuous].mean(axis=0)
+        """Of the joint coordinates."""
+        return self.draws.position[:, self.joint].mean(axis=0)
 
-    @property
+    @cached_property
     def factor(self) -> Array:
-        """A square root of the continuous coordinates' covariance."""
-        return self.dynamics.factor[self.continuous]
+        """A square root of the joint coordinates' covariance."""
+        factor = _widened(self.dynamics.factor, self.continuous, self.joint)
+        is_real = (self.joint == self.continuous).all()
+        return factor if is_real else adapted_factor(self.draws.position[:, self.joint], factor)
 
     @property
     def proposal(self) -> Proposal:
-        return Proposal(self.mixture, self.continuous)
+        return Proposal(self.mixture, self.joint)
 
     def settled(self, target: Target, rng: np.random.Generator) -> "Population":
         """Follow `target`, adapting until the population's mean and spread stop changing."""
@@ -88,11 +96,12 @@ class Population:
         draws = State(*map(np.concatenate, zip(*sweeps, strict=True)))
         points = draws.position[:, self.continuous]
         factor = np.zeros_like(dynamics.factor)
-        factor[self.continuous] = adapted_factor(points, self.factor)
+        factor[self.continuous] = adapted_factor(points, dynamics.factor[self.continuous])
         dynamics = dynamics._replace(factor=factor)
         n_steps = adapted_n_steps(state, target, dynamics, _MAX_STEPS, rng)
-        mixture = Mixture.fit(points, factor[self.continuous], n_components)
-        return Population(draws, self.continuous, dynamics._replace(n_steps=n_steps), mixture)
+        moved = replace(self, draws=draws, dynamics=dynamics._replace(n_steps=n_steps))
+        mixture = Mixture.fit(draws.position[:, self.joint], moved.factor, n_components)
+        return replace(moved, mixture=mixture)
 
     def polished(self, target: Target, rng: np.random.Generator) -> "Population":
         """Fit the proposal closely, for a target that will not change again.
@@ -149,3 +158,9 @@ class Population:
         shift = np.linalg.norm(change[:, -1]) / np.sqrt(len(change))
         step = self.dynamics.step_size / other.dynamics.step_size
         return bool(np.abs(np.log([*stretch, step])).max() < np.log(2) and shift < 0.3)
+
+
+def _widened(factor: Array, continuous: Array, joint: Array) -> Array:
+    """The metric over the joint coordinates, with a unit cell's spread for each integer."""
+    cells = np.eye(len(joint))[:, joint & ~continuous] / np.sqrt(12)
+    return np.c_[factor, cells][joint]

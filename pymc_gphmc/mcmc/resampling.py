@@ -58,6 +58,14 @@ def choose(options: Weighted, n_walkers: int, rng: np.random.Generator) -> tuple
     return Weighted(*(field[rows] for field in options)), np.logaddexp.reduce(log_weights, axis=0)
 
 
+def dequantised(position: Array, integers: Array, rng: np.random.Generator) -> Array:
+    """Draw the coordinates in the mask `integers` anew, uniformly within their unit cells."""
+    position = position.copy()
+    cells = np.rint(position[:, integers])
+    position[:, integers] = cells + rng.uniform(-0.5, 0.5, cells.shape)
+    return position
+
+
 def integer_step(
     position: Array, logp: Array, target: Target, column: int, rng: np.random.Generator
 ) -> tuple[Array, Array]:

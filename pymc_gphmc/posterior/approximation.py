@@ -30,7 +30,7 @@ class Regions(NamedTuple):
     @classmethod
     def around(cls, modes: Sequence[Population]) -> "Regions":
         parts = [Mixture.single(mode.mean, mode.factor) for mode in modes]
-        return cls(Mixture.of(parts, np.ones(len(parts))), modes[0].continuous)
+        return cls(Mixture.of(parts, np.ones(len(parts))), modes[0].joint)
 
     def __call__(self, positions: Array) -> Array:
         if len(self.mixture.weights) == 1:

@@ -1,15 +1,18 @@
 """The model's true log density, at the price of one call a point."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pymc_gphmc._types import Array
+from pymc_gphmc.model.discrete import rounded
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.simulator.errors import ResultError
 from pymc_gphmc.simulator.evaluator import Evaluator
-from pymc_gphmc.simulator.runs import Run, Runs
+from pymc_gphmc.simulator.runs import SENTINEL, Run, Runs, suspicion
 
 
 class Evaluation(NamedTuple):
@@ -76,11 +79,12 @@ class ExactDensity(NamedTuple):
 
     def __call__(self, batch: Batch) -> Evaluations:
         positions, phase, jacobian, repeat = batch
+        positions = rounded(positions, self.factorisation.layout.continuous)
         inputs, before = self.factorisation.before(positions)
         possible = np.isfinite(before) & np.isfinite(inputs).all(axis=1)
-        runs = iter(
-            self.evaluator.evaluate(inputs[possible], phase, jacobian=jacobian, repeat=repeat)
-        )
+        review = partial(_reviewed, self.factorisation, positions[possible])
+        options: dict[str, Any] = {"jacobian": jacobian, "repeat": repeat, "review": review}
+        runs = iter(self.evaluator.evaluate(inputs[possible], phase, **options))
         return Evaluations(
             _completed(self.factorisation, position, logp, next(runs) if is_possible else None)
             for position, logp, is_possible in zip(positions, before, possible, strict=True)
@@ -107,6 +111,24 @@ class ExactDensity(NamedTuple):
 def assumed(factorisation: Factorisation, position: Array, run: Run | None) -> Evaluation:
     """The evaluation at `position`, taking the outputs there to be those of `run`."""
     return _completed(factorisation, position, factorisation.before(position[None])[1][0], run)
+
+
+def _reviewed(factorisation: Factorisation, positions: Array, row: int, run: Run) -> Run:
+    """The one place that decides whether a call that returned has failed.
+
+    It has if its outputs make the log-likelihood undefined, or a sentinel. The size of a
+    prediction is no fault in itself, and nor is a NaN that the model never reads.
+    """
+    if run.outputs is None or not (cause := suspicion(run.outputs)):
+        return run
+    ndims = [output.ndim for output in factorisation.partition.outputs]
+    if (
+        run.shapes == (factorisation.output_shapes or run.shapes)
+        and [*map(len, run.shapes)] == ndims
+    ):
+        if _completed(factorisation, positions[row], 0.0, run).logp > SENTINEL:
+            return run
+    return replace(run, outputs=None, shapes=(), jacobian=None, failure=cause)
 
 
 def _completed(

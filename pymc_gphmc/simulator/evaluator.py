@@ -1,5 +1,6 @@
 """The one road to the expensive function."""
 
+from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any
 
@@ -8,6 +9,8 @@ import numpy as np
 from pymc_gphmc._types import Array
 from pymc_gphmc.simulator.executors import choose_runner
 from pymc_gphmc.simulator.runs import Run, Simulator
+
+Review = Callable[[int, Run], Run]
 
 
 class Evaluator:
@@ -35,7 +38,13 @@ class Evaluator:
         self.width = self._runner.width
 
     def evaluate(
-        self, inputs: Array, phase: str, *, jacobian: bool = False, repeat: bool = False
+        self,
+        inputs: Array,
+        phase: str,
+        *,
+        jacobian: bool = False,
+        repeat: bool = False,
+        review: Review = lambda row, run: run,
     ) -> list[Run]:
         """Return one call for each row of `inputs`, in that order.
 
@@ -48,13 +57,15 @@ class Evaluator:
             Also ask for derivatives. A failure may then be theirs alone.
         repeat : bool
             Ask for a second, independent answer at inputs that were called before.
+        review : callable
+            Takes a row and its new run, and returns the run to keep: perhaps a failed one.
         """
         points = np.array(inputs, dtype=np.float64)
         if len(points) and points.shape[1:] != (self.simulator.n_inputs,):
             raise ValueError(
                 f"inputs has shape {points.shape}, not (B, {self.simulator.n_inputs})."
             )
-        return self._answer(points, phase, jacobian, repeat)
+        return self._answer(points, phase, jacobian, repeat, review)
 
     def inherit(self, key: str) -> list[Run]:
         """The runs that earlier explorations left for the one called `key`."""
@@ -68,6 +79,8 @@ class Evaluator:
         """Stop the local workers, to free their memory. They start again when needed."""
         self._runner.close()
 
-    def _answer(self, points: Array, phase: str, jacobian: bool, repeat: bool) -> list[Run]:
+    def _answer(
+        self, points: Array, phase: str, jacobian: bool, repeat: bool, review: Review
+    ) -> list[Run]:
         runs = dict(self._runner.run(points, phase, jacobian))
-        return [runs[index] for index in range(len(points))]
+        return [review(index, runs[index]) for index in range(len(points))]

@@ -1,4 +1,4 @@
-"""The record of what a simulator did, and the one place that decides whether a call failed."""
+"""The record of what a simulator did."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from pymc_gphmc.simulator.child import format_failure
 from pymc_gphmc.simulator.errors import EvaluationError
 
 SENTINEL = -1e15
-"""Outputs at or below this are a solver's way of saying that it failed."""
+"""A log-likelihood at or below this is a solver's way of saying that it failed."""
 
 
 class Simulator(Protocol):
@@ -111,8 +111,6 @@ def call_simulator(simulator: Simulator, inputs: Array, phase: str, jacobian: bo
         return Run(inputs, None, (), None, describe(error), time.perf_counter() - start, phase)
     seconds = time.perf_counter() - start
     outputs = np.concatenate(parts, axis=None, dtype=np.float64)
-    if failure := _invalid(outputs):
-        return Run(inputs, None, (), None, failure, seconds, phase)
     if derivatives is not None:
         derivatives = np.array(derivatives, dtype=np.float64)
     return Run(inputs, outputs, tuple(map(np.shape, parts)), derivatives, None, seconds, phase)
@@ -130,8 +128,8 @@ def _without_hints(message: str) -> str:
     return re.split(r"\n+(?:Apply node that caused the error|HINT: Set PyTensor)", message)[0]
 
 
-def _invalid(outputs: Array) -> str | None:
-    """Name what makes `outputs` a failure, if anything does."""
+def suspicion(outputs: Array) -> str | None:
+    """Name what may make `outputs` a failure. Only the model's density can say whether it does."""
     if math.sqrt(np.vdot(outputs, outputs)) < -SENTINEL / 2:  # The usual case, in one pass.
         return None
     if np.isnan(outputs).any():

@@ -14,6 +14,7 @@ from rich.table import Column
 
 from pymc_gphmc._compat import ChainHooks
 from pymc_gphmc._types import Array, GPHMCWarning
+from pymc_gphmc.checks.verdict import printable
 from pymc_gphmc.model.opaque import core, opaque_nodes
 from pymc_gphmc.posterior.exact import Batch, Evaluation, ExactDensity
 from pymc_gphmc.simulator.blackbox import BlackBoxOp
@@ -46,6 +47,7 @@ class CountingStep(ChainHooks, BlockedStep):
     """
 
     _exact: ExactDensity
+    moves_integers: ClassVar = False
     progress_columns: ClassVar[dict[str, tuple[str, str]]] = {
         "total_calls": ("Calls", "d"),
         "acceptance_rate": ("Accept", ".2f"),
@@ -63,7 +65,7 @@ class CountingStep(ChainHooks, BlockedStep):
             )
         self.vars = get_value_vars_from_user_vars(vars, self.model)
         discrete = [v.name for v in self.vars if not v.dtype.startswith("float")]
-        if discrete or not self.vars:
+        if len(discrete) == len(self.vars) or (discrete and not self.moves_integers):
             raise ValueError(
                 f"{type(self).__name__} needs continuous variables, and was given "
                 f"{'the discrete ' + ', '.join(discrete) if discrete else 'none'}. Leave discrete "
@@ -71,7 +73,7 @@ class CountingStep(ChainHooks, BlockedStep):
             )
         if repeated := _costly_deterministics(self.model):
             warnings.warn(
-                f"To record {', '.join(repeated)}, PyMC runs the simulator again at every draw, "
+                f"To record {printable(', '.join(repeated))}, PyMC runs the simulator again at every draw, "
                 "tuning included, which at least doubles the cost. Wrap the function in "
                 "pymc_gphmc.blackbox, which remembers its results, or leave those names out with "
                 "pm.sample(var_names=...).",

@@ -11,9 +11,12 @@ import pymc as pm
 from pymc.stats.convergence import SamplerWarning
 
 from pymc_gphmc._types import Array, GPHMCWarning, Seed
+from pymc_gphmc.checks import verdict
 from pymc_gphmc.exploration import explore
-from pymc_gphmc.posterior.chain import Chain, Draw, Proposer
+from pymc_gphmc.model.discrete import discrete_inputs
+from pymc_gphmc.posterior.chain import Chain, Draw
 from pymc_gphmc.posterior.exact import Evaluation
+from pymc_gphmc.posterior.proposer import Proposer
 from pymc_gphmc.steps.base import COMMON_STATS, TRAJECTORY_STATS, CountingStep, Stats, Vars
 from pymc_gphmc.steps.watch import Watch
 from pymc_gphmc.surrogate import Surrogate, bound_to, relearnt
@@ -31,7 +34,8 @@ class GPHMC(CountingStep):
     Parameters
     ----------
     vars : list of variables, optional
-        By default all the model's continuous variables.
+        By default all the model's continuous variables, and the discrete ones that the simulator
+        reads.
     surrogate : Surrogate, optional
         The result of `explore` or `Surrogate.load`, to use in place of exploring.
     model : pymc.Model, optional
@@ -48,6 +52,7 @@ class GPHMC(CountingStep):
     """
 
     name = "gphmc"
+    moves_integers: ClassVar = True
     stats_dtypes_shapes: ClassVar = {
         **COMMON_STATS,
         **TRAJECTORY_STATS,
@@ -75,6 +80,7 @@ class GPHMC(CountingStep):
             surrogate = explore(self.model, rng=rng, **options)
         else:
             surrogate = _fitted(surrogate, self.model, options)
+        self._take_discrete_inputs(surrogate, is_allowed=vars is None)
         self._adopt(surrogate)
         self.start_chain(np.random.default_rng(rng))
 
@@ -90,13 +96,28 @@ class GPHMC(CountingStep):
         super().start_chain(rng)
         self._chain: Chain | None = None
         self._queue: deque[Draw] = deque()
-        self._watch = Watch()
+        self._watch.start_chain(rng)
+
+    def _take_discrete_inputs(self, surrogate: Surrogate, *, is_allowed: bool) -> None:
+        names = discrete_inputs(surrogate.exact.factorisation)
+        left = [v for v in self.model.value_vars if v.name in names and v not in self.vars]
+        if is_allowed:
+            self.vars += left
+        elif left:
+            warnings.warn(
+                f"The simulator reads {verdict.printable(', '.join(v.name for v in left))}, which "
+                "vars leaves to another step method. That one pays for its own calls, and sticks "
+                "wherever a continuous variable would have to move too. Leave vars out.",
+                GPHMCWarning,
+                stacklevel=3,
+            )
 
     def _adopt(self, surrogate: Surrogate) -> None:
         """Freeze the surrogate as it is now: refining it later changes nothing here."""
         self.surrogate, self._exact = surrogate, surrogate.exact
         free = self._exact.factorisation.layout.mask([variable.name for variable in self.vars])
         self._proposer = Proposer.tuned(surrogate.exploration.q, free)
+        self._watch = Watch(said=verdict.of_exploration(surrogate.exploration))
         self._no_failure = np.full(max(1, self._exact.factorisation.simulator.n_inputs), np.nan)
         self._exact.evaluator.close()  # a chain in another process starts workers of its own
         for evaluation in surrogate.exploration.evaluations:
@@ -133,10 +154,13 @@ class GPHMC(CountingStep):
         return self._iteration <= _BURN_IN or self._iteration.bit_count() == 1
 
     def _start(self, position: Array, chain: Chain) -> Evaluation:
-        """The point to move from: a draw from the surrogate if tuning begins, or if need be."""
-        is_first = self.tune and self._iteration == 1
+        """The point to move from. Only before its first draw may a chain start somewhere else."""
+        if self._iteration > 1:
+            return self._evaluate(position)
         for attempt in range(_MAX_STARTS):
-            start = self._evaluate(chain.fresh_start(position) if is_first or attempt else position)
+            start = self._evaluate(
+                chain.fresh_start(position) if self.tune or attempt else position
+            )
             if start.logp > -np.inf:
                 return start
         raise ValueError(

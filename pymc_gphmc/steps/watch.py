@@ -1,58 +1,52 @@
 """Warnings about a running chain. They travel as a statistic, the only way out of a worker."""
 
-from dataclasses import dataclass, field
+import shutil
+import tempfile
+from collections.abc import Iterable
+from multiprocessing.util import Finalize
+from pathlib import Path
 
+import numpy as np
 from pymc.stats.convergence import SamplerWarning, WarningType
 
+from pymc_gphmc.checks import verdict
+from pymc_gphmc.checks.verdict import Finding
+from pymc_gphmc.model.factorisation import digest
 from pymc_gphmc.posterior.chain import Draw
 
-_REMEDY = (
-    "The draws are exact in the long run, but check their ESS and R-hat. For a better surrogate, "
-    "explore with a larger max_calls or refine it."
-)
 
-
-@dataclass
 class Watch:
-    """Follows one chain's draws, and speaks up once about each kind of trouble."""
+    """Follows one chain at a time, and speaks of each finding once for all the chains of a run.
 
-    n_draws: int = 0
-    n_failures: int = 0
-    n_stuck: int = 0
-    accepted: float = 0.0
-    _last: bytes = b""
-    _said: set[str] = field(default_factory=set)
+    Chains in other processes share nothing but files, so a finding is claimed by making one.
+    """
+
+    def __init__(self, said: Iterable[Finding]) -> None:
+        self._said = {finding.topic for finding in said}
+        self._folder = Path(tempfile.mkdtemp(prefix="pymc_gphmc-"))
+        Finalize(self, shutil.rmtree, (self._folder, True), exitpriority=0)
+
+    def start_chain(self, rng: np.random.Generator) -> None:
+        self._run = getattr(rng.bit_generator.seed_seq, "entropy", None)  # the same in all chains
+        self._lp: list[float] = []
+        self._errors: list[float] = []
 
     def see(self, draw: Draw) -> SamplerWarning | None:
-        position = draw.here.position.tobytes()
-        self.n_stuck = self.n_stuck + 1 if position == self._last else 0
-        self._last = position
-        self.n_draws += 1
-        self.accepted += draw.acceptance_rate
-        self.n_failures += draw.proposal.failure is not None
-        if draw.proposal.failure and self.n_failures in (1, 10, 100, 1000):
-            cause = draw.proposal.failure.partition("\n")[0]
-            return self._once(
-                f"{self.n_failures} failures",
-                f"{self.n_failures} of a chain's {self.n_draws} calls failed, the latest at inputs "
-                f"{draw.proposal.inputs}: {cause}. The posterior is cut off wherever the simulator "
-                "fails; sample_stats['failed_inputs'] holds every such place.",
-            )
-        if self.n_stuck >= 50:
-            return self._once(
-                "stuck",
-                f"A chain has not moved for {self.n_stuck} draws: the surrogate is poor there, "
-                f"far below the true density. {_REMEDY}",
-            )
-        if self.n_draws >= 50 and self.accepted < 0.4 * self.n_draws:
-            rate = self.accepted / self.n_draws
-            return self._once(
-                "rate", f"The surrogate is poor: a chain accepts {rate:.0%}. {_REMEDY}"
-            )
-        return None
+        self._lp.append(draw.here.logp)
+        self._errors.append(draw.surrogate_error)
+        findings, n = [], len(self._lp)
+        if (run := draw.proposal.run) and run.failure:
+            findings.append(verdict.failing("A chain's calls failed near the posterior", [run]))
+        if n % max(verdict.STUCK, 10 ** (len(str(n)) - 2)) == 0:
+            findings += verdict.of_chains(np.array([self._lp]), np.array([self._errors]))
+        new = next(filter(self._claim, findings), None)
+        return new and SamplerWarning(WarningType.BAD_ACCEPTANCE, str(new), "warn")
 
-    def _once(self, topic: str, message: str) -> SamplerWarning | None:
-        if topic in self._said:
-            return None
-        self._said.add(topic)
-        return SamplerWarning(WarningType.BAD_ACCEPTANCE, message, "warn")
+    def _claim(self, finding: Finding) -> bool:
+        if finding.topic in self._said:
+            return False
+        try:
+            (self._folder / digest(str(self._run), finding.topic)).touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True

@@ -1,0 +1,140 @@
+"""All that is known to speak against a run's draws. Warnings, the audit and the report read it.
+
+Each function yields its findings with the root causes first.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.checks.mixing import Mixing, spread
+from pymc_gphmc.design.exploration import Exploration
+from pymc_gphmc.simulator.runs import Run
+
+ENOUGH_ESS, _WORST_R_HAT = 400, 1.01  # Vehtari et al. (2021)
+STUCK = 50  # draws in a row
+_POOR_ACCEPTANCE = 0.3
+_LEAST_DRIFT = 0.05  # nats
+
+IMPROVE = (
+    "Allow more calls (max_calls=, or refine), have the simulator return predictions in place of "
+    "a log-likelihood, or reparametrise the model."
+)
+
+
+class Finding(NamedTuple):
+    """What was seen, and its remedy. One that is no problem bears on cost or intent alone."""
+
+    topic: str
+    text: str
+    is_problem: bool = True
+
+    def __str__(self) -> str:
+        return printable(self.text)
+
+
+def printable(text: str) -> str:
+    """Names and a solver's messages may hold terminal codes."""
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
+def of_exploration(exploration: Exploration) -> Iterator[Finding]:
+    name, search = exploration.factorisation.simulator.name, exploration.search
+    if exploration.randomness:
+        yield Finding(
+            "simulator",
+            f"{name} gave two different answers for {exploration.randomness}. GPHMC is exact only "
+            "for a function that always gives the same answer: remove its randomness or its drift.",
+        )
+    if search.is_cut_short:
+        yield Finding(
+            "search",
+            "max_calls cut the search short before a second start had reached the best mode, so a "
+            "better one may lie elsewhere. Explore with a larger max_calls or, if you know that "
+            "the posterior has one mode, with starts=1.",
+        )
+    elif search.is_contested:
+        yield Finding(
+            "search",
+            f"The model has several local optima, and the search ended after {search.n_starts} "
+            "starts while it was still finding new ones. It may have missed the best mode. "
+            "Explore with a larger max_calls or more starts.",
+        )
+    if near := exploration.failures_near_posterior():
+        yield failing(f"{len(near)} calls failed near the posterior", near)
+    if fault := exploration.gradient_fault:
+        yield Finding(
+            "gradient",
+            f"The gradient of {name} {fault}, so GPHMC went on without it. The draws are still "
+            "exact, but a correct gradient would save calls.",
+            is_problem=False,
+        )
+    if not exploration.rounds or exploration.rounds[-1].acceptance < _POOR_ACCEPTANCE:
+        error = exploration.error
+        extent = f"by about {error:.2g} nats" if error < math.inf else "by an unknown amount"
+        yield Finding(
+            "surrogate",
+            f"The surrogate is poor: its log density is off {extent}, so exact chains will need "
+            f"many calls for each effective draw. {IMPROVE}",
+            is_problem=False,  # Whether the draws suffer is for their ESS, or an audit, to say.
+        )
+
+
+def failing(what: str, runs: Sequence[Run]) -> Finding:
+    """A log-likelihood of -inf, or a sentinel, is how a simulator says "impossible" on purpose."""
+    accidents = [run for run in runs if not str(run.failure).startswith(("-inf", "sentinel"))]
+    example = next(iter(accidents or runs), None)
+    cause = str(example and example.failure).partition("\n")[0]
+    where = f" One, at inputs {example.inputs.tolist()}: {cause}." if example else ""
+    return Finding(
+        "failures",
+        f"{what}, which is cut off wherever the simulator fails.{where} Look at the failures, in "
+        "surrogate.failures and sample_stats['failed_inputs']. Make the simulator work there or, "
+        "if such inputs are impossible, rule them out in the prior.",
+        is_problem=bool(accidents or not runs),
+    )
+
+
+def of_chains(lp: Array, errors: Array) -> Iterator[Finding]:
+    """From the true log density of the draws, and the surrogate's error; both (chain, draw)."""
+    if _drifts(errors):
+        yield Finding(
+            "simulator",
+            "The surrogate's error changed in the course of the run, although the surrogate is "
+            "frozen. The simulator's answers may drift: check that it keeps no state between calls.",
+        )
+    longest = max(len(list(same)) for chain in lp for _, same in groupby(chain))
+    if longest >= STUCK:
+        yield Finding(
+            "stuck",
+            f"A chain has not moved for {longest} draws: the surrogate is poor there, far below "
+            f"the true density, so that part of the posterior is badly sampled. {IMPROVE}",
+        )
+
+
+def of_mixing(mixing: Mixing) -> Iterator[Finding]:
+    if math.isnan(mixing.ess):
+        yield Finding("mixing", "Draw more: the chains are too short to judge, or have not moved.")
+    elif mixing.ess < ENOUGH_ESS:
+        needed = 100 * math.ceil(mixing.n_draws * ENOUGH_ESS / mixing.ess / 100)
+        yield Finding(
+            "mixing",
+            f"Draw more: {mixing.slowest} has an ESS of {mixing.ess:.0f}. At this rate, "
+            f"{ENOUGH_ESS} takes about {needed:,} draws in all.",
+        )
+    elif mixing.r_hat > _WORST_R_HAT:
+        yield Finding("mixing", f"Draw more: the chains still disagree (R-hat {mixing.r_hat:.3f}).")
+
+
+def _drifts(errors: Array) -> bool:
+    """Whether the halves of the chains differ by more than the errors vary within each."""
+    halves = [half[np.isfinite(half)] for chain in errors for half in np.array_split(chain, 2)]
+    if min(map(len, halves)) < 100:
+        return False
+    centres, spreads = list(map(np.median, halves)), list(map(spread, halves))
+    change = max(np.ptp(centres), np.ptp(spreads) / 2)
+    return bool(change > max(_LEAST_DRIFT, 1.5 * min(spreads)))

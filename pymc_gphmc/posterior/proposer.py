@@ -1,0 +1,70 @@
+"""Proposals for exact chains, from a frozen surrogate."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pymc_gphmc._algebra import own_algebra
+from pymc_gphmc._types import Array
+from pymc_gphmc.mcmc.hamiltonian import Dynamics
+from pymc_gphmc.mcmc.kernel import Kernel
+from pymc_gphmc.mcmc.mixture import Mixture
+from pymc_gphmc.mcmc.resampling import Proposal
+from pymc_gphmc.mcmc.target import zero_if_undefined
+from pymc_gphmc.posterior.approximation import Approximation
+
+_DEFENSIVE_SHARE = 0.03
+_N_TUNING_DRAWS = 512
+
+
+@dataclass(frozen=True)
+class Proposer:
+    """The frozen kernel that all chains share, over some coordinates and given the others.
+
+    Its density is q plus a little of the heavy-tailed proposal: a defensive mixture (Hesterberg
+    1995). So a chain can reach and leave any place that the surrogate has got wrong.
+    """
+
+    kernel: Kernel  # on q alone
+    free: Array  # a mask of the coordinates that it moves
+    anchors: Array  # fixed draws from the proposal, which scale it to q
+    draws: Array  # from q
+
+    @classmethod
+    @own_algebra()
+    def tuned(cls, q: Approximation, free: Array) -> "Proposer":
+        rng, continuous, joint = np.random.default_rng(0), q.modes[0].continuous, q.modes[0].joint
+        mixture = Mixture.of([mode.mixture for mode in q.modes], q.shares + 0.01)
+        proposal = Proposal(mixture.marginal(free[joint]), free & joint)
+        dynamics = [_holding_others(mode.dynamics, free) for mode in q.modes]
+        draws = q.pooled_draws(_N_TUNING_DRAWS, rng)
+        anchors = proposal.mixture.sample(256 if free.all() else 16, rng)
+        integers = np.flatnonzero(free & ~continuous).tolist()
+        kernel = Kernel(q.density.target, proposal, q.regions, dynamics, integers=integers)
+        untuned = cls(kernel, free, anchors, draws)
+        kernel = untuned.given(draws[0]).tuned(draws, rng)
+        return cls(replace(kernel, target=q.density.target), free, anchors, draws)
+
+    def given(self, position: Array) -> Kernel:
+        """The kernel that holds the other coordinates where they are in `position`."""
+        target, proposal = self.kernel.target, self.kernel.proposal
+        positions = np.tile(position, (len(self.anchors), 1))
+        positions[:, proposal.free] = self.anchors
+        log_weights = proposal.weigh(positions, target.logp(positions)).log_weight
+        log_mass = max(np.logaddexp.reduce(log_weights) - np.log(len(positions)), -1e10)
+
+        def defended(positions: Array, logp: Array) -> Array:
+            floor = log_mass + np.log(_DEFENSIVE_SHARE) + proposal.logpdf(positions)
+            return np.logaddexp(zero_if_undefined(logp), floor)
+
+        return replace(self.kernel, target=target._replace(reshape=defended))
+
+
+def _holding_others(dynamics: Dynamics, free: Array) -> Dynamics:
+    """The dynamics with the conditional covariance of the `free` coordinates as its metric."""
+    held = dynamics.factor[~free]
+    n_constraints = int(held.any(axis=1).sum())
+    if not n_constraints:
+        return dynamics
+    axes = np.linalg.qr(held[held.any(axis=1)].T, mode="complete")[0]
+    return dynamics._replace(factor=free[:, None] * dynamics.factor @ axes[:, n_constraints:])
