@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.checks import advice
+from pymc_gphmc.checks import advice, verdict
 from pymc_gphmc.checks.costs import Cost, chain_costs, learning_costs
 from pymc_gphmc.checks.mixing import Mixing
 from pymc_gphmc.checks.report import Report
@@ -38,22 +38,27 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
     n_workers = surrogate.exact.evaluator.width if surrogate else 1
     costs = learning_costs(surrogate.exploration, n_workers) if surrogate else {}
     costs |= {} if is_approximate else chain_costs(stats, n_workers)
-    total, mixing, ess_per_call = Cost.total(costs), None, math.nan
-    if is_approximate:
-        facts, steps = dict(_audit_facts(trace)), [*advice.on_audit(trace.posterior.attrs)]
-    else:
-        mixing = Mixing.of(_free_draws(trace, surrogate), stats)
-        ess_per_call = mixing.ess / max(1, total.calls + total.reused)
-        facts, steps = dict(_chain_facts(mixing, ess_per_call)), [*advice.on_mixing(mixing)]
-    steps += advice.on_failures(costs)
+    total = Cost.total(costs)
+    mixing = None if is_approximate else Mixing.of(_free_draws(trace, surrogate), stats)
+    ess_per_call = mixing.ess / max(1, total.calls + total.reused) if mixing else math.nan
+    facts = dict(_chain_facts(mixing, ess_per_call) if mixing else _audit_facts(trace))
     if surrogate:
         facts |= [*_surrogate_facts(surrogate, mixing), *_failure_facts(surrogate, total)]
-        steps += advice.on_surrogate(mixing, surrogate.exploration) if mixing else []
-        steps += [*advice.on_modes(surrogate.exploration), *advice.on_time(costs, n_workers)]
+    exploration = surrogate.exploration if surrogate else None
+    findings = verdict.of_run(exploration, mixing, stats, trace.posterior.attrs)
+    problems = [str(finding) for finding in findings if finding.is_problem]
+    steps = problems[:] or [*advice.on_good_draws(mixing)]
+    steps += [str(f) for f in findings if not f.is_problem and f.topic != "surrogate"]
+    if exploration and not verdict.has_root_cause(findings):
+        steps += advice.on_surrogate(mixing, exploration) if mixing else []
+        steps += [*advice.on_modes(exploration), *advice.on_time(costs, n_workers)]
+    facts = {
+        label: "\n".join(map(verdict.printable, fact.split("\n"))) for label, fact in facts.items()
+    }
     sizes = trace.posterior.sizes
     kind = "APPROXIMATE draws from the surrogate" if is_approximate else "Exact draws"
     title = f"{kind}: {_many(sizes['chain'], 'chain')} of {sizes['draw']:,}"
-    return Report(title, costs, total, ess_per_call, facts, steps)
+    return Report(title, costs, total, ess_per_call, facts, steps, problems)
 
 
 def _check(trace: Any, stats: Mapping[str, Array], surrogate: Surrogate | None) -> bool:
@@ -126,11 +131,17 @@ def _surrogate_facts(surrogate: Surrogate, mixing: Mixing | None) -> Iterator[Fa
     yield "Surrogate error", error
     shares = ", ".join(f"{share:.1%}" for share in exploration.q.shares)
     modes = f"{surrogate.n_modes} ({shares})" if surrogate.n_modes > 1 else "1"
-    yield "Modes found", f"{modes}, from {_many(exploration.search.n_starts, 'start')}"
+    n_starts = exploration.search.n_starts
+    yield "Modes found", f"{modes}, from {_many(n_starts, 'start')}"
+    # That many starts from the prior miss a larger basin less than one time in twenty.
+    yield (
+        "Could have missed",
+        f"a mode whose basin holds under {1 - 0.05 ** (1 / n_starts):.0%} of the prior",
+    )
 
 
 def _failure_facts(surrogate: Surrogate, total: Cost) -> Iterator[Fact]:
-    causes = Counter(_first_line(str(call.failure)) for call in surrogate.failures)
+    causes = Counter(str(call.failure).partition("\n")[0][:200] for call in surrogate.failures)
     lines = [f"{count} x {cause}" for cause, count in causes.most_common(_MAX_CAUSES)]
     if len(causes) > _MAX_CAUSES:
         lines.append("and others: see surrogate.failures")
@@ -138,12 +149,6 @@ def _failure_facts(surrogate: Surrogate, total: Cost) -> Iterator[Fact]:
         lines.append(f"{n_in_chains} in the chains: see sample_stats['failed_inputs']")
     if lines:
         yield "Failures", "\n".join(lines)
-
-
-def _first_line(failure: str) -> str:
-    """The cause, without control characters: a solver's output may hold terminal codes."""
-    cause = failure.partition("\n")[0][:200]
-    return "".join(letter if letter.isprintable() else "?" for letter in cause)
 
 
 def _many(number: int, noun: str) -> str:

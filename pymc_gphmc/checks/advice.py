@@ -1,44 +1,22 @@
-"""What to do next, in plain words. Each function yields the sentences that apply."""
+"""What would save calls or time, in plain words. Each function yields the sentences that apply."""
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from pymc_gphmc.checks.costs import Cost
 from pymc_gphmc.checks.mixing import Mixing
 from pymc_gphmc.design.exploration import Exploration
 
-_ENOUGH_ESS, _WORST_R_HAT = 400, 1.01  # Vehtari et al. (2021)
 _LOW_ACCEPTANCE = 0.6
 _LONG_RUN = 600  # seconds
 
 
-def on_audit(attrs: Mapping[str, Any]) -> Iterator[str]:
-    if "audit_verdict" not in attrs:
-        yield (
-            "Do not rely on these draws yet: they were not audited, so their error is unknown. "
-            "Use surrogate.sample(audit=100)."
-        )
-    elif attrs["audit_passed"]:
+def on_good_draws(mixing: Mixing | None) -> Iterator[str]:
+    if mixing is None:
         yield (
             "The audit passed, so these draws are a close approximation. Exact ones cost a call "
             "each: pm.sample(step=GPHMC(surrogate=surrogate))."
         )
-    else:
-        yield f"Do not rely on these draws. {attrs['audit_verdict']}"
-
-
-def on_mixing(mixing: Mixing) -> Iterator[str]:
-    if math.isnan(mixing.ess):
-        yield "Draw more: the chains are too short to judge, or have not moved."
-    elif mixing.ess < _ENOUGH_ESS:
-        needed = 100 * math.ceil(mixing.n_draws * _ENOUGH_ESS / mixing.ess / 100)
-        yield (
-            f"Draw more: {mixing.slowest} has an ESS of {mixing.ess:.0f}. At this rate, "
-            f"{_ENOUGH_ESS} takes about {needed:,} draws in all."
-        )
-    elif mixing.r_hat > _WORST_R_HAT:
-        yield f"Draw more: the chains still disagree (R-hat {mixing.r_hat:.3f})."
     elif math.isnan(mixing.r_hat):
         yield "The ESS is enough, but one chain gives no R-hat. Run several to compare them."
     else:
@@ -64,26 +42,11 @@ def on_surrogate(mixing: Mixing, exploration: Exploration) -> Iterator[str]:
         )
 
 
-def on_failures(costs: Mapping[str, Cost]) -> Iterator[str]:
-    """Failures during the search are far from the posterior, and do not count."""
-    if n_near := sum(cost.failures or 0 for phase, cost in costs.items() if phase != "search"):
-        yield (
-            f"Look at the failures: {n_near:,} lay near the posterior, which is cut off wherever "
-            "the simulator fails. Unless such inputs are truly impossible, make it work there."
-        )
-
-
 def on_modes(exploration: Exploration) -> Iterator[str]:
-    if exploration.search.is_cut_short or exploration.search.is_contested:
-        yield (
-            "Explore with a larger max_calls: the budget cut the search short, so a better mode "
-            "may lie elsewhere."
-        )
-    else:
-        yield (
-            "R-hat cannot reveal a mode that the search missed, as all chains share one surrogate. "
-            f"If you suspect one, explore with starts={max(20, 3 * exploration.search.n_starts)}."
-        )
+    yield (
+        "R-hat cannot reveal a mode that the search missed, as all chains share one surrogate. "
+        f"If you suspect one, explore with starts={max(20, 3 * exploration.search.n_starts)}."
+    )
 
 
 def on_time(costs: Mapping[str, Cost], n_workers: int) -> Iterator[str]:

@@ -10,6 +10,7 @@ from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._compat import pareto_k
 from pymc_gphmc._types import Array
 from pymc_gphmc.checks.bridge import log_bridge
+from pymc_gphmc.checks.verdict import of_exploration
 from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.mcmc.population import tail_temperature
 from pymc_gphmc.model.trace import compile_quantities
@@ -48,6 +49,8 @@ class Audit:
         log(Z_p / Z_q), and its standard error.
     is_search_cut_short : bool
         Whether the budget left too few searches to rule out a better mode.
+    problems : list of str
+        What else speaks against the draws, however well q fits.
     """
 
     predicted: Array
@@ -62,6 +65,7 @@ class Audit:
     log_ratio: float
     log_ratio_error: float
     is_search_cut_short: bool
+    problems: list[str]
 
     @property
     def largest_shift(self) -> float:
@@ -75,7 +79,7 @@ class Audit:
 
     @property
     def passed(self) -> bool:
-        return self.is_accurate and not self.is_search_cut_short
+        return self.is_accurate and not self.problems
 
     @property
     def verdict(self) -> str:
@@ -85,16 +89,13 @@ class Audit:
             f"{len(self.actual)}, Pareto k {self.pareto_k:.2f}, largest shift of a mean "
             f"{self.largest_shift:.2g} standard deviations"
         )
+        if self.problems:
+            fit = "the fit is good" if self.is_accurate else "the fit is poor"
+            return f"The audit failed. {' '.join(self.problems)} Apart from that, {fit}: {figures}."
         if not self.is_accurate:
             return (
                 f"The audit failed: {figures}. Spend more calls with surrogate.refine(), or take "
                 "exact draws with pm.sample(step=GPHMC(surrogate=surrogate))."
-            )
-        if self.is_search_cut_short:
-            return (
-                f"The audit failed: the fit is good ({figures}), but the budget cut the search "
-                "short, so a better mode may lie elsewhere. Explore with a larger max_calls or, "
-                "if you know that the posterior has one mode, with starts=1."
             )
         return f"The audit passed: {figures}."
 
@@ -147,6 +148,7 @@ def judge(exploration: Exploration, plan: Plan, evaluations: Evaluations) -> Aud
     names, quantities_at = compile_quantities(density.factorisation, density.outputs)
     quantities = zip(quantities_at(positions), quantities_at(plan.pools[0]), strict=True)
     figures = _figures(to_q, actual - predicted, dict(zip(names, quantities, strict=True)))
+    figures["problems"] = [str(each) for each in of_exploration(exploration) if each.is_problem]
     short = exploration.search.is_cut_short
     return Audit(predicted, actual, plan.is_typical, is_search_cut_short=short, **figures)
 

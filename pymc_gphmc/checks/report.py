@@ -30,7 +30,12 @@ class Report:
         The smallest bulk or tail ESS over all calls, reused ones too. NaN for approximate draws.
     facts : dict of str to str
         The lines below the table of costs.
+    problems : list of str
+        All that is known to speak against the draws, each with its remedy, root causes first.
     advice : list of str
+        What to do next: the problems, and then anything that would save calls or time.
+    ok : bool
+        True only if there are no problems.
     """
 
     title: str
@@ -39,6 +44,11 @@ class Report:
     ess_per_call: float
     facts: dict[str, str]
     advice: list[str]
+    problems: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
 
     def __rich__(self) -> Group:
         # Everything goes in as Text: rich would read a plain string such as "x[i]" as markup.

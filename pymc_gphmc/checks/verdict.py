@@ -4,9 +4,9 @@ Each function yields its findings with the root causes first.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,12 +15,13 @@ from pymc_gphmc.checks.mixing import Mixing, spread
 from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.simulator.runs import Run
 
-ENOUGH_ESS, _WORST_R_HAT = 400, 1.01  # Vehtari et al. (2021)
+_ENOUGH_ESS, _WORST_R_HAT = 400, 1.01  # Vehtari et al. (2021)
 STUCK = 50  # draws in a row
 _POOR_ACCEPTANCE = 0.3
 _LEAST_DRIFT = 0.05  # nats
+_ROOT_CAUSES = "simulator", "search"
 
-IMPROVE = (
+_IMPROVE = (
     "Allow more calls (max_calls=, or refine), have the simulator return predictions in place of "
     "a log-likelihood, or reparametrise the model."
 )
@@ -40,6 +41,30 @@ class Finding(NamedTuple):
 def printable(text: str) -> str:
     """Names and a solver's messages may hold terminal codes."""
     return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
+def of_run(
+    exploration: Exploration | None,
+    mixing: Mixing | None,
+    stats: Mapping[str, Array],
+    attrs: Mapping[str, Any],
+) -> list[Finding]:
+    """Everything about one trace, which is approximate if it has no `mixing`; one to a topic."""
+    findings = list(of_exploration(exploration)) if exploration else []
+    if mixing and "surrogate_error" in stats and stats["surrogate_error"].ndim == 2:
+        lp = stats["lp"].reshape(*stats["lp"].shape[:2], -1)[..., 0]
+        findings += of_chains(lp, stats["surrogate_error"])
+    if mixing and (n_failures := int(stats["n_failures"].sum())):
+        findings.append(failing(f"{n_failures} of the chains' calls failed near the posterior", []))
+    findings = list({finding.topic: finding for finding in findings[::-1]}.values())[::-1]
+    findings.sort(key=lambda finding: finding.topic not in _ROOT_CAUSES)
+    if has_root_cause(findings):  # More draws, or exact ones, would be wasted.
+        return findings
+    return [*findings, *(of_mixing(mixing) if mixing else _of_audit(attrs))]
+
+
+def has_root_cause(findings: Sequence[Finding]) -> bool:
+    return any(finding.topic in _ROOT_CAUSES for finding in findings)
 
 
 def of_exploration(exploration: Exploration) -> Iterator[Finding]:
@@ -79,7 +104,7 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
         yield Finding(
             "surrogate",
             f"The surrogate is poor: its log density is off {extent}, so exact chains will need "
-            f"many calls for each effective draw. {IMPROVE}",
+            f"many calls for each effective draw. {_IMPROVE}",
             is_problem=False,  # Whether the draws suffer is for their ESS, or an audit, to say.
         )
 
@@ -105,29 +130,40 @@ def of_chains(lp: Array, errors: Array) -> Iterator[Finding]:
         yield Finding(
             "simulator",
             "The surrogate's error changed in the course of the run, although the surrogate is "
-            "frozen. The simulator's answers may drift: check that it keeps no state between calls.",
+            "frozen. The simulator's answers may drift: check that it keeps no state.",
         )
     longest = max(len(list(same)) for chain in lp for _, same in groupby(chain))
     if longest >= STUCK:
         yield Finding(
             "stuck",
             f"A chain has not moved for {longest} draws: the surrogate is poor there, far below "
-            f"the true density, so that part of the posterior is badly sampled. {IMPROVE}",
+            f"the true density, so that part of the posterior is badly sampled. {_IMPROVE}",
         )
 
 
 def of_mixing(mixing: Mixing) -> Iterator[Finding]:
     if math.isnan(mixing.ess):
         yield Finding("mixing", "Draw more: the chains are too short to judge, or have not moved.")
-    elif mixing.ess < ENOUGH_ESS:
-        needed = 100 * math.ceil(mixing.n_draws * ENOUGH_ESS / mixing.ess / 100)
+    elif mixing.ess < _ENOUGH_ESS:
+        needed = 100 * math.ceil(mixing.n_draws * _ENOUGH_ESS / mixing.ess / 100)
         yield Finding(
             "mixing",
             f"Draw more: {mixing.slowest} has an ESS of {mixing.ess:.0f}. At this rate, "
-            f"{ENOUGH_ESS} takes about {needed:,} draws in all.",
+            f"{_ENOUGH_ESS} takes about {needed:,} draws in all.",
         )
     elif mixing.r_hat > _WORST_R_HAT:
         yield Finding("mixing", f"Draw more: the chains still disagree (R-hat {mixing.r_hat:.3f}).")
+
+
+def _of_audit(attrs: Mapping[str, Any]) -> Iterator[Finding]:
+    if "audit_verdict" not in attrs:
+        yield Finding(
+            "audit",
+            "Do not rely on these draws yet: they were not audited, so their error is unknown. "
+            "Use surrogate.sample(audit=100).",
+        )
+    elif not attrs["audit_passed"]:
+        yield Finding("audit", f"Do not rely on these draws. {attrs['audit_verdict']}")
 
 
 def _drifts(errors: Array) -> bool:

@@ -6,13 +6,16 @@ from time import perf_counter
 
 import numpy as np
 
+from pymc_gphmc._types import Array
 from pymc_gphmc.design.exploration import Exploration, Search
 from pymc_gphmc.design.history import Asking, History
 from pymc_gphmc.design.learning import initialise, learn
-from pymc_gphmc.design.multistart import Multistart
+from pymc_gphmc.design.multistart import N_SCREENED, Multistart
 from pymc_gphmc.design.rounds import Round
+from pymc_gphmc.design.starts import N_DRAWS
+from pymc_gphmc.design.verification import check_drift
 from pymc_gphmc.model.inverse import locate
-from pymc_gphmc.model.starts import prior_draws, simulated_variables
+from pymc_gphmc.model.starts import initial_point, prior_draws, simulated_variables
 from pymc_gphmc.posterior.approximation import Approximation
 from pymc_gphmc.posterior.exact import Batch, Evaluations, assumed
 from pymc_gphmc.simulator.runs import Run
@@ -69,7 +72,7 @@ class Design:
         history, factorisation = self.history, self.history.factorisation
         history.n_calls += bool(simulated_variables(factorisation.model))  # for the initial point
         search = yield from self._search(n_starts, known)
-        optima = search.heavy_optima()
+        optima = [basin.laplace for basin in search.basins.heavy]
         located = locate(factorisation, known, optima[0].optimum.position)
         seen = {each.inputs.tobytes() for each in history.evaluations}
         history.add(
@@ -77,22 +80,34 @@ class Design:
         )
         modes = yield from initialise(history, optima, len(located), self._rng)
         q = yield from learn(history, modes, self.rounds, self._rng)
-        self._finish(q, Search(search.n_starts, search.is_cut_short(), search.is_contested()))
+        yield from check_drift(history)
+        self._finish(q, search.result)
 
     def _search(self, n_starts: int | None, known: Sequence[Run]) -> Asking[Multistart]:
         """Start from the optima of earlier runs, the initial point, and draws from the prior."""
         factorisation, rng = self.history.factorisation, self._rng
         model, layout, initial = factorisation.model, factorisation.layout, factorisation.initial
-        draws = prior_draws(model, layout, initial, max(64, 3 * (n_starts or 0)), rng)
+        draws = prior_draws(model, layout, initial, max(N_DRAWS, 3 * (n_starts or 0)), rng)
         low, high = np.quantile(draws, [0.16, 0.84], axis=0)
         basis = np.diag(np.where(high > low, (high - low) / 2, 1.0))[:, layout.continuous]
         optima = {run.inputs.tobytes(): run for run in known if run.phase == "check"}
         former = [x for x, _ in locate(factorisation, [*optima.values()], np.median(draws, axis=0))]
-        search = Multistart(
-            self.history, basis, rng, n_starts or (len(former) + 2 if former else None)
+        # Runs that came of a full search need not come again, and a start of the user's only adds.
+        is_repeat = former and sum(run.phase == "search" for run in known) >= N_SCREENED
+        n_starts = n_starts or (len(former) + 2 if is_repeat else None)
+        own = [] if n_starts == 1 else self._default_start()
+        n_screened = (
+            0 if is_repeat or n_starts == 1 else min(N_SCREENED, self.history.max_calls / 8)
         )
-        yield from search.run([*former, initial], draws)
+        search = Multistart(self.history, basis, rng, n_starts and n_starts + len(own))
+        yield from search.run([*former, initial, *own], draws, int(n_screened))
         return search
+
+    def _default_start(self) -> list[Array]:
+        """PyMC's own initial point, if `initvals` has displaced it and it costs no call."""
+        model, layout = self.history.factorisation.model, self.history.factorisation.layout
+        own = [] if simulated_variables(model) else [layout.flatten(initial_point(model, None))]
+        return [x for x in own if not np.array_equal(x, self.history.factorisation.initial)]
 
     def _refine(self, earlier: Exploration) -> Asking[None]:
         self.history.uses_jacobian = earlier.uses_jacobian

@@ -10,6 +10,7 @@ from pymc_gphmc.design.rounds import Round
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.approximation import Approximation
 from pymc_gphmc.posterior.exact import Evaluations
+from pymc_gphmc.simulator.runs import Runs
 
 
 class Search(NamedTuple):
@@ -17,7 +18,7 @@ class Search(NamedTuple):
 
     n_starts: int
     is_cut_short: bool  # before a second start had reached the best optimum
-    is_contested: bool  # after starts had reached different optima
+    is_contested: bool  # while starts were still finding new modes
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,12 @@ class Exploration:
     @property
     def factorisation(self) -> Factorisation:
         return self.q.density.factorisation
+
+    def failures_near_posterior(self) -> Runs:
+        """The failed runs at which the emulator's regression promises real density."""
+        experts = self.q.density.emulator.experts
+        fenced = np.unique(np.concatenate([expert.hyper.bad for expert in experts]))
+        return self.evaluations.runs.take(fenced).failures
 
     def of(self, factorisation: Factorisation) -> "Exploration":
         """The same, for another copy of the model."""

@@ -21,10 +21,15 @@ class Laplace(NamedTuple):
         volume = np.log(np.linalg.svd(self.factor, compute_uv=False)).sum()
         return self.optimum.logp + float(volume)
 
+    def distance(self, other: Evaluation) -> float:
+        """In standard deviations."""
+        offset = other.position - self.optimum.position
+        return float(np.linalg.norm(np.linalg.lstsq(self.factor, offset)[0]))
+
     def covers(self, other: Evaluation) -> bool:
         """Whether `other` lies within this normal's bulk."""
-        white = np.linalg.lstsq(self.factor, other.position - self.optimum.position)[0]
-        return white @ white < len(white) + 10 and other.logp < self.optimum.logp + 1
+        is_near = self.distance(other) ** 2 < self.factor.shape[1] + 10
+        return is_near and other.logp < self.optimum.logp + 1
 
 
 def measure_width(history: History, laplace: Laplace, max_calls: float) -> Asking[Laplace]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -61,7 +62,8 @@ def learn(
         rounds.append(Round(n_calls, predicted, answers.logp, is_typical))
         # Walkers in an invented mode would drag each fit's scales further from the real one.
         tested, modes = q, modes if rounds[-1].error == math.inf else q.modes
-        q = refit(history, modes, q.density.emulator, rounds[-1].error, rng)
+        with suppress(np.linalg.LinAlgError, ValueError):  # The last good fit will still do.
+            q = refit(history, modes, q.density.emulator, rounds[-1].error, rng)
         if not would_pay(rounds, n_learnt, n_draws) or n_spent + size >= MAX_POINTS * len(q.modes):
             break
     q = q.polished(rng)
@@ -104,7 +106,8 @@ def _next_batch(q: Approximation, size: int, rng: np.random.Generator) -> tuple[
     batches, is_typical = [], []
     for index, n in enumerate(np.diff(edges)):
         n_plain = max((n + 1) // 2 if n < 24 else 12, int(n * 0.33))
-        plain = rng.choice(q.modes[index].draws.position, n_plain, replace=False)
+        draws = q.modes[index].draws.position
+        plain = rng.choice(draws, n_plain, replace=n_plain > len(draws))
         batches += [plain, acquire(q, index, n - n_plain, rng)]
         is_typical += [q.shares[index] > 0.01] * n_plain + [False] * (n - n_plain)
     return np.concatenate(batches), np.array(is_typical)

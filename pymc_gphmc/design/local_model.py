@@ -40,7 +40,7 @@ class LocalModel:
         inputs, before = self.factorisation.before(positions)
         after, direct, by_outputs = self.factorisation.after(positions, outputs)
         direct = direct + self.factorisation.pullback(positions, np.zeros_like(inputs))[0]
-        by_change = by_outputs * outputs / start if self.in_logs else by_outputs
+        by_change = np.nan_to_num(by_outputs * outputs / start) if self.in_logs else by_outputs
         pull = steps @ self.curvature
         logp = before + after - np.sum(pull * steps, axis=1) / 2
         return zero_if_undefined(logp), direct @ self.basis + by_change @ self.slopes - pull

@@ -1,113 +1,105 @@
 """Local searches from many starts, which find every separate optimum that has real mass."""
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from pymc_gphmc._types import Array
+from pymc_gphmc.design.basins import NEGLIGIBLE_LOG_MASS, Basin, Basins
+from pymc_gphmc.design.exploration import Search
 from pymc_gphmc.design.history import Asking, History
-from pymc_gphmc.design.laplace import Laplace, measure_width
+from pymc_gphmc.design.laplace import measure_width
+from pymc_gphmc.design.screening import Screen
+from pymc_gphmc.design.starts import first_finite, shrunk
 from pymc_gphmc.design.trust_region import Searching, TrustRegion
 from pymc_gphmc.design.verification import try_gradient
+from pymc_gphmc.model.discrete import joint_mask
 from pymc_gphmc.posterior.exact import Evaluation
 
-NEGLIGIBLE_LOG_MASS = 12.0
-_MAX_FAILED_STARTS = 20
+N_SCREENED = 128  # A basin with 5% of the prior holds one of them, 999 times in 1,000.
+_MOST_STARTS, _MOST_CALLS = 200, 6000
 _LARGEST_SHARE = 0.85  # of the budget: whatever happens, the rest is left for learning
 
+Running = dict[Any, Array]
+"""Local searches, each with the positions that it waits for."""
 
-@dataclass
+
 class Multistart:
-    """A search in progress, in the prior's scales `basis`.
+    """A search in the prior's scales `basis`, from `n_wanted` starts or as many as it takes."""
 
-    With `n_wanted` given, exactly that many starts are followed, as far as the budget goes.
-    """
+    def __init__(
+        self, history: History, basis: Array, rng: np.random.Generator, n_wanted: int | None
+    ) -> None:
+        self.history, self.basins, self.n_starts = history, Basins(), 0
+        self._basis, self._rng, self._n_wanted = basis, rng, n_wanted
+        self._n_screened, self._is_out_of_calls = 0, False
 
-    history: History
-    basis: Array
-    rng: np.random.Generator
-    n_wanted: int | None = None
-    optima: list[Laplace] = field(default_factory=list)
-    hits: list[int] = field(default_factory=list)  # how many starts ended at each optimum
-    n_starts: int = 0
-    _unmeasured: list[int] = field(default_factory=list)
-    _n_rivals: int = 0  # the optima that were in contention when they were found
-    _is_out_of_calls: bool = False
+    @property
+    def result(self) -> Search:
+        is_cut_short = self._is_out_of_calls and not self.basins.is_confirmed
+        return Search(self.n_starts, is_cut_short, self.basins.is_still_finding(self.n_starts))
 
-    def run(self, chosen: Iterable[Array], draws: Array) -> Asking[None]:
-        """Follow the `chosen` starts and then the `draws`, until more would not pay."""
-        history, starts, running = self.history, self._starts(chosen, draws), dict[Any, Array]()
-        while not self.n_starts and self._wants_more() and (x := next(starts, None)) is not None:
-            [start] = yield from history.evaluate(x[None], "search")
-            if start.logp > -np.inf:
-                start = yield from try_gradient(history, start, self.basis, self.rng)
-                running = _resumed(self._follow(start), None)
-        if not self.n_starts:
-            raise _no_finite_start(history)
+    def run(self, chosen: Sequence[Array], draws: Array, n_screened: int) -> Asking[None]:
+        """Follow the `chosen` starts, and then the most promising of the first `draws`."""
+        history, self._chosen, self._draws = self.history, list(chosen), list(draws)
+        start = yield from first_finite(history, self._chosen, self._draws, self._rng)
+        start = yield from try_gradient(history, start, self._basis, self._rng)
+        running = _resumed(self._follow(start), None)
+        self._screen = yield from self._screened(n_screened, start.position)
         cost = 1 if history.uses_jacobian else max(1, history.factorisation.simulator.n_inputs)
-        while True:
-            while len(running) * cost < history.width and self._wants_more():
-                if (x := next(starts, None)) is None:
-                    break
-                running |= _resumed(self._try(x), None)
-            if not running:
-                break
+        while running:
             running = yield from self._advance(running)
-            while self._unmeasured:
-                index = self._unmeasured.pop()
-                measuring = measure_width(history, self.optima[index], history.remaining / 4)
-                self.optima[index] = yield from measuring
+            yield from self._measure_new_optima()
+            while len(running) * cost < history.width and (search := self._next()):
+                running |= _resumed(search, None)
 
-    def heavy_optima(self) -> list[Laplace]:
-        """The optima that matter, heaviest first."""
-        ranked = sorted(self.optima, key=lambda each: -each.log_mass)
-        return [each for each in ranked if each.log_mass > ranked[0].log_mass - NEGLIGIBLE_LOG_MASS]
+    def _screened(self, n: int, working: Array) -> Asking[Screen]:
+        """Evaluate `n` draws. If nearly all fail, some are tried nearer to a point that works."""
+        history, draws = self.history, self._draws[:n]
+        del self._draws[:n]
+        answers = [*(yield from history.evaluate(np.array(draws), "search"))]
+        if sum(each.logp > -np.inf for each in answers) < len(draws) // 8:
+            nearer = shrunk(draws[: n // 4], working, self._rng)
+            answers += yield from history.evaluate(nearer, "search")
+        self._n_screened = len(answers)
+        return Screen(history.factorisation, answers)
 
-    def is_cut_short(self) -> bool:
-        """Whether the budget stopped the search while a better mode was still likely."""
-        return self._is_out_of_calls and not self._is_confirmed()
-
-    def is_contested(self) -> bool:
-        """Whether the budget stopped a search whose starts had ended at different optima."""
-        return self._is_out_of_calls and self._n_rivals > 1
-
-    def _starts(self, chosen: Iterable[Array], draws: Array) -> Iterator[Array]:
-        """A simulator may fail over most of a wide prior, so each draw that fails is followed by
-        a start nearer to what worked, or to the initial point."""
-        yield from chosen
-        for draw in draws:
-            n_starts = self.n_starts
-            yield draw
-            if self.n_starts == n_starts:
-                initial = self.history.factorisation.initial
-                anchor = self.optima[0].optimum.position if self.optima else initial
-                yield anchor + (draw - anchor) * 10 ** self.rng.uniform(-2, -0.3)
-
-    def _is_confirmed(self) -> bool:
-        """Whether a second start has reached the heaviest optimum."""
-        masses = [each.log_mass for each in self.optima]
-        return bool(masses) and self.hits[np.argmax(masses)] > 1
+    def _next(self) -> Searching[None] | None:
+        """The next local search, if another is wanted."""
+        is_due = self._chosen and self.n_starts < (self._n_wanted or math.inf)
+        if not ((is_due or self._wants_more()) and self._can_afford_one()):
+            return None
+        if self._chosen:
+            return self._try(self._chosen.pop(0))
+        if self._screen:
+            return self._follow(self._screen.take([basin.seen for basin in self.basins]))
+        return self._try(self._draws.pop(0)) if self._draws else None
 
     def _wants_more(self) -> bool:
         """Cheap starts are followed by the dozen, dear ones fewer; rival optima call for more."""
-        spent, n_starts = self.history.n_calls, self.n_starts
-        if not n_starts:
-            return spent < _MAX_FAILED_STARTS and self.history.remaining > 0
-        stages = [(3, math.inf), (6, 1000), (24, 200)]
-        if len(self.optima) > 1:
-            stages += [(8, 1500), (40, 400)]
-        if self.n_wanted is not None:
-            stages = [(self.n_wanted, math.inf)]
-        if not any(n_starts < most and spent < calls for most, calls in stages):
+        basins, n, spent = self.basins, self.n_starts, self.history.n_calls - self._n_screened
+        if self._n_wanted is not None:
+            return n < self._n_wanted
+        if n < 3 or (basins.is_still_finding(n) and n < _MOST_STARTS and spent < _MOST_CALLS):
+            return True
+        if self._n_screened >= N_SCREENED and self._screen.is_explained([b.seen for b in basins]):
             return False
-        share = 0.5 if self._is_confirmed() and not self.n_wanted else _LARGEST_SHARE
-        self._is_out_of_calls |= spent * (1 + 0.5 / n_starts) > share * self.history.max_calls
+        if len(basins.heavy) > 1 and basins.n_unseen(n) > 0.5 and spent < 800:
+            return True
+        stages = [(6, 1000), (24, 150), *[(8, 1500), (40, 300)] * (len(basins) > 1)]
+        return any(n < most and spent < calls for most, calls in stages)
+
+    def _can_afford_one(self) -> bool:
+        basins, spent = self.basins, self.history.n_calls
+        is_settled = basins.is_confirmed and not basins.is_still_finding(self.n_starts)
+        share = 0.5 if is_settled and not self._n_wanted else _LARGEST_SHARE
+        half_a_start = (spent - self._n_screened) / self.n_starts / 2
+        self._is_out_of_calls |= spent + half_a_start > share * self.history.max_calls
         return not self._is_out_of_calls
 
-    def _advance(self, running: dict[Any, Array]) -> Asking[dict[Any, Array]]:
+    def _advance(self, running: Running) -> Asking[Running]:
         """Evaluate all the local searches' requests as one batch, and collect their next ones."""
         history, positions = self.history, np.concatenate(list(running.values()))
         if history.n_calls + len(positions) > _LARGEST_SHARE * history.max_calls:
@@ -120,6 +112,21 @@ class Multistart:
             following |= _resumed(search, [next(answers) for _ in request])
         return following
 
+    def _measure_new_optima(self) -> Asking[None]:
+        """Also queue, as starts, the neighbours of a heavy optimum along each integer input."""
+        history, continuous = self.history, self.history.factorisation.layout.continuous
+        units = np.eye(len(continuous))[joint_mask(history.factorisation) & ~continuous]
+        for basin in self.basins:
+            if not basin.is_measured and self._is_in_contention(basin.laplace.optimum):
+                n_before = len(history.evaluations)
+                basin.laplace = yield from measure_width(
+                    history, basin.laplace, history.remaining / 4
+                )
+                basin.seen += [e for e in history.evaluations[n_before:] if e.logp > -np.inf]
+                if basin in self.basins.heavy:
+                    self._chosen += list(basin.laplace.optimum.position + np.r_[units, -units])
+            basin.is_measured = True
+
     def _try(self, position: Array) -> Searching[None]:
         [start] = yield position[None]
         if start.logp > -np.inf:
@@ -128,74 +135,38 @@ class Multistart:
     def _follow(self, start: Evaluation) -> Searching[None]:
         """One local search, dropped as soon as it joins a known optimum."""
         self.n_starts += 1
-        search = TrustRegion(self.history, start, self.basis)
+        search, seen = TrustRegion(self.history, start, self._basis), [start]
         steps, joined = search.run(), None
         answers: Any = None
         try:
-            while (joined := self._covering(search.laplace.optimum)) is None:
+            while (joined := self.basins.covering(search.laplace.optimum)) is None:
                 answers = yield steps.send(answers)
+                seen += [each for each in answers if each.logp >= start.logp]
         except StopIteration:
-            joined = yield from self._connected(search.laplace.optimum)
+            if self._is_in_contention(search.laplace.optimum):
+                joined = yield from self.basins.connected(search.laplace.optimum)
         finally:
-            self._record(search, joined)
-
-    def _covering(self, here: Evaluation) -> int | None:
-        return next((i for i, each in enumerate(self.optima) if each.covers(here)), None)
+            self._record(search, joined, seen)
 
     def _is_in_contention(self, here: Evaluation) -> bool:
         """Far below the best, a local search is given up early, and its end need be no optimum."""
         return here.logp >= self.history.best - 5 * NEGLIGIBLE_LOG_MASS
 
-    def _connected(self, here: Evaluation) -> Searching[int | None]:
-        """An optimum with no valley between it and `here`: searches stall short of rough tops."""
-        if not self._is_in_contention(here):
-            return None
-        for index, (top, _) in enumerate(self.optima):
-            between = np.array([[0.5], [0.25], [0.75]]) * (top.position - here.position)
-            for offset in between:
-                [probe] = yield (here.position + offset)[None]
-                if probe.logp < min(here.logp, top.logp) - 1:
-                    break
-            else:
-                return index
-        return None
-
-    def _record(self, search: TrustRegion, joined: int | None) -> None:
-        end = search.laplace.optimum
+    def _record(self, search: TrustRegion, joined: Basin | None, seen: list[Evaluation]) -> None:
+        end, is_complete = search.laplace.optimum, search.is_complete
         if joined is not None:
-            self.hits[joined] += 1
-            if end.logp > self.optima[joined].optimum.logp + 1:
-                self.optima[joined] = search.laplace
-                self._unmeasured.append(joined)
-        elif search.is_complete or end.logp >= self.history.best - 1 or not self.optima:
-            self.optima.append(search.laplace)
-            self.hits.append(int(search.is_complete))
-            if self._is_in_contention(end):
-                self._n_rivals += 1
-                self._unmeasured.append(len(self.optima) - 1)
+            joined.n_hits += 1
+            joined.seen += seen
+            if end.logp > joined.laplace.optimum.logp + 1:
+                joined.laplace, joined.is_measured = search.laplace, False
+        elif is_complete or end.logp >= self.history.best - 1 or not self.basins:
+            is_rival = self._is_in_contention(end)
+            self.basins.append(Basin(search.laplace, self.n_starts, is_complete, is_rival, seen))
 
 
-def _resumed(search: Searching[None], answers: Any) -> dict[Any, Array]:
+def _resumed(search: Searching[None], answers: Any) -> Running:
     """The local search with its next request, unless it has ended."""
     try:
         return {search: search.send(answers)}
     except StopIteration:
         return {}
-
-
-def _no_finite_start(history: History) -> Exception:
-    evaluations = history.evaluations
-    failures = [e for e in evaluations if e.failure not in (None, "-inf")]
-    advice = "Pass initvals= with a point where the model has a finite log density."
-    if not evaluations:
-        return ValueError(f"No finite start: the prior is zero at every point tried. {advice}")
-    if len(failures) < len(evaluations):
-        return ValueError(
-            f"No finite start: the log density was -inf or NaN after all {len(evaluations)} "
-            f"calls. Check the data, and what the noise model makes of the outputs. {advice}"
-        )
-    return ValueError(
-        f"No finite start: {history.factorisation.simulator.name} failed in all {len(failures)} "
-        f"calls. {advice} The first failure, at inputs {failures[0].inputs}: "
-        f"{failures[0].failure}"
-    )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import softmax
 
 from pymc_gphmc._types import Array
 
@@ -47,6 +48,13 @@ class Round:
         matters = self.actual > np.median(self.actual[self.is_typical & ~is_lost]) - 8
         shortfall = errors[matters & ~is_lost].max() - np.median(typical)
         return float(max(spread, 0.15 * shortfall) + 1.5 * is_lost[self.is_typical].mean())
+
+    @property
+    def acceptance(self) -> float:
+        """The share of independent proposals that an exact chain would accept."""
+        errors = np.nan_to_num((self.actual - self.predicted)[self.is_typical], nan=-np.inf)
+        weights = softmax(errors) if len(errors) else np.zeros(1)
+        return float(np.minimum.outer(weights, weights).sum() / len(weights))
 
     def supports(self, gains: Array) -> bool:
         """Whether this batch can explain the `gains` (n,) in log density from learning it.

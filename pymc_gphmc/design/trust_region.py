@@ -80,7 +80,7 @@ class TrustRegion:
         if here.outputs.size == 1:
             return [secant]
         plain = replace(secant, curvature=0 * curvature)
-        return [replace(plain, in_logs=bool(np.all(here.outputs > 0))), plain, secant]
+        return [replace(plain, in_logs=not np.any(here.outputs <= 0)), plain, secant]
 
     def _differences(self, here: Evaluation, by_step: Array) -> Searching[Array]:
         """Forward differences, in only as many directions as the simulator can feel."""
@@ -94,7 +94,7 @@ class TrustRegion:
                 probes = yield here.position + sign * steps[missing] @ self.basis.T
                 worked = np.array([probe.logp > -np.inf for probe in probes])
                 for row, probe in zip(missing[worked], np.flatnonzero(worked), strict=True):
-                    changes[row] = sign * (probes[probe].outputs - here.outputs)
+                    changes[row] = sign * _finite(probes[probe].outputs - here.outputs)
                 missing = missing[~worked]
         # Only the felt part of each step can have caused its change.
         subspace = felt_subspace(by_step)
@@ -143,3 +143,8 @@ class TrustRegion:
             self._radius *= 4
             step, gain = model.best_step(self._radius)
         return step, gain
+
+
+def _finite(changes: Array) -> Array:
+    """An output that the model never reads may be anything."""
+    return np.nan_to_num(changes, posinf=0, neginf=0)

@@ -48,10 +48,20 @@ def _agrees(here: Evaluation, probes: list[Evaluation]) -> bool:
     return bool(np.linalg.norm(changes - integrals) <= 0.03 * np.linalg.norm(changes) + rounding)
 
 
-def check_repeatable(history: History, here: Evaluation) -> Asking[None]:
-    """Call again at `here`, and note if the log density is not the same."""
-    for again in (yield from history.evaluate(here.position[None], "check", repeat=True)):
+def check_repeatable(history: History, here: Evaluation, phase: str = "check") -> Asking[None]:
+    """Call again at `here`, and note it if the log density is not the same."""
+    for again in (yield from history.evaluate(here.position[None], phase, repeat=True)):
         if abs(again.logp - here.logp) > 1e-6 * max(1, abs(here.logp) * 1e-3):
             history.randomness = (
-                f"the inputs {here.inputs}: log densities of {here.logp:.8g} and {again.logp:.8g}"
+                f"the inputs {here.inputs.tolist()}: log densities of {here.logp:.8g} and "
+                f"{again.logp:.8g}"
             )
+
+
+def check_drift(history: History) -> Asking[None]:
+    """Repeat an early call on the posterior's flank, where the density feels the least change."""
+    flank = history.best - history.factorisation.layout.size - 5, history.best - 0.2
+    if early := next(
+        (each for each in history.evaluations if flank[0] < each.logp < flank[1]), None
+    ):
+        yield from check_repeatable(history, early, "explore")

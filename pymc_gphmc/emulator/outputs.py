@@ -57,6 +57,14 @@ class Link(NamedTuple):
         return by_linked
 
 
+def imputed(outputs: Array) -> Array:
+    """A good run is finite wherever the model reads it. Elsewhere, the median stands in."""
+    if (is_finite := np.isfinite(outputs)).all():
+        return outputs
+    medians = np.ma.median(np.ma.masked_invalid(outputs), axis=0).filled(0)
+    return np.where(is_finite, outputs, medians)
+
+
 def possible_kinds(seen: Array) -> Array:
     """Which links (3, m) can represent all the outputs `seen` (n, m)."""
     is_positive = (seen > 0).all(axis=0)

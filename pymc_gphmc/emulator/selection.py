@@ -71,7 +71,7 @@ def choose_links(
     data: TrainingSet, cloud: Array, warps: Array, links: Array, kernel: Kernel | None
 ) -> Array:
     """For each output, the link whose leave-one-out errors disturb the log density least."""
-    possible = possible_kinds(data.runs.outputs)
+    possible = possible_kinds(data.outputs)
     if not possible[1:].any():
         return links
     maps = data.maps(warps, links, cloud)
@@ -80,10 +80,10 @@ def choose_links(
     smoothers = [_leave_one_out(data.fit(gp, maps).L_) for gp in rivals]
     harms = []
     for kind, allowed in enumerate(possible):
-        link = Link.of(kind * allowed, data.runs.outputs)
-        linked = link(data.runs.outputs)
+        link = Link.of(kind * allowed, data.outputs)
+        linked = link(data.outputs)
         errors = np.array(smoothers) @ (linked - np.median(linked, axis=0))
-        nats = np.abs(errors * link.pullback(data.runs.outputs, data.by_outputs))
+        nats = np.abs(errors * link.pullback(data.outputs, data.by_outputs))
         harms.append(np.where(allowed, nats[:, data.is_typical].mean(axis=1).min(axis=0), np.inf))
     return np.argmin(harms, axis=0)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulator.inputs import InputMap
-from pymc_gphmc.emulator.outputs import OutputMap
+from pymc_gphmc.emulator.outputs import OutputMap, imputed
 from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.simulator.runs import Runs
 
@@ -15,7 +15,7 @@ def regress(
     gp: GradientGPR, runs: Runs, maps: tuple[InputMap, OutputMap], slack: Array, size: int
 ) -> GradientGPR:
     """Fit `gp` to all values, and to as many gradients as `size` observations leave room for."""
-    (input_map, output_map), inputs, outputs = maps, runs.inputs, runs.outputs
+    (input_map, output_map), inputs, outputs = maps, runs.inputs, imputed(runs.outputs)
     X, y = input_map(inputs), output_map(outputs)
     room = max(0, size - len(X)) // X.shape[1]
     rows = [i for i, run in enumerate(runs if room else ()) if run.finite_jacobian is not None]
@@ -47,11 +47,15 @@ class TrainingSet:
         return self.head(int(size / (1 + self.has_gradients * len(self.runs[0].inputs) / 2)))
 
     @property
+    def outputs(self) -> Array:
+        return imputed(self.runs.outputs)
+
+    @property
     def is_typical(self) -> Array:
         return self.depths <= max(0, np.quantile(self.depths, 0.2))
 
     def maps(self, warps: Array, links: Array, cloud: Array) -> tuple[InputMap, OutputMap]:
-        output_map = OutputMap.fit(links, self.runs.outputs, self.by_outputs, self.is_typical)
+        output_map = OutputMap.fit(links, self.outputs, self.by_outputs, self.is_typical)
         return InputMap.fit(warps, cloud, self.runs.inputs), output_map
 
     def fit(self, gp: GradientGPR, maps: tuple[InputMap, OutputMap], size: int = 0) -> GradientGPR:

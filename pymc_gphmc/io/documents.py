@@ -26,7 +26,7 @@ from pymc_gphmc.mcmc.target import State
 from pymc_gphmc.model.discrete import joint_mask
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.approximation import Approximation
-from pymc_gphmc.posterior.density import SurrogateDensity
+from pymc_gphmc.posterior.density import Envelope, SurrogateDensity
 from pymc_gphmc.posterior.exact import Evaluation, Evaluations
 from pymc_gphmc.simulator.runs import Run, Runs
 
@@ -36,6 +36,7 @@ _SEARCH = "n_starts", "is_cut_short", "is_contested"
 _MIXTURE = "weights", "means", "factors"
 _CEILING = "anchors", "height", "reach", "fall"
 _EXPERT = "rows", "slack", "size", "radius", "good", "bad", "n_selected"
+_ENVELOPE = "centre", "half_width"
 _BOUNDS = 1e-12, 1e12
 
 
@@ -50,6 +51,7 @@ def describe(exploration: Exploration) -> Document:
             "gate": _describe_inputs(gate.input_map) | _fields(gate.mixture, _MIXTURE),
             "experts": [_describe_expert(expert.hyper) for expert in experts],
         },
+        "envelope": _fields(q.density.envelope, _ENVELOPE),
         "modes": list(map(_describe_mode, q.modes, q.shares)),
         "rounds": [_fields(each, _ROUND) for each in exploration.rounds],
         "search": _fields(exploration.search, _SEARCH),
@@ -81,10 +83,12 @@ def rebuild(document: Document, factorisation: Factorisation) -> Exploration:
     rounds = [Round(**_keys(each, _ROUND)) for each in document["rounds"]]
     if document["emulator"] is None:
         error = rounds[-1].error if rounds else 0.0
-        emulator = _fitted(factorisation, evaluations, modes, error, document["uses_jacobian"])
+        density = _fitted(factorisation, evaluations, modes, error, document["uses_jacobian"])
     else:
         emulator = _emulator(document["emulator"], evaluations.runs)
-    density = SurrogateDensity(factorisation, emulator.frozen())
+        envelope = Envelope(**_keys(document["envelope"], _ENVELOPE))
+        density = SurrogateDensity(factorisation, emulator, envelope)
+    density = replace(density, emulator=density.emulator.frozen())
     q = Approximation(density, modes, np.array([entry["share"] for entry in entries]))
     search = Search(**_keys(document["search"], _SEARCH))
     return Exploration(q, evaluations, rounds, search, **_keys(document, _ACCOUNT))
@@ -96,14 +100,14 @@ def _fitted(
     modes: list[Population],
     error: float,
     uses_jacobian: bool,
-) -> Emulator:
+) -> SurrogateDensity:
     """Twice, as scales are best chosen with a kernel that is already tuned."""
     draws, last = [mode.draws for mode in modes], None
     for _ in range(2):
         fit = SurrogateDensity.fit(factorisation, evaluations, draws, last, error, uses_jacobian)
         stale = [replace(e, hyper=replace(e.hyper, n_selected=0)) for e in fit.emulator.experts]
         last = replace(fit.emulator, experts=stale)
-    return fit.emulator
+    return fit
 
 
 def _describe_runs(evaluations: Evaluations) -> Document:

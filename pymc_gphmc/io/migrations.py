@@ -35,7 +35,7 @@ def _unpooled(value: Any, pools: dict[str, Array], taken: dict[str, int]) -> Any
         return [_unpooled(item, pools, taken) for item in value]
     if not isinstance(value, dict):
         return value
-    if value["kind"] != "array":
+    if value.get("kind") != "array":
         return {key: _unpooled(item, pools, taken) for key, item in value.items() if key != "kind"}
     dtype, start = value["dtype"], taken[value["dtype"]]
     taken[dtype] += math.prod(value["shape"])

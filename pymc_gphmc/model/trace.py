@@ -15,6 +15,8 @@ from pymc_gphmc._types import Array, GPHMCWarning
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.opaque import opaque_nodes
 
+_CHUNK = 2**21  # outputs that are held at once
+
 
 def surrogate_trace(
     factorisation: Factorisation,
@@ -59,8 +61,10 @@ def compile_quantities(
     function = compile_function([x, z], list(free.values()))
 
     def rows(positions: Array) -> Iterator[list[Array]]:
-        for chunk in np.array_split(positions, len(positions) // 500 + 1):
-            yield from map(function, chunk, outputs_at(chunk))
+        n_chunks = min(len(positions), len(positions) * z.type.shape[0] // _CHUNK + 1)
+        for chunk in np.array_split(positions, n_chunks):
+            for values in map(function, chunk, outputs_at(chunk)):
+                yield [value.copy() for value in values]  # A view would keep the chunk alive.
 
     return list(free), lambda positions: list(map(np.array, zip(*rows(positions), strict=True)))
 

@@ -122,12 +122,12 @@ def _reviewed(factorisation: Factorisation, positions: Array, row: int, run: Run
     if run.outputs is None or not (cause := suspicion(run.outputs)):
         return run
     ndims = [output.ndim for output in factorisation.partition.outputs]
-    if (
-        run.shapes == (factorisation.output_shapes or run.shapes)
-        and [*map(len, run.shapes)] == ndims
-    ):
-        if _completed(factorisation, positions[row], 0.0, run).logp > SENTINEL:
-            return run
+    is_whole = [*map(len, run.shapes)] == ndims and factorisation.output_shapes in (
+        None,
+        run.shapes,
+    )
+    if is_whole and _completed(factorisation, positions[row], 0.0, run).logp > SENTINEL:
+        return run
     return replace(run, outputs=None, shapes=(), jacobian=None, failure=cause)
 
 

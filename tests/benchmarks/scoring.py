@@ -55,6 +55,16 @@ def _judge_marginal(draws, reference):
     return float(ess), float(az.rhat(draws)), float(max(errors))
 
 
+VERDICTS = "Right and ok", "Right, warned", "Wrong, warned", "Silently wrong", "Raised an error"
+
+
+def verdicts(runs):
+    """The counts under `VERDICTS`, of results that begin with (is right, is ok)."""
+    seen = [(bool(each[0]), bool(each[1])) for each in runs]
+    kinds = (True, True), (True, False), (False, False), (False, True)
+    return *map(seen.count, kinds), len(runs.failures)
+
+
 def break_even(ours, theirs):
     """The seconds per call beyond which `ours` gives more ESS per second; infinite if never."""
     calls_saved = theirs.calls / theirs.ess - ours.calls / ours.ess
