@@ -114,7 +114,7 @@ def failing(what: str, runs: Sequence[Run]) -> Finding:
     accidents = [run for run in runs if not str(run.failure).startswith(("-inf", "sentinel"))]
     example = next(iter(accidents or runs), None)
     cause = str(example and example.failure).partition("\n")[0]
-    where = f" One, at inputs {example.inputs.tolist()}: {cause}." if example else ""
+    where = f" One, at inputs {example.inputs}: {cause}." if example else ""
     return Finding(
         "failures",
         f"{what}, which is cut off wherever the simulator fails.{where} Look at the failures, in "

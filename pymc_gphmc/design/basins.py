@@ -49,18 +49,25 @@ class Basins(list[Basin]):
         w = len(self.heavy)
         return w * (w + 1) / (n_starts - w - 2) if n_starts > w + 2 else np.inf
 
-    def covering(self, here: Evaluation) -> Basin | None:
-        """A basin in whose bulk `here` lies. Until a width is measured, it is only a guess."""
-        return next((b for b in self if b.is_measured and b.laplace.covers(here)), None)
+    def covering(self, here: Evaluation) -> Searching[Basin | None]:
+        """A basin in whose bulk `here` lies. Its width is an estimate, so one call checks it."""
+        for basin in [each for each in self if each.is_measured and each.laplace.covers(here)]:
+            if (yield from _has_no_valley(here, basin.laplace.optimum, [0.5])):
+                return basin
+        return None
 
     def connected(self, here: Evaluation) -> Searching[Basin | None]:
         """A basin with no valley between it and `here`: searches stall short of rough tops."""
         for basin in sorted(self, key=lambda each: each.laplace.distance(here))[:3]:
-            top = basin.laplace.optimum
-            for fraction in 0.5, 0.25, 0.75:
-                [probe] = yield (here.position + fraction * (top.position - here.position))[None]
-                if probe.logp < min(here.logp, top.logp) - 1:
-                    break
-            else:
+            if (yield from _has_no_valley(here, basin.laplace.optimum, [0.5, 0.25, 0.75])):
                 return basin
         return None
+
+
+def _has_no_valley(a: Evaluation, b: Evaluation, fractions: list[float]) -> Searching[bool]:
+    """The hill-valley test (Ursem 1999), at these fractions of the way from `a` to `b`."""
+    for fraction in fractions:
+        [probe] = yield (a.position + fraction * (b.position - a.position))[None]
+        if probe.logp < min(a.logp, b.logp) - 1:
+            return False
+    return True

@@ -27,9 +27,11 @@ class Laplace(NamedTuple):
         return float(np.linalg.norm(np.linalg.lstsq(self.factor, offset)[0]))
 
     def covers(self, other: Evaluation) -> bool:
-        """Whether `other` lies within this normal's bulk."""
+        """Whether `other` lies within this normal's bulk, which has no width along an integer."""
+        held = ~self.factor.any(axis=1)
         is_near = self.distance(other) ** 2 < self.factor.shape[1] + 10
-        return is_near and other.logp < self.optimum.logp + 1
+        is_level = np.array_equal(other.position[held], self.optimum.position[held])
+        return is_near and is_level and other.logp < self.optimum.logp + 1
 
 
 def measure_width(history: History, laplace: Laplace, max_calls: float) -> Asking[Laplace]:
@@ -47,8 +49,10 @@ def measure_width(history: History, laplace: Laplace, max_calls: float) -> Askin
         steps = scales[pending, None] * axes[pending]
         probes = yield from history.evaluate(top.position + np.r_[steps, -steps], "explore")
         falls = top.logp - probes.logp.reshape(2, -1)
-        # A cliff on one side says nothing about the width of the other.
-        fall = np.minimum(falls.mean(axis=0), 4 * np.abs(falls).min(axis=0))
+        # Failure on one side says nothing of the other, and a gentle side may be another mode.
+        least, most = np.sort(np.abs(falls), axis=0)
+        most = np.where(most < np.inf, most, 4 * least)
+        fall = np.minimum(falls.mean(axis=0), 2 * np.sqrt(least * most))
         scales[pending] /= np.sqrt(2 * np.clip(fall, 0.02, 500))
         pending = pending[(fall < 0.02) | (fall > 10)]
     return Laplace(top, factor + (axes.T * (scales - 1)) @ felt.T)

@@ -136,10 +136,14 @@ class Multistart:
         """One local search, dropped as soon as it joins a known optimum."""
         self.n_starts += 1
         search, seen = TrustRegion(self.history, start, self._basis), [start]
-        steps, joined = search.run(), None
+        steps, joined, tested = search.run(), None, None
         answers: Any = None
         try:
-            while (joined := self.basins.covering(search.laplace.optimum)) is None:
+            while True:
+                if (here := search.laplace.optimum) is not tested:
+                    tested, joined = here, (yield from self.basins.covering(here))
+                if joined:
+                    break
                 answers = yield steps.send(answers)
                 seen += [each for each in answers if each.logp >= start.logp]
         except StopIteration:

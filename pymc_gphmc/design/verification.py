@@ -53,8 +53,7 @@ def check_repeatable(history: History, here: Evaluation, phase: str = "check") -
     for again in (yield from history.evaluate(here.position[None], phase, repeat=True)):
         if abs(again.logp - here.logp) > 1e-6 * max(1, abs(here.logp) * 1e-3):
             history.randomness = (
-                f"the inputs {here.inputs.tolist()}: log densities of {here.logp:.8g} and "
-                f"{again.logp:.8g}"
+                f"the inputs {here.inputs}: log densities of {here.logp:.8g} and {again.logp:.8g}"
             )
 
 

@@ -26,7 +26,8 @@ SUITES = (
     "large",
     "cluster",
     "overhead",
-    "ablation", "wells",
+    "ablation",
+    "wells",
 )
 PACKAGES = "pymc-gphmc pymc pytensor numpy scipy scikit-learn numba emcee nutpie pyvbmc gpry dask"
 

@@ -5,6 +5,7 @@ import pymc as pm
 import pytest
 
 from pymc_gphmc import GPHMC, GPHMCWarning, blackbox, explore
+from pymc_gphmc.design.exploration import Search
 from tests.linear import DATA, DESIGN, assert_right, linear_model, log_evidence, posterior, predict
 from tests.support import Opaque, calls_made, sample
 
@@ -59,7 +60,7 @@ def test_the_least_budget_cuts_the_search_short():
 
 
 def test_the_audit_fails_a_good_fit_whose_search_was_cut_short(monkeypatch):
-    monkeypatch.setattr("pymc_gphmc.design.multistart.Multistart.is_cut_short", lambda _: True)
+    monkeypatch.setattr("pymc_gphmc.design.multistart.Multistart.result", Search(1, True, False))
     with pytest.warns(GPHMCWarning, match="cut the search short"):
         surrogate = explore(linear_model(), progressbar=False)
     with pytest.warns(GPHMCWarning, match="audit failed"):

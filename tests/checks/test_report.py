@@ -9,6 +9,7 @@ import pytest
 from rich.console import Console
 
 from pymc_gphmc import GPHMC, GPHMCWarning, MetropolisHastings, Surrogate, report
+from pymc_gphmc.design.exploration import Exploration
 
 QUICK = {"tune": 10, "chains": 2, "cores": 1, "random_seed": 2, "progressbar": False}
 
@@ -30,6 +31,12 @@ def changed(surrogate, **changes):
     return surrogate
 
 
+@pytest.fixture
+def no_failures(monkeypatch):
+    """As if none of the exploration's failures had lain near the posterior."""
+    monkeypatch.setattr(Exploration, "failures_near_posterior", lambda self: ())
+
+
 def test_calls_and_failures_match_an_outside_count(bent):
     before = len(bent.counter)
     result = report(bent.exact, bent.surrogate)
@@ -40,7 +47,8 @@ def test_calls_and_failures_match_an_outside_count(bent):
     assert calls["sampling"] == 600
     assert f"total {sum(bent.calls.values())} {result.total.failures} " in words(result)
     assert 0 < bent.n_failed - calls["tuning"] <= result.total.failures <= bent.n_failed
-    assert "Look at the failures" in words(result)
+    assert not result.ok
+    assert "Look at the failures" in result.problems[0]
     assert len(bent.counter) == before
 
 
@@ -76,10 +84,15 @@ def test_users_text_is_never_markup(bent):
     assert max(map(len, str(result).splitlines())) <= 80
 
 
+@pytest.mark.usefixtures("no_failures")
 def test_good_chains_are_approved_and_a_poor_surrogate_is_named(bent):
-    rng, good = np.random.default_rng(0), edited(bent.exact, acceptance_rate=0.95, diverging=False)
+    rng, good = (
+        np.random.default_rng(0),
+        edited(bent.exact, acceptance_rate=0.95, diverging=False, n_failures=0),
+    )
     for name in good.posterior.data_vars:
         good.posterior[name].values[:] = rng.standard_normal(good.posterior[name].shape)
+    assert report(good, bent.surrogate).ok
     assert "mixed well" in report(good, bent.surrogate).advice[0]
     assert "refine" not in words(report(good, bent.surrogate))
     poor = edited(good, acceptance_rate=0.2, surrogate_error=rng.normal(0, 2, 300), diverging=True)
@@ -97,6 +110,7 @@ def test_modes_and_a_search_cut_short_are_reported(bent):
     assert "Surrogate error not measured" in words(report(bent.exact, starved))
 
 
+@pytest.mark.usefixtures("no_failures")
 @pytest.mark.parametrize(("passed", "expected"), [(1, "The audit passed"), (0, "Do not rely")])
 def test_approximate_draws_are_marked_and_judged_by_their_audit(bent, passed, expected):
     trace = deepcopy(bent.approximate)
@@ -106,9 +120,11 @@ def test_approximate_draws_are_marked_and_judged_by_their_audit(bent, passed, ex
     assert result.total.calls == bent.calls["explore"] + bent.calls["audit"]
     assert np.isnan(result.ess_per_call)
     assert result.advice[0].startswith(expected)
+    assert result.ok == passed
     assert f"error {bent.surrogate.last_audit.error:.2g} nats" in result.facts["Audit"]
 
 
+@pytest.mark.usefixtures("no_failures")
 def test_unaudited_draws_are_not_vouched_for(bent):
     with pytest.warns(GPHMCWarning):
         trace = bent.surrogate.sample(10, audit=0)

@@ -8,6 +8,7 @@ import pytest
 
 from pymc_gphmc import explore
 from pymc_gphmc.design import learning
+from tests.linear import assert_right, linear_model
 from tests.support import Opaque
 
 pytestmark = pytest.mark.usefixtures("interpreted")
@@ -32,3 +33,18 @@ def test_walkers_in_an_invented_mode_do_not_set_the_next_fits_scales(monkeypatch
     assert len(centres) > 2
     assert np.abs(centres).max() < 0.1
     assert surrogate.error < 0.1
+
+
+def test_a_fit_that_fails_falls_back_on_the_last_good_one(monkeypatch):
+    refit, n_fits = learning.refit, []
+
+    def failing_later(*arguments):
+        n_fits.append(1)
+        if len(n_fits) > 1:
+            raise np.linalg.LinAlgError
+        return refit(*arguments)
+
+    monkeypatch.setattr(learning, "refit", failing_later)
+    trace = explore(linear_model(), progressbar=False).sample(200, random_seed=1)
+    assert len(n_fits) > 1
+    assert_right(trace)

@@ -5,7 +5,7 @@ import pymc as pm
 import pytest
 from scipy import stats
 
-from pymc_gphmc import GPHMC, GPHMCWarning, explore
+from pymc_gphmc import GPHMC, GPHMCWarning, explore, report
 from tests.support import LIMIT, Opaque, assert_moments, sample, standard_errors
 
 pytestmark = pytest.mark.usefixtures("interpreted")
@@ -36,17 +36,26 @@ def test_every_chain_visits_unequal_modes_in_proportion(caplog):
     assert (np.diff(is_light, axis=1).sum(axis=1) > 100).all()
 
 
-@pytest.mark.parametrize(("depth", "initvals"), [(1, None), (10, {"x": [-2.0, 0.0]})])
-def test_a_budget_that_ends_the_search_among_rival_optima_gets_a_warning(recwarn, depth, initvals):
-    def double_well(x):
-        return depth * (-((x[0] ** 2 - 4) ** 2) + 5 * x[0] - x[1] ** 2)
+def four_corners():
+    with pm.Model() as model:
+        loglik = Opaque(lambda x: -20 * np.sum((np.abs(x) - [1, 2]) ** 2))
+        pm.Potential("loglik", loglik(pm.Normal("x", 0.3, 2, shape=2)))
+    return model
 
-    with pm.Model():
-        pm.Potential("loglik", Opaque(double_well)(pm.Normal("x", 0, 2, shape=2)))
-        assert explore(progressbar=False).n_modes == 1
-        assert not [each for each in recwarn if each.category is GPHMCWarning]
-        with pytest.warns(GPHMCWarning, match="several local optima.*missed the best mode"):
-            explore(max_calls=300, initvals=initvals, progressbar=False)
+
+@pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
+def test_the_search_goes_on_while_it_finds_new_modes():
+    assert explore(four_corners(), progressbar=False).n_modes == 4
+
+
+@pytest.mark.parametrize("limit", [{"max_calls": 90}, {"starts": 3}], ids=str)
+def test_a_search_that_ends_while_it_finds_new_modes_is_not_ok(limit):
+    with pytest.warns(GPHMCWarning, match="(better one|best mode).*max_calls"):
+        surrogate = explore(four_corners(), progressbar=False, **limit)
+    with pytest.warns(GPHMCWarning, match="audit failed"):
+        result = report(surrogate.sample(10, audit=10), surrogate)
+    assert not result.ok
+    assert "xact" not in " ".join(result.advice)
 
 
 def test_a_poor_mode_does_not_trap_a_search_that_starts_in_it():

@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pymc as pm
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy.special import expit
 
@@ -13,6 +15,8 @@ from pymc_gphmc.emulator.classifier import fit_classifier
 from pymc_gphmc.emulator.emulator import Emulator, Gate
 from pymc_gphmc.emulator.inputs import HEAVY_TAILS, LOGARITHM, STRAIGHT, InputMap
 from pymc_gphmc.emulator.outputs import IDENTITY, LOG, LOGIT, OutputMap
+from pymc_gphmc.emulator.training import Cloud, Relevance
+from pymc_gphmc.simulator.runs import Run, Runs
 from tests.support import Opaque, slopes
 
 
@@ -116,3 +120,27 @@ def test_a_log_link_is_dropped_once_its_output_changes_sign():
     seen = np.linspace(-0.1, 3, 30)[:, None]
     components = OutputMap.fit(np.array([LOG]), seen, np.ones_like(seen), np.full(30, True))
     assert_allclose(components.invert(components(seen)), seen)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=15)
+@given(st.lists(st.tuples(st.integers(-300, 300), st.floats(-3, 3)), min_size=1, max_size=3))
+def test_outputs_of_any_size_and_sign_are_learnt(columns):
+    """The likelihood reads one output, and ignores the others."""
+    exponents, shifts = np.array(columns).T
+    inputs = np.random.default_rng(0).normal(size=(60, 2))
+    outputs = np.c_[inputs.sum(axis=1), (np.sin(inputs[:, :1]) + shifts) * 10.0**exponents]
+    runs = Runs(
+        Run(u, z, (z.shape,), None, None, 0.0, "explore")
+        for u, z in zip(inputs, outputs, strict=True)
+    )
+
+    def loglik(rows, z):
+        return -(z[:, 0] ** 2) / 2, -z * (np.arange(z.shape[1]) == 0)
+
+    logp = loglik(None, outputs)[0]
+    relevance = Relevance(np.zeros(40), logp[:40], loglik, 2, 0.0, False)
+    with np.errstate(all="ignore"):
+        emulator = Emulator.fit(Runs(runs[:40]), relevance, [Cloud(inputs, logp)], None)
+        predicted = emulator.predict(inputs[40:]).outputs
+    assert np.isfinite(predicted).all()
+    assert_allclose(predicted[:, 0], outputs[40:, 0], atol=0.05)

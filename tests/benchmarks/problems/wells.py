@@ -15,7 +15,7 @@ class Wells:
 
     def __init__(self, seed):
         rng = np.random.default_rng(seed)
-        self.dimension, n = rng.integers(1, 6), rng.integers(2, 5)
+        self.dimension, n = int(rng.integers(1, 6)), rng.integers(2, 5)
         prior = rng.normal(0, PRIOR_SD, (2000, self.dimension))
         while True:
             self.centres = rng.uniform(-4, 4, (n, self.dimension))
