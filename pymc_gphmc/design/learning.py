@@ -14,7 +14,6 @@ from pymc_gphmc.design.laplace import Laplace
 from pymc_gphmc.design.rounds import PLANNED_DRAWS, Round, would_pay
 from pymc_gphmc.design.verification import check_gradient, check_repeatable
 from pymc_gphmc.emulator.emulator import Emulator
-from pymc_gphmc.emulator.training import MAX_POINTS
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.model.discrete import joint_mask
 from pymc_gphmc.posterior.approximation import Approximation
@@ -64,7 +63,7 @@ def learn(
         tested, modes = q, modes if rounds[-1].error == math.inf else q.modes
         with suppress(np.linalg.LinAlgError, ValueError):  # The last good fit will still do.
             q = refit(history, modes, q.density.emulator, rounds[-1].error, rng)
-        if not would_pay(rounds, n_learnt, n_draws) or n_spent + size >= MAX_POINTS * len(q.modes):
+        if not would_pay(rounds, n_learnt, n_draws) or n_spent + size >= n_draws:
             break
     q = q.polished(rng)
     # No run has tested the last fit. If it has invented a mode, the one before is the better.

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.linalg import block_diag
 from scipy.special import softmax
+from scipy.stats import zscore
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulator.expert import Expert, Prediction
 from pymc_gphmc.emulator.inputs import InputMap
-from pymc_gphmc.emulator.training import Cloud, Relevance, train
+from pymc_gphmc.emulator.training import MAX_POINTS, Cloud, Relevance, train
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.simulator.runs import Runs
 
@@ -47,13 +48,23 @@ class Emulator:
     def fit(
         cls, runs: Runs, relevance: Relevance, clouds: Sequence[Cloud], last: "Emulator | None"
     ) -> "Emulator":
-        """Fit an expert for each cloud that has a good run, starting from those of `last`."""
+        """Fit an expert for each cloud that has a good run, starting from those of `last`.
+
+        A cloud with too many runs for one expert is split, so the cost is linear in the runs.
+        """
         gate = Gate.fit([cloud.inputs for cloud in clouds])
         shares = softmax(gate(runs.inputs), axis=0)
         owners = shares.argmax(axis=0)
         served = np.unique(owners[relevance.logp > -np.inf])
         if len(served) < len(clouds):
             return cls.fit(runs, relevance, [clouds[i] for i in served], last)
+        crowds = np.bincount(
+            owners[relevance.logp > relevance.logp.max() - relevance.n_parameters - 20],
+            minlength=len(clouds),
+        )
+        if crowds[index := int(crowds.argmax())] > MAX_POINTS and len(clouds[index].inputs) >= 200:
+            halves = _halves(clouds[index])
+            return cls.fit(runs, relevance, [*clouds[:index], *halves, *clouds[index + 1 :]], last)
         experts = []
         for index, cloud in enumerate(clouds):
             before = last and last.experts[np.bincount(last.owners(cloud.inputs)).argmax()].hyper
@@ -71,6 +82,9 @@ class Emulator:
             replace(each, gp=each.gp or each.hyper.regression(runs)) for each in self.experts
         ]
         return replace(self, experts=experts)
+
+    def extrapolating(self) -> "Emulator":
+        return replace(self, experts=[expert.extrapolating() for expert in self.experts])
 
     def owners(self, inputs: Array) -> Array:
         """The expert (B,) that answers for each input."""
@@ -108,3 +122,10 @@ class Emulator:
 
 def _joined(parts: Iterator[tuple[Array, ...]], order: Array) -> list[Array]:
     return [np.concatenate(column)[order] for column in zip(*parts, strict=True)]
+
+
+def _halves(cloud: Cloud) -> list[Cloud]:
+    """Either side of the median, across the direction in which the standardised inputs vary most."""
+    standard = np.nan_to_num(zscore(cloud.inputs))
+    along = standard @ np.linalg.svd(standard, full_matrices=False)[2][0]
+    return [Cloud(cloud.inputs[rows], cloud.logp) for rows in np.array_split(np.argsort(along), 2)]

@@ -1,7 +1,7 @@
 """One local Gaussian process, kept safe where it has seen nothing."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from pymc_gphmc.emulator.outputs import OutputMap
 from pymc_gphmc.emulator.training_set import regress
 from pymc_gphmc.gp import GradientGPR, Predictor
 from pymc_gphmc.simulator.runs import Runs
+
+_BOLDNESS = 4
 
 
 class Prediction(NamedTuple):
@@ -85,10 +87,17 @@ class Expert:
         gp = hyper.regression(runs)
         return cls(hyper, gp.predictor(), hyper.classifier(runs), gp)
 
+    def extrapolating(self) -> "Expert":
+        """With guards that stand much further out, to find out whether they stand too close."""
+        ceiling = replace(self.hyper.ceiling, reach=_BOLDNESS * self.hyper.ceiling.reach)
+        hyper = replace(self.hyper, radius=_BOLDNESS * self.hyper.radius, ceiling=ceiling)
+        return replace(self, hyper=hyper)
+
     def predict(self, inputs: Array) -> Prediction:
         hyper, classifier = self.hyper, self.classifier
         features, overshoot = self._projected(inputs)
-        outputs = hyper.output_map.invert(self.predictor.mean(features))
+        axes = hyper.input_map.axes
+        outputs = hyper.output_map.invert(self.predictor.mean(along_axes := features @ axes))
         power = 2 * features.shape[1] + 2  # little mass is left outside, even under a flat prior
         log_trust = -power * np.log(overshoot[:, 0])
         if classifier is not None:
@@ -96,7 +105,7 @@ class Expert:
 
         def pullback(by_outputs: Array, is_capped: Array) -> Array:
             by_components = hyper.output_map.pullback(outputs, by_outputs)
-            _, slope = self.predictor.mean_and_gradient(features, by_components)
+            slope = self.predictor.mean_and_gradient(along_axes, by_components)[1] @ axes.T
             if is_capped.any():
                 slope[is_capped] = hyper.ceiling.gradient(features[is_capped])
             if classifier is not None:
@@ -109,14 +118,15 @@ class Expert:
         """The log-likelihood's standard deviation (B,) in nats, and its gradient (B, d)."""
         assert self.gp is not None
         features, overshoot = self._projected(inputs)
-        std, slope = self.gp.latent_std_and_gradient(np.nan_to_num(features))
-        scale = nats_per_unit(self.gp)
-        return scale * std, scale * self._by_inputs(slope, inputs, features, overshoot, 0)
+        scale, axes = nats_per_unit(self.gp), self.hyper.input_map.axes
+        std, slope = self.gp.latent_std_and_gradient(np.nan_to_num(features) @ axes)
+        return scale * std, scale * self._by_inputs(slope @ axes.T, inputs, features, overshoot, 0)
 
     def covariance(self, inputs: Array) -> Array:
         """The covariance (B, B) of the log-likelihood's errors, in squared nats."""
         assert self.gp is not None
-        return nats_per_unit(self.gp) ** 2 * self.gp.latent_cov(self._projected(inputs)[0])
+        along_axes = self._projected(inputs)[0] @ self.hyper.input_map.axes
+        return nats_per_unit(self.gp) ** 2 * self.gp.latent_cov(along_axes)
 
     def _projected(self, inputs: Array) -> tuple[Array, Array]:
         """Features (B, k) within the sphere, and the factor (B, 1) by which each was shrunk."""

@@ -1,6 +1,6 @@
 """From the simulator's inputs to the features that the Gaussian process sees."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -48,12 +48,16 @@ def plausible_kinds(draws: Array, seen: Array) -> Array:
 
 @dataclass(frozen=True)
 class InputMap:
-    """Warp, then whiten: over the posterior, features have mean zero and unit covariance."""
+    """Warp, then whiten: over the posterior, features have mean zero and unit covariance.
+
+    A Gaussian process has a length scale for each of its `axes`, along which it sees the features.
+    """
 
     kinds: Array  # (d,), of the warps
     warp: Warp
     centre: Array  # (d,)
     whiten: Array  # (d, k), where k < d if the inputs depend on each other
+    axes: Array  # (k, k)
 
     @classmethod
     def fit(cls, kinds: Array, draws: Array, seen: Array) -> "InputMap":
@@ -73,10 +77,17 @@ class InputMap:
             whiten = whiten @ axes.T
         if not kept.any():
             whiten = np.zeros((len(centre), 1))
-        return cls(kinds, warp, centre, whiten / scale[:, None])
+        return cls(kinds, warp, centre, whiten / scale[:, None], np.eye(whiten.shape[1]))
 
     def __call__(self, inputs: Array) -> Array:
         return (self.warp(inputs) - self.centre) @ self.whiten
+
+    def along_inputs(self) -> "InputMap":
+        """With the standardised inputs for axes, so that an input that matters little is seen to."""
+        if self.whiten.shape[0] != self.whiten.shape[1] or not self.whiten.any():
+            return self
+        colour = np.linalg.inv(self.whiten)
+        return replace(self, axes=colour / np.linalg.norm(colour, axis=0))
 
     def pullback(self, inputs: Array, by_features: Array) -> Array:
         """Turn gradients by the features (B, k) into gradients by the inputs (B, d)."""

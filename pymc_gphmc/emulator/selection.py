@@ -1,13 +1,16 @@
 """Let the runs decide on which scales the inputs and outputs are easiest to learn."""
 
+from functools import partial
+
 import numpy as np
 from scipy.linalg import solve_triangular
-from sklearn.gaussian_process.kernels import RBF, ConstantKernel, Kernel, WhiteKernel
+from sklearn.base import clone
+from sklearn.gaussian_process.kernels import RBF, ConstantKernel, Kernel, Matern, WhiteKernel
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulator.inputs import LOGARITHM, InputMap, plausible_kinds
-from pymc_gphmc.emulator.outputs import Link, possible_kinds
-from pymc_gphmc.emulator.training_set import TrainingSet
+from pymc_gphmc.emulator.outputs import Link, OutputMap, possible_kinds
+from pymc_gphmc.emulator.training_set import Scales, TrainingSet
 from pymc_gphmc.gp import GradientGPR, PolynomialTrend
 
 N_COMPARED = 300
@@ -17,42 +20,67 @@ _TUNING_OBSERVATIONS = 700
 
 
 def select(
-    data: TrainingSet, cloud: Array, warps: Array, links: Array, kernel: Kernel | None
-) -> tuple[Array, Array, Kernel]:
-    """Improve the warps, the links and the kernel's hyperparameters."""
-    n_features = InputMap.fit(warps, cloud, data.runs.inputs).whiten.shape[1]
+    data: TrainingSet, cloud: Array, scales: Scales, kernel: Kernel | None, *, is_thorough: bool
+) -> tuple[Scales, Kernel]:
+    """Improve the scales and the kernel; if `is_thorough`, also its smoothness and its axes."""
+    n_features = InputMap.fit(scales.warps, cloud, data.runs.inputs).whiten.shape[1]
     n_quadratic = int(0.75 * n_features**2)  # half as many again as a quadratic has terms
     n_compared, size = max(N_COMPARED, n_quadratic), max(_TUNING_OBSERVATIONS, n_quadratic)
-    links = choose_links(data.head(n_compared), cloud, warps, links, kernel)
-    warps = choose_warps(data.head(n_compared), cloud, warps, links, kernel, n_compared)
-    maps = data.maps(warps, links, cloud)
-    kernel = kernel if maps[0].whiten.shape[1] == n_features else None
-    gp = GradientGPR(kernel, max_iter=15 if kernel else 30, length_scale_spread=1.0)
-    return warps, links, data.for_size(size).fit(gp, maps, size).kernel_
+    head = data.head(n_compared)
+    scales = scales._replace(links=choose_links(head, cloud, scales, kernel))
+    scales = scales._replace(warps=choose_warps(head, cloud, scales, kernel, n_compared))
+    if InputMap.fit(scales.warps, cloud, data.runs.inputs).whiten.shape[1] != n_features:
+        kernel = None
+    if is_thorough and kernel is not None:
+        scales, kernel = choose_kernel(head.for_size(n_compared), cloud, scales, kernel, n_compared)
+    return scales, _tuned(data.for_size(size), data.maps(scales, cloud), kernel, size).kernel_
+
+
+def choose_kernel(
+    data: TrainingSet, cloud: Array, scales: Scales, kernel: Kernel, size: int
+) -> tuple[Scales, Kernel]:
+    """Try the other smoothness, and then the other axes, by marginal likelihood.
+
+    The squared-exponential kernel is unbeatable on an analytic function that is well resolved.
+    A plateau, a wall or a cusp forces short length scales on it, which Matern's does not need.
+    """
+    maps, other = (
+        data.maps(scales, cloud),
+        scales._replace(is_along_inputs=not scales.is_along_inputs),
+    )
+    fits = [_tuned(data, maps, each, size) for each in (kernel, _other_smoothness(kernel))]
+    best = max(fits, key=lambda gp: gp.log_marginal_likelihood_value_)
+    turned = data.maps(other, cloud)
+    rival = _tuned(data, turned, best.kernel_, size)
+    gain = rival.log_marginal_likelihood_value_ - best.log_marginal_likelihood_value_
+    gain += _log_jacobian(data, turned[0], rival) - _log_jacobian(data, maps[0], best)
+    return (other, rival.kernel_) if gain > 1 else (scales, best.kernel_)
 
 
 def choose_warps(
-    data: TrainingSet, cloud: Array, warps: Array, links: Array, kernel: Kernel | None, size: int
+    data: TrainingSet, cloud: Array, scales: Scales, kernel: Kernel | None, size: int
 ) -> Array:
-    """Improve `warps` by the marginal likelihood of `size` observations.
+    """Improve the warps by the marginal likelihood of `size` observations.
 
     All inputs are changed together and then, if fits are cheap, one at a time.
     """
-    plausible = plausible_kinds(cloud, data.runs.inputs)
+    warps, plausible = scales.warps, plausible_kinds(cloud, data.runs.inputs)
     if not plausible[1:].any():
         return warps
-    input_map, output_map = data.maps(warps, links, cloud)
+    input_map, output_map = data.maps(scales, cloud)
     # An untuned kernel chooses almost at random, and gradients pin down a quadratic in its place.
     is_quadratic = kernel is None and data.has_gradients
 
     def misfit(kinds: Array) -> float:
         trial = InputMap.fit(kinds, cloud, data.runs.inputs)
+        trial = trial.along_inputs() if scales.is_along_inputs else trial
         same_size = trial.whiten.shape == input_map.whiten.shape
         gp = GradientGPR(kernel if same_size else None, optimizer=None)
         gp = data.fit(_polynomial(2) if is_quadratic else gp, (trial, output_map), size)
         # The kernel's amplitude is profiled out, or it would favour the warps it was tuned on.
         squares = np.sum((gp.L_.T @ gp.alpha_) ** 2)
-        return len(gp.L_) / 2 * np.log(squares + 1e-300) + np.log(np.diag(gp.L_)).sum()
+        stretch = _log_jacobian(data, trial, gp) / gp.y_train_.shape[1]
+        return len(gp.L_) / 2 * np.log(squares + 1e-300) + np.log(np.diag(gp.L_)).sum() - stretch
 
     everything = np.arange(len(warps))
     changes = [(everything, 0 * warps), (everything, LOGARITHM * plausible[LOGARITHM])]
@@ -67,14 +95,12 @@ def choose_warps(
     return warps
 
 
-def choose_links(
-    data: TrainingSet, cloud: Array, warps: Array, links: Array, kernel: Kernel | None
-) -> Array:
+def choose_links(data: TrainingSet, cloud: Array, scales: Scales, kernel: Kernel | None) -> Array:
     """For each output, the link whose leave-one-out errors disturb the log density least."""
     possible = possible_kinds(data.outputs)
     if not possible[1:].any():
-        return links
-    maps = data.maps(warps, links, cloud)
+        return scales.links
+    maps = data.maps(scales, cloud)
     # A flexible kernel fits every link about as well, and would miss one that is exactly linear.
     rivals = [GradientGPR(kernel, optimizer=None), _polynomial(1), _polynomial(2)]
     smoothers = [_leave_one_out(data.fit(gp, maps).L_) for gp in rivals]
@@ -86,6 +112,29 @@ def choose_links(
         nats = np.abs(errors * link.pullback(data.outputs, data.by_outputs))
         harms.append(np.where(allowed, nats[:, data.is_typical].mean(axis=1).min(axis=0), np.inf))
     return np.argmin(harms, axis=0)
+
+
+def _tuned(
+    data: TrainingSet, maps: tuple[InputMap, OutputMap], kernel: Kernel | None, size: int
+) -> GradientGPR:
+    gp = GradientGPR(kernel, max_iter=15 if kernel else 30, length_scale_spread=1.0)
+    return data.fit(gp, maps, size)
+
+
+def _other_smoothness(kernel: Kernel) -> Kernel:
+    """Matern's kernel for the squared-exponential one, or back. It needs the longer scales."""
+    shape = kernel.k1.k1.k2
+    family, stretch = (RBF, 1 / 3) if isinstance(shape, Matern) else (partial(Matern, nu=2.5), 3)
+    other = family(stretch * shape.length_scale, shape.length_scale_bounds)
+    return clone(kernel).set_params(k1__k1__k2=other)
+
+
+def _log_jacobian(data: TrainingSet, input_map: InputMap, gp: GradientGPR) -> float:
+    """Gradients are observed along the axes, so their likelihood must be put on one scale."""
+    n, k = gp.X_train_.shape
+    tangents = input_map.tangents(data.runs.inputs[: (len(gp.L_) - n) // k])
+    volumes = np.log(np.linalg.svd(tangents @ np.linalg.inv(input_map.axes).T, compute_uv=False))
+    return float(np.nan_to_num(volumes, neginf=0).sum()) * gp.y_train_.shape[1]
 
 
 def _polynomial(degree: int) -> GradientGPR:

@@ -13,7 +13,7 @@ from pymc_gphmc.emulator.ceiling import Ceiling
 from pymc_gphmc.emulator.expert import Expert, Hyperparameters, nats_per_unit
 from pymc_gphmc.emulator.inputs import InputMap, plausible_kinds
 from pymc_gphmc.emulator.selection import select
-from pymc_gphmc.emulator.training_set import TrainingSet
+from pymc_gphmc.emulator.training_set import Scales, TrainingSet
 from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.simulator.runs import Runs
 
@@ -68,14 +68,14 @@ def train(
     features = InputMap.fit(warps, cloud.inputs, runs.inputs[rows])(runs.inputs)
     usable = _usable(rows, features, depths, _trusted_radius(features[is_own & (depths < 0)]))
     data = _training_set(runs, relevance, usable, depths[usable])
-    warps, links, kernel, n_selected = _scales(data, cloud.inputs, warps, last)
-    maps, size = data.maps(warps, links, cloud.inputs), MAX_OBSERVATIONS * data.has_gradients
+    scales, kernel, n_selected = _scales(data, cloud.inputs, last, relevance.error)
+    maps, size = data.maps(scales, cloud.inputs), MAX_OBSERVATIONS * data.has_gradients
     gp = data.fit(GradientGPR(kernel, optimizer=None), maps, size)
 
     def uncertainty(features: Array) -> Array:
-        return gp.latent_std(features) * nats_per_unit(gp)
+        return gp.latent_std(features @ maps[0].axes) * nats_per_unit(gp)
 
-    X, typical, none = gp.X_train_, data.is_typical, np.empty(0, int)
+    X, typical, none = maps[0](data.runs.inputs), data.is_typical, np.empty(0, int)
     radius = _widened(_trusted_radius(X[data.depths < 0]), X.shape[1], uncertainty)
     ceiling = Ceiling.fit(X[typical], data.loglik[typical], uncertainty, radius)
     hyper = Hyperparameters(
@@ -127,19 +127,20 @@ def _training_set(runs: Runs, relevance: Relevance, rows: Array, depths: Array) 
 
 
 def _scales(
-    data: TrainingSet, cloud: Array, warps: Array, last: Hyperparameters | None
-) -> tuple[Array, Array, Kernel, int]:
-    """Warps, links and a kernel: those of `last`, until the runs have grown by a fifth."""
-    inputs, n = data.runs.inputs, len(data.runs)
-    warps = warps * np.choose(warps, plausible_kinds(cloud, inputs))
-    if last is None:
-        return *select(data, cloud, warps, np.zeros(data.by_outputs.shape[1], int), None), n
-    links = last.output_map.kinds
-    if InputMap.fit(warps, cloud, inputs).whiten.shape != last.input_map.whiten.shape:
-        return *select(data, cloud, warps, links, None), n
-    if 0.9 * last.n_selected < n < 1.2 * last.n_selected:
-        return warps, links, last.kernel, last.n_selected
-    return *select(data, cloud, warps, links, last.kernel), n
+    data: TrainingSet, cloud: Array, last: Hyperparameters | None, error: float
+) -> tuple[Scales, Kernel, int]:
+    """Those of `last`, with its kernel, until the runs have grown by a fifth."""
+    inputs, n, kernel = data.runs.inputs, len(data.runs), None
+    scales = Scales(np.zeros(cloud.shape[1], int), np.zeros(data.by_outputs.shape[1], int))
+    if last is not None:
+        warps, axes = last.input_map.kinds, last.input_map.axes
+        warps = warps * np.choose(warps, plausible_kinds(cloud, inputs))
+        scales = Scales(warps, last.output_map.kinds, not np.array_equal(axes, np.eye(len(axes))))
+        if InputMap.fit(warps, cloud, inputs).whiten.shape == last.input_map.whiten.shape:
+            kernel = last.kernel
+            if 0.9 * last.n_selected < n < 1.2 * last.n_selected:
+                return scales, kernel, last.n_selected
+    return *select(data, cloud, scales, kernel, is_thorough=error > _SURE / 3), n
 
 
 def _with_classifier(

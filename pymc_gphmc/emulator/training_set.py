@@ -1,6 +1,7 @@
 """The runs that one Gaussian process learns from, as arrays."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,17 +12,26 @@ from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.simulator.runs import Runs
 
 
+class Scales(NamedTuple):
+    """The kinds of the inputs' warps (d,) and of the outputs' links (m,), and the kernel's axes."""
+
+    warps: Array
+    links: Array
+    is_along_inputs: bool = False
+
+
 def regress(
     gp: GradientGPR, runs: Runs, maps: tuple[InputMap, OutputMap], slack: Array, size: int
 ) -> GradientGPR:
     """Fit `gp` to all values, and to as many gradients as `size` observations leave room for."""
     (input_map, output_map), inputs, outputs = maps, runs.inputs, imputed(runs.outputs)
-    X, y = input_map(inputs), output_map(outputs)
+    X, y = input_map(inputs) @ input_map.axes, output_map(outputs)
     room = max(0, size - len(X)) // X.shape[1]
     rows = [i for i, run in enumerate(runs if room else ()) if run.finite_jacobian is not None]
     gradients = None
     if rows := rows[:room]:
-        jacobians = np.array([runs[i].jacobian for i in rows]) @ input_map.tangents(inputs[rows])
+        tangents = input_map.tangents(inputs[rows]) @ np.linalg.inv(input_map.axes).T
+        jacobians = np.array([runs[i].jacobian for i in rows]) @ tangents
         gradients = np.full((*y.shape, X.shape[1]), np.nan)
         gradients[rows] = output_map.push_forward(outputs[rows], jacobians)
     return gp.fit(X, y, gradients, noise=slack**2)
@@ -54,9 +64,10 @@ class TrainingSet:
     def is_typical(self) -> Array:
         return self.depths <= max(0, np.quantile(self.depths, 0.2))
 
-    def maps(self, warps: Array, links: Array, cloud: Array) -> tuple[InputMap, OutputMap]:
-        output_map = OutputMap.fit(links, self.outputs, self.by_outputs, self.is_typical)
-        return InputMap.fit(warps, cloud, self.runs.inputs), output_map
+    def maps(self, scales: Scales, cloud: Array) -> tuple[InputMap, OutputMap]:
+        output_map = OutputMap.fit(scales.links, self.outputs, self.by_outputs, self.is_typical)
+        input_map = InputMap.fit(scales.warps, cloud, self.runs.inputs)
+        return input_map.along_inputs() if scales.is_along_inputs else input_map, output_map
 
     def fit(self, gp: GradientGPR, maps: tuple[InputMap, OutputMap], size: int = 0) -> GradientGPR:
         return regress(gp, self.runs, maps, self.slack, size * self.has_gradients)

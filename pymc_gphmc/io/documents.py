@@ -4,9 +4,10 @@ Every key is spelt out here, so that the classes can change while the format sta
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
-from sklearn.gaussian_process.kernels import RBF, ConstantKernel, WhiteKernel
+from sklearn.gaussian_process.kernels import RBF, ConstantKernel, Matern, WhiteKernel
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc.design.exploration import Exploration, Search
@@ -163,6 +164,7 @@ def _describe_expert(hyper: Hyperparameters) -> Document:
         "outputs": _fields(outputs.link, ("logs", "odds", "clipped"))
         | _fields(outputs, ("centre", "reduce", "expand")),
         "kernel": {
+            "matern": isinstance(signal.k2, Matern),
             "variance": signal.k1.constant_value,
             "length_scale": signal.k2.length_scale,
             "noise": noise.noise_level,
@@ -181,7 +183,10 @@ def _emulator(entry: Document, runs: Runs) -> Emulator:
 def _hyper(entry: Document) -> Hyperparameters:
     outputs, kernel = entry["outputs"], entry["kernel"]
     link = Link(outputs["logs"], outputs["odds"], outputs["clipped"])
-    signal = ConstantKernel(kernel["variance"], _BOUNDS) * RBF(kernel["length_scale"], (1e-2, 1e3))
+    family = partial(Matern, nu=2.5) if kernel["matern"] else RBF
+    signal = ConstantKernel(kernel["variance"], _BOUNDS) * family(
+        kernel["length_scale"], (1e-2, 1e3)
+    )
     return Hyperparameters(
         input_map=_input_map(entry["inputs"]),
         output_map=OutputMap(link, outputs["centre"], outputs["reduce"], outputs["expand"]),
@@ -192,14 +197,14 @@ def _hyper(entry: Document) -> Hyperparameters:
 
 
 def _describe_inputs(inputs: InputMap) -> Document:
-    return _fields(inputs, ("kinds", "centre", "whiten")) | _fields(
+    return _fields(inputs, ("kinds", "centre", "whiten", "axes")) | _fields(
         inputs.warp, ("offset", "width")
     )
 
 
 def _input_map(entry: Document) -> InputMap:
     warp = Warp(entry["offset"], entry["width"])
-    return InputMap(entry["kinds"], warp, entry["centre"], entry["whiten"])
+    return InputMap(entry["kinds"], warp, entry["centre"], entry["whiten"], entry["axes"])
 
 
 def _fields(record: object, names: tuple[str, ...]) -> Document:

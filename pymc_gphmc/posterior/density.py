@@ -1,7 +1,8 @@
 """The surrogate density q: the model, with an emulator in the simulator's place."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -86,8 +87,12 @@ class SurrogateDensity:
 
     @property
     def optimistic(self) -> Target:
-        """The density whose energy is mu - sigma: high where q is high, or is unsure."""
-        return Target(self._optimistic)
+        """The density whose energy is mu - sigma: high where q is high, or is unsure.
+
+        In place of the emulator's guards, it falls away where sigma says that nothing is known.
+        """
+        bold = replace(self, emulator=self.emulator.extrapolating())
+        return Target(partial(_optimistic, bold))
 
     def outputs(self, positions: Array) -> Array:
         """The simulator's predicted outputs (B, m)."""
@@ -123,9 +128,12 @@ class SurrogateDensity:
         gradient = prior + indirect + np.where(is_capped[:, None], 0.0, direct) + push
         return log_prior + np.minimum(loglik, ceiling) + log_trust + wall, gradient
 
-    def _optimistic(self, positions: Array) -> tuple[Array, Array]:
-        logp, gradient = self.value_and_gradient(positions)
-        sigma, by_inputs = self.emulator.uncertainty(self.factorisation.before(positions)[0])
-        _, pull = self.factorisation.pullback(positions, by_inputs)
-        is_attractive = (sigma < _MAX_OPTIMISM)[:, None]
-        return logp + np.minimum(sigma, _MAX_OPTIMISM), gradient + is_attractive * pull
+
+def _optimistic(density: SurrogateDensity, positions: Array) -> tuple[Array, Array]:
+    logp, gradient = density.value_and_gradient(positions)
+    sigma, by_inputs = density.emulator.uncertainty(density.factorisation.before(positions)[0])
+    _, pull = density.factorisation.pullback(positions, by_inputs)
+    excess = np.maximum(sigma - _MAX_OPTIMISM, 0)
+    bonus = sigma - excess - _MAX_OPTIMISM * np.log1p((excess / _MAX_OPTIMISM) ** 2)
+    slope = (excess == 0) - 2 * excess / (_MAX_OPTIMISM + excess**2 / _MAX_OPTIMISM)
+    return logp + bonus, gradient + slope[:, None] * pull
