@@ -94,7 +94,7 @@ class TrustRegion:
                 probes = yield here.position + sign * steps[missing] @ self.basis.T
                 worked = np.array([probe.logp > -np.inf for probe in probes])
                 for row, probe in zip(missing[worked], np.flatnonzero(worked), strict=True):
-                    changes[row] = sign * _finite(probes[probe].outputs - here.outputs)
+                    changes[row] = sign * (_finite(probes[probe].outputs) - _finite(here.outputs))
                 missing = missing[~worked]
         # Only the felt part of each step can have caused its change.
         subspace = felt_subspace(by_step)
@@ -145,6 +145,6 @@ class TrustRegion:
         return step, gain
 
 
-def _finite(changes: Array) -> Array:
+def _finite(outputs: Array) -> Array:
     """An output that the model never reads may be anything."""
-    return np.nan_to_num(changes, posinf=0, neginf=0)
+    return np.nan_to_num(outputs, posinf=0, neginf=0)

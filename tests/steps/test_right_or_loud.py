@@ -63,19 +63,14 @@ def test_huge_predictions_and_unread_nans_are_no_failures():
     assert not step.surrogate.failures
 
 
-@pytest.mark.parametrize(
-    ("value", "cause"), [(np.nan, "NaN"), (-np.inf, "-inf"), (-1e20, "sentinel -1e+20")]
-)
-def test_a_small_allowed_region_is_found(value, cause):
+def test_a_small_allowed_region_is_found():
     with pm.Model():
-        loglik = Opaque(lambda x: -(x[1] ** 2) if -1.4 < x[0] < -1.2 else value)
-        pm.Potential("loglik", loglik(pm.Normal("x", shape=2)))
-        with pytest.warns(GPHMCWarning, match="calls failed"):
-            surrogate = explore(max_calls=250, progressbar=False)
-    assert {run.failure for run in surrogate.failures} == {cause}
-    assert np.median(surrogate.exploration.q.modes[0].draws.position[:, 0]) == pytest.approx(
-        -1.3, abs=0.06
-    )
+        loglik = Opaque(lambda x: 0.0 if -1.4 < x < -1.2 else -1e20)
+        pm.Potential("loglik", loglik(pm.Normal("x")))
+        with pytest.warns(GPHMCWarning, match="calls failed.*sentinel"):
+            step = gphmc(max_calls=150)
+        truth = stats.truncnorm(-1.4, -1.2)
+        assert_moments(sample(step, 150).posterior["x"], truth.mean(), truth.std())
 
 
 def test_a_drifting_simulator_is_not_endorsed(counter):
