@@ -2,11 +2,39 @@
 
 import numpy as np
 
+from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
 from pymc_gphmc.mcmc.hamiltonian import hmc_step
+from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.population import tail_temperature
 from pymc_gphmc.mcmc.target import State
 from pymc_gphmc.posterior.approximation import Approximation
+from pymc_gphmc.posterior.draws import surrogate_draws
+
+
+@own_algebra()
+def next_batch(q: Approximation, size: int, rng: np.random.Generator) -> tuple[Array, Array]:
+    """Plain draws, which measure the error, and acquired points; also which are the plain."""
+    needs = q.shares**0.25  # A light mode needs nearly as many runs as a heavy one.
+    edges = np.rint(np.cumsum([0, *needs]) / needs.sum() * size).astype(int)
+    batches, is_typical = [], []
+    for index, n in enumerate(np.diff(edges)):
+        n_plain = max((n + 1) // 2 if n < 24 else 12, int(n * 0.33))
+        draws = q.modes[index].draws.position
+        plain = rng.choice(draws, n_plain, replace=n_plain > len(draws))
+        batches += [plain, acquire(q, index, n - n_plain, rng)]
+        is_typical += [q.shares[index] > 0.01] * n_plain + [False] * (n - n_plain)
+    return np.concatenate(batches), np.array(is_typical)
+
+
+@own_algebra()
+def pilot_batch(q: Approximation, size: int, rng: np.random.Generator) -> tuple[Array, Array]:
+    """What exact chains would propose: draws from q, and a quarter from its heavy-tailed sketch."""
+    positions = surrogate_draws(q, 16 * size, rng).position[::16].copy()
+    is_typical = np.arange(size) >= size // 4
+    sketch = Mixture.of([mode.mixture for mode in q.modes], q.shares)
+    positions[: size // 4, q.modes[0].joint] = sketch.sample(size // 4, rng)
+    return positions, is_typical
 
 
 def acquire(q: Approximation, mode: int, n: int, rng: np.random.Generator) -> Array:

@@ -83,7 +83,9 @@ class Design:
         yield from check_drift(history)
         self._finish(q, search.result)
 
-    def _search(self, n_starts: int | None, known: Sequence[Run]) -> Asking[Multistart]:
+    def _search(
+        self, n_starts: int | None, known: Sequence[Run], *, is_unfinished: bool = False
+    ) -> Asking[Multistart]:
         """Start from the optima of earlier runs, the initial point, and draws from the prior."""
         factorisation, rng = self.history.factorisation, self._rng
         model, layout, initial = factorisation.model, factorisation.layout, factorisation.initial
@@ -92,14 +94,11 @@ class Design:
         basis = np.diag(np.where(high > low, (high - low) / 2, 1.0))[:, layout.continuous]
         optima = {run.inputs.tobytes(): run for run in known if run.phase == "check"}
         former = [x for x, _ in locate(factorisation, [*optima.values()], np.median(draws, axis=0))]
-        # Runs that came of a full search need not come again, and a start of the user's only adds.
-        is_repeat = former and sum(run.phase == "search" for run in known) >= N_SCREENED
-        n_starts = n_starts or (len(former) + 2 if is_repeat else None)
-        own = [] if n_starts == 1 else self._default_start()
-        n_screened = (
-            0 if is_repeat or n_starts == 1 else min(N_SCREENED, self.history.max_calls / 8)
-        )
-        search = Multistart(self.history, basis, rng, n_starts and n_starts + len(own))
+        # A full search need not be made again, and a start of the user's only adds to it.
+        is_repeat = not is_unfinished and sum(run.phase == "search" for run in known) >= N_SCREENED
+        own, n_former = [] if n_starts == 1 else self._default_start(), is_repeat * len(former)
+        n_screened = 0 if n_former or n_starts == 1 else min(N_SCREENED, self.history.max_calls / 8)
+        search = Multistart(self.history, basis, rng, n_starts and n_starts + len(own), n_former)
         yield from search.run([*former, initial, *own], draws, int(n_screened))
         return search
 
@@ -110,10 +109,17 @@ class Design:
         return [x for x in own if not np.array_equal(x, self.history.factorisation.initial)]
 
     def _refine(self, earlier: Exploration) -> Asking[None]:
-        self.history.uses_jacobian = earlier.uses_jacobian
-        self.history.add(earlier.evaluations)
-        q = yield from learn(self.history, earlier.q.modes, self.rounds, self._rng)
-        self._finish(q, earlier.search)
+        history, modes, result = self.history, [*earlier.q.modes], earlier.search
+        history.uses_jacobian, history.randomness = earlier.uses_jacobian, earlier.randomness
+        history.add(earlier.evaluations)
+        least = 4 * (history.factorisation.simulator.n_inputs + 3)  # for a start or two
+        if (result.is_cut_short or result.is_contested) and history.remaining >= least:
+            search = yield from self._search(None, earlier.evaluations.runs, is_unfinished=True)
+            optima = [basin.laplace for basin in search.basins.heavy]
+            modes += yield from initialise(history, optima, 0, self._rng)
+            result = search.result
+        q = yield from learn(history, modes, self.rounds, self._rng)
+        self._finish(q, result)
         rounds = [replace(each, n_calls=earlier.n_calls + each.n_calls) for each in self.rounds]
         self.result = replace(
             self.result,

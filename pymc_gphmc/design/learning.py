@@ -8,7 +8,7 @@ import numpy as np
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
-from pymc_gphmc.design.acquisition import acquire
+from pymc_gphmc.design.acquisition import next_batch, pilot_batch
 from pymc_gphmc.design.history import Asking, History
 from pymc_gphmc.design.laplace import Laplace
 from pymc_gphmc.design.rounds import PLANNED_DRAWS, Round, would_pay
@@ -20,6 +20,8 @@ from pymc_gphmc.posterior.approximation import Approximation
 from pymc_gphmc.posterior.density import SurrogateDensity
 
 _GROWTH = 0.3
+_MAX_PILOTS = 3
+_TOLERATED = 0.2  # nats of error in a pilot stage, whatever the forecast
 
 
 def initialise(
@@ -48,27 +50,68 @@ def learn(
     history: History, modes: Sequence[Population], rounds: list[Round], rng: np.random.Generator
 ) -> Asking[Approximation]:
     """Add to `rounds` until more would not pay or, given a budget, until it is spent."""
-    n_draws = PLANNED_DRAWS if history.max_calls == math.inf else math.inf
-    q = tested = refit(history, modes, None, 0.0, rng)
+    q = refit(history, modes, None, 0.0, rng)
+    if history.max_calls < math.inf:
+        q, tested = yield from _improve(history, q, modes, rounds, math.inf, rng)
+        q = q.polished(rng)
+        # No run has tested the last fit. If it has invented a mode, the one before is the better.
+        is_supported = not rounds or rounds[-1].supports(_gains(q, tested, rng))
+        return q if is_supported else tested.polished(rng)
+    for _ in range(_MAX_PILOTS):
+        q, _ = yield from _improve(history, q, modes, rounds, PLANNED_DRAWS, rng)
+        frozen, forecast = q.polished(rng), rounds[-1].error
+        size = _batch_size(history, _n_learnt(q) // 3, len(q.modes))
+        rounds.append((yield from _round(history, frozen, *pilot_batch(frozen, size, rng))))
+        if rounds[-1].error < max(_TOLERATED, 2 * forecast):
+            break
+        q, modes = _refit_or_keep(history, q, q.modes, rounds[-1].error, rng), q.modes
+    return frozen
+
+
+def _improve(
+    history: History,
+    q: Approximation,
+    modes: Sequence[Population],
+    rounds: list[Round],
+    n_draws: float,
+    rng: np.random.Generator,
+) -> Asking[tuple[Approximation, Approximation]]:
+    """Returns the last fit, and the one before it. `modes` are walkers that runs have confirmed."""
+    tested = q
     while history.remaining >= 1:
-        n_learnt = len(set().union(*(each.hyper.rows for each in q.density.emulator.experts)))
-        n_spent = sum(len(each.actual) for each in rounds)
+        n_learnt, n_spent = _n_learnt(q), sum(len(each.actual) for each in rounds)
         size = _batch_size(history, min(n_learnt, 100 + 2 * n_spent), len(q.modes))
-        (positions, is_typical), n_calls = _next_batch(q, size, rng), history.n_calls
-        answers = yield from history.evaluate(positions, "explore")
-        with own_algebra():
-            predicted = q.density.target.logp(answers.positions)
-        rounds.append(Round(n_calls, predicted, answers.logp, is_typical))
+        rounds.append((yield from _round(history, q, *next_batch(q, size, rng))))
         # Walkers in an invented mode would drag each fit's scales further from the real one.
         tested, modes = q, modes if rounds[-1].error == math.inf else q.modes
-        with suppress(np.linalg.LinAlgError, ValueError):  # The last good fit will still do.
-            q = refit(history, modes, q.density.emulator, rounds[-1].error, rng)
-        if not would_pay(rounds, n_learnt, n_draws) or n_spent + size >= n_draws:
+        q = _refit_or_keep(history, q, modes, rounds[-1].error, rng)
+        if not would_pay(rounds, n_learnt, n_draws) or n_spent + 2 * size > n_draws:
             break
-    q = q.polished(rng)
-    # No run has tested the last fit. If it has invented a mode, the one before is the better.
-    is_supported = not rounds or rounds[-1].supports(_gains(q, tested, rng))
-    return q if is_supported else tested.polished(rng)
+    return q, tested
+
+
+def _round(
+    history: History, q: Approximation, positions: Array, is_typical: Array
+) -> Asking[Round]:
+    n_calls, answers = history.n_calls, (yield from history.evaluate(positions, "explore"))
+    with own_algebra():
+        return Round(n_calls, q.density.target.logp(answers.positions), answers.logp, is_typical)
+
+
+def _refit_or_keep(
+    history: History,
+    q: Approximation,
+    modes: Sequence[Population],
+    error: float,
+    rng: np.random.Generator,
+) -> Approximation:
+    with suppress(np.linalg.LinAlgError, ValueError):  # The last good fit will still do.
+        return refit(history, modes, q.density.emulator, error, rng)
+    return q
+
+
+def _n_learnt(q: Approximation) -> int:
+    return len(set().union(*(expert.hyper.rows for expert in q.density.emulator.experts)))
 
 
 @own_algebra()
@@ -95,21 +138,6 @@ def _batch_size(history: History, n_learnt: int, n_modes: int) -> int:
     smallest = min(16, max(6, history.max_calls / 12)) * n_modes
     size = history.width * math.ceil(max(smallest, _GROWTH * n_learnt) / history.width)
     return int(history.remaining if history.remaining < 1.4 * size else size)
-
-
-@own_algebra()
-def _next_batch(q: Approximation, size: int, rng: np.random.Generator) -> tuple[Array, Array]:
-    """Plain draws, which measure the error, and acquired points; also which are the plain."""
-    needs = q.shares**0.25  # A light mode needs nearly as many runs as a heavy one.
-    edges = np.rint(np.cumsum([0, *needs]) / needs.sum() * size).astype(int)
-    batches, is_typical = [], []
-    for index, n in enumerate(np.diff(edges)):
-        n_plain = max((n + 1) // 2 if n < 24 else 12, int(n * 0.33))
-        draws = q.modes[index].draws.position
-        plain = rng.choice(draws, n_plain, replace=n_plain > len(draws))
-        batches += [plain, acquire(q, index, n - n_plain, rng)]
-        is_typical += [q.shares[index] > 0.01] * n_plain + [False] * (n - n_plain)
-    return np.concatenate(batches), np.array(is_typical)
 
 
 @own_algebra()

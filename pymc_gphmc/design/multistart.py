@@ -13,13 +13,15 @@ from pymc_gphmc.design.history import Asking, History
 from pymc_gphmc.design.laplace import measure_width
 from pymc_gphmc.design.screening import Screen
 from pymc_gphmc.design.starts import first_finite, shrunk
+from pymc_gphmc.design.tempering import temper
 from pymc_gphmc.design.trust_region import Searching, TrustRegion
 from pymc_gphmc.design.verification import try_gradient
 from pymc_gphmc.model.discrete import joint_mask
 from pymc_gphmc.posterior.exact import Evaluation
 
 N_SCREENED = 128  # A basin with 5% of the prior holds one of them, 999 times in 1,000.
-_MOST_STARTS, _MOST_CALLS = 200, 6000
+_N_TEMPERED = 4
+_MOST_STARTS, _MOST_CALLS = 200, 4000
 _LARGEST_SHARE = 0.85  # of the budget: whatever happens, the rest is left for learning
 
 Running = dict[Any, Array]
@@ -27,19 +29,31 @@ Running = dict[Any, Array]
 
 
 class Multistart:
-    """A search in the prior's scales `basis`, from `n_wanted` starts or as many as it takes."""
+    """A search in the prior's scales `basis`, from `n_wanted` starts or as many as it takes.
+
+    The first `n_former` starts are optima that a full search has found before.
+    """
 
     def __init__(
-        self, history: History, basis: Array, rng: np.random.Generator, n_wanted: int | None
+        self,
+        history: History,
+        basis: Array,
+        rng: np.random.Generator,
+        n_wanted: int | None,
+        n_former: int = 0,
     ) -> None:
         self.history, self.basins, self.n_starts = history, Basins(), 0
         self._basis, self._rng, self._n_wanted = basis, rng, n_wanted
-        self._n_screened, self._is_out_of_calls = 0, False
+        self._n_former, self._n_screened, self._is_out_of_calls = n_former, 0, False
 
     @property
     def result(self) -> Search:
         is_cut_short = self._is_out_of_calls and not self.basins.is_confirmed
-        return Search(self.n_starts, is_cut_short, self.basins.is_still_finding(self.n_starts))
+        return Search(self.n_starts, is_cut_short, self._is_still_finding)
+
+    @property
+    def _is_still_finding(self) -> bool:
+        return self.basins.is_still_finding(self.n_starts - self._n_former)
 
     def run(self, chosen: Sequence[Array], draws: Array, n_screened: int) -> Asking[None]:
         """Follow the `chosen` starts, and then the most promising of the first `draws`."""
@@ -48,12 +62,41 @@ class Multistart:
         start = yield from try_gradient(history, start, self._basis, self._rng)
         running = _resumed(self._follow(start), None)
         self._screen = yield from self._screened(n_screened, start.position)
+        yield from self._continue(running)
+        # Searches that end in different places show a posterior that is more than one hill.
+        is_full = self._n_screened >= N_SCREENED and not self._n_wanted
+        if (
+            is_full
+            and len(self.basins) > 1
+            and len(self._screen.draws) > 16
+            and not self._is_explained()
+        ):
+            yield from self._follow_mass()
+
+    def _continue(self, running: Running) -> Asking[None]:
+        history = self.history
         cost = 1 if history.uses_jacobian else max(1, history.factorisation.simulator.n_inputs)
         while running:
             running = yield from self._advance(running)
             yield from self._measure_new_optima()
             while len(running) * cost < history.width and (search := self._next()):
                 running |= _resumed(search, None)
+
+    def _follow_mass(self) -> Asking[None]:
+        """Temper from the prior, and start from its best runs that no known basin accounts for."""
+        history, n_before = self.history, len(self.history.evaluations)
+        yield from temper(
+            history, self._screen.draws, self._basis, history.remaining / 8, self._rng
+        )
+        for start in sorted(history.evaluations[n_before:], key=lambda each: -each.logp)[
+            :_N_TEMPERED
+        ]:
+            if self._is_in_contention(start) and self._can_afford_one():
+                yield from self._continue(_resumed(self._follow_if_apart(start), None))
+
+    def _follow_if_apart(self, start: Evaluation) -> Searching[None]:
+        if not (yield from self.basins.connected(start)):
+            yield from self._follow(start)
 
     def _screened(self, n: int, working: Array) -> Asking[Screen]:
         """Evaluate `n` draws. If nearly all fail, some are tried nearer to a point that works."""
@@ -82,18 +125,24 @@ class Multistart:
         basins, n, spent = self.basins, self.n_starts, self.history.n_calls - self._n_screened
         if self._n_wanted is not None:
             return n < self._n_wanted
-        if n < 3 or (basins.is_still_finding(n) and n < _MOST_STARTS and spent < _MOST_CALLS):
+        if n < 3 or (self._is_still_finding and n < _MOST_STARTS and spent < _MOST_CALLS):
             return True
-        if self._n_screened >= N_SCREENED and self._screen.is_explained([b.seen for b in basins]):
+        if self._n_former:
+            return n < self._n_former + 2
+        if self._is_explained():
             return False
         if len(basins.heavy) > 1 and basins.n_unseen(n) > 0.5 and spent < 800:
             return True
         stages = [(6, 1000), (24, 150), *[(8, 1500), (40, 300)] * (len(basins) > 1)]
         return any(n < most and spent < calls for most, calls in stages)
 
+    def _is_explained(self) -> bool:
+        seen = [basin.seen for basin in self.basins]
+        return self._n_screened >= N_SCREENED and self._screen.is_explained(seen)
+
     def _can_afford_one(self) -> bool:
         basins, spent = self.basins, self.history.n_calls
-        is_settled = basins.is_confirmed and not basins.is_still_finding(self.n_starts)
+        is_settled = basins.is_confirmed and not self._is_still_finding
         share = 0.5 if is_settled and not self._n_wanted else _LARGEST_SHARE
         half_a_start = (spent - self._n_screened) / self.n_starts / 2
         self._is_out_of_calls |= spent + half_a_start > share * self.history.max_calls
@@ -164,8 +213,8 @@ class Multistart:
             if end.logp > joined.laplace.optimum.logp + 1:
                 joined.laplace, joined.is_measured = search.laplace, False
         elif is_complete or end.logp >= self.history.best - 1 or not self.basins:
-            is_rival = self._is_in_contention(end)
-            self.basins.append(Basin(search.laplace, self.n_starts, is_complete, is_rival, seen))
+            is_rival, found_at = self._is_in_contention(end), max(0, self.n_starts - self._n_former)
+            self.basins.append(Basin(search.laplace, found_at, is_complete, is_rival, seen))
 
 
 def _resumed(search: Searching[None], answers: Any) -> Running:

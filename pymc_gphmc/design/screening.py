@@ -28,8 +28,8 @@ class Screen:
 
     def __init__(self, factorisation: Factorisation, draws: Sequence[Evaluation]) -> None:
         self._factorisation = factorisation
-        self._draws = Evaluations(each for each in draws if each.logp > -np.inf)
-        self._left = np.ones(len(self._draws), bool)
+        self.draws = Evaluations(each for each in draws if each.logp > -np.inf)
+        self._left = np.ones(len(self.draws), bool)
 
     def __len__(self) -> int:
         return int(self._left.sum())
@@ -39,7 +39,7 @@ class Screen:
         scores = self._surprise(basins) if is_surprise_turn else self._isolation()
         pick = np.flatnonzero(self._left)[scores[self._left].argmax()]
         self._left[pick] = False
-        return self._draws[pick]
+        return self.draws[pick]
 
     def is_explained(self, basins: Sequence[Basin]) -> bool:
         """Whether the known basins account for the height of every draw that is left."""
@@ -48,7 +48,7 @@ class Screen:
     @own_algebra()
     def _surprise(self, basins: Sequence[Basin]) -> Array:
         """The log-likelihood less the highest prediction, relative to their depths: -1 to 1."""
-        inputs, actual = self._loglik(self._draws)
+        inputs, actual = self._loglik(self.draws)
         scale, top, predicted = (
             inputs.std(axis=0) + 1e-300,
             actual.max(),
@@ -63,7 +63,7 @@ class Screen:
 
     def _isolation(self) -> Array:
         """The distance to the nearest better draw, in the prior's quantiles."""
-        ranks, logp = rankdata(self._draws.runs.inputs, axis=0), self._draws.logp
+        ranks, logp = rankdata(self.draws.runs.inputs, axis=0), self.draws.logp
         return np.where(logp > logp[:, None], cdist(ranks, ranks), np.inf).min(axis=1)
 
     def _loglik(self, evaluations: Evaluations) -> tuple[Array, Array]:

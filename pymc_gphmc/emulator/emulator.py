@@ -96,8 +96,8 @@ class Emulator:
         groups, order = self._grouped(inputs)
         parts = [(rows, expert.predict(inputs[rows])) for rows, expert in groups]
 
-        def pullback(by_outputs: Array, is_capped: Array) -> Array:
-            slopes = [part.pullback(by_outputs[rows], is_capped[rows]) for rows, part in parts]
+        def pullback(by_outputs: Array, on_ceiling: Array) -> Array:
+            slopes = [part.pullback(by_outputs[rows], on_ceiling[rows]) for rows, part in parts]
             return np.concatenate(slopes)[order]
 
         outputs, ceiling, log_trust = _joined((part[:3] for _, part in parts), order)
@@ -125,7 +125,7 @@ def _joined(parts: Iterator[tuple[Array, ...]], order: Array) -> list[Array]:
 
 
 def _halves(cloud: Cloud) -> list[Cloud]:
-    """Either side of the median, across the direction in which the standardised inputs vary most."""
+    """Either side of the median, along the standardised inputs' first principal axis."""
     standard = np.nan_to_num(zscore(cloud.inputs))
     along = standard @ np.linalg.svd(standard, full_matrices=False)[2][0]
     return [Cloud(cloud.inputs[rows], cloud.logp) for rows in np.array_split(np.argsort(along), 2)]

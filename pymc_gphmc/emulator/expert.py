@@ -30,8 +30,8 @@ class Prediction(NamedTuple):
     log_trust : ndarray of shape (B,)
         A penalty for lying among failures, or far from all runs.
     pullback : callable
-        Takes the log-likelihood's gradient by the outputs (B, m), and a mask of the rows that
-        meet their ceiling. Returns the gradient (B, d) of the capped and penalised log-likelihood.
+        Takes the log-likelihood's gradient by the outputs (B, m), and each row's weight on
+        its ceiling: zero unless it meets it. Returns the gradient (B, d), penalty included.
     """
 
     outputs: Array
@@ -103,11 +103,11 @@ class Expert:
         if classifier is not None:
             log_trust += log_chance(classifier, features)
 
-        def pullback(by_outputs: Array, is_capped: Array) -> Array:
+        def pullback(by_outputs: Array, on_ceiling: Array) -> Array:
             by_components = hyper.output_map.pullback(outputs, by_outputs)
             slope = self.predictor.mean_and_gradient(along_axes, by_components)[1] @ axes.T
-            if is_capped.any():
-                slope[is_capped] = hyper.ceiling.gradient(features[is_capped])
+            if (rows := on_ceiling > 0).any():
+                slope[rows] = on_ceiling[rows, None] * hyper.ceiling.gradient(features[rows])
             if classifier is not None:
                 slope += log_chance_gradient(classifier, features)
             return self._by_inputs(slope, inputs, features, overshoot, power)

@@ -83,7 +83,7 @@ class InputMap:
         return (self.warp(inputs) - self.centre) @ self.whiten
 
     def along_inputs(self) -> "InputMap":
-        """With the standardised inputs for axes, so that an input that matters little is seen to."""
+        """With the standardised inputs for axes, so that a kernel can ignore one of them."""
         if self.whiten.shape[0] != self.whiten.shape[1] or not self.whiten.any():
             return self
         colour = np.linalg.inv(self.whiten)

@@ -1,5 +1,6 @@
 """The kernel that proposes an exact draw: reversible for the surrogate, and quick to forget."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
@@ -8,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.mcmc.hamiltonian import Dynamics
+from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step
 from pymc_gphmc.mcmc.nuts import Trajectory, nuts_step
 from pymc_gphmc.mcmc.resampling import Proposal, choose, integer_step
 from pymc_gphmc.mcmc.target import Target
 
 _MAX_TRAJECTORIES = 6
+_MAX_SHORT_STEPS = 16
 _MEMORY = 0.004  # the chance of staying put that is tolerated: it is all in the tails
 
 
@@ -43,6 +45,10 @@ class Kernel:
     Each part is reversible for `target`, and the sequence reads the same backwards, so the whole
     is reversible too. `region_of` says which of the `dynamics` apply at a position. A trajectory
     that ends in another region is rejected; resampling carries the walker between them.
+
+    Where the surrogate is poor, the true density rejects a long move and not a short one, as the
+    error is smooth. So a `short_share` of the moves are one trajectory of HMC instead, of about
+    `short_length` standard deviations. A random choice among reversible kernels is reversible.
     """
 
     target: Target
@@ -54,6 +60,8 @@ class Kernel:
     integers: Sequence[
         int
     ] = ()  # the columns that take steps of their own, around the trajectories
+    short_share: float = 0.0
+    short_length: float = 1.0
 
     def stay(self, positions: Array) -> list[Transition]:
         """Walkers at `positions` (B, D) that have not moved yet."""
@@ -75,10 +83,13 @@ class Kernel:
     ) -> list[Transition]:
         """Move each walker once, using up one prefetched move for each."""
         ends = [each.transition for each in ahead]
+        is_short = rng.random(len(starts)) < self.short_share
+        for row in np.flatnonzero(is_short):
+            ends[row] = self._short_move(starts[row].position[None], rng)
         staying = [
             row
             for row, start in enumerate(starts)
-            if not ahead[row].log_weight + rng.logistic() > start.log_weight
+            if not (is_short[row] or ahead[row].log_weight + rng.logistic() > start.log_weight)
         ]
         if staying:
             positions = np.array([starts[row].position for row in staying])
@@ -98,6 +109,18 @@ class Kernel:
             if np.nanmean(staying**2) * memory**n_trajectories < _MEMORY:
                 break
         return replace(self, n_candidates=n_candidates, n_trajectories=n_trajectories)
+
+    def _short_move(self, position: Array, rng: np.random.Generator) -> Transition:
+        [region], length = self.region_of(position), self.short_length * 2 ** rng.uniform(-2, 1)
+        target, dynamics = self.target.confined(self.region_of, region), self.dynamics[region]
+        n_steps = min(math.ceil(1.5 * length / dynamics.step_size), _MAX_SHORT_STEPS)
+        dynamics = Dynamics(dynamics.factor, min(length / n_steps, dynamics.step_size), n_steps)
+        end, outcome = hmc_step(target.at(position), target, dynamics, rng)
+        weighted = (field[0] for field in self.proposal.weigh(end.position, end.logp))
+        kinetic = outcome.energy[0] + end.logp[0]
+        return Transition._make(
+            [*weighted, kinetic, dynamics.step_size, n_steps, outcome.diverging[0]]
+        )
 
     def _finish(self, positions: Array, rng: np.random.Generator) -> list[Transition]:
         """All that follows the first resampling."""

@@ -30,9 +30,8 @@ class Envelope(NamedTuple):
     half_width: Array
 
     @classmethod
-    def around(cls, draws: Sequence[State], evaluations: Evaluations) -> "Envelope":
-        logp, size = evaluations.logp, evaluations.positions.shape[1]
-        good = evaluations.positions[logp > logp.max() - size - 10]
+    def around(cls, draws: Sequence[State], positions: Array, logp: Array) -> "Envelope":
+        good = positions[logp > logp.max() - positions.shape[1] - 10]
         bulks = [np.quantile(each.position, [0.01, 0.99], axis=0) for each in draws]
         points = np.concatenate([good, *bulks])
         width = np.ptp(points, axis=0)
@@ -52,6 +51,8 @@ class SurrogateDensity:
     factorisation: Factorisation
     emulator: Emulator
     envelope: Envelope
+    beta: float = 1.0  # the power of the likelihood
+    fitted_beta: float = 1.0  # the one that gave the emulator its units
 
     @classmethod
     def fit(
@@ -62,23 +63,25 @@ class SurrogateDensity:
         last: Emulator | None,
         error: float,
         trusts_jacobians: bool,
+        beta: float = 1.0,
     ) -> "SurrogateDensity":
         """Learn from `evaluations`, so as to be accurate around each set of `draws`."""
         positions = evaluations.positions
 
         def loglik(rows: Array, outputs: Array) -> tuple[Array, Array]:
             value, _, by_outputs = factorisation.after(positions[rows], outputs)
-            return value, by_outputs
+            return beta * value, beta * by_outputs
 
         def cloud(each: State) -> Cloud:
             inputs = factorisation.before(each.position)[0]
             return Cloud(inputs[np.isfinite(inputs).all(axis=1)], each.logp)
 
         log_prior, size = factorisation.before(positions)[1], factorisation.layout.size
-        relevance = Relevance(log_prior, evaluations.logp, loglik, size, error, trusts_jacobians)
+        logp = evaluations.logp if beta == 1 else log_prior + beta * (evaluations.logp - log_prior)
+        relevance = Relevance(log_prior, logp, loglik, size, error, trusts_jacobians)
         clouds = list(map(cloud, draws))
         emulator = Emulator.fit(evaluations.runs, relevance, clouds, last)
-        return cls(factorisation, emulator, Envelope.around(draws, evaluations))
+        return cls(factorisation, emulator, Envelope.around(draws, positions, logp), beta, beta)
 
     @property
     def target(self) -> Target:
@@ -116,17 +119,20 @@ class SurrogateDensity:
         inputs, log_prior = self.factorisation.before(positions)
         outputs, ceiling, log_trust, _ = self.emulator.predict(inputs)
         loglik, *_ = self.factorisation.after(positions, outputs)
-        return log_prior + np.minimum(loglik, ceiling) + log_trust + self.envelope(positions)[0]
+        loglik = np.minimum(loglik, ceiling / self.fitted_beta)
+        return log_prior + self.beta * loglik + log_trust + self.envelope(positions)[0]
 
     def _value_and_gradient(self, positions: Array) -> tuple[Array, Array]:
         """By the chain rule in reverse."""
         inputs, log_prior = self.factorisation.before(positions)
         outputs, ceiling, log_trust, pullback = self.emulator.predict(inputs)
         loglik, direct, by_outputs = self.factorisation.after(positions, outputs)
-        is_capped, (wall, push) = loglik > ceiling, self.envelope(positions)
-        prior, indirect = self.factorisation.pullback(positions, pullback(by_outputs, is_capped))
-        gradient = prior + indirect + np.where(is_capped[:, None], 0.0, direct) + push
-        return log_prior + np.minimum(loglik, ceiling) + log_trust + wall, gradient
+        ceiling, (wall, push) = ceiling / self.fitted_beta, self.envelope(positions)
+        is_capped, loglik = loglik > ceiling, np.minimum(loglik, ceiling)
+        by_inputs = pullback(self.beta * by_outputs, is_capped * self.beta / self.fitted_beta)
+        prior, indirect = self.factorisation.pullback(positions, by_inputs)
+        gradient = prior + indirect + np.where(is_capped[:, None], 0.0, self.beta * direct) + push
+        return log_prior + self.beta * loglik + log_trust + wall, gradient
 
 
 def _optimistic(density: SurrogateDensity, positions: Array) -> tuple[Array, Array]:

@@ -32,7 +32,8 @@ class Proposer:
 
     @classmethod
     @own_algebra()
-    def tuned(cls, q: Approximation, free: Array) -> "Proposer":
+    def tuned(cls, q: Approximation, free: Array, error: float) -> "Proposer":
+        """For a surrogate whose log density is off by `error` nats."""
         rng, continuous, joint = np.random.default_rng(0), q.modes[0].continuous, q.modes[0].joint
         mixture = Mixture.of([mode.mixture for mode in q.modes], q.shares + 0.01)
         proposal = Proposal(mixture.marginal(free[joint]), free & joint)
@@ -43,6 +44,9 @@ class Proposer:
         kernel = Kernel(q.density.target, proposal, q.regions, dynamics, integers=integers)
         untuned = cls(kernel, free, anchors, draws)
         kernel = untuned.given(draws[0]).tuned(draws, rng)
+        # A move of length t changes a smooth error by about t * error, and one nat is borne.
+        share, length = float(np.clip((error - 0.7) / 2, 0, 0.9)), 1.5 / np.clip(error, 1, 30)
+        kernel = replace(kernel, short_share=share, short_length=length)
         return cls(replace(kernel, target=q.density.target), free, anchors, draws)
 
     def given(self, position: Array) -> Kernel:

@@ -116,7 +116,7 @@ class GPHMC(CountingStep):
         """Freeze the surrogate as it is now: refining it later changes nothing here."""
         self.surrogate, self._exact = surrogate, surrogate.exact
         free = self._exact.factorisation.layout.mask([variable.name for variable in self.vars])
-        self._proposer = Proposer.tuned(surrogate.exploration.q, free)
+        self._proposer = Proposer.tuned(surrogate.exploration.q, free, surrogate.error)
         self._watch = Watch(said=verdict.of_exploration(surrogate.exploration))
         self._no_failure = np.full(max(1, self._exact.factorisation.simulator.n_inputs), np.nan)
         self._exact.evaluator.close()  # a chain in another process starts workers of its own
