@@ -1,19 +1,17 @@
 """A model factorised at its expensive part, as compiled functions of flat arrays."""
 
-import hashlib
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph import Constant, Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
-from scipy import sparse
 
 from pymc_gphmc.model.batched import Batched
+from pymc_gphmc.model.digests import digest
 from pymc_gphmc.model.graph import model_graph
 from pymc_gphmc.model.layout import Layout, Shape, split
 from pymc_gphmc.model.partition import descendants, partition_graph
@@ -130,15 +128,6 @@ class Factorisation:
     def _model_digest(self) -> str:
         terms = {variable.name for variable in self.model.basic_RVs + self.model.potentials}
         return digest(*sorted(terms), *(data.get_value() for data in self.graph.data))
-
-
-def digest(*arrays: Any) -> str:
-    """A hash of the shapes and contents of some arrays."""
-    hasher = hashlib.sha256()
-    for each in arrays:
-        array = np.asarray(sparse.find(each) if sparse.issparse(each) else each)
-        hasher.update(repr(array.shape).encode() + array.tobytes())
-    return hasher.hexdigest()
 
 
 def _is_numeric_constant(variable: Variable) -> bool:

@@ -1,6 +1,6 @@
 """Which Ops are somebody's simulator, and not PyTensor's or PyMC's own arithmetic."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from pymc.ode import DifferentialEquation
 from pytensor.compile.ops import FromFunctionOp
@@ -21,7 +21,7 @@ def core(op: Op) -> Op:
 def is_opaque(op: Op) -> bool:
     """Whether `op` runs outside code, itself or somewhere in its inner graph."""
     op = core(op)
-    if isinstance(op, FromFunctionOp | DifferentialEquation):
+    if isinstance(op, FromFunctionOp | DifferentialEquation) or _wraps_jax(op):
         return True
     if isinstance(op, HasInnerGraph):
         return bool(opaque_nodes(op.inner_outputs))
@@ -35,8 +35,21 @@ def opaque_nodes(outputs: Iterable[Variable], given: Iterable[Variable] = ()) ->
     return [node for node in toposort(list(outputs), list(given)) if is_opaque(node.op)]
 
 
+def all_nodes(outputs: Iterable[Variable]) -> Iterator[Apply]:
+    """The nodes behind `outputs`, with those of inner graphs."""
+    for node in toposort(list(outputs)):
+        yield node
+        if isinstance(op := core(node.op), HasInnerGraph):
+            yield from all_nodes(op.inner_outputs)
+
+
 def op_name(op: Op) -> str:
     """A name for messages and stores, the same in every process."""
     op = core(op)
     name = str(op) if isinstance(op, FromFunctionOp) else getattr(op, "name", None)
     return name if isinstance(name, str) else type(op).__name__
+
+
+def _wraps_jax(op: Op) -> bool:
+    """Whether `pytensor.wrap_jax` made `op`. It goes by name, as importing the class needs JAX."""
+    return any(base.__name__ == "JAXOp" for base in type(op).__mro__)

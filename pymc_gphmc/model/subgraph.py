@@ -7,25 +7,32 @@ from typing import Any
 
 import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
-from pytensor.graph import FunctionGraph, Variable
+from pytensor.graph import Variable
 from pytensor.graph.replace import graph_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.link.c.op import COp
-from pytensor.tensor.blockwise import Blockwise
 
 from pymc_gphmc._compat import compile_function
 from pymc_gphmc._types import Array
+from pymc_gphmc.model.digests import data_key
 from pymc_gphmc.model.layout import Shape, split
-from pymc_gphmc.model.opaque import core, is_opaque, op_name, opaque_nodes
+from pymc_gphmc.model.opaque import all_nodes, core, is_opaque, op_name, opaque_nodes
 from pymc_gphmc.model.partition import Partition, is_differentiable
 from pymc_gphmc.simulator.blackbox import BlackBoxOp
+from pymc_gphmc.simulator.calls import simulating
 from pymc_gphmc.simulator.errors import EvaluationError
 
 _COMPILING = threading.Lock()
 
 
 class GraphSimulator:
-    """Runs the graph between a partition's inputs and outputs. Thread-safe and picklable."""
+    """Runs the graph between a partition's inputs and outputs. Thread-safe and picklable.
+
+    Attributes
+    ----------
+    data_key : str
+        A digest of the constants and data frozen into that graph; empty if there are none.
+    """
 
     def __init__(self, partition: Partition) -> None:
         self._shapes = partition.input_shapes
@@ -35,12 +42,16 @@ class GraphSimulator:
         ]
         stand_ins = list(zip(partition.inputs, self._inputs, strict=True))
         outputs = graph_replace(partition.outputs, stand_ins, strict=False)
-        self._outputs = _without_memo(outputs)
+        self._outputs = outputs
+        for node in all_nodes(outputs):
+            if isinstance(op := core(node.op), BlackBoxOp):
+                op.memo.revive()
         self._memo_graph = _memo_graph(self._inputs, outputs)
         self._local = threading.local()
         self.n_inputs = sum(map(math.prod, self._shapes))
         names = dict.fromkeys(op_name(node.op) for node in opaque_nodes(outputs))
         self.name = ", ".join(names) or "a PyTensor graph"
+        self.data_key = data_key(outputs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_local"}
@@ -48,6 +59,7 @@ class GraphSimulator:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _local=threading.local())
 
+    @simulating()
     def __call__(self, inputs: Array, jacobian: bool) -> tuple[list[Array], Array | None]:
         arguments = self._arguments(inputs)
         if jacobian:  # If this does not compile, the call fails and the gradient is dropped.
@@ -124,18 +136,6 @@ class GraphSimulator:
         is_glue = opaque and len(ops) <= 10 * len(opaque)
         needs_compiler = any(isinstance(core(op), COp) for op in opaque)
         return Mode("py", "fast_compile") if is_glue and not needs_compiler else None
-
-
-def _without_memo(outputs: list[Variable]) -> list[Variable]:
-    """A copy of the graph in which every blackbox really runs."""
-    fgraph = FunctionGraph(outputs=outputs, clone=True, copy_inputs=False)
-    for node in fgraph.toposort():
-        if isinstance(core(node.op), BlackBoxOp):
-            op = core(node.op).fresh()
-            if isinstance(node.op, Blockwise):
-                op = Blockwise(op, node.op.signature)
-            fgraph.replace(node.outputs[0], op(*node.inputs))
-    return list(fgraph.outputs)
 
 
 def _memo_graph(

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from copy import copy
 from functools import partial
 from numbers import Integral, Real
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pytensor
@@ -16,11 +15,14 @@ from pytensor.graph import Apply, Variable
 
 from pymc_gphmc._compat import Differentiable, ShapedOp
 from pymc_gphmc._types import Array
+from pymc_gphmc.simulator.calls import calls_made_elsewhere, current_results, note_call
 from pymc_gphmc.simulator.errors import EvaluationError, ResultError
 from pymc_gphmc.simulator.memo import Memo
 from pymc_gphmc.simulator.python_op import PythonOp
 from pymc_gphmc.simulator.routine import Routine, as_result
 from pymc_gphmc.simulator.runs import CallFailed, describe
+
+__all__ = ["BlackBoxOp", "blackbox", "calls_made_elsewhere"]
 
 Shape = tuple[int, ...]
 
@@ -76,32 +78,26 @@ def blackbox(
 
 
 class RoutineOp(PythonOp):
-    """An Op around a `Routine`. An occasional failure gives NaN, unless the Op is `fresh`."""
+    """An Op around a `Routine`. An occasional failure gives NaN, except in a simulator's call."""
 
-    __props__ = ("token", "is_fresh")
+    __props__ = ("token", "shape")
 
-    def __init__(self, routine: Routine, shape: Shape, token: str, is_fresh: bool) -> None:
+    def __init__(self, routine: Routine, shape: Shape, token: str) -> None:
         self.routine = routine
         self.shape = shape
         self.token = token
-        self.is_fresh = is_fresh
         self.name = routine.name
 
     def __str__(self) -> str:
         return f"{type(self).__name__}{{{self.name}}}"
 
-    def fresh(self) -> Self:
-        """Return an Op that always calls the function and raises when it fails."""
-        twin = copy(self)
-        twin.is_fresh = True
-        return twin
-
     def forgive(self, error: Exception) -> None:
         """Raise, unless NaN may stand in for the call that ended in `error`."""
-        if self.is_fresh and not isinstance(error, EvaluationError | CallFailed):
+        is_strict = current_results() is not None
+        if is_strict and not isinstance(error, EvaluationError | CallFailed):
             # PyTensor rebuilds what passes through it, garbling some types and warning of others.
             raise CallFailed(describe(error)) from error
-        if self.is_fresh or not self.routine.forgive(error):
+        if is_strict or not self.routine.forgive(error):
             raise error
 
 
@@ -111,12 +107,7 @@ class BlackBoxOp(Differentiable, ShapedOp, RoutineOp):
     def __init__(self, routine: Routine, derivative: Routine | None, shape: Shape) -> None:
         self.memo = Memo()
         self.derivative = derivative
-        super().__init__(routine, shape, self.memo.token, is_fresh=False)
-
-    def fresh(self) -> Self:
-        """Return an Op that always calls, raises on failure, and shares its results with this."""
-        self.memo.revive()
-        return super().fresh()
+        super().__init__(routine, shape, self.memo.token)
 
     def remember(self, args: Sequence[Any], result: Any) -> None:
         """Keep a result that was computed elsewhere, such as on a cluster or in an earlier run."""
@@ -132,17 +123,27 @@ class BlackBoxOp(Differentiable, ShapedOp, RoutineOp):
         return Apply(self, [_as_argument(arg, self.name) for arg in args], [output])
 
     def compute(self, args: Sequence[Array], dtype: str) -> list[Array]:
-        if not self.is_fresh and (known := self.memo.get(args, dtype)) is not None:
-            if not np.isnan(known).any():
-                self.routine.note_success()
-            return [known.reshape(self.shape)]
+        if (results := current_results()) is not None:
+            # The gradient of a scan runs its steps again.
+            key = self.token, *((arg.shape, arg.tobytes()) for arg in args)
+            if key not in results:
+                results[key] = self._call(args)
+            return [results[key].copy()]
+        if (known := self.memo.get(args, dtype)) is None:
+            note_call()
+            return [self._call(args)]
+        if not np.isnan(known).any():
+            self.routine.note_success()
+        return [known.reshape(self.shape)]
+
+    def _call(self, args: Sequence[Array]) -> Array:
         try:
             result = as_result(self.routine(args), self.shape, self.name)
         except Exception as error:
             self.forgive(error)
             result = np.full(self.shape, np.nan)
         self.memo.put(args, result)
-        return [result]
+        return result
 
     def output_shapes(self, node: Apply, input_shapes: Any) -> list[tuple[Any, ...]]:
         return [self.shape]
@@ -153,7 +154,7 @@ class BlackBoxOp(Differentiable, ShapedOp, RoutineOp):
         if self.derivative is None:
             hint = "Pass gradient= to blackbox."
             return [grad_not_implemented(self, i, arg, hint) for i, arg in enumerate(inputs)]
-        op = JacobianOp(self.derivative, self.shape, self.token, self.is_fresh)
+        op = JacobianOp(self.derivative, self.shape, self.token)
         axes = tuple(range(len(self.shape)))
         return [
             (pt.shape_padright(cotangents[0], arg.ndim) * jacobian).sum(axes)

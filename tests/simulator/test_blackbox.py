@@ -20,7 +20,8 @@ from pytensor.gradient import NullTypeGradError
 
 from pymc_gphmc._types import GPHMCWarning
 from pymc_gphmc.simulator import memo
-from pymc_gphmc.simulator.blackbox import blackbox
+from pymc_gphmc.simulator.blackbox import blackbox, calls_made_elsewhere
+from pymc_gphmc.simulator.calls import simulating
 from pymc_gphmc.simulator.errors import ResultError, WorkerError
 from pymc_gphmc.simulator.runs import CallFailed
 
@@ -53,6 +54,9 @@ def counted(tmp_path):
 def run(op, *args, dtype="float64"):
     """Evaluate an Op as a compiled graph would."""
     return op.compute([np.asarray(arg) for arg in args], dtype)[0]
+
+
+run_in_simulator = simulating()(run)
 
 
 def evaluate(variable, values=None):
@@ -203,7 +207,7 @@ class TestFailures:
             run(op, 0.0)
         assert run(op, 1.0) == 1
         with pytest.raises(CallFailed, match=r"^ZeroDivisionError"):
-            run(op.fresh(), 0.0)
+            run_in_simulator(op, 0.0)
         with pytest.warns(GPHMCWarning, match="ZeroDivisionError"):
             assert np.isnan(run(op, 0.0))
         with pytest.raises(ZeroDivisionError):
@@ -218,11 +222,11 @@ class TestFailures:
                 os.kill(os.getpid(), signal.SIGKILL)
             return 1 / int(x - 3) + ("pymc" in sys.modules)
 
-        op = blackbox(solver, timeout=0.5).fresh()
+        op = blackbox(solver, timeout=0.5)
         for x, cause in enumerate(["timeout after 0.5 s", "process died", "ZeroDivisionError"], 1):
             with pytest.raises(CallFailed, match=f"^{cause}"):
-                run(op, x)
-            assert run(op, 4) == 1
+                run_in_simulator(op, x)
+            assert run_in_simulator(op, 4) == 1
 
     @posix
     def test_neither_starting_up_nor_dying_while_idle_fails_a_call(self):
@@ -230,10 +234,10 @@ class TestFailures:
             def __reduce__(self):
                 return time.sleep, (1,)
 
-        op = blackbox(partial(lambda _, x: os.getpid(), Slow()), timeout=0.5).fresh()
+        op = blackbox(partial(lambda _, x: os.getpid(), Slow()), timeout=0.5)
         first = int(run(op, 0))
         os.kill(first, signal.SIGKILL)
-        assert run(op, 0) != first
+        assert run_in_simulator(op, 0) != first
 
     @posix
     def test_a_timeout_also_ends_the_programs_that_the_function_started(self, tmp_path):
@@ -252,11 +256,18 @@ class TestFailures:
 
 
 class TestMemo:
-    def test_fresh_always_calls_and_writes_through(self, counted):
+    def test_a_simulator_always_calls_and_writes_through(self, counted):
         op = blackbox(counted(np.negative))
-        assert [run(each, 1.0) for each in (op.fresh(), op.fresh(), op)] == [-1, -1, -1]
+        assert [call(op, 1.0) for call in (run_in_simulator, run_in_simulator, run)] == [-1] * 3
         assert len(counted.calls()) == 2
-        assert op.fresh() == op.fresh() != op != blackbox(np.negative)
+        assert op != blackbox(np.negative)
+
+    def test_only_real_calls_outside_a_simulator_count_as_made_elsewhere(self):
+        op, before = blackbox(np.negative), calls_made_elsewhere()
+        run_in_simulator(op, 1.0)
+        for x in 1.0, 2.0, 2.0, 3.0:
+            run(op, x)
+        assert calls_made_elsewhere() - before == 2
 
     def test_it_is_shared_by_copies_and_returns_copies(self):
         op = blackbox(lambda x, n: 1 / 0, 2)

@@ -1,0 +1,55 @@
+"""Hashes of the numbers in a graph."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from pytensor.graph import Constant, Variable
+from scipy import sparse
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.model.opaque import all_nodes, is_opaque
+
+
+def digest(*arrays: Any) -> str:
+    """A hash of the shapes and contents of some arrays."""
+    hasher = hashlib.sha256()
+    for each in arrays:
+        array = np.asarray(sparse.find(each) if sparse.issparse(each) else each)
+        hasher.update(repr(array.shape).encode() + array.tobytes())
+    return hasher.hexdigest()
+
+
+def data_key(outputs: Iterable[Variable]) -> str:
+    """A hash of the constants behind `outputs`, whatever the processor; empty if there are none.
+
+    Rewrites may reorder arithmetic, so only an opaque Op's arguments are told apart by place.
+    """
+    parts = [
+        digest(place if is_opaque(node.op) else -1, _rounded(numbers))
+        for node in all_nodes(outputs)
+        for place, variable in enumerate(node.inputs)
+        if (numbers := _numbers(variable)) is not None
+    ]
+    return digest(*sorted(parts)) if parts else ""
+
+
+def _numbers(variable: Variable) -> Array | None:
+    if not isinstance(variable, Constant):
+        return None
+    data = variable.data
+    array = np.asarray(sparse.find(data) if sparse.issparse(data) else data)
+    return array if array.dtype.kind in "biufc" else None
+
+
+def _rounded(numbers: Array) -> Array:
+    """Floats with the digits of single precision, but the range of double."""
+    if numbers.dtype.kind == "c":
+        return _rounded(np.stack([numbers.real, numbers.imag]))
+    if numbers.dtype.kind != "f":
+        return numbers.astype(np.int64)
+    mantissa, exponent = np.frexp(numbers.astype(np.float64))
+    with np.errstate(over="ignore"):
+        rounded = np.ldexp(mantissa.astype(np.float32).astype(np.float64), exponent)
+    return np.where(np.isnan(rounded), np.nan, rounded + 0.0)  # One NaN, and one zero.
