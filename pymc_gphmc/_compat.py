@@ -27,20 +27,14 @@ class Differentiable:
 
 
 class ShapedOp:
-    """Mixin for an Op that defines `output_shapes`; `infer_shape` lost an argument in 3."""
+    """Mixin for an Op that defines `output_shapes`; `infer_shape` lost `fgraph` after 3.0."""
 
     def output_shapes(self, node: Apply, input_shapes: Any) -> list[tuple[Any, ...]]:
         raise NotImplementedError
 
-    if PYTENSOR_3:
-
-        def infer_shape(self, node: Apply, input_shapes: Any) -> list[tuple[Any, ...]]:
-            return self.output_shapes(node, input_shapes)
-
-    else:
-
-        def infer_shape(self, fgraph: Any, node: Apply, input_shapes: Any) -> Any:  # type: ignore[misc]
-            return self.output_shapes(node, input_shapes)
+    def infer_shape(self, *args: Any) -> list[tuple[Any, ...]]:
+        node, input_shapes = args[-2:]
+        return self.output_shapes(node, input_shapes)
 
 
 class ChainHooks:

@@ -4,7 +4,7 @@ from concurrent.futures import Executor
 
 import pymc as pm
 
-from pymc_gphmc._arguments import count, own_stream
+from pymc_gphmc._arguments import MAX_STARTS, count, own_stream
 from pymc_gphmc._types import FilePath, Seed
 from pymc_gphmc.checks.announcement import announce, log
 from pymc_gphmc.driver import explore_afresh
@@ -16,6 +16,7 @@ from pymc_gphmc.surrogate import Surrogate
 
 MAX_INPUTS = 64
 MAX_PARAMETERS = 1000
+MAX_OUTPUTS = 1_000_000
 
 
 def explore(
@@ -40,8 +41,9 @@ def explore(
     max_calls : int, optional
         A hard cap on calls, which is spent unless the error becomes negligible first. By default
         exploration stops when more calls would not pay for themselves within 4,000 exact draws.
-    initvals : dict, optional
-        Where the first search starts, in the form that `pymc.sample` takes for one chain.
+    initvals : dict or list of dict, optional
+        Where the first search starts, in the form that `pymc.sample` takes. Of a list with an
+        entry for each chain, the first is used.
     rng : int or numpy.random.Generator, optional
         The default is a fixed seed, so that a script gives the same surrogate each time.
     progressbar : bool
@@ -57,7 +59,7 @@ def explore(
     workers : int, optional
         How many calls run at once: in local processes, unless `executor` is given.
     """
-    max_calls, starts = count("max_calls", max_calls), count("starts", starts)
+    max_calls, starts = count("max_calls", max_calls), count("starts", starts, most=MAX_STARTS)
     factorisation = Factorisation(pm.modelcontext(model), emulate, initvals)
     _check_size(factorisation, max_calls)
     log.info(
@@ -93,6 +95,11 @@ def _check_size(factorisation: Factorisation, max_calls: int | None) -> None:
         raise ValueError(
             f"The model has {n_parameters} parameters, and the limit is {MAX_PARAMETERS}, as "
             "the metric is dense. Marginalise some of them, or use NUTS with a gradient."
+        )
+    if (n_outputs := factorisation.simulator.least_outputs()) > MAX_OUTPUTS:
+        raise ValueError(
+            f"GPHMC would have to emulate {n_outputs:,} outputs, and the limit is {MAX_OUTPUTS:,}. "
+            "Return only what the likelihood reads, or pass emulate='loglik'."
         )
     if max_calls is not None and max_calls < 2 * n_inputs + 6:
         raise ValueError(

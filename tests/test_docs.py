@@ -5,10 +5,12 @@ import re
 import subprocess
 import sys
 from functools import partial
+from unittest.mock import Mock
 
 import matplotlib.pyplot as plt
 import pymc as pm
 import pytest
+import requests
 
 import pymc_gphmc
 from pymc_gphmc import GPHMC, GPHMCWarning, Surrogate, explore, read_store
@@ -136,3 +138,14 @@ def test_the_page_on_outside_programs(tmp_path, monkeypatch):
         names["run_solver"]([6.0, 0.0])
     with pytest.raises(names["EvaluationError"], match="server is down"):
         names["calibrate"](names["blackbox"](names["ask_server"], shape=3))
+    for status, error in (
+        (503, names["EvaluationError"]),
+        (429, names["EvaluationError"]),
+        (500, RuntimeError),
+    ):
+        response = requests.Response()
+        response.status_code = status
+        monkeypatch.setattr(requests, "post", Mock(return_value=response))
+        with pytest.raises(RuntimeError) as caught:
+            names["ask_server"](names["np"].zeros(2))
+        assert caught.type is error

@@ -1,6 +1,7 @@
 """Stationary kernels and their radial derivatives, in loops that vectorise."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,22 @@ from numba import njit
 
 from pymc_gphmc._types import Array
 
+
+def _cached(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """`njit` with a cache on disk, or without if Numba finds no folder that it may write to."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        try:
+            return njit(cache=True, **options)(function)
+        except RuntimeError:
+            return njit(**options)(function)
+
+    return decorate
+
+
 # Sums may be reordered, but NaN and infinity keep their meaning.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
-compiled = njit(cache=True, **_OPTIONS)
+compiled = _cached(**_OPTIONS)
 # For loops that allocate nothing, and so can slice arrays without counting references.
 inner = njit(**dict[str, Any](_OPTIONS, _nrt=False))
 
@@ -22,7 +36,7 @@ _NEGLIGIBLE = 200.0  # Cutting off well before underflow keeps slow subnormals o
 
 
 # Reassociation would cancel the rounding step.
-@njit(cache=True, fastmath={"contract"})
+@_cached(fastmath={"contract"})
 def decay(x: float) -> float:
     """Return exp(-x) for x >= 0 to about 1e-15, without the libm call that stops vectorisation.
 

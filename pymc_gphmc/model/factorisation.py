@@ -155,4 +155,12 @@ def _tensors(model: pm.Model, emulate: Emulate) -> list[Variable]:
             f"emulate={emulate!r} is not in the model. Give 'loglik', a tensor of the model "
             "or the name of a Deterministic."
         )
+    for item, tensor in zip(items, tensors, strict=True):
+        if tensor in model.basic_RVs or (
+            isinstance(item, str) and tensor not in model.deterministics
+        ):
+            raise ValueError(
+                f"emulate={item!r} is not a Deterministic. Give 'loglik', or a Deterministic or "
+                "tensor that lies between the model's free variables and its log density."
+            )
     return tensors

@@ -1,7 +1,7 @@
 """Points to start a search from."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,27 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.model.layout import Layout
 from pymc_gphmc.model.opaque import opaque_nodes
 
-Initvals = Mapping[Any, Any]
+Initvals = Mapping[Any, Any] | Sequence[Mapping[Any, Any] | None]
 
 
 def initial_point(model: pm.Model, initvals: Initvals | None) -> dict[str, Array]:
     """PyMC's initial point, in the order and types of the value variables."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        point = make_initial_point_fn(model=model, overrides=dict(initvals or {}))(0)
+        point = make_initial_point_fn(model=model, overrides=_for_first_chain(initvals))(0)
     return {v.name: np.asarray(point[v.name], dtype=v.dtype) for v in model.value_vars}
+
+
+def _for_first_chain(initvals: Initvals | None) -> dict[Any, Any]:
+    chains = initvals if isinstance(initvals, list | tuple) else [initvals]
+    if all(chain is None or isinstance(chain, Mapping) for chain in chains):
+        return dict(next(iter(chains), None) or {})
+    try:
+        return dict[Any, Any](initvals)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raise TypeError(
+            "initvals must be a dict from variables or their names to values, or a list with one "
+            f"for each chain, not {initvals!r:.80}."
+        ) from None
 
 
 def improper_variables(model: pm.Model) -> list[Variable]:

@@ -80,6 +80,16 @@ class GraphSimulator:
         nodes = opaque_nodes([self._pullback(cotangent)])
         return n_outputs == 1 or all(cotangent not in ancestors(node.inputs) for node in nodes)
 
+    def least_outputs(self) -> int:
+        """The number of outputs, as far as their declared shapes tell before any call."""
+        shapes = [
+            v.owner.op.known_lengths(v.owner)
+            if v.owner and isinstance(v.owner.op, BlackBoxOp)
+            else getattr(v.type, "shape", ())
+            for v in self._outputs
+        ]
+        return sum(math.prod(length or 1 for length in shape) for shape in shapes)
+
     def remember(self, inputs: Array, outputs: Array, shapes: Sequence[Shape]) -> None:
         """Tell each blackbox of a call that ran elsewhere, so that the trace need not repeat it."""
         ops, roots, _ = self._memo_graph

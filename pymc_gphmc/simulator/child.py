@@ -14,7 +14,11 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
+
+MAX_CAUSE = 500
+MAX_TRACEBACK = 10_000
 
 
 def follow(parent: int) -> None:
@@ -28,6 +32,11 @@ def follow(parent: int) -> None:
     if os.name == "posix":
         os.setpgid(0, 0)  # Also keeps Ctrl-C from looking like a crash of the simulator.
         threading.Thread(target=watch, daemon=True).start()
+        # A program that inherited the pipes to the parent would hide a crash for as long as it ran.
+        with suppress(OSError):
+            for descriptor in map(int, os.listdir("/dev/fd")):
+                with suppress(OSError):
+                    os.set_inheritable(descriptor, descriptor <= 2)
 
 
 def load(payload: bytes) -> None:
@@ -63,4 +72,13 @@ def attempt(function: Callable[..., Any], *args: Any) -> tuple[Any, str | None]:
 def format_failure(error: BaseException) -> str:
     """Return a one-line cause, then the traceback."""
     cause = f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")
-    return f"{cause}\n{''.join(traceback.format_exception(error))}"
+    details = "".join(traceback.format_exception(error))
+    return f"{_cut(cause, MAX_CAUSE)}\n{_cut(details, MAX_TRACEBACK)}"
+
+
+def _cut(text: str, limit: int) -> str:
+    """Keep both ends of a long text: a solver's log tends to give the reason last."""
+    if len(text) <= limit:
+        return text
+    kept = limit // 2 - 25
+    return f"{text[:kept]} [{len(text) - 2 * kept:,} characters cut] {text[-kept:]}"

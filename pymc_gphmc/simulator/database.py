@@ -17,6 +17,8 @@ _KEPT_OPEN: dict[Path, sqlite3.Connection] = {}
 def transaction(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connection]:
     """Open an existing file for one transaction, whose commit survives a power cut."""
     with FILE_LOCK, closing(_connect(path, patience=600)) as db, db:
+        # A commit deletes the journal, and only EXTRA waits for that to reach the disk.
+        db.execute("PRAGMA synchronous = EXTRA")
         db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
         yield db
 

@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 from numbers import Integral
 from typing import Any, Protocol
 
+from pymc_gphmc._arguments import MAX_WORKERS, count
 from pymc_gphmc._types import Array
 from pymc_gphmc.simulator.errors import WorkerError
 from pymc_gphmc.simulator.gather import gather
@@ -39,7 +40,7 @@ def choose_runner(simulator: Simulator, executor: Executor | None, workers: int 
     if workers is not None:
         if isinstance(workers, bool) or not isinstance(workers, Integral) or workers < 1:
             raise ValueError(f"workers must be a positive integer, not {workers!r}.")
-        workers = int(workers)
+        workers = count("workers", workers, most=MAX_WORKERS)
     if executor is None:
         return Serial(simulator) if workers is None or workers == 1 else Local(simulator, workers)
     if not isinstance(executor, Executor):
@@ -146,8 +147,8 @@ def _load(payload: bytes) -> Simulator:
 
 def _width_of(executor: Any) -> int:
     """Ask an executor for its size, for which there is no standard interface."""
-    if hasattr(getattr(executor, "_client", None), "nthreads"):  # Dask
-        width = sum(executor._client.nthreads().values())  # noqa: SLF001
+    if type(executor).__module__.startswith("distributed."):
+        width = _dask_threads()
     else:  # mpi4py, then the standard library and loky
         width = getattr(executor, "num_workers", None) or getattr(executor, "_max_workers", 0)
     if not width:
@@ -155,4 +156,14 @@ def _width_of(executor: Any) -> int:
             f"This {type(executor).__name__} has no workers yet, or does not say how many. "
             "Pass workers=, the number of calls to run at once."
         )
-    return width
+    return min(width, MAX_WORKERS)
+
+
+def _dask_threads() -> int:
+    """The threads of the current Dask client, as an executor does not show its own."""
+    from distributed import Client
+
+    try:
+        return sum(Client.current().nthreads().values())
+    except ValueError:  # No client is the current one.
+        return 0

@@ -67,7 +67,8 @@ def _loss(future: Future[Run]) -> BaseException | None:
 
 def _gave_up(point: Array, loss: BaseException) -> WorkerError:
     return WorkerError(
-        f"The call at {point} was lost {ATTEMPTS} times, last with {type(loss).__name__}: {loss}\n"
+        f"The executor lost or refused the call at {point} {ATTEMPTS} times, last with "
+        f"{type(loss).__name__}: {loss}\n"
         "If the simulator crashes there, give its blackbox a timeout=, which runs it in a process "
         "of its own so that a crash costs one call. If the executor is broken or shut down, run "
         "again with a new one; with store=, finished calls are not repeated."

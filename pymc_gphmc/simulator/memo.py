@@ -59,7 +59,10 @@ class Memo:
         if not self._is_local():
             return
         point = _flatten(args)
-        blobs = point.tobytes(), result.astype(np.float64).tobytes()
+        blobs = (
+            point.tobytes(),
+            _flatten([np.array([result.ndim, *result.shape]), result]).tobytes(),
+        )
         size = sum(map(len, blobs)) + ROW_OVERHEAD
         try:
             with scratch_transaction(self.path, write=True) as db:
@@ -77,7 +80,7 @@ class Memo:
                 )
 
     def get(self, args: Sequence[Array], precision: str = "float64") -> Array | None:
-        """Return a flat copy of the result at `args`, which were computed in `precision`."""
+        """Return a copy of the result at `args`, which were computed in `precision`."""
         if not self._is_local():
             return None
         point, family = _flatten(args), self._family(args)
@@ -104,7 +107,9 @@ class Memo:
 
 def _result(db: sqlite3.Connection, row: int) -> Array:
     (blob,) = db.execute("SELECT result FROM memo WHERE id = ?", (row,)).fetchone()
-    return np.frombuffer(blob).copy()
+    numbers = np.frombuffer(blob)  # The number of axes, their lengths, and the result.
+    start = 1 + int(numbers[0])
+    return numbers[start:].reshape(numbers[1:start].astype(int)).copy()
 
 
 def _closest(candidates: Array, point: Array, tolerance: Array) -> int | None:

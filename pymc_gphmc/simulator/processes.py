@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import threading
 import weakref
 from collections import defaultdict
@@ -33,6 +34,20 @@ def serialize(function: object) -> bytes:
         ) from error
 
 
+def check_picklable(simulator: object) -> None:
+    """Raise what pickling `simulator` for a chain's process would, with advice added."""
+    try:
+        cloudpickle.dumps(simulator)
+    except Exception as error:
+        advice = (
+            "The simulator cannot be pickled, which chains in spawned processes need. Pass cores=1 "
+            "to pm.sample, or open files, locks and connections inside the function."
+        )
+        if advice not in getattr(error, "__notes__", []):
+            error.add_note(advice)
+        raise
+
+
 class Worker:
     """One process, in a loky pool of its own because a death breaks a whole pool."""
 
@@ -47,21 +62,34 @@ class Worker:
             # loky would restart a worker that grows, and lose the function loaded into it.
             env={"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"},
         )
+        self._pids: set[int] = set()
         # A multiprocessing child skips `atexit` and would wait for this worker forever.
-        self.kill = Finalize(None, _kill, args=(weakref.ref(self.pool),), exitpriority=100)
+        self.kill = Finalize(None, _kill, (weakref.ref(self.pool), self._pids), exitpriority=100)
 
     def responds(self) -> bool:
         """Wait until the process is free to begin a call; False if it has died."""
         try:
-            self.pool.submit(os.getpid).result()
+            self._pids.add(self.pool.submit(os.getpid).result())
         except BrokenExecutor:
             return False
         return True
 
 
-def _kill(reference: weakref.ref[loky.ProcessPoolExecutor]) -> None:
+def _kill(reference: weakref.ref[loky.ProcessPoolExecutor], pids: set[int]) -> None:
     if pool := reference():
         pool.shutdown(kill_workers=True)
+        if os.name == "posix":
+            for pid in pids:
+                _end_group(pid)
+
+
+def _end_group(leader: int) -> None:
+    """End the programs that a dead worker left behind, which loky no longer finds as children."""
+    with suppress(ProcessLookupError, PermissionError):
+        try:
+            os.kill(leader, 0)  # If this finds a process, the number has passed to a stranger.
+        except ProcessLookupError:
+            os.killpg(leader, signal.SIGKILL)
 
 
 class Processes:

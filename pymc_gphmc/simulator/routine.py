@@ -5,14 +5,14 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from pymc_gphmc._types import Array, GPHMCWarning
 from pymc_gphmc.simulator.child import attempt
 from pymc_gphmc.simulator.errors import EvaluationError, ResultError
-from pymc_gphmc.simulator.processes import Processes
+from pymc_gphmc.simulator.processes import Processes, check_picklable
 from pymc_gphmc.simulator.runs import SENTINEL, CallFailed, describe
 
 MAX_FAILURES_IN_A_ROW = 50
@@ -28,6 +28,20 @@ class Routine:
         self._processes = Processes(partial(attempt, function))
         self._failures_left = 0
         self._warned = False
+        self._pickles = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        if not self._pickles:
+            self._pickles = True  # Set first, as the function may refer to its own blackbox.
+            try:
+                check_picklable(self.function)
+            except Exception:
+                self._pickles = False
+                raise
+        return vars(self)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # Copying a model must not need its function to pickle.
 
     def __call__(self, args: Sequence[Array]) -> Any:
         """Call the function on copies of `args`, with floats in double precision."""
@@ -83,7 +97,7 @@ class Routine:
         return result
 
 
-def as_result(value: Any, shape: tuple[int, ...], source: str) -> Array:
+def as_result(value: Any, shape: tuple[int | None, ...], source: str) -> Array:
     """Copy what `source` returned into a float64 array of `shape`, or name what is wrong."""
     try:
         array = value if np.ma.isMaskedArray(value) else np.asarray(value)
@@ -96,11 +110,14 @@ def as_result(value: Any, shape: tuple[int, ...], source: str) -> Array:
         )
     result = np.ma.filled(array.astype(np.float64), np.nan)
     if result.ndim == 0 and not SENTINEL < result < np.inf:  # One NaN may stand for them all.
-        return np.full(shape, result)
+        if None in shape:
+            raise CallFailed(f"returned {result} in place of an array")
+        return np.full(shape, result)  # type: ignore[arg-type]
     if result.shape != shape:
         raise ResultError(
             f"{source} returned shape {result.shape}, but shape {shape} was expected. Correct "
-            "the function or the blackbox's shape=; if a solver stopped early, return NaN."
+            "the function or the blackbox's shape=; if a solver stopped early, return NaN. If "
+            "the shape follows an argument, say so, as in shape=lambda rate, times: times.shape."
         )
     return result
 

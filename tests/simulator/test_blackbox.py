@@ -1,3 +1,4 @@
+import copy
 import ctypes
 import os
 import pickle
@@ -131,7 +132,8 @@ class TestArgumentsAndResults:
         ("mistake", "message"),
         [
             (lambda: blackbox((3,)), "shape="),
-            (lambda: blackbox(np.sum, (None,)), "positive integer"),
+            (lambda: blackbox(np.sum, (0,)), "positive integer"),
+            (lambda: blackbox(np.sum, timeout=1e300), "at most"),
             (lambda: blackbox(np.sum, timeout=0), "positive number"),
             (lambda: blackbox(np.sum, gradient=True), "must be a function"),
             (lambda: blackbox(lambda x: x)(1, 2), "got 2 arguments"),
@@ -248,6 +250,38 @@ class TestFailures:
                 run(op, 0)
             os.set_blocking(reader.fileno(), True)
             assert reader.read() == "begun\n"  # Returns only once every writer is gone.
+
+    @posix
+    @pytest.mark.parametrize(
+        ("end", "cause"),
+        [(partial(os._exit, 1), "process died"), (partial(time.sleep, 60), "timeout")],
+    )
+    def test_a_program_in_the_background_ends_with_the_call(self, tmp_path, end, cause):
+        def solver(x):
+            os.system(f"exec > '{pipe}'; echo begun; sleep 60 &")
+            end()
+
+        os.mkfifo(pipe := tmp_path / "pipe")
+        with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+            began = time.monotonic()
+            with pytest.raises(CallFailed, match=cause):
+                run(blackbox(solver, timeout=1 if cause == "timeout" else 30), 0)
+            os.set_blocking(reader.fileno(), True)
+            assert reader.read() == "begun\n"
+        assert time.monotonic() - began < 50
+
+    def test_a_huge_message_is_cut(self):
+        with pytest.raises(CallFailed, match=r"^KeyError.*characters cut") as caught:
+            run_in_simulator(blackbox(lambda x: {}["log " * 10**6]), 0)
+        assert len(str(caught.value)) < 11_000
+
+    def test_a_function_that_cannot_be_pickled_gets_advice(self):
+        lock = threading.Lock()
+        op = blackbox(lambda x: lock)
+        assert copy.deepcopy(op) == op
+        for _ in range(2):
+            with pytest.raises(TypeError, match="cores=1"):
+                cloudpickle.dumps(op)
 
     def test_a_function_that_cannot_reach_its_process_is_not_a_failure(self):
         lock = threading.Lock()

@@ -4,7 +4,7 @@ import numpy as np
 import pymc as pm
 import pytest
 
-from pymc_gphmc import GPHMC, GPHMCWarning, explore
+from pymc_gphmc import GPHMC, GPHMCWarning, blackbox, explore
 from tests.linear import DESIGN, assert_right, linear_model
 from tests.support import Opaque, sample
 
@@ -17,6 +17,11 @@ pytestmark = pytest.mark.usefixtures("interpreted")
         ({"max_calls": 5}, ValueError, "too small.*at least 10"),
         ({"max_calls": 20.5}, ValueError, "max_calls"),
         ({"starts": 0}, ValueError, "starts"),
+        ({"starts": 10**9}, ValueError, "starts.*limit"),
+        ({"workers": 4000}, ValueError, "workers.*limit is 1,024"),
+        ({"initvals": [0.1, 0.2]}, TypeError, "initvals"),
+        ({"emulate": "x"}, ValueError, "not a Deterministic"),
+        ({"emulate": "y"}, ValueError, "not a Deterministic"),
         ({"emulate": "nothing"}, ValueError, "not in the model"),
         ({"surrogate": "run.npz"}, TypeError, r"Surrogate\.load"),
         ({"vars": ["x"]}, TypeError, "variables of the model"),
@@ -46,6 +51,13 @@ def test_a_model_past_the_limits(counter, n_inputs, n_cheap, limit):
     assert len(counter) == 0
 
 
+def test_too_many_outputs():
+    with pm.Model():
+        pm.Potential("loglik", blackbox(pytest.fail, shape=(2000, 2000))(pm.Normal("x")).sum())
+        with pytest.raises(ValueError, match="4,000,000 outputs"):
+            GPHMC()
+
+
 def test_no_finite_start(counter):
     with pm.Model():
         rate = Opaque(np.exp, counter=counter)(pm.Normal("x"))
@@ -60,7 +72,7 @@ def test_initvals_lead_to_the_only_place_that_works():
         return DESIGN @ (x - 50) if np.abs(x - 50).max() < 10 else np.full(3, np.nan)
 
     with linear_model(fussy, prior=10):
-        assert explore(initvals={"x": [51, 49]}, progressbar=False).error < 0.1
+        assert explore(initvals=[{"x": [51, 49]}, None], progressbar=False).error < 0.1
 
 
 @pytest.mark.parametrize(
