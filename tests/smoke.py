@@ -7,6 +7,7 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
+from pytensor.compile.mode import Mode
 
 from pymc_gphmc import GPHMC, blackbox, read_store, report
 
@@ -14,7 +15,7 @@ if __name__ == "__main__":
     pytensor.config.on_shape_error = pytensor.config.on_opt_error = "raise"
     double = blackbox(lambda x: np.array([x, x]), shape=2, timeout=60)
     x = pt.dscalar()
-    assert pytensor.function([x], double(x).shape, mode="FAST_RUN")(1.0) == [2]
+    assert pytensor.function([x], double(x).shape, mode=Mode("py", "fast_run"))(1.0) == [2]
     with tempfile.TemporaryDirectory() as folder, pm.Model():
         pm.Normal("y", double(pm.Normal("x")), observed=[1.0, 2.0])
         step = GPHMC(store=Path(folder, "run.db"))
