@@ -1,36 +1,32 @@
-"""The loop that joins a design to the simulator."""
+"""The loop that joins a design to the simulator, and that resumes it from a store."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from io import BytesIO
+from itertools import count
+from time import perf_counter
 
 import numpy as np
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from pymc_gphmc.checks import matching
 from pymc_gphmc.design.design import Design
 from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.design.history import History
-from pymc_gphmc.model.factorisation import digest
-from pymc_gphmc.posterior.exact import ExactDensity
+from pymc_gphmc.io import documents, surrogate_file
+from pymc_gphmc.io.replay import StoredEvaluator
+from pymc_gphmc.io.store_format import UNTOUCHED
+from pymc_gphmc.model.factorisation import Factorisation, digest
+from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations, ExactDensity
+from pymc_gphmc.simulator.errors import StoreError
+from pymc_gphmc.simulator.evaluator import Plan
 from pymc_gphmc.simulator.runs import Run
 
-_METHOD = 2  # A release that asks for other calls must inherit the stored ones, not retrace them.
+_METHOD = 3  # A release that asks for other calls must inherit the stored ones, not retrace them.
 
-
-def carry_out(design: Design, exact: ExactDensity, *, progressbar: bool) -> Exploration:
-    """Make the calls that `design` asks for, until it is done."""
-    history, figures = design.history, TextColumn("{task.completed} calls{task.fields[found]}")
-    columns = "{task.description}", BarColumn(20), figures, TimeElapsedColumn()
-    with Progress(*columns, disable=not progressbar) as progress:
-        total = None if history.max_calls == float("inf") else history.max_calls
-        task = progress.add_task("Searching", total=total, found="")
-        while not design.done:
-            design.tell(exact(design.ask()))
-            found = f", best log density {history.best:.1f}"
-            if design.rounds:
-                found += f", surrogate error {design.rounds[-1].error:.2g}"
-            stage = "Exploring" if design.rounds else "Searching"
-            progress.update(task, description=stage, completed=history.n_calls, found=found)
-        progress.update(task, description="Explored", total=history.n_calls)
-    return design.result
+NewDesign = Callable[[str, int], Design]
+"""Makes a design, given its key in the store and how many calls run at once."""
 
 
 def explore_afresh(
@@ -43,11 +39,129 @@ def explore_afresh(
     known: Sequence[Run] = (),
 ) -> Exploration:
     """Explore from the prior, reusing the runs that are `known` or stored."""
-    factorisation, evaluator = exact
-    options = repr((max_calls, starts, evaluator.width))
-    key = digest(
-        _METHOD, factorisation.fingerprint(), factorisation.initial, rng.integers(2**62), options
+    factorisation, evaluator = exact.factorisation, exact.evaluator
+
+    def new_design(key: str, width: int) -> Design:
+        history, runs = History(factorisation, max_calls, width), [*known, *evaluator.inherit(key)]
+        return Design(history, deepcopy(rng), starts=starts, known=runs)
+
+    # Rounded, since the last digits depend on the processor.
+    initial = repr([f"{x:.6g}" for x in factorisation.initial.round(12) + 0.0])
+    options = repr((max_calls, starts, len(known)))
+    key = digest(factorisation.fingerprint(), initial, rng.integers(2**62), options)
+    return carry_out(new_design, exact, key, progressbar=progressbar)
+
+
+def carry_out(
+    new_design: NewDesign, exact: ExactDensity, key: str, *, progressbar: bool
+) -> Exploration:
+    """Follow a design to its end, from wherever a store says that the one called `key` had got.
+
+    A design that will not take the stored answers is abandoned for another, under the next key,
+    which inherits every call.
+    """
+    evaluator = exact.evaluator
+    journal = evaluator.store.journal if isinstance(evaluator, StoredEvaluator) else None
+    while True:
+        key = digest(_METHOD, key)
+        if journal and (file := journal.surrogate(key)):
+            if finished := _thawed(file, exact.factorisation, f"A surrogate in {journal.path}"):
+                return finished
+        elif not evaluator.plan(f"{key} abandoned"):
+            if finished := _follow(new_design, exact, key, progressbar):
+                if journal:
+                    journal.keep_surrogate(key, _frozen(finished))
+                return finished
+            assert journal is not None
+            journal.note(f"{key} abandoned", {"abandoned": True}, np.zeros(0))
+
+
+def identity(exploration: Exploration) -> str:
+    """A hash of a surrogate, which is the same on any machine that reads it from a file."""
+    draws = [mode.draws for mode in exploration.q.modes]
+    return digest(*(each.position for each in draws), *(each.logp for each in draws))
+
+
+def _follow(
+    new_design: NewDesign, exact: ExactDensity, key: str, progressbar: bool
+) -> Exploration | None:
+    """Answer a design until it is done, or until it parts from the stored plans."""
+
+    def width(number: int) -> int:
+        plan = exact.evaluator.plan(f"{key} {number} 0")
+        return plan["width"] if plan else exact.evaluator.width
+
+    design = new_design(key, width(0))
+    history, figures = design.history, TextColumn("{task.completed} calls{task.fields[found]}")
+    columns = "{task.description}", BarColumn(20), figures, TimeElapsedColumn()
+    with Progress(*columns, disable=not progressbar) as progress:
+        total = None if history.max_calls == float("inf") else history.max_calls
+        task, numbers = progress.add_task("Searching", total=total, found=""), count()
+        while not design.done:
+            number = next(numbers)
+            if (answers := _answer(design, exact, f"{key} {number}")) is None:
+                return None
+            history.width = width(number + 1)
+            design.tell(answers)
+            stage = "Exploring" if design.rounds else "Searching"
+            progress.update(task, description=stage, completed=history.n_calls, found=_news(design))
+        progress.update(task, description="Explored", total=history.n_calls)
+    return design.result
+
+
+def _news(design: Design) -> str:
+    error = f", surrogate error {design.rounds[-1].error:.2g}" if design.rounds else ""
+    return f", best log density {design.history.best:.1f}{error}"
+
+
+def _answer(design: Design, exact: ExactDensity, key: str) -> Evaluations | None:
+    """Evaluate the batch that was planned under `key`, or else the one that is asked for now.
+
+    On another processor the two differ, by rounding that walkers amplify, and a design takes its
+    positions from the answers. A round of learning may even differ in size: it is then filled up
+    with new points, or its surplus goes straight into the history.
+    """
+    asked, history = design.ask(), design.history
+    answers, size = list[Evaluation](), len(asked.positions)
+    while len(answers) < size:
+        part, batch = f"{key} {len(answers)}", asked._replace(positions=asked.positions[len(answers) :])
+        if plan := exact.evaluator.plan(part):
+            if not _stands_for(plan, batch):
+                return None
+            batch = batch._replace(positions=np.array(plan["positions"]))
+        noting = exact.evaluator.noting(part, batch._asdict() | {"width": history.width})
+        answers += exact._replace(evaluator=noting)(batch)
+    if surplus := Evaluations(answers[size:]):
+        history.add(surplus)
+        history.n_calls += len(surplus.runs)
+    return Evaluations(answers[:size])
+
+
+def _stands_for(plan: Plan, batch: Batch) -> bool:
+    if any(plan[option] != getattr(batch, option) for option in ("phase", "jacobian", "repeat")):
+        return False
+    if batch.repeat:  # At any other point, it would look like randomness.
+        return np.array_equal(plan["positions"], batch.positions)
+    return batch.phase == "explore" or len(plan["positions"]) == len(batch.positions)
+
+
+def _frozen(exploration: Exploration) -> bytes:
+    surrogate_file.dump(documents.describe(exploration), file := BytesIO())
+    return file.getvalue()
+
+
+def _thawed(file: bytes, factorisation: Factorisation, name: str) -> Exploration | None:
+    """A stored surrogate, unless it is that of a model whose key is the same by rounding."""
+    began = perf_counter()
+    try:
+        document = surrogate_file.parse(BytesIO(file), name)
+    except ValueError as error:
+        raise StoreError(f"{error} {UNTOUCHED}") from error
+    if matching.density_change(documents.read_runs(document), factorisation):
+        return None
+    exploration = documents.rebuild(document, factorisation)
+    reused = Evaluations(
+        each._replace(run=each.run and replace(each.run, replayed=True))
+        for each in exploration.evaluations
     )
-    history = History(factorisation, max_calls, evaluator.width)
-    design = Design(history, rng, starts=starts, known=[*known, *evaluator.inherit(key)])
-    return carry_out(design, exact, progressbar=progressbar)
+    return replace(exploration, evaluations=reused, seconds=perf_counter() - began)

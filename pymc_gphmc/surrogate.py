@@ -1,7 +1,9 @@
 """What `explore` returns, and all that a user can do with it."""
 
 import warnings
+from collections.abc import Mapping
 from concurrent.futures import Executor
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any, Self
 
@@ -17,14 +19,18 @@ from pymc_gphmc.checks.evidence import Evidence, check_proper, log_evidence
 from pymc_gphmc.design.design import Design
 from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.design.history import History
-from pymc_gphmc.driver import carry_out, explore_afresh
+from pymc_gphmc.driver import carry_out, explore_afresh, identity
 from pymc_gphmc.io import documents, surrogate_file
 from pymc_gphmc.io.replay import open_evaluator, reopen_evaluator
+from pymc_gphmc.io.spot_check import spot_check
 from pymc_gphmc.model.factorisation import Emulate, Factorisation
 from pymc_gphmc.model.trace import surrogate_trace
 from pymc_gphmc.posterior.draws import surrogate_draws
 from pymc_gphmc.posterior.exact import ExactDensity
 from pymc_gphmc.simulator.runs import Run
+
+MAX_DRAWS = 10_000_000
+MAX_AUDIT = 100_000
 
 
 class Surrogate:
@@ -37,9 +43,15 @@ class Surrogate:
     """
 
     def __init__(
-        self, exploration: Exploration, exact: ExactDensity, *, is_verified: bool = True
+        self,
+        exploration: Exploration,
+        exact: ExactDensity,
+        *,
+        limits: Mapping[str, Any] | None = None,
+        is_verified: bool = True,
     ) -> None:
         self.exploration, self.exact, self.is_verified = exploration, exact, is_verified
+        self.limits = dict(limits or {})  # `max_calls` and `starts`, for exploring again
         self.last_audit: Audit | None = None
 
     def __repr__(self) -> str:
@@ -75,9 +87,15 @@ class Surrogate:
 
         Returns a trace like that of `pymc.sample`, with `draws` in each of `chains`. The verdict
         is ``trace.posterior.attrs["audit_passed"]``, and a failed audit also gives a warning.
-        Deterministics are computed from the emulated outputs.
+        Deterministics are computed from the emulated outputs. The limits are 10 million draws in
+        all, and an audit of 100,000 calls.
         """
         shape = count("chains", chains), count("draws", draws)
+        if shape[0] * shape[1] > MAX_DRAWS:
+            raise ValueError(
+                f"draws x chains is {shape[0] * shape[1]:,}, and the limit is {MAX_DRAWS:,}. Ask "
+                "for fewer, or call sample() several times."
+            )
         self._check_current()
         rng, q = np.random.default_rng(random_seed), self.exploration.q
         attrs: dict[str, Any] = {"approximate": 1, "audit_passed": 0}
@@ -118,12 +136,17 @@ class Surrogate:
         max_calls = count("max_calls", max_calls, least=0)
         self._check_current()
         if max_calls != 0 and not self.is_verified:
+            n_calls = self.n_calls
             self.verify()
-            max_calls = max_calls and max_calls - 1
-        generator = np.random.default_rng([self.n_calls, int(own_stream(rng).integers(2**62))])
-        history = History(self.exact.factorisation, max_calls, self.exact.evaluator.width)
-        design = Design(history, generator, earlier=self.exploration)
-        self.exploration = carry_out(design, self.exact, progressbar=progressbar)
+            max_calls = max_calls and max(0, max_calls - (self.n_calls - n_calls))
+        seed = [self.n_calls, int(own_stream(rng).integers(2**62))]
+
+        def new_design(key: str, width: int) -> Design:
+            history = History(self.exact.factorisation, max_calls, width)
+            return Design(history, np.random.default_rng(seed), earlier=self.exploration)
+
+        key = f"{identity(self.exploration)} {seed} {max_calls}"
+        self.exploration = carry_out(new_design, self.exact, key, progressbar=progressbar)
         self.last_audit = None
         announce(self.exploration)
         return self
@@ -148,23 +171,30 @@ class Surrogate:
         The options are those of `explore`; `emulate` is needed only if it was not a string.
         """
         saved = surrogate_file.read(path)
-        emulate = saved["emulate"] if emulate is None else emulate
-        factorisation = Factorisation(pm.modelcontext(model), emulate)
-        matching.check_signature(saved["model"], factorisation)
-        matching.check_density(documents.read_runs(saved), factorisation.compile())
+        with surrogate_file.blaming(path, LookupError, TypeError, StopIteration, ValueError):
+            signature, runs, chosen = saved["model"], documents.read_runs(saved), saved["emulate"]
+        factorisation = Factorisation(pm.modelcontext(model), chosen if emulate is None else emulate)
+        with surrogate_file.blaming(path, KeyError):
+            matching.check_signature(signature, factorisation)
+        matching.check_density(runs, factorisation.compile())
+        with surrogate_file.blaming(path, LookupError, TypeError, ValueError):
+            exploration = documents.rebuild(saved, factorisation)
         evaluator = open_evaluator(
             factorisation.simulator, store=store, executor=executor, workers=workers
         )
-        exact = ExactDensity(factorisation, evaluator)
-        return cls(documents.rebuild(saved, factorisation), exact, is_verified=False)
+        return cls(exploration, ExactDensity(factorisation, evaluator), is_verified=False)
 
     def verify(self) -> None:
         """Check, for one call, that the simulator still gives the answers that were learnt."""
-        matching.check_simulator(self.exploration.evaluations, self.exact)
-        self.exploration, self.is_verified = (
-            replace(self.exploration, n_calls=self.n_calls + 1),
-            True,
-        )
+        evaluator = self.exact.evaluator
+        change, n_calls = spot_check(self.exploration.evaluations.runs, evaluator.unstored())
+        if change:
+            raise ValueError(
+                f"The surrogate does not fit this model: {evaluator.simulator.name} no longer "
+                f"gives the answers that the surrogate learnt: {change} Explore afresh."
+            )
+        self.exploration = replace(self.exploration, n_calls=self.n_calls + n_calls)
+        self.is_verified = True
 
     def _check_current(self) -> None:
         if self.exact.factorisation.is_stale():
@@ -175,8 +205,14 @@ class Surrogate:
 
     def _audit(self, n_calls: int, rng: np.random.Generator) -> Audit:
         n_calls = count("audit", n_calls, least=MIN_AUDIT)
+        if n_calls > MAX_AUDIT:
+            raise ValueError(
+                f"audit is {n_calls:,}, and the limit is {MAX_AUDIT:,}. For that many calls, take "
+                "exact draws with pm.sample(step=GPHMC(surrogate=surrogate))."
+            )
+        key = f"{identity(self.exploration)} audit {n_calls} {deepcopy(rng).integers(2**62)}"
         plan = audit_batch(self.exploration.q, n_calls, rng)
-        evaluations = self.exact(plan.batch)
+        evaluations = self.exact._replace(evaluator=self.exact.evaluator.noting(key, {}))(plan.batch)
         self.last_audit = judge(self.exploration, plan, evaluations)
         self.exploration = self.exploration.extended(evaluations)
         return self.last_audit
@@ -192,7 +228,7 @@ def bound_to(surrogate: Surrogate, model: pm.Model, **options: Any) -> Surrogate
     if options or is_new:
         evaluator = reopen_evaluator(evaluator, factorisation.simulator, **options)
     copy = Surrogate(
-        surrogate.exploration.of(factorisation), ExactDensity(factorisation, evaluator)
+        surrogate.exploration.of(factorisation), ExactDensity(factorisation, evaluator), limits=surrogate.limits
     )
     if is_new or not surrogate.is_verified:
         copy.verify()
@@ -204,7 +240,12 @@ def relearnt(surrogate: Surrogate) -> Surrogate:
     (old, evaluator), evaluations = surrogate.exact, surrogate.exploration.evaluations
     new = Factorisation(old.model, old.emulate).compile()
     exact = ExactDensity(new, reopen_evaluator(evaluator, new.simulator))
-    is_same = new.signature == old.signature and matching.is_same_simulator(evaluations, exact)
-    exploration = explore_afresh(exact, own_stream(None), known=evaluations.runs if is_same else ())
+    limits, known = dict(surrogate.limits), evaluations.runs[:0]
+    if new.signature == old.signature and new.simulator.data_key == old.simulator.data_key:
+        change, n_calls = spot_check(evaluations.runs, exact.evaluator.unstored())
+        known = known if change else evaluations.runs
+        if limits.get("max_calls"):
+            limits["max_calls"] -= n_calls
+    exploration = explore_afresh(exact, own_stream(None), known=known, **limits)
     announce(exploration)
-    return Surrogate(exploration, exact)
+    return Surrogate(exploration, exact, limits=surrogate.limits)

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_gphmc._types import Array, FilePath
-from pymc_gphmc.io.store_format import COLUMNS, access, check_header, decode, is_blank
+from pymc_gphmc.io.store_format import COLUMNS, access, check_header, decode, is_blank, is_version_1
 
 
 def read_store(path: FilePath) -> xr.Dataset:
@@ -23,7 +23,8 @@ def read_store(path: FilePath) -> xr.Dataset:
     xarray.Dataset
         One entry per call, in order of completion: ``inputs`` (call, input), ``outputs``
         (call, output; NaN if the call failed), ``failure`` (empty if it did not), ``phase``,
-        ``seconds``, and the flags ``repeat`` and ``asked_jacobian``.
+        ``seconds``, the flags ``repeat`` and ``asked_jacobian``, and ``data_key``, a hash of any
+        data that the simulator was given.
     """
     path = Path(path).expanduser().absolute()
     check_header(path)
@@ -31,10 +32,11 @@ def read_store(path: FilePath) -> xr.Dataset:
     with access(path) as db:
         if not is_blank(db):
             name, n_inputs = db.execute("SELECT name, n_inputs FROM simulator").fetchone()
-            query = f"SELECT id, repeat, asked_jacobian, {COLUMNS} FROM calls ORDER BY id"
-            rows = [(row[:3], decode(row[3:])) for row in db.execute(query)]
-    ids, repeat, asked_jacobian = np.array([key for key, _ in rows], dtype=int).reshape(-1, 3).T
-    calls = [call for _, call in rows]
+            data_key = "''" if is_version_1(db) else "data_key"
+            query = f"SELECT id, repeat, asked_jacobian, {data_key}, {COLUMNS} FROM calls"
+            rows = [(row[:3], row[3], decode(row[4:])) for row in db.execute(f"{query} ORDER BY id")]
+    ids, repeat, asked_jacobian = np.array([row[0] for row in rows], dtype=int).reshape(-1, 3).T
+    calls = [row[2] for row in rows]
     variables = {
         "inputs": (("call", "input"), _stack([call.inputs for call in calls], n_inputs)),
         "outputs": (("call", "output"), _stack([call.outputs for call in calls])),
@@ -43,6 +45,7 @@ def read_store(path: FilePath) -> xr.Dataset:
         "seconds": ("call", np.array([call.seconds for call in calls], dtype=float)),
         "repeat": ("call", repeat > 0),
         "asked_jacobian": ("call", asked_jacobian > 0),
+        "data_key": ("call", np.array([row[1] for row in rows], dtype=object)),
     }
     return xr.Dataset(variables, coords={"call": ids}, attrs={"simulator": name})
 

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from pymc_gphmc._types import Array, FilePath
-from pymc_gphmc.io.spot_check import spot_check
+from pymc_gphmc.io.spot_check import N_COMPARED, spot_check
 from pymc_gphmc.io.store import Store
-from pymc_gphmc.simulator.evaluator import Evaluator, Review
+from pymc_gphmc.simulator.errors import StoreError
+from pymc_gphmc.simulator.evaluator import Evaluator, Plan, Review
 from pymc_gphmc.simulator.runs import Run, Simulator
 
 Request = tuple[bytes, int]
@@ -31,8 +32,13 @@ def open_evaluator(
     evaluator = Evaluator(simulator, **options)
     if store is None:
         return evaluator
-    opened = Store(store, simulator.name, simulator.n_inputs)
-    spot_check(opened, lambda point: evaluator.evaluate(point[None], "check")[0])
+    opened = Store(store, simulator.name, simulator.n_inputs, getattr(simulator, "data_key", ""))
+    if change := spot_check(opened.latest(N_COMPARED), evaluator).change:
+        raise StoreError(
+            f"The simulator has changed since it filled {opened.path}: {change}\nThe file was "
+            "left as it is: restore the simulator and its data, or give store= a new path."
+        )
+    opened.upgrade()
     return StoredEvaluator(evaluator, opened)
 
 
@@ -51,9 +57,20 @@ def reopen_evaluator(old: Evaluator, simulator: Simulator, **changes: Any) -> Ev
 class StoredEvaluator(Evaluator):
     """`evaluator`, but `store` receives every run and replays those that it has."""
 
-    def __init__(self, evaluator: Evaluator, store: Store) -> None:
+    def __init__(
+        self, evaluator: Evaluator, store: Store, entry: tuple[str, Plan] | None = None
+    ) -> None:
         vars(self).update(vars(evaluator))
-        self.store = store
+        self.store, self._entry, self._unstored = store, entry, evaluator.unstored()
+
+    def unstored(self) -> Evaluator:
+        return self._unstored
+
+    def plan(self, key: str) -> Plan | None:
+        return self.store.journal.plan(key)
+
+    def noting(self, key: str, plan: Plan) -> Evaluator:
+        return StoredEvaluator(self, self.store, (key, plan))
 
     def inherit(self, key: str) -> list[Run]:
         return self.store.inherit(key)
@@ -61,6 +78,8 @@ class StoredEvaluator(Evaluator):
     def _answer(
         self, points: Array, phase: str, jacobian: bool, repeat: bool, review: Review
     ) -> list[Run]:
+        if self._entry:
+            points = _snapped(points, self.store.journal.note(*self._entry, points))
         store, requests = self.store, _requests(points, repeat)
         answers: dict[Request, Run] = {}
         for point, nth in requests:
@@ -77,6 +96,18 @@ class StoredEvaluator(Evaluator):
             calls.append(answers[request])
             answers[request] = replace(answers[request], replayed=True)  # Paid for only once.
         return calls
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _snapped(points: Array, noted: Array) -> Array:
+    """`points`, but the `noted` row wherever only rounding sets the two apart."""
+    if noted.size != points.size or not points.size:
+        return points
+    noted = noted.reshape(points.shape)
+    precision = np.where(noted == noted.astype(np.float32), 1e-6, 1e-11)
+    spread = np.median(np.abs(noted - np.median(noted, axis=0)), axis=0)
+    is_same = np.abs(points - noted) <= precision * np.abs(noted) + 1e-6 * spread
+    return np.where(is_same.all(axis=1, keepdims=True), noted, points)
 
 
 def _requests(points: Array, repeat: bool) -> list[Request]:

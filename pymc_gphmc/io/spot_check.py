@@ -1,70 +1,109 @@
-"""Tell, from one call, whether a simulator is still the one that filled a store."""
+"""Tell, from one call, whether a simulator is still the one that made some runs."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.io.store import Store
-from pymc_gphmc.simulator.errors import StoreError
-from pymc_gphmc.simulator.runs import Run
+from pymc_gphmc.simulator.evaluator import Evaluator
+from pymc_gphmc.simulator.runs import Run, suspicion
 
-NOISY_CALLS = 5
+N_COMPARED = 50
+"""How many of the latest runs give each output its scale."""
+
+_NOISY_CALLS = 5
+_FALSE_ALARMS = 0.001  # of each of the two tests for noise
 
 
-def spot_check(store: Store, call_at: Callable[[Array], Run]) -> None:
-    """Repeat one stored call, and raise unless the answers agree up to rounding or noise.
+class SpotCheck(NamedTuple):
+    """What has changed, if anything, and the calls that it took to tell."""
+
+    change: str | None
+    n_calls: int
+
+
+def spot_check(runs: Sequence[Run], evaluator: Evaluator) -> SpotCheck:
+    """Repeat the latest good run, and compare each output up to its own rounding or noise.
 
     Nothing cheaper will do: a hash of the function's code misses the programs and files behind
     it. Only a disagreement costs further calls, which tell a change from noise or bad luck.
     """
-    if (before := store.latest()) is None:
-        return
+    if not runs:
+        return SpotCheck(None, 0)
+    good = [run for run in runs if not run.failure]
+    before, tolerance = (good or runs)[-1], _tolerance(good) if good else np.zeros(0)
     answers: list[Run] = []
-    while len(answers) < 2:
-        answers.append(call_at(before.inputs))
-        if (change := _change(before, answers[-1])) is None:
-            return
-    if _change(*answers):
-        answers += [call_at(before.inputs) for _ in range(NOISY_CALLS - len(answers))]
-        if _is_noise(before, answers):
-            return
-    raise StoreError(
-        f"The simulator has changed since it filled {store.path}: at the input {before.inputs} "
-        f"{change}\nThe file was left as it is: restore the simulator and its data, or give "
-        "store= a new path."
-    )
+
+    def call_again() -> Run:
+        answers.extend(evaluator.evaluate(_nudged(before.inputs, len(answers))[None], "check"))
+        return answers[-1]
+
+    for _ in range(2):
+        if (change := _change(before, call_again(), tolerance)) is None:
+            return SpotCheck(None, len(answers))
+    is_noisy = answers[0].shapes == before.shapes and _change(*answers, tolerance)
+    if good and is_noisy:
+        while len(answers) < _NOISY_CALLS:
+            call_again()
+        if _is_noise(before, answers, tolerance):
+            return SpotCheck(None, len(answers))
+    return SpotCheck(f"at the input {before.inputs} {change}", len(answers))
 
 
-def _change(before: Run, now: Run) -> str | None:
-    """Describe how two answers differ, if they do by more than rounding."""
+def _nudged(inputs: Array, times: int) -> Array:
+    """Move the last digits, so that an output which is all rounding error shows as noise."""
+    return np.where(inputs == np.rint(inputs), inputs, inputs * (1 + 1e-13 * times))
+
+
+@np.errstate(all="ignore")
+def _tolerance(good: Sequence[Run]) -> Array:
+    """How far each output of the last run may move, on another processor or by known noise."""
+    alike = [run for run in good if run.shapes == good[-1].shapes]
+    outputs = _finite(np.array([run.outputs for run in alike[-N_COMPARED:]]))
+    # The median, as a search far from the posterior can give outputs of any size.
+    spread = np.median(np.abs(outputs - np.median(outputs, axis=0)), axis=0)
+    is_single = np.array_equal(outputs, outputs.astype(np.float32))
+    tolerance = (1e-5 if is_single else 1e-8) * (np.abs(outputs[-1]) + spread)
+    first: dict[bytes, Run] = {}
+    for run in alike:
+        if (earlier := first.setdefault(run.inputs.tobytes(), run)) is not run:
+            noise = np.abs(_finite(run.outputs) - _finite(earlier.outputs))
+            tolerance = np.maximum(tolerance, 5 * noise)
+    return tolerance
+
+
+@np.errstate(all="ignore")
+def _change(before: Run, now: Run, tolerance: Array) -> str | None:
+    """Describe how two answers differ, if they do by more than `tolerance`."""
     if now.outputs is None:
         return None if before.outputs is None else f"it now fails with {now.failure}"
     if before.outputs is None:
-        return "it now succeeds, while every stored call failed."
+        return None if suspicion(now.outputs) else "it now succeeds, but every stored call failed."
     if now.shapes != before.shapes:
         return f"its outputs have shapes {now.shapes}, not {before.shapes}."
-    excess = np.abs(now.outputs - before.outputs) - _rounding(before.outputs)
-    if (excess <= 0).all():
-        return None
-    worst = np.argmax(excess)
-    return f"output {worst} is {now.outputs[worst]:.12g}, not {before.outputs[worst]:.12g}."
+    is_same = np.isclose(now.outputs, before.outputs, rtol=0, atol=tolerance, equal_nan=True)
+    for j in np.flatnonzero(~is_same):
+        return f"output {j} is {now.outputs[j]:.12g}, not {before.outputs[j]:.12g}."
+    return None
 
 
-def _rounding(outputs: Array) -> Array:
-    """How far another processor or BLAS may move each output."""
-    with np.errstate(over="ignore"):
-        single_precision = np.array_equal(outputs, outputs.astype(np.float32))
-    size = np.abs(outputs)
-    return (1e-5 if single_precision else 1e-8) * (size + 1e-4 * size.max(initial=0))
-
-
-def _is_noise(before: Run, answers: list[Run]) -> bool:
-    """Whether `before` is within Student's prediction interval, which misses once in 500 times."""
+@np.errstate(all="ignore")
+def _is_noise(before: Run, answers: list[Run], tolerance: Array) -> bool:
+    """Whether `before` is in Student's prediction interval, as a whole and in each output."""
     sample = np.array([call.outputs for call in answers if call.shapes == before.shapes])
-    if before.outputs is None or (n := len(sample)) < 2:
+    if (n := len(sample)) < 2:
         return False
-    spread = np.sqrt(sample.var(axis=0, ddof=1).sum() * (1 + 1 / n))
-    distance = np.linalg.norm(before.outputs - sample.mean(axis=0))
-    return bool(distance <= stdtrit(n - 1, 0.999) * spread)
+    sample = _finite(sample)
+    spread = sample.std(axis=0, ddof=1) * np.sqrt(1 + 1 / n)
+    distance = np.maximum(np.abs(_finite(before.outputs) - sample.mean(axis=0)) - tolerance, 0)
+    whole, each = -stdtrit(n - 1, _FALSE_ALARMS / 2 / np.array([1, spread.size]))
+    is_near = np.linalg.norm(distance) <= whole * np.linalg.norm(spread)
+    return bool(is_near and (distance <= each * spread).all())
+
+
+def _finite(outputs: Array | None) -> Array:
+    """A good run may have NaN in outputs that the model never reads."""
+    assert outputs is not None
+    return np.where(np.isfinite(outputs), outputs, 0.0)

@@ -7,6 +7,7 @@ from typing import Any
 
 from pymc_gphmc._types import Array, FilePath
 from pymc_gphmc.io import store_format
+from pymc_gphmc.io.journal import Journal
 from pymc_gphmc.io.store_format import COLUMNS, UNTOUCHED, access, decode, encode, pack
 from pymc_gphmc.simulator.errors import StoreError
 from pymc_gphmc.simulator.runs import Run
@@ -23,10 +24,13 @@ class Store:
 
     A request is an input, whether a Jacobian was asked for, and `repeat`: 0 for the first answer
     at that input, 1 and up for independent ones. A request's answer never changes once stored.
+    Calls made with other data in the simulator's arguments, so under another `data_key`, stay in
+    the file but are not seen.
     """
 
-    def __init__(self, path: FilePath, name: str, n_inputs: int) -> None:
-        self.path = Path(path).expanduser().absolute()
+    def __init__(self, path: FilePath, name: str, n_inputs: int, data_key: str) -> None:
+        self.path, self.data_key = Path(path).expanduser().absolute(), data_key
+        self.journal = Journal(self.path, data_key)
         try:
             if not self.path.exists():
                 self.path.touch()
@@ -37,10 +41,16 @@ class Store:
         self._check_integrity()
         self._check_simulator(name, n_inputs)
 
+    def upgrade(self) -> None:
+        """Bring an earlier format up to date, taking its calls to be those of the present data."""
+        with access(self.path, write=True) as db:
+            if store_format.is_version_1(db):
+                store_format.upgrade(db, self.data_key)
+
     def find(self, inputs: Array, jacobian: bool, repeat: int) -> Run | None:
         """Return the stored answer to a request, if there is one."""
         with access(self.path) as db:
-            return _find(db, inputs, jacobian, repeat)
+            return _find(db, self.data_key, inputs, jacobian, repeat)
 
     def add(self, call: Run, jacobian: bool, repeat: int) -> Run:
         """Commit a call and return it, unless another chain answered the same request first.
@@ -48,13 +58,12 @@ class Store:
         Then return that answer, since it is the one that a resumed run will see.
         """
         with access(self.path, write=True) as db:
-            if first := _find(db, call.inputs, jacobian, repeat):
+            if first := _find(db, self.data_key, call.inputs, jacobian, repeat):
                 return replace(first, phase=call.phase, replayed=False)
-            row = repeat, jacobian, *encode(call)
+            row = self.data_key, repeat, jacobian, *encode(call)
             marks = ", ".join("?" * len(row))
-            db.execute(
-                f"INSERT INTO calls (repeat, asked_jacobian, {COLUMNS}) VALUES ({marks})", row
-            )
+            columns = f"data_key, repeat, asked_jacobian, {COLUMNS}"
+            db.execute(f"INSERT INTO calls ({columns}) VALUES ({marks})", row)
         return call
 
     def inherit(self, key: str) -> list[Run]:
@@ -72,22 +81,26 @@ class Store:
         calls = self._select(
             f"""id IN (
                 SELECT id FROM calls
-                WHERE id <= (SELECT last_call FROM runs WHERE key = ?)
+                WHERE id <= (SELECT last_call FROM runs WHERE key = ?) AND data_key = ?
                     AND (repeat = 0 OR phase = 'check') AND {HAS_VALUE}
                 ORDER BY phase IN ('tune', 'sample'), id DESC LIMIT ?
             ) ORDER BY id""",
             key,
+            self.data_key,
             INHERITED,
         )
         # Checks apart, a later row at the same input can only be one that adds a Jacobian.
         return list({(c.inputs.tobytes(), c.phase == "check"): c for c in calls}.values())
 
-    def latest(self) -> Run | None:
-        """Return the newest call that succeeded, or failing that the newest that did not."""
+    def latest(self, n: int) -> list[Run]:
+        """The newest `n` calls that succeeded, or else that did not, oldest first; any format."""
+        with access(self.path) as db:
+            is_ours = "? NOTNULL" if store_format.is_version_1(db) else "data_key = ?"
         for condition in ("failure IS NULL", HAS_VALUE):
-            for call in self._select(f"{condition} ORDER BY id DESC LIMIT 1"):
-                return call
-        return None
+            newest = f"{is_ours} AND {condition} ORDER BY id DESC LIMIT ?"
+            if calls := self._select(newest, self.data_key, n):
+                return calls[::-1]
+        return []
 
     def _select(self, condition: str, *parameters: Any) -> list[Run]:
         with access(self.path) as db:
@@ -119,12 +132,13 @@ class Store:
             )
 
 
-def _find(db: sqlite3.Connection, inputs: Array, jacobian: bool, repeat: int) -> Run | None:
+def _find(db: sqlite3.Connection, data_key: str, inputs: Array, jacobian: bool, repeat: int) -> Run | None:
     row = db.execute(
         f"""SELECT {COLUMNS} FROM calls
-        WHERE inputs = ? AND repeat = ? AND {"asked_jacobian" if jacobian else HAS_VALUE}
+        WHERE inputs = ? AND repeat = ? AND data_key = ?
+            AND {"asked_jacobian" if jacobian else HAS_VALUE}
         ORDER BY id LIMIT 1""",
-        (pack(inputs), repeat),
+        (pack(inputs), repeat, data_key),
     ).fetchone()
     if row is None:
         return None

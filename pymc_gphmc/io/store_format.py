@@ -17,26 +17,39 @@ from pymc_gphmc.simulator.errors import StoreError
 from pymc_gphmc.simulator.runs import Run
 
 APPLICATION_ID = int.from_bytes(b"GPHM")
-VERSION = 1
+VERSION = 2
+_CALLS = """CREATE TABLE calls (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    repeat INTEGER NOT NULL,
+    asked_jacobian INTEGER NOT NULL,
+    phase TEXT NOT NULL,
+    seconds REAL NOT NULL,
+    failure TEXT,
+    shapes TEXT NOT NULL,
+    checksum INTEGER NOT NULL,
+    inputs BLOB NOT NULL,
+    outputs BLOB,
+    jacobian BLOB,
+    data_key TEXT NOT NULL,
+    UNIQUE (inputs, repeat, asked_jacobian, data_key)
+)"""
+_SINCE_VERSION_2 = (
+    f"PRAGMA user_version = {VERSION}",
+    _CALLS,
+    """CREATE TABLE plans (
+        key TEXT PRIMARY KEY, plan TEXT NOT NULL, inputs BLOB NOT NULL, checksum INTEGER NOT NULL
+    )""",
+    "CREATE TABLE surrogates (key TEXT PRIMARY KEY, file BLOB NOT NULL)",
+    """CREATE TABLE seeds (
+        key TEXT NOT NULL, step TEXT NOT NULL, turn INTEGER NOT NULL,
+        drawn TEXT NOT NULL, used TEXT NOT NULL
+    )""",
+)
 SCHEMA = (
     f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {VERSION}",
     "CREATE TABLE simulator (name TEXT NOT NULL, n_inputs INTEGER NOT NULL)",
     "CREATE TABLE runs (key TEXT PRIMARY KEY, last_call INTEGER NOT NULL)",
-    """CREATE TABLE calls (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        repeat INTEGER NOT NULL,
-        asked_jacobian INTEGER NOT NULL,
-        phase TEXT NOT NULL,
-        seconds REAL NOT NULL,
-        failure TEXT,
-        shapes TEXT NOT NULL,
-        checksum INTEGER NOT NULL,
-        inputs BLOB NOT NULL,
-        outputs BLOB,
-        jacobian BLOB,
-        UNIQUE (inputs, repeat, asked_jacobian)
-    )""",
+    *_SINCE_VERSION_2,
 )
 COLUMNS = "phase, seconds, failure, shapes, checksum, inputs, outputs, jacobian"
 UNTOUCHED = "The file was left as it is: restore it, or give store= a new path."
@@ -88,6 +101,22 @@ def check_header(path: Path) -> None:
 def is_blank(db: sqlite3.Connection) -> bool:
     """Whether the file has no tables yet."""
     return db.execute("PRAGMA application_id").fetchone() == (0,)
+
+
+def is_version_1(db: sqlite3.Connection) -> bool:
+    """Whether the file has only calls, and those without a `data_key`."""
+    return db.execute("PRAGMA user_version").fetchone() == (1,)
+
+
+def upgrade(db: sqlite3.Connection, data_key: str) -> None:
+    """Rewrite version 1. The calls are copied, as SQLite cannot alter a UNIQUE constraint."""
+    db.execute("ALTER TABLE calls RENAME TO old")
+    for statement in _SINCE_VERSION_2:
+        db.execute(statement)
+    # The ids of deleted calls must not come back, since `runs` refers to them.
+    db.execute("UPDATE sqlite_sequence SET name = 'calls' WHERE name = 'old'")
+    db.execute("INSERT INTO calls SELECT *, ? FROM old", (data_key,))
+    db.execute("DROP TABLE old")
 
 
 @contextmanager

@@ -1,10 +1,11 @@
 """A surrogate's file: a JSON document and its arrays in a zip (docs/surrogate-format.md)."""
 
 import json
-import os
-import zipfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -18,7 +19,26 @@ Document = dict[str, Any]
 
 
 def write(document: Document, path: FilePath) -> None:
-    """An interrupted write leaves any earlier file as it was."""
+    """A write that fails leaves nothing behind, and any earlier file as it was."""
+    path = Path(path).expanduser()
+    partial = path.parent / f".{uuid.uuid4().hex}.partial"
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"{path} cannot be written, as there is no folder {path.parent}.")
+    try:
+        with partial.open("wb") as file:
+            dump(document, file)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: FilePath) -> Document:
+    """The file's document, migrated to the present version."""
+    with Path(path).expanduser().open("rb") as file:
+        return parse(file, path)
+
+
+def dump(document: Document, file: BinaryIO) -> None:
     arrays: dict[str, Any] = {}
 
     def set_aside(value: Array | np.generic) -> Any:
@@ -28,29 +48,37 @@ def write(document: Document, path: FilePath) -> None:
         return {"array": name}
 
     text = json.dumps({"format": FORMAT, "version": VERSION} | document, default=set_aside)
-    partial = Path(f"{os.fspath(path)}.partial")
-    with partial.open("wb") as file:
-        np.savez_compressed(file, document=np.bytes_(text), **arrays)
-    partial.replace(path)
+    np.savez_compressed(file, document=np.bytes_(text), **arrays)
 
 
-def read(path: FilePath) -> Document:
-    """The file's document, migrated to the present version."""
-
+def parse(file: BinaryIO, name: FilePath) -> Document:
     def put_back(record: dict[str, Any]) -> Any:
         return arrays[record["array"]] if record.keys() == {"array"} else record
 
-    try:
-        with open(path, "rb") as file:
-            arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+    # Between them zipfile, zlib and NumPy raise a dozen kinds of error for a flipped byte.
+    with blaming(name, Exception), np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        if member := archive.zip.testzip():
+            raise ValueError(f"the checksum of {member} is wrong")
+        arrays = dict(archive)
         document = json.loads(arrays["document"].item(), object_hook=put_back)
         if document["version"] == 1:
             return from_version_1(document, arrays)
-    except (zipfile.BadZipFile, KeyError, ValueError) as error:
-        raise ValueError(f"{path} is not a saved surrogate, or is damaged: {error}") from error
-    if document["version"] > VERSION:
+        if document["version"] <= VERSION:
+            return document
+    raise ValueError(
+        f"{name} has format version {document['version']}, and this release reads up to "
+        f"{VERSION}. Upgrade pymc_gphmc."
+    )
+
+
+@contextmanager
+def blaming(name: FilePath, *kinds: type[Exception]) -> Iterator[None]:
+    """Report errors of these `kinds` as damage to the file."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except kinds as error:
         raise ValueError(
-            f"{path} has format version {document['version']}, and this release reads up to "
-            f"{VERSION}. Upgrade pymc_gphmc."
-        )
-    return document
+            f"{name} is not a saved surrogate, or is damaged ({type(error).__name__}: {error})."
+        ) from error

@@ -11,6 +11,8 @@ from pymc_gphmc.simulator.executors import choose_runner
 from pymc_gphmc.simulator.runs import Run, Simulator
 
 Review = Callable[[int, Run], Run]
+Plan = dict[str, Any]
+"""Why a batch was called, in numbers and text. Its arrays come back from a store as lists."""
 
 
 class Evaluator:
@@ -70,6 +72,21 @@ class Evaluator:
     def inherit(self, key: str) -> list[Run]:
         """The runs that earlier explorations left for the one called `key`."""
         return []
+
+    def plan(self, key: str) -> Plan | None:
+        """The plan that an earlier run noted under `key`."""
+        return None
+
+    def noting(self, key: str, plan: Plan) -> "Evaluator":
+        """An evaluator for one batch, which notes `plan` and the inputs before it calls.
+
+        If `key` was noted before, inputs that differ from those only by rounding become those.
+        """
+        return self
+
+    def unstored(self) -> "Evaluator":
+        """An evaluator on the same workers whose every answer is a new call."""
+        return self
 
     def options(self) -> dict[str, Any]:
         """The arguments with which another evaluator would run its calls in the same place."""

@@ -17,7 +17,7 @@ from pymc_gphmc._types import Array, GPHMCWarning
 from pymc_gphmc.checks.verdict import printable
 from pymc_gphmc.model.opaque import core, opaque_nodes
 from pymc_gphmc.posterior.exact import Batch, Evaluation, ExactDensity
-from pymc_gphmc.simulator.blackbox import BlackBoxOp
+from pymc_gphmc.simulator.blackbox import BlackBoxOp, calls_made_elsewhere
 
 Point = dict[str, Array]
 Stats = dict[str, Any]
@@ -38,6 +38,20 @@ TRAJECTORY_STATS: dict[str, tuple[Any, list[int]]] = {
     "diverging": (bool, []),
     "n_steps": (np.int64, []),
 }
+
+
+class _OtherCalls:
+    """Hands each call that other step methods make in this process to just one of our steps."""
+
+    def __init__(self) -> None:
+        self._counted = 0
+
+    def take(self) -> int:
+        before, self._counted = self._counted, calls_made_elsewhere()
+        return max(0, self._counted - before)
+
+
+_OTHER_CALLS = _OtherCalls()
 
 
 class CountingStep(ChainHooks, BlockedStep):
@@ -71,12 +85,14 @@ class CountingStep(ChainHooks, BlockedStep):
                 f"{'the discrete ' + ', '.join(discrete) if discrete else 'none'}. Leave discrete "
                 "variables out of `vars`: PyMC gives them a step method of their own."
             )
-        if repeated := _costly_deterministics(self.model):
+        self._costly = _costly_deterministics(self.model)
+        if self._costly:
             warnings.warn(
-                f"To record {printable(', '.join(repeated))}, PyMC runs the simulator again at every draw, "
-                "tuning included, which at least doubles the cost. Wrap the function in "
-                "pymc_gphmc.blackbox, which remembers its results, or leave those names out with "
-                "pm.sample(var_names=...).",
+                f"To record {printable(', '.join(self._costly))}, PyMC runs the simulator again at "
+                "every draw, tuning included, which at least doubles the cost. Wrap the function "
+                "in pymc_gphmc.blackbox, which remembers its results, or leave those names out "
+                "with pm.sample(var_names=...). Failing that, pass a small tune: GPHMC needs only "
+                "tune=4.",
                 GPHMCWarning,
                 stacklevel=3,
             )
@@ -95,6 +111,7 @@ class CountingStep(ChainHooks, BlockedStep):
         self._returned = b""
         self._iteration = self._total_calls = 0
         self._paid: list[Evaluation] = []
+        _OTHER_CALLS.take()
 
     def step(self, point: Point) -> tuple[Point, list[Stats]]:
         layout = self._exact.factorisation.layout
@@ -122,9 +139,10 @@ class CountingStep(ChainHooks, BlockedStep):
     def _call_stats(self) -> Stats:
         calls = [evaluation.run for evaluation in self._paid if evaluation.run]
         fresh = [call for call in calls if not call.replayed]
-        self._total_calls += len(fresh)
+        n_calls = len(fresh) + _OTHER_CALLS.take()
+        self._total_calls += n_calls
         return {
-            "n_calls": len(fresh),
+            "n_calls": n_calls,
             "total_calls": self._total_calls,
             "n_reused": len(calls) - len(fresh),
             "n_failures": sum(call.failure is not None for call in calls),

@@ -1,6 +1,7 @@
 """Gaussian-process HMC as a PyMC step method."""
 
 import math
+import uuid
 import warnings
 from collections import deque
 from time import perf_counter
@@ -12,12 +13,15 @@ from pymc.stats.convergence import SamplerWarning
 
 from pymc_gphmc._types import Array, GPHMCWarning, Seed
 from pymc_gphmc.checks import verdict
+from pymc_gphmc.driver import identity
 from pymc_gphmc.exploration import explore
+from pymc_gphmc.io.replay import StoredEvaluator
 from pymc_gphmc.model.discrete import discrete_inputs
 from pymc_gphmc.posterior.chain import Chain, Draw
 from pymc_gphmc.posterior.exact import Evaluation
 from pymc_gphmc.posterior.proposer import Proposer
 from pymc_gphmc.steps.base import COMMON_STATS, TRAJECTORY_STATS, CountingStep, Stats, Vars
+from pymc_gphmc.steps.seeds import resumable_rng
 from pymc_gphmc.steps.watch import Watch
 from pymc_gphmc.surrogate import Surrogate, bound_to, relearnt
 
@@ -78,8 +82,12 @@ class GPHMC(CountingStep):
         super().__init__(vars, model)
         if surrogate is None:
             surrogate = explore(self.model, rng=rng, **options)
+            surrogate.limits = {name: options.get(name) for name in ("max_calls", "starts")}
         else:
             surrogate = _fitted(surrogate, self.model, options)
+        if self._costly:
+            self.default_tune_steps = _BURN_IN  # Only PyMC 6 asks.
+        self._token = uuid.uuid4().hex  # shared by this step's copies in other processes
         self._take_discrete_inputs(surrogate, is_allowed=vars is None)
         self._adopt(surrogate)
         self.start_chain(np.random.default_rng(rng))
@@ -115,10 +123,15 @@ class GPHMC(CountingStep):
     def _adopt(self, surrogate: Surrogate) -> None:
         """Freeze the surrogate as it is now: refining it later changes nothing here."""
         self.surrogate, self._exact = surrogate, surrogate.exact
+        self._name = identity(surrogate.exploration)
         free = self._exact.factorisation.layout.mask([variable.name for variable in self.vars])
         self._proposer = Proposer.tuned(surrogate.exploration.q, free)
         self._watch = Watch(said=verdict.of_exploration(surrogate.exploration))
         self._no_failure = np.full(max(1, self._exact.factorisation.simulator.n_inputs), np.nan)
+        # PyMC's usual trace reads `stats_dtypes`, and holds a vector only as an object. ZarrTrace
+        # reads the shapes, and holds no objects.
+        vector = {"failed_inputs": (np.float64, [self._no_failure.size])}
+        vars(self)["stats_dtypes_shapes"] = self.stats_dtypes_shapes | vector
         self._exact.evaluator.close()  # a chain in another process starts workers of its own
         for evaluation in surrogate.exploration.evaluations:
             # PyMC computes the Deterministics at the initial point, to learn their shapes.
@@ -128,11 +141,11 @@ class GPHMC(CountingStep):
     def _transition(self, position: Array, is_moved: bool) -> tuple[Array, Stats]:
         began = perf_counter()
         if self._chain is None:
-            self._chain = Chain(self._proposer, self._exact, self.rng)
+            self._chain = self._new_chain()
         if is_moved:
             self._queue.clear()
             self._here = self._here and self._exact.recall(position, self._here.run)
-        if self.tune and not self._is_burning_in():
+        if self.tune and not self._is_burning_in(self._chain):
             return position, self._idle_stats()
         if not self._queue:
             # Other step methods change the density after each draw, which would void a block.
@@ -144,13 +157,21 @@ class GPHMC(CountingStep):
         self._arrive(draws[-1].here)
         return draws[-1].here.position, self._stats(draws[-1], perf_counter() - began)
 
-    def _is_burning_in(self) -> bool:
+    def _new_chain(self) -> Chain:
+        """Other step methods cannot be resumed, so beside them a store answers only exact repeats."""
+        evaluator = self._exact.evaluator
+        if not (self._free.all() and isinstance(evaluator, StoredEvaluator)):
+            return Chain(self._proposer, self._exact, self.rng)
+        rng = resumable_rng(self.rng, evaluator.store.journal, self._name, self._token)
+        return Chain(self._proposer, self._exact, rng, self._name)
+
+    def _is_burning_in(self, chain: Chain) -> bool:
         """Nothing is left to adapt, so tuning needs few calls, and between them stands still.
 
         Beside other step methods, which do burn in, it moves again at every power of two.
         """
         if self._free.all():
-            return (self._iteration - 1) * self._exact.evaluator.width < _BURN_IN
+            return chain.n_moves < _BURN_IN
         return self._iteration <= _BURN_IN or self._iteration.bit_count() == 1
 
     def _start(self, position: Array, chain: Chain) -> Evaluation:
@@ -158,9 +179,8 @@ class GPHMC(CountingStep):
         if self._iteration > 1:
             return self._evaluate(position)
         for attempt in range(_MAX_STARTS):
-            start = self._evaluate(
-                chain.fresh_start(position) if self.tune or attempt else position
-            )
+            start = chain.start(position, self._phase, is_fresh=self.tune or attempt > 0)
+            self._paid.append(start)
             if start.logp > -np.inf:
                 return start
         raise ValueError(
