@@ -128,6 +128,8 @@ def _answer(design: Design, exact: ExactDensity, key: str) -> Evaluations | None
         if plan := exact.evaluator.plan(part):
             if not _stands_for(plan, batch):
                 return None
+            if batch.repeat and not np.array_equal(plan["positions"], batch.positions):
+                return exact(batch)  # Another point's answer would look like randomness.
             batch = batch._replace(positions=np.array(plan["positions"]))
         noting = exact.evaluator.noting(part, batch._asdict() | {"width": history.width})
         answers += exact._replace(evaluator=noting)(batch)
@@ -140,9 +142,8 @@ def _answer(design: Design, exact: ExactDensity, key: str) -> Evaluations | None
 def _stands_for(plan: Plan, batch: Batch) -> bool:
     if any(plan[option] != getattr(batch, option) for option in ("phase", "jacobian", "repeat")):
         return False
-    if batch.repeat:  # At any other point, it would look like randomness.
-        return np.array_equal(plan["positions"], batch.positions)
-    return batch.phase == "explore" or len(plan["positions"]) == len(batch.positions)
+    is_elastic = batch.phase == "explore" and not batch.repeat
+    return is_elastic or len(plan["positions"]) == len(batch.positions)
 
 
 def _frozen(exploration: Exploration) -> bytes:

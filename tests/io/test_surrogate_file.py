@@ -1,6 +1,7 @@
 """A saved surrogate comes back whole, and only for the model that it was made for."""
 
 import json
+from io import BytesIO
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pymc as pm
 import pytest
 
 from pymc_gphmc import GPHMC, Surrogate, explore
+from pymc_gphmc.io import surrogate_file
 from tests.linear import DATA, assert_right, linear_model, predict
 from tests.support import sample
 
@@ -64,11 +66,49 @@ def test_other_variables_are_refused(saved):
             Surrogate.load(saved[1])
 
 
-def test_a_changed_simulator_is_refused_for_one_call(saved, counter):
+def test_a_changed_simulator_is_refused_after_a_second_try(saved, counter):
     changed = linear_model(lambda x: predict(x) + 0.01, counter=counter)
     with changed, pytest.raises(ValueError, match="no longer gives the answers"):
         GPHMC(surrogate=Surrogate.load(saved[1]))
-    assert len(counter) == 1
+    assert len(counter) == 2
+
+
+def test_the_home_folder_is_expanded(saved, tmp_path, monkeypatch):
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, str(tmp_path))
+    saved[0].save("~/home.npz")
+    assert [file.name for file in tmp_path.iterdir()] == ["home.npz"]
+    assert repr(Surrogate.load("~/home.npz", linear_model())) == repr(saved[0])
+
+
+def test_a_failed_save_leaves_nothing(saved, tmp_path):
+    (tmp_path / "folder").mkdir()
+    with pytest.raises((IsADirectoryError, PermissionError)):
+        saved[0].save(tmp_path / "folder")
+    assert [file.name for file in tmp_path.iterdir()] == ["folder"]
+
+
+def test_a_flipped_byte_is_refused_or_harmless(saved):
+    content = saved[1].read_bytes()
+    whole, messages = surrogate_file.read(saved[1]), []
+    for place in [*range(0, len(content), len(content) // 40), *range(-150, 60, 3)]:
+        damaged = bytearray(content)
+        damaged[place] ^= 0x55
+        try:
+            np.testing.assert_equal(surrogate_file.parse(BytesIO(damaged), "file"), whole)
+        except ValueError as error:
+            messages.append(str(error))
+    assert len(messages) > 40
+    assert all("is damaged" in message for message in messages)
+
+
+@pytest.mark.parametrize("key", ["model", "runs", "modes"])
+def test_a_missing_key_is_damage(saved, tmp_path, key):
+    document = surrogate_file.read(saved[1])
+    del document[key]
+    surrogate_file.write(document, tmp_path / "short")
+    with pytest.raises(ValueError, match=f"damaged.*{key}"):
+        Surrogate.load(tmp_path / "short", linear_model())
 
 
 def test_a_damaged_or_newer_file_is_refused(saved, tmp_path):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -37,22 +39,22 @@ def test_a_call_shares_no_memory_with_the_simulator_or_the_caller(simulator):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(
-    ("value", "cause"),
-    [
-        (np.nan, "NaN"),
-        (np.inf, "inf"),
-        (-np.inf, "-inf"),
-        (-1e15, "sentinel -1e+15"),
-        (-1e300, "sentinel -1e+300"),
-        (-9e14, None),
-        (1e300, None),
-    ],
-)
-def test_which_values_are_failures(simulator, value, cause):
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, -1e15, -1e300, 1e300])
+def test_no_value_is_a_failure_in_itself(simulator, value):
     (call,) = open_evaluator(simulator(lambda x: np.array([0, value]))).evaluate(POINT, "search")
-    assert call.failure == cause
-    assert (call.outputs is None) == (call.shapes == ()) == (cause is not None)
+    assert call.failure is None
+    np.testing.assert_equal(call.outputs, [0, value])
+
+
+def test_the_reviewed_run_is_returned_and_stored(simulator, path):
+    def review(row, run):
+        return replace(run, outputs=None, shapes=(), failure="NaN") if row == 1 else run
+
+    points = np.r_[POINT, -POINT]
+    for evaluator in open_evaluator(simulator()), open_evaluator(simulator(), store=path):
+        runs = evaluator.evaluate(points, "search", review=review)
+        assert [run.failure for run in runs] == [None, "NaN"]
+    assert [run.failure for run in evaluator.evaluate(points, "search")] == [None, "NaN"]
 
 
 def test_an_exception_is_a_failure_with_its_traceback(simulator):

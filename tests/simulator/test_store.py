@@ -113,9 +113,10 @@ def test_inheritance_is_bounded_and_prefers_exploration(simulator, filled, monke
     [
         ({"name": "cube"}, "another simulator: 'square'"),
         ({"n_inputs": 3}, "another simulator.* 2 inputs"),
-        ({"function": lambda x: x**2 * (1 + 1e-4)}, "has changed.*output 1 is 100.01, not 100"),
+        ({"function": lambda x: x**2 * (1 + 1e-4)}, "has changed.*output 0 is 81.0081, not 81"),
         ({"function": lambda x: x[:1] ** 2}, "has changed.*shapes"),
-        ({"function": lambda x: x * np.nan}, "has changed.*fails with NaN"),
+        ({"function": lambda x: x * np.nan}, "has changed.*output 0 is nan"),
+        ({"function": lambda x: 1 / 0}, "has changed.*fails with ZeroDivisionError"),
     ],
 )
 def test_another_simulator_is_refused(simulator, filled, options, cause):
@@ -141,9 +142,32 @@ def test_one_unlucky_failure_is_not_a_change(simulator, filled):
     assert next(factors, None) is None
 
 
-def test_a_store_of_the_first_format_opens_whole(simulator, path):
+@pytest.fixture
+def first_format(path):
     with closing(sqlite3.connect(path)) as db:
         db.executescript(Path(__file__).with_name("store_v1.sql").read_text())
+    return path
+
+
+def test_the_first_format_is_upgraded_only_for_its_own_simulator(simulator, first_format):
+    content, calls = first_format.read_bytes(), read_store(first_format)
+    assert_refused(simulator(np.negative), first_format, "has changed")
+    assert first_format.read_bytes() == content
+    dosed = simulator()
+    dosed.data_key = "dose"
+    assert open_evaluator(dosed, store=first_format).evaluate(POINTS[:1], "search")[0].replayed
+    assert first_format.read_bytes()[60:64] == (2).to_bytes(4)
+    assert read_store(first_format).identical(calls.assign(data_key=calls["data_key"] + "dose"))
+    assert open_evaluator(simulator(np.negative), store=first_format).inherit("new") == []
+
+
+def test_an_upgrade_gives_no_id_twice(simulator, first_format):
+    execute(first_format, "DELETE FROM calls WHERE id > 2")
+    open_evaluator(simulator(), store=first_format).evaluate(-POINTS[:1], "search")
+    assert read_store(first_format)["call"].values.tolist() == [1, 2, 5]
+
+
+def test_a_store_of_the_first_format_opens_whole(simulator, path, first_format):
     calls = read_store(path)
     assert calls["inputs"].values.tolist() == [[1, 2], [3, 4], [-1, 0], [1, 2]]
     np.testing.assert_equal(calls["outputs"].values, [[1, 4], [9, 16], [np.nan] * 2, [1, 4]])
@@ -180,8 +204,8 @@ def test_a_corrupt_file_is_refused(simulator, filled, damage):
 
 
 def test_a_newer_format_is_refused(simulator, filled):
-    execute(filled, "PRAGMA user_version = 2")
-    assert_refused(simulator(), filled, "newer format 2")
+    execute(filled, "PRAGMA user_version = 3")
+    assert_refused(simulator(), filled, "newer format 3")
 
 
 def test_another_programs_database_is_refused(simulator, path):
@@ -199,13 +223,13 @@ def test_a_missing_folder_or_file_is_named(simulator, path):
 
 def test_read_store(simulator, tmp_path):
     path = tmp_path / "odd name?#%20.db"
-    evaluator = open_evaluator(simulator(lambda x: x * (np.nan if x[0] == 3 else 1)), store=path)
+    evaluator = open_evaluator(simulator(lambda x: 1 / 0 if x[0] == 3 else x), store=path)
     assert read_store(path).sizes["call"] == 0
     evaluator.evaluate(POINTS[:2], "explore")
     calls = read_store(path)
     np.testing.assert_equal(calls["inputs"].values, POINTS[:2])
     np.testing.assert_equal(calls["outputs"].values, [[1, 2], [np.nan, np.nan]])
-    assert calls["failure"].values.tolist() == ["", "NaN"]
+    assert [text.partition(":")[0] for text in calls["failure"].values] == ["", "ZeroDivisionError"]
     assert calls["phase"].values.tolist() == ["explore"] * 2
 
 

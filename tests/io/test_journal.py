@@ -1,0 +1,158 @@
+"""A run resumes from what is stored, even where it would now compute something else."""
+
+import shutil
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import pymc as pm
+import pytest
+from numpy.testing import assert_array_equal
+
+from pymc_gphmc import GPHMC, blackbox, explore, read_store, report
+from pymc_gphmc.design.design import Design
+from pymc_gphmc.model.batched import Batched
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.simulator.errors import EvaluationError, StoreError
+from tests.linear import DATA, assert_right, linear_model, predict
+from tests.support import sample
+
+pytestmark = pytest.mark.usefixtures("interpreted")
+
+SPOT_CHECK = 1
+
+
+class Solver:
+    """Logs its inputs, and stops the run at call `last`."""
+
+    def __init__(self, last=None):
+        self.inputs, self.last = [], last
+
+    def __call__(self, x):
+        if len(self.inputs) == self.last:
+            raise EvaluationError("stopped")
+        self.inputs.append(x.copy())
+        return predict(x)
+
+
+def fit(solver, store, draws=30, random_seed=1, cores=1, **options):
+    with linear_model(solver):
+        step = GPHMC(store=store, max_calls=60, starts=2, progressbar=False, **options)
+        return step, sample(step, draws, random_seed=random_seed, cores=cores)
+
+
+def draws(trace):
+    return trace.posterior["x"].values
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "run.db"
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, interpreted):
+    path = tmp_path_factory.mktemp("finished") / "run.db"
+    return path, draws(fit(Solver(), path)[1])
+
+
+@pytest.fixture
+def round_differently(monkeypatch):
+    """From then on, every compiled part of a model errs in its last digits."""
+    call = Batched.__call__
+
+    def perturbed(self, *arrays):
+        return [each * (1 + 4e-16) for each in call(self, *arrays)]
+
+    return lambda: monkeypatch.setattr(Batched, "__call__", perturbed)
+
+
+def change_asks(monkeypatch, change):
+    ask = Design.ask
+    monkeypatch.setattr(Design, "ask", lambda self: change(ask(self)))
+
+
+def test_a_finished_run_is_free_on_any_machine(finished, store, round_differently):
+    shutil.copy(finished[0], store)
+    round_differently()
+    with ThreadPoolExecutor(3) as threads:
+        step, trace = fit(solver := Solver(), store, executor=threads)
+    assert len(solver.inputs) == SPOT_CHECK
+    assert_array_equal(draws(trace), finished[1])
+    total = report(trace, step.surrogate).total
+    assert (total.calls, total.reused) == (0, step.surrogate.n_calls + 60)
+
+
+@pytest.mark.parametrize("phase", ["search", "explore", "sample"])
+def test_a_stopped_run_loses_no_call_on_another_machine(finished, store, round_differently, phase):
+    phases = read_store(finished[0])["phase"].values
+    last = int(np.quantile(np.flatnonzero(phases == phase), 0.7))
+    with pytest.raises(EvaluationError, match="stopped"):
+        fit(Solver(last), store)
+    round_differently()
+    with ThreadPoolExecutor(2) as threads:
+        step, trace = fit(solver := Solver(), store, 100, executor=threads)
+    in_chains = int(trace.sample_stats["total_calls"][:, -1].sum())
+    explored = step.surrogate.exploration.evaluations.runs
+    assert sum(run.replayed for run in explored) == min(last, len(explored))
+    assert len(solver.inputs) == SPOT_CHECK + max(0, len(explored) - last) + in_chains
+    assert in_chains <= 2 * (100 + 6) - max(0, last - len(explored))
+    assert_right(trace)
+
+
+def test_a_design_that_parts_from_the_plans_inherits_every_call(store, monkeypatch):
+    options = {"store": store, "progressbar": False}
+    with monkeypatch.context() as patch, pytest.raises(EvaluationError):  # noqa: PT012
+        change_asks(patch, lambda batch: batch._replace(phase="explore"))
+        explore(linear_model(first := Solver(25)), **options)
+    runs = explore(linear_model(Solver()), **options).exploration.evaluations.runs
+    assert {x.tobytes() for x in first.inputs} <= {run.inputs.tobytes() for run in runs}
+    explore(linear_model(third := Solver()), **options)
+    assert len(third.inputs) == SPOT_CHECK
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_unseeded_runs_resume_in_turn(store, cores):
+    def script():
+        step, first = fit(Solver(), store, 5, None, cores)
+        second = sample(step, 5, random_seed=None, cores=cores, model=step.model)
+        return np.concatenate([draws(first), draws(second)])
+
+    before, n_calls = script(), read_store(store).sizes["call"]
+    assert len(np.unique(before[:, -1, 0])) == 4
+    assert_array_equal(script(), before)
+    assert read_store(store).sizes["call"] == n_calls
+
+
+def test_a_model_with_the_same_key_gets_its_own_surrogate(store):
+    for data in DATA, DATA[::-1]:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Factorisation, "fingerprint", lambda self: "")
+            surrogate = explore(linear_model(data=data), store=store, starts=2, progressbar=False)
+    assert_right(surrogate.sample(200, audit=20, random_seed=1), data=data)
+
+
+def test_new_data_in_an_argument_adds_to_the_store(store, counter):
+    options = {"store": store, "starts": 2, "progressbar": False}
+    with pm.Model():
+        solver = blackbox(counter.counting(lambda x, dose: dose * predict(x)), 3)
+        y = solver(pm.Normal("x", shape=2), pm.Data("dose", 1.0))
+        pm.Normal("y", y, observed=DATA)
+        for dose in 1.0, 2.0, 1.0:
+            counter.reset()
+            pm.set_data({"dose": dose})
+            for run in explore(**options).exploration.evaluations.runs:
+                np.testing.assert_allclose(run.outputs, dose * predict(run.inputs))
+    assert len(counter) == SPOT_CHECK
+    assert len(set(read_store(store)["data_key"].values)) == 2
+
+
+@pytest.mark.parametrize(
+    "damage", ["plans SET plan = replace(plan, '1', '2')", "surrogates SET file = zeroblob(99)"]
+)
+def test_a_damaged_entry_is_refused(finished, store, damage):
+    with closing(sqlite3.connect(shutil.copy(finished[0], store))) as db, db:
+        db.execute(f"UPDATE {damage}")
+    with pytest.raises(StoreError, match="damaged"):
+        fit(Solver(), store)
