@@ -1,5 +1,6 @@
 """The loop that joins a design to the simulator, and that resumes it from a store."""
 
+import math
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -17,7 +18,8 @@ from pymc_gphmc.design.history import History
 from pymc_gphmc.io import documents, surrogate_file
 from pymc_gphmc.io.replay import StoredEvaluator
 from pymc_gphmc.io.store_format import UNTOUCHED
-from pymc_gphmc.model.factorisation import Factorisation, digest
+from pymc_gphmc.model.digests import data_key, digest
+from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations, ExactDensity
 from pymc_gphmc.simulator.errors import StoreError
 from pymc_gphmc.simulator.evaluator import Plan
@@ -48,7 +50,8 @@ def explore_afresh(
     # Rounded, since the last digits depend on the processor.
     initial = repr([f"{x:.6g}" for x in factorisation.initial.round(12) + 0.0])
     options = repr((max_calls, starts, len(known)))
-    key = digest(factorisation.fingerprint(), initial, rng.integers(2**62), options)
+    model = data_key(factorisation.graph.factors), repr(factorisation.signature)
+    key = digest(*model, initial, rng.integers(2**62), options)
     return carry_out(new_design, exact, key, progressbar=progressbar)
 
 
@@ -124,14 +127,16 @@ def _answer(design: Design, exact: ExactDensity, key: str) -> Evaluations | None
     asked, history = design.ask(), design.history
     answers, size = list[Evaluation](), len(asked.positions)
     while len(answers) < size:
-        part, batch = f"{key} {len(answers)}", asked._replace(positions=asked.positions[len(answers) :])
-        if plan := exact.evaluator.plan(part):
-            if not _stands_for(plan, batch):
+        part = f"{key} {len(answers)}"
+        batch = asked._replace(positions=asked.positions[len(answers) :])
+        while (plan := exact.evaluator.plan(part)) and not _stands_for(plan, batch, history):
+            if "search" in (plan["phase"], batch.phase):
                 return None
-            if batch.repeat and not np.array_equal(plan["positions"], batch.positions):
-                return exact(batch)  # Another point's answer would look like randomness.
+            part += " instead"  # Learning has ended a round sooner, or later.
+        if plan:
             batch = batch._replace(positions=np.array(plan["positions"]))
-        noting = exact.evaluator.noting(part, batch._asdict() | {"width": history.width})
+        state = {"width": history.width, "best": history.best}
+        noting = exact.evaluator.noting(part, batch._asdict() | state)
         answers += exact._replace(evaluator=noting)(batch)
     if surplus := Evaluations(answers[size:]):
         history.add(surplus)
@@ -139,11 +144,15 @@ def _answer(design: Design, exact: ExactDensity, key: str) -> Evaluations | None
     return Evaluations(answers[:size])
 
 
-def _stands_for(plan: Plan, batch: Batch) -> bool:
+def _stands_for(plan: Plan, batch: Batch, history: History) -> bool:
     if any(plan[option] != getattr(batch, option) for option in ("phase", "jacobian", "repeat")):
         return False
-    is_elastic = batch.phase == "explore" and not batch.repeat
-    return is_elastic or len(plan["positions"]) == len(batch.positions)
+    if batch.repeat:  # Another point's answer would look like randomness.
+        return np.array_equal(plan["positions"], batch.positions)
+    if batch.phase == "explore":
+        return True
+    is_same_density = math.isclose(plan["best"], history.best, rel_tol=1e-5, abs_tol=1e-3)
+    return is_same_density and len(plan["positions"]) == len(batch.positions)
 
 
 def _frozen(exploration: Exploration) -> bytes:
@@ -152,7 +161,7 @@ def _frozen(exploration: Exploration) -> bytes:
 
 
 def _thawed(file: bytes, factorisation: Factorisation, name: str) -> Exploration | None:
-    """A stored surrogate, unless it is that of a model whose key is the same by rounding."""
+    """A stored surrogate, unless it is that of a model whose key happens to be the same."""
     began = perf_counter()
     try:
         document = surrogate_file.parse(BytesIO(file), name)

@@ -173,7 +173,9 @@ class Surrogate:
         saved = surrogate_file.read(path)
         with surrogate_file.blaming(path, LookupError, TypeError, StopIteration, ValueError):
             signature, runs, chosen = saved["model"], documents.read_runs(saved), saved["emulate"]
-        factorisation = Factorisation(pm.modelcontext(model), chosen if emulate is None else emulate)
+        factorisation = Factorisation(
+            pm.modelcontext(model), chosen if emulate is None else emulate
+        )
         with surrogate_file.blaming(path, KeyError):
             matching.check_signature(signature, factorisation)
         matching.check_density(runs, factorisation.compile())
@@ -212,7 +214,9 @@ class Surrogate:
             )
         key = f"{identity(self.exploration)} audit {n_calls} {deepcopy(rng).integers(2**62)}"
         plan = audit_batch(self.exploration.q, n_calls, rng)
-        evaluations = self.exact._replace(evaluator=self.exact.evaluator.noting(key, {}))(plan.batch)
+        evaluations = self.exact._replace(evaluator=self.exact.evaluator.noting(key, {}))(
+            plan.batch
+        )
         self.last_audit = judge(self.exploration, plan, evaluations)
         self.exploration = self.exploration.extended(evaluations)
         return self.last_audit
@@ -228,7 +232,9 @@ def bound_to(surrogate: Surrogate, model: pm.Model, **options: Any) -> Surrogate
     if options or is_new:
         evaluator = reopen_evaluator(evaluator, factorisation.simulator, **options)
     copy = Surrogate(
-        surrogate.exploration.of(factorisation), ExactDensity(factorisation, evaluator), limits=surrogate.limits
+        surrogate.exploration.of(factorisation),
+        ExactDensity(factorisation, evaluator),
+        limits=surrogate.limits,
     )
     if is_new or not surrogate.is_verified:
         copy.verify()

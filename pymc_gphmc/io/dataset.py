@@ -34,7 +34,9 @@ def read_store(path: FilePath) -> xr.Dataset:
             name, n_inputs = db.execute("SELECT name, n_inputs FROM simulator").fetchone()
             data_key = "''" if is_version_1(db) else "data_key"
             query = f"SELECT id, repeat, asked_jacobian, {data_key}, {COLUMNS} FROM calls"
-            rows = [(row[:3], row[3], decode(row[4:])) for row in db.execute(f"{query} ORDER BY id")]
+            rows = [
+                (row[:3], row[3], decode(row[4:])) for row in db.execute(f"{query} ORDER BY id")
+            ]
     ids, repeat, asked_jacobian = np.array([row[0] for row in rows], dtype=int).reshape(-1, 3).T
     calls = [row[2] for row in rows]
     variables = {

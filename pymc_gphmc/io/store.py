@@ -132,7 +132,9 @@ class Store:
             )
 
 
-def _find(db: sqlite3.Connection, data_key: str, inputs: Array, jacobian: bool, repeat: int) -> Run | None:
+def _find(
+    db: sqlite3.Connection, data_key: str, inputs: Array, jacobian: bool, repeat: int
+) -> Run | None:
     row = db.execute(
         f"""SELECT {COLUMNS} FROM calls
         WHERE inputs = ? AND repeat = ? AND data_key = ?

@@ -11,7 +11,7 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.mcmc.correction import extend, sweep
 from pymc_gphmc.mcmc.kernel import Prefetched, Transition
 from pymc_gphmc.mcmc.resampling import dequantised
-from pymc_gphmc.model.factorisation import digest
+from pymc_gphmc.model.digests import digest
 from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations, ExactDensity
 from pymc_gphmc.posterior.proposer import Proposer
 from pymc_gphmc.simulator.evaluator import Plan

@@ -10,10 +10,10 @@ import pymc as pm
 import pytest
 from numpy.testing import assert_array_equal
 
-from pymc_gphmc import GPHMC, blackbox, explore, read_store, report
+from pymc_gphmc import GPHMC, blackbox, driver, explore, read_store, report
+from pymc_gphmc.design import learning
 from pymc_gphmc.design.design import Design
 from pymc_gphmc.model.batched import Batched
-from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.simulator.errors import EvaluationError, StoreError
 from tests.linear import DATA, assert_right, linear_model, predict
 from tests.support import sample
@@ -101,6 +101,20 @@ def test_a_stopped_run_loses_no_call_on_another_machine(finished, store, round_d
     assert_right(trace)
 
 
+@pytest.mark.parametrize("growth", [0.1, 1.5])
+def test_rounds_of_another_size_lose_no_call(store, monkeypatch, growth):
+    def curved(solver):
+        return linear_model(lambda x: np.sin(solver(x)) + predict(x), noise=0.7)
+
+    options = {"store": store, "max_calls": 90, "starts": 1, "progressbar": False}
+    with pytest.raises(EvaluationError):
+        explore(curved(Solver(70)), **options)
+    monkeypatch.setattr(learning, "_GROWTH", growth)
+    surrogate = explore(curved(solver := Solver()), **options)
+    assert sum(run.replayed for run in surrogate.exploration.evaluations.runs) == 70
+    assert len(solver.inputs) <= SPOT_CHECK + 90 - 70
+
+
 def test_a_design_that_parts_from_the_plans_inherits_every_call(store, monkeypatch):
     options = {"store": store, "progressbar": False}
     with monkeypatch.context() as patch, pytest.raises(EvaluationError):  # noqa: PT012
@@ -125,11 +139,10 @@ def test_unseeded_runs_resume_in_turn(store, cores):
     assert read_store(store).sizes["call"] == n_calls
 
 
-def test_a_model_with_the_same_key_gets_its_own_surrogate(store):
+def test_a_model_with_the_same_key_gets_its_own_surrogate(store, monkeypatch):
+    monkeypatch.setattr(driver, "data_key", lambda factors: "")
     for data in DATA, DATA[::-1]:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Factorisation, "fingerprint", lambda self: "")
-            surrogate = explore(linear_model(data=data), store=store, starts=2, progressbar=False)
+        surrogate = explore(linear_model(data=data), store=store, starts=2, progressbar=False)
     assert_right(surrogate.sample(200, audit=20, random_seed=1), data=data)
 
 

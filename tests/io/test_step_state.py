@@ -22,7 +22,9 @@ def step(interpreted):
 def test_a_used_step_pickles(step):
     trace = sample(step, 5, model=step.model)
     copy = pickle.loads(cloudpickle.dumps(step))
-    np.testing.assert_allclose(sample(copy, 5, model=copy.model).posterior["x"], trace.posterior["x"])
+    np.testing.assert_allclose(
+        sample(copy, 5, model=copy.model).posterior["x"], trace.posterior["x"]
+    )
 
 
 def test_a_zarr_trace_holds_what_the_usual_one_does(step):
