@@ -158,7 +158,7 @@ class GPHMC(CountingStep):
         return draws[-1].here.position, self._stats(draws[-1], perf_counter() - began)
 
     def _new_chain(self) -> Chain:
-        """Other step methods cannot be resumed, so beside them a store answers only exact repeats."""
+        """Other step methods cannot resume, so beside them a store answers only exact repeats."""
         evaluator = self._exact.evaluator
         if not (self._free.all() and isinstance(evaluator, StoredEvaluator)):
             return Chain(self._proposer, self._exact, self.rng)

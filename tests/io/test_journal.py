@@ -104,15 +104,15 @@ def test_a_stopped_run_loses_no_call_on_another_machine(finished, store, round_d
 @pytest.mark.parametrize("growth", [0.1, 1.5])
 def test_rounds_of_another_size_lose_no_call(store, monkeypatch, growth):
     def curved(solver):
-        return linear_model(lambda x: np.sin(solver(x)) + predict(x), noise=0.7)
+        return linear_model(lambda x: 0.8 * np.sin(2 * solver(x)) + 2 * predict(x), noise=3)
 
     options = {"store": store, "max_calls": 90, "starts": 1, "progressbar": False}
     with pytest.raises(EvaluationError):
-        explore(curved(Solver(70)), **options)
+        explore(curved(Solver(60)), **options)
     monkeypatch.setattr(learning, "_GROWTH", growth)
     surrogate = explore(curved(solver := Solver()), **options)
-    assert sum(run.replayed for run in surrogate.exploration.evaluations.runs) == 70
-    assert len(solver.inputs) <= SPOT_CHECK + 90 - 70
+    assert sum(run.replayed for run in surrogate.exploration.evaluations.runs) == 60
+    assert len(solver.inputs) <= SPOT_CHECK + 90 - 60
 
 
 def test_a_design_that_parts_from_the_plans_inherits_every_call(store, monkeypatch):

@@ -31,6 +31,9 @@ def test_a_zarr_trace_holds_what_the_usual_one_does(step):
     pytest.importorskip("zarr")
     from pymc.backends.zarr import ZarrTrace
 
+    codecs = pytest.importorskip("numcodecs.pickles")
+    if pm.__version__.startswith("5") and not getattr(codecs, "ALLOW_UNSAFE_PICKLE_DECODE", True):
+        pytest.skip("PyMC 5's ZarrTrace unpickles every step's state, which this numcodecs refuses")
     usual, zarr = (sample(step, 5, model=step.model, trace=each) for each in (None, ZarrTrace()))
     np.testing.assert_array_equal(usual.posterior["x"], zarr.posterior["x"])
     for trace in usual, zarr:
