@@ -1,11 +1,9 @@
 """The loop that joins a design to the simulator, and that resumes it from a store."""
 
-import math
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from io import BytesIO
-from itertools import count
 from time import perf_counter
 
 import numpy as np
@@ -17,12 +15,12 @@ from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.design.history import History
 from pymc_gphmc.io import documents, surrogate_file
 from pymc_gphmc.io.replay import StoredEvaluator
+from pymc_gphmc.io.retracing import Retracing
 from pymc_gphmc.io.store_format import UNTOUCHED
 from pymc_gphmc.model.digests import data_key, digest
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations, ExactDensity
+from pymc_gphmc.posterior.exact import Evaluations, ExactDensity
 from pymc_gphmc.simulator.errors import StoreError
-from pymc_gphmc.simulator.evaluator import Plan
 from pymc_gphmc.simulator.runs import Run
 
 _METHOD = 3  # A release that asks for other calls must inherit the stored ones, not retrace them.
@@ -89,22 +87,17 @@ def _follow(
     new_design: NewDesign, exact: ExactDensity, key: str, progressbar: bool
 ) -> Exploration | None:
     """Answer a design until it is done, or until it parts from the stored plans."""
-
-    def width(number: int) -> int:
-        plan = exact.evaluator.plan(f"{key} {number} 0")
-        return plan["width"] if plan else exact.evaluator.width
-
-    design = new_design(key, width(0))
+    plans = Retracing(exact, key)
+    design = new_design(key, plans.width)
     history, figures = design.history, TextColumn("{task.completed} calls{task.fields[found]}")
     columns = "{task.description}", BarColumn(20), figures, TimeElapsedColumn()
     with Progress(*columns, disable=not progressbar) as progress:
         total = None if history.max_calls == float("inf") else history.max_calls
-        task, numbers = progress.add_task("Searching", total=total, found=""), count()
+        task = progress.add_task("Searching", total=total, found="")
         while not design.done:
-            number = next(numbers)
-            if (answers := _answer(design, exact, f"{key} {number}")) is None:
+            if (answers := plans.answer(design.ask(), history)) is None:
                 return None
-            history.width = width(number + 1)
+            history.width = plans.width
             design.tell(answers)
             stage = "Exploring" if design.rounds else "Searching"
             progress.update(task, description=stage, completed=history.n_calls, found=_news(design))
@@ -115,44 +108,6 @@ def _follow(
 def _news(design: Design) -> str:
     error = f", surrogate error {design.rounds[-1].error:.2g}" if design.rounds else ""
     return f", best log density {design.history.best:.1f}{error}"
-
-
-def _answer(design: Design, exact: ExactDensity, key: str) -> Evaluations | None:
-    """Evaluate the batch that was planned under `key`, or else the one that is asked for now.
-
-    On another processor the two differ, by rounding that walkers amplify, and a design takes its
-    positions from the answers. A round of learning may even differ in size: it is then filled up
-    with new points, or its surplus goes straight into the history.
-    """
-    asked, history = design.ask(), design.history
-    answers, size = list[Evaluation](), len(asked.positions)
-    while len(answers) < size:
-        part = f"{key} {len(answers)}"
-        batch = asked._replace(positions=asked.positions[len(answers) :])
-        while (plan := exact.evaluator.plan(part)) and not _stands_for(plan, batch, history):
-            if "search" in (plan["phase"], batch.phase):
-                return None
-            part += " instead"  # Learning has ended a round sooner, or later.
-        if plan:
-            batch = batch._replace(positions=np.array(plan["positions"]))
-        state = {"width": history.width, "best": history.best}
-        noting = exact.evaluator.noting(part, batch._asdict() | state)
-        answers += exact._replace(evaluator=noting)(batch)
-    if surplus := Evaluations(answers[size:]):
-        history.add(surplus)
-        history.n_calls += len(surplus.runs)
-    return Evaluations(answers[:size])
-
-
-def _stands_for(plan: Plan, batch: Batch, history: History) -> bool:
-    if any(plan[option] != getattr(batch, option) for option in ("phase", "jacobian", "repeat")):
-        return False
-    if batch.repeat:  # Another point's answer would look like randomness.
-        return np.array_equal(plan["positions"], batch.positions)
-    if batch.phase == "explore":
-        return True
-    is_same_density = math.isclose(plan["best"], history.best, rel_tol=1e-5, abs_tol=1e-3)
-    return is_same_density and len(plan["positions"]) == len(batch.positions)
 
 
 def _frozen(exploration: Exploration) -> bytes:

@@ -101,6 +101,7 @@ def test_a_stopped_run_loses_no_call_on_another_machine(finished, store, round_d
     assert_right(trace)
 
 
+@pytest.mark.filterwarnings("ignore::pymc_gphmc.GPHMCWarning")
 @pytest.mark.parametrize("growth", [0.1, 1.5])
 def test_rounds_of_another_size_lose_no_call(store, monkeypatch, growth):
     def curved(solver):

@@ -36,8 +36,8 @@ def test_a_zarr_trace_holds_what_the_usual_one_does(step):
         pytest.skip("PyMC 5's ZarrTrace unpickles every step's state, which this numcodecs refuses")
     usual, zarr = (sample(step, 5, model=step.model, trace=each) for each in (None, ZarrTrace()))
     np.testing.assert_array_equal(usual.posterior["x"], zarr.posterior["x"])
-    for trace in usual, zarr:
-        assert trace.sample_stats["failed_inputs"].shape == (2, 5, 2)
+    assert usual.sample_stats["failed_inputs"].shape == (2, 5, 2)
+    assert zarr.sample_stats["sampler_0__failed_inputs"].shape == (2, 5, 2)
 
 
 @pytest.mark.parametrize("sizes", [{"draws": 10**12}, {"chains": 10**5}, {"audit": 100_001}])
