@@ -12,7 +12,14 @@ from time import perf_counter
 
 from tests.benchmarks.approximations import PEERS
 from tests.benchmarks.markdown import heading, paragraph
-from tests.benchmarks.problems import FORMS, PROBLEMS, find_posteriors
+from tests.benchmarks.problems import (
+    DEFAULTS,
+    FORMS,
+    ON_REQUEST,
+    POSTERIORS,
+    PROBLEMS,
+    find_posteriors,
+)
 from tests.benchmarks.running import prepare_process
 from tests.benchmarks.samplers import SAMPLERS
 
@@ -28,6 +35,9 @@ SUITES = (
     "overhead",
     "ablation",
     "wells",
+    "trust",
+    "calibration",
+    "resume",
 )
 PACKAGES = "pymc-gphmc pymc pytensor numpy scipy scikit-learn numba emcee nutpie pyvbmc gpry dask"
 
@@ -37,7 +47,9 @@ def parse(arguments):
     add, samplers = parser.add_argument, [*SAMPLERS, *PEERS]
     add("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}; by default all")
     add("--seeds", nargs="+", type=int, default=[1, 2, 3], help="by default 1 2 3")
-    add("--problems", nargs="+", help=f"any of {', '.join(PROBLEMS)}, or those of --posteriordb")
+    built_in = PROBLEMS | ON_REQUEST
+    names = f"any of {', '.join(built_in)}; with --posteriordb also {', '.join(POSTERIORS)}"
+    add("--problems", nargs="+", help=names)
     add("--samplers", nargs="+", choices=samplers, default=samplers)
     add("--forms", nargs="+", choices=FORMS, default=FORMS, help="the forms that GPHMC is given")
     add("--posteriordb", metavar="FOLDER", help="a copy of posteriordb, to add its posteriors")
@@ -49,13 +61,17 @@ def parse(arguments):
     published = find_posteriors(options.posteriordb) if options.posteriordb else {}
     if options.posteriordb and not published:
         parser.error(f"{options.posteriordb} has no posterior_database with a known posterior")
-    problems = PROBLEMS | published
+    problems = built_in | published
     for chosen, known in ((options.suites, SUITES), (options.problems or (), problems)):
         if unknown := [name for name in chosen if name not in known]:
             parser.error(f"unknown: {', '.join(unknown)}. Choose from {', '.join(known)}")
     if min(options.inputs) < 2:
         parser.error("--inputs must be 2 or more")
-    options.problems = {name: problems[name]() for name in options.problems or problems}
+    usual = options.problems or [name for name in DEFAULTS if name in problems]
+    for_trust = options.problems or published
+    built = {name: problems[name]() for name in {*usual, *for_trust}}
+    options.problems = {name: built[name] for name in usual}
+    options.posteriors = {name: built[name] for name in for_trust}
     return options
 
 

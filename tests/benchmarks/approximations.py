@@ -19,6 +19,9 @@ BUDGETS = """GPHMC starts from the prior, in a separate run for each budget: 8, 
 times D + 2 calls, and as a log-likelihood also 85 and 150 times. A fifth of each budget goes to the
 audit, but at least 20 calls and at most 100."""
 
+EQUAL_HELP = """With equal help, GPHMC makes one search (`starts=1`), from the reference draw at
+which PyVBMC starts (`initvals`)."""
+
 PEER_SETTINGS = """The peers see the log posterior in unconstrained coordinates, have their default
 options, and stop when they see fit. They are helped by reference draws: PyVBMC starts at one, with
 plausible bounds at the mean +- 3 standard deviations; GPry has those as its reference bounds, in a
@@ -34,17 +37,24 @@ class Audited(NamedTuple):
 
 
 @cache
-def audited(problem, form, rung, seed):
+def audited(problem, form, rung, seed, is_helped=False):
     """One run within `rung` (D + 2) calls. A second audit, of the default size, is not billed."""
     budget = rung * (problem.dimension + 2)
     audit = min(max(budget // 5, 20), 100)
+    hints = equal_help(problem, seed) if is_helped else {}
     with problem.model(form), metered() as usage:
-        surrogate = explore(max_calls=budget - audit, rng=seed, progressbar=False)
+        surrogate = explore(max_calls=budget - audit, rng=seed, progressbar=False, **hints)
         posterior = surrogate.sample(N_DRAWS // 4, audit=audit, random_seed=seed).posterior
     in_full = posterior if audit == 100 else surrogate.sample(1, random_seed=seed).posterior
     reached = distance(posterior["judged"].values.reshape(N_DRAWS, -1), problem.reference.draws)
     verdicts = (bool(trace.attrs["audit_passed"]) for trace in (posterior, in_full))
     return Audited(usage.calls, usage.seconds, reached, *verdicts)
+
+
+def equal_help(problem, seed):
+    """The arguments of `explore` that tell it where `pyvbmc` starts."""
+    [start] = unconstrained(problem).initvals(1, np.random.default_rng(seed))
+    return {"initvals": start, "starts": 1}
 
 
 def pyvbmc(problem, seed):

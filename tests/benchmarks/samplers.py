@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pymc as pm
 
-from pymc_gphmc import GPHMC, HMC, MetropolisHastings
+from pymc_gphmc import GPHMC, HMC, MetropolisHastings, report
 from tests.benchmarks.meter import metered
 from tests.benchmarks.problems import FORMS
 from tests.benchmarks.scoring import score
@@ -25,17 +25,33 @@ that. emcee makes 4,000 steps with 4 D walkers, and at least 32, of which the fi
 dropped; its walkers are scored as chains."""
 
 
-def sample(seed, **options):
-    """The judged draws (chain, draw, quantity) from `pm.sample`, on one core."""
+def sample_trace(seed, **options):
+    """The trace from `pm.sample`, on one core."""
     quiet = {"progressbar": False, "compute_convergence_checks": False}
-    trace = pm.sample(chains=CHAINS, cores=1, random_seed=seed, **quiet, **options)
-    return trace.posterior["judged"].values
+    return pm.sample(chains=CHAINS, cores=1, random_seed=seed, **quiet, **options)
+
+
+def sample(seed, **options):
+    """The judged draws (chain, draw, quantity)."""
+    return sample_trace(seed, **options).posterior["judged"].values
 
 
 def gphmc(problem, form, seed, draws=1000, **options):
     with problem.model(form), metered() as usage:
         step = GPHMC(rng=seed, progressbar=False, **options)
         return sample(seed, draws=draws, step=step), usage
+
+
+def gphmc_with_verdict(model, seed, draws=1000):
+    """A default run's draws, their cost, and whether its report is ok, which is not timed."""
+    with model, metered() as usage:
+        step = GPHMC(rng=seed, progressbar=False)
+        trace = sample_trace(seed, draws=draws, step=step)
+    return trace.posterior["judged"].values, usage, report(trace, step.surrogate).ok
+
+
+def reported_gphmc(problem, form, seed):
+    return gphmc_with_verdict(problem.model(form), seed)
 
 
 def pymc_peer(problem, form, seed, *, step=None, memory=0, **options):
@@ -75,7 +91,7 @@ _nuts = partial(pymc_peer, nuts_sampler="pymc")
 _nutpie = partial(pymc_peer, nuts_sampler="nutpie", nuts={"adaptation": "low_rank"})
 
 SAMPLERS = {
-    "gphmc": Sampler(gphmc, FORMS),
+    "gphmc": Sampler(reported_gphmc, FORMS),
     "metropolis": Sampler(partial(_walk, step=MetropolisHastings), ("loglik",)),
     "demetropolisz": Sampler(partial(_walk, step=pm.DEMetropolisZ, memory=4), ("loglik",)),
     "emcee": Sampler(ensemble, ("loglik",), "emcee"),
@@ -89,5 +105,5 @@ SAMPLERS = {
 @cache
 def scored(name, problem, form, seed):
     """One run's `Score`. Suites that need the same run share it."""
-    draws, usage = SAMPLERS[name].run(problem, form, seed)
-    return score(draws, problem.reference.draws, usage)
+    draws, usage, *verdict = SAMPLERS[name].run(problem, form, seed)
+    return score(draws, problem.reference.draws, usage, *verdict)

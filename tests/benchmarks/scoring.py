@@ -17,13 +17,17 @@ RIGHT = f"""ESS is the smallest bulk or tail ESS of any parameter. A run is righ
 
 
 class Score(NamedTuple):
-    """A run of an exact sampler. `overhead` is those of its `seconds` spent outside the model."""
+    """A run of an exact sampler. `overhead` is those of its `seconds` spent outside the model.
+
+    `is_ok` is false if the sampler's own verdict on the run was a warning.
+    """
 
     ess: float
     is_right: bool
     calls: float
     overhead: float
     seconds: float
+    is_ok: bool = True
 
     @property
     def ess_per_call(self):
@@ -34,12 +38,12 @@ class Score(NamedTuple):
         return self.ess / (self.overhead + cost * self.calls)
 
 
-def score(draws, reference, usage):
+def score(draws, reference, usage, is_ok=True):
     """Judge `draws` (chain, draw, quantity) against `reference` (draw, quantity)."""
     marginals = map(_judge_marginal, np.moveaxis(draws, -1, 0), reference.T)
     ess, rhat, error = np.transpose(list(marginals))
     is_right = bool(rhat.max() < MAX_RHAT and error.max() < MAX_ERROR)
-    return Score(ess.min(), is_right, usage.calls, usage.overhead, usage.seconds)
+    return Score(ess.min(), is_right, usage.calls, usage.overhead, usage.seconds, is_ok)
 
 
 def _judge_marginal(draws, reference):

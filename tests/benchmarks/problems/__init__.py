@@ -2,9 +2,10 @@
 
 from functools import partial
 
+from tests.benchmarks.problems import mixtures, posteriordb, regressions
 from tests.benchmarks.problems.base import FORMS, Problem
 from tests.benchmarks.problems.heat import Heat
-from tests.benchmarks.problems.posteriordb import find_posteriors
+from tests.benchmarks.problems.saturating import Saturating
 from tests.benchmarks.problems.small import Curved, Epidemic, TwoModes
 from tests.benchmarks.problems.solvable import Gaussian, HeavyTails, Skewed
 
@@ -17,4 +18,44 @@ PROBLEMS = {
     "heat": partial(Heat, dimension=12, n_sensors=10, n_times=5),
 }
 
-__all__ = ["FORMS", "PROBLEMS", "Heat", "Problem", "Skewed", "find_posteriors"]
+ON_REQUEST = {"saturating": Saturating}
+
+POSTERIORS = {
+    "lynx_hare": posteriordb.LynxHare,
+    "garch": posteriordb.Garch,
+    "autoregression": posteriordb.Autoregression,
+    "eight_schools": posteriordb.EightSchools,
+    "gp_regression": posteriordb.GaussianProcess,
+    "correlated_regression": regressions.Correlated,
+    "kid_score": regressions.KidScore,
+    "earnings": regressions.Earnings,
+    "mesquite": regressions.Mesquite,
+    "election": regressions.Election,
+    "normal_mixture": mixtures.NormalMixture,
+    "hmm_normal": mixtures.NormalHMM,
+    "hmm_drive": mixtures.Drive,
+}
+
+DEFAULTS = (*PROBLEMS, "lynx_hare", "garch", "autoregression", "eight_schools")
+
+
+def find_posteriors(folder):
+    """Those of `POSTERIORS` whose data and draws are in `folder`, by name, as in `PROBLEMS`."""
+    return {
+        name: partial(problem, folder)
+        for name, problem in POSTERIORS.items()
+        if all(path.exists() for path in problem.files(folder))
+    }
+
+
+__all__ = [
+    "DEFAULTS",
+    "FORMS",
+    "ON_REQUEST",
+    "POSTERIORS",
+    "PROBLEMS",
+    "Heat",
+    "Problem",
+    "Skewed",
+    "find_posteriors",
+]

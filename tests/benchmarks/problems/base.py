@@ -27,7 +27,8 @@ class Problem:
 
     The parameters are the simulator's inputs followed by `n_noise` parameters of the scatter,
     which is normal, or Student's t if `nu` is set. A subclass gives `dimension`, `observed`,
-    `simulate` and `solve`, and either the attributes or the methods that read them.
+    `simulate` and `solve`, and either the attributes or the methods that read them. For any other
+    likelihood it replaces `log_densities` and `observe`.
     """
 
     n_noise, nu, has_evidence = 0, None, True
@@ -73,11 +74,12 @@ class Problem:
         stepped = [self.loglik(x) for x in parameters + 1e-30j * np.eye(len(parameters))]
         return self.loglik(parameters), np.imag(stepped) * 1e30
 
-    def model(self, form, *, memory=0):
+    def model(self, form, *, memory=0, settable=False):
         """The PyMC model, whose Deterministic "judged" is what `reference` holds draws of.
 
         Its opaque Op returns the log-likelihood ("loglik"), that and its gradient ("gradient"),
-        or the predictions ("simulator").
+        or the predictions ("simulator"). If `settable`, the last has its observations in the
+        `pm.Data` called "data".
         """
         # Numba copies an Op's pickle at every call, so the reference would slow the peers down.
         bare = copy(self)
@@ -94,13 +96,16 @@ class Problem:
                 case "simulator":
                     inputs, noise = self.split(parameters)
                     predicted = Metered(bare.simulate, (self.n_outputs,), memory)(inputs)
-                    self._observe(*self.scatter(predicted, noise, pt))
+                    observed = pm.Data("data", self.observed) if settable else self.observed
+                    self.observe(predicted, noise, observed)
                 case _:
                     raise ValueError(f"form must be one of {FORMS}, not {form!r}.")
         return model
 
-    def _observe(self, location, scale):
+    def observe(self, predicted, noise, observed):
+        """Declare the likelihood that `log_densities` computes."""
+        location, scale = self.scatter(predicted, noise, pt)
         if self.nu is None:
-            pm.Normal("observed", location, scale, observed=self.observed)
+            pm.Normal("observed", location, scale, observed=observed)
         else:
-            pm.StudentT("observed", nu=self.nu, mu=location, sigma=scale, observed=self.observed)
+            pm.StudentT("observed", nu=self.nu, mu=location, sigma=scale, observed=observed)

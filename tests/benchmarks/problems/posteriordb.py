@@ -1,11 +1,10 @@
-"""Four posteriors of posteriordb (github.com/stan-dev/posteriordb), on its data and its draws.
+"""Posteriors of posteriordb (github.com/stan-dev/posteriordb), on its data and its draws.
 
 The data and the reference draws are the work of posteriordb's contributors and of the sources named
 below. They are read from a copy of that repository, and are no part of this one.
 """
 
 import json
-from functools import partial
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -131,16 +130,33 @@ class EightSchools(Published):
         return theta
 
 
-def find_posteriors(folder):
-    """Those of the four whose data and draws are in `folder`, by name, as in `PROBLEMS`."""
-    known = {
-        "lynx_hare": LynxHare,
-        "garch": Garch,
-        "autoregression": Autoregression,
-        "eight_schools": EightSchools,
-    }
-    return {
-        name: partial(problem, folder)
-        for name, problem in known.items()
-        if all(path.exists() for path in problem.files(folder))
-    }
+class GaussianProcess(Published):
+    """A GP regression's hyperparameters. Outputs: each point's mean and sd, given those before."""
+
+    dataset, variant, dimension = "gp_pois_regr", "gp_regr", 3
+
+    def prepare(self, x, y, **_):
+        self.observed, self.squared_distances = y, np.subtract.outer(x, x) ** 2
+
+    @property
+    def n_outputs(self):
+        return 2 * len(self.observed)
+
+    def prior(self):
+        length_scale = pm.Gamma("length_scale", alpha=25, beta=4)
+        x = pt.stack([length_scale, pm.HalfNormal("amplitude", 2), pm.HalfNormal("variance", 1)])
+        return x, x
+
+    def simulate(self, x):
+        """One point at a time, since LAPACK's Cholesky factor would conjugate a complex step."""
+        (length_scale, amplitude, variance), n = x, len(self.observed)
+        K = amplitude**2 * np.exp(-self.squared_distances / (2 * length_scale**2))
+        K, mean, forecasts = K + variance * np.eye(n), np.zeros(n), []
+        for i, y in enumerate(self.observed):
+            forecasts.append((mean[i], np.sqrt(K[i, i])))
+            gain = K[i] / K[i, i]
+            mean, K = mean + gain * (y - mean[i]), K - np.outer(gain, K[i])
+        return np.ravel(forecasts)
+
+    def scatter(self, predicted, noise, xp):
+        return predicted[::2], predicted[1::2]

@@ -3,7 +3,14 @@
 from functools import partial
 from importlib.util import find_spec
 
-from tests.benchmarks.approximations import BUDGETS, LADDERS, PEER_SETTINGS, PEERS, audited
+from tests.benchmarks.approximations import (
+    BUDGETS,
+    EQUAL_HELP,
+    LADDERS,
+    PEER_SETTINGS,
+    PEERS,
+    audited,
+)
 from tests.benchmarks.markdown import paragraph, row, table
 from tests.benchmarks.running import Runs, isolated
 from tests.benchmarks.scoring import GOOD_DISTANCE, fewest_calls
@@ -18,12 +25,14 @@ iterations, and for GPry at its end. A dash there means that the median run neve
 def run(options):
     peers = [name for name in PEERS if name in options.samplers]
     paragraph(MEASURES)
-    paragraph(BUDGETS, PEER_SETTINGS if peers else "")
+    paragraph(BUDGETS, EQUAL_HELP, PEER_SETTINGS if peers else "")
     if missing := [name for name in peers if not find_spec(name)]:
         paragraph(f"Not installed, so skipped: {', '.join(missing)}.")
     forms = [form for form in LADDERS if form in options.forms and "gphmc" in options.samplers]
+    helped = partial(climb_ladder, "loglik", is_helped=True)
     methods = {
         **{f"gphmc, {form}": partial(climb_ladder, form) for form in forms},
+        **({"gphmc, loglik, equal help": helped} if "loglik" in forms else {}),
         **{name: partial(run_peer, name, options) for name in peers if name not in missing},
     }
     table("Problem", "D", "Method", "Calls", "Distance", "On target", "Fewest calls", "Seconds")
@@ -33,10 +42,10 @@ def run(options):
             row(title, problem.dimension, name, *figures(runs))
 
 
-def climb_ladder(form, problem, seed):
+def climb_ladder(form, problem, seed, **options):
     """The seconds of the largest budget, and (calls, distance) for each."""
-    rungs = Runs(lambda rung: audited(problem, form, rung, seed), LADDERS[form][:-1])
-    top = audited(problem, form, LADDERS[form][-1], seed)
+    rungs = Runs(lambda rung: audited(problem, form, rung, seed, **options), LADDERS[form][:-1])
+    top = audited(problem, form, LADDERS[form][-1], seed, **options)
     return top.seconds, [(rung.calls, rung.distance) for rung in [*rungs, top]]
 
 

@@ -14,7 +14,8 @@ COSTS = (1e-4, 1e-2, 1.0)
 
 TIMING = """Overhead is the measured time outside the model, on one core, compilation included
 (except for emcee). ESS per second is computed from it, as ESS / (overhead + calls x cost). Medians
-are over the runs that are right, or over all if none is."""
+are over the runs that are right, or over all if none is. "Right, warned" counts GPHMC's right runs
+whose report is not ok."""
 
 COMPARISON = """GPHMC's ESS per second as a multiple of the best peer's at that cost, so below 1 it
 loses. The rivals are the peers that are right on most seeds and can use the form: all of them if
@@ -41,7 +42,8 @@ def run(options):
 def measure(problem, entries, seeds):
     """Print a row for each (sampler, form), and return their median scores."""
     rates = [f"ESS/s at {duration(cost)}" for cost in COSTS]
-    table("Sampler", "Form", "Right", "Calls", "Overhead (s)", "ESS", "ESS/call", *rates)
+    counts = "Right", "Right, warned"
+    table("Sampler", "Form", *counts, "Calls", "Overhead (s)", "ESS", "ESS/call", *rates)
     medians = {}
     for name, form in entries:
         runs = Runs(partial(scored, name, problem, form), seeds)
@@ -50,7 +52,8 @@ def measure(problem, entries, seeds):
         medians[name, form] = middle = middle._replace(is_right=2 * len(right) > len(seeds))
         figures = middle.calls, middle.overhead, middle.ess, middle.ess_per_call
         tally = runs.tally(lambda each: each.is_right)
-        row(name, form, tally, *figures, *map(middle.ess_per_second, COSTS))
+        warned = sum(not each.is_ok for each in right) if name == "gphmc" else "-"
+        row(name, form, tally, warned, *figures, *map(middle.ess_per_second, COSTS))
     return medians
 
 

@@ -39,7 +39,7 @@ def run(options):
     paragraph(METHOD)
     rng, outcomes = np.random.default_rng(0), []
     lengths = {seed: undisturbed_calls(seed) for seed in options.seeds}
-    for index in range(N_RUNS):
+    for index in range(options.runs or N_RUNS):
         seed = options.seeds[index % len(options.seeds)]
         last_call = int(rng.integers(2, lengths[seed]))
         outcomes.append(killed_and_resumed(seed, index % 2 == 0, last_call, lengths[seed]))
