@@ -32,6 +32,7 @@ def interpreted(request):
     import pytensor
     from pytensor.compile.mode import Mode
     from pytensor.link.vm import VMLinker
+    from pytensor.scalar.math import Softplus
 
     if request.config.getoption("--compile-all"):
         yield
@@ -42,4 +43,7 @@ def interpreted(request):
     for_children = [os.environ.get("PYTENSOR_FLAGS"), "mode=FAST_COMPILE,cxx="]
     with pytensor.config.change_flags(mode=mode, cxx=""), pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTENSOR_FLAGS", ",".join(filter(None, for_children)))
+        # Every bounded variable has a softplus, which PyTensor would loop over in Python.
+        for op in Softplus, pytensor.tensor.softplus:
+            patch.setattr(op, "nfunc_spec", ("scipy.special.softplus", 1, 1), raising=False)
         yield

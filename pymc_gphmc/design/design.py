@@ -12,7 +12,7 @@ from pymc_gphmc.design.history import Asking, History
 from pymc_gphmc.design.learning import initialise, learn
 from pymc_gphmc.design.multistart import N_SCREENED, Multistart
 from pymc_gphmc.design.rounds import Round
-from pymc_gphmc.design.starts import N_DRAWS
+from pymc_gphmc.design.starts import N_DRAWS, prior_scales
 from pymc_gphmc.design.verification import check_drift
 from pymc_gphmc.model.inverse import locate
 from pymc_gphmc.model.starts import initial_point, prior_draws, simulated_variables
@@ -90,8 +90,7 @@ class Design:
         factorisation, rng = self.history.factorisation, self._rng
         model, layout, initial = factorisation.model, factorisation.layout, factorisation.initial
         draws = prior_draws(model, layout, initial, max(N_DRAWS, 3 * (n_starts or 0)), rng)
-        low, high = np.quantile(draws, [0.16, 0.84], axis=0)
-        basis = np.diag(np.where(high > low, (high - low) / 2, 1.0))[:, layout.continuous]
+        basis = prior_scales(factorisation, draws)
         optima = {run.inputs.tobytes(): run for run in known if run.phase == "check"}
         former = [x for x, _ in locate(factorisation, [*optima.values()], np.median(draws, axis=0))]
         # A full search need not be made again, and a start of the user's only adds to it.

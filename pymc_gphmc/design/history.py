@@ -1,11 +1,14 @@
 """The account of one exploration: every evaluation so far, and the calls still allowed."""
 
 import math
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from typing import TypeVar
 
 from pymc_gphmc._types import Array
+from pymc_gphmc.emulator.emulator import Emulator
+from pymc_gphmc.mcmc.target import State
 from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior.density import SurrogateDensity
 from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations
 
 T = TypeVar("T")
@@ -53,6 +56,14 @@ class History:
         evaluations = list(evaluations)
         self.evaluations = self.evaluations.extended(evaluations)
         self.best = max([self.best, *(each.logp for each in evaluations)])
+
+    def fit(
+        self, draws: Sequence[State], last: Emulator | None, error: float, beta: float = 1.0
+    ) -> SurrogateDensity:
+        """See `SurrogateDensity.fit`."""
+        return SurrogateDensity.fit(
+            self.factorisation, self.evaluations, draws, last, error, self.uses_jacobian, beta
+        )
 
     def drop_jacobian(self, fault: str) -> None:
         self.uses_jacobian, self.gradient_fault = False, fault

@@ -7,7 +7,10 @@ import numpy as np
 from pymc_gphmc._types import Array
 from pymc_gphmc.design.history import Asking, History
 from pymc_gphmc.design.local_model import felt_subspace, input_slopes
+from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.exact import Evaluation
+
+_OPEN = 0.3  # of the prior's width
 
 
 class Laplace(NamedTuple):
@@ -32,6 +35,19 @@ class Laplace(NamedTuple):
         is_near = self.distance(other) ** 2 < self.factor.shape[1] + 10
         is_level = np.array_equal(other.position[held], self.optimum.position[held])
         return is_near and is_level and other.logp < self.optimum.logp + 1
+
+
+def plateau_probes(factorisation: Factorisation, laplace: Laplace, draws: Array) -> Array:
+    """The optimum, with whatever the data leave open there taken from each of the prior's `draws`.
+
+    On a plateau every search ends at the prior's centre. Plain draws do not show the way off it
+    either, as their heights depend most on their luck in the other coordinates.
+    """
+    top, factor = laplace
+    widths = 1 / np.linalg.norm(np.linalg.pinv(factor), axis=0).clip(1e-300)
+    is_open = factorisation.layout.continuous & (widths > _OPEN * draws.std(axis=0))
+    positions = np.where(is_open, draws, top.position)
+    return positions if np.ptp(factorisation.before(positions)[0], axis=0).any() else draws[:0]
 
 
 def measure_width(history: History, laplace: Laplace, max_calls: float) -> Asking[Laplace]:

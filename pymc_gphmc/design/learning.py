@@ -11,17 +11,16 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.design.acquisition import next_batch, pilot_batch
 from pymc_gphmc.design.history import Asking, History
 from pymc_gphmc.design.laplace import Laplace
-from pymc_gphmc.design.rounds import PLANNED_DRAWS, Round, would_pay
+from pymc_gphmc.design.rounds import PLANNED_DRAWS, Round, forecast, worthwhile, would_pay
 from pymc_gphmc.design.verification import check_gradient, check_repeatable
 from pymc_gphmc.emulator.emulator import Emulator
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.model.discrete import joint_mask
 from pymc_gphmc.posterior.approximation import Approximation
-from pymc_gphmc.posterior.density import SurrogateDensity
 
 _GROWTH = 0.3
 _MAX_PILOTS = 3
-_TOLERATED = 0.2  # nats of error in a pilot stage, whatever the forecast
+_LEAST_TOLERATED = 0.05  # A pilot stage is too small to measure less waste.
 
 
 def initialise(
@@ -59,10 +58,11 @@ def learn(
         return q if is_supported else tested.polished(rng)
     for _ in range(_MAX_PILOTS):
         q, _ = yield from _improve(history, q, modes, rounds, PLANNED_DRAWS, rng)
-        frozen, forecast = q.polished(rng), rounds[-1].error
-        size = _batch_size(history, _n_learnt(q) // 3, len(q.modes))
+        frozen, n_learnt = q.polished(rng), q.density.emulator.n_learnt
+        tolerated = 2 * max(forecast(rounds), worthwhile(n_learnt, PLANNED_DRAWS), _LEAST_TOLERATED)
+        size = _batch_size(history, min(n_learnt // 3, 300), len(q.modes))
         rounds.append((yield from _round(history, frozen, *pilot_batch(frozen, size, rng))))
-        if rounds[-1].error < max(_TOLERATED, 2 * forecast):
+        if rounds[-1].waste < tolerated:
             break
         q, modes = _refit_or_keep(history, q, q.modes, rounds[-1].error, rng), q.modes
     return frozen
@@ -79,7 +79,7 @@ def _improve(
     """Returns the last fit, and the one before it. `modes` are walkers that runs have confirmed."""
     tested = q
     while history.remaining >= 1:
-        n_learnt, n_spent = _n_learnt(q), sum(len(each.actual) for each in rounds)
+        n_learnt, n_spent = q.density.emulator.n_learnt, sum(len(each.actual) for each in rounds)
         size = _batch_size(history, min(n_learnt, 100 + 2 * n_spent), len(q.modes))
         rounds.append((yield from _round(history, q, *next_batch(q, size, rng))))
         # Walkers in an invented mode would drag each fit's scales further from the real one.
@@ -110,10 +110,6 @@ def _refit_or_keep(
     return q
 
 
-def _n_learnt(q: Approximation) -> int:
-    return len(set().union(*(expert.hyper.rows for expert in q.density.emulator.experts)))
-
-
 @own_algebra()
 def refit(
     history: History,
@@ -123,10 +119,7 @@ def refit(
     rng: np.random.Generator,
 ) -> Approximation:
     """Learn from all of `history`, and move the walkers in `modes` onto the new surrogate."""
-    draws = [mode.draws for mode in modes]
-    density = SurrogateDensity.fit(
-        history.factorisation, history.evaluations, draws, last, error, history.uses_jacobian
-    )
+    density = history.fit([mode.draws for mode in modes], last, error)
     q = Approximation.settled(density, modes, rng)
     return (
         q if len(q.modes) == len(modes) else refit(history, q.modes, density.emulator, error, rng)

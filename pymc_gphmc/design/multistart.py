@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,17 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.design.basins import NEGLIGIBLE_LOG_MASS, Basin, Basins
 from pymc_gphmc.design.exploration import Search
 from pymc_gphmc.design.history import Asking, History
-from pymc_gphmc.design.laplace import measure_width
+from pymc_gphmc.design.laplace import Laplace, measure_width, plateau_probes
 from pymc_gphmc.design.screening import Screen
 from pymc_gphmc.design.starts import first_finite, shrunk
-from pymc_gphmc.design.tempering import temper
+from pymc_gphmc.design.tempering import Annealing, temper
 from pymc_gphmc.design.trust_region import Searching, TrustRegion
 from pymc_gphmc.design.verification import try_gradient
 from pymc_gphmc.model.discrete import joint_mask
 from pymc_gphmc.posterior.exact import Evaluation
 
 N_SCREENED = 128  # A basin with 5% of the prior holds one of them, 999 times in 1,000.
-_N_TEMPERED = 4
+_MOST_TEMPERATURES, _N_TEMPERED = 8, 4
 _MOST_STARTS, _MOST_CALLS = 200, 4000
 _LARGEST_SHARE = 0.85  # of the budget: whatever happens, the rest is left for learning
 
@@ -58,6 +59,7 @@ class Multistart:
     def run(self, chosen: Sequence[Array], draws: Array, n_screened: int) -> Asking[None]:
         """Follow the `chosen` starts, and then the most promising of the first `draws`."""
         history, self._chosen, self._draws = self.history, list(chosen), list(draws)
+        self._prior, self._unprobed, self._plateaus = draws, list[Laplace](), list[Laplace]()
         start = yield from first_finite(history, self._chosen, self._draws, self._rng)
         start = yield from try_gradient(history, start, self._basis, self._rng)
         running = _resumed(self._follow(start), None)
@@ -65,12 +67,7 @@ class Multistart:
         yield from self._continue(running)
         # Searches that end in different places show a posterior that is more than one hill.
         is_full = self._n_screened >= N_SCREENED and not self._n_wanted
-        if (
-            is_full
-            and len(self.basins) > 1
-            and len(self._screen.draws) > 16
-            and not self._is_explained()
-        ):
+        if is_full and len(self.basins) > 1 and self._screen and not self._is_explained():
             yield from self._follow_mass()
 
     def _continue(self, running: Running) -> Asking[None]:
@@ -85,12 +82,14 @@ class Multistart:
     def _follow_mass(self) -> Asking[None]:
         """Temper from the prior, and start from its best runs that no known basin accounts for."""
         history, n_before = self.history, len(self.history.evaluations)
-        yield from temper(
-            history, self._screen.draws, self._basis, history.remaining / 8, self._rng
-        )
-        for start in sorted(history.evaluations[n_before:], key=lambda each: -each.logp)[
-            :_N_TEMPERED
-        ]:
+        size = max(history.width, 2 * history.factorisation.simulator.n_inputs + 8)
+        annealing = Annealing.from_prior(history, self._prior, self._rng, self._screen.draws)
+        # Tempering only adds to the search, so a fit that fails merely ends it.
+        with suppress(np.linalg.LinAlgError):
+            allowance = min(history.remaining / 8, _MOST_TEMPERATURES * size)
+            yield from temper(annealing, size, allowance, self._rng)
+        ranked = sorted(history.evaluations[n_before:], key=lambda each: -each.logp)
+        for start in ranked[:_N_TEMPERED]:
             if self._is_in_contention(start) and self._can_afford_one():
                 yield from self._continue(_resumed(self._follow_if_apart(start), None))
 
@@ -111,9 +110,13 @@ class Multistart:
 
     def _next(self) -> Searching[None] | None:
         """The next local search, if another is wanted."""
-        is_due = self._chosen and self.n_starts < (self._n_wanted or math.inf)
+        if self._plateaus and not (self._unprobed or self.basins.is_confirmed):
+            self._unprobed = self._plateaus[:1] * (self.history.n_calls < _MOST_CALLS)
+        is_due = (self._chosen or self._unprobed) and self.n_starts < (self._n_wanted or math.inf)
         if not ((is_due or self._wants_more()) and self._can_afford_one()):
             return None
+        if self._unprobed:
+            return self._probe(self._unprobed.pop())
         if self._chosen:
             return self._try(self._chosen.pop(0))
         if self._screen:
@@ -174,12 +177,23 @@ class Multistart:
                 basin.seen += [e for e in history.evaluations[n_before:] if e.logp > -np.inf]
                 if basin in self.basins.heavy:
                     self._chosen += list(basin.laplace.optimum.position + np.r_[units, -units])
+                if basin is self.basins.heavy[0] and self._screen and not self._is_explained():
+                    self._unprobed.append(basin.laplace)
             basin.is_measured = True
 
     def _try(self, position: Array) -> Searching[None]:
         [start] = yield position[None]
         if start.logp > -np.inf:
             yield from self._follow(start)
+
+    def _probe(self, laplace: Laplace) -> Searching[None]:
+        """Follow the best way off a plateau. One that has any is probed until a top is confirmed."""
+        draws = self._rng.permutation(self._prior)[: self._n_screened // 2]
+        if len(positions := plateau_probes(self.history.factorisation, laplace, draws)):
+            best = max((yield positions), key=lambda each: each.logp)
+            if best.logp > laplace.optimum.logp + 1:
+                self._plateaus.append(laplace)
+                yield from self._follow(best)
 
     def _follow(self, start: Evaluation) -> Searching[None]:
         """One local search, dropped as soon as it joins a known optimum."""
@@ -210,6 +224,8 @@ class Multistart:
         if joined is not None:
             joined.n_hits += 1
             joined.seen += seen
+            if end.logp > joined.laplace.optimum.logp + NEGLIGIBLE_LOG_MASS:  # It was no optimum.
+                joined.n_hits, joined.found_at = 1, self.n_starts - self._n_former
             if end.logp > joined.laplace.optimum.logp + 1:
                 joined.laplace, joined.is_measured = search.laplace, False
         elif is_complete or end.logp >= self.history.best - 1 or not self.basins:

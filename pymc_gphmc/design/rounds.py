@@ -56,6 +56,18 @@ class Round:
         weights = softmax(errors) if len(errors) else np.zeros(1)
         return float(np.minimum.outer(weights, weights).sum() / len(weights))
 
+    @property
+    def waste(self) -> float:
+        """About how many more calls than one an effective draw would take.
+
+        Rejections cost little where q is too high, however far, which `error` overstates.
+        """
+        if (error := self.error) == np.inf:
+            return error
+        errors = (self.actual - self.predicted)[self.actual > np.median(self.actual) - 8]
+        shortfall = np.quantile(errors, 0.99) - np.median(errors)
+        return float(np.fmin(error, max(2 * (1 / self.acceptance - 1), 0.2 * shortfall)))
+
     def supports(self, gains: Array) -> bool:
         """Whether this batch can explain the `gains` (n,) in log density from learning it.
 
@@ -65,15 +77,21 @@ class Round:
         return self.error > POOR_ERROR or bool(np.mean(gains > surprise + 3) < 0.02)
 
 
-def would_pay(rounds: Sequence[Round], n_learnt: int, n_draws: float) -> bool:
-    """Whether another batch would save more calls among `n_draws` than it costs.
+def forecast(rounds: Sequence[Round]) -> float:
+    """The waste to expect once the last batch is learnt. One small batch can be lucky."""
+    return max(rounds[-1].waste / 1.5, rounds[-2].waste / 6 if len(rounds) > 1 else 0.0)
 
-    An error s inflates the calls per effective draw by about 1 + s, and falls about as 1 / n in
-    the calls learnt from. So (1 + s)(n + n_draws) is least once s = n / (n + n_draws).
+
+def worthwhile(n_learnt: int, n_draws: float) -> float:
+    """The waste above which more learning would save more calls among `n_draws` than it costs.
+
+    A waste s falls about as 1 / n in the calls learnt from. So (1 + s)(n + n_draws) is least
+    once s = n / (n + n_draws).
     """
-    errors = [each.error for each in rounds]
-    has_stalled = len(errors) >= 7 and 1 > np.median(errors[-3:]) > 0.8 * np.median(errors[-7:-4])
-    worthwhile = max(NEGLIGIBLE_ERROR, n_learnt / (n_learnt + n_draws))
-    # One small batch can be lucky, so the one before has a say, discounted for what was learnt.
-    error = max(errors[-1], errors[-2] / 4) if len(errors) > 1 else errors[-1] * 4
-    return error > worthwhile and not has_stalled
+    return max(NEGLIGIBLE_ERROR, n_learnt / (n_learnt + n_draws))
+
+
+def would_pay(rounds: Sequence[Round], n_learnt: int, n_draws: float) -> bool:
+    wastes = [each.waste for each in rounds]
+    has_stalled = len(wastes) >= 7 and 1 > np.median(wastes[-3:]) > 0.8 * np.median(wastes[-7:-4])
+    return forecast(rounds) > worthwhile(n_learnt, n_draws) and not has_stalled

@@ -6,12 +6,19 @@ import numpy as np
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.design.history import Asking, History
+from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.exact import Evaluation
 
 N_DRAWS = 400
 """Draws from the prior: they find a region that holds 1% of it, 98 times in 100."""
 
 _MAX_ERRORS = 20
+
+
+def prior_scales(factorisation: Factorisation, draws: Array) -> Array:
+    """A column (D, k) for each continuous coordinate, as long as its spread among `draws`."""
+    low, high = np.quantile(draws, [0.16, 0.84], axis=0)
+    return np.diag(np.where(high > low, (high - low) / 2, 1.0))[:, factorisation.layout.continuous]
 
 
 def first_finite(

@@ -1,9 +1,11 @@
-"""Sequential Monte Carlo on the surrogate, from the prior to the posterior, with real calls at
-each temperature (Fielding, Nott and Liong 2011). It follows mass, and so needs no peak.
+"""Sequential Monte Carlo on the surrogate, with real calls on the way from prior to posterior.
+
+It follows mass, and so needs neither a peak nor a difference (Fielding, Nott and Liong 2011).
 """
 
-from contextlib import suppress
-from dataclasses import replace
+import math
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from scipy.special import softmax
@@ -11,78 +13,102 @@ from scipy.special import softmax
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
 from pymc_gphmc.design.history import Asking, History
+from pymc_gphmc.design.starts import prior_scales
 from pymc_gphmc.mcmc.population import Population
-from pymc_gphmc.mcmc.target import zero_if_undefined
+from pymc_gphmc.mcmc.target import State, zero_if_undefined
 from pymc_gphmc.model.discrete import joint_mask
 from pymc_gphmc.posterior.density import SurrogateDensity
 from pymc_gphmc.posterior.exact import Evaluations
 
-_MAX_ROUNDS = 8
-_STEPS_PER_ROUND = 3
-_N_COMPONENTS = 4
+_LEAST_COOLING = 2.0  # In many dimensions weights allow only tiny steps, and trajectories do more.
+_COOLING_PER_FIT = 8.0
+_N_SWEEPS = 3
+
+
+@dataclass(frozen=True)
+class Annealing:
+    """Walkers under the prior times the surrogate's likelihood to the power `beta`."""
+
+    history: History
+    walkers: Population
+    beta: float
+    density: SurrogateDensity | None = None
+
+    @classmethod
+    def from_prior(
+        cls, history: History, draws: Array, rng: np.random.Generator, evaluations: Evaluations
+    ) -> Self:
+        """Start at `draws` from the prior, and at a power that evens out some `evaluations`."""
+        factorisation = history.factorisation
+        log_prior = factorisation.before(evaluations.positions)[1]
+        beta = next_beta(loglik := evaluations.logp - log_prior, 0.0)
+        logp = np.resize((log_prior + beta * loglik)[loglik > -np.inf], len(draws))
+        basis, joint = prior_scales(factorisation, draws), joint_mask(factorisation)
+        walkers = Population.gaussian(np.median(draws, axis=0), 0.0, basis, joint, rng)
+        return cls(history, replace(walkers, draws=State(draws, logp, 0 * draws)), beta)
+
+    @own_algebra()
+    def cooled(self, rng: np.random.Generator) -> Self:
+        """Learn from the runs, and cool by one step, and then for as long as the fit is sure."""
+        state = self
+        while True:
+            state = state.refitted(rng)
+            limit = min(1.0, _COOLING_PER_FIT * state.beta)
+            while state.beta < limit:
+                state = state.stepped(rng)
+                if not state.is_sure:
+                    return state
+            if state.beta == 1:
+                return state
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether the emulator's error is less than the log density's spread among the walkers."""
+        assert self.density is not None
+        positions = self.walkers.draws.position[-64:]
+        return bool(np.median(self.density.sigma(positions)) < math.sqrt(positions.shape[1] / 2))
+
+    def refitted(self, rng: np.random.Generator) -> Self:
+        last = self.density and self.density.emulator
+        density = self.history.fit([self.walkers.draws], last, 1.0, self.beta)
+        return replace(self, density=density).moved(rng)
+
+    def stepped(self, rng: np.random.Generator) -> Self:
+        assert self.density is not None
+        draws = self.walkers.draws
+        loglik = zero_if_undefined(self.density.loglik(draws.position))
+        if (beta := next_beta(loglik, self.beta)) > self.beta and loglik.max() > -np.inf:
+            weights = softmax((beta - self.beta) * loglik)
+            draws = draws.rows(rng.choice(len(weights), len(weights), p=weights))
+        beta = min(1.0, max(beta, _LEAST_COOLING * self.beta))
+        walkers, density = replace(self.walkers, draws=draws), replace(self.density, beta=beta)
+        return replace(self, walkers=walkers, beta=beta, density=density).moved(rng)
+
+    def moved(self, rng: np.random.Generator) -> Self:
+        assert self.density is not None
+        n_components = min(4, self.walkers.most_components)
+        walkers = self.walkers.adapted(self.density.target, _N_SWEEPS, n_components, rng)
+        return replace(self, walkers=walkers)
 
 
 def temper(
-    history: History,
-    from_prior: Evaluations,
-    basis: Array,
-    max_calls: float,
-    rng: np.random.Generator,
-) -> Asking[None]:
-    """Add runs to `history`, starting from those of draws `from_prior`, whose scales are `basis`."""
-    factorisation, last_call = history.factorisation, history.n_calls + max_calls
-    log_prior = factorisation.before(from_prior.positions)[1]
-    beta = next_beta(from_prior.logp - log_prior, 0.0)
-    centre, peak = np.median(from_prior.positions, axis=0), float(log_prior.max())
-    centre = np.where(factorisation.layout.continuous, centre, np.rint(centre))
-    walkers = Population.gaussian(centre, peak, basis, joint_mask(factorisation), rng)
-    size, density = max(history.width, 2 * factorisation.simulator.n_inputs + 8), None
-    # Tempering only adds to the search, so a fit that fails merely ends it.
-    with suppress(np.linalg.LinAlgError, ValueError):
-        for _ in range(_MAX_ROUNDS):
-            if history.n_calls + size > last_call or (density and density.beta == 1):
-                break
-            walkers, density = _cooled(history, walkers, density, beta, rng)
-            beta = density.beta
-            yield from history.evaluate(rng.choice(walkers.draws.position, size), "search")
+    annealing: Annealing, size: int, max_calls: float, rng: np.random.Generator
+) -> Asking[Annealing]:
+    """Cool as far as `max_calls` allow, with `size` calls wherever the fit becomes unsure."""
+    history = annealing.history
+    last_call = history.n_calls + min(max_calls, history.remaining)
+    while annealing.beta < 1 or annealing.density is None:
+        if history.n_calls + size > last_call:
+            break
+        annealing = annealing.cooled(rng)
+        yield from history.evaluate(annealing.walkers.distinct(size, rng), "explore")
+    return annealing
 
 
 def next_beta(loglik: Array, beta: float) -> float:
     """The largest power of the likelihood, up to 1, at which half of the draws stay effective."""
     loglik = loglik[loglik > -np.inf]
     for step in (1 - beta) * np.geomspace(1, 1e-30, 300):
-        if np.sum(softmax(step * loglik) ** 2) < 2 / len(loglik):
+        if not loglik.size or np.sum(softmax(step * loglik) ** 2) < 2 / len(loglik):
             break
-    return beta + step
-
-
-@own_algebra()
-def _cooled(
-    history: History,
-    walkers: Population,
-    last: SurrogateDensity | None,
-    beta: float,
-    rng: np.random.Generator,
-) -> tuple[Population, SurrogateDensity]:
-    """Fit at `beta`, and take the walkers through a few colder temperatures on that fit."""
-    density = SurrogateDensity.fit(
-        history.factorisation,
-        history.evaluations,
-        [walkers.draws],
-        last and last.emulator,
-        1.0,
-        False,
-        beta,
-    )
-    for _ in range(_STEPS_PER_ROUND):
-        walkers = walkers.adapted(density.target, 3, _N_COMPONENTS, rng)
-        positions = walkers.draws.position
-        colder = replace(density, beta=1.0).value(positions) - density.value(positions)
-        loglik = zero_if_undefined(colder / max(1 - density.beta, 1e-300))
-        beta = next_beta(loglik, density.beta)
-        weights = softmax(np.where(loglik > -np.inf, (beta - density.beta) * loglik, -np.inf))
-        walkers = replace(
-            walkers, draws=walkers.draws.rows(rng.choice(len(weights), len(weights), p=weights))
-        )
-        density = replace(density, beta=beta)
-    return walkers.adapted(density.target, 3, _N_COMPONENTS, rng), density
+    return min(1.0, beta + step)

@@ -58,10 +58,8 @@ class Emulator:
         served = np.unique(owners[relevance.logp > -np.inf])
         if len(served) < len(clouds):
             return cls.fit(runs, relevance, [clouds[i] for i in served], last)
-        crowds = np.bincount(
-            owners[relevance.logp > relevance.logp.max() - relevance.n_parameters - 20],
-            minlength=len(clouds),
-        )
+        is_deep = relevance.logp < relevance.logp.max() - relevance.n_parameters - 20
+        crowds = np.bincount(owners[~is_deep], minlength=len(clouds))
         if crowds[index := int(crowds.argmax())] > MAX_POINTS and len(clouds[index].inputs) >= 200:
             halves = _halves(clouds[index])
             return cls.fit(runs, relevance, [*clouds[:index], *halves, *clouds[index + 1 :]], last)
@@ -71,6 +69,10 @@ class Emulator:
             rows = np.flatnonzero(shares[index] >= np.minimum(_OVERLAP, shares.max(axis=0)))
             experts.append(train(runs, relevance, rows, owners == index, cloud, before))
         return cls(gate, experts)
+
+    @property
+    def n_learnt(self) -> int:
+        return len(set().union(*(expert.hyper.rows for expert in self.experts)))
 
     def frozen(self) -> "Emulator":
         """The same predictions in far less memory, but no uncertainties."""

@@ -17,6 +17,7 @@ N_COMPARED = 300
 """Observations enough to compare scales on, and few enough to fit again for every input."""
 
 _TUNING_OBSERVATIONS = 700
+_HANDICAP = 0.1  # nats for each observation
 
 
 def select(
@@ -32,6 +33,7 @@ def select(
     if InputMap.fit(scales.warps, cloud, data.runs.inputs).whiten.shape[1] != n_features:
         kernel = None
     if is_thorough and kernel is not None:
+        kernel = _revived(kernel)
         scales, kernel = choose_kernel(head.for_size(n_compared), cloud, scales, kernel, n_compared)
     return scales, _tuned(data.for_size(size), data.maps(scales, cloud), kernel, size).kernel_
 
@@ -44,17 +46,19 @@ def choose_kernel(
     The squared-exponential kernel is unbeatable on an analytic function that is well resolved.
     A plateau, a wall or a cusp forces short length scales on it, which Matern's does not need.
     """
-    maps, other = (
-        data.maps(scales, cloud),
-        scales._replace(is_along_inputs=not scales.is_along_inputs),
-    )
+    maps = data.maps(scales, cloud)
+    other = scales._replace(is_along_inputs=not scales.is_along_inputs)
     fits = [_tuned(data, maps, each, size) for each in (kernel, _other_smoothness(kernel))]
-    best = max(fits, key=lambda gp: gp.log_marginal_likelihood_value_)
+    best = max(fits, key=_merit)
     turned = data.maps(other, cloud)
     rival = _tuned(data, turned, best.kernel_, size)
     gain = rival.log_marginal_likelihood_value_ - best.log_marginal_likelihood_value_
     gain += _log_jacobian(data, turned[0], rival) - _log_jacobian(data, maps[0], best)
-    return (other, rival.kernel_) if gain > 1 else (scales, best.kernel_)
+    return (
+        (other, rival.kernel_)
+        if gain > _HANDICAP / 4 * best.alpha_.size
+        else (scales, best.kernel_)
+    )
 
 
 def choose_warps(
@@ -119,6 +123,18 @@ def _tuned(
 ) -> GradientGPR:
     gp = GradientGPR(kernel, max_iter=15 if kernel else 30, length_scale_spread=1.0)
     return data.fit(gp, maps, size)
+
+
+def _merit(gp: GradientGPR) -> float:
+    """Matern's kernel fails more gently, and gains more from further runs, so it wins a tie."""
+    is_matern = isinstance(gp.kernel_.k1.k1.k2, Matern)
+    return gp.log_marginal_likelihood_value_ + _HANDICAP * is_matern * gp.alpha_.size
+
+
+def _revived(kernel: Kernel) -> Kernel:
+    """A term that has been tuned to nothing feels no gradient, and would never come back."""
+    amplitudes = np.maximum(kernel.k2.amplitudes, 1e-3)
+    return clone(kernel).set_params(k2__amplitudes=amplitudes)
 
 
 def _other_smoothness(kernel: Kernel) -> Kernel:

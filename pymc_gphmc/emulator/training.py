@@ -67,6 +67,7 @@ def train(
     warps = np.zeros(cloud.inputs.shape[1], int) if last is None else last.input_map.kinds
     features = InputMap.fit(warps, cloud.inputs, runs.inputs[rows])(runs.inputs)
     usable = _usable(rows, features, depths, _trusted_radius(features[is_own & (depths < 0)]))
+    usable = _thinned(usable, features, relevance.error)[:MAX_POINTS]
     data = _training_set(runs, relevance, usable, depths[usable])
     scales, kernel, n_selected = _scales(data, cloud.inputs, last, relevance.error)
     maps, size = data.maps(scales, cloud.inputs), MAX_OBSERVATIONS * data.has_gradients
@@ -111,7 +112,15 @@ def _usable(rows: Array, features: Array, depths: Array, radius: float) -> Array
     # The first rows tune the kernel, so half of them are typical even if the last batches strayed.
     is_typical, turn = depths[usable] < 0, np.arange(len(usable))
     turn = np.where(is_typical, np.minimum(turn, 2 * np.cumsum(is_typical) - 2), turn)
-    return usable[np.argsort(turn, kind="stable")][:MAX_POINTS]
+    return usable[np.argsort(turn, kind="stable")]
+
+
+def _thinned(rows: Array, features: Array, error: float) -> Array:
+    """One of each cluster of runs, such as finite differences, that a poor fit cannot resolve."""
+    if error < _SURE or len(rows) < 10 * features.shape[1]:
+        return rows
+    cells = np.rint(features[rows] / (0.1 * min(error, 3)))
+    return rows[np.sort(np.unique(cells, axis=0, return_index=True)[1])]
 
 
 def _training_set(runs: Runs, relevance: Relevance, rows: Array, depths: Array) -> TrainingSet:

@@ -57,9 +57,7 @@ class Kernel:
     dynamics: Sequence[Dynamics]
     n_candidates: int = 16
     n_trajectories: int = 1
-    integers: Sequence[
-        int
-    ] = ()  # the columns that take steps of their own, around the trajectories
+    integers: Sequence[int] = ()  # the columns that take steps of their own
     short_share: float = 0.0
     short_length: float = 1.0
 
@@ -84,17 +82,13 @@ class Kernel:
         """Move each walker once, using up one prefetched move for each."""
         ends = [each.transition for each in ahead]
         is_short = rng.random(len(starts)) < self.short_share
-        for row in np.flatnonzero(is_short):
-            ends[row] = self._short_move(starts[row].position[None], rng)
-        staying = [
-            row
-            for row, start in enumerate(starts)
-            if not (is_short[row] or ahead[row].log_weight + rng.logistic() > start.log_weight)
-        ]
-        if staying:
-            positions = np.array([starts[row].position for row in staying])
-            for row, end in zip(staying, self._finish(positions, rng), strict=True):
-                ends[row] = end
+        odds = np.subtract([each.log_weight for each in ahead], [s.log_weight for s in starts])
+        is_taken = odds + rng.logistic(size=len(starts)) > 0
+        for mask, move in (is_short, self._short_moves), (~is_short & ~is_taken, self._finish):
+            if rows := np.flatnonzero(mask).tolist():
+                moved = move(np.array([starts[row].position for row in rows]), rng)
+                for row, end in zip(rows, moved, strict=True):
+                    ends[row] = end
         return ends
 
     def tuned(self, draws: Array, rng: np.random.Generator) -> "Kernel":
@@ -110,17 +104,21 @@ class Kernel:
                 break
         return replace(self, n_candidates=n_candidates, n_trajectories=n_trajectories)
 
-    def _short_move(self, position: Array, rng: np.random.Generator) -> Transition:
-        [region], length = self.region_of(position), self.short_length * 2 ** rng.uniform(-2, 1)
-        target, dynamics = self.target.confined(self.region_of, region), self.dynamics[region]
-        n_steps = min(math.ceil(1.5 * length / dynamics.step_size), _MAX_SHORT_STEPS)
-        dynamics = Dynamics(dynamics.factor, min(length / n_steps, dynamics.step_size), n_steps)
-        end, outcome = hmc_step(target.at(position), target, dynamics, rng)
-        weighted = (field[0] for field in self.proposal.weigh(end.position, end.logp))
-        kinetic = outcome.energy[0] + end.logp[0]
-        return Transition._make(
-            [*weighted, kinetic, dynamics.step_size, n_steps, outcome.diverging[0]]
-        )
+    def _short_moves(self, positions: Array, rng: np.random.Generator) -> list[Transition]:
+        regions, ends = self.region_of(positions), dict[int, Transition]()
+        for region in np.unique(regions):
+            rows, target = regions == region, self.target.confined(self.region_of, region)
+            dynamics = _shortened(self.dynamics[region], self.short_length)
+            end, outcome = hmc_step(target.at(positions[rows]), target, dynamics, rng)
+            weighted, kinetic = (
+                self.proposal.weigh(end.position, end.logp),
+                outcome.energy + end.logp,
+            )
+            for row, *fields, diverging in zip(
+                np.flatnonzero(rows), *weighted, kinetic, outcome.diverging, strict=True
+            ):
+                ends[row] = Transition._make([*fields, *dynamics[1:3], diverging])
+        return [ends[row] for row in range(len(positions))]
 
     def _finish(self, positions: Array, rng: np.random.Generator) -> list[Transition]:
         """All that follows the first resampling."""
@@ -167,6 +165,12 @@ class Kernel:
             )
             worst = np.fmax.reduce(np.mean(a * b, axis=0), initial=worst)
         return float(worst)
+
+
+def _shortened(dynamics: Dynamics, length: float) -> Dynamics:
+    """Trajectories of between a quarter of `length` and twice it."""
+    n_steps = min(math.ceil(2 * length / dynamics.step_size), _MAX_SHORT_STEPS)
+    return Dynamics(dynamics.factor, min(2 * length / n_steps, dynamics.step_size), n_steps, 8.0)
 
 
 def _standardised(points: Array) -> Array:

@@ -74,14 +74,23 @@ class Population:
     def proposal(self) -> Proposal:
         return Proposal(self.mixture, self.joint)
 
+    @property
+    def most_components(self) -> int:
+        """As many as the draws can pin down."""
+        return min(12, 400 // len(self.factor) ** 2)
+
+    def distinct(self, n: int, rng: np.random.Generator) -> Array:
+        """Up to `n` of the draws' positions, none of them twice."""
+        return rng.permutation(np.unique(self.draws.position, axis=0))[:n]
+
     def settled(self, target: Target, rng: np.random.Generator) -> "Population":
         """Follow `target`, adapting until the population's mean and spread stop changing."""
         population = self
-        for stage in range(_MAX_STAGES):
+        for _ in range(_MAX_STAGES):
             last, population = population, population.adapted(target, 4, 1, rng)
-            if stage and population.resembles(last):
-                return population.adapted(target, 8, 1, rng)
-        return population
+            if population.resembles(last):
+                break
+        return population.adapted(target, 8, 1, rng)
 
     def adapted(
         self, target: Target, n_sweeps: int, n_components: int, rng: np.random.Generator
@@ -109,12 +118,12 @@ class Population:
         Draws are too rare in the tails to fit a mixture there, and a walker sticks wherever a
         curved tail leaves the mixture. So a part of it is fitted to a heated target.
         """
-        n_components = min(12, 400 // len(self.factor) ** 2)
+        n_components = self.most_components
         population = self.adapted(target, 16, n_components, rng)
         if n_components <= 1:
-            return population.adapted(target, 24, n_components, rng)
+            return population
         hot, heated = population, target.tempered(tail_temperature(len(self.factor)))
-        for n_sweeps in (8, 12):
+        for n_sweeps in (4, 12):
             hot = hot.adapted(heated, n_sweeps, n_components, rng)
         mixture = Mixture.of([population.mixture, hot.mixture], [0.75, 0.25])
         return replace(population, mixture=mixture)

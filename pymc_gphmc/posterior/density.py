@@ -101,6 +101,16 @@ class SurrogateDensity:
         """The simulator's predicted outputs (B, m)."""
         return self.emulator.predict(self.factorisation.before(positions)[0]).outputs
 
+    def loglik(self, positions: Array) -> Array:
+        """The factor (B,) of log q that `beta` scales."""
+        hot, cold = (replace(self, beta=beta).value(positions) for beta in (0.0, 1.0))
+        return cold - hot
+
+    def sigma(self, positions: Array) -> Array:
+        """The standard deviation (B,) of log q, as the emulator judges it."""
+        sigma, _ = self.emulator.uncertainty(self.factorisation.before(positions)[0])
+        return sigma * self.beta / self.fitted_beta
+
     def value(self, positions: Array) -> Array:
         """log q (B,)."""
         return np.concatenate(list(map(self._value, self.chunks(positions))))

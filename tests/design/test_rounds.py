@@ -25,6 +25,12 @@ def test_calls_with_no_density_add_to_the_error():
     assert batch(np.full(50, -np.inf)).error == np.inf
 
 
+def test_a_surrogate_that_is_too_low_wastes_more_than_one_that_is_too_high():
+    too_high, too_low = (batch(np.r_[np.zeros(48), error, error]) for error in (-6, 6))
+    assert too_high.error == pytest.approx(too_low.error)
+    assert too_high.waste < 0.1 < 1 < too_low.waste
+
+
 def test_a_refit_may_rise_only_as_far_as_its_batch_explains():
     gains = np.r_[np.zeros(90), np.full(10, 5.0)]
     assert batch_off_by(0.1).supports(gains / 10)

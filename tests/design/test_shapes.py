@@ -91,3 +91,20 @@ def test_a_start_on_the_lesser_optimum_hides_no_mode():
         pm.Potential("loglik", Opaque(wells)(pm.Normal("x", 0, 3)))
         draws = explore(initvals={"x": -1.5}, progressbar=False).sample(500, random_seed=1)
     assert abs(standard_errors(draws.posterior["x"] > 0, 0.8)) < LIMIT
+
+
+@pytest.mark.filterwarnings("ignore::pymc_gphmc.GPHMCWarning")
+def test_refining_continues_a_search_that_was_cut_short():
+    surrogate = explore(four_corners(), max_calls=60, progressbar=False)
+    assert surrogate.n_modes < 4
+    surrogate.refine(max_calls=900, progressbar=False)
+    assert surrogate.n_modes == 4
+    assert surrogate.sample(10, audit=20, random_seed=1).posterior.attrs["audit_passed"]
+
+
+def test_a_flat_direction_is_followed_to_its_bounds():
+    with pm.Model():
+        x = pm.Uniform("x", -5, 5, shape=2)
+        pm.Normal("y", Opaque(lambda x: x[0] + 0.5 * np.tanh(4 * x[1]))(x), 0.05, observed=0.0)
+        x = sample(GPHMC(progressbar=False), 400).posterior["x"].values
+    assert_moments(x[..., 1], 0.0, 10 / 12**0.5, min_ess=200)

@@ -67,7 +67,7 @@ def test_the_density(exploration, vary, name):
 def test_uncertainty_pulls_the_trajectories_of_exploration(exploration):
     density = exploration.q.density
     density = replace(density, emulator=density.emulator.thawed(exploration.evaluations.runs))
-    positions = np.random.default_rng(1).normal(0, 1, (50, 3))
+    positions = exploration.q.modes[0].draws.position[:50]  # where the guards change nothing
     inputs = density.factorisation.before
 
     def sigma(positions):

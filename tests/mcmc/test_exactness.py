@@ -126,6 +126,7 @@ STEPS = {
     "resampling": resampling,
     "integers": integers,
     "kernel": partial(composite, n_candidates=8),
+    "kernel, short moves": partial(composite, n_candidates=2, short_share=0.8, short_length=0.5),
     "kernel, x fixed": partial(
         composite, free=np.array([False, True]), n_candidates=2, n_trajectories=2
     ),
@@ -148,8 +149,19 @@ FAULTS = {
     "no test of the reshaping": ("nuts, reshaped", nuts.nuts_step, "< rate", "< 1"),
     "a wrong resampling weight": ("resampling", Proposal.weigh, "logp - ", "logp - 0.8 * "),
     "lopsided integer steps": ("integers", integer_step, "[-1, 1]", "[-1, -1, 1, 1, 1]"),
-    "moves in a fixed order": ("kernel", Kernel.move, "if not ahead", "if True or not ahead"),
-    "the prefetched move always taken": ("kernel", Kernel.move, "rng.logistic()", "1e9"),
+    "moves in a fixed order": ("kernel", Kernel.move, "& ~is_taken", ""),
+    "short moves only from low ground": (
+        "kernel, short moves",
+        Kernel.move,
+        "rng.random(len(starts)) < self.short_share",
+        "np.array([start.logp for start in starts]) < -1",
+    ),
+    "the prefetched move always taken": (
+        "kernel",
+        Kernel.move,
+        "rng.logistic(size=len(starts))",
+        "1e9",
+    ),
     "no confinement to a region": (
         "kernel",
         Kernel._trajectories,

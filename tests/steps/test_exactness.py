@@ -3,13 +3,14 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pymc as pm
 import pytest
 from scipy import stats
 
 from pymc_gphmc import GPHMC, explore
 from pymc_gphmc.posterior import chain
 from tests.linear import assert_right, linear_model, posterior, predict
-from tests.support import sample
+from tests.support import Opaque, assert_moments, sample
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
@@ -73,3 +74,16 @@ def test_a_useless_surrogate_gets_a_warning_that_says_what_to_do(caplog):
         sample(GPHMC(surrogate=surrogate), 100)
     assert "surrogate is poor" in caplog.text
     assert "max_calls" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:The surrogate is poor")
+def test_chains_take_short_moves_and_still_mix_where_the_surrogate_stays_poor():
+    """Fine ripples in twelve inputs leave an error of over two nats, which no fit can learn."""
+    with pm.Model():
+        x = pm.Normal("x", shape=12)
+        pm.Potential("loglik", Opaque(lambda x: np.sin(5 * x).sum())(x))
+        step = GPHMC(max_calls=400, starts=1, progressbar=False)
+        trace = sample(step, 500)
+    assert step.surrogate.error > 1.5
+    assert trace.sample_stats["acceptance_rate"].mean() > 0.3  # Independent proposals get 0.1.
+    assert_moments(trace.posterior["x"], 0.0, 1.0, min_ess=8)
