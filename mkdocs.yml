@@ -7,6 +7,7 @@ nav:
   - index.md
   - Guide:
       - simulators.md
+      - many-inputs.md
       - long-runs.md
       - outside-programs.md
       - few-calls.md

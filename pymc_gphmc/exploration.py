@@ -8,14 +8,15 @@ from pymc_gphmc._arguments import MAX_STARTS, count, own_stream
 from pymc_gphmc._types import FilePath, Seed
 from pymc_gphmc.checks.announcement import announce, log
 from pymc_gphmc.driver import explore_afresh
+from pymc_gphmc.emulator.subspace import MAX_DENSE
 from pymc_gphmc.io.replay import open_evaluator
 from pymc_gphmc.model.factorisation import Emulate, Factorisation
 from pymc_gphmc.model.starts import Initvals
 from pymc_gphmc.posterior.exact import ExactDensity
 from pymc_gphmc.surrogate import Surrogate
 
-MAX_INPUTS = 64
-MAX_PARAMETERS = 1000
+MAX_INPUTS = 1000
+MAX_PARAMETERS = 1200
 MAX_OUTPUTS = 1_000_000
 
 
@@ -91,6 +92,12 @@ def _check_size(factorisation: Factorisation, max_calls: int | None) -> None:
             f"inputs, and the limit is {MAX_INPUTS}. Reduce the simulator's inputs, or use NUTS "
             "with a gradient."
         )
+    if n_inputs > MAX_DENSE and _is_one_number(factorisation):
+        raise ValueError(
+            f"GPHMC would have to emulate one number in {n_inputs} inputs with no gradient, and "
+            f"the limit for that is {MAX_DENSE}. Have the simulator return its predictions, or a "
+            "log-likelihood for each subject, or give its gradient."
+        )
     if n_parameters > MAX_PARAMETERS:
         raise ValueError(
             f"The model has {n_parameters} parameters, and the limit is {MAX_PARAMETERS}, as "
@@ -101,8 +108,13 @@ def _check_size(factorisation: Factorisation, max_calls: int | None) -> None:
             f"GPHMC would have to emulate {n_outputs:,} outputs, and the limit is {MAX_OUTPUTS:,}. "
             "Return only what the likelihood reads, or pass emulate='loglik'."
         )
-    if max_calls is not None and max_calls < 2 * n_inputs + 6:
+    if max_calls is not None and max_calls < (least := 2 * min(n_inputs, MAX_DENSE) + 6):
         raise ValueError(
             f"max_calls={max_calls} is too small to fit a surrogate in {n_inputs} inputs. Allow "
-            f"at least {2 * n_inputs + 6}; about {50 * (n_inputs + 2)} is a good budget."
+            f"at least {least}; about {50 * (min(n_inputs, MAX_DENSE) + 2)} is a good budget."
         )
+
+
+def _is_one_number(factorisation: Factorisation) -> bool:
+    is_scalar = [output.ndim for output in factorisation.partition.outputs] == [0]
+    return is_scalar and not factorisation.offers_jacobian(1)

@@ -10,6 +10,7 @@ from pymc_gphmc.checks import advice, verdict
 from pymc_gphmc.checks.costs import Cost, chain_costs, learning_costs
 from pymc_gphmc.checks.mixing import Mixing
 from pymc_gphmc.checks.report import Report
+from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.surrogate import Surrogate
 
 _MAX_CAUSES = 3
@@ -45,6 +46,9 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
     if surrogate:
         facts |= [*_surrogate_facts(surrogate, mixing), *_failure_facts(surrogate, total)]
     exploration = surrogate.exploration if surrogate else None
+    invocations = _invocations(exploration, total.calls) if exploration else total.calls
+    if invocations > total.calls:
+        facts["Invocations"] = f"{invocations:,} of the function, in {total.calls:,} calls"
     findings = verdict.of_run(exploration, mixing, stats, trace.posterior.attrs)
     problems = [str(finding) for finding in findings if finding.is_problem]
     steps = problems[:] or [*advice.on_good_draws(mixing)]
@@ -58,7 +62,7 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
     sizes = trace.posterior.sizes
     kind = "APPROXIMATE draws from the surrogate" if is_approximate else "Exact draws"
     title = f"{kind}: {_many(sizes['chain'], 'chain')} of {sizes['draw']:,}"
-    return Report(title, costs, total, ess_per_call, facts, steps, problems)
+    return Report(title, costs, total, ess_per_call, facts, steps, problems, invocations)
 
 
 def _check(trace: Any, stats: Mapping[str, Array], surrogate: Surrogate | None) -> bool:
@@ -80,6 +84,13 @@ def _check(trace: Any, stats: Mapping[str, Array], surrogate: Surrogate | None) 
             f"not {type(surrogate).__name__}."
         )
     return is_approximate
+
+
+def _invocations(exploration: Exploration, n_calls: int) -> int:
+    """Subjects with the same arguments share an invocation, as happens only in the search."""
+    runs, count = exploration.evaluations.runs, exploration.factorisation.simulator.invocations
+    early = [count(run.inputs) for run in runs if run.phase != "explore" and not run.replayed]
+    return sum(early) + (n_calls - len(early)) * count(runs[len(runs) * 9 // 10].inputs)
 
 
 def _arrays(group: Any) -> dict[str, Array]:
@@ -131,7 +142,12 @@ def _surrogate_facts(surrogate: Surrogate, mixing: Mixing | None) -> Iterator[Fa
     yield "Surrogate error", error
     shares = ", ".join(f"{share:.1%}" for share in exploration.q.shares)
     modes = f"{surrogate.n_modes} ({shares})" if surrogate.n_modes > 1 else "1"
-    n_starts = exploration.search.n_starts
+    if structure := exploration.q.density.structure:
+        yield "Structure", structure
+    if not (n_starts := exploration.search.n_starts):
+        yield "Modes found", f"{modes}, by tempering from the prior"
+        yield "Could have missed", "a narrow mode that stands apart from the rest"
+        return
     yield "Modes found", f"{modes}, from {_many(n_starts, 'start')}"
     # That many starts from the prior miss a larger basin less than one time in twenty.
     yield (

@@ -17,6 +17,7 @@ from tests.support import ROOT
 SMALL = {
     "expensive-pde": "CELLS, DRAWS, WORKERS = 5, 20, 1",
     "how-it-works": "MH_DRAWS, HMC_DRAWS, GPHMC_DRAWS = 100, 5, 50",
+    "population": "SUBJECTS, DRAWS = 5, 30",
     "quick-start": "DRAWS = 50",
 }
 # The quick start comes before `interpreted` begins: it shares the demo's compiled code.

@@ -43,6 +43,8 @@ def on_surrogate(mixing: Mixing, exploration: Exploration) -> Iterator[str]:
 
 
 def on_modes(exploration: Exploration) -> Iterator[str]:
+    if not exploration.search.n_starts:
+        return
     yield (
         "R-hat cannot reveal a mode that the search missed, as all chains share one surrogate. "
         f"If you suspect one, explore with starts={max(20, 3 * exploration.search.n_starts)}."

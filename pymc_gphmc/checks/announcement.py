@@ -15,6 +15,8 @@ def announce(exploration: Exploration) -> None:
     modes = f"{len(shares)} modes ({', '.join(shares)})" if len(shares) > 1 else "1 mode"
     n_calls, error = exploration.n_calls, exploration.error
     log.info("GPHMC found %s in %d calls; surrogate error %.2g.", modes, n_calls, error)
+    if structure := exploration.q.density.structure:
+        log.info("GPHMC found %s.", structure)
     if failures := exploration.evaluations.runs.failures:
         log.info("%d calls failed; see `Surrogate.failures`.", len(failures))
     for finding in verdict.of_exploration(exploration):

@@ -34,6 +34,8 @@ class Report:
         All that is known to speak against the draws, each with its remedy, root causes first.
     advice : list of str
         What to do next: the problems, and then anything that would save calls or time.
+    invocations : int
+        How often the calls ran the function: a loop over subjects runs it many times in each.
     ok : bool
         True only if there are no problems.
     """
@@ -45,6 +47,7 @@ class Report:
     facts: dict[str, str]
     advice: list[str]
     problems: list[str]
+    invocations: int
 
     @property
     def ok(self) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.checks.mixing import Mixing, spread
-from pymc_gphmc.design.exploration import Exploration
+from pymc_gphmc.design.exploration import Exploration, Search
 from pymc_gphmc.simulator.runs import Run
 
 _ENOUGH_ESS, _WORST_R_HAT = 400, 1.01  # Vehtari et al. (2021)
@@ -75,7 +75,9 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
             f"{name} gave two different answers for {exploration.randomness}. GPHMC is exact only "
             "for a function that always gives the same answer: remove its randomness or its drift.",
         )
-    if search.is_cut_short:
+    if not search.n_starts:
+        yield from _of_tempering(search)
+    elif search.is_cut_short:
         yield Finding(
             "search",
             "max_calls cut the search short before a second start had reached the best mode, so a "
@@ -101,11 +103,29 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
     if not exploration.rounds or exploration.rounds[-1].acceptance < _POOR_ACCEPTANCE:
         error = exploration.error
         extent = f"by about {error:.2g} nats" if error < math.inf else "by an unknown amount"
+        if structure := exploration.q.density.structure:
+            extent += f" (it assumes {structure})"
         yield Finding(
             "surrogate",
             f"The surrogate is poor: its log density is off {extent}, so exact chains will need "
             f"many calls for each effective draw. {_IMPROVE}",
             is_problem=False,  # Whether the draws suffer is for their ESS, or an audit, to say.
+        )
+
+
+def _of_tempering(search: Search) -> Iterator[Finding]:
+    if search.is_cut_short:
+        yield Finding(
+            "search",
+            "The calls ran out on the way from the prior to the posterior, so the surrogate may "
+            "lie in the wrong place. Allow more, with a larger max_calls or with refine.",
+        )
+    elif search.is_contested:
+        yield Finding(
+            "search",
+            "Walkers on the surrogate disagree: the posterior has separate modes or a funnel, "
+            "which chains in so many dimensions do not cross. Remove the symmetry with the priors, "
+            "or reparametrise the model.",
         )
 
 

@@ -4,12 +4,12 @@ import numpy as np
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
+from pymc_gphmc.emulator.emulator import Emulator
 from pymc_gphmc.mcmc.hamiltonian import hmc_step
 from pymc_gphmc.mcmc.mixture import Mixture
-from pymc_gphmc.mcmc.population import tail_temperature
+from pymc_gphmc.mcmc.population import Population, tail_temperature
 from pymc_gphmc.mcmc.target import State
 from pymc_gphmc.posterior.approximation import Approximation
-from pymc_gphmc.posterior.draws import surrogate_draws
 
 
 @own_algebra()
@@ -19,7 +19,7 @@ def next_batch(q: Approximation, size: int, rng: np.random.Generator) -> tuple[A
     edges = np.rint(np.cumsum([0, *needs]) / needs.sum() * size).astype(int)
     batches, is_typical = [], []
     for index, n in enumerate(np.diff(edges)):
-        n_plain = max((n + 1) // 2 if n < 24 else 12, int(n * 0.33))
+        n_plain = (n + 1) // 2
         draws = q.modes[index].draws.position
         plain = rng.choice(draws, n_plain, replace=n_plain > len(draws))
         batches += [plain, acquire(q, index, n - n_plain, rng)]
@@ -30,8 +30,10 @@ def next_batch(q: Approximation, size: int, rng: np.random.Generator) -> tuple[A
 @own_algebra()
 def pilot_batch(q: Approximation, size: int, rng: np.random.Generator) -> tuple[Array, Array]:
     """What exact chains would propose: draws from q, and a quarter from its heavy-tailed sketch."""
-    positions = surrogate_draws(q, 16 * size, rng).position[::16].copy()
+    positions = q.pooled_draws(size, rng)[rng.permutation(size)]
     is_typical = np.arange(size) >= size // 4
+    if q.density.structure:  # In so many dimensions, no chain goes where the sketch leads.
+        return positions, np.ones(size, bool)
     sketch = Mixture.of([mode.mixture for mode in q.modes], q.shares)
     positions[: size // 4, q.modes[0].joint] = sketch.sample(size // 4, rng)
     return positions, is_typical
@@ -39,7 +41,9 @@ def pilot_batch(q: Approximation, size: int, rng: np.random.Generator) -> tuple[
 
 def acquire(q: Approximation, mode: int, n: int, rng: np.random.Generator) -> Array:
     """Positions (n, D) in one mode that have density, are uncertain, and teach different things."""
-    population = q.modes[mode]
+    population, emulator = q.modes[mode], q.density.emulator
+    if q.density.structure or not isinstance(emulator, Emulator):
+        return _stretched(q, population, n, rng)
     temperature = tail_temperature(len(population.factor))
     hot = q.within(mode, q.density.optimistic).tempered(temperature)
     factor = population.dynamics.factor * np.sqrt(temperature)
@@ -52,9 +56,16 @@ def acquire(q: Approximation, mode: int, n: int, rng: np.random.Generator) -> Ar
     depth = np.median(population.draws.logp) - temperature * candidates.logp
     relevance = np.exp(-0.3 * np.maximum(depth, 0))
     inputs, _ = q.density.factorisation.before(candidates.position)
-    return candidates.position[
-        most_informative(q.density.emulator.covariance(inputs), relevance, n)
-    ]
+    return candidates.position[most_informative(emulator.covariance(inputs), relevance, n)]
+
+
+def _stretched(q: Approximation, mode: Population, n: int, rng: np.random.Generator) -> Array:
+    """With hundreds of inputs every draw is new. These are widened to reach each expert's tails."""
+    n_features = max(len(expert.hyper.input_map.axes) for expert in q.density.emulator.experts)
+    draws, mean = mode.distinct(n, rng), mode.draws.position.mean(axis=0)
+    return np.where(
+        mode.continuous, mean + np.sqrt(tail_temperature(n_features)) * (draws - mean), draws
+    )
 
 
 def most_informative(covariance: Array, relevance: Array, n: int) -> Array:

@@ -16,7 +16,7 @@ from pymc_gphmc.simulator.runs import Runs
 class Search(NamedTuple):
     """How many starts were followed, and whether the budget ended the search too soon."""
 
-    n_starts: int
+    n_starts: int  # none if walkers were tempered from the prior instead
     is_cut_short: bool  # before a second start had reached the best optimum
     is_contested: bool  # while starts were still finding new modes
 

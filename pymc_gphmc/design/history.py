@@ -5,10 +5,10 @@ from collections.abc import Generator, Iterable, Sequence
 from typing import TypeVar
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.emulator.emulator import Emulator
+from pymc_gphmc.emulator.blocks import Block
 from pymc_gphmc.mcmc.target import State
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.density import SurrogateDensity
+from pymc_gphmc.posterior.density import AnyEmulator, SurrogateDensity
 from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations
 
 T = TypeVar("T")
@@ -33,6 +33,7 @@ class History:
         self.evaluations = Evaluations()
         self.n_calls = 0
         self.best = -math.inf
+        self.blocks: Sequence[Block] = ()
         self.uses_jacobian = False
         self.gradient_fault: str | None = None
         self.randomness: str | None = None
@@ -58,11 +59,18 @@ class History:
         self.best = max([self.best, *(each.logp for each in evaluations)])
 
     def fit(
-        self, draws: Sequence[State], last: Emulator | None, error: float, beta: float = 1.0
+        self, draws: Sequence[State], last: AnyEmulator | None, error: float, beta: float = 1.0
     ) -> SurrogateDensity:
         """See `SurrogateDensity.fit`."""
         return SurrogateDensity.fit(
-            self.factorisation, self.evaluations, draws, last, error, self.uses_jacobian, beta
+            self.factorisation,
+            self.evaluations,
+            draws,
+            last,
+            error,
+            self.uses_jacobian,
+            beta,
+            self.blocks,
         )
 
     def drop_jacobian(self, fault: str) -> None:

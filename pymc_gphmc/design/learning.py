@@ -13,10 +13,10 @@ from pymc_gphmc.design.history import Asking, History
 from pymc_gphmc.design.laplace import Laplace
 from pymc_gphmc.design.rounds import PLANNED_DRAWS, Round, forecast, worthwhile, would_pay
 from pymc_gphmc.design.verification import check_gradient, check_repeatable
-from pymc_gphmc.emulator.emulator import Emulator
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.model.discrete import joint_mask
 from pymc_gphmc.posterior.approximation import Approximation
+from pymc_gphmc.posterior.density import AnyEmulator
 
 _GROWTH = 0.3
 _MAX_PILOTS = 3
@@ -80,7 +80,8 @@ def _improve(
     tested = q
     while history.remaining >= 1:
         n_learnt, n_spent = q.density.emulator.n_learnt, sum(len(each.actual) for each in rounds)
-        size = _batch_size(history, min(n_learnt, 100 + 2 * n_spent), len(q.modes))
+        n_explored = sum(run.phase == "explore" for run in history.evaluations.runs)
+        size = _batch_size(history, min(n_learnt, 100 + 2 * n_explored), len(q.modes))
         rounds.append((yield from _round(history, q, *next_batch(q, size, rng))))
         # Walkers in an invented mode would drag each fit's scales further from the real one.
         tested, modes = q, modes if rounds[-1].error == math.inf else q.modes
@@ -114,7 +115,7 @@ def _refit_or_keep(
 def refit(
     history: History,
     modes: Sequence[Population],
-    last: Emulator | None,
+    last: AnyEmulator | None,
     error: float,
     rng: np.random.Generator,
 ) -> Approximation:

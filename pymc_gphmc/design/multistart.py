@@ -14,7 +14,7 @@ from pymc_gphmc.design.history import Asking, History
 from pymc_gphmc.design.laplace import Laplace, measure_width, plateau_probes
 from pymc_gphmc.design.screening import Screen
 from pymc_gphmc.design.starts import first_finite, shrunk
-from pymc_gphmc.design.tempering import Annealing, temper
+from pymc_gphmc.design.tempering import Annealing, batch_for_tempering, temper
 from pymc_gphmc.design.trust_region import Searching, TrustRegion
 from pymc_gphmc.design.verification import try_gradient
 from pymc_gphmc.model.discrete import joint_mask
@@ -82,7 +82,7 @@ class Multistart:
     def _follow_mass(self) -> Asking[None]:
         """Temper from the prior, and start from its best runs that no known basin accounts for."""
         history, n_before = self.history, len(self.history.evaluations)
-        size = max(history.width, 2 * history.factorisation.simulator.n_inputs + 8)
+        size = max(history.width, batch_for_tempering(history))
         annealing = Annealing.from_prior(history, self._prior, self._rng, self._screen.draws)
         # Tempering only adds to the search, so a fit that fails merely ends it.
         with suppress(np.linalg.LinAlgError):
@@ -187,7 +187,7 @@ class Multistart:
             yield from self._follow(start)
 
     def _probe(self, laplace: Laplace) -> Searching[None]:
-        """Follow the best way off a plateau. One that has any is probed until a top is confirmed."""
+        """Follow the best way off a plateau. If there is one, it is probed again later."""
         draws = self._rng.permutation(self._prior)[: self._n_screened // 2]
         if len(positions := plateau_probes(self.history.factorisation, laplace, draws)):
             best = max((yield positions), key=lambda each: each.logp)

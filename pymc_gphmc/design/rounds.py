@@ -92,6 +92,6 @@ def worthwhile(n_learnt: int, n_draws: float) -> float:
 
 
 def would_pay(rounds: Sequence[Round], n_learnt: int, n_draws: float) -> bool:
-    wastes = [each.waste for each in rounds]
-    has_stalled = len(wastes) >= 7 and 1 > np.median(wastes[-3:]) > 0.8 * np.median(wastes[-7:-4])
+    errors = [each.error for each in rounds]
+    has_stalled = len(errors) >= 7 and 2 > np.median(errors[-3:]) > 0.8 * np.median(errors[-7:-4])
     return forecast(rounds) > worthwhile(n_learnt, n_draws) and not has_stalled

@@ -30,7 +30,8 @@ def first_finite(
         has_only_raised = all("\n" in (run.failure or "") for run in runs)
         if history.remaining < 1 or (has_only_raised and len(runs) >= _MAX_ERRORS):
             break
-        [start] = yield from history.evaluate(position[None], "search")
+        known = [e for e in history.evaluations[:1] if np.array_equal(e.position, position)]
+        [start] = known or (yield from history.evaluate(position[None], "search"))
         if start.logp > -np.inf:
             return start
     raise _no_finite_start(history)

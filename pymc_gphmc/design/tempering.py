@@ -3,7 +3,6 @@
 It follows mass, and so needs neither a peak nor a difference (Fielding, Nott and Liong 2011).
 """
 
-import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -14,6 +13,7 @@ from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
 from pymc_gphmc.design.history import Asking, History
 from pymc_gphmc.design.starts import prior_scales
+from pymc_gphmc.emulator.subspace import MAX_DENSE
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.target import State, zero_if_undefined
 from pymc_gphmc.model.discrete import joint_mask
@@ -63,10 +63,11 @@ class Annealing:
 
     @property
     def is_sure(self) -> bool:
-        """Whether the emulator's error is less than the log density's spread among the walkers."""
+        """Whether the emulator's error is less than the likelihood's spread among the walkers."""
         assert self.density is not None
         positions = self.walkers.draws.position[-64:]
-        return bool(np.median(self.density.sigma(positions)) < math.sqrt(positions.shape[1] / 2))
+        low, high = np.quantile(self.beta * self.density.loglik(positions), [0.16, 0.84])
+        return bool(np.median(self.density.sigma(positions)) < max(1.0, (high - low) / 2))
 
     def refitted(self, rng: np.random.Generator) -> Self:
         last = self.density and self.density.emulator
@@ -103,6 +104,14 @@ def temper(
         annealing = annealing.cooled(rng)
         yield from history.evaluate(annealing.walkers.distinct(size, rng), "explore")
     return annealing
+
+
+def batch_for_tempering(history: History) -> int:
+    """Enough calls to fit a trend afresh."""
+    d = history.factorisation.simulator.n_inputs
+    if history.blocks:
+        return 4 * max(len(block.inputs) for block in history.blocks) + 8
+    return d // 2 if d > MAX_DENSE else 2 * d + 8
 
 
 def next_beta(loglik: Array, beta: float) -> float:

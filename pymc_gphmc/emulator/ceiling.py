@@ -28,6 +28,10 @@ class Ceiling:
     fall: float
 
     @classmethod
+    def level(cls, n_features: int, height: float) -> "Ceiling":
+        return cls(np.zeros((1, n_features)), float(height), 1.0, 0.0)
+
+    @classmethod
     def fit(
         cls, features: Array, values: Array, uncertainty: Callable[[Array], Array], radius: float
     ) -> "Ceiling":

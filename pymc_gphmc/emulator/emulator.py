@@ -11,11 +11,12 @@ from scipy.stats import zscore
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulator.expert import Expert, Prediction
 from pymc_gphmc.emulator.inputs import InputMap
+from pymc_gphmc.emulator.subspace import MAX_DENSE, train_in_subspace
 from pymc_gphmc.emulator.training import MAX_POINTS, Cloud, Relevance, train
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.simulator.runs import Runs
 
-_OVERLAP = 0.02  # an expert also learns from the runs for which it is this much responsible
+_OVERLAP = 0.1  # an expert also learns from the runs for which it is this much responsible
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Gate:
 class Emulator:
     """A mixture of experts with a hard gate. Its methods are those of `Expert`."""
 
-    gate: Gate
+    gate: Gate | None  # One expert needs none.
     experts: Sequence[Expert]
 
     @classmethod
@@ -52,6 +53,8 @@ class Emulator:
 
         A cloud with too many runs for one expert is split, so the cost is linear in the runs.
         """
+        if min(runs.inputs.shape[1], relevance.n_parameters) > MAX_DENSE:
+            return cls(None, [train_in_subspace(runs, relevance, clouds[0])])
         gate = Gate.fit([cloud.inputs for cloud in clouds])
         shares = softmax(gate(runs.inputs), axis=0)
         owners = shares.argmax(axis=0)
@@ -74,23 +77,25 @@ class Emulator:
     def n_learnt(self) -> int:
         return len(set().union(*(expert.hyper.rows for expert in self.experts)))
 
+    @property
+    def row_size(self) -> int:
+        """About how many numbers a prediction holds for each row of inputs."""
+        return len(self.experts[0].hyper.output_map.centre)
+
     def frozen(self) -> "Emulator":
         """The same predictions in far less memory, but no uncertainties."""
         return replace(self, experts=[replace(expert, gp=None) for expert in self.experts])
 
     def thawed(self, runs: Runs) -> "Emulator":
         """Undo `frozen`, given the runs that it was fitted to."""
-        experts = [
-            replace(each, gp=each.gp or each.hyper.regression(runs)) for each in self.experts
-        ]
-        return replace(self, experts=experts)
+        return replace(self, experts=[expert.thawed(runs) for expert in self.experts])
 
     def extrapolating(self) -> "Emulator":
         return replace(self, experts=[expert.extrapolating() for expert in self.experts])
 
     def owners(self, inputs: Array) -> Array:
         """The expert (B,) that answers for each input."""
-        return self.gate(inputs).argmax(axis=0)
+        return self.gate(inputs).argmax(axis=0) if self.gate else np.zeros(len(inputs), int)
 
     def predict(self, inputs: Array) -> Prediction:
         if len(self.experts) == 1:

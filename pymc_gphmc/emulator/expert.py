@@ -12,7 +12,9 @@ from pymc_gphmc.emulator.ceiling import Ceiling
 from pymc_gphmc.emulator.classifier import fit_classifier, log_chance, log_chance_gradient
 from pymc_gphmc.emulator.inputs import InputMap
 from pymc_gphmc.emulator.outputs import OutputMap
+from pymc_gphmc.emulator.sphere import Projection
 from pymc_gphmc.emulator.training_set import regress
+from pymc_gphmc.emulator.trend import Trend
 from pymc_gphmc.gp import GradientGPR, Predictor
 from pymc_gphmc.simulator.runs import Runs
 
@@ -55,10 +57,11 @@ class Hyperparameters:
     good: Array  # the rows that the classifier learns from, on either side
     bad: Array
     n_selected: int  # how many rows there were when the kernel and the scales were chosen
+    trend: Trend | None = None  # if the kernel's axes span only a subspace
 
     def regression(self, runs: Runs) -> GradientGPR:
         gp, maps = GradientGPR(self.kernel, optimizer=None), (self.input_map, self.output_map)
-        return regress(gp, runs.take(self.rows), maps, self.slack, self.size)
+        return regress(gp, runs.take(self.rows), maps, self.slack, self.size, self.trend)
 
     def classifier(self, runs: Runs) -> Predictor | None:
         if not len(self.bad):
@@ -71,9 +74,7 @@ class Hyperparameters:
 class Expert:
     """inputs -> features -> Gaussian-process mean -> outputs.
 
-    A regression invents modes far from its data, and a steep wall would hide real tails. So
-    beyond a radius the prediction is held at its value on that sphere, and trust falls as a power
-    of the distance. Within the sphere, a ceiling holds down the gaps in the data and the
+    Within the sphere of a `Projection`, a ceiling holds down the gaps in the data and the
     classifier fences off failures. Only uncertainties need `gp`, whose memory is quadratic.
     """
 
@@ -87,6 +88,9 @@ class Expert:
         gp = hyper.regression(runs)
         return cls(hyper, gp.predictor(), hyper.classifier(runs), gp)
 
+    def thawed(self, runs: Runs) -> "Expert":
+        return replace(self, gp=self.gp or self.hyper.regression(runs))
+
     def extrapolating(self) -> "Expert":
         """With guards that stand much further out, to find out whether they stand too close."""
         ceiling = replace(self.hyper.ceiling, reach=_BOLDNESS * self.hyper.ceiling.reach)
@@ -94,55 +98,50 @@ class Expert:
         return replace(self, hyper=hyper)
 
     def predict(self, inputs: Array) -> Prediction:
-        hyper, classifier = self.hyper, self.classifier
-        features, overshoot = self._projected(inputs)
-        axes = hyper.input_map.axes
-        outputs = hyper.output_map.invert(self.predictor.mean(along_axes := features @ axes))
-        power = 2 * features.shape[1] + 2  # little mass is left outside, even under a flat prior
-        log_trust = -power * np.log(overshoot[:, 0])
+        hyper, classifier, projection = self.hyper, self.classifier, self._projected(inputs)
+        features, log_trust, axes = projection.features, projection.log_trust, hyper.input_map.axes
+        components = self.predictor.mean(along_axes := features @ axes)
+        outputs = hyper.output_map.invert(
+            components + (hyper.trend(features) if hyper.trend else 0)
+        )
         if classifier is not None:
             log_trust += log_chance(classifier, features)
 
         def pullback(by_outputs: Array, on_ceiling: Array) -> Array:
             by_components = hyper.output_map.pullback(outputs, by_outputs)
             slope = self.predictor.mean_and_gradient(along_axes, by_components)[1] @ axes.T
+            if hyper.trend:
+                slope += hyper.trend.pullback(features, by_components)
             if (rows := on_ceiling > 0).any():
                 slope[rows] = on_ceiling[rows, None] * hyper.ceiling.gradient(features[rows])
             if classifier is not None:
                 slope += log_chance_gradient(classifier, features)
-            return self._by_inputs(slope, inputs, features, overshoot, power)
+            return hyper.input_map.pullback(inputs, projection.pullback(slope))
 
         return Prediction(outputs, hyper.ceiling(features), log_trust, pullback)
 
     def uncertainty(self, inputs: Array) -> tuple[Array, Array]:
         """The log-likelihood's standard deviation (B,) in nats, and its gradient (B, d)."""
         assert self.gp is not None
-        features, overshoot = self._projected(inputs)
-        scale, axes = nats_per_unit(self.gp), self.hyper.input_map.axes
-        std, slope = self.gp.latent_std_and_gradient(np.nan_to_num(features) @ axes)
-        return scale * std, scale * self._by_inputs(slope @ axes.T, inputs, features, overshoot, 0)
+        projection, input_map = self._projected(inputs), self.hyper.input_map
+        std, slope = self.gp.latent_std_and_gradient(
+            np.nan_to_num(projection.features) @ input_map.axes
+        )
+        if self.hyper.trend:  # What lies outside the subspace looks like noise, but is error.
+            std = std + np.sqrt(self.hyper.kernel.k1.k2.noise_level)
+        slope = projection.pullback(slope @ input_map.axes.T, with_trust=False)
+        return nats_per_unit(self.gp) * std, nats_per_unit(self.gp) * input_map.pullback(
+            inputs, slope
+        )
 
     def covariance(self, inputs: Array) -> Array:
         """The covariance (B, B) of the log-likelihood's errors, in squared nats."""
         assert self.gp is not None
-        along_axes = self._projected(inputs)[0] @ self.hyper.input_map.axes
+        along_axes = self._projected(inputs).features @ self.hyper.input_map.axes
         return nats_per_unit(self.gp) ** 2 * self.gp.latent_cov(along_axes)
 
-    def _projected(self, inputs: Array) -> tuple[Array, Array]:
-        """Features (B, k) within the sphere, and the factor (B, 1) by which each was shrunk."""
-        features = self.hyper.input_map(inputs)
-        distance = np.sqrt(np.einsum("bk,bk->b", features, features))
-        overshoot = np.fmax(distance / self.hyper.radius, 1.0)[:, None]
-        return features / overshoot, overshoot
-
-    def _by_inputs(
-        self, slope: Array, inputs: Array, features: Array, overshoot: Array, power: float
-    ) -> Array:
-        """The gradient of f(features) - power log(overshoot), given the `slope` of f."""
-        if overshoot.max() > 1:
-            radial = np.sum(slope * features, axis=1, keepdims=True) + power
-            slope = (slope - (overshoot > 1) * radial * features / self.hyper.radius**2) / overshoot
-        return self.hyper.input_map.pullback(inputs, slope)
+    def _projected(self, inputs: Array) -> Projection:
+        return Projection.of(self.hyper.input_map(inputs), self.hyper.radius)
 
 
 def nats_per_unit(gp: GradientGPR) -> float:

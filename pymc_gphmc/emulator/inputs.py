@@ -79,6 +79,13 @@ class InputMap:
             whiten = np.zeros((len(centre), 1))
         return cls(kinds, warp, centre, whiten / scale[:, None], np.eye(whiten.shape[1]))
 
+    @classmethod
+    def standardising(cls, kinds: Array, draws: Array) -> "InputMap":
+        """For more inputs than `draws` could whiten."""
+        warp = warp_of(kinds, draws)
+        scale = np.where(np.ptp(draws, axis=0) > 0, warp(draws).std(axis=0), np.inf)
+        return cls(kinds, warp, warp(draws).mean(axis=0), np.diag(1 / scale), np.eye(len(scale)))
+
     def __call__(self, inputs: Array) -> Array:
         return (self.warp(inputs) - self.centre) @ self.whiten
 

@@ -1,5 +1,6 @@
 """Let the runs decide on which scales the inputs and outputs are easiest to learn."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -101,21 +102,27 @@ def choose_warps(
 
 def choose_links(data: TrainingSet, cloud: Array, scales: Scales, kernel: Kernel | None) -> Array:
     """For each output, the link whose leave-one-out errors disturb the log density least."""
-    possible = possible_kinds(data.outputs)
-    if not possible[1:].any():
+    if not possible_kinds(data.outputs)[1:].any():
         return scales.links
     maps = data.maps(scales, cloud)
     # A flexible kernel fits every link about as well, and would miss one that is exactly linear.
     rivals = [GradientGPR(kernel, optimizer=None), _polynomial(1), _polynomial(2)]
     smoothers = [_leave_one_out(data.fit(gp, maps).L_) for gp in rivals]
+    return least_harmful_links(data, lambda linked: np.array(smoothers) @ linked)[0]
+
+
+def least_harmful_links(data: TrainingSet, errors: Callable[[Array], Array]) -> tuple[Array, float]:
+    """The links, and their harm in nats. `errors` maps targets to those (c, n, m) of c fits."""
     harms = []
-    for kind, allowed in enumerate(possible):
+    for kind, allowed in enumerate(possible_kinds(data.outputs)):
         link = Link.of(kind * allowed, data.outputs)
         linked = link(data.outputs)
-        errors = np.array(smoothers) @ (linked - np.median(linked, axis=0))
-        nats = np.abs(errors * link.pullback(data.outputs, data.by_outputs))
-        harms.append(np.where(allowed, nats[:, data.is_typical].mean(axis=1).min(axis=0), np.inf))
-    return np.argmin(harms, axis=0)
+        nats = errors(linked - np.median(linked, axis=0)) * link.pullback(
+            data.outputs, data.by_outputs
+        )
+        harm = np.abs(nats[:, data.is_typical]).mean(axis=1).min(axis=0)
+        harms.append(np.where(allowed, harm, np.inf))
+    return np.argmin(harms, axis=0), float(np.min(harms, axis=0).sum())
 
 
 def _tuned(

@@ -8,6 +8,7 @@ import numpy as np
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulator.inputs import InputMap
 from pymc_gphmc.emulator.outputs import OutputMap, imputed
+from pymc_gphmc.emulator.trend import Trend
 from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.simulator.runs import Runs
 
@@ -21,11 +22,17 @@ class Scales(NamedTuple):
 
 
 def regress(
-    gp: GradientGPR, runs: Runs, maps: tuple[InputMap, OutputMap], slack: Array, size: int
+    gp: GradientGPR,
+    runs: Runs,
+    maps: tuple[InputMap, OutputMap],
+    slack: Array,
+    size: int,
+    trend: Trend | None = None,
 ) -> GradientGPR:
     """Fit `gp` to all values, and to as many gradients as `size` observations leave room for."""
     (input_map, output_map), inputs, outputs = maps, runs.inputs, imputed(runs.outputs)
-    X, y = input_map(inputs) @ input_map.axes, output_map(outputs)
+    X, y = (features := input_map(inputs)) @ input_map.axes, output_map(outputs)
+    y = y - trend(features) if trend else y
     room = max(0, size - len(X)) // X.shape[1]
     rows = [i for i, run in enumerate(runs if room else ()) if run.finite_jacobian is not None]
     gradients = None

@@ -69,7 +69,7 @@ class Predictor:
         if len(self.weights) == 1:
             return self.mean_and_gradient(X, _NO_COTANGENT)[0]
         basis = np.empty((len(X), self.weights.shape[1]))
-        _tabulate_basis(X, self.centres, self.precision, self.matern, self.n_slopes, basis, False)
+        tabulate_basis(X, self.centres, self.precision, self.matern, self.n_slopes, basis, False)
         return basis @ self.weights.T
 
     def mean_and_gradient(self, X: Array, cotangent: Array) -> tuple[Array, Array]:
@@ -81,7 +81,7 @@ class Predictor:
             _sum_basis(X, centres, w, matern, m, self.weights, cotangent, mean, gradient)
             return mean, gradient
         basis = cotangent @ self.weights
-        gradient = _tabulate_basis(X, centres, w, matern, m, basis, True)
+        gradient = tabulate_basis(X, centres, w, matern, m, basis, True)
         return basis @ self.weights.T, gradient
 
 
@@ -133,7 +133,7 @@ def _sum_basis(
 
 
 @compiled
-def _tabulate_basis(
+def tabulate_basis(
     X: Array, centres: Array, w: Array, matern: bool, m: int, basis: Array, differentiate: bool
 ) -> Array:
     """Write each point's basis functions to a row of `basis`.

@@ -4,21 +4,14 @@ Every key is spelt out here, so that the classes can change while the format sta
 """
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
-from sklearn.gaussian_process.kernels import RBF, ConstantKernel, Matern, WhiteKernel
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc.design.exploration import Exploration, Search
 from pymc_gphmc.design.rounds import Round
-from pymc_gphmc.emulator.ceiling import Ceiling
-from pymc_gphmc.emulator.emulator import Emulator, Gate
-from pymc_gphmc.emulator.expert import Expert, Hyperparameters
-from pymc_gphmc.emulator.inputs import InputMap, Warp
-from pymc_gphmc.emulator.outputs import Link, OutputMap
-from pymc_gphmc.gp import PolynomialTrend
-from pymc_gphmc.io.surrogate_file import Document
+from pymc_gphmc.io.emulators import MIXTURE, describe_emulator, rebuild_emulator
+from pymc_gphmc.io.surrogate_file import Document, fields, keys
 from pymc_gphmc.mcmc.hamiltonian import Dynamics
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.population import Population
@@ -34,29 +27,21 @@ from pymc_gphmc.simulator.runs import Run, Runs
 _ACCOUNT = "n_calls", "seconds", "uses_jacobian", "gradient_fault", "randomness"
 _ROUND = "n_calls", "predicted", "actual", "is_typical"
 _SEARCH = "n_starts", "is_cut_short", "is_contested"
-_MIXTURE = "weights", "means", "factors"
-_CEILING = "anchors", "height", "reach", "fall"
-_EXPERT = "rows", "slack", "size", "radius", "good", "bad", "n_selected"
 _ENVELOPE = "centre", "half_width"
-_BOUNDS = 1e-12, 1e12
 
 
 def describe(exploration: Exploration) -> Document:
     q, factorisation = exploration.q, exploration.factorisation
-    gate, experts = q.density.emulator.gate, q.density.emulator.experts
     return {
         "model": factorisation.signature,
         "emulate": factorisation.emulate if isinstance(factorisation.emulate, str) else None,
         "runs": _describe_runs(exploration.evaluations),
-        "emulator": {
-            "gate": _describe_inputs(gate.input_map) | _fields(gate.mixture, _MIXTURE),
-            "experts": [_describe_expert(expert.hyper) for expert in experts],
-        },
-        "envelope": _fields(q.density.envelope, _ENVELOPE),
+        "emulator": describe_emulator(q.density.emulator),
+        "envelope": fields(q.density.envelope, _ENVELOPE),
         "modes": list(map(_describe_mode, q.modes, q.shares)),
-        "rounds": [_fields(each, _ROUND) for each in exploration.rounds],
-        "search": _fields(exploration.search, _SEARCH),
-        **_fields(exploration, _ACCOUNT),
+        "rounds": [fields(each, _ROUND) for each in exploration.rounds],
+        "search": fields(exploration.search, _SEARCH),
+        **fields(exploration, _ACCOUNT),
     }
 
 
@@ -81,18 +66,18 @@ def rebuild(document: Document, factorisation: Factorisation) -> Exploration:
     """Condition the emulator on the runs again or, if the document has none, fit one."""
     evaluations, entries = read_runs(document), document["modes"]
     modes = [_mode(entry, factorisation) for entry in entries]
-    rounds = [Round(**_keys(each, _ROUND)) for each in document["rounds"]]
+    rounds = [Round(**keys(each, _ROUND)) for each in document["rounds"]]
     if document["emulator"] is None:
         error = rounds[-1].error if rounds else 0.0
         density = _fitted(factorisation, evaluations, modes, error, document["uses_jacobian"])
     else:
-        emulator = _emulator(document["emulator"], evaluations.runs)
-        envelope = Envelope(**_keys(document["envelope"], _ENVELOPE))
+        emulator = rebuild_emulator(document["emulator"], evaluations.runs)
+        envelope = Envelope(**keys(document["envelope"], _ENVELOPE))
         density = SurrogateDensity(factorisation, emulator, envelope)
     density = replace(density, emulator=density.emulator.frozen())
     q = Approximation(density, modes, np.array([entry["share"] for entry in entries]))
-    search = Search(**_keys(document["search"], _SEARCH))
-    return Exploration(q, evaluations, rounds, search, **_keys(document, _ACCOUNT))
+    search = Search(**keys(document["search"], _SEARCH))
+    return Exploration(q, evaluations, rounds, search, **keys(document, _ACCOUNT))
 
 
 def _fitted(
@@ -135,15 +120,15 @@ def _describe_mode(mode: Population, share: float) -> Document:
         "draws": mode.draws.position,
         "logp": mode.draws.logp,
         "metric": mode.dynamics.factor,
-        **_fields(mode.dynamics, ("step_size", "n_steps", "jitter")),
-        "proposal": _fields(mode.mixture, _MIXTURE),
+        **fields(mode.dynamics, ("step_size", "n_steps", "jitter")),
+        "proposal": fields(mode.mixture, MIXTURE),
     }
 
 
 def _mode(entry: Document, factorisation: Factorisation) -> Population:
     draws = State(entry["draws"], entry["logp"], np.zeros_like(entry["draws"]))
     dynamics = Dynamics(entry["metric"], entry["step_size"], entry["n_steps"], entry["jitter"])
-    proposal = Mixture(**_keys(entry["proposal"], _MIXTURE))
+    proposal = Mixture(**keys(entry["proposal"], MIXTURE))
     continuous, joint = factorisation.layout.continuous, joint_mask(factorisation)
     mode = Population(draws, continuous, joint, dynamics, proposal)
     if proposal.means.shape[1] == joint.sum():
@@ -154,62 +139,3 @@ def _mode(entry: Document, factorisation: Factorisation) -> Population:
     return replace(
         mode, mixture=Mixture.fit(positions[:, joint], mode.factor, len(proposal.weights))
     )
-
-
-def _describe_expert(hyper: Hyperparameters) -> Document:
-    signal, noise, trend = hyper.kernel.k1.k1, hyper.kernel.k1.k2, hyper.kernel.k2
-    outputs = hyper.output_map
-    return {
-        "inputs": _describe_inputs(hyper.input_map),
-        "outputs": _fields(outputs.link, ("logs", "odds", "clipped"))
-        | _fields(outputs, ("centre", "reduce", "expand")),
-        "kernel": {
-            "matern": isinstance(signal.k2, Matern),
-            "variance": signal.k1.constant_value,
-            "length_scale": signal.k2.length_scale,
-            "noise": noise.noise_level,
-            "trend": trend.amplitudes,
-        },
-        "ceiling": _fields(hyper.ceiling, _CEILING),
-        **_fields(hyper, _EXPERT),
-    }
-
-
-def _emulator(entry: Document, runs: Runs) -> Emulator:
-    gate = Gate(_input_map(entry["gate"]), Mixture(**_keys(entry["gate"], _MIXTURE)))
-    return Emulator(gate, [Expert.conditioned(_hyper(each), runs) for each in entry["experts"]])
-
-
-def _hyper(entry: Document) -> Hyperparameters:
-    outputs, kernel = entry["outputs"], entry["kernel"]
-    link = Link(outputs["logs"], outputs["odds"], outputs["clipped"])
-    family = partial(Matern, nu=2.5) if kernel["matern"] else RBF
-    signal = ConstantKernel(kernel["variance"], _BOUNDS) * family(
-        kernel["length_scale"], (1e-2, 1e3)
-    )
-    return Hyperparameters(
-        input_map=_input_map(entry["inputs"]),
-        output_map=OutputMap(link, outputs["centre"], outputs["reduce"], outputs["expand"]),
-        kernel=signal + WhiteKernel(kernel["noise"], _BOUNDS) + PolynomialTrend(kernel["trend"]),
-        ceiling=Ceiling(**_keys(entry["ceiling"], _CEILING)),
-        **_keys(entry, _EXPERT),
-    )
-
-
-def _describe_inputs(inputs: InputMap) -> Document:
-    return _fields(inputs, ("kinds", "centre", "whiten", "axes")) | _fields(
-        inputs.warp, ("offset", "width")
-    )
-
-
-def _input_map(entry: Document) -> InputMap:
-    warp = Warp(entry["offset"], entry["width"])
-    return InputMap(entry["kinds"], warp, entry["centre"], entry["whiten"], entry["axes"])
-
-
-def _fields(record: object, names: tuple[str, ...]) -> Document:
-    return {name: getattr(record, name) for name in names}
-
-
-def _keys(entry: Document, names: tuple[str, ...]) -> Document:
-    return {name: entry[name] for name in names}

@@ -18,6 +18,14 @@ Document = dict[str, Any]
 """Nested dictionaries and lists, of numbers, text and arrays."""
 
 
+def fields(record: object, names: tuple[str, ...]) -> Document:
+    return {name: getattr(record, name) for name in names}
+
+
+def keys(entry: Document, names: tuple[str, ...]) -> Document:
+    return {name: entry[name] for name in names}
+
+
 def write(document: Document, path: FilePath) -> None:
     """A write that fails leaves nothing behind, and any earlier file as it was."""
     path = Path(path).expanduser()

@@ -30,6 +30,30 @@ def adapted_factor(draws: Array, factor: Array) -> Array:
     return factor @ np.linalg.cholesky(covariance + 1e-4 * np.eye(len(factor)))
 
 
+def fisher_factor(draws: Array, forces: Array, factor: Array) -> Array:
+    """Like `adapted_factor`, from the forces too, as in nutpie.
+
+    The covariance is the geometric mean of that of the draws and the inverse of that of the forces.
+    For a normal their sampling errors cancel, so a few hundred draws do for as many dimensions.
+    It is a diagonal change to the last estimate, and then one of low rank, within the draws' span.
+    """
+    x, g = np.linalg.solve(factor, (draws - draws.mean(axis=0)).T).T, np.nan_to_num(forces) @ factor
+    lengths = np.linalg.norm(g, axis=1, keepdims=True) + 1e-300
+    g *= np.minimum(1, 3 * np.median(lengths) / lengths)  # A wall's force says nothing of the bulk.
+    g -= g.mean(axis=0)
+    scales = np.sqrt((x.std(axis=0) + 1e-6) / (g.std(axis=0) + 1e-6)).clip(0.03, 30)
+    x, g = x / scales, g * scales
+    span = np.linalg.qr(np.r_[x, g].T)[0] if 2 * len(x) < len(factor) else np.eye(len(factor))
+    spread, pull = (
+        (a @ span).T @ (a @ span) / len(a) + 0.03 * np.eye(span.shape[1]) for a in (x, g)
+    )
+    lower = np.linalg.cholesky(pull)
+    sizes, axes = np.linalg.eigh(lower.T @ spread @ lower)
+    root = np.linalg.solve(lower.T, axes * sizes**0.25)
+    change = np.linalg.cholesky(root @ root.T) - np.eye(len(root))
+    return factor * scales + (factor * scales) @ span @ change @ span.T
+
+
 def adapted_n_steps(
     state: State, target: Target, dynamics: Dynamics, most: int, rng: np.random.Generator
 ) -> int:
@@ -38,13 +62,13 @@ def adapted_n_steps(
     For a Gaussian and a perfect metric this is a quarter of a period. It is fewer if the
     trajectories turn back first.
     """
-    whiten = np.linalg.pinv(dynamics.factor).T
     independent = 2 * dynamics.factor.shape[1]
     phase, step_size = launch(state, dynamics, rng)
-    reached = 0.0
+    reached, travelled = 0.0, 0 * phase.momentum
     for n_steps in range(1, most):
+        travelled += step_size * (phase.momentum + step_size / 2 * (phase.force @ dynamics.factor))
         phase = leapfrog(phase, target.density, dynamics.factor, step_size)
-        squares = np.sum(((phase.position - state.position) @ whiten) ** 2, axis=1)
+        squares = np.sum(travelled**2, axis=1)
         # The cap keeps a few divergent trajectories from speaking for the rest.
         distance = np.mean(np.minimum(np.nan_to_num(squares), 4 * independent))
         if distance > 0.8 * independent or distance < reached:

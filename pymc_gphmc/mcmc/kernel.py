@@ -72,6 +72,8 @@ class Kernel:
         Whether a candidate is taken depends on the walker, and which one it would be does not.
         So all that follows can be done for many future moves at once (Brockwell 2006).
         """
+        if not self.n_candidates:
+            return [Prefetched(-np.inf, Transition(row, -np.inf, -np.inf)) for row in positions]
         candidates = self.proposal.candidates(positions, self.n_candidates, self.target, rng)
         chosen, log_weights = choose(candidates, len(positions), rng)
         return list(map(Prefetched, log_weights, self._finish(chosen.position, rng)))
@@ -97,8 +99,13 @@ class Kernel:
         drawn = self.proposal.candidates(draws, 4, self.target, rng).log_weight
         odds = np.exp(np.logaddexp.reduce(drawn) - np.log(len(drawn)) - own)
         memory = self._trajectory_memory(draws, rng)
-        sizes = (16, 32, 64) if np.nanmean(1 / (1 + 64 * odds)) < 0.7 else (2,)
-        for n_trajectories, n_candidates in product(range(1, _MAX_TRAJECTORIES + 1), sizes):
+        missed = np.nanmean(1 / (1 + 64 * odds))
+        sizes: tuple[int, ...] = (16, 32, 64) if missed < 0.03 else (64,)
+        if missed > 0.7:
+            sizes = (2 * (len(self.dynamics) > 1),)
+        # A move that cannot be worked out ahead is far dearer.
+        most = _MAX_TRAJECTORIES if missed < 0.1 else _MAX_TRAJECTORIES // 2
+        for n_trajectories, n_candidates in product(range(1, most + 1), sizes):
             staying = 1 / (1 + n_candidates * odds)
             if np.nanmean(staying**2) * memory**n_trajectories < _MEMORY:
                 break

@@ -11,6 +11,7 @@ from pymc_gphmc.mcmc.adaptation import (
     adapted_factor,
     adapted_n_steps,
     adapted_step_size,
+    fisher_factor,
 )
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step
 from pymc_gphmc.mcmc.mixture import Mixture
@@ -18,6 +19,7 @@ from pymc_gphmc.mcmc.resampling import Proposal, dequantised, integer_step
 from pymc_gphmc.mcmc.target import State, Target
 
 N_WALKERS = 128
+_MANY = 64  # dimensions, in which draws alone no longer pin down a dense metric
 _JITTER = 2.0
 _MAX_STEPS = 24
 _MAX_STAGES = 12
@@ -75,13 +77,19 @@ class Population:
         return Proposal(self.mixture, self.joint)
 
     @property
+    def n_walkers(self) -> int:
+        """Fewer in many dimensions, where each walker fills the processor by itself."""
+        return int(np.clip(N_WALKERS * _MANY // len(self.continuous), N_WALKERS // 4, N_WALKERS))
+
+    @property
     def most_components(self) -> int:
         """As many as the draws can pin down."""
         return min(12, 400 // len(self.factor) ** 2)
 
     def distinct(self, n: int, rng: np.random.Generator) -> Array:
-        """Up to `n` of the draws' positions, none of them twice."""
-        return rng.permutation(np.unique(self.draws.position, axis=0))[:n]
+        """`n` of the draws' positions, and no draw twice unless there are too few."""
+        positions = self.draws.position
+        return rng.choice(positions, n, replace=n > len(positions))
 
     def settled(self, target: Target, rng: np.random.Generator) -> "Population":
         """Follow `target`, adapting until the population's mean and spread stop changing."""
@@ -103,9 +111,13 @@ class Population:
             dynamics = dynamics._replace(step_size=step_size)
             sweeps.append(state)
         draws = State(*map(np.concatenate, zip(*sweeps, strict=True)))
-        points = draws.position[:, self.continuous]
+        points, last = draws.position[:, self.continuous], dynamics.factor[self.continuous]
         factor = np.zeros_like(dynamics.factor)
-        factor[self.continuous] = adapted_factor(points, dynamics.factor[self.continuous])
+        factor[self.continuous] = (
+            fisher_factor(points, draws.force[:, self.continuous], last)
+            if len(last) > _MANY
+            else adapted_factor(points, last)
+        )
         dynamics = dynamics._replace(factor=factor)
         n_steps = adapted_n_steps(state, target, dynamics, _MAX_STEPS, rng)
         moved = replace(self, draws=draws, dynamics=dynamics._replace(n_steps=n_steps))
@@ -130,13 +142,13 @@ class Population:
 
     def walkers(self, target: Target, rng: np.random.Generator) -> State:
         """The walkers under `target`; those stranded far below the others join the others."""
-        state = target.at(self.draws.position[-N_WALKERS:])
+        state = target.at(self.draws.position[-self.n_walkers :])
         ranked = np.sort(state.logp[state.logp > -np.inf])
         if not ranked.size:
             return state
         is_safe = state.logp > np.median(ranked) - 30 - state.position.shape[1]
-        rescuers = rng.choice(np.flatnonzero(is_safe), N_WALKERS)
-        return state.rows(np.where(is_safe, np.arange(N_WALKERS), rescuers))
+        rescuers = rng.choice(np.flatnonzero(is_safe), len(is_safe))
+        return state.rows(np.where(is_safe, np.arange(len(is_safe)), rescuers))
 
     def sweep(
         self, state: State, target: Target, dynamics: Dynamics, rng: np.random.Generator
@@ -155,11 +167,20 @@ class Population:
         n_candidates: int = 2,
     ) -> Array:
         """The moves that need no gradient: importance resampling, and some integer steps."""
-        start = self.proposal.weigh(position, logp)
-        position, logp, _ = self.proposal.resample(start, n_candidates, target, rng)
+        if len(self.factor) <= _MANY:  # Beyond that, no candidate is ever taken.
+            start = self.proposal.weigh(position, logp)
+            position, logp, _ = self.proposal.resample(start, n_candidates, target, rng)
         for column in rng.permutation(np.flatnonzero(~self.continuous))[:_INTEGER_STEPS]:
             position, logp = integer_step(position, logp, target, column, rng)
         return position
+
+    @property
+    def r_hat(self) -> float:
+        """The largest in any coordinate, over the walkers' last sweeps."""
+        sweeps = self.draws.position[:, self.continuous].reshape(
+            -1, self.n_walkers, self.continuous.sum()
+        )
+        return float(np.sqrt(np.max(sweeps.var(axis=(0, 1)) / sweeps.var(axis=0).mean(axis=0))))
 
     def resembles(self, other: "Population") -> bool:
         change = np.linalg.solve(other.factor, np.c_[self.factor, self.mean - other.mean])

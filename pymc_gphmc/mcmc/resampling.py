@@ -45,6 +45,8 @@ class Proposal(NamedTuple):
         This is iterated importance resampling (Andrieu, Doucet and Holenstein 2010): a Gibbs
         step, and so reversible, that crosses between modes as easily as it moves within one.
         """
+        if not n:
+            return start
         candidates = self.candidates(start.position, n, target, rng)
         options = Weighted(*map(np.concatenate, zip(start, candidates, strict=True)))
         return choose(options, len(start.logp), rng)[0]

@@ -9,6 +9,8 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.simulator.runs import Run
 
+_FEW = 64
+
 
 @own_algebra()
 def locate(
@@ -31,7 +33,9 @@ def locate(
         pending, miss = pending[is_far], miss[is_far]
         if not pending.size:
             break
-        step = np.linalg.pinv(_slopes(factorisation, positions[pending], scale)) @ miss[..., None]
+        # With many inputs, all runs share one Jacobian: a chord method.
+        at = positions[pending] if len(scale) <= _FEW else positions[pending].mean(axis=0)[None]
+        step = np.linalg.pinv(_slopes(factorisation, at, scale)) @ miss[..., None]
         trial = positions[pending] + damping[pending, None] * step[..., 0]
         is_closer = np.sum(misses(pending, trial) ** 2, axis=1) < np.sum(miss**2, axis=1)
         positions[pending[is_closer]] = trial[is_closer]

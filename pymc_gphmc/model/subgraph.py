@@ -2,15 +2,20 @@
 
 import math
 import threading
+import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
-from pytensor.graph import Variable
+from pytensor.graph import Apply, Variable
+from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.replace import graph_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.link.c.op import COp
+from pytensor.tensor.blockwise import Blockwise
 
 from pymc_gphmc._compat import compile_function
 from pymc_gphmc._types import Array
@@ -70,6 +75,29 @@ class GraphSimulator:
         except Exception as error:
             raise EvaluationError(f"PyTensor could not compile {self.name}: {error}") from error
         return function(*arguments), None
+
+    @property
+    def can_rehearse(self) -> bool:
+        """Whether the graph invokes blackboxes many times, and holds no other outside code."""
+        ops = [node.op for node in all_nodes(self._outputs) if is_opaque(node.op)]
+        leaves = [core(op) for op in ops if not isinstance(core(op), HasInnerGraph)]
+        is_repeated = len(ops) > 1 or any(op is not core(op) for op in ops)
+        return is_repeated and all(isinstance(op, BlackBoxOp) for op in leaves)
+
+    def rehearse(self, inputs: Array) -> Array | None:
+        """The outputs if every blackbox merely scrambled its arguments, which costs no call."""
+        with suppress(Exception), simulating(_scrambled):
+            outputs = self._compiled(self._value_graph)(*self._arguments(inputs))
+            return np.concatenate(outputs, axis=None, dtype=np.float64)
+        return None
+
+    def invocations(self, inputs: Array) -> int:
+        """How often one call runs outside code, if none of it fails."""
+        if self.can_rehearse:
+            with suppress(Exception), simulating(_scrambled) as call:
+                self._compiled(self._value_graph)(*self._arguments(inputs))
+                return len(call.results)
+        return max(1, sum(map(_repeats, opaque_nodes(self._outputs))))
 
     def offers_jacobian(self, n_outputs: int) -> bool:
         """Whether the graph claims a Jacobian that costs one call, not one per output."""
@@ -146,6 +174,16 @@ class GraphSimulator:
         is_glue = opaque and len(ops) <= 10 * len(opaque)
         needs_compiler = any(isinstance(core(op), COp) for op in opaque)
         return Mode("py", "fast_compile") if is_glue and not needs_compiler else None
+
+
+def _scrambled(op: BlackBoxOp, args: Sequence[Array]) -> Array:
+    digest = zlib.crc32(b"".join(arg.tobytes() for arg in args))
+    return np.full(op.shape_at(args), (1 + digest) / 2**32)
+
+
+def _repeats(node: Apply) -> int:
+    n_axes = node.op.batch_ndim(node) if isinstance(node.op, Blockwise) else 0
+    return math.prod(length or 1 for length in node.outputs[0].type.shape[:n_axes])
 
 
 def _memo_graph(

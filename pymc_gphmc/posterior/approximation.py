@@ -93,7 +93,7 @@ class Approximation:
     def pooled_draws(self, n: int, rng: np.random.Generator) -> Array:
         """Positions (n, D) from among the walkers' draws, each mode in proportion to its share."""
         pools = zip(self.modes, rng.multinomial(n, self.shares), strict=True)
-        return np.concatenate([rng.choice(m.draws.position, k, replace=False) for m, k in pools])
+        return np.concatenate([m.distinct(k, rng) for m, k in pools])
 
     def distinct(self, rng: np.random.Generator) -> list[int]:
         """The modes with mass that are neither close to a heavier one nor joined to it."""

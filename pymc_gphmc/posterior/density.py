@@ -8,11 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_gphmc._types import Array
+from pymc_gphmc.emulator.blocks import Block, BlockEmulator
 from pymc_gphmc.emulator.emulator import Emulator
 from pymc_gphmc.emulator.training import Cloud, Relevance
 from pymc_gphmc.mcmc.target import State, Target
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.exact import Evaluations
+from pymc_gphmc.simulator.runs import Runs
+
+AnyEmulator = Emulator | BlockEmulator
 
 _MAX_OPTIMISM = 3.0  # nats: more uncertainty than this is no further attraction
 _WALL = 100.0
@@ -49,7 +53,7 @@ class Envelope(NamedTuple):
 @dataclass(frozen=True)
 class SurrogateDensity:
     factorisation: Factorisation
-    emulator: Emulator
+    emulator: AnyEmulator
     envelope: Envelope
     beta: float = 1.0  # the power of the likelihood
     fitted_beta: float = 1.0  # the one that gave the emulator its units
@@ -60,10 +64,11 @@ class SurrogateDensity:
         factorisation: Factorisation,
         evaluations: Evaluations,
         draws: Sequence[State],
-        last: Emulator | None,
+        last: AnyEmulator | None,
         error: float,
         trusts_jacobians: bool,
         beta: float = 1.0,
+        blocks: Sequence[Block] = (),
     ) -> "SurrogateDensity":
         """Learn from `evaluations`, so as to be accurate around each set of `draws`."""
         positions = evaluations.positions
@@ -80,8 +85,20 @@ class SurrogateDensity:
         logp = evaluations.logp if beta == 1 else log_prior + beta * (evaluations.logp - log_prior)
         relevance = Relevance(log_prior, logp, loglik, size, error, trusts_jacobians)
         clouds = list(map(cloud, draws))
-        emulator = Emulator.fit(evaluations.runs, relevance, clouds, last)
+        emulator = _fit_emulator(evaluations.runs, relevance, clouds, last, blocks)
         return cls(factorisation, emulator, Envelope.around(draws, positions, logp), beta, beta)
+
+    @property
+    def structure(self) -> str | None:
+        """What the emulator makes use of, in words; None if it is nonlinear in all the inputs."""
+        if isinstance(self.emulator, BlockEmulator):
+            most = max(len(block.inputs) for block in self.emulator.blocks)
+            return (
+                f"{len(self.emulator.blocks)} blocks of outputs, each reading at most {most} inputs"
+            )
+        hyper = self.emulator.experts[0].hyper
+        n_directions = hyper.input_map.axes.shape[1]
+        return f"a subspace of {n_directions} nonlinear directions" if hyper.trend else None
 
     @property
     def target(self) -> Target:
@@ -94,6 +111,7 @@ class SurrogateDensity:
 
         In place of the emulator's guards, it falls away where sigma says that nothing is known.
         """
+        assert isinstance(self.emulator, Emulator)
         bold = replace(self, emulator=self.emulator.extrapolating())
         return Target(partial(_optimistic, bold))
 
@@ -122,7 +140,7 @@ class SurrogateDensity:
 
     def chunks(self, positions: Array) -> list[Array]:
         """Groups of rows whose outputs fit in a few megabytes."""
-        size = max(1, _CHUNK // len(self.emulator.experts[0].hyper.output_map.centre))
+        size = max(1, _CHUNK // self.emulator.row_size)
         return [positions[start : start + size] for start in range(0, len(positions), size)]
 
     def _value(self, positions: Array) -> Array:
@@ -143,6 +161,20 @@ class SurrogateDensity:
         prior, indirect = self.factorisation.pullback(positions, by_inputs)
         gradient = prior + indirect + np.where(is_capped[:, None], 0.0, self.beta * direct) + push
         return log_prior + self.beta * loglik + log_trust + wall, gradient
+
+
+def _fit_emulator(
+    runs: Runs,
+    relevance: Relevance,
+    clouds: Sequence[Cloud],
+    last: AnyEmulator | None,
+    blocks: Sequence[Block],
+) -> AnyEmulator:
+    if blocks:
+        pooled = Cloud(*map(np.concatenate, zip(*clouds, strict=True)))
+        earlier = last if isinstance(last, BlockEmulator) else None
+        return BlockEmulator.fit(blocks, runs, relevance, pooled, earlier)
+    return Emulator.fit(runs, relevance, clouds, last if isinstance(last, Emulator) else None)
 
 
 def _optimistic(density: SurrogateDensity, positions: Array) -> tuple[Array, Array]:

@@ -8,7 +8,7 @@ import numpy as np
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
 from pymc_gphmc.mcmc.nuts import nuts_step
-from pymc_gphmc.mcmc.population import N_WALKERS, Population
+from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.target import Target
 from pymc_gphmc.posterior.approximation import Approximation
 
@@ -43,7 +43,7 @@ def surrogate_draws(
 def _run(mode: Population, target: Target, n: int, rng: np.random.Generator) -> Draws:
     position, logp, _ = mode.walkers(target, rng)
     sweeps = []
-    for _ in range(math.ceil(n / N_WALKERS)):
+    for _ in range(math.ceil(n / len(position))):
         position = mode.jump(position, logp, target, rng, n_candidates=8)
         position, logp, (kinetic, *rest) = nuts_step(position, target, mode.dynamics, rng)
         sweeps.append((position, logp, kinetic - logp, *rest))

@@ -45,7 +45,7 @@ class Proposer:
         untuned = cls(kernel, free, anchors, draws)
         kernel = untuned.given(draws[0]).tuned(draws, rng)
         # A move of length t changes a smooth error by about t * error, and one nat is borne.
-        share, length = float(np.clip((error - 0.7) / 2, 0, 0.9)), 1.5 / np.clip(error, 1, 30)
+        share, length = float(np.clip(error - 0.6, 0, 0.9)), 1.5 / np.clip(error, 1, 30)
         kernel = replace(kernel, short_share=share, short_length=length)
         return cls(replace(kernel, target=q.density.target), free, anchors, draws)
 

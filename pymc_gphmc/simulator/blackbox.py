@@ -18,7 +18,7 @@ from pytensor.tensor.exceptions import ShapeError
 
 from pymc_gphmc._compat import Differentiable, ShapedOp
 from pymc_gphmc._types import Array
-from pymc_gphmc.simulator.calls import calls_made_elsewhere, current_results, note_call
+from pymc_gphmc.simulator.calls import calls_made_elsewhere, current_call, note_call
 from pymc_gphmc.simulator.memo import Memo
 from pymc_gphmc.simulator.routine import Routine, as_result
 from pymc_gphmc.simulator.routine_ops import JacobianOp, RoutineOp
@@ -117,12 +117,12 @@ class BlackBoxOp(Differentiable, ShapedOp, RoutineOp):
         return Apply(op, inputs, [pt.tensor(dtype=pytensor.config.floatX, shape=lengths)])
 
     def compute(self, args: Sequence[Array], dtype: str) -> list[Array]:
-        if (results := current_results()) is not None:
+        if call := current_call():
             # The gradient of a scan runs its steps again.
             key = self.token, *((arg.shape, arg.tobytes()) for arg in args)
-            if key not in results:
-                results[key] = self._call(args)
-            return [results[key].copy()]
+            if key not in call.results:
+                call.results[key] = call.stand_in(self, args) if call.stand_in else self._call(args)
+            return [call.results[key].copy()]
         if (known := self.memo.get(args, dtype)) is None:
             note_call()
             return [self._call(args)]
@@ -138,13 +138,17 @@ class BlackBoxOp(Differentiable, ShapedOp, RoutineOp):
             result = as_result(value, self.shape.expected(args, value), self.name)
         except Exception as error:
             self.forgive(error)
-            lengths: Any = self.shape.expected(args)
-            if None in lengths and (lengths := self._shapes_seen.get(shapes)) is None:
+            if (lengths := self.shape_at(args)) is None:
                 raise  # Nothing says how many NaNs should stand in.
             result = np.full(lengths, np.nan)
         self._shapes_seen[shapes] = result.shape
         self.memo.put(args, result)
         return result
+
+    def shape_at(self, args: Sequence[Array]) -> Any:
+        """The result's shape, if it is declared or has been seen for arguments like these."""
+        lengths = self.shape.expected(args)
+        return self._shapes_seen.get(tuple(map(np.shape, args))) if None in lengths else lengths
 
     def known_lengths(self, node: Apply) -> tuple[int | None, ...]:
         """The result's lengths: freezing the data can settle some that its type leaves open."""

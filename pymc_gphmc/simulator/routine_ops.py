@@ -11,7 +11,7 @@ from pytensor.graph import Apply, Constant, Variable
 
 from pymc_gphmc._compat import ShapedOp
 from pymc_gphmc._types import Array
-from pymc_gphmc.simulator.calls import current_results
+from pymc_gphmc.simulator.calls import current_call
 from pymc_gphmc.simulator.errors import EvaluationError, ResultError
 from pymc_gphmc.simulator.python_op import PythonOp
 from pymc_gphmc.simulator.routine import Routine, as_result
@@ -33,7 +33,7 @@ class RoutineOp(PythonOp):
 
     def forgive(self, error: Exception) -> None:
         """Raise, unless NaN may stand in for the call that ended in `error`."""
-        is_strict = current_results() is not None
+        is_strict = current_call() is not None
         if is_strict and not isinstance(error, EvaluationError | CallFailed):
             # PyTensor rebuilds what passes through it, garbling some types and warning of others.
             raise CallFailed(describe(error)) from error

@@ -35,6 +35,7 @@ SUITES = (
     "overhead",
     "ablation",
     "wells",
+    "population",
     "trust",
     "calibration",
     "resume",
@@ -54,6 +55,7 @@ def parse(arguments):
     add("--forms", nargs="+", choices=FORMS, default=FORMS, help="the forms that GPHMC is given")
     add("--posteriordb", metavar="FOLDER", help="a copy of posteriordb, to add its posteriors")
     add("--inputs", nargs="+", type=int, default=[2, 5, 10, 20, 50], help="the sizes in scaling")
+    add("--subjects", nargs="+", type=int, default=[10, 100, 300], help="in population")
     add("--runs", type=int, help="how many random cases, in the suites that draw them")
     add("--time-limit", type=float, default=600, help="seconds for a run in a process of its own")
     options = parser.parse_args(arguments)

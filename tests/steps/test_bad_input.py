@@ -41,7 +41,7 @@ def test_discrete_vars():
         GPHMC([pm.Poisson("k", 3)])
 
 
-@pytest.mark.parametrize(("n_inputs", "n_cheap", "limit"), [(65, 1, 64), (2, 999, 1000)])
+@pytest.mark.parametrize(("n_inputs", "n_cheap", "limit"), [(65, 1, 64), (2, 1199, 1200)])
 def test_a_model_past_the_limits(counter, n_inputs, n_cheap, limit):
     with pm.Model():
         pm.Potential("loglik", Opaque(np.sum, counter=counter)(pm.Normal("x", shape=n_inputs)))

@@ -1,0 +1,165 @@
+"""An emulator for a simulator whose outputs fall into blocks that each read a few inputs.
+
+One call gives a run to every block at once, so a hundred subjects cost no more calls than ten.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy.stats import chi, chi2
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.emulator.ceiling import Ceiling
+from pymc_gphmc.emulator.expert import Expert, Hyperparameters, Prediction
+from pymc_gphmc.emulator.inputs import InputMap, plausible_kinds
+from pymc_gphmc.emulator.outputs import Link
+from pymc_gphmc.emulator.selection import select
+from pymc_gphmc.emulator.stack import Stack
+from pymc_gphmc.emulator.training import Cloud, Relevance
+from pymc_gphmc.emulator.training_set import Scales, TrainingSet
+from pymc_gphmc.simulator.runs import Run, Runs
+
+_N_TUNED = 4  # Blocks are alike, so the others borrow the scales and the kernel of one of these.
+_RUNS_PER_INPUT = 60
+
+
+class Block(NamedTuple):
+    """The columns of some outputs, and of all the inputs that they read."""
+
+    inputs: Array
+    outputs: Array
+
+    def of(self, runs: Sequence[Run]) -> Runs:
+        """The runs as this block sees them."""
+        return Runs(
+            Run(run.inputs[self.inputs], run.outputs[self.outputs], (), None, None, 0.0, run.phase)
+            if run.outputs is not None
+            else run
+            for run in runs
+        )
+
+
+@dataclass(frozen=True)
+class BlockEmulator:
+    """One expert for each block. Its methods are those of `Emulator`."""
+
+    blocks: Sequence[Block]
+    experts: Sequence[Expert]
+
+    @classmethod
+    def fit(
+        cls,
+        blocks: Sequence[Block],
+        runs: Runs,
+        relevance: Relevance,
+        cloud: Cloud,
+        last: "BlockEmulator | None",
+    ) -> "BlockEmulator":
+        good = np.flatnonzero(relevance.logp > -np.inf)[::-1]
+        _, by_outputs = relevance.loglik(good, runs.take(good).outputs)
+        error = min(relevance.error, 3) / math.sqrt(len(blocks))
+        experts, tuned = [], dict[int, Hyperparameters]()
+        for index, block in enumerate(blocks):
+            own, draws, size = block.of(runs), cloud.inputs[:, block.inputs], len(block.inputs)
+            is_tuned = size not in tuned or index % math.ceil(len(blocks) / _N_TUNED) == 0
+            like = (last and last.experts[index].hyper) if is_tuned else tuned[size]
+            rows, data = _nearby(own.take(good), by_outputs[:, block.outputs], draws, like, error)
+            hyper = _hyperparameters(data, good[rows], draws, like, is_tuned)
+            tuned[size] = hyper if is_tuned else tuned[size]
+            experts.append(Expert.conditioned(hyper, own))
+        return cls(blocks, experts)
+
+    @property
+    def n_learnt(self) -> int:
+        return max(len(expert.hyper.rows) for expert in self.experts)
+
+    @cached_property
+    def row_size(self) -> int:
+        return sum(expert.predictor.weights.shape[1] for expert in self.experts)
+
+    def frozen(self) -> "BlockEmulator":
+        return replace(self, experts=[replace(expert, gp=None) for expert in self.experts])
+
+    def thawed(self, runs: Runs) -> "BlockEmulator":
+        pairs = zip(self.blocks, self.experts, strict=True)
+        return replace(self, experts=[expert.thawed(block.of(runs)) for block, expert in pairs])
+
+    def predict(self, inputs: Array) -> Prediction:
+        link, n_outputs = self._link
+        linked, parts = (
+            np.empty((len(inputs), n_outputs)),
+            [s.predict(inputs) for s in self._stacks],
+        )
+        for stack, (values, _, _) in zip(self._stacks, parts, strict=True):
+            linked[:, stack.outputs] = values
+        outputs = link.invert(linked)
+
+        def pullback(by_outputs: Array, on_ceiling: Array) -> Array:
+            by_linked = link.pullback(outputs, by_outputs)
+            return np.sum([part_pullback(by_linked) for _, _, part_pullback in parts], axis=0)
+
+        log_trust = np.sum([part[1] for part in parts], axis=0)
+        return Prediction(outputs, np.full(len(inputs), np.inf), log_trust, pullback)
+
+    def uncertainty(self, inputs: Array) -> tuple[Array, Array]:
+        variance, slope = np.zeros(len(inputs)), np.zeros(inputs.shape)
+        for block, expert in zip(self.blocks, self.experts, strict=True):
+            std, by_inputs = expert.uncertainty(inputs[:, block.inputs])
+            variance += std**2
+            slope[:, block.inputs] += std[:, None] * by_inputs
+        return np.sqrt(variance), slope / np.sqrt(variance + 1e-300)[:, None]
+
+    @cached_property
+    def _stacks(self) -> list[Stack]:
+        groups: dict[tuple[int, ...], list[tuple[Array, Array, Expert]]] = {}
+        for block, expert in zip(self.blocks, self.experts, strict=True):
+            groups.setdefault(expert.hyper.input_map.whiten.shape, []).append((*block, expert))
+        return [Stack.of(*zip(*group, strict=True)) for group in groups.values()]
+
+    @cached_property
+    def _link(self) -> tuple[Link, int]:
+        """Of all the outputs, and their number."""
+        pairs = zip(self.blocks, self.experts, strict=True)
+        links = [[b.outputs[kind] for kind in expert.hyper.output_map.link] for b, expert in pairs]
+        link = Link(*map(np.concatenate, zip(*links, strict=True)))
+        return link, sum(len(block.outputs) for block in self.blocks)
+
+
+def _warps(like: Hyperparameters | None, draws: Array, seen: Array) -> Array:
+    warps = np.zeros(draws.shape[1], int) if like is None else like.input_map.kinds
+    return warps * np.choose(warps, plausible_kinds(draws, seen))
+
+
+def _nearby(
+    runs: Runs, by_outputs: Array, draws: Array, like: Hyperparameters | None, error: float
+) -> tuple[Array, TrainingSet]:
+    """A run's depth is judged by the block's own inputs, as the other blocks swamp its density."""
+    inputs = runs.inputs
+    features = InputMap.fit(_warps(like, draws, inputs), draws, inputs)(inputs)
+    k = features.shape[1]
+    depths = (np.sum(features**2, axis=1) - chi2.isf(1e-3, k)) / 2
+    rows = np.argsort(np.maximum(depths, 20), kind="stable")
+    rows = rows[: np.clip(np.sum(depths < 20), (k + 1) * (k + 2), _RUNS_PER_INPUT * k)]
+    slack = np.hypot(0.01 * np.maximum(depths[rows], 0), 0.03 * error)
+    return rows, TrainingSet(
+        runs.take(rows), 0 * slack, by_outputs[rows], depths[rows], slack, False
+    )
+
+
+def _hyperparameters(
+    data: TrainingSet, rows: Array, draws: Array, like: Hyperparameters | None, is_tuned: bool
+) -> Hyperparameters:
+    links = np.zeros(data.by_outputs.shape[1], int)
+    links += 0 if like is None else np.bincount(like.output_map.kinds).argmax()
+    scales = Scales(_warps(like, draws, data.runs.inputs), links)
+    k = InputMap.fit(scales.warps, draws, data.runs.inputs).whiten.shape[1]
+    kernel = like.kernel if like and like.input_map.whiten.shape[1] == k else None
+    if is_tuned or kernel is None:
+        scales, kernel = select(data, draws, scales, kernel, is_thorough=False)
+    maps, none = data.maps(scales, draws), np.empty(0, int)
+    guards = float(chi.isf(1e-8, k)), Ceiling.level(maps[0].whiten.shape[1], np.inf)
+    return Hyperparameters(*maps, kernel, rows, data.slack, 0, *guards, none, none, 0)

@@ -1,0 +1,71 @@
+"""Many small experts of one shape, evaluated as one: a loop over them would be too slow."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.emulator.expert import Expert
+from pymc_gphmc.emulator.inputs import Warp
+from pymc_gphmc.emulator.sphere import Projection
+from pymc_gphmc.gp.stacked import StackedPredictor, padded
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The arrays of K experts along a first axis, padded to the most outputs that any has."""
+
+    inputs: Array  # (K, d), the columns that each reads
+    outputs: Array  # the columns of all their outputs
+    is_real: Array  # (K, m), False for padding
+    warp: Warp
+    centre: Array  # (K, 1, d)
+    whiten: Array  # (K, d, k)
+    radius: Array  # (K, 1, 1)
+    predictor: StackedPredictor
+    offset: Array  # (K, 1, m)
+    expand: Array  # (K, r, m)
+    gather: csr_array  # sums the K d slopes into those of the inputs
+
+    @classmethod
+    def of(
+        cls, inputs: Sequence[Array], outputs: Sequence[Array], experts: Sequence[Expert]
+    ) -> "Stack":
+        before = [expert.hyper.input_map for expert in experts]
+        after = [expert.hyper.output_map for expert in experts]
+        columns = np.concatenate(inputs)
+        return cls(
+            inputs=np.array(inputs),
+            outputs=np.concatenate(outputs),
+            is_real=padded([np.ones(len(each)) for each in outputs]) > 0,
+            warp=Warp(*np.swapaxes([each.warp for each in before], 0, 1)[:, :, None]),
+            centre=np.array([each.centre[None] for each in before]),
+            whiten=np.array([each.whiten for each in before]),
+            radius=np.array([[[expert.hyper.radius]] for expert in experts]),
+            predictor=StackedPredictor.of([expert.predictor for expert in experts]),
+            offset=padded([each.centre[None] for each in after]),
+            expand=padded([each.expand for each in after]),
+            gather=csr_array((np.ones(len(columns)), (columns, np.arange(len(columns))))),
+        )
+
+    def predict(self, inputs: Array) -> tuple[Array, Array, Callable[[Array], Array]]:
+        """The linked outputs, the log trust (B,), and a pullback from all linked outputs."""
+        own = inputs[:, self.inputs].swapaxes(0, 1)
+        projection = Projection.of((self.warp(own) - self.centre) @ self.whiten, self.radius)
+        linked = self.offset + self.predictor.mean(projection.features) @ self.expand
+
+        def pullback(by_linked: Array) -> Array:
+            cotangent = np.zeros((len(inputs), *self.is_real.shape))
+            cotangent[:, self.is_real] = by_linked[:, self.outputs]
+            cotangent = cotangent.swapaxes(0, 1) @ self.expand.mT
+            slope = projection.pullback(self.predictor.gradient(projection.features, cotangent))
+            slope = (slope @ self.whiten.mT) * self.warp.slope(own)
+            by_inputs = np.zeros(inputs.shape)
+            by_inputs[:, : self.gather.shape[0]] = (
+                self.gather @ slope.mT.reshape(-1, len(inputs))
+            ).T
+            return by_inputs
+
+        return linked.swapaxes(0, 1)[:, self.is_real], projection.log_trust.sum(axis=0), pullback

@@ -1,0 +1,144 @@
+"""An expert for hundreds of inputs: linear in all of them, and nonlinear in a few directions.
+
+Data inform few directions of a field (Cui et al. 2014; Constantine 2015).
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.linalg import solve_triangular
+from sklearn.linear_model import RidgeCV
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.emulator.ceiling import Ceiling
+from pymc_gphmc.emulator.expert import Expert, Hyperparameters
+from pymc_gphmc.emulator.inputs import LOGARITHM, InputMap, plausible_kinds
+from pymc_gphmc.emulator.outputs import OutputMap
+from pymc_gphmc.emulator.selection import least_harmful_links
+from pymc_gphmc.emulator.training import MAX_POINTS, Cloud, Relevance
+from pymc_gphmc.emulator.training_set import TrainingSet
+from pymc_gphmc.emulator.trend import Trend
+from pymc_gphmc.gp import GradientGPR
+from pymc_gphmc.simulator.runs import Runs
+
+MAX_DENSE = 64
+"""The most inputs in which a Gaussian process is nonlinear: its trend is quadratic in them."""
+
+_MAX_DIRECTIONS = 20
+_N_TUNING = 500
+
+
+def train_in_subspace(runs: Runs, relevance: Relevance, cloud: Cloud) -> Expert:
+    """Fit the trend, find the directions from it, and then improve each by the other."""
+    rows, data = _training_set(runs, relevance)
+    input_map, output_map = _maps(data, cloud.inputs)
+    features, y, gp = input_map(data.runs.inputs), output_map(data.outputs), GradientGPR()
+    if data.has_gradients:
+        trend, spread = _from_gradients(data, input_map, output_map)
+    else:
+        trend = Trend(_regressed(features, y, 1 / np.hypot(1, data.slack)))
+    for _ in range(1 if data.has_gradients else 2):
+        axes = _leading(spread if data.has_gradients else trend.slopes @ trend.slopes.T)
+        axes /= (input_map(cloud.inputs) @ axes).std(axis=0) + 1e-300
+        X, rest, noise = features @ axes, y - trend(features), data.slack**2
+        gp = GradientGPR(max_iter=20, length_scale_spread=1.0)
+        gp.fit(X[:_N_TUNING], rest[:_N_TUNING], noise=noise[:_N_TUNING])
+        if not data.has_gradients:
+            gp = GradientGPR(gp.kernel_, optimizer=None).fit(X, rest, noise=noise)
+            trend = _corrected(trend, gp, features, axes)
+    radius, none = 1.5 * np.linalg.norm(features, axis=1).max(), np.empty(0, int)
+    height = data.loglik.max() + 2 + 2 * data.loglik[data.is_typical].std()
+    ceiling, maps = (
+        Ceiling.level(features.shape[1], height),
+        (replace(input_map, axes=axes), output_map),
+    )
+    hyper = Hyperparameters(*maps, gp.kernel_, rows, data.slack, 0, radius, ceiling, none, none, 0)
+    return Expert.conditioned(replace(hyper, trend=trend), runs)
+
+
+def _training_set(runs: Runs, relevance: Relevance) -> tuple[Array, TrainingSet]:
+    """Newest first. Those far below the latest batch get noise, as in any expert."""
+    rows = np.flatnonzero(relevance.logp > -np.inf)[::-1][: 2 * MAX_POINTS]
+    logp = relevance.logp[rows]
+    depths = np.median(logp[:30]) - 2 * np.sqrt(relevance.n_parameters / 2) - logp
+    runs = runs.take(rows)
+    has_gradients = relevance.trusts_jacobians and runs[0].finite_jacobian is not None
+    slack = 0.1 * np.maximum(depths, 0)
+    return rows, TrainingSet(
+        runs, *relevance.loglik(rows, runs.outputs), depths, slack, has_gradients
+    )
+
+
+def _maps(data: TrainingSet, cloud: Array) -> tuple[InputMap, OutputMap]:
+    """With the inputs all straight or all logged, whichever leaves a linear fit less to explain."""
+    inputs, weights, trials = data.runs.inputs, 1 / np.hypot(1, data.slack), []
+    for kinds in np.unique(
+        np.outer([0, LOGARITHM], plausible_kinds(cloud, inputs)[LOGARITHM]), axis=0
+    ):
+        input_map = InputMap.standardising(kinds, cloud)
+        design = np.c_[np.ones(len(inputs)), input_map(inputs)] * weights[:, None]
+        basis = np.linalg.qr(design[:, : max(1, len(inputs) // 2)])[0]
+
+        def residuals(y: Array, basis: Array = basis) -> Array:
+            return (y * weights[:, None] - basis @ (basis.T @ (y * weights[:, None])))[None]
+
+        links, harm = least_harmful_links(data, residuals)
+        trials.append((harm, input_map, links))
+    _, input_map, links = min(trials, key=lambda trial: trial[0])
+    return input_map, OutputMap.fit(links, data.outputs, data.by_outputs, data.is_typical)
+
+
+def _regressed(features: Array, y: Array, weights: Array) -> Array:
+    """Slopes (k, r) by ridge regression, again with each feature scaled by how much it matters."""
+    scales = np.ones(features.shape[1])
+    for _ in range(3):
+        fit = RidgeCV(np.geomspace(1e-6, 1e3, 19)).fit(features * scales, y, weights**2)
+        slopes = scales[:, None] * fit.coef_.reshape(y.shape[1], -1).T
+        scales = (sizes := np.linalg.norm(slopes, axis=1)) / (sizes.mean() + 1e-300) + 0.1
+    return slopes
+
+
+def _from_gradients(
+    data: TrainingSet, input_map: InputMap, output_map: OutputMap
+) -> tuple[Trend, Array]:
+    """A trend that fits the Jacobians, and the mean outer product of what it leaves of them."""
+    rows = [i for i, run in enumerate(data.runs) if run.finite_jacobian is not None]
+    runs, weights = data.runs.take(rows), 1 / (1 + data.slack[rows] ** 2)
+    stretch = 1 / (np.diag(input_map.whiten) * input_map.warp.slope(runs.inputs) + 1e-300)
+    jacobians = np.array([run.jacobian for run in runs]) * stretch[:, None]
+    jacobians = output_map.push_forward(data.outputs[rows], jacobians)
+    trend = Trend(np.average(jacobians, axis=0, weights=weights).T)
+    rest = jacobians - trend.slopes.T
+    if data.outputs.shape[1] == 1:
+        features = input_map(runs.inputs)
+        trend = _quadratic(features, jacobians[:, 0], weights)
+        rest = (jacobians[:, 0] - trend.pullback(features, np.ones((len(rows), 1))))[:, None]
+    rest = np.concatenate(rest * np.sqrt(weights)[:, None, None])
+    return trend, rest.T @ rest
+
+
+def _quadratic(features: Array, gradients: Array, weights: Array) -> Trend:
+    """The symmetric least-squares Hessian, which solves a Lyapunov equation."""
+    centre, mean = (np.average(each, axis=0, weights=weights) for each in (features, gradients))
+    offsets = (features - centre) * weights[:, None] / weights.sum()
+    variances, axes = np.linalg.eigh(offsets.T @ (features - centre))
+    cross = axes.T @ offsets.T @ (gradients - mean) @ axes
+    hessian = axes @ ((cross + cross.T) / (np.add.outer(variances, variances) + 1e-3)) @ axes.T
+    return Trend((mean - centre @ hessian)[:, None], hessian)
+
+
+def _leading(spread: Array) -> Array:
+    """The directions (k, j) that carry most of an outer product, or of its diagonal."""
+    sizes, axes = np.linalg.eigh(spread + np.diag(np.diag(spread)))
+    kept = np.flatnonzero(sizes >= 1e-3 * sizes[-1])[::-1]
+    return axes[:, kept[:_MAX_DIRECTIONS]]
+
+
+def _corrected(trend: Trend, gp: GradientGPR, features: Array, axes: Array) -> Trend:
+    """By generalised least squares, in which the nonlinear part no longer counts as noise."""
+    design, rest = (solve_triangular(gp.L_, a, lower=True) for a in (features, gp.y_train_))
+    prior = np.mean(trend.slopes**2, axis=1)
+    precision = design.T @ design + np.diag(1 / (prior + 1e-3 * prior.mean() + 1e-300))
+    change = np.linalg.solve(precision, design.T @ rest)
+    own = gp.predict_gradient(features[:100] @ axes).mean(axis=0)
+    return Trend(trend.slopes + change + axes @ own.T)
