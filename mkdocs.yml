@@ -10,6 +10,8 @@ nav:
       - many-inputs.md
       - long-runs.md
       - outside-programs.md
+      - stochastic.md
+      - tolerance.md
       - few-calls.md
       - diagnostics.md
       - limits.md

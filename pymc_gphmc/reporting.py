@@ -11,6 +11,7 @@ from pymc_gphmc.checks.costs import Cost, chain_costs, learning_costs
 from pymc_gphmc.checks.mixing import Mixing
 from pymc_gphmc.checks.report import Report
 from pymc_gphmc.design.exploration import Exploration
+from pymc_gphmc.posterior.tolerance import CONFIDENCE
 from pymc_gphmc.surrogate import Surrogate
 
 _MAX_CAUSES = 3
@@ -43,6 +44,7 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
     mixing = None if is_approximate else Mixing.of(_free_draws(trace, surrogate), stats)
     ess_per_call = mixing.ess / max(1, total.calls + total.reused) if mixing else math.nan
     facts = dict(_chain_facts(mixing, ess_per_call) if mixing else _audit_facts(trace))
+    facts |= _tolerance_facts(stats)
     if surrogate:
         facts |= [*_surrogate_facts(surrogate, mixing), *_failure_facts(surrogate, total)]
     exploration = surrogate.exploration if surrogate else None
@@ -53,6 +55,7 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
     problems = [str(finding) for finding in findings if finding.is_problem]
     steps = problems[:] or [*advice.on_good_draws(mixing)]
     steps += [str(f) for f in findings if not f.is_problem and f.topic != "surrogate"]
+    steps += advice.on_noise(exploration.noise if exploration else 0)
     if exploration and not verdict.has_root_cause(findings):
         steps += advice.on_surrogate(mixing, exploration) if mixing else []
         steps += [*advice.on_modes(exploration), *advice.on_time(costs, n_workers)]
@@ -61,6 +64,8 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
     }
     sizes = trace.posterior.sizes
     kind = "APPROXIMATE draws from the surrogate" if is_approximate else "Exact draws"
+    if "tolerance" in stats:
+        kind = f"Draws within a TOLERANCE of {stats['tolerance'].max():g}"
     title = f"{kind}: {_many(sizes['chain'], 'chain')} of {sizes['draw']:,}"
     return Report(title, costs, total, ess_per_call, facts, steps, problems, invocations)
 
@@ -115,6 +120,19 @@ def _chain_facts(mixing: Mixing, ess_per_call: float) -> Iterator[Fact]:
         yield "Divergences", f"{mixing.n_divergences:,}"
 
 
+def _tolerance_facts(stats: Mapping[str, Array]) -> Iterator[Fact]:
+    if "tolerance" in stats:
+        yield "Checked", f"{stats['checked'].mean():.1%} of the draws"
+        yield (
+            "Error bound",
+            (
+                f"{verdict.error_bound(stats):.2g} in any probability, with {CONFIDENCE:.0%} "
+                "confidence, beside the Monte Carlo error. It assumes that no mass lies where the "
+                "surrogate has next to none, since no check lands there."
+            ),
+        )
+
+
 def _audit_facts(trace: Any) -> Iterator[Fact]:
     attrs = trace.posterior.attrs
     yield "ESS per call", "does not apply: these draws cost no calls"
@@ -137,9 +155,11 @@ def _surrogate_facts(surrogate: Surrogate, mixing: Mixing | None) -> Iterator[Fa
     error = (
         f"{surrogate.error:.2g} nats on the last batch" if exploration.rounds else "not measured"
     )
-    if mixing and not math.isnan(mixing.error):
+    if mixing and not (math.isnan(mixing.error) or exploration.noise):
         error += f", {mixing.error:.2g} at the proposals"
     yield "Surrogate error", error
+    if exploration.noise:
+        yield "Noise", f"standard deviation {exploration.noise:.2g} nats in the log-likelihood"
     shares = ", ".join(f"{share:.1%}" for share in exploration.q.shares)
     modes = f"{surrogate.n_modes} ({shares})" if surrogate.n_modes > 1 else "1"
     if structure := exploration.q.density.structure:

@@ -10,11 +10,12 @@ from typing import Any, Self
 import numpy as np
 import pymc as pm
 
-from pymc_gphmc._arguments import count, own_stream
+from pymc_gphmc._arguments import MAX_AUDIT, MAX_DRAWS, count, own_stream
 from pymc_gphmc._types import FilePath, GPHMCWarning, Seed
 from pymc_gphmc.checks import matching
 from pymc_gphmc.checks.announcement import announce
 from pymc_gphmc.checks.audit import MIN_AUDIT, Audit, audit_batch, judge
+from pymc_gphmc.checks.calibration import calibrate, calibration_batch
 from pymc_gphmc.checks.evidence import Evidence, check_proper, log_evidence
 from pymc_gphmc.design.design import Design
 from pymc_gphmc.design.exploration import Exploration
@@ -27,10 +28,8 @@ from pymc_gphmc.model.factorisation import Emulate, Factorisation
 from pymc_gphmc.model.trace import surrogate_trace
 from pymc_gphmc.posterior.draws import surrogate_draws
 from pymc_gphmc.posterior.exact import ExactDensity
+from pymc_gphmc.posterior.tolerance import Checking, Tally
 from pymc_gphmc.simulator.runs import Run
-
-MAX_DRAWS = 10_000_000
-MAX_AUDIT = 100_000
 
 
 class Surrogate:
@@ -214,9 +213,7 @@ class Surrogate:
             )
         key = f"{identity(self.exploration)} audit {n_calls} {deepcopy(rng).integers(2**62)}"
         plan = audit_batch(self.exploration.q, n_calls, rng)
-        evaluations = self.exact._replace(evaluator=self.exact.evaluator.noting(key, {}))(
-            plan.batch
-        )
+        evaluations = self.exact.noting(key, {})(plan.batch)
         self.last_audit = judge(self.exploration, plan, evaluations)
         self.exploration = self.exploration.extended(evaluations)
         return self.last_audit
@@ -239,6 +236,19 @@ def bound_to(surrogate: Surrogate, model: pm.Model, **options: Any) -> Surrogate
     if is_new or not surrogate.is_verified:
         copy.verify()
     return copy
+
+
+def calibrated(
+    surrogate: Surrogate, tolerance: float, rng: np.random.Generator, *, is_alone: bool
+) -> tuple[Checking, Tally] | None:
+    """How chains should check their proposals. The calls that this takes go on the record."""
+    exploration = surrogate.exploration
+    key = f"{identity(exploration)} tolerance {tolerance} {deepcopy(rng).integers(2**62)}"
+    if (batch := calibration_batch(exploration, tolerance, rng.spawn(1)[0])) is None:
+        return None
+    checks = surrogate.exact.noting(key, {})(batch)
+    surrogate.exploration = exploration.extended(checks)
+    return calibrate(exploration, checks, tolerance, is_alone=is_alone)
 
 
 def relearnt(surrogate: Surrogate) -> Surrogate:

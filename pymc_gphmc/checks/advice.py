@@ -8,6 +8,7 @@ from pymc_gphmc.checks.mixing import Mixing
 from pymc_gphmc.design.exploration import Exploration
 
 _LOW_ACCEPTANCE = 0.6
+_BEST_NOISE = 0.92  # nats, for independent proposals (Pitt et al. 2012)
 _LONG_RUN = 600  # seconds
 
 
@@ -23,8 +24,18 @@ def on_good_draws(mixing: Mixing | None) -> Iterator[str]:
         yield "The chains mixed well: use these draws."
 
 
+def on_noise(noise: float) -> Iterator[str]:
+    """The variance falls as 1 / particles, and the time is least near `_BEST_NOISE`."""
+    if noise and not _BEST_NOISE / 2 < noise < 1.35 * _BEST_NOISE:
+        yield (
+            f"{'More' if noise > _BEST_NOISE else 'Fewer'} particles would save time: about "
+            f"{(noise / _BEST_NOISE) ** 2:.2g} times as many, for a noise of {_BEST_NOISE} nats."
+        )
+
+
 def on_surrogate(mixing: Mixing, exploration: Exploration) -> Iterator[str]:
-    if mixing.acceptance_rate < _LOW_ACCEPTANCE and not mixing.error < 0.3:
+    is_low = mixing.acceptance_rate < _LOW_ACCEPTANCE and not exploration.noise
+    if is_low and not mixing.error < 0.3:
         yield (
             f"Improve the surrogate: only {mixing.acceptance_rate:.0%} of the proposals were "
             "accepted. Call surrogate.refine(max_calls=...), and sample again with "

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import logsumexp, softmax
+from scipy.stats import zscore
+from sklearn.linear_model import BayesianRidge
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._compat import pareto_k
@@ -147,10 +149,24 @@ def judge(exploration: Exploration, plan: Plan, evaluations: Evaluations) -> Aud
     to_q = -np.logaddexp(np.log(share), np.log1p(-share) + log_ratio - cooling * predicted)
     names, quantities_at = compile_quantities(density.factorisation, density.outputs)
     quantities = zip(quantities_at(positions), quantities_at(plan.pools[0]), strict=True)
-    figures = _figures(to_q, actual - predicted, dict(zip(names, quantities, strict=True)))
+    values, errors = dict(zip(names, quantities, strict=True)), actual - predicted
+    figures = _figures(to_q, errors, values)
+    if noise := exploration.noise:  # The ratio of the masses is unbiased as it is.
+        unbiased = {name: figures[name] for name in ("log_ratio", "log_ratio_error")}
+        figures = _figures(to_q, _denoised(errors, positions, noise), values) | unbiased
     figures["problems"] = [str(each) for each in of_exploration(exploration) if each.is_problem]
     short = exploration.search.is_cut_short
     return Audit(predicted, actual, plan.is_typical, is_search_cut_short=short, **figures)
+
+
+def _denoised(errors: Array, positions: Array, noise: float) -> Array:
+    """The part of the errors that is smooth in the positions, or is too large to be noise."""
+    white, is_found = np.nan_to_num(zscore(positions)), np.isfinite(errors)
+    features = np.c_[white, white**2 / 2]
+    smooth = BayesianRidge().fit(features[is_found], errors[is_found]).predict(features)
+    rest = errors - smooth
+    explained = noise**2 * (1 + 3 * np.sqrt(2 / len(errors))) / np.mean(rest[is_found] ** 2)
+    return np.where(is_found, smooth + np.sqrt(max(0, 1 - explained)) * rest, errors)
 
 
 def _figures(

@@ -13,6 +13,7 @@ import numpy as np
 from pymc_gphmc._types import Array
 from pymc_gphmc.checks.mixing import Mixing, spread
 from pymc_gphmc.design.exploration import Exploration, Search
+from pymc_gphmc.design.rounds import POOR_ERROR, Round
 from pymc_gphmc.simulator.runs import Run
 
 _ENOUGH_ESS, _WORST_R_HAT = 400, 1.01  # Vehtari et al. (2021)
@@ -53,7 +54,9 @@ def of_run(
     findings = list(of_exploration(exploration)) if exploration else []
     if mixing and "surrogate_error" in stats and stats["surrogate_error"].ndim == 2:
         lp = stats["lp"].reshape(*stats["lp"].shape[:2], -1)[..., 0]
-        findings += of_chains(lp, stats["surrogate_error"])
+        findings += of_chains(lp, stats["surrogate_error"], exploration.noise if exploration else 0)
+    if "error_bound" in stats:
+        findings += of_tolerance(error_bound(stats), float(stats["tolerance"].max()))
     if mixing and (n_failures := int(stats["n_failures"].sum())):
         findings.append(failing(f"{n_failures} of the chains' calls failed near the posterior", []))
     findings = list({finding.topic: finding for finding in findings[::-1]}.values())[::-1]
@@ -73,7 +76,8 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
         yield Finding(
             "simulator",
             f"{name} gave two different answers for {exploration.randomness}. GPHMC is exact only "
-            "for a function that always gives the same answer: remove its randomness or its drift.",
+            "for a function that always gives the same answer. If it is random on purpose, declare "
+            "that with blackbox(..., stochastic=True); otherwise remove its randomness or drift.",
         )
     if not search.n_starts:
         yield from _of_tempering(search)
@@ -100,7 +104,7 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
             "exact, but a correct gradient would save calls.",
             is_problem=False,
         )
-    if not exploration.rounds or exploration.rounds[-1].acceptance < _POOR_ACCEPTANCE:
+    if not exploration.rounds or _is_poor(exploration.rounds[-1]):
         error = exploration.error
         extent = f"by about {error:.2g} nats" if error < math.inf else "by an unknown amount"
         if structure := exploration.q.density.structure:
@@ -111,6 +115,10 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
             f"many calls for each effective draw. {_IMPROVE}",
             is_problem=False,  # Whether the draws suffer is for their ESS, or an audit, to say.
         )
+
+
+def _is_poor(last: Round) -> bool:
+    return last.error > POOR_ERROR if last.noise else last.acceptance < _POOR_ACCEPTANCE
 
 
 def _of_tempering(search: Search) -> Iterator[Finding]:
@@ -144,7 +152,7 @@ def failing(what: str, runs: Sequence[Run]) -> Finding:
     )
 
 
-def of_chains(lp: Array, errors: Array) -> Iterator[Finding]:
+def of_chains(lp: Array, errors: Array, noise: float) -> Iterator[Finding]:
     """From the true log density of the draws, and the surrogate's error; both (chain, draw)."""
     if _drifts(errors):
         yield Finding(
@@ -153,11 +161,29 @@ def of_chains(lp: Array, errors: Array) -> Iterator[Finding]:
             "frozen. The simulator's answers may drift: check that it keeps no state.",
         )
     longest = max(len(list(same)) for chain in lp for _, same in groupby(chain))
-    if longest >= STUCK:
+    # A chain also waits at each lucky estimate of a stochastic simulator.
+    if longest >= STUCK * math.exp(1.5 * min(noise, 1) ** 2):
+        cause = (
+            f"the log-likelihood's noise of {noise:.2g} nats is too much. Use more particles."
+            if noise > 1
+            else "the surrogate is poor there, far below the true density, so that part of the "
+            f"posterior is badly sampled. {_IMPROVE}"
+        )
+        yield Finding("stuck", f"A chain has not moved for {longest} draws: {cause}")
+
+
+def error_bound(stats: Mapping[str, Array]) -> float:
+    """Each chain keeps its own, and their draws are pooled."""
+    return float(stats["error_bound"][:, -1].mean())
+
+
+def of_tolerance(bound: float, tolerance: float) -> Iterator[Finding]:
+    if bound > tolerance:
         yield Finding(
-            "stuck",
-            f"A chain has not moved for {longest} draws: the surrogate is poor there, far below "
-            f"the true density, so that part of the posterior is badly sampled. {_IMPROVE}",
+            "tolerance",
+            f"The chains' checks found the surrogate wrong in places, and support a bound of only "
+            f"{bound:.2g}, not the tolerance of {tolerance:g}. Refine the surrogate and sample "
+            "again, or leave tolerance out for exact draws.",
         )
 
 

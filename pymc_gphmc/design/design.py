@@ -10,6 +10,7 @@ import numpy as np
 from pymc_gphmc._types import Array
 from pymc_gphmc.design.exploration import Exploration, Search
 from pymc_gphmc.design.history import Asking, History
+from pymc_gphmc.design.laplace import Laplace, measure_width
 from pymc_gphmc.design.learning import initialise, learn
 from pymc_gphmc.design.multistart import N_SCREENED, Multistart
 from pymc_gphmc.design.rounds import POOR_ERROR, Round
@@ -21,10 +22,11 @@ from pymc_gphmc.emulator.subspace import MAX_DENSE
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.model.inverse import locate
 from pymc_gphmc.model.starts import initial_point, prior_draws, simulated_variables
-from pymc_gphmc.posterior.approximation import Approximation
+from pymc_gphmc.posterior.approximation import Approximation, separate
 from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations, assumed
 from pymc_gphmc.simulator.runs import Run
 
+_ABOVE_NOISE = 8.0  # nats
 _WORST_R_HAT = 2.0  # among walkers, each with only a few draws
 
 Found = tuple[list[Population], Search]
@@ -81,10 +83,14 @@ class Design:
         history, factorisation, rng = self.history, self.history.factorisation, self._rng
         history.n_calls += bool(simulated_variables(factorisation.model))  # for the initial point
         draws = self._prior_draws(n_starts)
-        if factorisation.simulator.n_inputs > FEW_INPUTS:
+        simulator = factorisation.simulator
+        if simulator.n_inputs > FEW_INPUTS or simulator.is_stochastic:
             start = yield from first_finite(history, [factorisation.initial], list(draws), rng)
             history.blocks = yield from find_blocks(history, start, draws, rng)
-        if history.blocks or min(factorisation.simulator.n_inputs, len(draws.T)) > MAX_DENSE:
+        is_wide = history.blocks or min(simulator.n_inputs, len(draws.T)) > MAX_DENSE
+        if simulator.is_stochastic and n_starts == 1:
+            modes, search = yield from self._around(start, draws, known)
+        elif simulator.is_stochastic or is_wide:
             modes, search = yield from self._by_tempering(start, draws, known)
         else:
             modes, search = yield from self._by_search(n_starts, draws, known)
@@ -119,19 +125,32 @@ class Design:
         return (yield from initialise(self.history, optima, n_known, self._rng)), search.result
 
     def _by_tempering(self, start: Evaluation, draws: Array, known: Sequence[Run]) -> Asking[Found]:
-        """Finite differences in hundreds of inputs would cost more than all the learning."""
+        """Finite differences are too dear in hundreds of inputs, and are lost in noise."""
         history, rng = self.history, self._rng
         yield from check_repeatable(history, start)
         if not history.blocks:
             yield from try_gradient(history, start, prior_scales(history.factorisation, draws), rng)
         size = history.width * math.ceil(batch_for_tempering(history) / history.width)
+        n_screened = N_SCREENED * history.factorisation.simulator.is_stochastic
         first = yield from history.evaluate(
-            draws[: int(min(2 * size, history.remaining / 3))], "explore"
+            draws[: int(min(max(2 * size, n_screened), history.remaining / 4))], "explore"
         )
         self._adopt(known, np.median(draws, axis=0))
         annealing = Annealing.from_prior(history, draws, rng, first.extended([start]))
         annealing = yield from temper(annealing, size, 0.7 * history.remaining, rng)
-        return [annealing.walkers], Search(0, annealing.beta < 1, False)
+        return separate(annealing.walkers, rng), Search(0, bool(annealing.beta < 1), False)
+
+    def _around(self, start: Evaluation, draws: Array, known: Sequence[Run]) -> Asking[Found]:
+        """Take the user's word that `start` is in the posterior, and only measure its width."""
+        history, guess = (
+            self.history,
+            Laplace(start, prior_scales(self.history.factorisation, draws)),
+        )
+        laplace = yield from measure_width(history, guess, history.remaining / 3, fall=_ABOVE_NOISE)
+        n_known = self._adopt(known, start.position)
+        return (yield from initialise(history, [laplace], n_known, self._rng)), Search(
+            1, False, False
+        )
 
     def _adopt(self, known: Sequence[Run], guess: Array) -> int:
         """Add the runs that are paid for already, and say how many of them the model can reach."""

@@ -40,6 +40,10 @@ class Exploration:
         return self.rounds[-1].error if self.rounds else np.inf
 
     @property
+    def noise(self) -> float:
+        return self.q.density.noise
+
+    @property
     def factorisation(self) -> Factorisation:
         return self.q.density.factorisation
 

@@ -4,12 +4,14 @@ import math
 from collections.abc import Generator, Iterable, Sequence
 from typing import TypeVar
 
+import numpy as np
+
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulator.blocks import Block
 from pymc_gphmc.mcmc.target import State
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.density import AnyEmulator, SurrogateDensity
-from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations
+from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations, nudged
 
 T = TypeVar("T")
 Asking = Generator[Batch, Evaluations, T]
@@ -47,6 +49,8 @@ class History:
     ) -> Asking[Evaluations]:
         """Ask for as many of the leading `positions` as the budget allows."""
         jacobian = self.uses_jacobian and not repeat
+        if self.factorisation.simulator.is_stochastic:  # The same point would get the same noise.
+            positions = nudged(positions, np.random.default_rng(len(self.evaluations)))
         answers = list((yield from self._ask(Batch(positions, phase, jacobian, repeat))))
         for row, answer in enumerate(answers if jacobian else ()):
             answers[row] = yield from self._without_raising_gradient(answer, phase)

@@ -50,8 +50,10 @@ def plateau_probes(factorisation: Factorisation, laplace: Laplace, draws: Array)
     return positions if np.ptp(factorisation.before(positions)[0], axis=0).any() else draws[:0]
 
 
-def measure_width(history: History, laplace: Laplace, max_calls: float) -> Asking[Laplace]:
-    """Rescale each axis that the simulator feels until the density falls by about 1/2 along it.
+def measure_width(
+    history: History, laplace: Laplace, max_calls: float, fall: float = 0.5
+) -> Asking[Laplace]:
+    """Rescale each axis that the simulator feels, by steps that lose about `fall` nats.
 
     An optimiser knows the curvature only where it has stepped, and none if it began at the top.
     """
@@ -62,13 +64,13 @@ def measure_width(history: History, laplace: Laplace, max_calls: float) -> Askin
     for _ in range(5):
         if not pending.size or history.n_calls + 2 * pending.size > last_call:
             break
-        steps = scales[pending, None] * axes[pending]
+        steps = np.sqrt(2 * fall) * scales[pending, None] * axes[pending]
         probes = yield from history.evaluate(top.position + np.r_[steps, -steps], "explore")
         falls = top.logp - probes.logp.reshape(2, -1)
         # Failure on one side says nothing of the other, and a gentle side may be another mode.
         least, most = np.sort(np.abs(falls), axis=0)
         most = np.where(most < np.inf, most, 4 * least)
-        fall = np.minimum(falls.mean(axis=0), 2 * np.sqrt(least * most))
-        scales[pending] /= np.sqrt(2 * np.clip(fall, 0.02, 500))
-        pending = pending[(fall < 0.02) | (fall > 10)]
+        ratio = np.minimum(falls.mean(axis=0), 2 * np.sqrt(least * most)) / fall
+        scales[pending] /= np.sqrt(np.clip(ratio, 0.04, 1000))
+        pending = pending[(ratio < 0.04) | (ratio > 20)]
     return Laplace(top, factor + (axes.T * (scales - 1)) @ felt.T)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -96,7 +97,15 @@ def _round(
 ) -> Asking[Round]:
     n_calls, answers = history.n_calls, (yield from history.evaluate(positions, "explore"))
     with own_algebra():
-        return Round(n_calls, q.density.target.logp(answers.positions), answers.logp, is_typical)
+        predicted, noise = q.density.target.logp(answers.positions), q.density.noise
+        result = Round(n_calls, predicted, answers.logp, is_typical)
+        if noise:
+            thawed = replace(
+                q.density, emulator=q.density.emulator.thawed(history.evaluations.runs)
+            )
+            sigma = np.sqrt(np.mean(thawed.sigma(positions[is_typical]) ** 2))
+            result = replace(result, noise=noise, sigma=float(sigma))
+        return result
 
 
 def _refit_or_keep(

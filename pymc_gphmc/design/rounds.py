@@ -25,12 +25,17 @@ class Round:
         The surrogate's log density, and the true one.
     is_typical : ndarray of shape (B,)
         True for plain draws from the surrogate, False for points sought out in its tails.
+    noise, sigma : float
+        For a stochastic simulator, the standard deviations that the surrogate gave to a call's
+        noise and to its own error. A batch cannot measure an error that is less than the noise.
     """
 
     n_calls: int
     predicted: Array
     actual: Array
     is_typical: Array
+    noise: float = 0.0
+    sigma: float = 0.0
 
     @property
     def error(self) -> float:
@@ -45,6 +50,9 @@ class Round:
         if len(typical) < 2:
             return np.inf
         spread = np.sqrt(np.mean(typical**2)) if len(typical) < 5 else typical.std(ddof=1)
+        if self.noise:
+            chance = self.noise**2 * (1 + 2 * np.sqrt(2 / len(typical)))
+            return float(np.sqrt(max(spread**2 - chance, self.sigma**2)))
         matters = self.actual > np.median(self.actual[self.is_typical & ~is_lost]) - 8
         shortfall = errors[matters & ~is_lost].max() - np.median(typical)
         return float(max(spread, 0.15 * shortfall) + 1.5 * is_lost[self.is_typical].mean())
@@ -62,8 +70,8 @@ class Round:
 
         Rejections cost little where q is too high, however far, which `error` overstates.
         """
-        if (error := self.error) == np.inf:
-            return error
+        if (error := self.error) == np.inf or self.noise:
+            return error**2  # Noise and error add in variance.
         errors = (self.actual - self.predicted)[self.actual > np.median(self.actual) - 8]
         shortfall = np.quantile(errors, 0.99) - np.median(errors)
         return float(np.fmin(error, max(2 * (1 / self.acceptance - 1), 0.2 * shortfall)))

@@ -111,6 +111,8 @@ def batch_for_tempering(history: History) -> int:
     d = history.factorisation.simulator.n_inputs
     if history.blocks:
         return 4 * max(len(block.inputs) for block in history.blocks) + 8
+    if history.factorisation.simulator.is_stochastic:
+        return d * d // 2 + 2 * d + 16  # A log-likelihood's trend is quadratic.
     return d // 2 if d > MAX_DENSE else 2 * d + 8
 
 

@@ -50,6 +50,8 @@ def _agrees(here: Evaluation, probes: list[Evaluation]) -> bool:
 
 def check_repeatable(history: History, here: Evaluation, phase: str = "check") -> Asking[None]:
     """Call again at `here`, and note it if the log density is not the same."""
+    if history.factorisation.simulator.is_stochastic:
+        return
     for again in (yield from history.evaluate(here.position[None], phase, repeat=True)):
         if abs(again.logp - here.logp) > 1e-6 * max(1, abs(here.logp) * 1e-3):
             history.randomness = (

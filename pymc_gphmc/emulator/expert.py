@@ -58,10 +58,14 @@ class Hyperparameters:
     bad: Array
     n_selected: int  # how many rows there were when the kernel and the scales were chosen
     trend: Trend | None = None  # if the kernel's axes span only a subspace
+    offsets: Array | None = None  # from the mean of a noisy log-likelihood to the log of the mean
+    noise: float = 0.0  # its standard deviation over the posterior, in nats
 
     def regression(self, runs: Runs) -> GradientGPR:
         gp, maps = GradientGPR(self.kernel, optimizer=None), (self.input_map, self.output_map)
-        return regress(gp, runs.take(self.rows), maps, self.slack, self.size, self.trend)
+        runs = runs.take(self.rows)
+        offsets = -self.trend(self.input_map(runs.inputs)) if self.trend else self.offsets
+        return regress(gp, runs, maps, self.slack, self.size, offsets)
 
     def classifier(self, runs: Runs) -> Predictor | None:
         if not len(self.bad):

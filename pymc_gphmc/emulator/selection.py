@@ -102,7 +102,7 @@ def choose_warps(
 
 def choose_links(data: TrainingSet, cloud: Array, scales: Scales, kernel: Kernel | None) -> Array:
     """For each output, the link whose leave-one-out errors disturb the log density least."""
-    if not possible_kinds(data.outputs)[1:].any():
+    if data.is_noisy or not possible_kinds(data.outputs)[1:].any():
         return scales.links
     maps = data.maps(scales, cloud)
     # A flexible kernel fits every link about as well, and would miss one that is exactly linear.

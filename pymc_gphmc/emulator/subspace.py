@@ -111,19 +111,23 @@ def _from_gradients(
     rest = jacobians - trend.slopes.T
     if data.outputs.shape[1] == 1:
         features = input_map(runs.inputs)
-        trend = _quadratic(features, jacobians[:, 0], weights)
+        trend = _quadratic(features, jacobians[:, 0], weights, np.sign(output_map.reduce.item()))
         rest = (jacobians[:, 0] - trend.pullback(features, np.ones((len(rows), 1))))[:, None]
     rest = np.concatenate(rest * np.sqrt(weights)[:, None, None])
     return trend, rest.T @ rest
 
 
-def _quadratic(features: Array, gradients: Array, weights: Array) -> Trend:
-    """The symmetric least-squares Hessian, which solves a Lyapunov equation."""
+def _quadratic(features: Array, gradients: Array, weights: Array, sign: float) -> Trend:
+    """The symmetric least-squares Hessian, by a Lyapunov equation, of `sign` times a loglik."""
     centre, mean = (np.average(each, axis=0, weights=weights) for each in (features, gradients))
     offsets = (features - centre) * weights[:, None] / weights.sum()
     variances, axes = np.linalg.eigh(offsets.T @ (features - centre))
     cross = axes.T @ offsets.T @ (gradients - mean) @ axes
     hessian = axes @ ((cross + cross.T) / (np.add.outer(variances, variances) + 1e-3)) @ axes.T
+    curvatures, axes = np.linalg.eigh(hessian)
+    hessian = (
+        axes * (sign * np.minimum(sign * curvatures, 0)) @ axes.T
+    )  # Walkers would run up any other.
     return Trend((mean - centre @ hessian)[:, None], hessian)
 
 

@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.stats import chi, chi2
+from sklearn.base import clone
 from sklearn.gaussian_process.kernels import Kernel
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulator.ceiling import Ceiling
 from pymc_gphmc.emulator.expert import Expert, Hyperparameters, nats_per_unit
 from pymc_gphmc.emulator.inputs import InputMap, plausible_kinds
+from pymc_gphmc.emulator.noise import learn_noise
+from pymc_gphmc.emulator.outputs import OutputMap
 from pymc_gphmc.emulator.selection import select
 from pymc_gphmc.emulator.training_set import Scales, TrainingSet
 from pymc_gphmc.gp import GradientGPR
@@ -43,7 +46,7 @@ class Relevance(NamedTuple):
     n_parameters : int
     error : float
         The last fit's, in nats, on new runs.
-    trusts_jacobians : bool
+    trusts_jacobians, is_noisy : bool
     """
 
     log_prior: Array
@@ -52,6 +55,7 @@ class Relevance(NamedTuple):
     n_parameters: int
     error: float
     trusts_jacobians: bool
+    is_noisy: bool = False
 
 
 def train(
@@ -67,11 +71,18 @@ def train(
     warps = np.zeros(cloud.inputs.shape[1], int) if last is None else last.input_map.kinds
     features = InputMap.fit(warps, cloud.inputs, runs.inputs[rows])(runs.inputs)
     usable = _usable(rows, features, depths, _trusted_radius(features[is_own & (depths < 0)]))
-    usable = _thinned(usable, features, relevance.error)[:MAX_POINTS]
+    usable = (usable if relevance.is_noisy else _thinned(usable, features, relevance.error))[
+        :MAX_POINTS
+    ]
     data = _training_set(runs, relevance, usable, depths[usable])
+    if relevance.is_noisy and last:
+        last = replace(last, kernel=_with_noise(last.kernel, last.noise**2 + 1e-6))
     scales, kernel, n_selected = _scales(data, cloud.inputs, last, relevance.error)
     maps, size = data.maps(scales, cloud.inputs), MAX_OBSERVATIONS * data.has_gradients
     gp = data.fit(GradientGPR(kernel, optimizer=None), maps, size)
+
+    if relevance.is_noisy:
+        data, gp = _allowing_for_noise(data, gp, maps)
 
     def uncertainty(features: Array) -> Array:
         return gp.latent_std(features @ maps[0].axes) * nats_per_unit(gp)
@@ -82,7 +93,24 @@ def train(
     hyper = Hyperparameters(
         *maps, gp.kernel_, usable, data.slack, size, radius, ceiling, none, none, n_selected
     )
+    noise = float(np.sqrt(np.mean(data.slack[typical] ** 2))) * relevance.is_noisy
+    hyper = replace(hyper, offsets=data.offsets, noise=noise)
     return _with_classifier(Expert(hyper, gp.predictor(), None, gp), runs, relevance, rows, depths)
+
+
+def _allowing_for_noise(
+    data: TrainingSet, gp: GradientGPR, maps: tuple[InputMap, OutputMap]
+) -> tuple[TrainingSet, GradientGPR]:
+    """Give each run the noise that is found near it, and fit the log of the mean likelihood."""
+    sd, gaps = learn_noise(gp, data.depths)
+    data = replace(
+        data, slack=np.hypot(data.slack, sd), offsets=np.outer(gaps, np.sign(maps[1].reduce))
+    )
+    return data, data.fit(GradientGPR(_with_noise(gp.kernel_, 1e-6), optimizer=None), maps)
+
+
+def _with_noise(kernel: Kernel, variance: float) -> Kernel:
+    return clone(kernel).set_params(k1__k2__noise_level=variance)
 
 
 def _edge(at_runs: Array, at_draws: Array, n_parameters: int) -> float:
@@ -132,7 +160,14 @@ def _training_set(runs: Runs, relevance: Relevance, rows: Array, depths: Array) 
     runs = runs.take(rows)
     slack = np.hypot(0.05 * np.maximum(depths, 0), 0.03 * min(relevance.error, 3))
     has_gradients = relevance.trusts_jacobians and any(run.jacobian is not None for run in runs)
-    return TrainingSet(runs, *relevance.loglik(rows, runs.outputs), depths, slack, has_gradients)
+    return TrainingSet(
+        runs,
+        *relevance.loglik(rows, runs.outputs),
+        depths,
+        slack,
+        has_gradients,
+        relevance.is_noisy,
+    )
 
 
 def _scales(

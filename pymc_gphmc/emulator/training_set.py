@@ -8,7 +8,6 @@ import numpy as np
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulator.inputs import InputMap
 from pymc_gphmc.emulator.outputs import OutputMap, imputed
-from pymc_gphmc.emulator.trend import Trend
 from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.simulator.runs import Runs
 
@@ -27,12 +26,15 @@ def regress(
     maps: tuple[InputMap, OutputMap],
     slack: Array,
     size: int,
-    trend: Trend | None = None,
+    offsets: Array | None = None,
 ) -> GradientGPR:
-    """Fit `gp` to all values, and to as many gradients as `size` observations leave room for."""
+    """Fit `gp` to all values, and to as many gradients as `size` observations leave room for.
+
+    `offsets` (n, r) are added to the output components.
+    """
     (input_map, output_map), inputs, outputs = maps, runs.inputs, imputed(runs.outputs)
-    X, y = (features := input_map(inputs)) @ input_map.axes, output_map(outputs)
-    y = y - trend(features) if trend else y
+    X, y = input_map(inputs) @ input_map.axes, output_map(outputs)
+    y = y if offsets is None else y + offsets
     room = max(0, size - len(X)) // X.shape[1]
     rows = [i for i, run in enumerate(runs if room else ()) if run.finite_jacobian is not None]
     gradients = None
@@ -54,6 +56,8 @@ class TrainingSet:
     depths: Array  # (n,), how far below the posterior's edge each log density lies
     slack: Array  # (n,), by how many nats the fit may miss each run
     has_gradients: bool
+    is_noisy: bool = False
+    offsets: Array | None = None  # (n, r), see `regress`
 
     def head(self, n: int) -> "TrainingSet":
         columns = "loglik", "by_outputs", "depths", "slack"
@@ -77,4 +81,4 @@ class TrainingSet:
         return input_map.along_inputs() if scales.is_along_inputs else input_map, output_map
 
     def fit(self, gp: GradientGPR, maps: tuple[InputMap, OutputMap], size: int = 0) -> GradientGPR:
-        return regress(gp, self.runs, maps, self.slack, size * self.has_gradients)
+        return regress(gp, self.runs, maps, self.slack, size * self.has_gradients, self.offsets)

@@ -25,7 +25,7 @@ from pymc_gphmc.posterior.exact import Evaluation, Evaluations
 from pymc_gphmc.simulator.runs import Run, Runs
 
 _ACCOUNT = "n_calls", "seconds", "uses_jacobian", "gradient_fault", "randomness"
-_ROUND = "n_calls", "predicted", "actual", "is_typical"
+_ROUND = "n_calls", "predicted", "actual", "is_typical", "noise", "sigma"
 _SEARCH = "n_starts", "is_cut_short", "is_contested"
 _ENVELOPE = "centre", "half_width"
 

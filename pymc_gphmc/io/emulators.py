@@ -19,7 +19,7 @@ from pymc_gphmc.simulator.runs import Runs
 
 MIXTURE = "weights", "means", "factors"
 _CEILING = "anchors", "height", "reach", "fall"
-_EXPERT = "rows", "slack", "size", "radius", "good", "bad", "n_selected"
+_EXPERT = "rows", "slack", "size", "radius", "good", "bad", "n_selected", "offsets", "noise"
 _BLOCK = "inputs", "outputs"
 _TREND = "slopes", "hessian"
 _BOUNDS = 1e-12, 1e12

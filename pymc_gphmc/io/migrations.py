@@ -17,7 +17,7 @@ def from_version_1(document: dict[str, Any], pools: dict[str, Array]) -> dict[st
         "runs": _runs(old["evaluations"]),
         "emulator": None,
         "modes": list(map(_mode, old["modes"])),
-        "rounds": old["rounds"],
+        "rounds": [each | {"noise": 0.0, "sigma": 0.0} for each in old["rounds"]],
         "search": {
             "n_starts": old["n_climbs"],
             "is_cut_short": old["is_search_cut_short"],

@@ -55,9 +55,9 @@ class Retracing:
                 return None
             self.key += " instead"  # Learning has ended sooner, or later: the plans branch.
         plan = batch._asdict() | {"width": history.width, "best": history.best}
-        noting = evaluator.noting(f"{self.key} {self.number}", plan)
+        noting = self.exact.noting(f"{self.key} {self.number}", plan)
         self.number += 1
-        return self.exact._replace(evaluator=noting)(batch)
+        return noting(batch)
 
 
 def _stands_for(plan: Plan, batch: Batch, history: History) -> bool:

@@ -100,6 +100,7 @@ class Kernel:
         odds = np.exp(np.logaddexp.reduce(drawn) - np.log(len(drawn)) - own)
         memory = self._trajectory_memory(draws, rng)
         missed = np.nanmean(1 / (1 + 64 * odds))
+        tolerated = _MEMORY * max(1, draws.shape[1] / 10)  # Trajectories get dear as they get wide.
         sizes: tuple[int, ...] = (16, 32, 64) if missed < 0.03 else (64,)
         if missed > 0.7:
             sizes = (2 * (len(self.dynamics) > 1),)
@@ -107,7 +108,7 @@ class Kernel:
         most = _MAX_TRAJECTORIES if missed < 0.1 else _MAX_TRAJECTORIES // 2
         for n_trajectories, n_candidates in product(range(1, most + 1), sizes):
             staying = 1 / (1 + n_candidates * odds)
-            if np.nanmean(staying**2) * memory**n_trajectories < _MEMORY:
+            if np.nanmean(staying**2) * memory**n_trajectories < tolerated:
                 break
         return replace(self, n_candidates=n_candidates, n_trajectories=n_trajectories)
 

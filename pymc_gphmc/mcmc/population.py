@@ -91,6 +91,15 @@ class Population:
         positions = self.draws.position
         return rng.choice(positions, n, replace=n > len(positions))
 
+    def among(self, mask: Array, rng: np.random.Generator) -> "Population":
+        """A population made of some of the draws."""
+        rows, factor = np.flatnonzero(mask), self.dynamics.factor.copy()
+        points = self.draws.position[rows][:, self.continuous]
+        factor[self.continuous] = adapted_factor(points, factor[self.continuous])
+        draws = self.draws.rows(rng.choice(rows, len(mask)))
+        part = replace(self, draws=draws, dynamics=self.dynamics._replace(factor=factor))
+        return replace(part, mixture=Mixture.single(part.mean, part.factor))
+
     def settled(self, target: Target, rng: np.random.Generator) -> "Population":
         """Follow `target`, adapting until the population's mean and spread stop changing."""
         population = self

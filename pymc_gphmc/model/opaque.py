@@ -43,6 +43,11 @@ def all_nodes(outputs: Iterable[Variable]) -> Iterator[Apply]:
             yield from all_nodes(op.inner_outputs)
 
 
+def is_stochastic(outputs: Iterable[Variable]) -> bool:
+    """Whether they depend on a blackbox that declares itself random."""
+    return any(getattr(core(node.op), "is_stochastic", False) for node in all_nodes(outputs))
+
+
 def op_name(op: Op) -> str:
     """A name for messages and stores, the same in every process."""
     op = core(op)

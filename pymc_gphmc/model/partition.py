@@ -18,7 +18,7 @@ from pytensor.graph.traversal import ancestors, toposort
 from pymc_gphmc._types import Array
 from pymc_gphmc.model.graph import ModelGraph
 from pymc_gphmc.model.layout import Shape
-from pymc_gphmc.model.opaque import core, op_name, opaque_nodes
+from pymc_gphmc.model.opaque import core, is_stochastic, op_name, opaque_nodes
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ def partition_graph(graph: ModelGraph, start: Sequence[Array], *, at_loglik: boo
     """Cut around the opaque Ops and the chosen tensors or, failing that, at the log-likelihood."""
     if at_loglik:
         return _at_loglik(graph, "the log-likelihood")
+    if is_stochastic(graph.factors):  # It is the likelihood's mean that counts, not the outputs'.
+        return _at_loglik(graph, "the log-likelihood, as the simulator is stochastic")
     try:
         return _at_outputs(graph, start)
     except _CannotCut as reason:

@@ -21,7 +21,7 @@ from pymc_gphmc._compat import compile_function
 from pymc_gphmc._types import Array
 from pymc_gphmc.model.digests import data_key
 from pymc_gphmc.model.layout import Shape, split
-from pymc_gphmc.model.opaque import all_nodes, core, is_opaque, op_name, opaque_nodes
+from pymc_gphmc.model.opaque import all_nodes, core, is_opaque, is_stochastic, op_name, opaque_nodes
 from pymc_gphmc.model.partition import Partition, is_differentiable
 from pymc_gphmc.simulator.blackbox import BlackBoxOp
 from pymc_gphmc.simulator.calls import simulating
@@ -56,7 +56,7 @@ class GraphSimulator:
         self.n_inputs = sum(map(math.prod, self._shapes))
         names = dict.fromkeys(op_name(node.op) for node in opaque_nodes(outputs))
         self.name = ", ".join(names) or "a PyTensor graph"
-        self.data_key = data_key(outputs)
+        self.data_key, self.is_stochastic = data_key(outputs), is_stochastic(outputs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_local"}

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse.csgraph import connected_components
 from scipy.special import logsumexp, softmax
 
 from pymc_gphmc._algebra import own_algebra
@@ -115,6 +116,20 @@ class Approximation:
             end, _ = hmc_step(target.at(mode.draws.position[-512:]), target, mode.dynamics, rng)
             counts.append(np.bincount(self.regions(end.position), minlength=len(self.modes)))
         return np.array(counts) / np.sum(counts, axis=1, keepdims=True)
+
+
+@own_algebra()
+def separate(walkers: Population, rng: np.random.Generator) -> list[Population]:
+    """Divide walkers among the groups of their mixture's components that stand far apart."""
+    labels = walkers.mixture.joint_logpdf(walkers.draws.position[:, walkers.joint]).argmax(axis=0)
+    found, counts = np.unique(labels, return_counts=True)
+    found = found[counts > 2 * len(walkers.factor) + 2]
+    if len(found) < 2:
+        return [walkers]
+    parts = [walkers.among(labels == label, rng) for label in found]
+    is_near = [[_distance(a, b) < _SEPARATION for a in parts] for b in parts]
+    n_groups, groups = connected_components(np.array(is_near))
+    return [walkers.among(np.isin(labels, found[groups == i]), rng) for i in range(n_groups)]
 
 
 def _distance(a: Population, b: Population) -> float:

@@ -12,8 +12,9 @@ from pymc_gphmc.mcmc.correction import extend, sweep
 from pymc_gphmc.mcmc.kernel import Prefetched, Transition
 from pymc_gphmc.mcmc.resampling import dequantised
 from pymc_gphmc.model.digests import digest
-from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations, ExactDensity
+from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations, ExactDensity, nudged
 from pymc_gphmc.posterior.proposer import Proposer
+from pymc_gphmc.posterior.tolerance import EstimatedDensity
 from pymc_gphmc.simulator.evaluator import Plan
 
 _MAX_PREFETCHED = 256
@@ -51,7 +52,7 @@ class Chain:
     def __init__(
         self,
         proposer: Proposer,
-        exact: ExactDensity,
+        exact: ExactDensity | EstimatedDensity,
         rng: np.random.Generator,
         name: str | None = None,
     ) -> None:
@@ -68,7 +69,8 @@ class Chain:
         if plan := self._planned(key):
             position = np.array(plan["position"])
         elif is_fresh:
-            draw = self._stream(_Use.START, self._n_starts).choice(self.proposer.draws)
+            rng = self._stream(_Use.START, self._n_starts)
+            draw = nudged(rng.choice(self.proposer.draws), rng)  # No two chains share a start.
             position = np.where(self.proposer.free, draw, position)
         return self._evaluate(key, {"position": position}, Batch(position[None], phase))[0]
 
@@ -114,7 +116,9 @@ class Chain:
             self._ahead: dict[int, list[Prefetched]] = {}
 
     def _prefetched(self, number: int, position: Array) -> Prefetched:
-        size = _MAX_PREFETCHED if self.proposer.free.all() else 1
+        size = (
+            max(32, min(_MAX_PREFETCHED, 2**13 // len(position))) if self.proposer.free.all() else 1
+        )
         load, row = divmod(number, size)
         if load not in self._ahead:
             # Not even its rounding may depend on where the chain was when a run resumed.
@@ -136,7 +140,7 @@ class Chain:
     def _evaluate(self, key: str | None, plan: Plan, batch: Batch) -> Evaluations:
         if key is None:
             return self.exact(batch)
-        return self.exact._replace(evaluator=self.exact.evaluator.noting(key, plan))(batch)
+        return self.exact.noting(key, plan)(batch)
 
 
 def _block(plan: Plan) -> tuple[Transition, list[Transition], int]:

@@ -83,7 +83,15 @@ class SurrogateDensity:
 
         log_prior, size = factorisation.before(positions)[1], factorisation.layout.size
         logp = evaluations.logp if beta == 1 else log_prior + beta * (evaluations.logp - log_prior)
-        relevance = Relevance(log_prior, logp, loglik, size, error, trusts_jacobians)
+        relevance = Relevance(
+            log_prior,
+            logp,
+            loglik,
+            size,
+            error,
+            trusts_jacobians,
+            factorisation.simulator.is_stochastic,
+        )
         clouds = list(map(cloud, draws))
         emulator = _fit_emulator(evaluations.runs, relevance, clouds, last, blocks)
         return cls(factorisation, emulator, Envelope.around(draws, positions, logp), beta, beta)
@@ -99,6 +107,11 @@ class SurrogateDensity:
         hyper = self.emulator.experts[0].hyper
         n_directions = hyper.input_map.axes.shape[1]
         return f"a subspace of {n_directions} nonlinear directions" if hyper.trend else None
+
+    @property
+    def noise(self) -> float:
+        """The standard deviation of a stochastic simulator's log-likelihood, in nats."""
+        return max(expert.hyper.noise for expert in self.emulator.experts) / self.fitted_beta
 
     @property
     def target(self) -> Target:

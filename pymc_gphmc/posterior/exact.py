@@ -11,7 +11,7 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.model.discrete import rounded
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.simulator.errors import ResultError
-from pymc_gphmc.simulator.evaluator import Evaluator
+from pymc_gphmc.simulator.evaluator import Evaluator, Plan
 from pymc_gphmc.simulator.runs import SENTINEL, Run, Runs, suspicion
 
 
@@ -90,6 +90,10 @@ class ExactDensity(NamedTuple):
             for position, logp, is_possible in zip(positions, before, possible, strict=True)
         )
 
+    def noting(self, key: str, plan: Plan) -> "ExactDensity":
+        """See `Evaluator.noting`."""
+        return self._replace(evaluator=self.evaluator.noting(key, plan))
+
     def recall(self, position: Array, run: Run | None) -> Evaluation | None:
         """The evaluation at `position`, for free, if `run` was made at the same inputs."""
         [inputs], [before] = self.factorisation.before(position[None])
@@ -106,6 +110,11 @@ class ExactDensity(NamedTuple):
         return sum(self.factorisation.pullback(position, by_outputs @ evaluation.jacobian), direct)[
             0
         ]
+
+
+def nudged(positions: Array, rng: np.random.Generator) -> Array:
+    """Move the last few digits."""
+    return positions + 1e-9 * (np.abs(positions) + 1e-3) * rng.uniform(-1, 1, positions.shape)
 
 
 def assumed(factorisation: Factorisation, position: Array, run: Run | None) -> Evaluation:

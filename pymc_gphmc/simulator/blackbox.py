@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pytensor.compile import SharedVariable
 from pytensor.gradient import grad_not_implemented
-from pytensor.graph import Apply, Variable
+from pytensor.graph import Apply, Constant, Variable
 from pytensor.tensor import _get_vector_length
 from pytensor.tensor.exceptions import ShapeError
 
@@ -22,6 +23,7 @@ from pymc_gphmc.simulator.calls import calls_made_elsewhere, current_call, note_
 from pymc_gphmc.simulator.memo import Memo
 from pymc_gphmc.simulator.routine import Routine, as_result
 from pymc_gphmc.simulator.routine_ops import JacobianOp, RoutineOp
+from pymc_gphmc.simulator.seeded import Seeded
 from pymc_gphmc.simulator.shapes import ResultShape
 
 __all__ = ["BlackBoxOp", "blackbox", "calls_made_elsewhere"]
@@ -37,6 +39,7 @@ def blackbox(
     *,
     gradient: Callable[..., Any] | None = None,
     timeout: float | None = None,
+    stochastic: bool = False,
 ) -> Any:
     """Wrap a function of NumPy arrays so that it can be called on a model's variables.
 
@@ -61,6 +64,9 @@ def blackbox(
     timeout : float, optional
         Seconds allowed for a call. Calls then run in another process, so that a hang or a crash
         in native code is one failed call. The function must survive cloudpickle.
+    stochastic : bool
+        The function also takes a keyword ``rng``, a new NumPy generator, for all its random
+        numbers. It returns the log of an unbiased estimate of a likelihood, or random predictions.
 
     Returns
     -------
@@ -72,7 +78,9 @@ def blackbox(
     >>> infected = blackbox(solve, shape=(14,))(beta, gamma)  # doctest: +SKIP
     """
     if function is None:
-        return partial(blackbox, shape=shape, gradient=gradient, timeout=timeout)
+        return partial(
+            blackbox, shape=shape, gradient=gradient, timeout=timeout, stochastic=stochastic
+        )
     if not callable(function):
         raise TypeError(f"blackbox needs a function, not {function!r}. Pass a shape as shape=.")
     if not (gradient is None or callable(gradient)):
@@ -82,6 +90,9 @@ def blackbox(
             f"timeout must be a positive number of seconds, at most {MAX_TIMEOUT:,.0f}, not "
             f"{timeout!r}."
         )
+    if stochastic and gradient is not None:
+        raise ValueError("A stochastic blackbox takes no gradient: leave gradient= out.")
+    function = Seeded(function) if stochastic else function
     derivative = None if gradient is None else Routine(gradient, timeout)
     return BlackBoxOp(Routine(function, timeout), derivative, ResultShape.of(shape))
 
@@ -98,6 +109,10 @@ class BlackBoxOp(Differentiable, ShapedOp, RoutineOp):
         self.derivative = derivative
         super().__init__(routine, self.memo.token)
 
+    @property
+    def is_stochastic(self) -> bool:
+        return isinstance(self.routine.function, Seeded)
+
     def remember(self, args: Sequence[Any], result: Any) -> None:
         """Keep a result that was computed elsewhere, such as on a cluster or in an earlier run."""
         self.routine.note_success()
@@ -109,6 +124,11 @@ class BlackBoxOp(Differentiable, ShapedOp, RoutineOp):
         for routine in filter(None, (self.routine, self.derivative)):
             routine.check_arity(len(args))
         inputs = [_as_argument(arg, self.name) for arg in args]
+        if self.is_stochastic and not any(map(_is_continuous, inputs)):
+            raise ValueError(
+                f"The stochastic blackbox {self.name} needs a continuous variable among its "
+                "arguments, as its generator is seeded by them."
+            )
         op = self
         if (shape := self.shape.bound_to(inputs)) != self.shape:
             op = copy(self)
@@ -180,6 +200,10 @@ def _declared_length(op: BlackBoxOp, result: Variable) -> int:
     if (length := op.shape.lengths[0]) is None:
         raise ValueError(f"The length of {op.name} is not declared, so index its result instead.")
     return length
+
+
+def _is_continuous(arg: Variable) -> bool:
+    return arg.dtype.startswith("float") and not isinstance(arg, Constant | SharedVariable)
 
 
 def _as_argument(arg: Any, name: str) -> Variable:

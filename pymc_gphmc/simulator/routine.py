@@ -24,7 +24,7 @@ class Routine:
     def __init__(self, function: Callable[..., Any], timeout: float | None) -> None:
         self.function = function
         self.timeout = timeout
-        self.name = _name(function)
+        self.name = name_of(function)
         self._processes = Processes(partial(attempt, function))
         self._failures_left = 0
         self._warned = False
@@ -122,8 +122,8 @@ def as_result(value: Any, shape: tuple[int | None, ...], source: str) -> Array:
     return result
 
 
-def _name(function: Any) -> str:
+def name_of(function: Any) -> str:
     """A name without addresses or module paths, which differ between runs."""
     if isinstance(function, partial):
-        return _name(function.func)
+        return name_of(function.func)
     return getattr(function, "__name__", type(function).__name__)

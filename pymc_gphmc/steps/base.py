@@ -17,6 +17,7 @@ from pymc_gphmc._types import Array, GPHMCWarning
 from pymc_gphmc.checks.verdict import printable
 from pymc_gphmc.model.opaque import core, opaque_nodes
 from pymc_gphmc.posterior.exact import Batch, Evaluation, ExactDensity
+from pymc_gphmc.posterior.tolerance import EMULATED
 from pymc_gphmc.simulator.blackbox import BlackBoxOp, calls_made_elsewhere
 
 Point = dict[str, Array]
@@ -137,7 +138,7 @@ class CountingStep(ChainHooks, BlockedStep):
         return "tune" if self.tune else "sample"
 
     def _call_stats(self) -> Stats:
-        calls = [evaluation.run for evaluation in self._paid if evaluation.run]
+        calls = [each.run for each in self._paid if each.run and each.run.phase != EMULATED]
         fresh = [call for call in calls if not call.replayed]
         n_calls = len(fresh) + _OTHER_CALLS.take()
         self._total_calls += n_calls

@@ -4,6 +4,8 @@ import math
 import uuid
 import warnings
 from collections import deque
+from copy import deepcopy
+from numbers import Real
 from time import perf_counter
 from typing import Any, ClassVar
 
@@ -11,6 +13,7 @@ import numpy as np
 import pymc as pm
 from pymc.stats.convergence import SamplerWarning
 
+from pymc_gphmc._arguments import own_stream
 from pymc_gphmc._types import Array, GPHMCWarning, Seed
 from pymc_gphmc.checks import verdict
 from pymc_gphmc.driver import identity
@@ -18,15 +21,17 @@ from pymc_gphmc.exploration import explore
 from pymc_gphmc.io.replay import StoredEvaluator
 from pymc_gphmc.model.discrete import discrete_inputs
 from pymc_gphmc.posterior.chain import Chain, Draw
-from pymc_gphmc.posterior.exact import Evaluation
+from pymc_gphmc.posterior.exact import Batch, Evaluation, ExactDensity
 from pymc_gphmc.posterior.proposer import Proposer
+from pymc_gphmc.posterior.tolerance import EMULATED, EstimatedDensity, Tally
 from pymc_gphmc.steps.base import COMMON_STATS, TRAJECTORY_STATS, CountingStep, Stats, Vars
 from pymc_gphmc.steps.seeds import resumable_rng
 from pymc_gphmc.steps.watch import Watch
-from pymc_gphmc.surrogate import Surrogate, bound_to, relearnt
+from pymc_gphmc.surrogate import Surrogate, bound_to, calibrated, relearnt
 
 _BURN_IN = 4
 _MAX_STARTS = 50
+_LONGEST_BLOCK = 1024
 
 
 class GPHMC(CountingStep):
@@ -42,6 +47,9 @@ class GPHMC(CountingStep):
         reads.
     surrogate : Surrogate, optional
         The result of `explore` or `Surrogate.load`, to use in place of exploring.
+    tolerance : float, optional
+        By how much any posterior probability may be off, such as 0.01. The step then checks only
+        as many proposals as that needs, and its draws are no longer exact.
     model : pymc.Model, optional
     rng : int or numpy.random.Generator, optional
         Seeds the exploration. The chains take their seeds from `pymc.sample`.
@@ -63,6 +71,7 @@ class GPHMC(CountingStep):
         "surrogate_error": (np.float64, []),
         "failed_inputs": (object, []),
         "step_seconds": (np.float64, []),
+        "checked": (bool, []),
         "warning": (SamplerWarning, None),
     }
     progress_columns: ClassVar = {
@@ -75,11 +84,13 @@ class GPHMC(CountingStep):
         vars: Vars = None,
         *,
         surrogate: Surrogate | None = None,
+        tolerance: float | None = None,
         model: pm.Model | None = None,
         rng: Seed = None,
         **options: Any,
     ) -> None:
         super().__init__(vars, model)
+        self._tolerance, self._checks_rng = _as_tolerance(tolerance), own_stream(deepcopy(rng))
         if surrogate is None:
             surrogate = explore(self.model, rng=rng, **options)
             surrogate.limits = {name: options.get(name) for name in ("max_calls", "starts")}
@@ -104,6 +115,7 @@ class GPHMC(CountingStep):
         super().start_chain(rng)
         self._chain: Chain | None = None
         self._queue: deque[Draw] = deque()
+        self._tally = self._first_tally
         self._watch.start_chain(rng)
 
     def _take_discrete_inputs(self, surrogate: Surrogate, *, is_allowed: bool) -> None:
@@ -126,7 +138,13 @@ class GPHMC(CountingStep):
         self._name = identity(surrogate.exploration)
         free = self._exact.factorisation.layout.mask([variable.name for variable in self.vars])
         self._proposer = Proposer.tuned(surrogate.exploration.q, free, surrogate.error)
-        self._watch = Watch(said=verdict.of_exploration(surrogate.exploration))
+        self._watch = Watch(
+            verdict.of_exploration(surrogate.exploration), surrogate.exploration.noise
+        )
+        self._density: ExactDensity | EstimatedDensity = self._exact
+        self._first_tally, self._width = Tally(0, 0, 0), self._exact.evaluator.width
+        if self._tolerance:
+            self._allow_tolerance(free)
         self._no_failure = np.full(max(1, self._exact.factorisation.simulator.n_inputs), np.nan)
         # PyMC's usual trace reads `stats_dtypes`, and holds a vector only as an object. ZarrTrace
         # reads the shapes, and holds no objects.
@@ -138,18 +156,33 @@ class GPHMC(CountingStep):
             if np.array_equal(evaluation.position, self._exact.factorisation.initial):
                 self._remember(evaluation)
 
+    def _allow_tolerance(self, free: Array) -> None:
+        if found := calibrated(
+            self.surrogate, self._tolerance, deepcopy(self._checks_rng), is_alone=free.all()
+        ):
+            checking, self._first_tally = found
+            self._density = EstimatedDensity(self._exact, checking, free)
+            # Blocks are long enough for their few checks to fill the workers.
+            self._width = max(1, min(int((self._width - 1) / checking.least / 2), _LONGEST_BLOCK))
+            self._name += f" {self._tolerance} {deepcopy(self._checks_rng).integers(2**62)}"
+        added = dict.fromkeys(("tolerance", "error_bound"), np.float64)
+        self.stats_dtypes = [self.stats_dtypes[0] | added]
+        vars(self)["stats_dtypes_shapes"] = self.stats_dtypes_shapes | {
+            k: (v, []) for k, v in added.items()
+        }
+
     def _transition(self, position: Array, is_moved: bool) -> tuple[Array, Stats]:
         began = perf_counter()
         if self._chain is None:
             self._chain = self._new_chain()
         if is_moved:
             self._queue.clear()
-            self._here = self._here and self._exact.recall(position, self._here.run)
+            self._here = self._here and self._density.recall(position, self._here.run)
         if self.tune and not self._is_burning_in(self._chain):
             return position, self._idle_stats()
         if not self._queue:
             # Other step methods change the density after each draw, which would void a block.
-            width = self._exact.evaluator.width if self._free.all() else 1
+            width = self._width if self._free.all() else 1
             here = self._here or self._start(position, self._chain)
             self._queue.extend(self._chain.advance(here, width, self._phase))
             self._paid += [draw.proposal for draw in self._queue]
@@ -161,9 +194,9 @@ class GPHMC(CountingStep):
         """Other step methods cannot resume, so beside them a store answers only exact repeats."""
         evaluator = self._exact.evaluator
         if not (self._free.all() and isinstance(evaluator, StoredEvaluator)):
-            return Chain(self._proposer, self._exact, self.rng)
+            return Chain(self._proposer, self._density, self.rng)
         rng = resumable_rng(self.rng, evaluator.store.journal, self._name, self._token)
-        return Chain(self._proposer, self._exact, rng, self._name)
+        return Chain(self._proposer, self._density, rng, self._name)
 
     def _is_burning_in(self, chain: Chain) -> bool:
         """Nothing is left to adapt, so tuning needs few calls, and between them stands still.
@@ -177,7 +210,8 @@ class GPHMC(CountingStep):
     def _start(self, position: Array, chain: Chain) -> Evaluation:
         """The point to move from. Only before its first draw may a chain start somewhere else."""
         if self._iteration > 1:
-            return self._evaluate(position)
+            self._paid += self._density(Batch(position[None], self._phase))
+            return self._paid[-1]
         for attempt in range(_MAX_STARTS):
             start = chain.start(position, self._phase, is_fresh=self.tune or attempt > 0)
             self._paid.append(start)
@@ -203,7 +237,11 @@ class GPHMC(CountingStep):
 
     def _stats(self, draw: Draw, seconds: float) -> Stats:
         transition, proposal = draw.transition, draw.proposal
-        return {
+        if isinstance(self._density, EstimatedDensity):
+            self._tally, logp = self._density.tallied(self._tally, proposal)
+            draw = draw._replace(surrogate_error=logp - transition.logp)
+        refuted = [*verdict.of_tolerance(self._tally.bound, self._tolerance)]
+        return self._tolerance_stats() | {
             "lp": draw.here.logp,
             "acceptance_rate": draw.acceptance_rate,
             "step_size": transition.step_size,
@@ -213,11 +251,18 @@ class GPHMC(CountingStep):
             "surrogate_error": draw.surrogate_error,
             "failed_inputs": proposal.inputs if proposal.failure else self._no_failure,
             "step_seconds": seconds,
-            "warning": self._watch.see(draw),
+            "warning": self._watch.see(draw, refuted),
         }
 
+    def _tolerance_stats(self) -> Stats:
+        run = self._here and self._here.run
+        stats: Stats = {"checked": run is not None and run.phase != EMULATED}
+        if self._tolerance:
+            stats |= {"tolerance": self._tolerance, "error_bound": self._tally.bound}
+        return stats
+
     def _idle_stats(self) -> Stats:
-        return {
+        return self._tolerance_stats() | {
             "lp": self._here.logp if self._here else np.nan,
             **dict.fromkeys(("acceptance_rate", "step_size", "energy", "surrogate_error"), np.nan),
             "n_steps": 0,
@@ -226,6 +271,18 @@ class GPHMC(CountingStep):
             "step_seconds": 0.0,
             "warning": None,
         }
+
+
+def _as_tolerance(tolerance: Any) -> float:
+    if tolerance is None:
+        return 0.0
+    if isinstance(tolerance, bool) or not (
+        isinstance(tolerance, Real) and 0 <= float(tolerance) < 1
+    ):
+        raise ValueError(
+            f"tolerance must be a probability below 1, such as 0.01 for 1%, not {tolerance!r}."
+        )
+    return float(tolerance)
 
 
 def _fitted(surrogate: Surrogate, model: pm.Model, options: dict[str, Any]) -> Surrogate:

@@ -11,7 +11,7 @@ from pymc.stats.convergence import SamplerWarning, WarningType
 
 from pymc_gphmc.checks import verdict
 from pymc_gphmc.checks.verdict import Finding
-from pymc_gphmc.model.factorisation import digest
+from pymc_gphmc.model.digests import digest
 from pymc_gphmc.posterior.chain import Draw
 
 
@@ -21,7 +21,8 @@ class Watch:
     Chains in other processes share nothing but files, so a finding is claimed by making one.
     """
 
-    def __init__(self, said: Iterable[Finding]) -> None:
+    def __init__(self, said: Iterable[Finding], noise: float) -> None:
+        self._noise = noise
         self._said = {finding.topic for finding in said}
         self._folder = Path(tempfile.mkdtemp(prefix="pymc_gphmc-"))
         Finalize(self, shutil.rmtree, (self._folder, True), exitpriority=0)
@@ -31,14 +32,16 @@ class Watch:
         self._lp: list[float] = []
         self._errors: list[float] = []
 
-    def see(self, draw: Draw) -> SamplerWarning | None:
+    def see(self, draw: Draw, findings: list[Finding]) -> SamplerWarning | None:
         self._lp.append(draw.here.logp)
         self._errors.append(draw.surrogate_error)
-        findings, n = [], len(self._lp)
+        n = len(self._lp)
         if (run := draw.proposal.run) and run.failure:
             findings.append(verdict.failing("A chain's calls failed near the posterior", [run]))
         if n % max(verdict.STUCK, 10 ** (len(str(n)) - 2)) == 0:
-            findings += verdict.of_chains(np.array([self._lp]), np.array([self._errors]))
+            findings += verdict.of_chains(
+                np.array([self._lp]), np.array([self._errors]), self._noise
+            )
         new = next(filter(self._claim, findings), None)
         return new and SamplerWarning(WarningType.BAD_ACCEPTANCE, str(new), "warn")
 

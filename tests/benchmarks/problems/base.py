@@ -9,7 +9,8 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from tests.benchmarks.meter import Metered, MeteredWithGradient
+from pymc_gphmc import blackbox
+from tests.benchmarks.meter import Metered, MeteredWithGradient, call
 
 FORMS = ("loglik", "gradient", "simulator")
 N_REFERENCE = 100_000
@@ -69,6 +70,10 @@ class Problem:
         inputs, noise = self.split(parameters)
         return self.log_densities(self.simulate(inputs), noise).sum()
 
+    def noisy_loglik(self, parameters, rng):
+        """The log of an unbiased estimate of the likelihood, with a standard deviation of one."""
+        return call(self.loglik, parameters) + rng.normal(-0.5, 1)
+
     def loglik_and_gradient(self, parameters):
         """By complex steps, which are exact to rounding (Squire and Trapp 1998)."""
         stepped = [self.loglik(x) for x in parameters + 1e-30j * np.eye(len(parameters))]
@@ -77,9 +82,9 @@ class Problem:
     def model(self, form, *, memory=0, settable=False):
         """The PyMC model, whose Deterministic "judged" is what `reference` holds draws of.
 
-        Its opaque Op returns the log-likelihood ("loglik"), that and its gradient ("gradient"),
-        or the predictions ("simulator"). If `settable`, the last has its observations in the
-        `pm.Data` called "data".
+        Its opaque Op returns the log-likelihood ("loglik"), that and its gradient ("gradient"), the
+        predictions ("simulator"), or a random estimate of the log-likelihood ("noisy"). If
+        `settable`, the last has its observations in the `pm.Data` called "data".
         """
         # Numba copies an Op's pickle at every call, so the reference would slow the peers down.
         bare = copy(self)
@@ -90,6 +95,9 @@ class Problem:
             match form:
                 case "loglik":
                     pm.Potential("loglik", Metered(bare.loglik, memory=memory)(parameters))
+                case "noisy":
+                    estimate = blackbox(bare.noisy_loglik, stochastic=True)
+                    pm.Potential("loglik", estimate(parameters))
                 case "gradient":
                     loglik, _ = MeteredWithGradient(bare.loglik_and_gradient)(parameters)
                     pm.Potential("loglik", loglik)
