@@ -1,6 +1,7 @@
 """Exact Bayesian inference for expensive likelihoods: Gaussian-process HMC for PyMC."""
 
 from pymc_gphmc._types import GPHMCWarning
+from pymc_gphmc.campaign import Campaign
 from pymc_gphmc.exploration import explore
 from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.io.dataset import read_store
@@ -14,6 +15,7 @@ from pymc_gphmc.surrogate import Surrogate
 __all__ = [
     "GPHMC",
     "HMC",
+    "Campaign",
     "EvaluationError",
     "GPHMCWarning",
     "GradientGPR",

@@ -17,11 +17,11 @@ from pymc_gphmc.io import documents, surrogate_file
 from pymc_gphmc.io.replay import StoredEvaluator
 from pymc_gphmc.io.retracing import Retracing
 from pymc_gphmc.io.store_format import UNTOUCHED
-from pymc_gphmc.model.digests import data_key, digest
+from pymc_gphmc.model.digests import digest
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.exact import Evaluations, ExactDensity
 from pymc_gphmc.simulator.errors import StoreError
-from pymc_gphmc.simulator.runs import Run
+from pymc_gphmc.simulator.runs import GIVEN, Run
 
 _METHOD = 3  # A release that asks for other calls must inherit the stored ones, not retrace them.
 
@@ -37,19 +37,24 @@ def explore_afresh(
     starts: int | None = None,
     progressbar: bool = False,
     known: Sequence[Run] = (),
+    n_spent: int = 0,
 ) -> Exploration:
-    """Explore from the prior, reusing the runs that are `known` or stored."""
+    """Explore from the prior, reusing the runs that are `known` or stored.
+
+    `n_spent` calls have gone into checking them.
+    """
     factorisation, evaluator = exact.factorisation, exact.evaluator
 
     def new_design(key: str, width: int) -> Design:
         history, runs = History(factorisation, max_calls, width), [*known, *evaluator.inherit(key)]
+        history.n_calls = n_spent
         return Design(history, deepcopy(rng), starts=starts, known=runs)
 
     # Rounded, since the last digits depend on the processor.
     initial = repr([f"{x:.6g}" for x in factorisation.initial.round(12) + 0.0])
     options = repr((max_calls, starts, len(known)))
-    model = data_key(factorisation.graph.factors), repr(factorisation.signature)
-    key = digest(*model, initial, rng.integers(2**62), options)
+    given = [run.outputs for run in known if run.phase == GIVEN and not run.failure]
+    key = digest(factorisation.key, initial, rng.integers(2**62), options, *given)
     return carry_out(new_design, exact, key, progressbar=progressbar)
 
 
@@ -66,12 +71,12 @@ def carry_out(
     while True:
         key = digest(_METHOD, key)
         if journal and (file := journal.surrogate(key)):
-            if finished := _thawed(file, exact.factorisation, f"A surrogate in {journal.path}"):
+            if finished := thawed(file, exact.factorisation, f"A surrogate in {journal.path}"):
                 return finished
         elif not evaluator.plan(f"{key} abandoned"):
             if finished := _follow(new_design, exact, key, progressbar):
                 if journal:
-                    journal.keep_surrogate(key, _frozen(finished))
+                    journal.keep_surrogate(key, frozen(finished))
                 return finished
             assert journal is not None
             journal.note(f"{key} abandoned", {"abandoned": True}, np.zeros(0))
@@ -110,12 +115,12 @@ def _news(design: Design) -> str:
     return f", best log density {design.history.best:.1f}{error}"
 
 
-def _frozen(exploration: Exploration) -> bytes:
+def frozen(exploration: Exploration) -> bytes:
     surrogate_file.dump(documents.describe(exploration), file := BytesIO())
     return file.getvalue()
 
 
-def _thawed(file: bytes, factorisation: Factorisation, name: str) -> Exploration | None:
+def thawed(file: bytes, factorisation: Factorisation, name: str) -> Exploration | None:
     """A stored surrogate, unless it is that of a model whose key happens to be the same."""
     began = perf_counter()
     try:

@@ -1,6 +1,7 @@
 """From a model to its `Surrogate`."""
 
 from concurrent.futures import Executor
+from typing import Any
 
 import pymc as pm
 
@@ -9,10 +10,14 @@ from pymc_gphmc._types import FilePath, Seed
 from pymc_gphmc.checks.announcement import announce, log
 from pymc_gphmc.driver import explore_afresh
 from pymc_gphmc.emulator.subspace import MAX_DENSE
+from pymc_gphmc.io.given import read_runs
 from pymc_gphmc.io.replay import open_evaluator
+from pymc_gphmc.io.spot_check import spot_check
 from pymc_gphmc.model.factorisation import Emulate, Factorisation
+from pymc_gphmc.model.inverse import locate
 from pymc_gphmc.model.starts import Initvals
 from pymc_gphmc.posterior.exact import ExactDensity
+from pymc_gphmc.simulator.runs import Runs
 from pymc_gphmc.surrogate import Surrogate
 
 MAX_INPUTS = 1000
@@ -32,6 +37,7 @@ def explore(
     store: FilePath | None = None,
     executor: Executor | None = None,
     workers: int | None = None,
+    runs: Any = None,
 ) -> Surrogate:
     """Find a model's posterior, and learn a surrogate for its expensive part there.
 
@@ -59,10 +65,14 @@ def explore(
         Runs the calls, many at once.
     workers : int, optional
         How many calls run at once: in local processes, unless `executor` is given.
+    runs : (inputs, outputs), DataFrame, path of a CSV file, or the result of `read_store`, optional
+        Earlier runs of the simulator, to learn from. With them, `max_calls` may be 0.
     """
-    max_calls, starts = count("max_calls", max_calls), count("starts", starts, most=MAX_STARTS)
+    max_calls = count("max_calls", max_calls, least=int(runs is None))
+    starts = count("starts", starts, most=MAX_STARTS)
     factorisation = Factorisation(pm.modelcontext(model), emulate, initvals)
-    _check_size(factorisation, max_calls)
+    check_size(factorisation, max_calls or None)
+    given = Runs() if runs is None else _given(factorisation.compile(), runs, max_calls)
     log.info(
         "GPHMC emulates %s (%d inputs).",
         factorisation.partition.subject,
@@ -72,14 +82,33 @@ def explore(
         factorisation.simulator, store=store, executor=executor, workers=workers
     )
     exact = ExactDensity(factorisation.compile(), evaluator)
-    exploration = explore_afresh(
-        exact, own_stream(rng), max_calls=max_calls, starts=starts, progressbar=progressbar
-    )
+    change, n_spent = spot_check(given if max_calls != 0 else (), evaluator.unstored())
+    if change:
+        raise ValueError(
+            f"The runs do not come from {factorisation.simulator.name} as it is now: {change} "
+            "Check their units and the order of the outputs, or leave runs= out."
+        )
+    options: dict[str, Any] = {"max_calls": max_calls, "starts": starts, "progressbar": progressbar}
+    exploration = explore_afresh(exact, own_stream(rng), known=given, n_spent=n_spent, **options)
     announce(exploration)
     return Surrogate(exploration, exact)
 
 
-def _check_size(factorisation: Factorisation, max_calls: int | None) -> None:
+def _given(factorisation: Factorisation, table: Any, max_calls: int | None) -> Runs:
+    runs = read_runs(factorisation, table)
+    reached = [run for _, run in locate(factorisation, runs, factorisation.initial)]
+    n_good = sum(not run.failure for run in reached)
+    if n_good < (least := 1 if max_calls != 0 else factorisation.simulator.n_inputs + 3):
+        raise ValueError(
+            f"Of {len(runs)} runs, {n_good} have outputs and lie where the prior allows. At least "
+            f"{least} must. Check the table's units, or leave runs= out."
+        )
+    if n_outside := len(runs) - len(reached):
+        log.info("%d of the runs lie outside the prior, and are not used.", n_outside)
+    return Runs(reached)
+
+
+def check_size(factorisation: Factorisation, max_calls: int | None) -> None:
     n_inputs, n_parameters = (
         min(factorisation.simulator.n_inputs, factorisation.layout.size),
         factorisation.layout.size,

@@ -12,6 +12,7 @@ from pymc_gphmc.checks.mixing import Mixing
 from pymc_gphmc.checks.report import Report
 from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.posterior.tolerance import CONFIDENCE
+from pymc_gphmc.simulator.runs import GIVEN
 from pymc_gphmc.surrogate import Surrogate
 
 _MAX_CAUSES = 3
@@ -67,7 +68,17 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
     if "tolerance" in stats:
         kind = f"Draws within a TOLERANCE of {stats['tolerance'].max():g}"
     title = f"{kind}: {_many(sizes['chain'], 'chain')} of {sizes['draw']:,}"
-    return Report(title, costs, total, ess_per_call, facts, steps, problems, invocations)
+    return Report(
+        title,
+        costs,
+        total,
+        ess_per_call,
+        facts,
+        steps,
+        problems,
+        invocations,
+        exploration.n_coarse_calls if exploration else 0,
+    )
 
 
 def _check(trace: Any, stats: Mapping[str, Array], surrogate: Surrogate | None) -> bool:
@@ -94,7 +105,11 @@ def _check(trace: Any, stats: Mapping[str, Array], surrogate: Surrogate | None) 
 def _invocations(exploration: Exploration, n_calls: int) -> int:
     """Subjects with the same arguments share an invocation, as happens only in the search."""
     runs, count = exploration.evaluations.runs, exploration.factorisation.simulator.invocations
-    early = [count(run.inputs) for run in runs if run.phase != "explore" and not run.replayed]
+    early = [
+        count(run.inputs)
+        for run in runs
+        if run.phase != "explore" and run.is_exact and not run.replayed
+    ]
     return sum(early) + (n_calls - len(early)) * count(runs[len(runs) * 9 // 10].inputs)
 
 
@@ -158,6 +173,12 @@ def _surrogate_facts(surrogate: Surrogate, mixing: Mixing | None) -> Iterator[Fa
     if mixing and not (math.isnan(mixing.error) or exploration.noise):
         error += f", {mixing.error:.2g} at the proposals"
     yield "Surrogate error", error
+    if n_given := sum(run.phase == GIVEN for run in exploration.evaluations.runs):
+        yield "Earlier runs", f"{n_given:,}, made elsewhere"
+    if exploration.n_coarse_calls:
+        is_used = len(exploration.evaluations.real) < len(exploration.evaluations)
+        outcome = "" if is_used else "; it did not help, and was dropped"
+        yield "Coarse calls", f"{exploration.n_coarse_calls:,}, beside those above{outcome}"
     if exploration.noise:
         yield "Noise", f"standard deviation {exploration.noise:.2g} nats in the log-likelihood"
     shares = ", ".join(f"{share:.1%}" for share in exploration.q.shares)

@@ -1,8 +1,9 @@
 """What `explore` returns, and all that a user can do with it."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any, Self
@@ -26,9 +27,12 @@ from pymc_gphmc.io.replay import open_evaluator, reopen_evaluator
 from pymc_gphmc.io.spot_check import spot_check
 from pymc_gphmc.model.factorisation import Emulate, Factorisation
 from pymc_gphmc.model.trace import surrogate_trace
+from pymc_gphmc.posterior.density import SurrogateDensity
 from pymc_gphmc.posterior.draws import surrogate_draws
+from pymc_gphmc.posterior.emulation import Emulation, predict
 from pymc_gphmc.posterior.exact import ExactDensity
 from pymc_gphmc.posterior.tolerance import Checking, Tally
+from pymc_gphmc.simulator.calls import emulating
 from pymc_gphmc.simulator.runs import Run
 
 
@@ -48,9 +52,13 @@ class Surrogate:
         *,
         limits: Mapping[str, Any] | None = None,
         is_verified: bool = True,
+        may_call: bool = True,
     ) -> None:
         self.exploration, self.exact, self.is_verified = exploration, exact, is_verified
         self.limits = dict(limits or {})  # `max_calls` and `starts`, for exploring again
+        simulator = exact.factorisation.simulator
+        self._may_call = may_call and not any(op.routine.is_absent for op in simulator.blackboxes)
+        self._thawed: tuple[Any, Any] = None, None
         self.last_audit: Audit | None = None
 
     def __repr__(self) -> str:
@@ -80,9 +88,16 @@ class Surrogate:
         return list(self.exploration.evaluations.runs.failures)
 
     def sample(
-        self, draws: int = 1000, *, audit: int = 100, chains: int = 4, random_seed: Seed = None
+        self,
+        draws: int = 1000,
+        *,
+        audit: int | None = None,
+        chains: int = 4,
+        random_seed: Seed = None,
     ) -> Any:
         """Draw from the surrogate, which is approximate, and check it with `audit` fresh calls.
+
+        By default those are 100 or, for a `Campaign`'s surrogate, its last batch.
 
         Returns a trace like that of `pymc.sample`, with `draws` in each of `chains`. The verdict
         is ``trace.posterior.attrs["audit_passed"]``, and a failed audit also gives a warning.
@@ -98,8 +113,10 @@ class Surrogate:
         self._check_current()
         rng, q = np.random.default_rng(random_seed), self.exploration.q
         attrs: dict[str, Any] = {"approximate": 1, "audit_passed": 0}
-        if audit:
+        if audit := (100 * self._may_call if audit is None else audit):
             attrs |= self._audit(audit, rng).attrs()
+        elif self.last_audit and not self._may_call:
+            attrs |= self.last_audit.attrs()
         if not attrs["audit_passed"]:
             verdict = attrs.get(
                 "audit_verdict", "They were not audited, so their error is unknown."
@@ -127,6 +144,25 @@ class Surrogate:
             message = f"This evidence and its error should not be trusted. {result.verdict}"
             warnings.warn(message, GPHMCWarning, stacklevel=2)
         return log_evidence(self.exploration.q, result, rng)
+
+    def predict(self, *inputs: Any) -> tuple[Any, Any]:
+        """The emulator's mean and standard deviation for the simulator's outputs, for no call.
+
+        It takes the simulator's arguments, of which data may be left out. Leading axes broadcast.
+        """
+        return predict(self._uncertain(), inputs)
+
+    @contextmanager
+    def emulated(self) -> Iterator[None]:
+        """Within this block the model's blackboxes answer from the emulator, and cost no calls.
+
+        Posterior predictions and log-likelihoods are then approximate. Inputs far from the runs,
+        such as draws from the prior, give a warning.
+        """
+        positions = self.exploration.q.pooled_draws(512, np.random.default_rng(0))
+        inputs = self.exact.factorisation.before(positions)[0]
+        with emulating(Emulation(self._uncertain(), inputs)):
+            yield
 
     def refine(
         self, max_calls: int | None = None, *, rng: Seed = None, progressbar: bool = True
@@ -197,6 +233,12 @@ class Surrogate:
         self.exploration = replace(self.exploration, n_calls=self.n_calls + n_calls)
         self.is_verified = True
 
+    def _uncertain(self) -> SurrogateDensity:
+        """The emulator's uncertainties take seconds to restore, so they are kept once asked for."""
+        if self._thawed[0] is not self.exploration.q:
+            self._thawed = self.exploration.q, self.exploration.thawed().density
+        return self._thawed[1]
+
     def _check_current(self) -> None:
         if self.exact.factorisation.is_stale():
             raise ValueError(
@@ -253,7 +295,7 @@ def calibrated(
 
 def relearnt(surrogate: Surrogate) -> Surrogate:
     """A surrogate for the model's new data, which reuses the runs if they still hold."""
-    (old, evaluator), evaluations = surrogate.exact, surrogate.exploration.evaluations
+    (old, evaluator), evaluations = surrogate.exact, surrogate.exploration.evaluations.real
     new = Factorisation(old.model, old.emulate).compile()
     exact = ExactDensity(new, reopen_evaluator(evaluator, new.simulator))
     limits, known = dict(surrogate.limits), evaluations.runs[:0]

@@ -1,7 +1,6 @@
 """Decide, from a batch of fresh calls, how rarely chains can check and still keep a tolerance."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 from scipy.special import softmax
@@ -38,8 +37,7 @@ def calibrate(
     Other step methods see the outputs and not the estimate, and undo part of its correction. So
     unless the step `is_alone`, the surrogate must keep the tolerance with no correction at all.
     """
-    density = exploration.q.density
-    density = replace(density, emulator=density.emulator.thawed(exploration.evaluations.runs))
+    density = exploration.thawed().density
     errors = checks.logp - density.target.logp(checks.positions)
     log_scale, inputs = float(np.median(errors)), density.factorisation.before(checks.positions)[0]
     errors, n = errors - log_scale, len(errors)

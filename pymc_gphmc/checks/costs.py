@@ -48,7 +48,8 @@ def learning_costs(exploration: Exploration, n_workers: int) -> dict[str, Cost]:
     phases: dict[str, list[Run]] = {"search": [], "exploration": [], "audit": []}
     names = {"search": "search", "check": "search", "audit": "audit"}
     for run in exploration.evaluations.runs:
-        phases[names.get(run.phase, "exploration")].append(run)
+        if run.is_exact:
+            phases[names.get(run.phase, "exploration")].append(run)
     search, learning, audit = map(Cost.of, phases.values())
     # A few checks, such as that of a loaded surrogate's simulator, are counted but not kept.
     checks = max(0, exploration.n_calls - sum(map(len, phases.values())))

@@ -36,6 +36,8 @@ class Report:
         What to do next: the problems, and then anything that would save calls or time.
     invocations : int
         How often the calls ran the function: a loop over subjects runs it many times in each.
+    coarse_calls : int
+        Calls of a coarse model, which `total` leaves out.
     ok : bool
         True only if there are no problems.
     """
@@ -48,6 +50,7 @@ class Report:
     advice: list[str]
     problems: list[str]
     invocations: int
+    coarse_calls: int
 
     @property
     def ok(self) -> bool:

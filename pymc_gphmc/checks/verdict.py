@@ -13,7 +13,7 @@ import numpy as np
 from pymc_gphmc._types import Array
 from pymc_gphmc.checks.mixing import Mixing, spread
 from pymc_gphmc.design.exploration import Exploration, Search
-from pymc_gphmc.design.rounds import POOR_ERROR, Round
+from pymc_gphmc.design.rounds import POOR_ERROR
 from pymc_gphmc.simulator.runs import Run
 
 _ENOUGH_ESS, _WORST_R_HAT = 400, 1.01  # Vehtari et al. (2021)
@@ -104,7 +104,7 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
             "exact, but a correct gradient would save calls.",
             is_problem=False,
         )
-    if not exploration.rounds or _is_poor(exploration.rounds[-1]):
+    if _is_poor(exploration):
         error = exploration.error
         extent = f"by about {error:.2g} nats" if error < math.inf else "by an unknown amount"
         if structure := exploration.q.density.structure:
@@ -117,8 +117,10 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
         )
 
 
-def _is_poor(last: Round) -> bool:
-    return last.error > POOR_ERROR if last.noise else last.acceptance < _POOR_ACCEPTANCE
+def _is_poor(exploration: Exploration) -> bool:
+    if exploration.noise or not exploration.rounds:
+        return exploration.error > POOR_ERROR
+    return exploration.rounds[-1].acceptance < _POOR_ACCEPTANCE
 
 
 def _of_tempering(search: Search) -> Iterator[Finding]:

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc.design.rounds import Round
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.approximation import Approximation
@@ -23,7 +25,7 @@ class Search(NamedTuple):
 
 @dataclass(frozen=True)
 class Exploration:
-    """Everything that was learnt, and what it cost. See `History` for the last three."""
+    """Everything that was learnt, and what it cost. See `History` for what was seen on the way."""
 
     q: Approximation
     evaluations: Evaluations
@@ -34,10 +36,32 @@ class Exploration:
     uses_jacobian: bool
     gradient_fault: str | None = None
     randomness: str | None = None
+    n_coarse_calls: int = 0
 
-    @property
+    @cached_property
     def error(self) -> float:
-        return self.rounds[-1].error if self.rounds else np.inf
+        """On the last batch. A fit to given runs alone has only the emulator's word for it."""
+        if self.rounds or self.search.n_starts or self.search.is_cut_short:
+            return self.rounds[-1].error if self.rounds else np.inf
+        with own_algebra():
+            sigma = self.thawed().density.sigma(self.q.modes[0].draws.position[-256:])
+        return float(np.sqrt(np.mean(sigma**2)))
+
+    def thawed(self) -> Approximation:
+        """q with the emulator's uncertainties."""
+        emulator = self.q.density.emulator.thawed(self.evaluations.runs)
+        return replace(self.q, density=replace(self.q.density, emulator=emulator))
+
+    def after(self, earlier: "Exploration") -> "Exploration":
+        """With the costs and rounds of the exploration that this one went on from."""
+        rounds = [replace(each, n_calls=earlier.n_calls + each.n_calls) for each in self.rounds]
+        return replace(
+            self,
+            rounds=[*earlier.rounds, *rounds],
+            n_calls=earlier.n_calls + self.n_calls,
+            n_coarse_calls=earlier.n_coarse_calls + self.n_coarse_calls,
+            seconds=earlier.seconds + self.seconds,
+        )
 
     @property
     def noise(self) -> float:

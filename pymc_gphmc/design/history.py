@@ -7,11 +7,13 @@ from typing import TypeVar
 import numpy as np
 
 from pymc_gphmc._types import Array
+from pymc_gphmc.design.local_model import input_slopes
 from pymc_gphmc.emulator.blocks import Block
-from pymc_gphmc.mcmc.target import State
+from pymc_gphmc.mcmc.target import State, zero_if_undefined
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.density import AnyEmulator, SurrogateDensity
 from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations, nudged
+from pymc_gphmc.simulator.runs import GIVEN
 
 T = TypeVar("T")
 Asking = Generator[Batch, Evaluations, T]
@@ -29,8 +31,15 @@ class History:
         What was seen, if the simulator's gradient was dropped or its answers did not repeat.
     """
 
-    def __init__(self, factorisation: Factorisation, max_calls: float | None, width: int) -> None:
-        self.factorisation, self.width = factorisation, width
+    def __init__(
+        self,
+        factorisation: Factorisation,
+        max_calls: float | None,
+        width: int,
+        *,
+        is_coarse: bool = False,
+    ) -> None:
+        self.factorisation, self.width, self.is_coarse = factorisation, width, is_coarse
         self.max_calls = math.inf if max_calls is None else max_calls
         self.evaluations = Evaluations()
         self.n_calls = 0
@@ -60,7 +69,7 @@ class History:
     def add(self, evaluations: Iterable[Evaluation]) -> None:
         evaluations = list(evaluations)
         self.evaluations = self.evaluations.extended(evaluations)
-        self.best = max([self.best, *(each.logp for each in evaluations)])
+        self.best = max([self.best, *(e.logp for e in evaluations if e.run and e.run.is_exact)])
 
     def fit(
         self, draws: Sequence[State], last: AnyEmulator | None, error: float, beta: float = 1.0
@@ -68,7 +77,7 @@ class History:
         """See `SurrogateDensity.fit`."""
         return SurrogateDensity.fit(
             self.factorisation,
-            self.evaluations,
+            self._beside(draws[0].position),
             draws,
             last,
             error,
@@ -80,11 +89,33 @@ class History:
     def drop_jacobian(self, fault: str) -> None:
         self.uses_jacobian, self.gradient_fault = False, fault
 
+    def _beside(self, draws: Array) -> Evaluations:
+        """A given run says nothing of parameters that the simulator does not read, such as a noise
+        level. It takes those of `draws`, so that its density shows how well its outputs fit.
+        """
+        factorisation, evaluations = self.factorisation, list(self.evaluations)
+        rows = [
+            i for i, e in enumerate(evaluations) if e.run and e.run.phase == GIVEN and not e.failure
+        ]
+        if not rows:
+            return self.evaluations
+        given, size = Evaluations(evaluations[i] for i in rows), factorisation.layout.size
+        is_read = input_slopes(factorisation, draws[-1], np.eye(size)).any(axis=0)
+        is_kept = is_read | ~factorisation.layout.continuous
+        positions = np.where(is_kept, given.positions, np.median(draws, axis=0))
+        logp = (
+            factorisation.before(positions)[1]
+            + factorisation.after(positions, given.runs.outputs)[0]
+        )
+        for row, position, value in zip(rows, positions, zero_if_undefined(logp), strict=True):
+            evaluations[row] = evaluations[row]._replace(position=position, logp=value)
+        return Evaluations(evaluations)
+
     def _ask(self, batch: Batch) -> Asking[Evaluations]:
         affordable = batch.positions[: int(min(len(batch.positions), self.remaining))]
         if not len(affordable):
             return Evaluations()
-        answers = yield batch._replace(positions=affordable)
+        answers = yield batch._replace(positions=affordable, is_coarse=self.is_coarse)
         self.n_calls += len(answers.runs)
         return answers
 

@@ -61,8 +61,8 @@ def learn(
         q, _ = yield from _improve(history, q, modes, rounds, PLANNED_DRAWS, rng)
         frozen, n_learnt = q.polished(rng), q.density.emulator.n_learnt
         tolerated = 2 * max(forecast(rounds), worthwhile(n_learnt, PLANNED_DRAWS), _LEAST_TOLERATED)
-        size = _batch_size(history, min(n_learnt // 3, 300), len(q.modes))
-        rounds.append((yield from _round(history, frozen, *pilot_batch(frozen, size, rng))))
+        size = batch_size(history, min(n_learnt // 3, 300), len(q.modes))
+        rounds.append((yield from tested_on(history, frozen, *pilot_batch(frozen, size, rng))))
         if rounds[-1].waste < tolerated:
             break
         q, modes = _refit_or_keep(history, q, q.modes, rounds[-1].error, rng), q.modes
@@ -82,8 +82,8 @@ def _improve(
     while history.remaining >= 1:
         n_learnt, n_spent = q.density.emulator.n_learnt, sum(len(each.actual) for each in rounds)
         n_explored = sum(run.phase == "explore" for run in history.evaluations.runs)
-        size = _batch_size(history, min(n_learnt, 100 + 2 * n_explored), len(q.modes))
-        rounds.append((yield from _round(history, q, *next_batch(q, size, rng))))
+        size = batch_size(history, min(n_learnt, 100 + 2 * n_explored), len(q.modes))
+        rounds.append((yield from tested_on(history, q, *next_batch(q, size, rng))))
         # Walkers in an invented mode would drag each fit's scales further from the real one.
         tested, modes = q, modes if rounds[-1].error == math.inf else q.modes
         q = _refit_or_keep(history, q, modes, rounds[-1].error, rng)
@@ -92,7 +92,7 @@ def _improve(
     return q, tested
 
 
-def _round(
+def tested_on(
     history: History, q: Approximation, positions: Array, is_typical: Array
 ) -> Asking[Round]:
     n_calls, answers = history.n_calls, (yield from history.evaluate(positions, "explore"))
@@ -136,7 +136,7 @@ def refit(
     )
 
 
-def _batch_size(history: History, n_learnt: int, n_modes: int) -> int:
+def batch_size(history: History, n_learnt: int, n_modes: int) -> int:
     """A fixed share of the runs so far, in whole loads of the workers."""
     smallest = min(16, max(6, history.max_calls / 12)) * n_modes
     size = history.width * math.ceil(max(smallest, _GROWTH * n_learnt) / history.width)

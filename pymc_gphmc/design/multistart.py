@@ -18,7 +18,7 @@ from pymc_gphmc.design.tempering import Annealing, batch_for_tempering, temper
 from pymc_gphmc.design.trust_region import Searching, TrustRegion
 from pymc_gphmc.design.verification import try_gradient
 from pymc_gphmc.model.discrete import joint_mask
-from pymc_gphmc.posterior.exact import Evaluation
+from pymc_gphmc.posterior.exact import Evaluation, Evaluations
 
 N_SCREENED = 128  # A basin with 5% of the prior holds one of them, 999 times in 1,000.
 _MOST_TEMPERATURES, _N_TEMPERED = 8, 4
@@ -56,14 +56,16 @@ class Multistart:
     def _is_still_finding(self) -> bool:
         return self.basins.is_still_finding(self.n_starts - self._n_former)
 
-    def run(self, chosen: Sequence[Array], draws: Array, n_screened: int) -> Asking[None]:
-        """Follow the `chosen` starts, and then the most promising of the first `draws`."""
+    def run(
+        self, chosen: Sequence[Array], draws: Array, screened: int | Evaluations
+    ) -> Asking[None]:
+        """Follow the `chosen` starts, then the best of the `screened`, or of that many `draws`."""
         history, self._chosen, self._draws = self.history, list(chosen), list(draws)
         self._prior, self._unprobed, self._plateaus = draws, list[Laplace](), list[Laplace]()
         start = yield from first_finite(history, self._chosen, self._draws, self._rng)
         start = yield from try_gradient(history, start, self._basis, self._rng)
         running = _resumed(self._follow(start), None)
-        self._screen = yield from self._screened(n_screened, start.position)
+        self._screen = yield from self._screened(screened, start.position)
         yield from self._continue(running)
         # Searches that end in different places show a posterior that is more than one hill.
         is_full = self._n_screened >= N_SCREENED and not self._n_wanted
@@ -97,8 +99,10 @@ class Multistart:
         if not (yield from self.basins.connected(start)):
             yield from self._follow(start)
 
-    def _screened(self, n: int, working: Array) -> Asking[Screen]:
+    def _screened(self, n: int | Evaluations, working: Array) -> Asking[Screen]:
         """Evaluate `n` draws. If nearly all fail, some are tried nearer to a point that works."""
+        if isinstance(n, Evaluations):
+            return Screen(self.history.factorisation, n[:: len(n) // (4 * N_SCREENED) + 1])
         history, draws = self.history, self._draws[:n]
         del self._draws[:n]
         answers = [*(yield from history.evaluate(np.array(draws), "search"))]
@@ -120,7 +124,12 @@ class Multistart:
         if self._chosen:
             return self._try(self._chosen.pop(0))
         if self._screen:
-            return self._follow(self._screen.take([basin.seen for basin in self.basins]))
+            start = self._screen.take([basin.seen for basin in self.basins])
+            return (
+                self._follow(start)
+                if start.run and start.run.is_exact
+                else self._try(start.position)
+            )
         return self._try(self._draws.pop(0)) if self._draws else None
 
     def _wants_more(self) -> bool:
@@ -159,7 +168,7 @@ class Multistart:
                 search.close()
             self._is_out_of_calls = True
             return {}
-        answers, following = iter((yield from history.evaluate(positions, "search"))), {}
+        answers, following = iter((yield from history.evaluate(positions, "search"))), Running()
         for search, request in running.items():
             following |= _resumed(search, [next(answers) for _ in request])
         return following
@@ -188,7 +197,7 @@ class Multistart:
 
     def _probe(self, laplace: Laplace) -> Searching[None]:
         """Follow the best way off a plateau. If there is one, it is probed again later."""
-        draws = self._rng.permutation(self._prior)[: self._n_screened // 2]
+        draws = self._rng.permutation(self._prior)[: (self._n_screened or N_SCREENED) // 2]
         if len(positions := plateau_probes(self.history.factorisation, laplace, draws)):
             best = max((yield positions), key=lambda each: each.logp)
             if best.logp > laplace.optimum.logp + 1:

@@ -15,6 +15,10 @@ N_DRAWS = 400
 _MAX_ERRORS = 20
 
 
+class NoFiniteStart(ValueError):
+    """The model has no density at any point that was tried."""
+
+
 def prior_scales(factorisation: Factorisation, draws: Array) -> Array:
     """A column (D, k) for each continuous coordinate, as long as its spread among `draws`."""
     low, high = np.quantile(draws, [0.16, 0.84], axis=0)
@@ -30,7 +34,11 @@ def first_finite(
         has_only_raised = all("\n" in (run.failure or "") for run in runs)
         if history.remaining < 1 or (has_only_raised and len(runs) >= _MAX_ERRORS):
             break
-        known = [e for e in history.evaluations[:1] if np.array_equal(e.position, position)]
+        known = [
+            e
+            for e in history.evaluations[:1]
+            if np.array_equal(e.position, position) and e.run and e.run.is_exact
+        ]
         [start] = known or (yield from history.evaluate(position[None], "search"))
         if start.logp > -np.inf:
             return start
@@ -60,13 +68,13 @@ def _no_finite_start(history: History) -> Exception:
     failures = [e for e in evaluations if e.failure not in (None, "-inf")]
     advice = "Pass initvals= with a point where the model has a finite log density."
     if not evaluations:
-        return ValueError(f"No finite start: the prior is zero at every point tried. {advice}")
+        return NoFiniteStart(f"No finite start: the prior is zero at every point tried. {advice}")
     if len(failures) < len(evaluations):
-        return ValueError(
+        return NoFiniteStart(
             f"No finite start: the log density was -inf or NaN after all {len(evaluations)} "
             f"calls. Check the data, and what the noise model makes of the outputs. {advice}"
         )
-    return ValueError(
+    return NoFiniteStart(
         f"No finite start: {history.factorisation.simulator.name} failed in all {len(failures)} "
         f"calls. {advice} The first failure, at inputs {failures[0].inputs}: "
         f"{failures[0].failure}"

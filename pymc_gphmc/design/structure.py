@@ -42,7 +42,7 @@ def find_blocks(
         positions = next(probing)
         while history.n_calls + len(positions) <= last_call:
             answers = yield from history.evaluate(positions, "search")
-            positions = probing.send([each.run and each.run.outputs for each in answers])
+            positions = probing.send([each.run.outputs if each.run else None for each in answers])
     except StopIteration as end:
         return end.value
     return []

@@ -61,6 +61,14 @@ class Annealing:
             if state.beta == 1:
                 return state
 
+    @own_algebra()
+    def hedged(self, n: int, rng: np.random.Generator) -> Array:
+        """Where to call if rounds are dear: some of `n` here, and the rest further on, on trust."""
+        ahead = self
+        while ahead.beta < min(1, _COOLING_PER_FIT * self.beta):
+            ahead = ahead.cooled(rng)
+        return np.r_[self.walkers.distinct(n // 2, rng), ahead.walkers.distinct(n - n // 2, rng)]
+
     @property
     def is_sure(self) -> bool:
         """Whether the emulator's error is less than the likelihood's spread among the walkers."""
@@ -70,7 +78,7 @@ class Annealing:
         return bool(np.median(self.density.sigma(positions)) < max(1.0, (high - low) / 2))
 
     def refitted(self, rng: np.random.Generator) -> Self:
-        last = self.density and self.density.emulator
+        last = self.density.emulator.untuned() if self.density else None
         density = self.history.fit([self.walkers.draws], last, 1.0, self.beta)
         return replace(self, density=density).moved(rng)
 

@@ -11,7 +11,9 @@ def try_gradient(
     history: History, here: Evaluation, factor: Array, rng: np.random.Generator
 ) -> Asking[Evaluation]:
     """Start to use the simulator's Jacobian, if it has one that passes `check_gradient`."""
-    history.uses_jacobian = history.factorisation.offers_jacobian(here.outputs.size)
+    history.uses_jacobian = not history.is_coarse and history.factorisation.offers_jacobian(
+        here.outputs.size
+    )
     if history.uses_jacobian:
         again = yield from history.evaluate(here.position[None], "search")
         here = again[0] if again and again[0].logp > -np.inf else here
@@ -31,8 +33,8 @@ def check_gradient(
     # One step size can be too long for a narrow posterior, the other too short for a noisy solver.
     for size in (1e-2, 1e-5):
         steps = size * rng.standard_normal((2, factor.shape[1])) @ factor.T
-        probes = yield from history.evaluate(here.position + steps, "search")
-        probes = [probe for probe in probes if probe.jacobian is not None]
+        answers = yield from history.evaluate(here.position + steps, "search")
+        probes = [probe for probe in answers if probe.jacobian is not None]
         if not history.uses_jacobian or (probes and _agrees(here, probes)):
             return
     history.drop_jacobian("disagrees with finite differences" if here.jacobian.any() else "is zero")
@@ -63,6 +65,11 @@ def check_drift(history: History) -> Asking[None]:
     """Repeat an early call on the posterior's flank, where the density feels the least change."""
     flank = history.best - history.factorisation.layout.size - 5, history.best - 0.2
     if early := next(
-        (each for each in history.evaluations if flank[0] < each.logp < flank[1]), None
+        (
+            e
+            for e in history.evaluations
+            if flank[0] < e.logp < flank[1] and e.run and e.run.is_exact
+        ),
+        None,
     ):
         yield from check_repeatable(history, early, "explore")

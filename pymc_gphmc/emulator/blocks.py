@@ -66,7 +66,8 @@ class BlockEmulator:
         for index, block in enumerate(blocks):
             own, draws, size = block.of(runs), cloud.inputs[:, block.inputs], len(block.inputs)
             is_tuned = size not in tuned or index % math.ceil(len(blocks) / _N_TUNED) == 0
-            like = (last and last.experts[index].hyper) if is_tuned else tuned[size]
+            earlier = last.experts[index].hyper if last else None
+            like = earlier if is_tuned else tuned[size]
             rows, data = _nearby(own.take(good), by_outputs[:, block.outputs], draws, like, error)
             hyper = _hyperparameters(data, good[rows], draws, like, is_tuned)
             tuned[size] = hyper if is_tuned else tuned[size]
@@ -87,6 +88,21 @@ class BlockEmulator:
     def thawed(self, runs: Runs) -> "BlockEmulator":
         pairs = zip(self.blocks, self.experts, strict=True)
         return replace(self, experts=[expert.thawed(block.of(runs)) for block, expert in pairs])
+
+    def untuned(self) -> "BlockEmulator":
+        return self  # Every fit tunes.
+
+    def without(self, rows: Array, runs: Runs) -> "BlockEmulator":
+        pairs = zip(self.blocks, self.experts, strict=True)
+        return replace(
+            self, experts=[expert.without(rows, block.of(runs)) for block, expert in pairs]
+        )
+
+    def spread(self, inputs: Array) -> Array:
+        spread = np.empty((len(inputs), self._link[1]))
+        for block, expert in zip(self.blocks, self.experts, strict=True):
+            spread[:, block.outputs] = expert.spread(inputs[:, block.inputs])
+        return spread
 
     def predict(self, inputs: Array) -> Prediction:
         link, n_outputs = self._link

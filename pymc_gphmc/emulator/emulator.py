@@ -9,7 +9,7 @@ from scipy.special import softmax
 from scipy.stats import zscore
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.emulator.expert import Expert, Prediction
+from pymc_gphmc.emulator.expert import Expert, Hyperparameters, Prediction
 from pymc_gphmc.emulator.inputs import InputMap
 from pymc_gphmc.emulator.subspace import MAX_DENSE, train_in_subspace
 from pymc_gphmc.emulator.training import MAX_POINTS, Cloud, Relevance, train
@@ -68,7 +68,7 @@ class Emulator:
             return cls.fit(runs, relevance, [*clouds[:index], *halves, *clouds[index + 1 :]], last)
         experts = []
         for index, cloud in enumerate(clouds):
-            before = last and last.experts[np.bincount(last.owners(cloud.inputs)).argmax()].hyper
+            before = last.hyper_around(cloud) if last else None
             rows = np.flatnonzero(shares[index] >= np.minimum(_OVERLAP, shares.max(axis=0)))
             experts.append(train(runs, relevance, rows, owners == index, cloud, before))
         return cls(gate, experts)
@@ -89,6 +89,15 @@ class Emulator:
     def thawed(self, runs: Runs) -> "Emulator":
         """Undo `frozen`, given the runs that it was fitted to."""
         return replace(self, experts=[expert.thawed(runs) for expert in self.experts])
+
+    def untuned(self) -> "Emulator":
+        """As a start for a fit that must choose its scales and kernels again."""
+        return replace(
+            self, experts=[replace(e, hyper=replace(e.hyper, n_selected=0)) for e in self.experts]
+        )
+
+    def without(self, rows: Array, runs: Runs) -> "Emulator":
+        return replace(self, experts=[expert.without(rows, runs) for expert in self.experts])
 
     def extrapolating(self) -> "Emulator":
         return replace(self, experts=[expert.extrapolating() for expert in self.experts])
@@ -114,6 +123,13 @@ class Emulator:
         groups, order = self._grouped(inputs)
         std, slope = _joined((expert.uncertainty(inputs[rows]) for rows, expert in groups), order)
         return std, slope
+
+    def spread(self, inputs: Array) -> Array:
+        groups, order = self._grouped(inputs)
+        return np.concatenate([expert.spread(inputs[rows]) for rows, expert in groups])[order]
+
+    def hyper_around(self, cloud: Cloud) -> Hyperparameters:
+        return self.experts[int(np.bincount(self.owners(cloud.inputs)).argmax())].hyper
 
     def covariance(self, inputs: Array) -> Array:
         groups, order = self._grouped(inputs)

@@ -95,6 +95,13 @@ class Expert:
     def thawed(self, runs: Runs) -> "Expert":
         return replace(self, gp=self.gp or self.hyper.regression(runs))
 
+    def without(self, rows: Array, runs: Runs) -> "Expert":
+        """As if those runs had never been made, but for the hyperparameters."""
+        hyper, kept = self.hyper, ~np.isin(self.hyper.rows, rows)
+        offsets = None if hyper.offsets is None else hyper.offsets[kept]
+        hyper = replace(hyper, rows=hyper.rows[kept], slack=hyper.slack[kept], offsets=offsets)
+        return Expert.conditioned(hyper, runs)
+
     def extrapolating(self) -> "Expert":
         """With guards that stand much further out, to find out whether they stand too close."""
         ceiling = replace(self.hyper.ceiling, reach=_BOLDNESS * self.hyper.ceiling.reach)
@@ -137,6 +144,19 @@ class Expert:
         return nats_per_unit(self.gp) * std, nats_per_unit(self.gp) * input_map.pullback(
             inputs, slope
         )
+
+    def spread(self, inputs: Array) -> Array:
+        """Each output's standard deviation (B, m).
+
+        The outputs share a kernel, so each gets the amplitude that fits it best.
+        """
+        assert self.gp is not None
+        hyper, outputs = self.hyper, self.predict(inputs).outputs
+        features = np.nan_to_num(hyper.input_map(inputs)) @ hyper.input_map.axes
+        std = np.hypot(self.gp.latent_std(features), np.sqrt(hyper.kernel.k1.k2.noise_level))
+        innovations = self.gp.L_.T @ self.gp.alpha_ @ hyper.output_map.expand
+        linked = np.outer(std, np.sqrt(np.mean(innovations**2, axis=0)))
+        return np.abs(hyper.output_map.link.pullback(outputs, linked))
 
     def covariance(self, inputs: Array) -> Array:
         """The covariance (B, B) of the log-likelihood's errors, in squared nats."""

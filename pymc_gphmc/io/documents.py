@@ -24,7 +24,7 @@ from pymc_gphmc.posterior.density import Envelope, SurrogateDensity
 from pymc_gphmc.posterior.exact import Evaluation, Evaluations
 from pymc_gphmc.simulator.runs import Run, Runs
 
-_ACCOUNT = "n_calls", "seconds", "uses_jacobian", "gradient_fault", "randomness"
+_ACCOUNT = "n_calls", "seconds", "uses_jacobian", "gradient_fault", "randomness", "n_coarse_calls"
 _ROUND = "n_calls", "predicted", "actual", "is_typical", "noise", "sigma"
 _SEARCH = "n_starts", "is_cut_short", "is_contested"
 _ENVELOPE = "centre", "half_width"
@@ -91,8 +91,7 @@ def _fitted(
     draws, last = [mode.draws for mode in modes], None
     for _ in range(2):
         fit = SurrogateDensity.fit(factorisation, evaluations, draws, last, error, uses_jacobian)
-        stale = [replace(e, hyper=replace(e.hyper, n_selected=0)) for e in fit.emulator.experts]
-        last = replace(fit.emulator, experts=stale)
+        last = fit.emulator.untuned()
     return fit
 
 

@@ -26,6 +26,7 @@ def from_version_1(document: dict[str, Any], pools: dict[str, Array]) -> dict[st
         **{key: old[key] for key in ("n_calls", "seconds", "uses_jacobian")},
         "gradient_fault": None,
         "randomness": None,
+        "n_coarse_calls": 0,
     }
 
 

@@ -39,6 +39,8 @@ def open_evaluator(
             "left as it is: restore the simulator and its data, or give store= a new path."
         )
     opened.upgrade()
+    if remember_later := getattr(simulator, "remember_later", None):
+        remember_later(lambda: [run for run in opened.all() if run.phase in ("tune", "sample")])
     return StoredEvaluator(evaluator, opened)
 
 

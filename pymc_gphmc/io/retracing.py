@@ -34,6 +34,8 @@ class Retracing:
         A round of learning may differ in size from its plan. It is then filled up from the next,
         or its surplus goes straight into `history`.
         """
+        if asked.is_coarse:  # Those calls are cheap, and are made again.
+            return self.exact(asked)
         answers, size = list[Evaluation](), len(asked.positions)
         while len(answers) < size:
             rest = asked._replace(positions=asked.positions[len(answers) :])

@@ -7,8 +7,9 @@ import numpy as np
 from scipy.special import stdtrit
 
 from pymc_gphmc._types import Array
+from pymc_gphmc.io.digits import allowance
 from pymc_gphmc.simulator.evaluator import Evaluator
-from pymc_gphmc.simulator.runs import Run, suspicion
+from pymc_gphmc.simulator.runs import Run, Runs, suspicion
 
 N_COMPARED = 50
 """How many of the latest runs give each output its scale."""
@@ -30,6 +31,7 @@ def spot_check(runs: Sequence[Run], evaluator: Evaluator) -> SpotCheck:
     Nothing cheaper will do: a hash of the function's code misses the programs and files behind
     it. Only a disagreement costs further calls, which tell a change from noise or bad luck.
     """
+    runs = [run for run in runs if run.is_exact] or [run for run in runs if run.is_real]
     if not runs:
         return SpotCheck(None, 0)
     good = [run for run in runs if not run.failure]
@@ -43,7 +45,7 @@ def spot_check(runs: Sequence[Run], evaluator: Evaluator) -> SpotCheck:
     for _ in range(2):
         if (change := _change(before, call_again(), tolerance)) is None:
             return SpotCheck(None, len(answers))
-    is_noisy = answers[0].shapes == before.shapes and _change(*answers, tolerance)
+    is_noisy = answers[0].shapes == before.shapes and _change(answers[0], answers[1], tolerance)
     if good and is_noisy:
         while len(answers) < _NOISY_CALLS:
             call_again()
@@ -66,6 +68,8 @@ def _tolerance(good: Sequence[Run]) -> Array:
     spread = np.median(np.abs(outputs - np.median(outputs, axis=0)), axis=0)
     is_single = np.array_equal(outputs, outputs.astype(np.float32))
     tolerance = (1e-5 if is_single else 1e-8) * (np.abs(outputs[-1]) + spread)
+    if not good[-1].is_exact:
+        tolerance += allowance(Runs(alike))
     first: dict[bytes, Run] = {}
     for run in alike:
         if (earlier := first.setdefault(run.inputs.tobytes(), run)) is not run:

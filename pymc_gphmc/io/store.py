@@ -1,6 +1,7 @@
 """Every call, committed to SQLite as it finishes."""
 
 import sqlite3
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -60,11 +61,21 @@ class Store:
         with access(self.path, write=True) as db:
             if first := _find(db, self.data_key, call.inputs, jacobian, repeat):
                 return replace(first, phase=call.phase, replayed=False)
-            row = self.data_key, repeat, jacobian, *encode(call)
-            marks = ", ".join("?" * len(row))
-            columns = f"data_key, repeat, asked_jacobian, {COLUMNS}"
-            db.execute(f"INSERT INTO calls ({columns}) VALUES ({marks})", row)
+            _insert(db, self.data_key, call, jacobian, repeat)
         return call
+
+    def add_all(self, calls: Iterable[Run]) -> None:
+        """Commit those that are new, all at once or not at all."""
+        with access(self.path, write=True) as db:
+            for call in calls:
+                if not _find(db, self.data_key, call.inputs, False, 0):
+                    _insert(db, self.data_key, call, False, 0)
+
+    def all(self) -> list[Run]:
+        """The first answer at each input, oldest first."""
+        return self._select(
+            f"data_key = ? AND repeat = 0 AND {HAS_VALUE} ORDER BY id", self.data_key
+        )
 
     def inherit(self, key: str) -> list[Run]:
         """Register an exploration, and return the runs stored before `key` was first registered.
@@ -130,6 +141,12 @@ class Store:
                 f"{self.path} belongs to another simulator: {stored[0]!r} with {stored[1]} "
                 f"inputs, not {name!r} with {n_inputs}. {UNTOUCHED}"
             )
+
+
+def _insert(db: sqlite3.Connection, data_key: str, call: Run, jacobian: bool, repeat: int) -> None:
+    row = data_key, repeat, jacobian, *encode(call)
+    columns = f"data_key, repeat, asked_jacobian, {COLUMNS}"
+    db.execute(f"INSERT INTO calls ({columns}) VALUES ({', '.join('?' * len(row))})", row)
 
 
 def _find(

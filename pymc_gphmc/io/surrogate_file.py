@@ -65,7 +65,7 @@ def parse(file: BinaryIO, name: FilePath) -> Document:
 
     # Between them zipfile, zlib and NumPy raise a dozen kinds of error for a flipped byte.
     with blaming(name, Exception), np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-        if member := archive.zip.testzip():
+        if member := archive.zip and archive.zip.testzip():
             raise ValueError(f"the checksum of {member} is wrong")
         arrays = dict(archive)
         document = json.loads(arrays["document"].item(), object_hook=put_back)

@@ -49,7 +49,9 @@ def nuts_step(
     rate = acceptance_probability((after - end.logp) - (before - start.logp))
     accepted = rng.random(len(rate)) < rate
     end = _where(accepted, end, start)
-    trajectory = Trajectory(energy(end._replace(logp=0)), step_size[:, 0], n_steps, diverging)
+    trajectory = Trajectory(
+        energy(end._replace(logp=np.zeros(1))), step_size[:, 0], n_steps, diverging
+    )
     return end.position, np.where(accepted, after, before), trajectory
 
 
@@ -120,7 +122,7 @@ def _turns(momenta: Array) -> Array:
     half = len(momenta) // 2
     spans = (momenta, momenta[: half + 1], momenta[half - 1 :]) if half > 1 else (momenta,)
     ends = [np.einsum("e...k,...k->e...", span[[0, -1]], span.sum(axis=0)) for span in spans]
-    return (np.concatenate(ends) <= 0).any(axis=0)
+    return np.asarray((np.concatenate(ends) <= 0).any(axis=0))
 
 
 def _rows(phase: Phase, index: Array | tuple[Array, Array]) -> Phase:

@@ -50,10 +50,8 @@ class Population:
         cls, mean: Array, logp: float, factor: Array, joint: Array, rng: np.random.Generator
     ) -> "Population":
         """A first guess: a normal that peaks at `logp`, with covariance root `factor` (D, k)."""
-        continuous, white = (
-            factor.any(axis=1),
-            rng.standard_normal((8 * N_WALKERS, factor.shape[1])),
-        )
+        continuous = np.count_nonzero(factor, axis=1) > 0
+        white = rng.standard_normal((8 * N_WALKERS, factor.shape[1]))
         positions = dequantised(mean + white @ factor.T, joint & ~continuous, rng)
         draws = State(positions, logp - np.sum(white**2, axis=1) / 2, np.zeros_like(positions))
         dynamics = Dynamics(factor, factor.shape[1] ** -0.25, 4, _JITTER)

@@ -11,7 +11,7 @@ from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 
 from pymc_gphmc.model.batched import Batched
-from pymc_gphmc.model.digests import digest
+from pymc_gphmc.model.digests import data_key, digest
 from pymc_gphmc.model.graph import model_graph
 from pymc_gphmc.model.layout import Layout, Shape, split
 from pymc_gphmc.model.partition import descendants, partition_graph
@@ -36,6 +36,8 @@ class Factorisation:
         It exists once `bind` has been told the outputs' shapes, which may take a call to learn.
     """
 
+    before: Batched
+    pullback: Batched
     after: Batched
 
     def __init__(
@@ -60,6 +62,8 @@ class Factorisation:
 
     def compile(self) -> "Factorisation":
         """Compile `before` and `pullback`, once the cut has passed any quick checks."""
+        if hasattr(self, "before"):
+            return self
         x, size, n_inputs = self._position, self.layout.size, self.simulator.n_inputs
         before, *inputs = self._of_position([self.partition.before, *self.partition.inputs])
         parts = [tensor.astype("float64").ravel() for tensor in inputs]
@@ -97,6 +101,11 @@ class Factorisation:
             "variables": ", ".join(f"{name}{list(shape) or ''}" for name, shape in variables),
             "simulator": f"{self.simulator.name} with {self.simulator.n_inputs} inputs",
         }
+
+    @property
+    def key(self) -> str:
+        """A hash of the model's variables and numbers, which is the same on any processor."""
+        return digest(data_key(self.graph.factors), repr(self.signature))
 
     def offers_jacobian(self, n_outputs: int) -> bool:
         """Whether the simulator claims a Jacobian of use: none is along a discrete input."""

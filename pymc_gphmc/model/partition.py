@@ -19,6 +19,7 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.model.graph import ModelGraph
 from pymc_gphmc.model.layout import Shape
 from pymc_gphmc.model.opaque import core, is_stochastic, op_name, opaque_nodes
+from pymc_gphmc.simulator.blackbox import BlackBoxOp
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,8 @@ def _narrow_inputs(
         graph.values, [v.shape for v in arguments], mode="FAST_COMPILE", on_unused_input="ignore"
     )
     shapes = [tuple(map(int, shape)) for shape in evaluate(*start)]
-    # A field of a thousand cells built from ten coefficients is best learnt from the ten.
+    # A field of a thousand cells built from ten coefficients is best learnt from the ten, unless
+    # a user has to be handed the field.
     is_wide = sum(map(math.prod, shapes)) > 2 * sum(map(math.prod, upstream[1]))
-    return upstream if is_wide else (arguments, shapes)
+    is_declared = any(isinstance(n.op, BlackBoxOp) and n.op.routine.is_absent for n in nodes)
+    return upstream if is_wide and not is_declared else (arguments, shapes)

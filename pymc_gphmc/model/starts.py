@@ -24,7 +24,7 @@ def initial_point(model: pm.Model, initvals: Initvals | None) -> dict[str, Array
 
 
 def _for_first_chain(initvals: Initvals | None) -> dict[Any, Any]:
-    chains = initvals if isinstance(initvals, list | tuple) else [initvals]
+    chains: Any = initvals if isinstance(initvals, list | tuple) else [initvals]
     if all(chain is None or isinstance(chain, Mapping) for chain in chains):
         return dict(next(iter(chains), None) or {})
     try:

@@ -3,8 +3,9 @@
 import math
 import threading
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,9 @@ from pymc_gphmc.model.layout import Shape, split
 from pymc_gphmc.model.opaque import all_nodes, core, is_opaque, is_stochastic, op_name, opaque_nodes
 from pymc_gphmc.model.partition import Partition, is_differentiable
 from pymc_gphmc.simulator.blackbox import BlackBoxOp
-from pymc_gphmc.simulator.calls import simulating
-from pymc_gphmc.simulator.errors import EvaluationError
+from pymc_gphmc.simulator.calls import StandIn, simulating
+from pymc_gphmc.simulator.errors import EvaluationError, StoreError
+from pymc_gphmc.simulator.runs import Run
 
 _COMPILING = threading.Lock()
 
@@ -37,6 +39,8 @@ class GraphSimulator:
     ----------
     data_key : str
         A digest of the constants and data frozen into that graph; empty if there are none.
+    can_rehearse : bool
+        Whether the graph invokes blackboxes many times, and holds no other outside code.
     """
 
     def __init__(self, partition: Partition) -> None:
@@ -48,9 +52,17 @@ class GraphSimulator:
         stand_ins = list(zip(partition.inputs, self._inputs, strict=True))
         outputs = graph_replace(partition.outputs, stand_ins, strict=False)
         self._outputs = outputs
-        for node in all_nodes(outputs):
-            if isinstance(op := core(node.op), BlackBoxOp):
-                op.memo.revive()
+        ops = [node.op for node in all_nodes(outputs) if is_opaque(node.op)]
+        leaves = [core(op) for op in ops if not isinstance(core(op), HasInnerGraph)]
+        self.blackboxes = [op for op in leaves if isinstance(op, BlackBoxOp)]
+        for op in self.blackboxes:
+            op.memo.revive()
+        # Other outside code would really run, in a rehearsal as in a coarse call.
+        self._is_known = 0 < len(self.blackboxes) == len(leaves)
+        self.can_rehearse = self._is_known and (len(ops) > 1 or ops[0] is not core(ops[0]))
+        self.has_coarse = self._is_known and all(op.coarse for op in self.blackboxes)
+        self.is_vectorised = self._is_known and any(op.is_vectorised for op in self.blackboxes)
+        self._stand_in: StandIn | None = None
         self._memo_graph = _memo_graph(self._inputs, outputs)
         self._local = threading.local()
         self.n_inputs = sum(map(math.prod, self._shapes))
@@ -64,8 +76,18 @@ class GraphSimulator:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _local=threading.local())
 
-    @simulating()
+    @property
+    def coarse(self) -> "GraphSimulator":
+        """The same graph around the blackboxes' coarse models."""
+        twin = object.__new__(GraphSimulator)
+        twin.__dict__.update(vars(self), _stand_in=BlackBoxOp.invoke_coarse)
+        return twin
+
     def __call__(self, inputs: Array, jacobian: bool) -> tuple[list[Array], Array | None]:
+        with simulating(self._stand_in):
+            return self._run(inputs, jacobian)
+
+    def _run(self, inputs: Array, jacobian: bool) -> tuple[list[Array], Array | None]:
         arguments = self._arguments(inputs)
         if jacobian:  # If this does not compile, the call fails and the gradient is dropped.
             *outputs, derivative = self._compiled(self._jacobian_graph)(*arguments)
@@ -76,19 +98,12 @@ class GraphSimulator:
             raise EvaluationError(f"PyTensor could not compile {self.name}: {error}") from error
         return function(*arguments), None
 
-    @property
-    def can_rehearse(self) -> bool:
-        """Whether the graph invokes blackboxes many times, and holds no other outside code."""
-        ops = [node.op for node in all_nodes(self._outputs) if is_opaque(node.op)]
-        leaves = [core(op) for op in ops if not isinstance(core(op), HasInnerGraph)]
-        is_repeated = len(ops) > 1 or any(op is not core(op) for op in ops)
-        return is_repeated and all(isinstance(op, BlackBoxOp) for op in leaves)
-
-    def rehearse(self, inputs: Array) -> Array | None:
-        """The outputs if every blackbox merely scrambled its arguments, which costs no call."""
-        with suppress(Exception), simulating(_scrambled):
-            outputs = self._compiled(self._value_graph)(*self._arguments(inputs))
-            return np.concatenate(outputs, axis=None, dtype=np.float64)
+    def rehearse(self, inputs: Array, stand_in: StandIn | None = None) -> Array | None:
+        """The outputs, for no call, if blackboxes are answered by `stand_in` or else by a hash."""
+        if self._is_known:
+            with suppress(Exception), simulating(stand_in or _scrambled):
+                outputs = self._compiled(self._value_graph)(*self._arguments(inputs))
+                return np.concatenate(outputs, axis=None, dtype=np.float64)
         return None
 
     def invocations(self, inputs: Array) -> int:
@@ -108,15 +123,30 @@ class GraphSimulator:
         nodes = opaque_nodes([self._pullback(cotangent)])
         return n_outputs == 1 or all(cotangent not in ancestors(node.inputs) for node in nodes)
 
-    def least_outputs(self) -> int:
-        """The number of outputs, as far as their declared shapes tell before any call."""
-        shapes = [
+    def declared_shapes(self) -> tuple[Any, ...]:
+        """The outputs' shapes, with None for a length that only a call can tell."""
+        return tuple(
             v.owner.op.known_lengths(v.owner)
             if v.owner and isinstance(v.owner.op, BlackBoxOp)
             else getattr(v.type, "shape", ())
             for v in self._outputs
-        ]
-        return sum(math.prod(length or 1 for length in shape) for shape in shapes)
+        )
+
+    def least_outputs(self) -> int:
+        return sum(math.prod(length or 1 for length in shape) for shape in self.declared_shapes())
+
+    def remember_later(self, runs: Callable[[], Iterable[Run]]) -> None:
+        """Let the blackboxes answer from `runs`, which are read when a result is first missed."""
+
+        @cache
+        def fill() -> None:
+            with suppress(StoreError):  # The store may be gone by then.
+                for run in runs():
+                    if run.outputs is not None:
+                        self.remember(run.inputs, run.outputs, run.shapes)
+
+        for op in self.blackboxes:
+            op.memo.defer(fill)
 
     def remember(self, inputs: Array, outputs: Array, shapes: Sequence[Shape]) -> None:
         """Tell each blackbox of a call that ran elsewhere, so that the trace need not repeat it."""

@@ -9,7 +9,8 @@ except ImportError as error:
     ) from error
 
 from pymc_gphmc.plots._accuracy import learning, predictions
+from pymc_gphmc.plots._coverage import coverage
 from pymc_gphmc.plots._pairs import pairs
 from pymc_gphmc.plots._slice import landscape
 
-__all__ = ["landscape", "learning", "pairs", "predictions"]
+__all__ = ["coverage", "landscape", "learning", "pairs", "predictions"]

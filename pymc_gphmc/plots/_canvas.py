@@ -29,7 +29,7 @@ def axes_for(axes: Any, shape: tuple[int, ...], size: tuple[float, float]) -> An
 def shown_calls(surrogate: Surrogate) -> tuple[Evaluations, Array]:
     """The calls that were learnt from or that failed, and a mask of the failed ones."""
     held_out = "audit" if surrogate.last_audit else None
-    evaluations = surrogate.exploration.evaluations
+    evaluations = surrogate.exploration.evaluations.real
     shown = Evaluations(e for e in evaluations if e.run and (e.failure or e.run.phase != held_out))
     return shown, np.array([evaluation.failure is not None for evaluation in shown])
 

@@ -160,7 +160,7 @@ def _trajectories(plane: _Plane, target: Target, logp: Array, n: int, seed: Seed
 
 def _sigma(exploration: Exploration, grid: Array) -> Array:
     """The uncertainty of the log density."""
-    emulator = exploration.q.density.emulator.thawed(exploration.evaluations.runs)
+    emulator = exploration.thawed().density.emulator
     return np.array(
         [emulator.uncertainty(exploration.factorisation.before(row)[0])[0] for row in grid]
     )

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
@@ -22,7 +21,8 @@ _CROSSING = 0.005
 _SEPARATION = 3.5  # in standard deviations; the two halves of one normal are 2.7 apart
 
 
-class Regions(NamedTuple):
+@dataclass(frozen=True)
+class Regions:
     """A partition of positions, by which component of `mixture` is densest there."""
 
     mixture: Mixture

@@ -57,6 +57,10 @@ class Evaluations(tuple[Evaluation, ...]):
     def runs(self) -> Runs:
         return Runs(each.run for each in self if each.run)
 
+    @property
+    def real(self) -> "Evaluations":
+        return Evaluations(each for each in self if each.run and each.run.is_real)
+
     def extended(self, more: Iterable[Evaluation]) -> "Evaluations":
         """These, and then those of `more` that have a run."""
         return Evaluations([*self, *(each for each in more if each.run)])
@@ -69,6 +73,7 @@ class Batch(NamedTuple):
     phase: str
     jacobian: bool = False
     repeat: bool = False
+    is_coarse: bool = False
 
 
 class ExactDensity(NamedTuple):
@@ -78,13 +83,14 @@ class ExactDensity(NamedTuple):
     evaluator: Evaluator
 
     def __call__(self, batch: Batch) -> Evaluations:
-        positions, phase, jacobian, repeat = batch
+        positions, phase, jacobian, repeat, is_coarse = batch
+        evaluator = Evaluator(self.factorisation.simulator.coarse) if is_coarse else self.evaluator
         positions = rounded(positions, self.factorisation.layout.continuous)
         inputs, before = self.factorisation.before(positions)
         possible = np.isfinite(before) & np.isfinite(inputs).all(axis=1)
-        review = partial(_reviewed, self.factorisation, positions[possible])
+        review = partial(reviewed, self.factorisation, positions[possible])
         options: dict[str, Any] = {"jacobian": jacobian, "repeat": repeat, "review": review}
-        runs = iter(self.evaluator.evaluate(inputs[possible], phase, **options))
+        runs = iter(evaluator.evaluate(inputs[possible], phase, **options))
         return Evaluations(
             _completed(self.factorisation, position, logp, next(runs) if is_possible else None)
             for position, logp, is_possible in zip(positions, before, possible, strict=True)
@@ -122,7 +128,7 @@ def assumed(factorisation: Factorisation, position: Array, run: Run | None) -> E
     return _completed(factorisation, position, factorisation.before(position[None])[1][0], run)
 
 
-def _reviewed(factorisation: Factorisation, positions: Array, row: int, run: Run) -> Run:
+def reviewed(factorisation: Factorisation, positions: Array, row: int, run: Run) -> Run:
     """The one place that decides whether a call that returned has failed.
 
     It has if its outputs make the log-likelihood undefined, or a sentinel. The size of a

@@ -41,13 +41,20 @@ class Proposer:
         draws = q.pooled_draws(_N_TUNING_DRAWS, rng)
         anchors = proposal.mixture.sample(256 if free.all() else 16, rng)
         integers = np.flatnonzero(free & ~continuous).tolist()
-        kernel = Kernel(q.density.target, proposal, q.regions, dynamics, integers=integers)
+        # A chain waits at each lucky estimate. In a tail that costs most, and a wider q eases it.
+        target = q.density.target
+        target = (
+            target.tempered(1 + min(q.density.noise, 1) / (1 + free.sum()))
+            if q.density.noise
+            else target
+        )
+        kernel = Kernel(target, proposal, q.regions, dynamics, integers=integers)
         untuned = cls(kernel, free, anchors, draws)
         kernel = untuned.given(draws[0]).tuned(draws, rng)
         # A move of length t changes a smooth error by about t * error, and one nat is borne.
         share, length = float(np.clip(error - 0.6, 0, 0.9)), 1.5 / np.clip(error, 1, 30)
         kernel = replace(kernel, short_share=share, short_length=length)
-        return cls(replace(kernel, target=q.density.target), free, anchors, draws)
+        return cls(replace(kernel, target=target), free, anchors, draws)
 
     def given(self, position: Array) -> Kernel:
         """The kernel that holds the other coordinates where they are in `position`."""

@@ -19,12 +19,20 @@ from pytensor.tensor.exceptions import ShapeError
 
 from pymc_gphmc._compat import Differentiable, ShapedOp
 from pymc_gphmc._types import Array
-from pymc_gphmc.simulator.calls import calls_made_elsewhere, current_call, note_call
+from pymc_gphmc.simulator.calls import (
+    calls_made_elsewhere,
+    current_call,
+    emulated,
+    invocation_key,
+    note_call,
+)
+from pymc_gphmc.simulator.declaration import Declaration
 from pymc_gphmc.simulator.memo import Memo
 from pymc_gphmc.simulator.routine import Routine, as_result
 from pymc_gphmc.simulator.routine_ops import JacobianOp, RoutineOp
 from pymc_gphmc.simulator.seeded import Seeded
 from pymc_gphmc.simulator.shapes import ResultShape
+from pymc_gphmc.simulator.vectorised import call_on_rows, one_row
 
 __all__ = ["BlackBoxOp", "blackbox", "calls_made_elsewhere"]
 
@@ -40,6 +48,8 @@ def blackbox(
     gradient: Callable[..., Any] | None = None,
     timeout: float | None = None,
     stochastic: bool = False,
+    coarse: Callable[..., Any] | None = None,
+    vectorized: bool = False,
 ) -> Any:
     """Wrap a function of NumPy arrays so that it can be called on a model's variables.
 
@@ -49,10 +59,11 @@ def blackbox(
 
     Parameters
     ----------
-    function : callable
+    function : callable, optional
         Takes one array per argument, its own to modify, with floats in double precision. Returns
         real numbers of the given shape: a float, list, array or pandas object. To fail, it may
-        raise or return NaN. To stop the run, it raises `pymc_gphmc.EvaluationError`.
+        raise or return NaN. To stop the run, it raises `pymc_gphmc.EvaluationError`. Leave it out
+        for a `Campaign`, and name the arguments in the call: ``blackbox(shape=14)(beta=beta)``.
     shape : int, None, tuple of those, or callable, default ()
         The shape of the result. None stands for any length. A callable takes the same arrays as
         the function, and returns the shape: ``lambda rate, times: times.shape``. A length equal
@@ -67,6 +78,12 @@ def blackbox(
     stochastic : bool
         The function also takes a keyword ``rng``, a new NumPy generator, for all its random
         numbers. It returns the log of an unbiased estimate of a likelihood, or random predictions.
+    coarse : callable, optional
+        A cheap approximation, with the same arguments and shape. Exploration searches on it, and
+        spends calls of `function` only on the difference.
+    vectorized : bool
+        The function takes a leading batch axis on every argument, and returns one. So do `gradient`
+        and `coarse`. ``workers=n`` hands it n rows at once, and a row of NaN is one failure.
 
     Returns
     -------
@@ -78,23 +95,25 @@ def blackbox(
     >>> infected = blackbox(solve, shape=(14,))(beta, gamma)  # doctest: +SKIP
     """
     if function is None:
-        return partial(
-            blackbox, shape=shape, gradient=gradient, timeout=timeout, stochastic=stochastic
-        )
+        options: dict[str, Any] = {"gradient": gradient, "timeout": timeout, "coarse": coarse}
+        options |= {"stochastic": stochastic, "vectorized": vectorized}
+        return Declaration(partial(blackbox, shape=shape, **options))
     if not callable(function):
         raise TypeError(f"blackbox needs a function, not {function!r}. Pass a shape as shape=.")
-    if not (gradient is None or callable(gradient)):
-        raise TypeError(f"gradient must be a function or None, not {gradient!r}.")
+    for name, value in ("gradient", gradient), ("coarse", coarse):
+        if not (value is None or callable(value)):
+            raise TypeError(f"{name} must be a function or None, not {value!r}.")
     if not (timeout is None or (isinstance(timeout, Real) and 0 < timeout <= MAX_TIMEOUT)):  # type: ignore[operator]
         raise ValueError(
             f"timeout must be a positive number of seconds, at most {MAX_TIMEOUT:,.0f}, not "
             f"{timeout!r}."
         )
-    if stochastic and gradient is not None:
-        raise ValueError("A stochastic blackbox takes no gradient: leave gradient= out.")
-    function = Seeded(function) if stochastic else function
-    derivative = None if gradient is None else Routine(gradient, timeout)
-    return BlackBoxOp(Routine(function, timeout), derivative, ResultShape.of(shape))
+    if stochastic and (gradient or coarse):
+        raise ValueError("A stochastic blackbox takes no gradient and no coarse model.")
+    gradient = one_row(gradient) if gradient and vectorized else gradient
+    derivative, cheap = (None if f is None else Routine(f, timeout) for f in (gradient, coarse))
+    routine = Routine(Seeded(function) if stochastic else function, timeout)
+    return BlackBoxOp(routine, derivative, ResultShape.of(shape), cheap, vectorized)
 
 
 class BlackBoxOp(Differentiable, ShapedOp, RoutineOp):
@@ -102,8 +121,15 @@ class BlackBoxOp(Differentiable, ShapedOp, RoutineOp):
 
     __props__ = ("token", "shape")
 
-    def __init__(self, routine: Routine, derivative: Routine | None, shape: ResultShape) -> None:
-        self.shape = shape
+    def __init__(
+        self,
+        routine: Routine,
+        derivative: Routine | None,
+        shape: ResultShape,
+        coarse: Routine | None,
+        is_vectorised: bool,
+    ) -> None:
+        self.shape, self.coarse, self.is_vectorised = shape, coarse, is_vectorised
         self._shapes_seen: dict[tuple[Shape, ...], Shape] = {}
         self.memo = Memo()
         self.derivative = derivative
@@ -121,7 +147,7 @@ class BlackBoxOp(Differentiable, ShapedOp, RoutineOp):
     def make_node(self, *args: Any) -> Apply:
         if not args:
             raise TypeError(f"The blackbox {self.name} needs at least one argument.")
-        for routine in filter(None, (self.routine, self.derivative)):
+        for routine in filter(None, (self.routine, self.derivative, self.coarse)):
             routine.check_arity(len(args))
         inputs = [_as_argument(arg, self.name) for arg in args]
         if self.is_stochastic and not any(map(_is_continuous, inputs)):
@@ -139,11 +165,15 @@ class BlackBoxOp(Differentiable, ShapedOp, RoutineOp):
     def compute(self, args: Sequence[Array], dtype: str) -> list[Array]:
         if call := current_call():
             # The gradient of a scan runs its steps again.
-            key = self.token, *((arg.shape, arg.tobytes()) for arg in args)
-            if key not in call.results:
-                call.results[key] = call.stand_in(self, args) if call.stand_in else self._call(args)
+            if (key := invocation_key(self, args)) not in call.results:
+                answer = partial(call.stand_in, self) if call.stand_in else self._call
+                call.results[key] = call.prepared[key] if key in call.prepared else answer(args)
             return [call.results[key].copy()]
-        if (known := self.memo.get(args, dtype)) is None:
+        if (known := emulated(self, args)) is not None:
+            return [known]
+        if (known := self.memo.get(args, dtype)) is None and self.memo.fill():
+            known = self.memo.get(args, dtype)
+        if known is None:
             note_call()
             return [self._call(args)]
         if not np.isnan(known).any():
@@ -151,17 +181,38 @@ class BlackBoxOp(Differentiable, ShapedOp, RoutineOp):
             self._shapes_seen[tuple(map(np.shape, args))] = known.shape
         return [known]
 
-    def _call(self, args: Sequence[Array]) -> Array:
-        shapes = tuple(map(np.shape, args))
+    def invoke_rows(self, rows: Sequence[Sequence[Array]]) -> list[Array]:
+        """Call a vectorised function once, on the arguments of many invocations."""
+        results = self._results(self.routine, rows)
+        for args, result in zip(rows, results, strict=True):
+            self.memo.put(args, result)
+        return results
+
+    def invoke_coarse(self, args: Sequence[Array]) -> Array:
+        """The coarse model's result, which is never remembered."""
+        assert self.coarse is not None
         try:
-            value = self.routine(args)
-            result = as_result(value, self.shape.expected(args, value), self.name)
+            return self._results(self.coarse, [args])[0]
+        except Exception as error:
+            self.forgive(error)
+            raise
+
+    def _results(self, routine: Routine, rows: Sequence[Sequence[Array]]) -> list[Array]:
+        values = call_on_rows(routine, rows) if self.is_vectorised else map(routine, rows)
+        return [
+            as_result(value, self.shape.expected(args, value), routine.name)
+            for args, value in zip(rows, values, strict=True)
+        ]
+
+    def _call(self, args: Sequence[Array]) -> Array:
+        try:
+            [result] = self._results(self.routine, [args])
         except Exception as error:
             self.forgive(error)
             if (lengths := self.shape_at(args)) is None:
                 raise  # Nothing says how many NaNs should stand in.
             result = np.full(lengths, np.nan)
-        self._shapes_seen[shapes] = result.shape
+        self._shapes_seen[tuple(map(np.shape, args))] = result.shape
         self.memo.put(args, result)
         return result
 

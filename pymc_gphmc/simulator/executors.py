@@ -16,6 +16,7 @@ from pymc_gphmc.simulator.gather import gather
 from pymc_gphmc.simulator.processes import Processes, serialize
 from pymc_gphmc.simulator.relay import Relay
 from pymc_gphmc.simulator.runs import Finished, Run, Simulator, call_simulator
+from pymc_gphmc.simulator.vectorised import run_together
 
 
 class Runner(Protocol):
@@ -42,6 +43,8 @@ def choose_runner(simulator: Simulator, executor: Executor | None, workers: int 
             raise ValueError(f"workers must be a positive integer, not {workers!r}.")
         workers = count("workers", workers, most=MAX_WORKERS)
     if executor is None:
+        if workers and getattr(simulator, "is_vectorised", False):
+            return Vectorised(simulator, workers)
         return Serial(simulator) if workers is None or workers == 1 else Local(simulator, workers)
     if not isinstance(executor, Executor):
         raise TypeError(
@@ -61,6 +64,16 @@ class Serial(Runner):
     def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
         for index in range(len(points)):
             yield index, call_simulator(self.simulator, points[index], phase, jacobian)
+
+
+class Vectorised(Runner):
+    """`width` rows at once, in one invocation of the user's function in this process."""
+
+    def __init__(self, simulator: Simulator, width: int) -> None:
+        self.simulator, self.width = simulator, width
+
+    def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
+        return run_together(self.simulator, points, phase, jacobian, self.width)
 
 
 class Local(Runner):

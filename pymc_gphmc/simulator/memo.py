@@ -8,7 +8,7 @@ import sqlite3
 import tempfile
 import uuid
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
@@ -36,6 +36,8 @@ NEIGHBOURS = """
     )"""
 RECENT = "SELECT point FROM (SELECT * FROM memo ORDER BY id DESC LIMIT 32) WHERE family = ?"
 
+_DEFERRED: dict[str, Callable[[], None]] = {}  # by token, so that no pickle carries them
+
 
 class Memo:
     """The results of one function, in a temporary file that every copy of this object shares.
@@ -53,6 +55,16 @@ class Memo:
         """Move to this process's file if the old one went with the process that made it."""
         if not (self._is_local() and self.path.exists()):
             self.path, self._host = _scratch_file(os.getpid()), platform.node()
+
+    def defer(self, fill: Callable[[], None]) -> None:
+        """Note a source of many results, such as a store, to be read only if one is missing."""
+        _DEFERRED[self.token] = fill
+
+    def fill(self) -> bool:
+        """Whether there was a source that had not been read."""
+        if fill := _DEFERRED.pop(self.token, None):
+            fill()
+        return fill is not None
 
     def put(self, args: Sequence[Array], result: Array) -> None:
         """Keep a result, and forget the oldest ones beyond `CAPACITY`."""

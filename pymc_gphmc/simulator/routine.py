@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from pymc_gphmc._types import Array, GPHMCWarning
 from pymc_gphmc.simulator.child import attempt
+from pymc_gphmc.simulator.declaration import Absent
 from pymc_gphmc.simulator.errors import EvaluationError, ResultError
 from pymc_gphmc.simulator.processes import Processes, check_picklable
 from pymc_gphmc.simulator.runs import SENTINEL, CallFailed, describe
@@ -23,7 +25,7 @@ class Routine:
 
     def __init__(self, function: Callable[..., Any], timeout: float | None) -> None:
         self.function = function
-        self.timeout = timeout
+        self.timeout, self.is_absent = timeout, isinstance(function, Absent)
         self.name = name_of(function)
         self._processes = Processes(partial(attempt, function))
         self._failures_left = 0
@@ -81,6 +83,15 @@ class Routine:
         except TypeError as error:
             raise TypeError(f"{self.name}{signature} got {n_args} arguments: {error}.") from None
 
+    def argument_names(self, n_args: int) -> list[str]:
+        """As the function spells them, or else x, or x0, x1 and so on."""
+        names = self.function.names if isinstance(self.function, Absent) else []
+        with suppress(TypeError, ValueError):
+            parameters = inspect.signature(self.function).parameters.values()
+            names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD] or names
+        unnamed = ["x"] if n_args == 1 else [f"x{place}" for place in range(n_args)]
+        return [*names, *unnamed[len(names) :]][:n_args]
+
     def _isolated(self, args: Sequence[Array]) -> Any:
         try:
             result, failure = self._processes.run(*args, timeout=self.timeout)
@@ -112,7 +123,7 @@ def as_result(value: Any, shape: tuple[int | None, ...], source: str) -> Array:
     if result.ndim == 0 and not SENTINEL < result < np.inf:  # One NaN may stand for them all.
         if None in shape:
             raise CallFailed(f"returned {result} in place of an array")
-        return np.full(shape, result)  # type: ignore[arg-type]
+        return np.full([n or 0 for n in shape], result)
     if result.shape != shape:
         raise ResultError(
             f"{source} returned shape {result.shape}, but shape {shape} was expected. Correct "

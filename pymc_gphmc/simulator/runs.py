@@ -16,6 +16,9 @@ from pymc_gphmc.simulator.errors import EvaluationError
 SENTINEL = -1e15
 """A log-likelihood at or below this is a solver's way of saying that it failed."""
 
+GIVEN, COARSE = "given", "coarse"
+"""The phases of a run from a user's table, and of a corrected run of a coarse model."""
+
 
 class Simulator(Protocol):
     """The expensive part of a model. It must be thread-safe and survive cloudpickle."""
@@ -67,6 +70,15 @@ class Run:
     seconds: float
     phase: str
     replayed: bool = False
+
+    @property
+    def is_real(self) -> bool:
+        return self.phase != COARSE
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether its outputs are the simulator's own, to the last digit."""
+        return self.phase not in (GIVEN, COARSE)
 
     @property
     def finite_jacobian(self) -> Array | None:

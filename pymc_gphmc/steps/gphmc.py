@@ -54,9 +54,9 @@ class GPHMC(CountingStep):
     rng : int or numpy.random.Generator, optional
         Seeds the exploration. The chains take their seeds from `pymc.sample`.
     **options
-        Passed to `explore`: `max_calls`, `initvals`, `progressbar`, `emulate`, `starts`, `store`,
-        `executor` and `workers`. The last three also apply to the chains, and may be given
-        together with `surrogate`.
+        Passed to `explore`: `max_calls`, `initvals`, `progressbar`, `emulate`, `starts`, `runs`,
+        `store`, `executor` and `workers`. The last three also apply to the chains, and may be
+        given together with `surrogate`.
 
     Attributes
     ----------
@@ -149,7 +149,7 @@ class GPHMC(CountingStep):
         # PyMC's usual trace reads `stats_dtypes`, and holds a vector only as an object. ZarrTrace
         # reads the shapes, and holds no objects.
         vector = {"failed_inputs": (np.float64, [self._no_failure.size])}
-        vars(self)["stats_dtypes_shapes"] = self.stats_dtypes_shapes | vector
+        self.__dict__["stats_dtypes_shapes"] = self.stats_dtypes_shapes | vector
         self._exact.evaluator.close()  # a chain in another process starts workers of its own
         for evaluation in surrogate.exploration.evaluations:
             # PyMC computes the Deterministics at the initial point, to learn their shapes.
@@ -158,7 +158,7 @@ class GPHMC(CountingStep):
 
     def _allow_tolerance(self, free: Array) -> None:
         if found := calibrated(
-            self.surrogate, self._tolerance, deepcopy(self._checks_rng), is_alone=free.all()
+            self.surrogate, self._tolerance, deepcopy(self._checks_rng), is_alone=bool(free.all())
         ):
             checking, self._first_tally = found
             self._density = EstimatedDensity(self._exact, checking, free)
@@ -166,8 +166,8 @@ class GPHMC(CountingStep):
             self._width = max(1, min(int((self._width - 1) / checking.least / 2), _LONGEST_BLOCK))
             self._name += f" {self._tolerance} {deepcopy(self._checks_rng).integers(2**62)}"
         added = dict.fromkeys(("tolerance", "error_bound"), np.float64)
-        self.stats_dtypes = [self.stats_dtypes[0] | added]
-        vars(self)["stats_dtypes_shapes"] = self.stats_dtypes_shapes | {
+        self.__dict__["stats_dtypes"] = [self.stats_dtypes[0] | added]
+        self.__dict__["stats_dtypes_shapes"] = self.stats_dtypes_shapes | {
             k: (v, []) for k, v in added.items()
         }
 
@@ -230,7 +230,7 @@ class GPHMC(CountingStep):
     def _remember(self, evaluation: Evaluation) -> None:
         """Spare the trace a call at this point, wherever the call ran and even if it failed."""
         call, factorisation = evaluation.run, self._exact.factorisation
-        if call and (shapes := factorisation.output_shapes):
+        if call and call.is_exact and (shapes := factorisation.output_shapes):
             unknown = np.full(sum(map(math.prod, shapes)), np.nan)
             outputs = unknown if call.outputs is None else call.outputs
             factorisation.simulator.remember(call.inputs, outputs, shapes)

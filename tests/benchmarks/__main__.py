@@ -39,6 +39,7 @@ SUITES = (
     "tolerance",
     "spoiled",
     "noisy",
+    "earlier",
     "trust",
     "calibration",
     "resume",

@@ -1,0 +1,204 @@
+"""Exploration by batches, for a simulator that Python never calls."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+
+from pymc_gphmc._arguments import MAX_AUDIT, count, own_stream
+from pymc_gphmc._types import Array, FilePath, Seed
+from pymc_gphmc.checks.audit import MIN_AUDIT, Audit, Plan, audit_batch, judge
+from pymc_gphmc.design.exploration import Exploration, Search
+from pymc_gphmc.design.history import History
+from pymc_gphmc.design.offline import annealed, completed, located
+from pymc_gphmc.design.rounds import Round
+from pymc_gphmc.design.starts import N_DRAWS
+from pymc_gphmc.design.tempering import Annealing
+from pymc_gphmc.driver import frozen, thawed
+from pymc_gphmc.exploration import check_size
+from pymc_gphmc.io.asked_runs import Asked, AskedRuns
+from pymc_gphmc.io.given import given_runs, table_for
+from pymc_gphmc.io.store import Store
+from pymc_gphmc.io.tables import NUMBER
+from pymc_gphmc.model.discrete import rounded
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.model.sites import input_names
+from pymc_gphmc.model.starts import prior_draws
+from pymc_gphmc.posterior.exact import Batch, Evaluations, ExactDensity, assumed, nudged
+from pymc_gphmc.simulator.evaluator import Evaluator
+from pymc_gphmc.surrogate import Surrogate
+
+
+class Campaign:
+    """Ask where to run a simulator, run it however you like, and tell the results.
+
+    All its state is in the store, so each step can be made by another process, days later.
+
+    Parameters
+    ----------
+    model : pymc.Model, optional
+        By default the model of the enclosing ``with`` block.
+    store : path
+        A SQLite file, which is made if it does not exist.
+    rng : int or numpy.random.Generator, optional
+        The default is a fixed seed.
+    """
+
+    def __init__(self, model: pm.Model | None = None, *, store: FilePath, rng: Seed = None) -> None:
+        self._factorisation = Factorisation(pm.modelcontext(model))
+        check_size(self._factorisation, None)
+        simulator = self._factorisation.compile().simulator
+        if simulator.is_stochastic:
+            raise ValueError("A campaign's simulator must be deterministic.")
+        self._store = Store(store, simulator.name, simulator.n_inputs, simulator.data_key)
+        self._store.upgrade()
+        self._seed = int(own_stream(rng).integers(2**62))
+
+    @property
+    def pending(self) -> pd.DataFrame:
+        """The runs that were asked for, and have been neither told nor given up."""
+        asked = self._asked()
+        return self._frame(asked.pending, asked.inputs[asked.pending])
+
+    @property
+    def done(self) -> bool:
+        """Whether the last batch has passed as an audit of the surrogate that chose it."""
+        audit = self._audit(self._asked())
+        return audit is not None and audit.is_accurate
+
+    def ask(self, n: int) -> pd.DataFrame:
+        """`n` new runs: a column "run" with their numbers, and one for each input."""
+        n = count("n", n, most=MAX_AUDIT)
+        while True:
+            asked = self._asked()
+            rng = np.random.default_rng([self._seed, len(asked.batches)])
+            positions, is_typical = self._propose(asked, n, rng)
+            positions = rounded(nudged(positions, rng), self._factorisation.layout.continuous)
+            inputs = self._factorisation.before(positions)[0]
+            if asked.note(Asked(inputs, positions, is_typical, len(asked.told))):
+                return self._frame(len(asked.inputs) + np.arange(n), inputs)
+
+    def tell(self, runs: Any) -> None:
+        """Keep results, in any form that `explore` takes as `runs`: all of them, or else none.
+
+        A row is known by its run number or by its inputs. Empty or NaN outputs are a failure.
+        """
+        asked, table = self._asked(), table_for(self._factorisation, runs, may_number=True)
+        told = list(given_runs(self._factorisation, asked.matched(table), table.outputs))
+        asked.check(told, table)
+        self._store.add_all(told)
+
+    def give_up(self, runs: int | Iterable[int] | None = None) -> None:
+        """Stop waiting for these run numbers, by default all. They can still be told later."""
+        asked = self._asked()
+        chosen = asked.pending if runs is None else runs
+        numbers = [*chosen] if isinstance(chosen, Iterable) else [chosen]
+        if unknown := [number for number in numbers if number not in range(len(asked.inputs))]:
+            raise ValueError(f"Run {unknown[0]!r} was never asked for.")
+        asked.give_up(map(int, numbers))
+
+    def surrogate(self) -> Surrogate:
+        """A fit to every run so far. Its `last_audit` is the last batch, as it was predicted."""
+        asked = self._asked()
+        if (history := self._history(asked)) is None:
+            raise ValueError("Too few good runs have been told to fit a surrogate. Ask for more.")
+        exploration, audit = self._stored(len(asked.told)), self._audit(asked)
+        if exploration is None:
+            rng = np.random.default_rng([self._seed, len(asked.told)])
+            annealing = annealed(history, self._prior_draws(N_DRAWS, rng), rng)
+            exploration = self._fitted(annealing, rng)
+        if audit:
+            last = Round(
+                len(asked.told) - len(audit.actual), audit.predicted, audit.actual, audit.is_typical
+            )
+            exploration = replace(exploration, rounds=[last])
+        exact = ExactDensity(self._factorisation, Evaluator(self._factorisation.simulator))
+        surrogate = Surrogate(exploration, exact, is_verified=False, may_call=False)
+        surrogate.last_audit = audit
+        return surrogate
+
+    def _propose(self, asked: AskedRuns, n: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Draws from the prior, from tempered walkers, or once those are cold for an audit."""
+        if (history := self._history(asked)) is None:
+            return self._prior_draws(n, rng), np.zeros(n, bool)
+        if (exploration := self._stored(len(asked.told))) is None:
+            annealing = annealed(history, self._prior_draws(N_DRAWS, rng), rng)
+            if annealing.beta < 1:
+                return annealing.hedged(n, rng), np.zeros(n, bool)
+            exploration = self._fitted(annealing, rng)
+        plan = audit_batch(exploration.q, n, rng)
+        return plan.batch.positions, plan.is_typical
+
+    def _fitted(self, annealing: Annealing, rng: np.random.Generator) -> Exploration:
+        """It is kept if the runs were sure of it, to judge the batch that it goes on to choose."""
+        evaluations, search = (
+            annealing.history.evaluations,
+            Search(0, bool(annealing.beta < 1), False),
+        )
+        q, n_told = completed(annealing, rng).polished(rng), annealing.history.n_calls
+        exploration = Exploration(q, evaluations, [], search, n_told, 0.0, False)
+        if not search.is_cut_short:
+            self._store.journal.keep_surrogate(self._key(n_told), frozen(exploration))
+        return exploration
+
+    def _audit(self, asked: AskedRuns) -> Audit | None:
+        """By the last batch of which most is told."""
+        for batch in asked.batches[::-1]:
+            runs = [asked.told.get(row.tobytes()) for row in batch.inputs]
+            if len(rows := np.flatnonzero([run is not None for run in runs])) < max(
+                MIN_AUDIT, len(runs) / 2
+            ):
+                continue
+            is_typical = batch.is_typical[rows]
+            if not (is_typical.any() and (exploration := self._stored(batch.n_known))):
+                return None
+            answers = Evaluations(
+                assumed(self._factorisation, batch.positions[i], runs[i]) for i in rows
+            )
+            plan = audit_batch(exploration.q, len(rows), np.random.default_rng(self._seed))
+            batch_plan = Plan(Batch(answers.positions, "audit"), is_typical, *plan[2:])
+            return judge(exploration, batch_plan, answers)
+        return None
+
+    def _history(self, asked: AskedRuns) -> History | None:
+        """None until there are enough good runs for a linear fit."""
+        factorisation, left = self._factorisation, dict(asked.told)
+        history = History(factorisation, None, 1)
+        for batch in asked.batches:
+            is_same = np.isclose(factorisation.before(batch.positions)[0], batch.inputs).all(axis=1)
+            for position, row in zip(batch.positions[is_same], batch.inputs[is_same], strict=True):
+                history.add([assumed(factorisation, position, left.pop(row.tobytes(), None))])
+        history.add(located(factorisation, [*left.values()], factorisation.initial))
+        history.n_calls = len(asked.told)
+        n_good = np.sum(history.evaluations.logp > -np.inf)
+        return (
+            history
+            if n_good > min(factorisation.simulator.n_inputs, factorisation.layout.size) + 2
+            else None
+        )
+
+    def _stored(self, n_told: int) -> Exploration | None:
+        file = self._store.journal.surrogate(self._key(n_told))
+        return (
+            thawed(file, self._factorisation, f"A surrogate in {self._store.path}")
+            if file
+            else None
+        )
+
+    def _key(self, n_told: int) -> str:
+        return f"campaign {self._factorisation.key} {n_told}"
+
+    def _prior_draws(self, n: int, rng: np.random.Generator) -> Array:
+        factorisation = self._factorisation
+        return prior_draws(factorisation.model, factorisation.layout, factorisation.initial, n, rng)
+
+    def _asked(self) -> AskedRuns:
+        return AskedRuns(self._store, self._factorisation.simulator.n_inputs)
+
+    def _frame(self, numbers: Any, inputs: Array) -> pd.DataFrame:
+        frame = pd.DataFrame(inputs, columns=input_names(self._factorisation))
+        frame.insert(0, NUMBER, np.array(numbers, int))
+        return frame

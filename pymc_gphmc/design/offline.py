@@ -1,0 +1,64 @@
+"""What runs made elsewhere say of a posterior, for no calls."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+from scipy.stats import iqr
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.design.history import History
+from pymc_gphmc.design.learning import refit
+from pymc_gphmc.design.multistart import N_SCREENED
+from pymc_gphmc.design.tempering import Annealing
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.model.inverse import locate
+from pymc_gphmc.posterior.approximation import Approximation, separate
+from pymc_gphmc.posterior.exact import Evaluations, assumed
+from pymc_gphmc.simulator.runs import Run
+
+
+def located(factorisation: Factorisation, runs: Sequence[Run], guess: Array) -> Evaluations:
+    """Those of `runs` that the model can reach, at positions near `guess`."""
+    return Evaluations(assumed(factorisation, *each) for each in locate(factorisation, runs, guess))
+
+
+def annealed(history: History, draws: Array, rng: np.random.Generator) -> Annealing:
+    """Walkers taken from the prior's `draws` as near to the posterior as the runs are sure of."""
+    return Annealing.from_prior(history, draws, rng, history.evaluations).cooled(rng)
+
+
+def completed(annealing: Annealing, rng: np.random.Generator) -> Approximation:
+    """The surrogate posterior, however unsure the rest of the way to it is."""
+    while annealing.beta < 1:
+        annealing = annealing.cooled(rng)
+    assert annealing.density is not None
+    modes, last = separate(annealing.walkers, rng), annealing.density.emulator
+    for error in 1.0, 0.2:
+        q = refit(annealing.history, modes, last.untuned(), error, rng)
+        modes, last = list(q.modes), q.density.emulator
+    return q
+
+
+def guessed_optima(
+    factorisation: Factorisation, given: Evaluations, draws: Array, rng: np.random.Generator
+) -> list[Array]:
+    """The top of each mode of a fit to the `given` runs or, failing a fit, the best of them."""
+    history = History(factorisation, 0, 1)
+    history.add(given)
+    if np.sum(given.logp > -np.inf) > factorisation.simulator.n_inputs + 2:
+        with suppress(np.linalg.LinAlgError):
+            annealing = annealed(history, draws, rng)
+            while annealing.beta < 1:
+                annealing = annealing.cooled(rng)
+            modes = separate(annealing.walkers, rng)
+            return [mode.draws.position[mode.draws.logp.argmax()] for mode in modes]
+    return [given.positions[given.logp.argmax()]]
+
+
+def covers_prior(factorisation: Factorisation, given: Evaluations, draws: Array) -> bool:
+    """Whether the runs are so many, and so spread out, that they can stand for prior draws."""
+    if len(given) < N_SCREENED:
+        return False
+    inputs = factorisation.before(draws)[0]
+    return bool(np.all(iqr(given.runs.inputs, axis=0) >= 0.7 * iqr(inputs, axis=0)))

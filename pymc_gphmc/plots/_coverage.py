@@ -1,0 +1,47 @@
+"""Whether the emulator's error bars hold, for each output."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from scipy.stats import binom, norm
+
+from pymc_gphmc._algebra import own_algebra
+from pymc_gphmc.plots._canvas import BLUE, axes_for
+from pymc_gphmc.surrogate import Surrogate
+
+_LEVEL, _MOST = 0.9, 100
+
+
+def coverage(surrogate: Surrogate, *, ax: Axes | None = None) -> Axes:
+    """For each output, the share of held-out runs that lie within the emulator's 90% interval.
+
+    The latest runs near the posterior, up to a quarter of them, are taken out of the fit.
+
+    Parameters
+    ----------
+    surrogate : Surrogate
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    evaluations, density = surrogate.exploration.evaluations, surrogate.exploration.q.density
+    floor = min(mode.draws.logp.min() for mode in surrogate.exploration.q.modes)
+    floor = min(floor, np.quantile(evaluations.logp, 0.9, method="higher"))
+    near = [i for i, e in enumerate(evaluations) if e.logp >= floor and e.run and e.run.is_real]
+    rows = np.array(near[-min(_MOST, len(near) // 4 + 1) :])
+    held = evaluations.runs.take(rows)
+    with own_algebra():
+        emulator = density.emulator.without(rows, evaluations.runs)
+        misses = np.abs(held.outputs - emulator.predict(held.inputs).outputs)
+        shares = np.mean(
+            misses <= norm.ppf(0.5 + _LEVEL / 2) * emulator.spread(held.inputs), axis=0
+        )
+    axes: Axes = axes_for(ax, (), (5.5, 3.4))
+    band = np.array(binom.interval(0.95, len(rows), _LEVEL)) / len(rows)
+    axes.axhspan(*band, color="0.9", label="expected of honest intervals")
+    axes.plot(shares, "o", color=BLUE, markersize=4)
+    axes.set(xlabel="output", ylabel="share within the 90% interval", ylim=(0, 1.03))
+    axes.set_title(f"{len(rows)} held-out runs", size="medium")
+    axes.legend(loc="lower right", fontsize="small")
+    return axes

@@ -1,0 +1,95 @@
+"""The checks that follow a fit cost no calls."""
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from numpy.testing import assert_allclose
+
+from pymc_gphmc import GPHMC, EvaluationError, GPHMCWarning, Surrogate, blackbox, explore, plots
+from tests.earlier_runs.decay import counted, decay, model_of, table
+from tests.support import Counter, sample
+
+pytestmark = pytest.mark.usefixtures("interpreted")
+
+
+@pytest.fixture(scope="module")
+def fit(interpreted, tmp_path_factory):
+    counter = Counter(tmp_path_factory.mktemp("fit") / "counter")
+    model = model_of(blackbox(counted(counter), 3))
+    return model, explore(model, runs=table(60), max_calls=0), counter
+
+
+def loglik(trace, model):
+    return pm.compute_log_likelihood(
+        trace, model=model, extend_inferencedata=False, progressbar=False
+    )["y"]
+
+
+@pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
+def test_predictions_and_log_likelihoods_are_free_and_close(fit):
+    model, surrogate, counter = fit
+    trace = surrogate.sample(25, audit=10, random_seed=1)
+    counter.reset()
+    with model, surrogate.emulated():
+        pm.sample_posterior_predictive(trace, progressbar=False)
+        emulated = loglik(trace, model)
+    assert len(counter) == 0
+    assert_allclose(emulated, loglik(trace, model), atol=0.02)
+    assert len(counter) > 50, "emulated answers must not be remembered"
+
+
+def test_far_inputs_get_one_warning(fit):
+    model, surrogate, _ = fit
+    with pytest.warns(GPHMCWarning, match="far from the runs") as caught, surrogate.emulated():
+        pm.sample_prior_predictive(200, model=model, random_seed=1)
+    assert sum("far from" in str(each.message) for each in caught) == 1
+
+
+def test_predict_broadcasts_and_knows_its_error(fit):
+    amounts = np.array([[9.0], [10.0], [60.0]])
+    mean, sd = fit[1].predict(amounts, [0.45, 0.5])
+    assert mean.shape == sd.shape == (3, 2, 3)
+    assert_allclose(mean[:2], decay(amounts[:2], [0.45, 0.5]), rtol=1e-3)
+    assert (sd[2] > 10 * sd[0]).all()
+    with pytest.raises(ValueError, match="takes 2 arguments"):
+        fit[1].predict(1.0)
+
+
+def test_the_plot_of_coverage(fit):
+    plt.switch_backend("agg")
+    shares = plots.coverage(fit[1]).lines[0].get_ydata()
+    plt.close("all")
+    assert len(shares) == 3
+    assert min(shares) >= 0.5
+
+
+def test_a_field_and_a_loop_with_data_are_emulated(counter):
+    simulator = blackbox(counter.counting(lambda field, place: field[place] ** 2))
+    with pm.Model():
+        field = 2 + pm.Normal("slope", 0, 0.3) * np.linspace(-1, 1, 5)
+        place = pm.Data("place", np.int64(0))
+        predicted = pt.stack([simulator(field, place), simulator(field, 4)])
+        pm.Normal("y", predicted, 0.5, observed=[3, 5])
+        surrogate = explore(max_calls=30, starts=1, progressbar=False)
+        counter.reset()
+        with surrogate.emulated():
+            assert_allclose(predicted.eval({"slope": 0.2}), [1.8**2, 2.2**2], rtol=1e-3)
+            pm.set_data({"place": np.int64(1)})
+            with pytest.raises(EvaluationError, match="other data"):
+                predicted.eval({"slope": 0.2})
+    assert len(counter) == 0
+
+
+def test_a_new_blackbox_answers_from_the_store(fit, counter, tmp_path):
+    fit[1].save(tmp_path / "fit.npz")
+    models = [model_of(blackbox(counted(counter), 3)) for _ in range(2)]
+    with models[0]:
+        trace = sample(
+            GPHMC(surrogate=Surrogate.load(tmp_path / "fit.npz", store=tmp_path / "run.db")), 30
+        )
+    Surrogate.load(tmp_path / "fit.npz", models[1], store=tmp_path / "run.db")
+    counter.reset()
+    assert np.isfinite(loglik(trace, models[1])).all()
+    assert len(counter) <= 1  # PyMC tries the initial point.

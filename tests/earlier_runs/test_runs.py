@@ -1,0 +1,114 @@
+"""Exploration from runs that were made elsewhere, and from a coarse model."""
+
+import numpy as np
+import pymc as pm
+import pytest
+
+from pymc_gphmc import GPHMC, Surrogate, blackbox, explore, read_store, report
+from tests.earlier_runs.decay import OUTPUTS, assert_right, counted, decay, model_of, table
+from tests.support import LIMIT, Opaque, calls_made, sample, standard_errors
+
+pytestmark = pytest.mark.usefixtures("interpreted")
+
+
+def test_rounded_runs_from_a_file_give_exact_draws(counter, tmp_path):
+    frame = table()
+    frame.loc[3, OUTPUTS] = np.nan
+    frame.to_csv(tmp_path / "runs.csv", float_format="%.4g")
+    with model_of(blackbox(counted(counter), 3)):
+        step = GPHMC(runs=str(tmp_path / "runs.csv"), starts=2, progressbar=False)
+        trace = sample(step)
+    assert_right(trace)
+    assert len(counter) == calls_made(step, trace) == report(trace, step.surrogate).total.calls
+    assert len(step.surrogate.failures) == 1
+
+
+def test_a_fit_with_no_call_is_saved_and_sampled(counter, tmp_path):
+    model = model_of(blackbox(counted(counter), 3))
+    surrogate = explore(model, runs=table().round(5), max_calls=0)
+    assert len(counter) == surrogate.n_calls == 0
+    assert surrogate.error < 0.1
+    surrogate.save(tmp_path / "fit.npz")
+    assert_right(
+        sample(
+            GPHMC(model=model, surrogate=Surrogate.load(tmp_path / "fit.npz", model)), model=model
+        )
+    )
+
+
+def test_the_runs_of_a_store(tmp_path):
+    explore(model_of(), max_calls=40, starts=1, store=tmp_path / "run.db", progressbar=False)
+    assert_right(
+        explore(model_of(), runs=read_store(tmp_path / "run.db"), max_calls=0).sample(
+            200, random_seed=1
+        )
+    )
+
+
+def test_runs_of_another_simulator_are_refused(counter):
+    frame = table().round(3)
+    frame["y[2]"] *= 1.02
+    with pytest.raises(ValueError, match=r"do not come from.*output 2"):
+        explore(model_of(blackbox(counted(counter), 3)), runs=frame)
+    assert len(counter) <= 2
+
+
+def test_runs_around_a_lesser_mode_hide_no_other():
+    def wells(x):
+        return np.logaddexp(np.log(0.8) - 40 * (x - 1.5) ** 2, np.log(0.2) - 40 * (x + 1.5) ** 2)
+
+    inputs = np.linspace(-1.9, -1.1, 30)
+    with pm.Model():
+        pm.Potential("loglik", Opaque(wells)(pm.Normal("x", 0, 3)))
+        draws = explore(runs=(inputs, wells(inputs)), progressbar=False).sample(500, random_seed=1)
+    assert abs(standard_errors(draws.posterior["x"] > 0, 0.8)) < LIMIT
+
+
+def test_a_coarse_model_saves_calls_and_both_kinds_are_counted(counter, tmp_path):
+    cheap = []
+
+    def coarse(amount, rate):
+        cheap.append(1)
+        return 1.1 * decay(amount, rate * (1 - 0.1 * np.tanh(rate)))
+
+    with model_of(blackbox(counted(counter), 3, coarse=coarse)) as model:
+        step = GPHMC(progressbar=False)
+        trace = sample(step)
+    result = report(trace, step.surrogate)
+    assert_right(trace)
+    assert step.surrogate.n_calls < 60
+    assert trace.sample_stats["acceptance_rate"].mean() > 0.9
+    assert (result.total.calls, result.coarse_calls) == (len(counter), len(cheap))
+    step.surrogate.save(tmp_path / "fit.npz")
+    assert Surrogate.load(tmp_path / "fit.npz", model).refine(12, progressbar=False).error < 0.1
+
+
+@pytest.mark.parametrize(
+    "coarse", [lambda *_: np.ones(3), lambda *_: 1 / 0], ids=["flat", "failing"]
+)
+def test_a_useless_coarse_model_is_dropped(coarse):
+    surrogate = explore(
+        model_of(blackbox(decay, 3, coarse=coarse)), max_calls=70, starts=1, progressbar=False
+    )
+    trace = surrogate.sample(200, random_seed=1)
+    assert_right(trace)
+    assert "dropped" in report(trace, surrogate).facts["Coarse calls"]
+
+
+@pytest.mark.filterwarnings("ignore:.*calls failed")
+def test_a_vectorised_function_gets_as_many_rows_as_workers():
+    sizes = []
+
+    def batched(amount, rate):
+        sizes.append(len(amount))
+        if (amount > 20).any():
+            raise OverflowError
+        return np.where(rate[:, None] > 1.2, np.nan, decay(amount, rate))
+
+    with model_of(blackbox(batched, 3, vectorized=True)):
+        step = GPHMC(workers=8, progressbar=False)
+        trace = sample(step, 320)
+    assert_right(trace)
+    assert max(sizes) == np.median(sizes) == 8
+    assert all(run.inputs[0] > 20 or run.inputs[1] > 1.2 for run in step.surrogate.failures)
+    assert {run.failure[:3] for run in step.surrogate.failures} == {"NaN", "Ove"}
