@@ -138,7 +138,10 @@ class Campaign:
             annealing.history.evaluations,
             Search(0, bool(annealing.beta < 1), False),
         )
-        q, n_told = completed(annealing, rng).polished(rng), annealing.history.n_calls
+        q, n_told = (
+            completed(annealing, rng, is_final=False).polished(rng),
+            annealing.history.n_calls,
+        )
         exploration = Exploration(q, evaluations, [], search, n_told, 0.0, False)
         if not search.is_cut_short:
             self._store.journal.keep_surrogate(self._key(n_told), frozen(exploration))

@@ -16,14 +16,13 @@ from pymc_gphmc._types import FilePath, GPHMCWarning, Seed
 from pymc_gphmc.checks import matching
 from pymc_gphmc.checks.announcement import announce
 from pymc_gphmc.checks.audit import MIN_AUDIT, Audit, audit_batch, judge
-from pymc_gphmc.checks.calibration import calibrate, calibration_batch
 from pymc_gphmc.checks.evidence import Evidence, check_proper, log_evidence
 from pymc_gphmc.design.design import Design
 from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.design.history import History
-from pymc_gphmc.driver import carry_out, explore_afresh, identity
+from pymc_gphmc.driver import carry_out, identity
 from pymc_gphmc.io import documents, surrogate_file
-from pymc_gphmc.io.replay import open_evaluator, reopen_evaluator
+from pymc_gphmc.io.replay import open_evaluator
 from pymc_gphmc.io.spot_check import spot_check
 from pymc_gphmc.model.factorisation import Emulate, Factorisation
 from pymc_gphmc.model.trace import surrogate_trace
@@ -31,7 +30,6 @@ from pymc_gphmc.posterior.density import SurrogateDensity
 from pymc_gphmc.posterior.draws import surrogate_draws
 from pymc_gphmc.posterior.emulation import Emulation, predict
 from pymc_gphmc.posterior.exact import ExactDensity
-from pymc_gphmc.posterior.tolerance import Checking, Tally
 from pymc_gphmc.simulator.calls import emulating
 from pymc_gphmc.simulator.runs import Run
 
@@ -259,51 +257,3 @@ class Surrogate:
         self.last_audit = judge(self.exploration, plan, evaluations)
         self.exploration = self.exploration.extended(evaluations)
         return self.last_audit
-
-
-def bound_to(surrogate: Surrogate, model: pm.Model, **options: Any) -> Surrogate:
-    """A copy that is known to fit `model`, and calls it as the evaluator's `options` say."""
-    factorisation, evaluator = old = surrogate.exact
-    if is_new := model is not factorisation.model or factorisation.is_stale():
-        factorisation = Factorisation(model, factorisation.emulate)
-        matching.check_signature(old.factorisation.signature, factorisation)
-        matching.check_density(surrogate.exploration.evaluations, factorisation.compile())
-    if options or is_new:
-        evaluator = reopen_evaluator(evaluator, factorisation.simulator, **options)
-    copy = Surrogate(
-        surrogate.exploration.of(factorisation),
-        ExactDensity(factorisation, evaluator),
-        limits=surrogate.limits,
-    )
-    if is_new or not surrogate.is_verified:
-        copy.verify()
-    return copy
-
-
-def calibrated(
-    surrogate: Surrogate, tolerance: float, rng: np.random.Generator, *, is_alone: bool
-) -> tuple[Checking, Tally] | None:
-    """How chains should check their proposals. The calls that this takes go on the record."""
-    exploration = surrogate.exploration
-    key = f"{identity(exploration)} tolerance {tolerance} {deepcopy(rng).integers(2**62)}"
-    if (batch := calibration_batch(exploration, tolerance, rng.spawn(1)[0])) is None:
-        return None
-    checks = surrogate.exact.noting(key, {})(batch)
-    surrogate.exploration = exploration.extended(checks)
-    return calibrate(exploration, checks, tolerance, is_alone=is_alone)
-
-
-def relearnt(surrogate: Surrogate) -> Surrogate:
-    """A surrogate for the model's new data, which reuses the runs if they still hold."""
-    (old, evaluator), evaluations = surrogate.exact, surrogate.exploration.evaluations.real
-    new = Factorisation(old.model, old.emulate).compile()
-    exact = ExactDensity(new, reopen_evaluator(evaluator, new.simulator))
-    limits, known = dict(surrogate.limits), evaluations.runs[:0]
-    if new.signature == old.signature and new.simulator.data_key == old.simulator.data_key:
-        change, n_calls = spot_check(evaluations.runs, exact.evaluator.unstored())
-        known = known if change else evaluations.runs
-        if limits.get("max_calls"):
-            limits["max_calls"] -= n_calls
-    exploration = explore_afresh(exact, own_stream(None), known=known, **limits)
-    announce(exploration)
-    return Surrogate(exploration, exact, limits=surrogate.limits)

@@ -100,7 +100,9 @@ def test_a_page_runs_with_no_warning(name, monkeypatch):
     if "dask" in examples(PAGES[name]):
         # Each worker process would import PyMC. The simulator's tests use real ones.
         distributed = pytest.importorskip("dask.distributed")
-        monkeypatch.setattr(distributed, "Client", partial(distributed.Client, processes=False))
+        monkeypatch.setattr(
+            distributed, "Client", partial(distributed.Client, processes=False, protocol="tcp://")
+        )
     names = run(examples(PAGES[name]))
     assert "gp" in names or names["trace"].posterior.sizes["draw"] >= 100
 

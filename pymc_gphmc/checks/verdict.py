@@ -19,6 +19,7 @@ from pymc_gphmc.simulator.runs import Run
 _ENOUGH_ESS, _WORST_R_HAT = 400, 1.01  # Vehtari et al. (2021)
 STUCK = 50  # draws in a row
 _POOR_ACCEPTANCE = 0.3
+_USELESS_ERROR = 2.0  # nats
 _LEAST_DRIFT = 0.05  # nats
 _ROOT_CAUSES = "simulator", "search"
 
@@ -109,12 +110,16 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
         extent = f"by about {error:.2g} nats" if error < math.inf else "by an unknown amount"
         if structure := exploration.q.density.structure:
             extent += f" (it assumes {structure})"
-        yield Finding(
-            "surrogate",
-            f"The surrogate is poor: its log density is off {extent}, so exact chains will need "
-            f"many calls for each effective draw. {_IMPROVE}",
-            is_problem=False,  # Whether the draws suffer is for their ESS, or an audit, to say.
-        )
+        yield _poor(extent)
+
+
+def _poor(extent: str) -> Finding:
+    return Finding(
+        "surrogate",
+        f"The surrogate is poor: its log density is off {extent}, so exact chains will need many "
+        f"calls for each effective draw. {_IMPROVE}",
+        is_problem=False,  # Whether the draws suffer is for their ESS, or an audit, to say.
+    )
 
 
 def _is_poor(exploration: Exploration) -> bool:
@@ -162,6 +167,9 @@ def of_chains(lp: Array, errors: Array, noise: float) -> Iterator[Finding]:
             "The surrogate's error changed in the course of the run, although the surrogate is "
             "frozen. The simulator's answers may drift: check that it keeps no state.",
         )
+    known = errors[np.isfinite(errors)]
+    if known.size and not noise and (error := np.median(np.abs(known))) > _USELESS_ERROR:
+        yield _poor(f"by about {error:.2g} nats at the chains' proposals")
     longest = max(len(list(same)) for chain in lp for _, same in groupby(chain))
     # A chain also waits at each lucky estimate of a stochastic simulator.
     if longest >= STUCK * math.exp(1.5 * min(noise, 1) ** 2):

@@ -78,7 +78,7 @@ class Design:
         routes = Routes(history, n_starts, known, self._rng)
         if not history.max_calls:
             history.add(located(factorisation, known, np.median(routes.draws, axis=0)))
-            q = completed(annealed(history, routes.draws, self._rng), self._rng)
+            q = completed(annealed(history, routes.draws, self._rng), self._rng, is_final=True)
             return self._finish(q.polished(self._rng), Search(0, False, False))
         history.n_calls += bool(simulated_variables(factorisation.model))  # for the initial point
         if coarse := (yield from self._explore_coarse(n_starts)):

@@ -47,7 +47,8 @@ def plateau_probes(factorisation: Factorisation, laplace: Laplace, draws: Array)
     widths = 1 / np.linalg.norm(np.linalg.pinv(factor), axis=0).clip(1e-300)
     is_open = factorisation.layout.continuous & (widths > _OPEN * draws.std(axis=0))
     positions = np.where(is_open, draws, top.position)
-    return positions if np.ptp(factorisation.before(positions)[0], axis=0).any() else draws[:0]
+    inputs = factorisation.before(positions)[0]
+    return positions if (inputs != inputs[:1]).any() else draws[:0]
 
 
 def measure_width(

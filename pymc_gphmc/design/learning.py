@@ -81,8 +81,9 @@ def _improve(
     tested = q
     while history.remaining >= 1:
         n_learnt, n_spent = q.density.emulator.n_learnt, sum(len(each.actual) for each in rounds)
-        n_explored = sum(run.phase == "explore" for run in history.evaluations.runs)
-        size = batch_size(history, min(n_learnt, 100 + 2 * n_explored), len(q.modes))
+        # The search's runs say little of how many more are needed, so the first batch is small.
+        n_useful = n_learnt if q.density.structure else min(n_learnt, 50 + 3 * n_spent)
+        size = batch_size(history, n_useful, len(q.modes))
         rounds.append((yield from tested_on(history, q, *next_batch(q, size, rng))))
         # Walkers in an invented mode would drag each fit's scales further from the real one.
         tested, modes = q, modes if rounds[-1].error == math.inf else q.modes

@@ -10,6 +10,7 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.design.history import History
 from pymc_gphmc.design.learning import refit
 from pymc_gphmc.design.multistart import N_SCREENED
+from pymc_gphmc.design.rounds import POOR_ERROR
 from pymc_gphmc.design.tempering import Annealing
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.inverse import locate
@@ -28,12 +29,21 @@ def annealed(history: History, draws: Array, rng: np.random.Generator) -> Anneal
     return Annealing.from_prior(history, draws, rng, history.evaluations).cooled(rng)
 
 
-def completed(annealing: Annealing, rng: np.random.Generator) -> Approximation:
-    """The surrogate posterior, however unsure the rest of the way to it is."""
+def completed(annealing: Annealing, rng: np.random.Generator, *, is_final: bool) -> Approximation:
+    """The surrogate posterior, however unsure the rest of the way to it is.
+
+    If the fit `is_final`, no call will test a mode that it may have invented, so those that it is
+    unsure of give way to any others.
+    """
     while annealing.beta < 1:
         annealing = annealing.cooled(rng)
     assert annealing.density is not None
     modes, last = separate(annealing.walkers, rng), annealing.density.emulator
+    if is_final:
+        sigmas = [np.median(annealing.density.sigma(mode.distinct(32, rng))) for mode in modes]
+        modes = [
+            mode for mode, sigma in zip(modes, sigmas, strict=True) if sigma < POOR_ERROR
+        ] or modes
     for error in 1.0, 0.2:
         q = refit(annealing.history, modes, last.untuned(), error, rng)
         modes, last = list(q.modes), q.density.emulator

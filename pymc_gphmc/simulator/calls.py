@@ -61,12 +61,14 @@ def emulated(op: Any, args: Sequence[Array]) -> Array | None:
     return next((answer for answer in answers if answer is not None), None)
 
 
-def simulating(stand_in: StandIn | None = None) -> AbstractContextManager[Call]:
+@contextmanager
+def simulating(stand_in: StandIn | None = None) -> Iterator[Call]:
     """Make every blackbox in this thread ignore its memo, and raise when it fails.
 
     Unlike a rewrite of the graph, this reaches into scans and other inner graphs.
     """
-    return _setting(_CALL, Call(stand_in, _PREPARED.get()))
+    with _setting(_CALL, Call(stand_in, _PREPARED.get())) as call:
+        yield call
 
 
 def current_call() -> Call | None:

@@ -4,8 +4,6 @@ import math
 import uuid
 import warnings
 from collections import deque
-from copy import deepcopy
-from numbers import Real
 from time import perf_counter
 from typing import Any, ClassVar
 
@@ -13,25 +11,24 @@ import numpy as np
 import pymc as pm
 from pymc.stats.convergence import SamplerWarning
 
-from pymc_gphmc._arguments import own_stream
 from pymc_gphmc._types import Array, GPHMCWarning, Seed
 from pymc_gphmc.checks import verdict
-from pymc_gphmc.driver import identity
 from pymc_gphmc.exploration import explore
 from pymc_gphmc.io.replay import StoredEvaluator
 from pymc_gphmc.model.discrete import discrete_inputs
 from pymc_gphmc.posterior.chain import Chain, Draw
-from pymc_gphmc.posterior.exact import Batch, Evaluation, ExactDensity
+from pymc_gphmc.posterior.exact import Batch, Evaluation
 from pymc_gphmc.posterior.proposer import Proposer
-from pymc_gphmc.posterior.tolerance import EMULATED, EstimatedDensity, Tally
+from pymc_gphmc.posterior.tolerance import EMULATED
 from pymc_gphmc.steps.base import COMMON_STATS, TRAJECTORY_STATS, CountingStep, Stats, Vars
+from pymc_gphmc.steps.binding import fitted, relearnt
 from pymc_gphmc.steps.seeds import resumable_rng
+from pymc_gphmc.steps.tolerance import Tolerance
 from pymc_gphmc.steps.watch import Watch
-from pymc_gphmc.surrogate import Surrogate, bound_to, calibrated, relearnt
+from pymc_gphmc.surrogate import Surrogate
 
 _BURN_IN = 4
 _MAX_STARTS = 50
-_LONGEST_BLOCK = 1024
 
 
 class GPHMC(CountingStep):
@@ -90,12 +87,12 @@ class GPHMC(CountingStep):
         **options: Any,
     ) -> None:
         super().__init__(vars, model)
-        self._tolerance, self._checks_rng = _as_tolerance(tolerance), own_stream(deepcopy(rng))
+        self._tolerance = Tolerance(tolerance, rng)
         if surrogate is None:
             surrogate = explore(self.model, rng=rng, **options)
             surrogate.limits = {name: options.get(name) for name in ("max_calls", "starts")}
         else:
-            surrogate = _fitted(surrogate, self.model, options)
+            surrogate = fitted(surrogate, self.model, options)
         if self._costly:
             self.default_tune_steps = _BURN_IN  # Only PyMC 6 asks.
         self._token = uuid.uuid4().hex  # shared by this step's copies in other processes
@@ -115,7 +112,7 @@ class GPHMC(CountingStep):
         super().start_chain(rng)
         self._chain: Chain | None = None
         self._queue: deque[Draw] = deque()
-        self._tally = self._first_tally
+        self._tolerance.start_chain()
         self._watch.start_chain(rng)
 
     def _take_discrete_inputs(self, surrogate: Surrogate, *, is_allowed: bool) -> None:
@@ -135,41 +132,29 @@ class GPHMC(CountingStep):
     def _adopt(self, surrogate: Surrogate) -> None:
         """Freeze the surrogate as it is now: refining it later changes nothing here."""
         self.surrogate, self._exact = surrogate, surrogate.exact
-        self._name = identity(surrogate.exploration)
         free = self._exact.factorisation.layout.mask([variable.name for variable in self.vars])
         self._proposer = Proposer.tuned(surrogate.exploration.q, free, surrogate.error)
         self._watch = Watch(
             verdict.of_exploration(surrogate.exploration), surrogate.exploration.noise
         )
-        self._density: ExactDensity | EstimatedDensity = self._exact
-        self._first_tally, self._width = Tally(0, 0, 0), self._exact.evaluator.width
-        if self._tolerance:
-            self._allow_tolerance(free)
+        self._tolerance.adopt(surrogate, free)
         self._no_failure = np.full(max(1, self._exact.factorisation.simulator.n_inputs), np.nan)
-        # PyMC's usual trace reads `stats_dtypes`, and holds a vector only as an object. ZarrTrace
-        # reads the shapes, and holds no objects.
-        vector = {"failed_inputs": (np.float64, [self._no_failure.size])}
-        self.__dict__["stats_dtypes_shapes"] = self.stats_dtypes_shapes | vector
+        self._declare_stats()
         self._exact.evaluator.close()  # a chain in another process starts workers of its own
         for evaluation in surrogate.exploration.evaluations:
             # PyMC computes the Deterministics at the initial point, to learn their shapes.
             if np.array_equal(evaluation.position, self._exact.factorisation.initial):
                 self._remember(evaluation)
 
-    def _allow_tolerance(self, free: Array) -> None:
-        if found := calibrated(
-            self.surrogate, self._tolerance, deepcopy(self._checks_rng), is_alone=bool(free.all())
-        ):
-            checking, self._first_tally = found
-            self._density = EstimatedDensity(self._exact, checking, free)
-            # Blocks are long enough for their few checks to fill the workers.
-            self._width = max(1, min(int((self._width - 1) / checking.least / 2), _LONGEST_BLOCK))
-            self._name += f" {self._tolerance} {deepcopy(self._checks_rng).integers(2**62)}"
-        added = dict.fromkeys(("tolerance", "error_bound"), np.float64)
+    def _declare_stats(self) -> None:
+        """PyMC's usual trace reads `stats_dtypes`, and holds a vector only as an object. ZarrTrace
+        reads the shapes, and holds no objects.
+        """
+        added = dict.fromkeys(self._tolerance.stats, np.float64)
+        shapes = {name: (np.float64, []) for name in added}
+        vector = {"failed_inputs": (np.float64, [self._no_failure.size])}
         self.__dict__["stats_dtypes"] = [self.stats_dtypes[0] | added]
-        self.__dict__["stats_dtypes_shapes"] = self.stats_dtypes_shapes | {
-            k: (v, []) for k, v in added.items()
-        }
+        self.__dict__["stats_dtypes_shapes"] = self.stats_dtypes_shapes | shapes | vector
 
     def _transition(self, position: Array, is_moved: bool) -> tuple[Array, Stats]:
         began = perf_counter()
@@ -177,12 +162,12 @@ class GPHMC(CountingStep):
             self._chain = self._new_chain()
         if is_moved:
             self._queue.clear()
-            self._here = self._here and self._density.recall(position, self._here.run)
+            self._here = self._here and self._tolerance.density.recall(position, self._here.run)
         if self.tune and not self._is_burning_in(self._chain):
             return position, self._idle_stats()
         if not self._queue:
             # Other step methods change the density after each draw, which would void a block.
-            width = self._width if self._free.all() else 1
+            width = self._tolerance.width if self._free.all() else 1
             here = self._here or self._start(position, self._chain)
             self._queue.extend(self._chain.advance(here, width, self._phase))
             self._paid += [draw.proposal for draw in self._queue]
@@ -194,9 +179,9 @@ class GPHMC(CountingStep):
         """Other step methods cannot resume, so beside them a store answers only exact repeats."""
         evaluator = self._exact.evaluator
         if not (self._free.all() and isinstance(evaluator, StoredEvaluator)):
-            return Chain(self._proposer, self._density, self.rng)
-        rng = resumable_rng(self.rng, evaluator.store.journal, self._name, self._token)
-        return Chain(self._proposer, self._density, rng, self._name)
+            return Chain(self._proposer, self._tolerance.density, self.rng)
+        rng = resumable_rng(self.rng, evaluator.store.journal, self._tolerance.name, self._token)
+        return Chain(self._proposer, self._tolerance.density, rng, self._tolerance.name)
 
     def _is_burning_in(self, chain: Chain) -> bool:
         """Nothing is left to adapt, so tuning needs few calls, and between them stands still.
@@ -210,7 +195,7 @@ class GPHMC(CountingStep):
     def _start(self, position: Array, chain: Chain) -> Evaluation:
         """The point to move from. Only before its first draw may a chain start somewhere else."""
         if self._iteration > 1:
-            self._paid += self._density(Batch(position[None], self._phase))
+            self._paid += self._tolerance.density(Batch(position[None], self._phase))
             return self._paid[-1]
         for attempt in range(_MAX_STARTS):
             start = chain.start(position, self._phase, is_fresh=self.tune or attempt > 0)
@@ -236,11 +221,8 @@ class GPHMC(CountingStep):
             factorisation.simulator.remember(call.inputs, outputs, shapes)
 
     def _stats(self, draw: Draw, seconds: float) -> Stats:
-        transition, proposal = draw.transition, draw.proposal
-        if isinstance(self._density, EstimatedDensity):
-            self._tally, logp = self._density.tallied(self._tally, proposal)
-            draw = draw._replace(surrogate_error=logp - transition.logp)
-        refuted = [*verdict.of_tolerance(self._tally.bound, self._tolerance)]
+        draw, transition, proposal = self._tolerance.see(draw), draw.transition, draw.proposal
+        refuted = [*verdict.of_tolerance(self._tolerance.tally.bound, self._tolerance.value)]
         return self._tolerance_stats() | {
             "lp": draw.here.logp,
             "acceptance_rate": draw.acceptance_rate,
@@ -256,10 +238,7 @@ class GPHMC(CountingStep):
 
     def _tolerance_stats(self) -> Stats:
         run = self._here and self._here.run
-        stats: Stats = {"checked": run is not None and run.phase != EMULATED}
-        if self._tolerance:
-            stats |= {"tolerance": self._tolerance, "error_bound": self._tally.bound}
-        return stats
+        return {"checked": run is not None and run.phase != EMULATED, **self._tolerance.stats}
 
     def _idle_stats(self) -> Stats:
         return self._tolerance_stats() | {
@@ -271,29 +250,3 @@ class GPHMC(CountingStep):
             "step_seconds": 0.0,
             "warning": None,
         }
-
-
-def _as_tolerance(tolerance: Any) -> float:
-    if tolerance is None:
-        return 0.0
-    if isinstance(tolerance, bool) or not (
-        isinstance(tolerance, Real) and 0 <= float(tolerance) < 1
-    ):
-        raise ValueError(
-            f"tolerance must be a probability below 1, such as 0.01 for 1%, not {tolerance!r}."
-        )
-    return float(tolerance)
-
-
-def _fitted(surrogate: Surrogate, model: pm.Model, options: dict[str, Any]) -> Surrogate:
-    if not isinstance(surrogate, Surrogate):
-        raise TypeError(
-            f"surrogate must come from explore() or Surrogate.load(path), not be {surrogate!r}."
-        )
-    options = {k: v for k, v in options.items() if v is not None and k != "progressbar"}
-    if unused := sorted(options.keys() - {"store", "executor", "workers"}):
-        raise TypeError(
-            f"{', '.join(unused)} cannot be combined with surrogate=, which skips exploration. "
-            "Pass such options to explore(), or call surrogate.refine()."
-        )
-    return bound_to(surrogate, model, **options)

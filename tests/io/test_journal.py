@@ -10,9 +10,10 @@ import pymc as pm
 import pytest
 from numpy.testing import assert_array_equal
 
-from pymc_gphmc import GPHMC, blackbox, driver, explore, read_store, report
+from pymc_gphmc import GPHMC, blackbox, explore, read_store, report
 from pymc_gphmc.design import learning
 from pymc_gphmc.design.design import Design
+from pymc_gphmc.model import factorisation
 from pymc_gphmc.model.batched import Batched
 from pymc_gphmc.simulator.errors import EvaluationError, StoreError
 from tests.linear import DATA, assert_right, linear_model, predict
@@ -141,7 +142,7 @@ def test_unseeded_runs_resume_in_turn(store, cores):
 
 
 def test_a_model_with_the_same_key_gets_its_own_surrogate(store, monkeypatch):
-    monkeypatch.setattr(driver, "data_key", lambda factors: "")
+    monkeypatch.setattr(factorisation, "data_key", lambda factors: "")
     for data in DATA, DATA[::-1]:
         surrogate = explore(linear_model(data=data), store=store, starts=2, progressbar=False)
     assert_right(surrogate.sample(200, audit=20, random_seed=1), data=data)

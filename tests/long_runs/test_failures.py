@@ -63,7 +63,7 @@ def isolated(fail, counter):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_cut_gaussian_matches_rejection_sampling(counter, caplog, cause, fail, build, cores):
-    with pytest.warns(GPHMCWarning, match="calls failed.*cut off"):
+    with pytest.warns(GPHMCWarning, match="calls failed.*cut off") as caught:
         step, trace = fit(build(fail, counter), 250, cores=cores, max_calls=100)
     assert_exact(trace, is_cut=True)
     assert ess(trace) >= 0.3 * len(counter)
@@ -74,7 +74,8 @@ def test_a_cut_gaussian_matches_rejection_sampling(counter, caplog, cause, fail,
     failed = trace.sample_stats["n_failures"].values > 0
     assert np.isfinite(trace.sample_stats["failed_inputs"].values[failed].tolist()).all()
     assert failed.mean() < 0.25  # Half of the uncut posterior lies there.
-    assert not failed.any() or cause in caplog.text
+    assert any(cause in str(each.message) for each in caught)
+    assert "cut off" not in caplog.text, "the chains need not say it again"
 
 
 def test_a_function_that_always_fails_stops_the_run_with_its_first_traceback(counter):
@@ -87,7 +88,7 @@ def test_a_function_that_always_fails_stops_the_run_with_its_first_traceback(cou
 
 
 def test_a_wrong_shape_stops_the_run_at_once(counter):
-    with pytest.raises(ResultError, match=r"shape \(2,\), but shape \(3,\).*return NaN.$"):
+    with pytest.raises(ResultError, match=r"shape \(2,\), but shape \(3,\).*times\.shape\.$"):
         fit(calibration(counter.counting(np.sin)))
     assert len(counter) == 1
 

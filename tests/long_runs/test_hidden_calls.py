@@ -39,7 +39,8 @@ def test_a_closure_costs_no_call_downstream_however_the_chains_start(counter, ca
         np.testing.assert_allclose(trace.posterior["predicted"], positions(trace) / 3 @ DESIGN.T)
         draws.append(positions(trace))
     assert "Could not pickle" not in caplog.text
-    np.testing.assert_array_equal(draws[1:], draws[:2])
+    # PyMC computes that exponential itself, and a spawned process may round it another way.
+    np.testing.assert_allclose(draws[1:], draws[:2], rtol=1e-14)
 
 
 @pytest.mark.usefixtures("interpreted")

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from pymc_gphmc.io.replay import open_evaluator
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.exact import ExactDensity
+from pymc_gphmc.posterior.exact import Batch, ExactDensity
 from tests.model.zoo import ZOO
 from tests.support import Counter, slopes
 
@@ -27,7 +27,7 @@ def case(request, tmp_path_factory):
     noise = np.random.default_rng(0).uniform(-0.5, 0.5, (3, factorisation.layout.size))
     positions = factorisation.initial + noise * factorisation.layout.continuous
     evaluations = ExactDensity(factorisation, open_evaluator(factorisation.simulator))(
-        positions, "search"
+        Batch(positions, "search")
     )
     return SimpleNamespace(
         name=request.param,

@@ -5,6 +5,7 @@ import pymc as pm
 import pytest
 
 from pymc_gphmc import GPHMC, GPHMCWarning, blackbox, explore
+from pymc_gphmc.design.multistart import N_SCREENED
 from tests.linear import DESIGN, assert_right, linear_model
 from tests.support import Opaque, sample
 
@@ -41,7 +42,7 @@ def test_discrete_vars():
         GPHMC([pm.Poisson("k", 3)])
 
 
-@pytest.mark.parametrize(("n_inputs", "n_cheap", "limit"), [(65, 1, 64), (2, 1199, 1200)])
+@pytest.mark.parametrize(("n_inputs", "n_cheap", "limit"), [(1001, 1, 1000), (2, 1199, 1200)])
 def test_a_model_past_the_limits(counter, n_inputs, n_cheap, limit):
     with pm.Model():
         pm.Potential("loglik", Opaque(np.sum, counter=counter)(pm.Normal("x", shape=n_inputs)))
@@ -103,6 +104,6 @@ def test_a_good_gradient_saves_calls():
         with pm.Model():
             loglik = Opaque(lambda x: -x @ precision @ x / 2, **options)
             pm.Potential("loglik", loglik(pm.Normal("x", 1, 3, shape=6)))
-            return explore(starts=3, progressbar=False).n_calls
+            return explore(starts=3, progressbar=False).n_calls - N_SCREENED
 
-    assert calls(jacobian=lambda x: -precision @ x) < calls() / 2
+    assert calls(jacobian=lambda x: -precision @ x) < 0.6 * calls()

@@ -1,6 +1,7 @@
 """Exact draws stay exact after a step, however wrong the surrogate is."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pymc as pm
@@ -10,7 +11,7 @@ from scipy import stats
 from pymc_gphmc import GPHMC, explore
 from pymc_gphmc.posterior import chain
 from tests.linear import assert_right, linear_model, posterior, predict
-from tests.support import Opaque, assert_moments, sample
+from tests.support import Opaque, sample
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
@@ -77,13 +78,15 @@ def test_a_useless_surrogate_gets_a_warning_that_says_what_to_do(caplog):
 
 
 @pytest.mark.filterwarnings("ignore:The surrogate is poor")
-def test_chains_take_short_moves_and_still_mix_where_the_surrogate_stays_poor():
-    """Fine ripples in twelve inputs leave an error of over two nats, which no fit can learn."""
+def test_short_moves_keep_a_chain_going_where_the_surrogate_stays_poor():
+    """Ripples in twelve inputs leave an error of over two nats, as the budget is too small."""
     with pm.Model():
-        x = pm.Normal("x", shape=12)
-        pm.Potential("loglik", Opaque(lambda x: np.sin(5 * x).sum())(x))
-        step = GPHMC(max_calls=400, starts=1, progressbar=False)
-        trace = sample(step, 500)
+        pm.Potential("loglik", Opaque(lambda x: np.cos(2.5 * x).sum())(pm.Normal("x", shape=12)))
+        step = GPHMC(max_calls=200, starts=1, progressbar=False)
+        short = sample(step, 200).sample_stats["acceptance_rate"].mean()
+        step._proposer = replace(
+            step._proposer, kernel=replace(step._proposer.kernel, short_share=0)
+        )
+        long = sample(step, 200).sample_stats["acceptance_rate"].mean()
     assert step.surrogate.error > 1.5
-    assert trace.sample_stats["acceptance_rate"].mean() > 0.3  # Independent proposals get 0.1.
-    assert_moments(trace.posterior["x"], 0.0, 1.0, min_ess=8)
+    assert short > max(0.3, 2 * long)

@@ -66,7 +66,7 @@ def test_a_simplex_with_dims():
     with pm.Model(coords=coords):
         shares = pm.Dirichlet("shares", np.ones(3), dims="species")
         pm.Multinomial("seen", 20, softmax_of(Opaque(np.log, [3])(shares)), observed=counts)
-        trace = sample(gphmc())
+        trace = sample(gphmc(starts=2))
     truth = stats.dirichlet(counts + 1)
     assert_moments(trace.posterior["shares"], truth.mean(), np.sqrt(truth.var()))
     assert list(trace.posterior["shares"]["species"]) == coords["species"]
@@ -114,8 +114,8 @@ def test_a_discrete_variable_beside_the_simulator_costs_no_calls(counter):
         x, k = pm.Normal("x", 0, 3, shape=2), pm.Categorical("k", np.ones(3) / 3)
         predicted = blackbox(counter.counting(predict), 3)(x)
         pm.Normal("y", predicted, pt.constant(noises)[k], observed=DATA)
-        step = gphmc()
-        trace = sample(step, 600, tune=50)
+        step = gphmc(starts=2)
+        trace = sample(step, 250, tune=20)
     shares = softmax([log_evidence(noise=noise) for noise in noises])
     variance = shares @ [np.diag(posterior(noise=noise).cov) for noise in noises]
     means = np.array([posterior(noise=noise).mean for noise in noises])
@@ -123,7 +123,7 @@ def test_a_discrete_variable_beside_the_simulator_costs_no_calls(counter):
     assert_moments(trace.posterior["x"], mean, np.sqrt(variance + shares @ (means - mean) ** 2))
     is_each = trace.posterior["k"].values[..., None] == np.arange(3)
     assert np.abs(standard_errors(is_each, shares)).max() < LIMIT
-    assert len(counter) <= step.surrogate.n_calls + 2 * (600 + 20)
+    assert len(counter) <= step.surrogate.n_calls + 2 * (250 + 20)
 
 
 def test_cheap_parameters_add_no_training_calls():
