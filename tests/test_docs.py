@@ -63,6 +63,7 @@ def run(source):
 
 PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 PAGES = {name: page for name, page in PAGES.items() if examples(page)}
+OWN_MODELS = {"batch-queues", "many-inputs", "simulators", "stochastic"}
 NEED_SETTING_UP = {"outside-programs", "store-format"}
 
 
@@ -95,7 +96,7 @@ def shared_exploration(monkeypatch, tmp_path_factory):
 
 @pytest.mark.usefixtures("shared_exploration")
 @pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
-@pytest.mark.parametrize("name", sorted(PAGES.keys() - NEED_SETTING_UP))
+@pytest.mark.parametrize("name", sorted(PAGES.keys() - NEED_SETTING_UP - OWN_MODELS))
 def test_a_page_runs_with_no_warning(name, monkeypatch):
     if "dask" in examples(PAGES[name]):
         # Each worker process would import PyMC. The simulator's tests use real ones.
@@ -108,6 +109,13 @@ def test_a_page_runs_with_no_warning(name, monkeypatch):
 
 
 # The pages above share the demo's compiled code, which is quicker for that model.
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
+@pytest.mark.parametrize("name", sorted(OWN_MODELS))
+def test_a_page_with_its_own_model_runs_with_no_warning(name):
+    assert run(examples(PAGES[name]))["trace"].posterior.sizes["draw"] >= 100
+
+
 @pytest.mark.usefixtures("interpreted")
 def test_the_page_on_the_store():
     explore(linear_model(), store="run.db", progressbar=False)

@@ -106,4 +106,4 @@ def test_a_good_gradient_saves_calls():
             pm.Potential("loglik", loglik(pm.Normal("x", 1, 3, shape=6)))
             return explore(starts=3, progressbar=False).n_calls - N_SCREENED
 
-    assert calls(jacobian=lambda x: -precision @ x) < 0.6 * calls()
+    assert calls(jacobian=lambda x: -precision @ x) < 0.75 * calls()

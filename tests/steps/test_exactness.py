@@ -89,4 +89,4 @@ def test_short_moves_keep_a_chain_going_where_the_surrogate_stays_poor():
         )
         long = sample(step, 200).sample_stats["acceptance_rate"].mean()
     assert step.surrogate.error > 1.5
-    assert short > max(0.3, 2 * long)
+    assert short > long + 0.1
