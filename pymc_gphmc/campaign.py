@@ -134,26 +134,19 @@ class Campaign:
 
     def _fitted(self, annealing: Annealing, rng: np.random.Generator) -> Exploration:
         """It is kept if the runs were sure of it, to judge the batch that it goes on to choose."""
-        evaluations, search = (
-            annealing.history.evaluations,
-            Search(0, bool(annealing.beta < 1), False),
-        )
-        q, n_told = (
-            completed(annealing, rng, is_final=False).polished(rng),
-            annealing.history.n_calls,
-        )
-        exploration = Exploration(q, evaluations, [], search, n_told, 0.0, False)
+        history, search = annealing.history, Search(0, bool(annealing.beta < 1), False)
+        q = completed(annealing, rng, is_final=False).polished(rng)
+        exploration = Exploration(q, history.evaluations, [], search, history.n_calls, 0.0, False)
         if not search.is_cut_short:
-            self._store.journal.keep_surrogate(self._key(n_told), frozen(exploration))
+            self._store.journal.keep_surrogate(self._key(history.n_calls), frozen(exploration))
         return exploration
 
     def _audit(self, asked: AskedRuns) -> Audit | None:
         """By the last batch of which most is told."""
         for batch in asked.batches[::-1]:
             runs = [asked.told.get(row.tobytes()) for row in batch.inputs]
-            if len(rows := np.flatnonzero([run is not None for run in runs])) < max(
-                MIN_AUDIT, len(runs) / 2
-            ):
+            rows = np.flatnonzero([run is not None for run in runs])
+            if len(rows) < max(MIN_AUDIT, len(runs) / 2):
                 continue
             is_typical = batch.is_typical[rows]
             if not (is_typical.any() and (exploration := self._stored(batch.n_known))):
@@ -176,20 +169,12 @@ class Campaign:
                 history.add([assumed(factorisation, position, left.pop(row.tobytes(), None))])
         history.add(located(factorisation, [*left.values()], factorisation.initial))
         history.n_calls = len(asked.told)
-        n_good = np.sum(history.evaluations.logp > -np.inf)
-        return (
-            history
-            if n_good > min(factorisation.simulator.n_inputs, factorisation.layout.size) + 2
-            else None
-        )
+        n_inputs = min(factorisation.simulator.n_inputs, factorisation.layout.size)
+        return history if np.sum(history.evaluations.logp > -np.inf) > n_inputs + 2 else None
 
     def _stored(self, n_told: int) -> Exploration | None:
-        file = self._store.journal.surrogate(self._key(n_told))
-        return (
-            thawed(file, self._factorisation, f"A surrogate in {self._store.path}")
-            if file
-            else None
-        )
+        file, name = self._store.journal.surrogate(self._key(n_told)), self._store.path
+        return thawed(file, self._factorisation, f"A surrogate in {name}") if file else None
 
     def _key(self, n_told: int) -> str:
         return f"campaign {self._factorisation.key} {n_told}"

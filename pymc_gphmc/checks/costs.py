@@ -53,6 +53,8 @@ def learning_costs(exploration: Exploration, n_workers: int) -> dict[str, Cost]:
     search, learning, audit = map(Cost.of, phases.values())
     # A few checks, such as that of a loaded surrogate's simulator, are counted but not kept.
     checks = max(0, exploration.n_calls - sum(map(len, phases.values())))
+    if not any(phases.values()):  # A campaign's calls were all made elsewhere.
+        return {"exploration": Cost(exploration.n_calls)}
     in_model = (search.model_seconds or 0) + (learning.model_seconds or 0)
     costs = {
         "search": search._replace(calls=search.calls + checks),

@@ -71,7 +71,8 @@ def _read_csv(path: Path, names: Sequence[str], may_number: bool) -> pd.DataFram
     delimiter = next(
         (each for each in _DELIMITERS if each in re.sub(r"\[.*?]", "", header)), r"\s+"
     )
-    body = ["" if line.startswith("#") else line for line in lines[first + 1 :]]
+    # A comment begins with #, but so does a spreadsheet's #DIV/0!.
+    body = ["" if re.match(r"#(?![A-Z/]{3})", line) else line for line in lines[first + 1 :]]
     try:
         text = StringIO("\n".join([*[""] * first, header, *body]))
         options = {"skiprows": first, "skip_blank_lines": False, "skipinitialspace": True}

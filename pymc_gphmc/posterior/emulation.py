@@ -15,6 +15,7 @@ from pymc_gphmc.posterior.density import SurrogateDensity
 from pymc_gphmc.simulator.errors import EvaluationError
 
 _UNSURE = 2.0  # nats
+_STRAYS = 0.05  # the share of far inputs that is let pass: any posterior has a few in its tails
 
 
 class Emulation:
@@ -25,6 +26,8 @@ class Emulation:
         self._scale = inputs.std(axis=0) + 1e-300
         self._usual = np.median(density.emulator.uncertainty(inputs[:64])[0])
         self._sites, self._has_warned = find_sites(density.factorisation, self._centre), False
+        self._initial = density.factorisation.before(density.factorisation.initial[None])[0][0]
+        self._n_seen = self._n_far = 0
         if not (self._sites and all(site.is_emulated for site in self._sites)):
             raise ValueError(
                 f"This surrogate stands in for {density.factorisation.partition.subject}. Only one "
@@ -65,10 +68,12 @@ class Emulation:
         return least_squares(misses, inputs, x_scale=self._scale).x
 
     def _warn_if_far(self, inputs: Array, log_trust: float) -> None:
-        if self._has_warned:
+        if self._has_warned or np.allclose(inputs, self._initial):  # PyMC's probe of the shapes
             return
         [sigma], _ = self._density.emulator.uncertainty(inputs[None])
-        if log_trust < -3 or sigma > max(_UNSURE, 5 * self._usual):
+        is_far = log_trust < -3 or sigma > max(_UNSURE, 5 * self._usual)
+        self._n_seen, self._n_far = self._n_seen + 1, self._n_far + is_far
+        if is_far and self._n_far > _STRAYS * self._n_seen:
             self._has_warned = True
             warnings.warn(
                 f"The inputs {inputs} are far from the runs, so the emulator's answers may be "

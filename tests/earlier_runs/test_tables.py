@@ -47,6 +47,7 @@ def test_a_file_as_people_save_it(form, tmp_path):
         (CLEAN.replace("a,b", "a,a"), "two columns called 'a'"),
         (CLEAN.replace("0.004", "0,004"), "line 2"),
         ("x[0],x[1],a,b,c\n1,2,3,4,5\n", "2 outputs.*3 columns"),
+        (CLEAN.replace("1.5", "#DIV/0!"), "line 2 .*#DIV/0!"),
         ("", "no header"),
     ],
 )
