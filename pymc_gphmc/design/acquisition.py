@@ -19,7 +19,7 @@ def next_batch(q: Approximation, size: int, rng: np.random.Generator) -> tuple[A
     edges = np.rint(np.cumsum([0, *needs]) / needs.sum() * size).astype(int)
     batches, is_typical = [], []
     for index, n in enumerate(np.diff(edges)):
-        n_plain = (n + 1) // 2
+        n_plain = max((n + 1) // 2 if n < 24 else 12, int(0.4 * n))
         draws = q.modes[index].draws.position
         plain = rng.choice(draws, n_plain, replace=n_plain > len(draws))
         batches += [plain, acquire(q, index, n - n_plain, rng)]

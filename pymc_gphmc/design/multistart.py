@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.design.basins import NEGLIGIBLE_LOG_MASS, Basin, Basins
+from pymc_gphmc.design.basins import NEGLIGIBLE_LOG_MASS, SHALLOW, Basin, Basins
 from pymc_gphmc.design.exploration import Search
 from pymc_gphmc.design.history import Asking, History
 from pymc_gphmc.design.laplace import Laplace, measure_width, plateau_probes
@@ -96,7 +96,7 @@ class Multistart:
                 yield from self._continue(_resumed(self._follow_if_apart(start), None))
 
     def _follow_if_apart(self, start: Evaluation) -> Searching[None]:
-        if not (yield from self.basins.connected(start)):
+        if (yield from self.basins.connected(start))[1] > SHALLOW:
             yield from self._follow(start)
 
     def _screened(self, n: int | Evaluations, working: Array) -> Asking[Screen]:
@@ -208,7 +208,7 @@ class Multistart:
         """One local search, dropped as soon as it joins a known optimum."""
         self.n_starts += 1
         search, seen = TrustRegion(self.history, start, self._basis), [start]
-        steps, joined, tested = search.run(), None, None
+        steps, joined, tested, valley = search.run(), None, None, math.inf
         answers: Any = None
         try:
             while True:
@@ -220,15 +220,17 @@ class Multistart:
                 seen += [each for each in answers if each.logp >= start.logp]
         except StopIteration:
             if self._is_in_contention(search.laplace.optimum):
-                joined = yield from self.basins.connected(search.laplace.optimum)
+                joined, valley = yield from self.basins.connected(search.laplace.optimum)
         finally:
-            self._record(search, joined, seen)
+            self._record(search, joined, seen, is_apart=valley > SHALLOW)
 
     def _is_in_contention(self, here: Evaluation) -> bool:
         """Far below the best, a local search is given up early, and its end need be no optimum."""
         return here.logp >= self.history.best - 5 * NEGLIGIBLE_LOG_MASS
 
-    def _record(self, search: TrustRegion, joined: Basin | None, seen: list[Evaluation]) -> None:
+    def _record(
+        self, search: TrustRegion, joined: Basin | None, seen: list[Evaluation], *, is_apart: bool
+    ) -> None:
         end, is_complete = search.laplace.optimum, search.is_complete
         if joined is not None:
             joined.n_hits += 1
@@ -238,7 +240,13 @@ class Multistart:
             if end.logp > joined.laplace.optimum.logp + 1:
                 joined.laplace, joined.is_measured = search.laplace, False
         elif is_complete or end.logp >= self.history.best - 1 or not self.basins:
-            is_rival, found_at = self._is_in_contention(end), max(0, self.n_starts - self._n_former)
+            is_news = (
+                is_apart or end.logp > max(b.laplace.optimum.logp for b in self.basins) + SHALLOW
+            )
+            is_rival, found_at = (
+                self._is_in_contention(end),
+                is_news * max(0, self.n_starts - self._n_former),
+            )
             self.basins.append(Basin(search.laplace, found_at, is_complete, is_rival, seen))
 
 

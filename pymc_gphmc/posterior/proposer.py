@@ -13,7 +13,6 @@ from pymc_gphmc.mcmc.resampling import Proposal
 from pymc_gphmc.mcmc.target import zero_if_undefined
 from pymc_gphmc.posterior.approximation import Approximation
 
-_DEFENSIVE_SHARE = 0.03
 _N_TUNING_DRAWS = 512
 
 
@@ -29,6 +28,7 @@ class Proposer:
     free: Array  # a mask of the coordinates that it moves
     anchors: Array  # fixed draws from the proposal, which scale it to q
     draws: Array  # from q
+    defensive_share: float
 
     @classmethod
     @own_algebra()
@@ -49,12 +49,13 @@ class Proposer:
             else target
         )
         kernel = Kernel(target, proposal, q.regions, dynamics, integers=integers)
-        untuned = cls(kernel, free, anchors, draws)
+        # The worse the surrogate, the lower it may be somewhere, and the more defence is worth.
+        untuned = cls(kernel, free, anchors, draws, min(0.03 + error / 2, 0.25))
         kernel = untuned.given(draws[0]).tuned(draws, rng)
         # A move of length t changes a smooth error by about t * error, and one nat is borne.
         share, length = float(np.clip(error - 0.6, 0, 0.9)), 1.5 / np.clip(error, 1, 30)
         kernel = replace(kernel, short_share=share, short_length=length)
-        return cls(replace(kernel, target=target), free, anchors, draws)
+        return replace(untuned, kernel=replace(kernel, target=target))
 
     def given(self, position: Array) -> Kernel:
         """The kernel that holds the other coordinates where they are in `position`."""
@@ -65,7 +66,7 @@ class Proposer:
         log_mass = max(np.logaddexp.reduce(log_weights) - np.log(len(positions)), -1e10)
 
         def defended(positions: Array, logp: Array) -> Array:
-            floor = log_mass + np.log(_DEFENSIVE_SHARE) + proposal.logpdf(positions)
+            floor = log_mass + np.log(self.defensive_share) + proposal.logpdf(positions)
             return np.logaddexp(zero_if_undefined(logp), floor)
 
         return replace(self.kernel, target=target._replace(reshape=defended))
