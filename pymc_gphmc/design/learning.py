@@ -12,7 +12,14 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.design.acquisition import next_batch, pilot_batch
 from pymc_gphmc.design.history import Asking, History
 from pymc_gphmc.design.laplace import Laplace
-from pymc_gphmc.design.rounds import PLANNED_DRAWS, Round, forecast, worthwhile, would_pay
+from pymc_gphmc.design.rounds import (
+    PLANNED_DRAWS,
+    POOR_ERROR,
+    Round,
+    forecast,
+    worthwhile,
+    would_pay,
+)
 from pymc_gphmc.design.verification import check_gradient, check_repeatable
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.model.discrete import joint_mask
@@ -131,7 +138,7 @@ def refit(
 ) -> Approximation:
     """Learn from all of `history`, and move the walkers in `modes` onto the new surrogate."""
     density = history.fit([mode.draws for mode in modes], last, error)
-    q = Approximation.settled(density, modes, rng)
+    q = Approximation.settled(density, modes, rng, is_trusted=bool(last) and error < POOR_ERROR)
     return (
         q if len(q.modes) == len(modes) else refit(history, q.modes, density.emulator, error, rng)
     )

@@ -87,7 +87,8 @@ class Round:
 
 def forecast(rounds: Sequence[Round]) -> float:
     """The waste to expect once the last batch is learnt. One small batch can be lucky."""
-    return max(rounds[-1].waste / 1.5, rounds[-2].waste / 6 if len(rounds) > 1 else 0.0)
+    last = rounds[-1].waste
+    return max(last / 1.5, rounds[-2].waste / 4) if len(rounds) > 1 else 4 * last
 
 
 def worthwhile(n_learnt: int, n_draws: float) -> float:

@@ -50,15 +50,20 @@ class Approximation:
     @classmethod
     @own_algebra()
     def settled(
-        cls, density: SurrogateDensity, modes: Sequence[Population], rng: np.random.Generator
+        cls,
+        density: SurrogateDensity,
+        modes: Sequence[Population],
+        rng: np.random.Generator,
+        *,
+        is_trusted: bool,
     ) -> "Approximation":
-        """Move the walkers onto `density`, and drop the modes that it does not bear out."""
+        """Move the walkers onto `density`, and keep one population for each of its modes."""
         start = cls(density, modes, np.ones(len(modes)))
         modes = [mode.settled(start.within(i), rng) for i, mode in enumerate(modes)]
         moved = cls(density, modes, start.shares).weighed(500, rng)
-        kept = [modes[i] for i in moved.distinct(rng)]
+        kept = [modes[i] for i in moved.distinct(rng, is_trusted=is_trusted)]
         if len(kept) < len(modes):
-            return cls.settled(density, kept, rng)
+            return cls.settled(density, kept, rng, is_trusted=is_trusted)
         return cls(density, kept, np.sort(moved.shares)[::-1])
 
     @cached_property
@@ -86,9 +91,10 @@ class Approximation:
         for index, mode in enumerate(self.modes):
             starts = rng.choice(mode.draws.position, n_draws)
             target = self.within(index).tempered(temperature)
-            log_masses.append(
-                logsumexp(mode.proposal.candidates(starts, 1, target, rng).log_weight)
-            )
+            log_weights = mode.proposal.candidates(starts, 1, target, rng).log_weight
+            # One invented spike, which no walker has found, must not outweigh the other modes.
+            cap = np.quantile(log_weights, 0.99, method="higher") + 3
+            log_masses.append(logsumexp(np.minimum(log_weights, cap)))
         return replace(self, shares=softmax(np.maximum(log_masses, -1e300)))
 
     def pooled_draws(self, n: int, rng: np.random.Generator) -> Array:
@@ -96,14 +102,18 @@ class Approximation:
         pools = zip(self.modes, rng.multinomial(n, self.shares), strict=True)
         return np.concatenate([m.distinct(k, rng) for m, k in pools])
 
-    def distinct(self, rng: np.random.Generator) -> list[int]:
-        """The modes with mass that are neither close to a heavier one nor joined to it."""
+    def distinct(self, rng: np.random.Generator, *, is_trusted: bool) -> list[int]:
+        """The modes that are not close to a heavier one.
+
+        A poor fit invents both bridges and mass, and a mode that is dropped never comes back. So
+        only one that `is_trusted` also drops those that are joined to another, or have no mass.
+        """
         crossings, kept = self._crossings(rng), list[int]()
         is_joined = np.minimum(crossings, crossings.T) > _CROSSING
         for i in np.argsort(-self.shares):
             distances = [_distance(self.modes[i], self.modes[j]) for j in kept]
-            is_new = min(distances, default=np.inf) > _SEPARATION and not is_joined[i, kept].any()
-            if is_new and self.shares[i] > _NEGLIGIBLE_SHARE:
+            is_needless = is_joined[i, kept].any() or self.shares[i] < _NEGLIGIBLE_SHARE
+            if min(distances, default=np.inf) > _SEPARATION and not (is_trusted and is_needless):
                 kept.append(i)
         return kept
 
