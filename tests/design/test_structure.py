@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pymc_gphmc import GPHMC, Surrogate, blackbox, explore, report
-from pymc_gphmc.design import design
+from pymc_gphmc.design import routes
 from pymc_gphmc.design.history import History
 from pymc_gphmc.design.structure import find_blocks
 from pymc_gphmc.emulator.blocks import Block
@@ -132,7 +132,7 @@ def test_wrong_blocks_are_noticed_and_given_up(monkeypatch):
         return [Block(np.array([i]), np.array([i])) for i in range(13)]
         yield
 
-    monkeypatch.setattr(design, "find_blocks", mistaken)
+    monkeypatch.setattr(routes, "find_blocks", mistaken)
     monkeypatch.setattr("pymc_gphmc.design.learning.PLANNED_DRAWS", 100)
     with pm.Model():
         predicted = Opaque(lambda x: x + np.roll(x, 1) / 2, [13])(pm.Normal("x", shape=13))
