@@ -103,6 +103,8 @@ def _improve(
 def tested_on(
     history: History, q: Approximation, positions: Array, is_typical: Array
 ) -> Asking[Round]:
+    rows = np.sort(np.unique(positions, axis=0, return_index=True)[1])  # A walker may stand still.
+    positions, is_typical = positions[rows], is_typical[rows]
     n_calls, answers = history.n_calls, (yield from history.evaluate(positions, "explore"))
     with own_algebra():
         predicted, noise = q.density.target.logp(answers.positions), q.density.noise
