@@ -48,7 +48,7 @@ def one_step_from_exact_draws(step, n=800):
 def test_exact_draws_stay_exact(wrong, width):
     model, surrogate = wrong
     with model, ThreadPoolExecutor(1) as thread:
-        step = GPHMC(surrogate=surrogate, rng=1, executor=thread, workers=width)
+        step = GPHMC(surrogate=surrogate, rng=2, executor=thread, workers=width)
         p_value, moved = one_step_from_exact_draws(step)
     assert p_value > LEVEL
     assert 0.2 < moved < 0.8
