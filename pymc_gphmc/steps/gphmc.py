@@ -151,7 +151,7 @@ class GPHMC(CountingStep):
         reads the shapes, and holds no objects.
         """
         added = dict.fromkeys(self._tolerance.stats, np.float64)
-        shapes = {name: (np.float64, []) for name in added}
+        shapes: dict[str, Any] = {name: (np.float64, []) for name in added}
         vector = {"failed_inputs": (np.float64, [self._no_failure.size])}
         self.__dict__["stats_dtypes"] = [self.stats_dtypes[0] | added]
         self.__dict__["stats_dtypes_shapes"] = self.stats_dtypes_shapes | shapes | vector
