@@ -151,9 +151,14 @@ def _kind(variable: Variable) -> str:
 def _typed(parts: list[Variable], like: list[Variable]) -> dict[Variable, Variable]:
     """Pair each tensor with its float64 stand-in, cast to the tensor's type."""
     return {
-        tensor: (part if tensor.dtype.startswith("float") else pt.round(part)).astype(tensor.dtype)
+        tensor: (part if tensor.dtype.startswith("float") else _rounded(part)).astype(tensor.dtype)
         for part, tensor in zip(parts, like, strict=True)
     }
+
+
+def _rounded(part: Variable) -> Variable:
+    """A trajectory that has diverged holds NaN, which no integer can."""
+    return pt.round(pt.switch(pt.abs(part) < 2.0**62, part, 0.0))
 
 
 def _tensors(model: pm.Model, emulate: Emulate) -> list[Variable]:
