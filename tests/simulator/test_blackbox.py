@@ -172,7 +172,7 @@ class TestGradient:
             ),
         )
         point, rng = [np.array(0.7), np.array([0.2, 1.1])], np.random.default_rng(0)
-        pytensor.gradient.verify_grad(op, point, rng=rng, mode="FAST_COMPILE")
+        pytensor.gradient.verify_grad(op, point, rng=rng)
 
     @pytest.mark.parametrize("wrap", [np.asarray, list, lambda array: (array,)])
     @pytest.mark.parametrize("size", [1, 2])
