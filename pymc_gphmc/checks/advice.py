@@ -54,7 +54,7 @@ def on_surrogate(mixing: Mixing, exploration: Exploration) -> Iterator[str]:
 
 
 def on_modes(exploration: Exploration) -> Iterator[str]:
-    if not exploration.search.n_starts:
+    if exploration.search.was_tempered:
         return
     yield (
         "R-hat cannot reveal a mode that the search missed, as all chains share one surrogate. "

@@ -80,7 +80,7 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
             "for a function that always gives the same answer. If it is random on purpose, declare "
             "that with blackbox(..., stochastic=True); otherwise remove its randomness or drift.",
         )
-    if not search.n_starts:
+    if search.was_tempered:
         yield from _of_tempering(search)
     elif search.is_cut_short:
         yield Finding(

@@ -125,10 +125,10 @@ class Design:
     def _refine(self, earlier: Exploration) -> Asking[None]:
         history, modes, search, q = self.history, [*earlier.q.modes], earlier.search, None
         history.uses_jacobian, history.randomness = earlier.uses_jacobian, earlier.randomness
-        history.blocks = getattr(earlier.q.density.emulator, "blocks", ())
+        history.blocks = earlier.q.density.blocks
         history.add(earlier.evaluations)
         least = 4 * (history.factorisation.simulator.n_inputs + 3)  # for a start or two
-        is_unfinished = search.n_starts and (search.is_cut_short or search.is_contested)
+        is_unfinished = not search.was_tempered and (search.is_cut_short or search.is_contested)
         if len(earlier.evaluations.real) < len(earlier.evaluations) and history.remaining:
             yield from self._cheap.evaluate(earlier.evaluations.positions, "explore")
             q = yield from self._learn_discrepancy(earlier.thawed())
@@ -137,14 +137,14 @@ class Design:
             found, search = yield from routes.by_search(is_unfinished=True)
             modes += found
         q = q or (yield from self._learn(modes))
-        if not search.n_starts:  # Learning has finished whatever tempering had not.
+        if search.was_tempered:  # Learning has finished whatever tempering had not.
             search = search._replace(is_cut_short=search.is_cut_short and not self.rounds)
         self._finish(q, search)
         self.result = self.result.after(earlier)
 
     def _finish(self, q: Approximation, search: Search) -> None:
         history = self.history
-        if not search.n_starts:
+        if search.was_tempered:
             search = search._replace(is_contested=max(m.r_hat for m in q.modes) > _WORST_R_HAT)
         self.result = Exploration(
             q=q,

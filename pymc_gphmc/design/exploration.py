@@ -22,6 +22,10 @@ class Search(NamedTuple):
     is_cut_short: bool  # before a second start had reached the best optimum
     is_contested: bool  # while starts were still finding new modes
 
+    @property
+    def was_tempered(self) -> bool:
+        return not self.n_starts
+
 
 @dataclass(frozen=True)
 class Exploration:
@@ -41,7 +45,7 @@ class Exploration:
     @cached_property
     def error(self) -> float:
         """On the last batch. A fit to given runs alone has only the emulator's word for it."""
-        if self.rounds or self.search.n_starts or self.search.is_cut_short:
+        if self.rounds or not self.search.was_tempered or self.search.is_cut_short:
             return self.rounds[-1].error if self.rounds else np.inf
         with own_algebra():
             sigma = self.thawed().density.sigma(self.q.modes[0].draws.position[-256:])
@@ -49,8 +53,7 @@ class Exploration:
 
     def thawed(self) -> Approximation:
         """q with the emulator's uncertainties."""
-        emulator = self.q.density.emulator.thawed(self.evaluations.runs)
-        return replace(self.q, density=replace(self.q.density, emulator=emulator))
+        return replace(self.q, density=self.q.density.thawed(self.evaluations.runs))
 
     def after(self, earlier: "Exploration") -> "Exploration":
         """With the costs and rounds of the exploration that this one went on from."""

@@ -53,6 +53,11 @@ class History:
     def remaining(self) -> float:
         return self.max_calls - self.n_calls
 
+    @property
+    def n_outputs(self) -> int:
+        """Known once a call has worked."""
+        return next(each.outputs.size for each in self.evaluations if each.logp > -np.inf)
+
     def evaluate(
         self, positions: Array, phase: str, *, repeat: bool = False
     ) -> Asking[Evaluations]:

@@ -42,15 +42,15 @@ def initialise(
         yield from check_gradient(history, top, factor, rng)
         joint = joint_mask(history.factorisation)
         modes.append(Population.gaussian(top.position, top.logp, factor, joint, rng))
-        size = min(_trend_calls(history, top.outputs.size) - n_known, last_call - history.n_calls)
+        size = min(_trend_calls(history) - n_known, last_call - history.n_calls)
         yield from history.evaluate(modes[-1].draws.position[: max(0, int(size))], "explore")
     return modes
 
 
-def _trend_calls(history: History, n_outputs: int) -> int:
+def _trend_calls(history: History) -> int:
     """A log-likelihood starts from a quadratic, and predictions from a linear fit."""
     d = min(history.factorisation.simulator.n_inputs, history.factorisation.layout.size)
-    return d * (d - 1) // 2 + 4 if n_outputs == 1 and not history.uses_jacobian else d + 4
+    return d * (d - 1) // 2 + 4 if history.n_outputs == 1 and not history.uses_jacobian else d + 4
 
 
 def learn(
@@ -110,9 +110,7 @@ def tested_on(
         predicted, noise = q.density.target.logp(answers.positions), q.density.noise
         result = Round(n_calls, predicted, answers.logp, is_typical)
         if noise:
-            thawed = replace(
-                q.density, emulator=q.density.emulator.thawed(history.evaluations.runs)
-            )
+            thawed = q.density.thawed(history.evaluations.runs)
             sigma = np.sqrt(np.mean(thawed.sigma(positions[is_typical]) ** 2))
             result = replace(result, noise=noise, sigma=float(sigma))
         return result
@@ -147,9 +145,13 @@ def refit(
 
 
 def batch_size(history: History, n_learnt: int, n_modes: int) -> int:
-    """A fixed share of the runs so far, in whole loads of the workers."""
-    smallest = min(16, max(6, history.max_calls / 12)) * n_modes
-    size = history.width * math.ceil(max(smallest, _GROWTH * n_learnt) / history.width)
+    """A fixed share of the runs so far, in whole loads of the workers.
+
+    The fit of a log-likelihood strays easily, so its budget is spread over a dozen rounds at least.
+    """
+    part = max(6, history.max_calls / 12)
+    growth = min(_GROWTH * n_learnt, part if history.n_outputs == 1 else math.inf)
+    size = history.width * math.ceil(max(min(16, part) * n_modes, growth) / history.width)
     return int(history.remaining if history.remaining < 1.4 * size else size)
 
 

@@ -35,8 +35,7 @@ def completed(annealing: Annealing, rng: np.random.Generator, *, is_final: bool)
     If the fit `is_final`, no call will test a mode that it may have invented, so those that it is
     unsure of give way to any others.
     """
-    while annealing.beta < 1:
-        annealing = annealing.cooled(rng)
+    annealing = annealing.cooled_to(1, rng)
     assert annealing.density is not None
     modes, last = separate(annealing.walkers, rng), annealing.density.emulator
     if is_final:
@@ -58,10 +57,7 @@ def guessed_optima(
     history.add(given)
     if np.sum(given.logp > -np.inf) > factorisation.simulator.n_inputs + 2:
         with suppress(np.linalg.LinAlgError):
-            annealing = annealed(history, draws, rng)
-            while annealing.beta < 1:
-                annealing = annealing.cooled(rng)
-            modes = separate(annealing.walkers, rng)
+            modes = separate(annealed(history, draws, rng).cooled_to(1, rng).walkers, rng)
             return [mode.draws.position[mode.draws.logp.argmax()] for mode in modes]
     return [given.positions[given.logp.argmax()]]
 

@@ -8,7 +8,7 @@ import numpy as np
 from pymc_gphmc._types import Array
 from pymc_gphmc.design.exploration import Search
 from pymc_gphmc.design.history import Asking, History
-from pymc_gphmc.design.laplace import Laplace, measure_width
+from pymc_gphmc.design.laplace import Laplace, measure_if_typical, measure_width
 from pymc_gphmc.design.learning import initialise
 from pymc_gphmc.design.multistart import N_SCREENED, Multistart
 from pymc_gphmc.design.offline import covers_prior, guessed_optima, located
@@ -45,15 +45,17 @@ class Routes:
     def best(self) -> Asking[Found]:
         """Finite differences are too dear in hundreds of inputs, and are lost in noise."""
         history, simulator = self.history, self.factorisation.simulator
-        if simulator.n_inputs > FEW_INPUTS or simulator.is_stochastic:
+        needs_probing = simulator.n_inputs > FEW_INPUTS or simulator.is_stochastic
+        if needs_probing or self.n_starts == 1:
             chosen = [self.factorisation.initial]
             start = yield from first_finite(history, chosen, list(self.draws), self.rng)
+        if needs_probing:
             history.blocks = yield from find_blocks(history, start, self.draws, self.rng)
-            is_wide = history.blocks or min(simulator.n_inputs, len(self.basis)) > MAX_DENSE
-            if simulator.is_stochastic and self.n_starts == 1:
-                return (yield from self.around(start))
-            if simulator.is_stochastic or is_wide:
-                return (yield from self.by_tempering(start))
+        is_wide = history.blocks or min(simulator.n_inputs, len(self.basis)) > MAX_DENSE
+        if self.n_starts == 1 and (laplace := (yield from self._width_at(start))):
+            return (yield from self._initialised([laplace])), Search(1, False, False)
+        if simulator.is_stochastic or is_wide:
+            return (yield from self.by_tempering(start))
         return (yield from self.by_search())
 
     def by_search(self, *, is_unfinished: bool = False) -> Asking[Found]:
@@ -94,11 +96,18 @@ class Routes:
         annealing = yield from temper(annealing, size, 0.7 * history.remaining, rng)
         return separate(annealing.walkers, rng), Search(0, bool(annealing.beta < 1), False)
 
-    def around(self, start: Evaluation) -> Asking[Found]:
-        """Take the user's word that `start` is in the posterior, and only measure its width."""
+    def _width_at(self, start: Evaluation) -> Asking[Laplace | None]:
+        """A log-likelihood's optimum is dear, and is not needed if `start` is in the posterior.
+
+        Under noise that cannot be tested, and the user's word is taken for it.
+        """
         history, guess = self.history, Laplace(start, self.basis)
-        laplace = yield from measure_width(history, guess, history.remaining / 3, _ABOVE_NOISE)
-        return (yield from self._initialised([laplace])), Search(1, False, False)
+        if self.factorisation.simulator.is_stochastic:
+            return (yield from measure_width(history, guess, history.remaining / 3, _ABOVE_NOISE))
+        is_bare = history.n_outputs == 1 and not self.factorisation.offers_jacobian(1)
+        if is_bare and self.factorisation.layout.continuous.all() and not self.known:
+            return (yield from measure_if_typical(history, guess))
+        return None
 
     def _initialised(self, optima: Sequence[Laplace]) -> Asking[list[Population]]:
         n_known = self._adopt(optima[0].optimum.position)

@@ -61,12 +61,17 @@ class Annealing:
             if state.beta == 1:
                 return state
 
+    def cooled_to(self, beta: float, rng: np.random.Generator) -> Self:
+        """Go on to `beta` at least, however unsure the fit is."""
+        state = self
+        while state.beta < beta:
+            state = state.cooled(rng)
+        return state
+
     @own_algebra()
     def hedged(self, n: int, rng: np.random.Generator) -> Array:
         """Where to call if rounds are dear: some of `n` here, and the rest further on, on trust."""
-        ahead = self
-        while ahead.beta < min(1, _COOLING_PER_FIT * self.beta):
-            ahead = ahead.cooled(rng)
+        ahead = self.cooled_to(min(1, _COOLING_PER_FIT * self.beta), rng)
         return np.r_[self.walkers.distinct(n // 2, rng), ahead.walkers.distinct(n - n // 2, rng)]
 
     @property

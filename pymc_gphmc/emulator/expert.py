@@ -57,15 +57,18 @@ class Hyperparameters:
     good: Array  # the rows that the classifier learns from, on either side
     bad: Array
     n_selected: int  # how many rows there were when the kernel and the scales were chosen
-    trend: Trend | None = None  # if the kernel's axes span only a subspace
+    trend: Trend | None = None  # the prior mean
     offsets: Array | None = None  # from the mean of a noisy log-likelihood to the log of the mean
     noise: float = 0.0  # its standard deviation over the posterior, in nats
 
     def regression(self, runs: Runs) -> GradientGPR:
         gp, maps = GradientGPR(self.kernel, optimizer=None), (self.input_map, self.output_map)
         runs = runs.take(self.rows)
-        offsets = -self.trend(self.input_map(runs.inputs)) if self.trend else self.offsets
-        return regress(gp, runs, maps, self.slack, self.size, offsets)
+        return regress(gp, runs, maps, self.slack, self.size, self.offsets, self.trend)
+
+    @property
+    def is_in_subspace(self) -> bool:
+        return self.input_map.axes.shape[1] < len(self.input_map.axes)
 
     def classifier(self, runs: Runs) -> Predictor | None:
         if not len(self.bad):
@@ -138,7 +141,7 @@ class Expert:
         std, slope = self.gp.latent_std_and_gradient(
             np.nan_to_num(projection.features) @ input_map.axes
         )
-        if self.hyper.trend:  # What lies outside the subspace looks like noise, but is error.
+        if self.hyper.is_in_subspace:  # What lies outside it looks like noise, but is error.
             std = std + np.sqrt(self.hyper.kernel.k1.k2.noise_level)
         slope = projection.pullback(slope @ input_map.axes.T, with_trust=False)
         return nats_per_unit(self.gp) * std, nats_per_unit(self.gp) * input_map.pullback(

@@ -19,6 +19,8 @@ N_COMPARED = 300
 
 _TUNING_OBSERVATIONS = 700
 _HANDICAP = 0.1  # nats for each observation
+_WARP_ODDS = 4.0  # nats against changing a warp, which all the output components overcome together
+_NOISELESS = 1e-3  # squared nats
 
 
 def select(
@@ -49,8 +51,10 @@ def choose_kernel(
     """
     maps = data.maps(scales, cloud)
     other = scales._replace(is_along_inputs=not scales.is_along_inputs)
-    fits = [_tuned(data, maps, each, size) for each in (kernel, _other_smoothness(kernel))]
-    best = max(fits, key=_merit)
+    # A kernel that has once explained the function as noise feels no pull back from there.
+    is_trapped = kernel.k1.k2.noise_level > _NOISELESS and not data.is_noisy
+    starts = [kernel, _other_smoothness(kernel), *[None] * bool(is_trapped)]
+    best = max((_tuned(data, maps, each, size) for each in starts), key=_merit)
     turned = data.maps(other, cloud)
     rival = _tuned(data, turned, best.kernel_, size)
     gain = rival.log_marginal_likelihood_value_ - best.log_marginal_likelihood_value_
@@ -91,18 +95,18 @@ def choose_warps(
     changes = [(everything, 0 * warps), (everything, LOGARITHM * plausible[LOGARITHM])]
     if size <= N_COMPARED:
         changes += [(column, kind) for column, kind in np.argwhere(plausible.T)]
-    least = misfit(warps)
+    least, margin = misfit(warps), max(1, _WARP_ODDS / len(output_map.expand))
     for columns, kinds in changes:
         trial = warps.copy()
         trial[columns] = kinds
-        if (trial != warps).any() and (score := misfit(trial)) < least - 1:
+        if (trial != warps).any() and (score := misfit(trial)) < least - margin:
             warps, least = trial, score
     return warps
 
 
 def choose_links(data: TrainingSet, cloud: Array, scales: Scales, kernel: Kernel | None) -> Array:
     """For each output, the link whose leave-one-out errors disturb the log density least."""
-    if data.is_noisy or not possible_kinds(data.outputs)[1:].any():
+    if data.is_noisy or data.is_loglik or not possible_kinds(data.outputs)[1:].any():
         return scales.links
     maps = data.maps(scales, cloud)
     # A flexible kernel fits every link about as well, and would miss one that is exactly linear.
@@ -133,9 +137,9 @@ def _tuned(
 
 
 def _merit(gp: GradientGPR) -> float:
-    """Matern's kernel fails more gently, and gains more from further runs, so it wins a tie."""
-    is_matern = isinstance(gp.kernel_.k1.k1.k2, Matern)
-    return gp.log_marginal_likelihood_value_ + _HANDICAP * is_matern * gp.alpha_.size
+    """Matern's kernel gains more from further runs, so it wins a tie once there are many."""
+    is_favoured = isinstance(gp.kernel_.k1.k1.k2, Matern) and len(gp.L_) > N_COMPARED / 2
+    return gp.log_marginal_likelihood_value_ + _HANDICAP * is_favoured * gp.alpha_.size
 
 
 def _revived(kernel: Kernel) -> Kernel:

@@ -94,7 +94,7 @@ def train(
         *maps, gp.kernel_, usable, data.slack, size, radius, ceiling, none, none, n_selected
     )
     noise = float(np.sqrt(np.mean(data.slack[typical] ** 2))) * relevance.is_noisy
-    hyper = replace(hyper, offsets=data.offsets, noise=noise)
+    hyper = replace(hyper, trend=data.bowl(maps), offsets=data.offsets, noise=noise)
     return _with_classifier(Expert(hyper, gp.predictor(), None, gp), runs, relevance, rows, depths)
 
 
@@ -160,13 +160,10 @@ def _training_set(runs: Runs, relevance: Relevance, rows: Array, depths: Array) 
     runs = runs.take(rows)
     slack = np.hypot(0.05 * np.maximum(depths, 0), 0.03 * min(relevance.error, 3))
     has_gradients = relevance.trusts_jacobians and any(run.jacobian is not None for run in runs)
+    loglik, by_outputs = relevance.loglik(rows, runs.outputs)
+    is_loglik = by_outputs.shape[1] == 1 and np.ptp(by_outputs) == 0 and by_outputs.all()
     return TrainingSet(
-        runs,
-        *relevance.loglik(rows, runs.outputs),
-        depths,
-        slack,
-        has_gradients,
-        relevance.is_noisy,
+        runs, loglik, by_outputs, depths, slack, has_gradients, relevance.is_noisy, bool(is_loglik)
     )
 
 

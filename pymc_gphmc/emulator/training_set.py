@@ -8,6 +8,7 @@ import numpy as np
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulator.inputs import InputMap
 from pymc_gphmc.emulator.outputs import OutputMap, imputed
+from pymc_gphmc.emulator.trend import Trend
 from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.simulator.runs import Runs
 
@@ -27,14 +28,16 @@ def regress(
     slack: Array,
     size: int,
     offsets: Array | None = None,
+    trend: Trend | None = None,
 ) -> GradientGPR:
     """Fit `gp` to all values, and to as many gradients as `size` observations leave room for.
 
-    `offsets` (n, r) are added to the output components.
+    `offsets` (n, r) are added to the output components, and the `trend` is taken from them.
     """
     (input_map, output_map), inputs, outputs = maps, runs.inputs, imputed(runs.outputs)
     X, y = input_map(inputs) @ input_map.axes, output_map(outputs)
     y = y if offsets is None else y + offsets
+    y = y - trend(input_map(inputs)) if trend else y
     room = max(0, size - len(X)) // X.shape[1]
     rows = [i for i, run in enumerate(runs if room else ()) if run.finite_jacobian is not None]
     gradients = None
@@ -57,6 +60,7 @@ class TrainingSet:
     slack: Array  # (n,), by how many nats the fit may miss each run
     has_gradients: bool
     is_noisy: bool = False
+    is_loglik: bool = False  # whether the one output is, but for a factor, the log-likelihood
     offsets: Array | None = None  # (n, r), see `regress`
 
     def head(self, n: int) -> "TrainingSet":
@@ -81,4 +85,19 @@ class TrainingSet:
         return input_map.along_inputs() if scales.is_along_inputs else input_map, output_map
 
     def fit(self, gp: GradientGPR, maps: tuple[InputMap, OutputMap], size: int = 0) -> GradientGPR:
-        return regress(gp, self.runs, maps, self.slack, size * self.has_gradients, self.offsets)
+        size *= self.has_gradients
+        return regress(gp, self.runs, maps, self.slack, size, self.offsets, self.bowl(maps))
+
+    def bowl(self, maps: tuple[InputMap, OutputMap]) -> Trend | None:
+        """A log-likelihood's prior mean: a round bowl, as wide as the runs have it.
+
+        Where a few runs leave a quadratic open, a mean of zero lets it rise, and walkers and calls
+        would follow. Gradients leave nothing open. VBMC's mean is concave too (Acerbi 2018).
+        """
+        if not self.is_loglik or self.has_gradients:
+            return None
+        X, weights = maps[0](self.runs.inputs), 1 / np.hypot(1, 5 * self.slack)
+        design = np.c_[np.ones(len(X)), X, -np.sum(X**2, axis=1) / 2] * weights[:, None]
+        curvature = np.linalg.lstsq(design, self.loglik * weights)[0][-1].clip(0.1, 2)
+        per_nat = maps[1].reduce.item() / self.by_outputs[0, 0]
+        return Trend(np.zeros((X.shape[1], 1)), -curvature * per_nat * np.eye(X.shape[1]))

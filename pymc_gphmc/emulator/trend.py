@@ -1,4 +1,4 @@
-"""A polynomial in all the features, beside a Gaussian process that sees only a few directions."""
+"""A polynomial in all the features, as the prior mean of a Gaussian process."""
 
 from typing import NamedTuple
 

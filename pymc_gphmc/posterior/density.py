@@ -96,17 +96,25 @@ class SurrogateDensity:
         emulator = _fit_emulator(evaluations.runs, relevance, clouds, last, blocks)
         return cls(factorisation, emulator, Envelope.around(draws, positions, logp), beta, beta)
 
+    def thawed(self, runs: Runs) -> "SurrogateDensity":
+        """With the emulator's uncertainties, given the runs that it was fitted to."""
+        return replace(self, emulator=self.emulator.thawed(runs))
+
+    @property
+    def blocks(self) -> Sequence[Block]:
+        return self.emulator.blocks if isinstance(self.emulator, BlockEmulator) else ()
+
     @property
     def structure(self) -> str | None:
         """What the emulator makes use of, in words; None if it is nonlinear in all the inputs."""
-        if isinstance(self.emulator, BlockEmulator):
-            most = max(len(block.inputs) for block in self.emulator.blocks)
-            return (
-                f"{len(self.emulator.blocks)} blocks of outputs, each reading at most {most} inputs"
-            )
+        if self.blocks:
+            most = max(len(block.inputs) for block in self.blocks)
+            return f"{len(self.blocks)} blocks of outputs, each reading at most {most} inputs"
         hyper = self.emulator.experts[0].hyper
         n_directions = hyper.input_map.axes.shape[1]
-        return f"a subspace of {n_directions} nonlinear directions" if hyper.trend else None
+        return (
+            f"a subspace of {n_directions} nonlinear directions" if hyper.is_in_subspace else None
+        )
 
     @property
     def noise(self) -> float:
