@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
+from scipy.stats import chi, chi2
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
@@ -22,9 +24,12 @@ from pymc_gphmc.design.rounds import (
 )
 from pymc_gphmc.design.verification import check_gradient, check_repeatable
 from pymc_gphmc.mcmc.population import Population
+from pymc_gphmc.mcmc.resampling import dequantised
+from pymc_gphmc.mcmc.target import State
 from pymc_gphmc.model.discrete import joint_mask
-from pymc_gphmc.posterior.approximation import Approximation
+from pymc_gphmc.posterior.approximation import Approximation, Regions
 from pymc_gphmc.posterior.density import AnyEmulator
+from pymc_gphmc.posterior.exact import Evaluations
 
 _GROWTH = 0.3
 _MAX_PILOTS = 3
@@ -44,7 +49,35 @@ def initialise(
         modes.append(Population.gaussian(top.position, top.logp, factor, joint, rng))
         size = min(_trend_calls(history) - n_known, last_call - history.n_calls)
         yield from history.evaluate(modes[-1].draws.position[: max(0, int(size))], "explore")
-    return modes
+    regions = Regions.around(modes)(history.evaluations.positions)
+    return [
+        _with_outliers(
+            mode, optima[i], Evaluations(compress(history.evaluations, regions == i)), rng
+        )
+        for i, mode in enumerate(modes)
+    ]
+
+
+def _with_outliers(
+    mode: Population, laplace: Laplace, runs: Evaluations, rng: np.random.Generator
+) -> Population:
+    """Put walkers on the runs that have a typical density, but lie far outside the normal.
+
+    Searches land all along a bent ridge. Walkers from its top alone would never get there: their
+    metric is thinnest in the very direction that the ridge turns into.
+    """
+    (top, factor), k = laplace, laplace.factor.shape[1]
+    typical = Evaluations(run for run in runs if run.logp > top.logp - chi2.isf(0.01, k) / 2)
+    far = Evaluations(run for run in typical if laplace.distance(run) > 2 * chi.isf(1e-4, k))
+    if not far:
+        return mode
+    # Finite differences come in clusters, of which one run is enough.
+    cells = np.rint(np.linalg.lstsq(factor, (far.positions - top.position).T)[0].T / 3)
+    rows = np.unique(cells, axis=0, return_index=True)[1]
+    positions = dequantised(far.positions[rows], mode.joint & ~mode.continuous, rng)
+    return mode.joined_by(
+        State(positions, far.logp[rows], 0 * positions), min(0.5, len(rows) / 16), rng
+    )
 
 
 def _trend_calls(history: History) -> int:
@@ -91,7 +124,8 @@ def _improve(
         # The search's runs say little of how many more are needed, so the first batch is small.
         n_useful = n_learnt if q.density.structure else min(n_learnt, 50 + 3 * n_spent)
         size = batch_size(history, n_useful, len(q.modes))
-        rounds.append((yield from tested_on(history, q, *next_batch(q, size, rng))))
+        batch = next_batch(q, size, rng, rounds[-1].leads if rounds else ())
+        rounds.append((yield from tested_on(history, q, *batch)))
         # Walkers in an invented mode would drag each fit's scales further from the real one.
         tested, modes = q, modes if rounds[-1].error == math.inf else q.modes
         q = _refit_or_keep(history, q, modes, rounds[-1].error, rng)
@@ -112,8 +146,8 @@ def tested_on(
         if noise:
             thawed = q.density.thawed(history.evaluations.runs)
             sigma = np.sqrt(np.mean(thawed.sigma(positions[is_typical]) ** 2))
-            result = replace(result, noise=noise, sigma=float(sigma))
-        return result
+            return replace(result, noise=noise, sigma=float(sigma))
+        return replace(result, leads=[*answers.positions[result.underrated]])
 
 
 def _refit_or_keep(

@@ -28,6 +28,8 @@ class Round:
     noise, sigma : float
         For a stochastic simulator, the standard deviations that the surrogate gave to a call's
         noise and to its own error. A batch cannot measure an error that is less than the noise.
+    leads : sequence of ndarray
+        The positions that were `underrated`. They guide the next batch, and are not saved.
     """
 
     n_calls: int
@@ -36,6 +38,7 @@ class Round:
     is_typical: Array
     noise: float = 0.0
     sigma: float = 0.0
+    leads: Sequence[Array] = ()
 
     @property
     def error(self) -> float:
@@ -75,6 +78,17 @@ class Round:
         errors = (self.actual - self.predicted)[self.actual > np.median(self.actual) - 8]
         shortfall = np.quantile(errors, 0.99) - np.median(errors)
         return float(np.fmin(error, max(2 * (1 / self.acceptance - 1), 0.2 * shortfall)))
+
+    @property
+    def underrated(self) -> Array:
+        """The rows that have real density, and far more than was predicted; the worst first."""
+        is_found = self.actual > -np.inf
+        if not (is_found & self.is_typical).any():
+            return np.empty(0, int)
+        matters = self.actual > np.median(self.actual[is_found & self.is_typical]) - 8
+        errors = np.where(matters, self.actual - self.predicted, np.nan)
+        excess = errors - np.nanmedian(errors)
+        return np.argsort(-excess)[: np.sum(excess > POOR_ERROR)]
 
     def supports(self, gains: Array) -> bool:
         """Whether this batch can explain the `gains` (n,) in log density from learning it.

@@ -60,7 +60,7 @@ def adapted_n_steps(
     """The steps it takes a population to get as far from its start as independent draws would be.
 
     For a Gaussian and a perfect metric this is a quarter of a period. It is fewer if the
-    trajectories turn back first.
+    trajectories turn back first, but not if that is only their swing across a thin ridge.
     """
     independent = 2 * dynamics.factor.shape[1]
     phase, step_size = launch(state, dynamics, rng)
@@ -71,7 +71,7 @@ def adapted_n_steps(
         squares = np.sum(travelled**2, axis=1)
         # The cap keeps a few divergent trajectories from speaking for the rest.
         distance = np.mean(np.minimum(np.nan_to_num(squares), 4 * independent))
-        if distance > 0.8 * independent or distance < reached:
+        if distance > 0.8 * independent or 0.2 * independent < distance < reached:
             return n_steps
         reached = distance
     return most

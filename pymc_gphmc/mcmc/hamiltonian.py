@@ -1,5 +1,6 @@
 """Hamiltonian Monte Carlo (Neal 2011)."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from pymc_gphmc.mcmc.target import Density, State, Target, acceptance_probabilit
 
 DIVERGENCE = 1000.0
 """The energy error beyond which a trajectory is reported as divergent, as in Stan and PyMC."""
+_MAX_SHORT_STEPS = 16
 
 
 class Dynamics(NamedTuple):
@@ -24,6 +26,11 @@ class Dynamics(NamedTuple):
     step_size: float
     n_steps: int
     jitter: float = 1.0
+
+    def shortened(self, length: float) -> "Dynamics":
+        """Trajectories of between a quarter of `length` and twice it."""
+        n_steps = min(math.ceil(2 * length / self.step_size), _MAX_SHORT_STEPS)
+        return Dynamics(self.factor, min(2 * length / n_steps, self.step_size), n_steps, 8.0)
 
 
 class Phase(NamedTuple):

@@ -1,6 +1,5 @@
 """The kernel that proposes an exact draw: reversible for the surrogate, and quick to forget."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
@@ -15,7 +14,6 @@ from pymc_gphmc.mcmc.resampling import Proposal, choose, integer_step
 from pymc_gphmc.mcmc.target import Target
 
 _MAX_TRAJECTORIES = 6
-_MAX_SHORT_STEPS = 16
 _MEMORY = 0.004  # the chance of staying put that is tolerated: it is all in the tails
 
 
@@ -116,7 +114,7 @@ class Kernel:
         regions, ends = self.region_of(positions), dict[int, Transition]()
         for region in np.unique(regions):
             rows, target = regions == region, self.target.confined(self.region_of, region)
-            dynamics = _shortened(self.dynamics[region], self.short_length)
+            dynamics = self.dynamics[region].shortened(self.short_length)
             end, outcome = hmc_step(target.at(positions[rows]), target, dynamics, rng)
             weighted, kinetic = (
                 self.proposal.weigh(end.position, end.logp),
@@ -173,12 +171,6 @@ class Kernel:
             )
             worst = np.fmax.reduce(np.mean(a * b, axis=0), initial=worst)
         return float(worst)
-
-
-def _shortened(dynamics: Dynamics, length: float) -> Dynamics:
-    """Trajectories of between a quarter of `length` and twice it."""
-    n_steps = min(math.ceil(2 * length / dynamics.step_size), _MAX_SHORT_STEPS)
-    return Dynamics(dynamics.factor, min(2 * length / n_steps, dynamics.step_size), n_steps, 8.0)
 
 
 def _standardised(points: Array) -> Array:

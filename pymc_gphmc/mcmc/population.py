@@ -98,6 +98,13 @@ class Population:
         part = replace(self, draws=draws, dynamics=self.dynamics._replace(factor=factor))
         return replace(part, mixture=Mixture.single(part.mean, part.factor))
 
+    def joined_by(self, others: State, share: float, rng: np.random.Generator) -> "Population":
+        """With a `share` of the draws taken from `others`, and a metric that spans both."""
+        n = len(self.draws.logp)
+        others = others.rows(rng.choice(len(others.logp), n))
+        draws = others.where(rng.random(n) < share, self.draws)
+        return replace(self, draws=draws).among(np.ones(n, bool), rng)
+
     def settled(self, target: Target, rng: np.random.Generator) -> "Population":
         """Follow `target`, adapting until the population's mean and spread stop changing."""
         population = self

@@ -61,7 +61,7 @@ class Approximation:
         start = cls(density, modes, np.ones(len(modes)))
         modes = [mode.settled(start.within(i), rng) for i, mode in enumerate(modes)]
         moved = cls(density, modes, start.shares).weighed(500, rng)
-        kept = [modes[i] for i in moved.distinct(rng, is_trusted=is_trusted)]
+        kept = moved.merged(rng, is_trusted=is_trusted)
         if len(kept) < len(modes):
             return cls.settled(density, kept, rng, is_trusted=is_trusted)
         return cls(density, kept, np.sort(moved.shares)[::-1])
@@ -102,20 +102,27 @@ class Approximation:
         pools = zip(self.modes, rng.multinomial(n, self.shares), strict=True)
         return np.concatenate([m.distinct(k, rng) for m, k in pools])
 
-    def distinct(self, rng: np.random.Generator, *, is_trusted: bool) -> list[int]:
-        """The modes that are not close to a heavier one.
+    def merged(self, rng: np.random.Generator, *, is_trusted: bool) -> list[Population]:
+        """The modes, heaviest first, with each that is close to a heavier one pooled into it.
 
-        A poor fit invents both bridges and mass, and a mode that is dropped never comes back. So
-        only one that `is_trusted` also drops those that are joined to another, or have no mass.
+        A poor fit invents both bridges and mass, and a mode that is lost never comes back. So only
+        one that `is_trusted` also pools those that are joined, and drops those with no mass.
         """
-        crossings, kept = self._crossings(rng), list[int]()
-        is_joined = np.minimum(crossings, crossings.T) > _CROSSING
-        for i in np.argsort(-self.shares):
-            distances = [_distance(self.modes[i], self.modes[j]) for j in kept]
-            is_needless = is_joined[i, kept].any() or self.shares[i] < _NEGLIGIBLE_SHARE
-            if min(distances, default=np.inf) > _SEPARATION and not (is_trusted and is_needless):
-                kept.append(i)
-        return kept
+        crossings, kept, shares = self._crossings(rng), dict[int, Population](), self.shares.copy()
+        is_joined = is_trusted & (np.minimum(crossings, crossings.T) > _CROSSING)
+        for i in np.argsort(-shares):
+            mode = self.modes[i]
+            hosts = [
+                j for j in kept if is_joined[i, j] or _distance(mode, self.modes[j]) <= _SEPARATION
+            ]
+            if hosts:
+                shares[host := hosts[0]] += shares[i]
+                kept[host] = kept[host].joined_by(
+                    mode.draws, shares[i] / (shares[host] + 1e-300), rng
+                )
+            elif not (is_trusted and shares[i] < _NEGLIGIBLE_SHARE):
+                kept[i] = mode
+        return list(kept.values())
 
     def _crossings(self, rng: np.random.Generator) -> Array:
         """The share (c, c) of each mode's trajectories that end in each region, if let."""
