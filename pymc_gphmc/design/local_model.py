@@ -1,6 +1,6 @@
 """The model near one evaluated point, with the simulator's outputs linearised."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -44,6 +44,18 @@ class LocalModel:
         pull = steps @ self.curvature
         logp = before + after - np.sum(pull * steps, axis=1) / 2
         return zero_if_undefined(logp), direct @ self.basis + by_change @ self.slopes - pull
+
+    def moved_to(self, there: Evaluation) -> "LocalModel":
+        """Centred `there`, with Broyden's least change of the slopes that accounts for it."""
+        step = np.linalg.lstsq(self.basis, there.position - self.centre.position)[0]
+        felt = felt_subspace(input_slopes(self.factorisation, there.position, self.basis))
+        step, start, end = felt @ (felt.T @ step), self.centre.outputs, there.outputs
+        in_logs = self.in_logs and not np.any(end <= 0)
+        change = start * np.log(end / start) if in_logs else end - start
+        miss = np.nan_to_num(change, posinf=0, neginf=0) - self.slopes @ step
+        slopes = self.slopes + np.outer(miss, step) / (step @ step + 1e-300)
+        slopes *= np.nan_to_num(end / start)[:, None] if in_logs else 1
+        return replace(self, centre=there, slopes=slopes, in_logs=in_logs)
 
     @own_algebra()
     def expand(self, step: Array) -> tuple[Array, Array, Array]:

@@ -52,6 +52,9 @@ class TrustRegion:
             self.laplace = self.laplace._replace(optimum=here)
             # A search far below the best need not be polished.
             enough = max(_NEGLIGIBLE_GAIN, 0.01 * (self.history.best - here.logp - 10))
+            if hope > enough and here is not model.centre and self._may_coast:
+                here = yield from self._coast(models[self._favourite % len(models)], here, enough)
+                self.laplace = self.laplace._replace(optimum=here)
             n_calm = n_calm + 1 if hope < enough else 0
             if n_calm > (here.outputs.size == 1):
                 break
@@ -133,6 +136,30 @@ class TrustRegion:
             else:
                 break
         return best, hope
+
+    @property
+    def _may_coast(self) -> bool:
+        """Only differences that wait on each other are worth saving, and one output is too few."""
+        history, n_inputs = self.history, self.history.factorisation.simulator.n_inputs
+        return not history.uses_jacobian and history.width < n_inputs and history.n_outputs > 1
+
+    def _coast(self, model: LocalModel, here: Evaluation, enough: float) -> Searching[Evaluation]:
+        """Step on with updated slopes in place of new differences, until two steps fail."""
+        model, radius, n_failed = model.moved_to(here), self._radius, 0
+        for _ in range(3 * self.basis.shape[1]):
+            step, gain = model.best_step(radius)
+            if gain < enough or n_failed == 2:
+                break
+            [trial] = yield model.positions(step[None])
+            ratio, length = (trial.logp - here.logp) / gain, float(np.linalg.norm(step))
+            n_failed += ratio < 0.1
+            radius = length * (2 if ratio > 0.6 else 1 if ratio > 0.1 else 0.5)
+            if trial.logp == -np.inf:
+                break
+            here = max(here, trial, key=lambda each: each.logp)
+            model = model.moved_to(trial)
+            model = model if here is trial else model.moved_to(here)
+        return here
 
     def _propose(self, model: LocalModel, may_widen: bool) -> tuple[Array, float]:
         """The model's best step. A posterior far wider than the prior's scale widens the region."""

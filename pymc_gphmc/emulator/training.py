@@ -24,6 +24,7 @@ MAX_POINTS = 2500
 MAX_OBSERVATIONS = 5000  # values and gradient entries: a covariance matrix of 200 MB
 _RARE = 1e-4
 _SURE = 0.3  # nats
+_LEEWAY = 2.0
 
 
 class Cloud(NamedTuple):
@@ -89,7 +90,10 @@ def train(
 
     X, typical, none = maps[0](data.runs.inputs), data.is_typical, np.empty(0, int)
     radius = _widened(_trusted_radius(X[data.depths < 0]), X.shape[1], uncertainty)
-    ceiling = Ceiling.fit(X[typical], data.loglik[typical], uncertainty, radius)
+    # Walkers press against the guards where a bent tail goes on. If the fit is sure, those yield.
+    sure = _sure_outliers(maps[0](cloud.inputs), uncertainty)
+    radius = max(radius, _LEEWAY * np.linalg.norm(sure, axis=1).max(initial=0))
+    ceiling = Ceiling.fit(np.r_[X[typical], sure], data.loglik[typical], uncertainty, radius)
     hyper = Hyperparameters(
         *maps, gp.kernel_, usable, data.slack, size, radius, ceiling, none, none, n_selected
     )
@@ -129,6 +133,12 @@ def _widened(radius: float, n_features: int, uncertainty: Callable[[Array], Arra
     probes = np.random.default_rng(0).standard_normal((64, n_features))
     probes *= 2 * radius / np.linalg.norm(probes, axis=1, keepdims=True)
     return 2 * radius if uncertainty(probes).max() < _SURE else radius
+
+
+def _sure_outliers(draws: Array, uncertainty: Callable[[Array], Array]) -> Array:
+    """Of the draws' furthest features, those where a call would tell nothing new."""
+    furthest = draws[np.argsort(np.linalg.norm(draws, axis=1))[-32:]]
+    return furthest[uncertainty(furthest) < _SURE / 3]
 
 
 def _usable(rows: Array, features: Array, depths: Array, radius: float) -> Array:
