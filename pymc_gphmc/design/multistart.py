@@ -14,7 +14,7 @@ from pymc_gphmc.design.history import Asking, History
 from pymc_gphmc.design.laplace import Laplace, measure_width, plateau_probes
 from pymc_gphmc.design.screening import Screen
 from pymc_gphmc.design.starts import first_finite, shrunk
-from pymc_gphmc.design.tempering import Annealing, batch_for_tempering, temper
+from pymc_gphmc.design.tempering import Annealing, batch_for_tempering, simmer, temper
 from pymc_gphmc.design.trust_region import Searching, TrustRegion
 from pymc_gphmc.design.verification import try_gradient
 from pymc_gphmc.model.discrete import joint_mask
@@ -82,21 +82,31 @@ class Multistart:
                 running |= _resumed(search, None)
 
     def _follow_mass(self) -> Asking[None]:
-        """Temper from the prior, and start from its best runs that no known basin accounts for."""
+        """Temper, and start from the best runs that no known basin accounts for.
+
+        Walkers set out from the prior or, past a plateau or a lesser optimum, from the best runs.
+        """
         history, n_before = self.history, len(self.history.evaluations)
         size = max(history.width, batch_for_tempering(history))
-        annealing = Annealing.from_prior(history, self._prior, self._rng, self._screen.draws)
+        heights = [
+            b.laplace.optimum.logp for b in self.basins if self._is_in_contention(b.laplace.optimum)
+        ]
+        allowance = min(history.remaining / 8, _MOST_TEMPERATURES * size)
         # Tempering only adds to the search, so a fit that fails merely ends it.
         with suppress(np.linalg.LinAlgError):
-            allowance = min(history.remaining / 8, _MOST_TEMPERATURES * size)
-            yield from temper(annealing, size, allowance, self._rng)
+            if self._plateaus or min(heights, default=math.inf) < history.best - SHALLOW / 2:
+                yield from simmer(history, self._prior, size, 2 * allowance, self._rng)
+            else:
+                hot = Annealing.from_prior(history, self._prior, self._rng, self._screen.draws)
+                yield from temper(hot, size, allowance, self._rng)
         ranked = sorted(history.evaluations[n_before:], key=lambda each: -each.logp)
         for start in ranked[:_N_TEMPERED]:
             if self._is_in_contention(start) and self._can_afford_one():
                 yield from self._continue(_resumed(self._follow_if_apart(start), None))
 
     def _follow_if_apart(self, start: Evaluation) -> Searching[None]:
-        if (yield from self.basins.connected(start))[1] > SHALLOW:
+        is_higher = start.logp > max(each.laplace.optimum.logp for each in self.basins)
+        if is_higher or (yield from self.basins.connected(start))[1] > SHALLOW:
             yield from self._follow(start)
 
     def _screened(self, n: int | Evaluations, working: Array) -> Asking[Screen]:
@@ -115,7 +125,7 @@ class Multistart:
     def _next(self) -> Searching[None] | None:
         """The next local search, if another is wanted."""
         if self._plateaus and not (self._unprobed or self.basins.is_confirmed):
-            self._unprobed = self._plateaus[:1] * (self.history.n_calls < _MOST_CALLS)
+            self._unprobed = self._plateaus[:1] * (self.history.n_calls < _MOST_CALLS / 3)
         is_due = (self._chosen or self._unprobed) and self.n_starts < (self._n_wanted or math.inf)
         if not ((is_due or self._wants_more()) and self._can_afford_one()):
             return None

@@ -80,6 +80,11 @@ class Round:
         return float(np.fmin(error, max(2 * (1 / self.acceptance - 1), 0.2 * shortfall)))
 
     @property
+    def surprise(self) -> float:
+        """How far the best call lies above the best prediction."""
+        return float(self.actual.max() - self.predicted.max())
+
+    @property
     def underrated(self) -> Array:
         """The rows that have real density, and far more than was predicted; the worst first."""
         is_found = self.actual > -np.inf
@@ -95,8 +100,8 @@ class Round:
 
         A good surrogate should rise nowhere by much more than the calls were above it.
         """
-        surprise = np.fmax.reduce(self.actual - self.predicted, initial=0)
-        return self.error > POOR_ERROR or bool(np.mean(gains > surprise + 3) < 0.02)
+        shortfall = np.fmax.reduce(self.actual - self.predicted, initial=0)
+        return self.error > POOR_ERROR or bool(np.mean(gains > shortfall + 3) < 0.02)
 
 
 def forecast(rounds: Sequence[Round]) -> float:
@@ -117,4 +122,6 @@ def worthwhile(n_learnt: int, n_draws: float) -> float:
 def would_pay(rounds: Sequence[Round], n_learnt: int, n_draws: float) -> bool:
     errors = [each.error for each in rounds]
     has_stalled = len(errors) >= 7 and 2 > np.median(errors[-3:]) > 0.8 * np.median(errors[-7:-4])
+    # A call far above all predictions has found something new, and that is no stall.
+    has_stalled = has_stalled and not any(each.surprise > 3 for each in rounds[-2:])
     return forecast(rounds) > worthwhile(n_learnt, n_draws) and not has_stalled

@@ -23,6 +23,7 @@ from pymc_gphmc.posterior.exact import Evaluations
 _LEAST_COOLING = 2.0  # In many dimensions weights allow only tiny steps, and trajectories do more.
 _COOLING_PER_FIT = 8.0
 _N_SWEEPS = 3
+_SIMMER = 0.15  # a power at which walkers cross valleys of 25 nats
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,13 @@ class Annealing:
         low, high = np.quantile(self.beta * self.density.loglik(positions), [0.16, 0.84])
         return bool(np.median(self.density.sigma(positions)) < max(1.0, (high - low) / 2))
 
+    @own_algebra()
     def refitted(self, rng: np.random.Generator) -> Self:
         last = self.density.emulator.untuned() if self.density else None
         density = self.history.fit([self.walkers.draws], last, 1.0, self.beta)
         return replace(self, density=density).moved(rng)
 
+    @own_algebra()
     def stepped(self, rng: np.random.Generator) -> Self:
         assert self.density is not None
         draws = self.walkers.draws
@@ -117,6 +120,31 @@ def temper(
         annealing = annealing.cooled(rng)
         yield from history.evaluate(annealing.walkers.distinct(size, rng), "explore")
     return annealing
+
+
+def simmer(
+    history: History, prior: Array, size: int, max_calls: float, rng: np.random.Generator
+) -> Asking[None]:
+    """Learn the hot posterior around the best runs, until it is predicted well or calls run out.
+
+    There the valleys between rival optima are shallow, so walkers find any better one nearby.
+    Each batch has `size` hot calls, and as many where the walkers go when they are cooled.
+    """
+    high = Evaluations(e for e in history.evaluations if _SIMMER * (history.best - e.logp) < 6)
+    draws = rng.choice(high.positions, len(prior))
+    blur = 0.02 * prior.std(axis=0) * history.factorisation.layout.continuous
+    annealing = Annealing.from_prior(history, rng.normal(draws, blur), rng, high)
+    annealing = replace(annealing, beta=_SIMMER)
+    for _ in range(int(max_calls // (2 * size))):
+        annealing = cold = annealing.refitted(rng)
+        while cold.beta < 1:
+            cold = cold.stepped(rng)
+        positions = np.r_[annealing.walkers.distinct(size, rng), cold.walkers.distinct(size, rng)]
+        answers = yield from history.evaluate(np.unique(positions, axis=0), "explore")
+        assert cold.density is not None
+        errors = answers.logp - cold.density.target.logp(answers.positions)
+        if np.all(_SIMMER * np.abs(errors[answers.logp > -np.inf]) < 1):
+            return
 
 
 def batch_for_tempering(history: History) -> int:
