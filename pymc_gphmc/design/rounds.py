@@ -123,5 +123,5 @@ def would_pay(rounds: Sequence[Round], n_learnt: int, n_draws: float) -> bool:
     errors = [each.error for each in rounds]
     has_stalled = len(errors) >= 7 and 2 > np.median(errors[-3:]) > 0.8 * np.median(errors[-7:-4])
     # A call far above all predictions has found something new, and that is no stall.
-    has_stalled = has_stalled and not any(each.surprise > 3 for each in rounds[-2:])
-    return forecast(rounds) > worthwhile(n_learnt, n_draws) and not has_stalled
+    is_news = any(each.surprise > 3 for each in rounds[-2:])
+    return forecast(rounds) > worthwhile(n_learnt, n_draws) and (is_news or not has_stalled)

@@ -8,8 +8,8 @@ import numpy as np
 from pymc_gphmc._types import Array
 from pymc_gphmc.design.exploration import Search
 from pymc_gphmc.design.history import Asking, History
+from pymc_gphmc.design.initial_design import initialise
 from pymc_gphmc.design.laplace import Laplace, measure_if_typical, measure_width
-from pymc_gphmc.design.learning import initialise
 from pymc_gphmc.design.multistart import N_SCREENED, Multistart
 from pymc_gphmc.design.offline import covers_prior, guessed_optima, located
 from pymc_gphmc.design.starts import N_DRAWS, first_finite, prior_scales

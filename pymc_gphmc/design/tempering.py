@@ -125,7 +125,7 @@ def temper(
 def simmer(
     history: History, prior: Array, size: int, max_calls: float, rng: np.random.Generator
 ) -> Asking[None]:
-    """Learn the hot posterior around the best runs, until it is predicted well or calls run out.
+    """Learn the hot posterior around the best runs, until it stays put and is predicted well.
 
     There the valleys between rival optima are shallow, so walkers find any better one nearby.
     Each batch has `size` hot calls, and as many where the walkers go when they are cooled.
@@ -136,6 +136,7 @@ def simmer(
     annealing = Annealing.from_prior(history, rng.normal(draws, blur), rng, high)
     annealing = replace(annealing, beta=_SIMMER)
     for _ in range(int(max_calls // (2 * size))):
+        last = annealing.walkers
         annealing = cold = annealing.refitted(rng)
         while cold.beta < 1:
             cold = cold.stepped(rng)
@@ -143,7 +144,8 @@ def simmer(
         answers = yield from history.evaluate(np.unique(positions, axis=0), "explore")
         assert cold.density is not None
         errors = answers.logp - cold.density.target.logp(answers.positions)
-        if np.all(_SIMMER * np.abs(errors[answers.logp > -np.inf]) < 1):
+        is_learnt = np.all(_SIMMER * np.abs(errors[answers.logp > -np.inf]) < 1)
+        if is_learnt and annealing.walkers.resembles(last):
             return
 
 

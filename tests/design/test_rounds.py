@@ -46,3 +46,9 @@ def test_learning_stops_once_the_error_is_small_or_has_stalled():
     assert goes_on(2, 0.01), "one lucky batch is not enough"
     assert not goes_on(0.1, 0.01)
     assert not goes_on(*[0.5] * 7)
+
+
+def test_only_runs_with_real_density_are_underrated():
+    actual = np.array([0.0, -1.0, -2.0, -3.0, -40.0, -np.inf, -1.0])
+    predicted = np.array([0.0, -1.0, -4.0, -8.0, -90.0, 0.0, -1.0])
+    assert Round(0, predicted, actual, np.ones(7, bool)).underrated.tolist() == [3, 2]

@@ -108,3 +108,15 @@ def test_a_flat_direction_is_followed_to_its_bounds():
         pm.Normal("y", Opaque(lambda x: x[0] + 0.5 * np.tanh(4 * x[1]))(x), 0.05, observed=0.0)
         x = sample(GPHMC(progressbar=False), 400).posterior["x"].values
     assert_moments(x[..., 1], 0.0, 10 / 12**0.5, min_ess=200)
+
+
+def test_a_ridge_is_followed_after_it_has_turned():
+    """Along this helix the first parameter keeps its prior."""
+
+    def misfit(x):
+        return x[1:] - [np.cos(1.5 * x[0]), np.sin(1.5 * x[0])]
+
+    with pm.Model():
+        pm.Normal("y", Opaque(misfit, [2])(pm.Normal("x", shape=3)), 0.05, observed=[0, 0])
+        draws = explore(max_calls=500, progressbar=False).sample(250, audit=20, random_seed=1)
+    assert 0.85 < draws.posterior["x"].values[..., 0].std() < 1.15
