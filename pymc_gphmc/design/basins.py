@@ -34,6 +34,11 @@ class Basins(list[Basin]):
         return [basin for basin in ranked if basin.laplace.log_mass > least]
 
     @property
+    def height(self) -> float:
+        """The log density at the highest optimum."""
+        return max(basin.laplace.optimum.logp for basin in self)
+
+    @property
     def has_rivals(self) -> bool:
         return sum(basin.is_rival for basin in self) > 1
 

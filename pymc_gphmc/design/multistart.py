@@ -22,7 +22,11 @@ from pymc_gphmc.posterior.exact import Evaluation, Evaluations
 
 N_SCREENED = 128  # A basin with 5% of the prior holds one of them, 999 times in 1,000.
 _MOST_TEMPERATURES, _N_TEMPERED = 8, 4
-_MOST_STARTS, _MOST_CALLS = 200, 4000
+_LEAST_STARTS, _MOST_STARTS, _MOST_CALLS = 3, 200, 4000
+# Starts go on while both they and their calls are fewer than in one of these pairs.
+_EFFORT = [(6, 1000), (24, 150)]
+_EFFORT_AMONG_OPTIMA = [*_EFFORT, (8, 1500), (40, 300)]
+_CALLS_FOR_UNSEEN_MODES = 800
 _LARGEST_SHARE = 0.85  # of the budget: whatever happens, the rest is left for learning
 
 Running = dict[Any, Array]
@@ -105,7 +109,7 @@ class Multistart:
                 yield from self._continue(_resumed(self._follow_if_apart(start), None))
 
     def _follow_if_apart(self, start: Evaluation) -> Searching[None]:
-        is_higher = start.logp > max(each.laplace.optimum.logp for each in self.basins)
+        is_higher = start.logp > self.basins.height
         if is_higher or (yield from self.basins.connected(start))[1] > SHALLOW:
             yield from self._follow(start)
 
@@ -147,16 +151,17 @@ class Multistart:
         basins, n, spent = self.basins, self.n_starts, self.history.n_calls - self._n_screened
         if self._n_wanted is not None:
             return n < self._n_wanted
-        if n < 3 or (self._is_still_finding and n < _MOST_STARTS and spent < _MOST_CALLS):
+        is_open = self._is_still_finding and n < _MOST_STARTS and spent < _MOST_CALLS
+        if n < _LEAST_STARTS or is_open:
             return True
         if self._n_former:
             return n < self._n_former + 2
         if self._is_explained():
             return False
-        if len(basins.heavy) > 1 and basins.n_unseen(n) > 0.5 and spent < 800:
+        if len(basins.heavy) > 1 and basins.n_unseen(n) > 0.5 and spent < _CALLS_FOR_UNSEEN_MODES:
             return True
-        stages = [(6, 1000), (24, 150), *[(8, 1500), (40, 300)] * (len(basins) > 1)]
-        return any(n < most and spent < calls for most, calls in stages)
+        effort = _EFFORT_AMONG_OPTIMA if len(basins) > 1 else _EFFORT
+        return any(n < most and spent < calls for most, calls in effort)
 
     def _is_explained(self) -> bool:
         seen = [basin.seen for basin in self.basins]
@@ -250,13 +255,9 @@ class Multistart:
             if end.logp > joined.laplace.optimum.logp + 1:
                 joined.laplace, joined.is_measured = search.laplace, False
         elif is_complete or end.logp >= self.history.best - 1 or not self.basins:
-            is_news = (
-                is_apart or end.logp > max(b.laplace.optimum.logp for b in self.basins) + SHALLOW
-            )
-            is_rival, found_at = (
-                self._is_in_contention(end),
-                is_news * max(0, self.n_starts - self._n_former),
-            )
+            is_news = is_apart or end.logp > self.basins.height + SHALLOW
+            found_at = is_news * max(0, self.n_starts - self._n_former)
+            is_rival = self._is_in_contention(end)
             self.basins.append(Basin(search.laplace, found_at, is_complete, is_rival, seen))
 
 

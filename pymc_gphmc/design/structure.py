@@ -1,6 +1,6 @@
 """Which outputs read which inputs, by group testing: O(k log d) calls if each reads k of d."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -17,8 +17,8 @@ FEW_INPUTS = 12
 _MAX_BLOCK = 24
 _N_SINGLE, _N_GROUPS, _MAX_ROUNDS = 4, 16, 40
 
-Probing = Generator[Array, list[Array | None], list[Block]]
-"""Yields positions, and is sent their outputs. Returns no blocks if outputs read most inputs."""
+Probe = Callable[[Array], Asking[list[Array | None]]]
+"""Gives the outputs at some positions, or None where there are none."""
 
 
 def find_blocks(
@@ -28,60 +28,50 @@ def find_blocks(
     factorisation = history.factorisation
     if factorisation.simulator.n_inputs <= FEW_INPUTS or start.outputs.size == 1:
         return []
+    last_call = history.n_calls + history.remaining / 2
+
+    def rehearsed(positions: Array) -> Asking[list[Array | None]]:
+        yield from ()
+        return [*map(factorisation.simulator.rehearse, factorisation.before(positions)[0])]
+
+    def called(positions: Array) -> Asking[list[Array | None]]:
+        if history.n_calls + len(positions) > last_call:
+            return [None] * len(positions)
+        answers = yield from history.evaluate(positions, "search")
+        return [each.run.outputs if each.run else None for each in answers]
+
+    base = start.position
     if factorisation.simulator.can_rehearse:
-        rehearse = _rehearsal(factorisation)
-        [outputs] = rehearse(start.position[None])
-        probing = _probe(factorisation, start.position, outputs, draws, rng)
-        if blocks := _answered(probing, rehearse):
+        [outputs] = yield from rehearsed(base[None])
+        if blocks := (yield from _group_test(rehearsed, factorisation, base, outputs, draws, rng)):
             return blocks
-    probing, last_call = (
-        _probe(factorisation, start.position, start.outputs, draws, rng),
-        history.n_calls + history.remaining / 2,
-    )
-    try:
-        positions = next(probing)
-        while history.n_calls + len(positions) <= last_call:
-            answers = yield from history.evaluate(positions, "search")
-            positions = probing.send([each.run.outputs if each.run else None for each in answers])
-    except StopIteration as end:
-        return end.value
-    return []
+    return (yield from _group_test(called, factorisation, base, start.outputs, draws, rng))
 
 
-def _rehearsal(factorisation: Factorisation) -> Callable[[Array], list[Array | None]]:
-    return lambda positions: [
-        *map(factorisation.simulator.rehearse, factorisation.before(positions)[0])
-    ]
-
-
-def _answered(probing: Probing, answer: Callable[[Array], list[Array | None]]) -> list[Block]:
-    try:
-        positions = next(probing)
-        while True:
-            positions = probing.send(answer(positions))
-    except StopIteration as end:
-        return end.value
-
-
-def _probe(
+def _group_test(
+    probe: Probe,
     factorisation: Factorisation,
     base: Array,
     outputs: Array | None,
     draws: Array,
     rng: np.random.Generator,
-) -> Probing:
-    """An output that stays as it was at `base` reads none of the inputs that were changed."""
+) -> Asking[list[Block]]:
+    """An output that stays as it was at `base` reads none of the inputs that were changed.
+
+    There are no blocks if outputs read most inputs.
+    """
     if outputs is None:
         return []
     levers, [inputs] = _levers(factorisation, draws[0]), factorisation.before(base[None])[0]
     most = min(_MAX_BLOCK, len(inputs) // 3)
 
-    def change(is_pulled: Array) -> Generator[Array, list[Array | None], tuple[Array, Array]]:
+    def change(is_pulled: Array) -> Asking[tuple[Array, Array]]:
         """Which inputs moved (B, d), and each output's relative change (B, m)."""
         positions = np.tile(base, (len(is_pulled), 1))
         halfway = (base + rng.permutation(draws)[: len(is_pulled)])[:, levers] / 2
         positions[:, levers] = np.where(is_pulled, halfway, base[levers])
-        new = np.array([np.nan * outputs if z is None else z for z in (yield positions)])
+        answers = yield from probe(positions)
+        new = np.array([np.nan * outputs if z is None else z for z in answers])
         with np.errstate(all="ignore"):
             sizes = np.nan_to_num(np.abs(new - outputs) / (np.abs(new) + np.abs(outputs) + 1e-300))
         worked = np.isfinite(new).any(axis=1)
