@@ -148,7 +148,7 @@ class Surrogate:
 
         It takes the simulator's arguments, of which data may be left out. Leading axes broadcast.
         """
-        return predict(self._uncertain(), inputs)
+        return predict(self._uncertain(), self.exploration.evaluations.runs, inputs)
 
     @contextmanager
     def emulated(self) -> Iterator[None]:

@@ -98,10 +98,10 @@ class BlockEmulator:
             self, experts=[expert.without(rows, block.of(runs)) for block, expert in pairs]
         )
 
-    def spread(self, inputs: Array) -> Array:
+    def spread(self, inputs: Array, runs: Runs) -> Array:
         spread = np.empty((len(inputs), self._link[1]))
         for block, expert in zip(self.blocks, self.experts, strict=True):
-            spread[:, block.outputs] = expert.spread(inputs[:, block.inputs])
+            spread[:, block.outputs] = expert.spread(inputs[:, block.inputs], block.of(runs))
         return spread
 
     def predict(self, inputs: Array) -> Prediction:

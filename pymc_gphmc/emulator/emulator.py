@@ -124,9 +124,9 @@ class Emulator:
         std, slope = _joined((expert.uncertainty(inputs[rows]) for rows, expert in groups), order)
         return std, slope
 
-    def spread(self, inputs: Array) -> Array:
+    def spread(self, inputs: Array, runs: Runs) -> Array:
         groups, order = self._grouped(inputs)
-        return np.concatenate([expert.spread(inputs[rows]) for rows, expert in groups])[order]
+        return np.concatenate([expert.spread(inputs[rows], runs) for rows, expert in groups])[order]
 
     def hyper_around(self, cloud: Cloud) -> Hyperparameters:
         return self.experts[int(np.bincount(self.owners(cloud.inputs)).argmax())].hyper

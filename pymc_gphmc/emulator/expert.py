@@ -11,7 +11,7 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.emulator.ceiling import Ceiling
 from pymc_gphmc.emulator.classifier import fit_classifier, log_chance, log_chance_gradient
 from pymc_gphmc.emulator.inputs import InputMap
-from pymc_gphmc.emulator.outputs import OutputMap
+from pymc_gphmc.emulator.outputs import OutputMap, imputed
 from pymc_gphmc.emulator.sphere import Projection
 from pymc_gphmc.emulator.training_set import regress
 from pymc_gphmc.emulator.trend import Trend
@@ -148,10 +148,11 @@ class Expert:
             inputs, slope
         )
 
-    def spread(self, inputs: Array) -> Array:
+    def spread(self, inputs: Array, runs: Runs) -> Array:
         """Each output's standard deviation (B, m).
 
-        The outputs share a kernel, so each gets the amplitude that fits it best.
+        The outputs share a kernel, so each gets the amplitude that fits it best. To that comes what
+        the fit leaves of its own closest runs, which is lost to slack and to dropped components.
         """
         assert self.gp is not None
         hyper, outputs = self.hyper, self.predict(inputs).outputs
@@ -159,7 +160,11 @@ class Expert:
         std = np.hypot(self.gp.latent_std(features), np.sqrt(hyper.kernel.k1.k2.noise_level))
         innovations = self.gp.L_.T @ self.gp.alpha_ @ hyper.output_map.expand
         linked = np.outer(std, np.sqrt(np.mean(innovations**2, axis=0)))
-        return np.abs(hyper.output_map.link.pullback(outputs, linked))
+        own = runs.take(hyper.rows[hyper.slack <= np.median(hyper.slack)])
+        link = hyper.output_map.link
+        residuals = link(imputed(own.outputs)) - link(self.predict(own.inputs).outputs)
+        linked = np.hypot(linked, np.sqrt(np.mean(residuals**2, axis=0)))
+        return np.abs(link.pullback(outputs, linked))
 
     def covariance(self, inputs: Array) -> Array:
         """The covariance (B, B) of the log-likelihood's errors, in squared nats."""

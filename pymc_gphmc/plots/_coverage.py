@@ -34,9 +34,8 @@ def coverage(surrogate: Surrogate, *, ax: Axes | None = None) -> Axes:
     with own_algebra():
         emulator = density.emulator.without(rows, evaluations.runs)
         misses = np.abs(held.outputs - emulator.predict(held.inputs).outputs)
-        shares = np.mean(
-            misses <= norm.ppf(0.5 + _LEVEL / 2) * emulator.spread(held.inputs), axis=0
-        )
+        spread = emulator.spread(held.inputs, evaluations.runs)
+    shares = np.mean(misses <= norm.ppf(0.5 + _LEVEL / 2) * spread, axis=0)
     axes: Axes = axes_for(ax, (), (5.5, 3.4))
     band = np.array(binom.interval(0.95, len(rows), _LEVEL)) / len(rows)
     axes.axhspan(*band, color="0.9", label="expected of honest intervals")

@@ -13,6 +13,7 @@ from pymc_gphmc.model.layout import split
 from pymc_gphmc.model.sites import Site, find_sites, flat, invocations
 from pymc_gphmc.posterior.density import SurrogateDensity
 from pymc_gphmc.simulator.errors import EvaluationError
+from pymc_gphmc.simulator.runs import Runs
 
 _UNSURE = 2.0  # nats
 _STRAYS = 0.05  # the share of far inputs that is let pass: any posterior has a few in its tails
@@ -91,7 +92,7 @@ def _has_same_data(site: Site, args: Sequence[Array], values: Array) -> bool:
 
 
 @own_algebra()
-def predict(density: SurrogateDensity, args: Sequence[Any]) -> tuple[Any, Any]:
+def predict(density: SurrogateDensity, runs: Runs, args: Sequence[Any]) -> tuple[Any, Any]:
     """The outputs' means and standard deviations, for arguments with any leading axes."""
     partition, shapes = density.factorisation.partition, density.factorisation.output_shapes or ()
     own = partition.outputs[0].owner.inputs
@@ -119,4 +120,5 @@ def predict(density: SurrogateDensity, args: Sequence[Any]) -> tuple[Any, Any]:
         parts = [table[:, each].reshape((*batch, *each.shape)) for each in columns]
         return parts[0] if len(parts) == 1 else parts
 
-    return shaped(density.emulator.predict(inputs).outputs), shaped(density.emulator.spread(inputs))
+    emulator = density.emulator
+    return shaped(emulator.predict(inputs).outputs), shaped(emulator.spread(inputs, runs))

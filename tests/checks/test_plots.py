@@ -32,7 +32,8 @@ def test_learning_shows_each_round_and_the_audit(bent):
 def test_predictions_show_every_held_out_call(bent):
     audit, ax = bent.surrogate.last_audit, plots.predictions(bent.surrogate)
     shown = np.concatenate([marks(ax, "typical draws"), marks(ax, "in the tails")])
-    expected = np.c_[audit.actual, audit.predicted][np.isfinite(audit.actual)]
+    is_on_scale = audit.actual > audit.predicted.min() - 5
+    expected = np.c_[audit.actual, audit.predicted][is_on_scale]
     assert sorted(shown.tolist()) == sorted(expected.tolist())
     assert sum(len(each.get_offsets()) for each in ax.collections) == 40
 

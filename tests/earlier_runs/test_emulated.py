@@ -57,6 +57,24 @@ def test_predict_broadcasts_and_knows_its_error(fit):
         fit[1].predict(1.0)
 
 
+def test_error_bars_allow_for_the_components_that_were_dropped():
+    """Forty smooth outputs need few components, and the rest is most of the error."""
+    times = np.linspace(0.1, 4, 40)
+
+    def curve(x):
+        return x[0] * np.sin(x[1] * times)
+
+    with pm.Model():
+        x = pm.Normal("x", 1, 0.05, shape=2)
+        pm.Normal("y", blackbox(curve, 40)(x), 0.2, observed=curve([1, 1]))
+        surrogate = explore(max_calls=80, starts=1, progressbar=False)
+    draws = surrogate.sample(50, audit=10, random_seed=1).posterior["x"].values.reshape(-1, 2)
+    mean, sd = surrogate.predict(draws)
+    scores = np.abs(mean - [*map(curve, draws)]) / sd
+    assert np.mean(scores < 1.645) > 0.85
+    assert np.median(scores) > 0.1
+
+
 def test_the_plot_of_coverage(fit):
     plt.switch_backend("agg")
     shares = plots.coverage(fit[1]).lines[0].get_ydata()

@@ -61,7 +61,11 @@ def test_the_density(exploration, vary, name):
     positions = np.random.default_rng(1).normal(0, 0.4, (50, 3))
     logp, gradient = target.density(positions)
     assert_allclose(logp, target.logp(positions))
-    assert_allclose(gradient, slopes(target.logp, positions, 1e-4), rtol=3e-3, atol=3e-3)
+    # The guards have kinks, across which a difference depends on its step.
+    narrow, wide = (slopes(target.logp, positions, step) for step in (1e-4, 2e-4))
+    is_smooth = np.isclose(narrow, wide, rtol=1e-3, atol=1e-3)
+    assert is_smooth.mean() > 0.95
+    assert_allclose(gradient[is_smooth], narrow[is_smooth], rtol=3e-3, atol=3e-3)
 
 
 def test_uncertainty_pulls_the_trajectories_of_exploration(exploration):

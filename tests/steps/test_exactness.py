@@ -79,9 +79,11 @@ def test_a_useless_surrogate_gets_a_warning_that_says_what_to_do(caplog):
 
 @pytest.mark.filterwarnings("ignore:The surrogate is poor")
 def test_short_moves_keep_a_chain_going_where_the_surrogate_stays_poor():
-    """Ripples in twelve inputs leave an error of over two nats, as the budget is too small."""
+    """Ripples in a hundred directions leave an error of two nats, as the budget is too small."""
+    waves = np.random.default_rng(0).normal(0, 0.7, (100, 12))
+    ripples = Opaque(lambda x: 0.3 * np.cos(waves @ x + np.arange(100)).sum())
     with pm.Model():
-        pm.Potential("loglik", Opaque(lambda x: np.cos(2.5 * x).sum())(pm.Normal("x", shape=12)))
+        pm.Potential("loglik", ripples(pm.Normal("x", shape=12)))
         step = GPHMC(max_calls=200, starts=1, progressbar=False)
         short = sample(step, 200).sample_stats["acceptance_rate"].mean()
         step._proposer = replace(

@@ -60,7 +60,7 @@ def test_a_chain_is_exact_only_if_it_keeps_its_estimate(is_broken, monkeypatch):
 
 def test_the_surrogate_aims_at_the_log_of_the_mean(uneven):
     surrogate = uneven[1].surrogate
-    trace = surrogate.sample(1000, random_seed=1)
+    trace = surrogate.sample(1000, audit=600, random_seed=1)
     assert abs(trace.posterior["x"].mean()) < 0.08  # The mean log has its peak at -0.16.
     assert trace.posterior.attrs["audit_passed"]
     log_z, error = surrogate.log_evidence(random_seed=1)
