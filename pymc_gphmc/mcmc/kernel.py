@@ -9,6 +9,7 @@ import numpy as np
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step
+from pymc_gphmc.mcmc.interweaving import Interweaving
 from pymc_gphmc.mcmc.nuts import Trajectory, nuts_step
 from pymc_gphmc.mcmc.resampling import Proposal, choose, integer_step
 from pymc_gphmc.mcmc.target import Target
@@ -58,6 +59,7 @@ class Kernel:
     integers: Sequence[int] = ()  # the columns that take steps of their own
     short_share: float = 0.0
     short_length: float = 1.0
+    interweaving: Interweaving | None = None  # a step before the trajectories, and one after
 
     def stay(self, positions: Array) -> list[Transition]:
         """Walkers at `positions` (B, D) that have not moved yet."""
@@ -130,7 +132,7 @@ class Kernel:
         """All that follows the first resampling."""
         if len(self.integers):
             positions, _ = self._integer_steps(positions, self.target.logp(positions), rng)
-        positions, logp, trajectory = self._trajectories(positions, self.n_trajectories, rng)
+        positions, logp, trajectory = self._glide(positions, self.n_trajectories, rng)
         positions, logp = self._integer_steps(positions, logp, rng)
         start = self.proposal.weigh(positions, logp)
         end = self.proposal.resample(start, self.n_candidates, self.target, rng)
@@ -143,6 +145,17 @@ class Kernel:
         for column in rng.permutation(self.integers):
             positions, logp = integer_step(positions, logp, self.target, column, rng)
         return positions, logp
+
+    def _glide(
+        self, positions: Array, n: int, rng: np.random.Generator
+    ) -> tuple[Array, Array, Trajectory]:
+        """The moves of the continuous coordinates, with the results of `_trajectories`."""
+        if self.interweaving is None:
+            return self._trajectories(positions, n, rng)
+        positions = self.interweaving.step(positions, self.target, rng)
+        positions, _, trajectory = self._trajectories(positions, n, rng)
+        positions = self.interweaving.step(positions, self.target, rng)
+        return positions, self.target.logp(positions), trajectory
 
     def _trajectories(
         self, positions: Array, n: int, rng: np.random.Generator
@@ -164,7 +177,7 @@ class Kernel:
 
     def _trajectory_memory(self, draws: Array, rng: np.random.Generator) -> float:
         """The largest correlation, in any coordinate or its size, across one trajectory."""
-        regions, ends, worst = self.region_of(draws), self._trajectories(draws, 1, rng)[0], 0.2
+        regions, ends, worst = self.region_of(draws), self._glide(draws, 1, rng)[0], 0.2
         for region in np.flatnonzero(np.bincount(regions) >= 30):
             a, b = (
                 _standardised(x[regions == region][:, self.proposal.free]) for x in (draws, ends)

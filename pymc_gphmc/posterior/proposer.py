@@ -1,16 +1,19 @@
 """Proposals for exact chains, from a frozen surrogate."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
 from pymc_gphmc.mcmc.hamiltonian import Dynamics
+from pymc_gphmc.mcmc.interweaving import Inputs, Interweaving
 from pymc_gphmc.mcmc.kernel import Kernel
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.resampling import Proposal
 from pymc_gphmc.mcmc.target import zero_if_undefined
+from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.approximation import Approximation
 
 _N_TUNING_DRAWS = 512
@@ -49,6 +52,13 @@ class Proposer:
             else target
         )
         kernel = Kernel(target, proposal, q.regions, dynamics, integers=integers)
+        if q.density.blocks:
+            movable, factorisation = free & continuous, q.density.factorisation
+            inputs = Inputs(partial(_inputs, factorisation), partial(_pullback, factorisation))
+            sketch, origin = mixture.marginal(movable[joint]), draws.mean(axis=0)
+            kernel = replace(
+                kernel, interweaving=Interweaving.find(inputs, sketch, origin, movable)
+            )
         # The worse the surrogate, the lower it may be somewhere, and the more defence is worth.
         untuned = cls(kernel, free, anchors, draws, min(0.03 + error / 2, 0.25))
         kernel = untuned.given(draws[0]).tuned(draws, rng)
@@ -70,6 +80,14 @@ class Proposer:
             return np.logaddexp(zero_if_undefined(logp), floor)
 
         return replace(self.kernel, target=target._replace(reshape=defended))
+
+
+def _inputs(factorisation: Factorisation, positions: Array) -> Array:
+    return factorisation.before(positions)[0]
+
+
+def _pullback(factorisation: Factorisation, positions: Array, by_inputs: Array) -> Array:
+    return factorisation.pullback(positions, by_inputs)[1]
 
 
 def _holding_others(dynamics: Dynamics, free: Array) -> Dynamics:
