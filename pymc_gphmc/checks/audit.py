@@ -17,7 +17,7 @@ from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.mcmc.population import tail_temperature
 from pymc_gphmc.model.trace import compile_quantities
 from pymc_gphmc.posterior.approximation import Approximation
-from pymc_gphmc.posterior.draws import surrogate_draws
+from pymc_gphmc.posterior.draws import N_WEIGHING, surrogate_draws
 from pymc_gphmc.posterior.exact import Batch, Evaluations
 
 MIN_AUDIT = 10
@@ -125,18 +125,26 @@ class Plan(NamedTuple):
     batch: Batch
     is_typical: Array
     temperature: float
+    log_boosts: Array  # by which the heated q is raised in each mode
     pools: list[Array]  # from q, and from the heated q
 
 
 def audit_batch(q: Approximation, n_calls: int, rng: np.random.Generator) -> Plan:
-    """Draws from q, and from a heated q for its tails."""
+    """Draws from q, and from a heated q for its tails.
+
+    Half of the latter are shared equally among the modes, as one may be light only by mistake.
+    """
     temperature = tail_temperature(q.density.factorisation.layout.size)
-    pools = [surrogate_draws(q, max(_POOL, n_calls), rng, t).position for t in (1, temperature)]
+    own, n = q.weighed(N_WEIGHING, rng, temperature).shares, max(_POOL, n_calls)
+    shares = (own + 1 / len(own)) / 2
+    pools = [
+        surrogate_draws(q, n, rng).position,
+        surrogate_draws(q, n, rng, temperature, shares).position,
+    ]
     is_typical = np.arange(n_calls) >= round(_TAIL_SHARE * n_calls)
     picks = [rng.choice(pool, n_calls, replace=False) for pool in pools]
-    return Plan(
-        Batch(np.where(is_typical[:, None], *picks), "audit"), is_typical, temperature, pools
-    )
+    batch = Batch(np.where(is_typical[:, None], *picks), "audit")
+    return Plan(batch, is_typical, temperature, np.log(shares / (own + 1e-300)), pools)
 
 
 @own_algebra()
@@ -145,8 +153,12 @@ def judge(exploration: Exploration, plan: Plan, evaluations: Evaluations) -> Aud
     density, positions = exploration.q.density, evaluations.positions
     target, cooling, share = density.target, 1 - 1 / plan.temperature, plan.is_typical.mean()
     predicted, actual = target.logp(positions), evaluations.logp
-    log_ratio, _ = log_bridge(*(cooling * target.logp(pool) for pool in plan.pools))
-    to_q = -np.logaddexp(np.log(share), np.log1p(-share) + log_ratio - cooling * predicted)
+
+    def over_heated(points: Array) -> Array:
+        return cooling * target.logp(points) - plan.log_boosts[exploration.q.regions(points)]
+
+    log_ratio, _ = log_bridge(*map(over_heated, plan.pools))
+    to_q = -np.logaddexp(np.log(share), np.log1p(-share) + log_ratio - over_heated(positions))
     names, quantities_at = compile_quantities(density.factorisation, density.outputs)
     quantities = zip(quantities_at(positions), quantities_at(plan.pools[0]), strict=True)
     values, errors = dict(zip(names, quantities, strict=True)), actual - predicted

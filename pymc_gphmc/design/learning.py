@@ -111,13 +111,19 @@ def refit(
     last: AnyEmulator | None,
     error: float,
     rng: np.random.Generator,
+    *,
+    is_tested: bool = True,
 ) -> Approximation:
-    """Learn from all of `history`, and move the walkers in `modes` onto the new surrogate."""
+    """Learn from all of `history`, and move the walkers in `modes` onto the new surrogate.
+
+    `error` is that of the `last` fit: on new calls if it `is_tested`, and otherwise a guess.
+    """
     density = history.fit([mode.draws for mode in modes], last, error)
-    q = Approximation.settled(density, modes, rng, is_trusted=bool(last) and error < POOR_ERROR)
-    return (
-        q if len(q.modes) == len(modes) else refit(history, q.modes, density.emulator, error, rng)
-    )
+    is_trusted = is_tested and bool(last) and error < POOR_ERROR
+    q = Approximation.settled(density, modes, rng, is_trusted=is_trusted)
+    if len(q.modes) == len(modes):
+        return q
+    return refit(history, q.modes, density.emulator, error, rng, is_tested=is_tested)
 
 
 def batch_size(history: History, n_learnt: int, n_modes: int) -> int:

@@ -12,9 +12,10 @@ from pymc_gphmc.design.learning import refit
 from pymc_gphmc.design.multistart import N_SCREENED
 from pymc_gphmc.design.rounds import POOR_ERROR
 from pymc_gphmc.design.tempering import Annealing
+from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.inverse import locate
-from pymc_gphmc.posterior.approximation import Approximation, separate
+from pymc_gphmc.posterior.approximation import Approximation, Regions, separate
 from pymc_gphmc.posterior.exact import Evaluations, assumed
 from pymc_gphmc.simulator.runs import Run
 
@@ -43,10 +44,22 @@ def completed(annealing: Annealing, rng: np.random.Generator, *, is_final: bool)
         modes = [
             mode for mode, sigma in zip(modes, sigmas, strict=True) if sigma < POOR_ERROR
         ] or modes
+    if len(modes) > 1 and not _has_runs_in_each(modes, annealing.history):
+        density = annealing.refitted(rng).density
+        assert density is not None
+        return Approximation.settled(density, modes, rng, is_trusted=False)
     for error in 1.0, 0.2:
-        q = refit(annealing.history, modes, last.untuned(), error, rng)
+        q = refit(annealing.history, modes, last.untuned(), error, rng, is_tested=False)
         modes, last = list(q.modes), q.density.emulator
     return q
+
+
+def _has_runs_in_each(modes: Sequence[Population], history: History) -> bool:
+    """Enough for a linear fit. A mode with fewer is better served by one expert for them all."""
+    evaluations, floors = history.evaluations, np.array([mode.draws.logp.min() for mode in modes])
+    regions = Regions.around(modes)(evaluations.positions)
+    counts = np.bincount(regions[evaluations.logp > floors[regions]], minlength=len(modes))
+    return bool(counts.min() > history.factorisation.simulator.n_inputs + 2)
 
 
 def guessed_optima(

@@ -102,7 +102,7 @@ class Kernel:
         missed = np.nanmean(1 / (1 + 64 * odds))
         tolerated = _MEMORY * max(1, draws.shape[1] / 10)  # Trajectories get dear as they get wide.
         sizes: tuple[int, ...] = (16, 32, 64) if missed < 0.03 else (64,)
-        if missed > 0.7:
+        if missed > (0.1 if self.interweaving else 0.7):
             sizes = (2 * (len(self.dynamics) > 1),)
         # A move that cannot be worked out ahead is far dearer.
         most = _MAX_TRAJECTORIES if missed < 0.1 else _MAX_TRAJECTORIES // 2

@@ -12,6 +12,8 @@ from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.target import Target
 from pymc_gphmc.posterior.approximation import Approximation
 
+N_WEIGHING = 20_000
+
 
 class Draws(NamedTuple):
     """Positions (n, D), their log density, and the statistics of the trajectory behind each."""
@@ -26,10 +28,18 @@ class Draws(NamedTuple):
 
 @own_algebra()
 def surrogate_draws(
-    q: Approximation, n: int, rng: np.random.Generator, temperature: float = 1.0
+    q: Approximation,
+    n: int,
+    rng: np.random.Generator,
+    temperature: float = 1.0,
+    shares: Array | None = None,
 ) -> Draws:
-    """Draws from q ** (1 / temperature), each walker's in a run of their own."""
-    labels = rng.choice(len(q.modes), n, p=q.weighed(20_000, rng, temperature).shares)
+    """Draws from q ** (1 / temperature), each walker's in a run of their own.
+
+    The modes get their own mass, unless other `shares` are given.
+    """
+    shares = q.weighed(N_WEIGHING, rng, temperature).shares if shares is None else shares
+    labels = rng.choice(len(q.modes), n, p=shares)
     parts = []
     for index, count in zip(*np.unique(labels, return_counts=True), strict=True):
         mode, target = q.modes[index], q.within(index).tempered(temperature)

@@ -54,6 +54,22 @@ def test_the_audit_fails_a_wrong_surrogate_and_measures_its_shift():
     assert abs(log_z - log_evidence()) < 4 * error < 0.3
 
 
+def test_the_audit_calls_in_a_mode_that_is_light_by_mistake():
+    fault = [-9.0]
+
+    def loglik(x):
+        return np.logaddexp(-50 * (x - 1) ** 2, fault[0] - 50 * (x + 1) ** 2)
+
+    with pm.Model():
+        pm.Potential("loglik", blackbox(loglik)(pm.Normal("x")))
+        surrogate = explore(progressbar=False)
+    assert surrogate.sample(10, random_seed=1).posterior.attrs["audit_passed"]
+    fault[0] = 0.0
+    with pytest.warns(GPHMCWarning, match="audit failed"):
+        attrs = surrogate.sample(10, audit=400, random_seed=2).posterior.attrs
+    assert attrs["audit_total_variation"] == pytest.approx(0.5, abs=0.15)
+
+
 def test_the_least_budget_cuts_the_search_short():
     with pytest.warns(GPHMCWarning, match="cut the search short"):
         explore(linear_model(), max_calls=10, progressbar=False)

@@ -1,5 +1,6 @@
 """Many inputs: blocks of outputs that read few of them, and subspaces."""
 
+import arviz as az
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -108,6 +109,12 @@ def test_a_population_is_learnt_in_few_calls_and_counted_honestly(study):
     assert trace.sample_stats["acceptance_rate"].mean() > 0.9
     assert result.invocations == n_invocations > 7 * calls_made(step, trace)
     assert "8 blocks" in result.facts["Structure"]
+
+
+def test_the_means_of_a_non_centred_population_mix(study):
+    _, step, trace, _ = study
+    assert step._proposer.kernel.interweaving.proposal.free.sum() == 2
+    assert az.ess(trace.posterior["mean"].values[..., 0]) > 0.5 * trace.sample_stats["lp"].size
 
 
 def test_the_force_of_blocks_is_the_slope_of_their_density(study):

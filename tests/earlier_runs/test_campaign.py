@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
 
 from pymc_gphmc import Campaign, EvaluationError, blackbox, read_store, report
@@ -30,6 +31,18 @@ def test_a_campaign_ends_in_an_audited_surrogate(tmp_path):
     assert report(trace, surrogate).ok
     with pytest.raises(EvaluationError, match="no function"):
         surrogate.sample(10, audit=10)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_narrow_mode_is_asked_about_before_any_run_lies_in_it(tmp_path, seed):
+    with pm.Model() as model:
+        x = pm.Normal("x", [0.6, 0], 1.5)
+        pm.Normal("y", blackbox(shape=2)(x), [0.2, 0.1], observed=[4, 0])
+    campaign = Campaign(model, store=tmp_path / "campaign.db", rng=seed)
+    inputs = campaign.ask(40).drop(columns="run").to_numpy()
+    campaign.tell((inputs, np.c_[inputs[:, 0] ** 2, inputs[:, 1] - inputs[:, 0] / 2]))
+    is_negative = campaign.ask(400)["x[0]"] < 0
+    assert min(is_negative.mean(), 1 - is_negative.mean()) > 0.18  # The lighter has 0.26.
 
 
 def test_results_come_in_parts_twice_and_in_any_form(tmp_path):

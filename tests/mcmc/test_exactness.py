@@ -13,6 +13,7 @@ from scipy import stats
 
 from pymc_gphmc.mcmc import correction, nuts
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step, leapfrog
+from pymc_gphmc.mcmc.interweaving import Inputs, Interweaving, Level
 from pymc_gphmc.mcmc.kernel import Kernel
 from pymc_gphmc.mcmc.resampling import Proposal, integer_step
 from pymc_gphmc.mcmc.target import Target
@@ -54,6 +55,29 @@ def confined_no_u_turn(start, rng):
 def resampling(start, rng):
     proposal, target = battery.poor_proposal(), Target(curved)
     return proposal.resample(proposal.weigh(start, target.logp(start)), 3, target, rng).position
+
+
+def interweaving(power):
+    """x is the hyperparameter of one input. With a `power` of 2, two deviates give each input."""
+
+    def value(positions):
+        x, y = positions.T
+        return (x / 2 + np.exp(x / 2) * y**power)[:, None]
+
+    def pullback(positions, by_inputs):
+        x, y = positions.T
+        return by_inputs * np.c_[0 * x, np.exp(x / 2) * power * y ** (power - 1)]
+
+    level, proposal = Level([0], [1]), battery.poor_proposal(np.array([True, False]))
+    return Interweaving(Inputs(value, pullback), [level], proposal, np.array([0.0, 1.0]))
+
+
+@on_curved
+def interwoven(start, rng, power):
+    move = interweaving(power)
+    end = move.step(start, Target(curved), rng)
+    assert np.allclose(move.inputs.value(end), move.inputs.value(start))
+    return end
 
 
 def integers(n, rng):
@@ -125,6 +149,9 @@ STEPS = {
     "nuts, confined": confined_no_u_turn,
     "resampling": resampling,
     "integers": integers,
+    "interweaving": partial(interwoven, power=1),
+    "interweaving, two branches": partial(interwoven, power=2),
+    "kernel, interwoven": partial(composite, n_candidates=0, interweaving=interweaving(1)),
     "kernel": partial(composite, n_candidates=8),
     "kernel, short moves": partial(composite, n_candidates=2, short_share=0.8, short_length=0.5),
     "kernel, x fixed": partial(
@@ -149,6 +176,13 @@ FAULTS = {
     "no test of the reshaping": ("nuts, reshaped", nuts.nuts_step, "< rate", "< 1"),
     "a wrong resampling weight": ("resampling", Proposal.weigh, "logp - ", "logp - 0.8 * "),
     "lopsided integer steps": ("integers", integer_step, "[-1, 1]", "[-1, -1, 1, 1, 1]"),
+    "no Jacobian": ("interweaving", Interweaving.step, " + log_volume)", " + 0.0 * log_volume)"),
+    "a jump between branches": (
+        "interweaving, two branches",
+        Interweaving.step,
+        "is_recovered & ",
+        "",
+    ),
     "moves in a fixed order": ("kernel", Kernel.move, "& ~is_taken", ""),
     "short moves only from low ground": (
         "kernel, short moves",
