@@ -24,6 +24,7 @@ _LEAST_COOLING = 2.0  # In many dimensions weights allow only tiny steps, and tr
 _COOLING_PER_FIT = 8.0
 _N_SWEEPS = 3
 _SIMMER = 0.15  # a power at which walkers cross valleys of 25 nats
+_LEARNT = 0.25  # nats
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ def temper(
 def simmer(
     history: History, prior: Array, size: int, max_calls: float, rng: np.random.Generator
 ) -> Asking[None]:
-    """Learn the hot posterior around the best runs, until it stays put and is predicted well.
+    """Learn the hot posterior around the best runs, until it stops rising and is predicted well.
 
     There the valleys between rival optima are shallow, so walkers find any better one nearby.
     Each batch has `size` hot calls, and as many where the walkers go when they are cooled.
@@ -136,7 +137,7 @@ def simmer(
     annealing = Annealing.from_prior(history, rng.normal(draws, blur), rng, high)
     annealing = replace(annealing, beta=_SIMMER)
     for _ in range(int(max_calls // (2 * size))):
-        last = annealing.walkers
+        last, best = annealing.walkers, history.best
         annealing = cold = annealing.refitted(rng)
         while cold.beta < 1:
             cold = cold.stepped(rng)
@@ -144,8 +145,8 @@ def simmer(
         answers = yield from history.evaluate(np.unique(positions, axis=0), "explore")
         assert cold.density is not None
         errors = answers.logp - cold.density.target.logp(answers.positions)
-        is_learnt = np.all(_SIMMER * np.abs(errors[answers.logp > -np.inf]) < 1)
-        if is_learnt and annealing.walkers.resembles(last):
+        is_learnt = np.median(_SIMMER * np.abs(errors)) < _LEARNT
+        if is_learnt and history.best < best + _LEARNT and annealing.walkers.resembles(last):
             return
 
 
