@@ -13,12 +13,10 @@ import numpy as np
 from pymc_gphmc._types import Array
 from pymc_gphmc.checks.mixing import Mixing, spread
 from pymc_gphmc.design.exploration import Exploration, Search
-from pymc_gphmc.design.rounds import POOR_ERROR
 from pymc_gphmc.simulator.runs import Run
 
 _ENOUGH_ESS, _WORST_R_HAT = 400, 1.01  # Vehtari et al. (2021)
 STUCK = 50  # draws in a row
-_POOR_ACCEPTANCE = 0.3
 _USELESS_ERROR = 2.0  # nats
 _LEAST_DRIFT = 0.05  # nats
 _ROOT_CAUSES = "simulator", "search"
@@ -105,7 +103,7 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
             "exact, but a correct gradient would save calls.",
             is_problem=False,
         )
-    if _is_poor(exploration):
+    if exploration.is_poor:
         error = exploration.error
         extent = f"by about {error:.2g} nats" if error < math.inf else "by an unknown amount"
         if structure := exploration.q.density.structure:
@@ -120,12 +118,6 @@ def _poor(extent: str) -> Finding:
         f"calls for each effective draw. {_IMPROVE}",
         is_problem=False,  # Whether the draws suffer is for their ESS, or an audit, to say.
     )
-
-
-def _is_poor(exploration: Exploration) -> bool:
-    if exploration.noise or not exploration.rounds:
-        return exploration.error > POOR_ERROR
-    return exploration.rounds[-1].acceptance < _POOR_ACCEPTANCE
 
 
 def _of_tempering(search: Search) -> Iterator[Finding]:

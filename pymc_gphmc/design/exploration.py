@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_gphmc._algebra import own_algebra
-from pymc_gphmc.design.rounds import Round
+from pymc_gphmc.design.rounds import POOR_ERROR, Round
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.approximation import Approximation
 from pymc_gphmc.posterior.exact import Evaluations
 from pymc_gphmc.simulator.runs import Runs
+
+_POOR_ACCEPTANCE = 0.3
 
 
 class Search(NamedTuple):
@@ -50,6 +52,18 @@ class Exploration:
         with own_algebra():
             sigma = self.thawed().density.sigma(self.q.modes[0].draws.position[-256:])
         return float(np.sqrt(np.mean(sigma**2)))
+
+    @property
+    def is_poor(self) -> bool:
+        if self.noise or not self.rounds:
+            return self.error > POOR_ERROR
+        return self.rounds[-1].acceptance < _POOR_ACCEPTANCE
+
+    @property
+    def needs_gradients(self) -> bool:
+        """Whether chains had better follow true gradients, which cross no valley and no integer."""
+        is_connected = len(self.q.modes) == 1 and self.factorisation.layout.continuous.all()
+        return bool(self.is_poor and self.uses_jacobian and is_connected)
 
     def thawed(self) -> Approximation:
         """q with the emulator's uncertainties."""

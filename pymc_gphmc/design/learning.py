@@ -16,6 +16,7 @@ from pymc_gphmc.design.rounds import (
     POOR_ERROR,
     Round,
     forecast,
+    is_hopeless,
     worthwhile,
     would_pay,
 )
@@ -42,6 +43,8 @@ def learn(
     for _ in range(_MAX_PILOTS):
         q, _ = yield from _improve(history, q, modes, rounds, PLANNED_DRAWS, rng)
         frozen, n_learnt = q.polished(rng), q.density.emulator.n_learnt
+        if _is_futile(history, q, rounds):
+            break
         tolerated = 2 * max(forecast(rounds), worthwhile(n_learnt, PLANNED_DRAWS), _LEAST_TOLERATED)
         size = batch_size(history, min(n_learnt // 3, 300), len(q.modes))
         rounds.append((yield from tested_on(history, frozen, *pilot_batch(frozen, size, rng))))
@@ -73,7 +76,14 @@ def _improve(
         q = _refit_or_keep(history, q, modes, rounds[-1].error, rng)
         if not would_pay(rounds, n_learnt, n_draws) or n_spent + 2 * size > n_draws:
             break
+        if n_draws < math.inf and _is_futile(history, q, rounds):
+            break
     return q, tested
+
+
+def _is_futile(history: History, q: Approximation, rounds: Sequence[Round]) -> bool:
+    """Whether to leave the rest to true gradients. A subspace still gains from every run."""
+    return history.uses_jacobian and not q.density.structure and is_hopeless(rounds)
 
 
 def tested_on(

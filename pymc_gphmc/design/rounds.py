@@ -119,6 +119,12 @@ def worthwhile(n_learnt: int, n_draws: float) -> float:
     return max(NEGLIGIBLE_ERROR, n_learnt / (n_learnt + n_draws))
 
 
+def is_hopeless(rounds: Sequence[Round]) -> bool:
+    """Whether many calls have left the surrogate so poor that only true gradients could help."""
+    n_spent = sum(len(each.actual) for each in rounds)
+    return n_spent > PLANNED_DRAWS / 8 and all(each.error > 3 for each in rounds[-3:])
+
+
 def would_pay(rounds: Sequence[Round], n_learnt: int, n_draws: float) -> bool:
     errors = [each.error for each in rounds]
     has_stalled = len(errors) >= 7 and 2 > np.median(errors[-3:]) > 0.8 * np.median(errors[-7:-4])

@@ -30,7 +30,7 @@ class Draw(NamedTuple):
     acceptance_rate: float
 
 
-class _Use(IntEnum):
+class Use(IntEnum):
     """What a stream of random numbers is for."""
 
     START, PREFETCH, MOVES, SWEEP = range(4)
@@ -48,6 +48,8 @@ class Chain:
     name : str, optional
         Identifies the proposer. With it, a store keeps each block's plan before its calls.
     """
+
+    n_burn_in = 4  # moves, from a draw of the surrogate
 
     def __init__(
         self,
@@ -69,14 +71,14 @@ class Chain:
         if plan := self._planned(key):
             position = np.array(plan["position"])
         elif is_fresh:
-            rng = self._stream(_Use.START, self._n_starts)
+            rng = self._stream(Use.START, self._n_starts)
             draw = nudged(rng.choice(self.proposer.draws), rng)  # No two chains share a start.
             position = np.where(self.proposer.free, draw, position)
         return self._evaluate(key, {"position": position}, Batch(position[None], phase))[0]
 
     def advance(self, here: Evaluation, n: int, phase: str) -> list[Draw]:
         """Make a block of `n` draws, or as many as were planned, whose calls can run at once."""
-        key, rng = self._key(self.n_moves, digest(here.position)), self._stream(_Use.SWEEP)
+        key, rng = self._key(self.n_moves, digest(here.position)), self._stream(Use.SWEEP)
         with own_algebra():
             self._hold(here.position)
             stored = self._planned(key)
@@ -96,7 +98,7 @@ class Chain:
 
     def _propose(self, position: Array, n: int) -> tuple[Transition, list[Transition], int]:
         """The present state, `n` new ones, and where among them the present one belongs."""
-        rng, numbers = self._stream(_Use.MOVES), iter(range(self.n_moves, self.n_moves + n))
+        rng, numbers = self._stream(Use.MOVES), iter(range(self.n_moves, self.n_moves + n))
 
         def move(start: Transition) -> Transition:
             return self._kernel.move([start], [self._prefetched(next(numbers), position)], rng)[0]
@@ -123,11 +125,11 @@ class Chain:
         if load not in self._ahead:
             # Not even its rounding may depend on where the chain was when a run resumed.
             held = np.where(self.proposer.free, self.proposer.draws[0], position)
-            rng = self._stream(_Use.PREFETCH, load)
+            rng = self._stream(Use.PREFETCH, load)
             self._ahead = {load: self._kernel.prefetch(np.tile(held, (size, 1)), rng)}
         return self._ahead[load][row]
 
-    def _stream(self, use: _Use, number: int | None = None) -> np.random.Generator:
+    def _stream(self, use: Use, number: int | None = None) -> np.random.Generator:
         place = int(use), self.n_moves if number is None else number
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=place))
 

@@ -19,6 +19,7 @@ from pymc_gphmc.model.discrete import discrete_inputs
 from pymc_gphmc.posterior.chain import Chain, Draw
 from pymc_gphmc.posterior.exact import Batch, Evaluation
 from pymc_gphmc.posterior.proposer import Proposer
+from pymc_gphmc.posterior.split_chain import SplitChain
 from pymc_gphmc.posterior.tolerance import EMULATED
 from pymc_gphmc.steps.base import COMMON_STATS, TRAJECTORY_STATS, CountingStep, Stats, Vars
 from pymc_gphmc.steps.binding import fitted, relearnt
@@ -27,7 +28,6 @@ from pymc_gphmc.steps.tolerance import Tolerance
 from pymc_gphmc.steps.watch import Watch
 from pymc_gphmc.surrogate import Surrogate
 
-_BURN_IN = 4
 _MAX_STARTS = 50
 
 
@@ -93,11 +93,11 @@ class GPHMC(CountingStep):
             surrogate.limits = {name: options.get(name) for name in ("max_calls", "starts")}
         else:
             surrogate = fitted(surrogate, self.model, options)
-        if self._costly:
-            self.default_tune_steps = _BURN_IN  # Only PyMC 6 asks.
         self._token = uuid.uuid4().hex  # shared by this step's copies in other processes
         self._take_discrete_inputs(surrogate, is_allowed=vars is None)
         self._adopt(surrogate)
+        if self._costly:
+            self.default_tune_steps = self._chain_type.n_burn_in  # Only PyMC 6 asks.
         self.start_chain(np.random.default_rng(rng))
 
     def start_chain(self, rng: np.random.Generator) -> None:
@@ -138,6 +138,10 @@ class GPHMC(CountingStep):
             verdict.of_exploration(surrogate.exploration), surrogate.exploration.noise
         )
         self._tolerance.adopt(surrogate, free)
+        # A split chain's calls wait on each other, and other steps could not start from its draws.
+        is_serial = self._tolerance.density is self._exact and self._tolerance.width == 1
+        splits = surrogate.exploration.needs_gradients and is_serial and free.all()
+        self._chain_type = SplitChain if splits else Chain
         self._no_failure = np.full(max(1, self._exact.factorisation.simulator.n_inputs), np.nan)
         self._declare_stats()
         self._exact.evaluator.close()  # a chain in another process starts workers of its own
@@ -177,11 +181,11 @@ class GPHMC(CountingStep):
 
     def _new_chain(self) -> Chain:
         """Other step methods cannot resume, so beside them a store answers only exact repeats."""
-        evaluator = self._exact.evaluator
+        evaluator, make = self._exact.evaluator, self._chain_type
         if not (self._free.all() and isinstance(evaluator, StoredEvaluator)):
-            return Chain(self._proposer, self._tolerance.density, self.rng)
+            return make(self._proposer, self._tolerance.density, self.rng)
         rng = resumable_rng(self.rng, evaluator.store.journal, self._tolerance.name, self._token)
-        return Chain(self._proposer, self._tolerance.density, rng, self._tolerance.name)
+        return make(self._proposer, self._tolerance.density, rng, self._tolerance.name)
 
     def _is_burning_in(self, chain: Chain) -> bool:
         """Nothing is left to adapt, so tuning needs few calls, and between them stands still.
@@ -189,8 +193,8 @@ class GPHMC(CountingStep):
         Beside other step methods, which do burn in, it moves again at every power of two.
         """
         if self._free.all():
-            return chain.n_moves < _BURN_IN
-        return self._iteration <= _BURN_IN or self._iteration.bit_count() == 1
+            return chain.n_moves < chain.n_burn_in
+        return self._iteration <= chain.n_burn_in or self._iteration.bit_count() == 1
 
     def _start(self, position: Array, chain: Chain) -> Evaluation:
         """The point to move from. Only before its first draw may a chain start somewhere else."""

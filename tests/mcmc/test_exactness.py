@@ -16,6 +16,7 @@ from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step, leapfrog
 from pymc_gphmc.mcmc.interweaving import Inputs, Interweaving, Level
 from pymc_gphmc.mcmc.kernel import Kernel
 from pymc_gphmc.mcmc.resampling import Proposal, integer_step
+from pymc_gphmc.mcmc.split import split_trajectory
 from pymc_gphmc.mcmc.target import Target
 from tests.mcmc import battery
 from tests.mcmc.battery import FACTOR, build_kernel, curved, move_all, swirling, whitened, wrong
@@ -34,6 +35,14 @@ def on_curved(step):
 @on_curved
 def hmc(start, rng, target):
     return hmc_step(target.at(start), target, Dynamics(FACTOR, 1.2, 3, 1.5), rng)[0].position
+
+
+@on_curved
+def split(start, rng, stop):
+    """The draw that one `stop` of a trajectory gives, on a wrong surrogate."""
+    dynamics = Dynamics(FACTOR, 1.2, 3, 1.5)
+    drawn = [*split_trajectory(Target(curved).at(start), curved, wrong, dynamics, 0.5, rng)][stop]
+    return np.where(drawn.is_accepted[:, None], drawn.proposal.position, start)
 
 
 @on_curved
@@ -142,6 +151,8 @@ STEPS = {
     "hmc": partial(hmc, target=Target(curved)),
     "hmc, wrong force": partial(hmc, target=Target(swirling)),
     "hmc, reshaped": partial(hmc, target=RESHAPED),
+    "split": partial(split, stop=-1),
+    "split, recycled": partial(split, stop=1),
     "nuts": partial(no_u_turn, target=Target(curved)),
     "nuts, deep trees": partial(no_u_turn, target=Target(curved), step_size=0.5),
     "nuts, wrong force": partial(no_u_turn, target=Target(swirling)),
@@ -165,6 +176,7 @@ STEPS = {
 FAULTS = {
     "leapfrog that is not reversible": ("hmc", leapfrog, "(force @", "(start.force @"),
     "no test of a trajectory": ("hmc", hmc_step, "< rate", "< 1"),
+    "a kick at one end only": ("split", split_trajectory, "kicked(glide, force)", "glide"),
     "trees grown only forwards": ("nuts", nuts._sample_trajectory, "< 0.5", "< 0"),
     "no U-turn check in subtrees": (
         "nuts, deep trees",
