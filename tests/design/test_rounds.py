@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pymc_gphmc.design.rounds import Round, would_pay
+from pymc_gphmc.design.rounds import Round, is_hopeless, would_pay
 
 
 def batch(errors):
@@ -46,6 +46,13 @@ def test_learning_stops_once_the_error_is_small_or_has_stalled():
     assert goes_on(2, 0.01), "one lucky batch is not enough"
     assert not goes_on(0.1, 0.01)
     assert not goes_on(*[0.5] * 7)
+
+
+def test_a_surrogate_is_hopeless_only_after_many_calls_and_several_poor_batches():
+    poor, fair = batch_off_by(5), batch_off_by(1)
+    assert is_hopeless([poor] * 12)
+    assert not is_hopeless([poor] * 4)
+    assert not is_hopeless([poor] * 12 + [fair, poor])
 
 
 def test_only_runs_with_real_density_are_underrated():
