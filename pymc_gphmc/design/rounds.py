@@ -41,13 +41,19 @@ class Round:
     leads: Sequence[Array] = ()
 
     @property
+    @np.errstate(invalid="ignore")
+    def residuals(self) -> Array:
+        """log p - log q, which is NaN where neither has any density."""
+        return self.actual - self.predicted
+
+    @property
     def error(self) -> float:
         """About the standard deviation of log p - log q over the posterior, in nats.
 
         A chain sticks wherever the surrogate is too low, so such a place in the tails counts
         too, and so does the share of proposals that would find no density at all.
         """
-        errors = self.actual - self.predicted
+        errors = self.residuals
         is_lost = ~(errors > -20)
         typical = errors[self.is_typical & ~is_lost]
         if len(typical) < 2:
@@ -63,7 +69,7 @@ class Round:
     @property
     def acceptance(self) -> float:
         """The share of independent proposals that an exact chain would accept."""
-        errors = np.nan_to_num((self.actual - self.predicted)[self.is_typical], nan=-np.inf)
+        errors = np.nan_to_num(self.residuals[self.is_typical], nan=-np.inf)
         weights = softmax(errors) if len(errors) else np.zeros(1)
         return float(np.minimum.outer(weights, weights).sum() / len(weights))
 
@@ -75,7 +81,7 @@ class Round:
         """
         if (error := self.error) == np.inf or self.noise:
             return error**2  # Noise and error add in variance.
-        errors = (self.actual - self.predicted)[self.actual > np.median(self.actual) - 8]
+        errors = self.residuals[self.actual > np.median(self.actual) - 8]
         shortfall = np.quantile(errors, 0.99) - np.median(errors)
         return float(np.fmin(error, max(2 * (1 / self.acceptance - 1), 0.2 * shortfall)))
 
@@ -91,7 +97,7 @@ class Round:
         if not (is_found & self.is_typical).any():
             return np.empty(0, int)
         matters = self.actual > np.median(self.actual[is_found & self.is_typical]) - 8
-        errors = np.where(matters, self.actual - self.predicted, np.nan)
+        errors = np.where(matters, self.residuals, np.nan)
         excess = errors - np.nanmedian(errors)
         return np.argsort(-excess)[: np.sum(excess > POOR_ERROR)]
 
@@ -100,7 +106,7 @@ class Round:
 
         A good surrogate should rise nowhere by much more than the calls were above it.
         """
-        shortfall = np.fmax.reduce(self.actual - self.predicted, initial=0)
+        shortfall = np.fmax.reduce(self.residuals, initial=0)
         return self.error > POOR_ERROR or bool(np.mean(gains > shortfall + 3) < 0.02)
 
 

@@ -144,7 +144,8 @@ def simmer(
         positions = np.r_[annealing.walkers.distinct(size, rng), cold.walkers.distinct(size, rng)]
         answers = yield from history.evaluate(np.unique(positions, axis=0), "explore")
         assert cold.density is not None
-        errors = answers.logp - cold.density.target.logp(answers.positions)
+        with own_algebra():
+            errors = answers.logp - cold.density.target.logp(answers.positions)
         is_learnt = np.median(_SIMMER * np.abs(errors)) < _LEARNT
         if is_learnt and history.best < best + _LEARNT and annealing.walkers.resembles(last):
             return

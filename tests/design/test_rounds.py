@@ -25,6 +25,14 @@ def test_calls_with_no_density_add_to_the_error():
     assert batch(np.full(50, -np.inf)).error == np.inf
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_call_where_neither_density_is_positive_raises_no_warning():
+    logp = np.r_[np.linspace(-3, 0, 49), -np.inf]
+    result = Round(0, logp, logp, np.full(50, True))
+    assert 0 < result.error < 0.1
+    assert result.acceptance == pytest.approx(0.98)
+
+
 def test_a_surrogate_that_is_too_low_wastes_more_than_one_that_is_too_high():
     too_high, too_low = (batch(np.r_[np.zeros(48), error, error]) for error in (-6, 6))
     assert too_high.error == pytest.approx(too_low.error)
