@@ -22,6 +22,7 @@ N_WALKERS = 128
 _MANY = 64  # dimensions, in which draws alone no longer pin down a dense metric
 _JITTER = 2.0
 _MAX_STEPS = 24
+_CRAWLING = 0.5 / _MAX_STEPS  # a step size, in standard deviations
 _MAX_STAGES = 12
 _INTEGER_STEPS = 16
 
@@ -105,14 +106,16 @@ class Population:
         draws = others.where(rng.random(n) < share, self.draws)
         return replace(self, draws=draws).among(np.ones(n, bool), rng)
 
-    def settled(self, target: Target, rng: np.random.Generator) -> "Population":
+    def settled(
+        self, target: Target, rng: np.random.Generator, n_components: int = 1
+    ) -> "Population":
         """Follow `target`, adapting until the population's mean and spread stop changing."""
         population = self
         for _ in range(_MAX_STAGES):
-            last, population = population, population.adapted(target, 4, 1, rng)
+            last, population = population, population.adapted(target, 4, n_components, rng)
             if population.resembles(last):
                 break
-        return population.adapted(target, 8, 1, rng)
+        return population.adapted(target, 8, n_components, rng)
 
     def adapted(
         self, target: Target, n_sweeps: int, n_components: int, rng: np.random.Generator
@@ -148,6 +151,11 @@ class Population:
         population = self.adapted(target, 16, n_components, rng)
         if n_components <= 1:
             return population
+        if population.dynamics.step_size < _CRAWLING:
+            # A funnel peaks in its neck, where walkers stay and shrink the step for all the others.
+            # Now that the neck has a component, resampling leaves it only the share that it is due.
+            population = population.settled(target, rng, n_components)
+            population = population.adapted(target, 16, n_components, rng)
         hot, heated = population, target.tempered(tail_temperature(len(self.factor)))
         for n_sweeps in (4, 12):
             hot = hot.adapted(heated, n_sweeps, n_components, rng)
