@@ -20,8 +20,11 @@ def run(options):
     table("Subjects", "Seed", "Learning calls", "ESS/call", "R-hat", "Overhead (s)", "Peak (GB)")
     for n_subjects in options.subjects:
         for seed in options.seeds:
-            figures, peak = isolated(measure, n_subjects, seed, time_limit=options.time_limit)
-            row(n_subjects, seed, *figures, peak)
+            try:
+                figures, peak = isolated(measure, n_subjects, seed, time_limit=options.time_limit)
+                row(n_subjects, seed, *figures, peak)
+            except TimeoutError as error:
+                row(n_subjects, seed, "-", "-", "-", str(error), "-")
 
 
 def measure(n_subjects, seed):
