@@ -19,6 +19,11 @@ def adapted_step_size(step_size: float, rate: float, target: float, gain: float)
     return step_size * float(np.exp(gain * (rate - target)))
 
 
+def falling_gain(n_updates: int) -> float:
+    """The gain for a single chain, whose acceptance rates are too noisy for a constant one."""
+    return float(2 / n_updates**0.6)
+
+
 def adapted_factor(draws: Array, factor: Array) -> Array:
     """A square root of the covariance of `draws` (n, k), given the last such estimate (k, k).
 
@@ -101,7 +106,7 @@ class Warmup:
     def learn(self, position: Array, rate: float, target: float) -> None:
         self._window.append(position[self._free])
         if not self._is_fixed:
-            gain = 2 / len(self._window) ** 0.6
+            gain = falling_gain(len(self._window))
             self.step_size = adapted_step_size(self.step_size, rate, target, gain)
         if len(self._window) == self._length:
             self._refit(np.array(self._window[self._length // 5 :]))

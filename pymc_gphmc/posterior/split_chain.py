@@ -7,7 +7,7 @@ import numpy as np
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
-from pymc_gphmc.mcmc.adaptation import TARGET_ACCEPTANCE, adapted_step_size
+from pymc_gphmc.mcmc.adaptation import TARGET_ACCEPTANCE, adapted_step_size, falling_gain
 from pymc_gphmc.mcmc.hamiltonian import Dynamics
 from pymc_gphmc.mcmc.kernel import Transition
 from pymc_gphmc.mcmc.split import split_trajectory
@@ -70,7 +70,8 @@ class SplitChain(Chain):
             draws.append(Draw(drawn, call, move, call.logp - logq, rate))
         if phase == "tune":
             self._n_adapted += 1
-            rate, gain = fmean(each.acceptance_rate for each in draws), 2 / self._n_adapted**0.6
+            rate = fmean(each.acceptance_rate for each in draws)
+            gain = falling_gain(self._n_adapted)
             self._step_size = min(
                 adapted_step_size(step_size, rate, TARGET_ACCEPTANCE, gain), _LENGTH
             )
