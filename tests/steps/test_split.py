@@ -34,7 +34,8 @@ def rippled_model(counter):
     @blackbox(gradient=lambda x: -1.8 * np.sin(3 * x + PHASES))
     @counter.counting
     def loglik(x):
-        assert np.isfinite(x).all()
+        if not np.isfinite(x).all():  # An AssertionError would only count as a failed call.
+            pytest.fail("A trajectory that had diverged made a call.")
         return ripples(x).sum() if x[0] > WALL else -np.inf
 
     with pm.Model() as model:
