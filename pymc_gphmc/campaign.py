@@ -23,10 +23,8 @@ from pymc_gphmc.io.asked_runs import Asked, AskedRuns
 from pymc_gphmc.io.given import given_runs, table_for
 from pymc_gphmc.io.store import Store
 from pymc_gphmc.io.tables import NUMBER
-from pymc_gphmc.model.discrete import rounded
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.sites import input_names
-from pymc_gphmc.model.starts import prior_draws
 from pymc_gphmc.posterior.exact import Batch, Evaluations, ExactDensity, assumed, nudged
 from pymc_gphmc.simulator.evaluator import Evaluator
 from pymc_gphmc.surrogate import Surrogate
@@ -76,7 +74,7 @@ class Campaign:
             asked = self._asked()
             rng = np.random.default_rng([self._seed, len(asked.batches)])
             positions, is_typical = self._propose(asked, n, rng)
-            positions = rounded(nudged(positions, rng), self._factorisation.layout.continuous)
+            positions = self._factorisation.layout.rounded(nudged(positions, rng))
             inputs = self._factorisation.before(positions)[0]
             if asked.note(Asked(inputs, positions, is_typical, len(asked.told))):
                 return self._frame(len(asked.inputs) + np.arange(n), inputs)
@@ -108,7 +106,7 @@ class Campaign:
         exploration, audit = self._stored(len(asked.told)), self._audit(asked)
         if exploration is None:
             rng = np.random.default_rng([self._seed, len(asked.told)])
-            annealing = annealed(history, self._prior_draws(N_DRAWS, rng), rng)
+            annealing = annealed(history, self._factorisation.prior_draws(N_DRAWS, rng), rng)
             exploration = self._fitted(annealing, rng)
         if audit:
             last = Round(
@@ -123,9 +121,9 @@ class Campaign:
     def _propose(self, asked: AskedRuns, n: int, rng: np.random.Generator) -> tuple[Array, Array]:
         """Draws from the prior, from tempered walkers, or once those are cold for an audit."""
         if (history := self._history(asked)) is None:
-            return self._prior_draws(n, rng), np.zeros(n, bool)
+            return self._factorisation.prior_draws(n, rng), np.zeros(n, bool)
         if (exploration := self._stored(len(asked.told))) is None:
-            annealing = annealed(history, self._prior_draws(N_DRAWS, rng), rng)
+            annealing = annealed(history, self._factorisation.prior_draws(N_DRAWS, rng), rng)
             if annealing.beta < 1:
                 return annealing.hedged(n, rng), np.zeros(n, bool)
             exploration = self._fitted(annealing, rng)
@@ -178,10 +176,6 @@ class Campaign:
 
     def _key(self, n_told: int) -> str:
         return f"campaign {self._factorisation.key} {n_told}"
-
-    def _prior_draws(self, n: int, rng: np.random.Generator) -> Array:
-        factorisation = self._factorisation
-        return prior_draws(factorisation.model, factorisation.layout, factorisation.initial, n, rng)
 
     def _asked(self) -> AskedRuns:
         return AskedRuns(self._store, self._factorisation.simulator.n_inputs)

@@ -75,7 +75,7 @@ def explore(
     given = Runs() if runs is None else _given(factorisation.compile(), runs, max_calls)
     log.info(
         "GPHMC emulates %s (%d inputs).",
-        factorisation.partition.subject,
+        factorisation.subject,
         factorisation.simulator.n_inputs,
     )
     evaluator = open_evaluator(
@@ -89,7 +89,12 @@ def explore(
             "Check their units and the order of the outputs, or leave runs= out."
         )
     options: dict[str, Any] = {"max_calls": max_calls, "starts": starts, "progressbar": progressbar}
-    exploration = explore_afresh(exact, own_stream(rng), known=given, n_spent=n_spent, **options)
+    return explore_density(exact, rng, known=given, n_spent=n_spent, **options)
+
+
+def explore_density(exact: ExactDensity, rng: Seed = None, **options: Any) -> Surrogate:
+    """A surrogate for a model that is factorised already, with `explore_afresh`'s options."""
+    exploration = explore_afresh(exact, own_stream(rng), **options)
     announce(exploration)
     return Surrogate(exploration, exact)
 
@@ -117,7 +122,7 @@ def check_size(factorisation: Factorisation, max_calls: int | None) -> None:
         raise ValueError("The model has no continuous variable. Use PyMC's discrete step methods.")
     if n_inputs > MAX_INPUTS:
         raise ValueError(
-            f"GPHMC would have to emulate {factorisation.partition.subject} in {n_inputs} "
+            f"GPHMC would have to emulate {factorisation.subject} in {n_inputs} "
             f"inputs, and the limit is {MAX_INPUTS}. Reduce the simulator's inputs, or use NUTS "
             "with a gradient."
         )
@@ -145,5 +150,4 @@ def check_size(factorisation: Factorisation, max_calls: int | None) -> None:
 
 
 def _is_one_number(factorisation: Factorisation) -> bool:
-    is_scalar = [output.ndim for output in factorisation.partition.outputs] == [0]
-    return is_scalar and not factorisation.offers_jacobian(1)
+    return factorisation.output_ndims == [0] and not factorisation.offers_jacobian(1)

@@ -165,7 +165,7 @@ def _surrogate_facts(surrogate: Surrogate, mixing: Mixing | None) -> Iterator[Fa
     exploration, factorisation = surrogate.exploration, surrogate.exact.factorisation
     yield (
         "Emulated",
-        f"{factorisation.partition.subject}, in {_many(factorisation.simulator.n_inputs, 'input')}",
+        f"{factorisation.subject}, in {_many(factorisation.simulator.n_inputs, 'input')}",
     )
     error = (
         f"{surrogate.error:.2g} nats on the last batch" if exploration.rounds else "not measured"
@@ -183,7 +183,7 @@ def _surrogate_facts(surrogate: Surrogate, mixing: Mixing | None) -> Iterator[Fa
         yield "Noise", f"standard deviation {exploration.noise:.2g} nats in the log-likelihood"
     shares = ", ".join(f"{share:.1%}" for share in exploration.q.shares)
     modes = f"{surrogate.n_modes} ({shares})" if surrogate.n_modes > 1 else "1"
-    if structure := exploration.q.density.structure:
+    if structure := exploration.q.density.emulator.structure:
         yield "Structure", structure
     if not (n_starts := exploration.search.n_starts):
         yield "Modes found", f"{modes}, by tempering from the prior"

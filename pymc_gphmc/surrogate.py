@@ -61,7 +61,7 @@ class Surrogate:
 
     def __repr__(self) -> str:
         return (
-            f"<Surrogate of {self.exact.factorisation.partition.subject}: {self.n_calls} calls, "
+            f"<Surrogate of {self.exact.factorisation.subject}: {self.n_calls} calls, "
             f"error {self.error:.2g}, {self.n_modes} mode{'s' * (self.n_modes > 1)}>"
         )
 

@@ -15,7 +15,7 @@ def announce(exploration: Exploration) -> None:
     modes = f"{len(shares)} modes ({', '.join(shares)})" if len(shares) > 1 else "1 mode"
     n_calls, error = exploration.n_calls, exploration.error
     log.info("GPHMC found %s in %d calls; surrogate error %.2g.", modes, n_calls, error)
-    if structure := exploration.q.density.structure:
+    if structure := exploration.q.density.emulator.structure:
         log.info("GPHMC found %s.", structure)
     if failures := exploration.evaluations.runs.failures:
         log.info("%d calls failed; see `Surrogate.failures`.", len(failures))

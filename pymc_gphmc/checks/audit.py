@@ -15,7 +15,6 @@ from pymc_gphmc.checks.bridge import log_bridge
 from pymc_gphmc.checks.verdict import of_exploration
 from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.mcmc.population import tail_temperature
-from pymc_gphmc.model.trace import compile_quantities
 from pymc_gphmc.posterior.approximation import Approximation
 from pymc_gphmc.posterior.draws import N_WEIGHING, surrogate_draws
 from pymc_gphmc.posterior.exact import Batch, Evaluations
@@ -159,9 +158,10 @@ def judge(exploration: Exploration, plan: Plan, evaluations: Evaluations) -> Aud
 
     log_ratio, _ = log_bridge(*map(over_heated, plan.pools))
     to_q = -np.logaddexp(np.log(share), np.log1p(-share) + log_ratio - over_heated(positions))
-    names, quantities_at = compile_quantities(density.factorisation, density.outputs)
-    quantities = zip(quantities_at(positions), quantities_at(plan.pools[0]), strict=True)
-    values, errors = dict(zip(names, quantities, strict=True)), actual - predicted
+    quantities_at = density.factorisation.quantities(density.outputs)
+    pooled = quantities_at(plan.pools[0])
+    values = {name: (each, pooled[name]) for name, each in quantities_at(positions).items()}
+    errors = actual - predicted
     figures = _figures(to_q, errors, values)
     if noise := exploration.noise:  # The ratio of the masses is unbiased as it is.
         unbiased = {name: figures[name] for name in ("log_ratio", "log_ratio_error")}

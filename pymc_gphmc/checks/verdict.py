@@ -106,7 +106,7 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
     if exploration.is_poor:
         error = exploration.error
         extent = f"by about {error:.2g} nats" if error < math.inf else "by an unknown amount"
-        if structure := exploration.q.density.structure:
+        if structure := exploration.q.density.emulator.structure:
             extent += f" (it assumes {structure})"
         yield _poor(extent)
 

@@ -43,7 +43,7 @@ def pilot_batch(q: Approximation, size: int, rng: np.random.Generator) -> tuple[
     """What exact chains would propose: draws from q, and a quarter from its heavy-tailed sketch."""
     positions = q.pooled_draws(size, rng)[rng.permutation(size)]
     is_typical = np.arange(size) >= size // 4
-    if q.density.structure:  # In so many dimensions, no chain goes where the sketch leads.
+    if q.density.emulator.structure:  # In so many dimensions, no chain goes where the sketch leads.
         return positions, np.ones(size, bool)
     sketch = Mixture.of([mode.mixture for mode in q.modes], q.shares)
     positions[: size // 4, q.modes[0].joint] = sketch.sample(size // 4, rng)
@@ -55,7 +55,7 @@ def acquire(
 ) -> Array:
     """Positions (n, D) in one mode that have density, are uncertain, and teach different things."""
     population = q.modes[mode]
-    if q.density.structure:
+    if q.density.emulator.structure:
         return _stretched(q, population, n, rng)
     temperature = tail_temperature(len(population.factor))
     hot = q.within(mode, q.density.optimistic).tempered(temperature)

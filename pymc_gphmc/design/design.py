@@ -17,7 +17,6 @@ from pymc_gphmc.design.starts import NoFiniteStart
 from pymc_gphmc.design.verification import check_drift
 from pymc_gphmc.emulator.subspace import MAX_DENSE
 from pymc_gphmc.mcmc.population import Population
-from pymc_gphmc.model.starts import simulated_variables
 from pymc_gphmc.posterior.approximation import Approximation
 from pymc_gphmc.posterior.exact import Batch, Evaluations
 from pymc_gphmc.simulator.runs import Run
@@ -80,7 +79,7 @@ class Design:
             history.add(located(factorisation, known, np.median(routes.draws, axis=0)))
             q = completed(annealed(history, routes.draws, self._rng), self._rng, is_final=True)
             return self._finish(q.polished(self._rng), Search(0, False, False))
-        history.n_calls += bool(simulated_variables(factorisation.model))  # for the initial point
+        history.n_calls += factorisation.has_simulated_prior  # for the initial point
         if coarse := (yield from self._explore_coarse(n_starts)):
             history.add(located(factorisation, known, coarse.q.modes[0].draws.position[-1]))
             if corrected := (yield from self._learn_discrepancy(coarse.q)):

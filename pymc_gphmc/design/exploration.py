@@ -90,9 +90,7 @@ class Exploration:
 
     def failures_near_posterior(self) -> Runs:
         """The failed runs at which the emulator's regression promises real density."""
-        experts = self.q.density.emulator.experts
-        fenced = np.unique(np.concatenate([expert.hyper.bad for expert in experts]))
-        return self.evaluations.runs.take(fenced).failures
+        return self.evaluations.runs.take(self.q.density.emulator.fenced).failures
 
     def of(self, factorisation: Factorisation) -> "Exploration":
         """The same, for another copy of the model."""

@@ -12,7 +12,6 @@ from pymc_gphmc.design.verification import check_gradient, check_repeatable
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.resampling import dequantised
 from pymc_gphmc.mcmc.target import State
-from pymc_gphmc.model.discrete import joint_mask
 from pymc_gphmc.posterior.approximation import Regions
 from pymc_gphmc.posterior.exact import Evaluations
 
@@ -26,7 +25,7 @@ def initialise(
         last_call = history.n_calls + allowance
         yield from check_repeatable(history, top)
         yield from check_gradient(history, top, factor, rng)
-        joint = joint_mask(history.factorisation)
+        joint = history.factorisation.joint
         modes.append(Population.gaussian(top.position, top.logp, factor, joint, rng))
         size = min(_trend_calls(history) - n_known, last_call - history.n_calls)
         yield from history.evaluate(modes[-1].draws.position[: max(0, int(size))], "explore")

@@ -67,7 +67,7 @@ def _improve(
     while history.remaining >= 1:
         n_learnt, n_spent = q.density.emulator.n_learnt, sum(len(each.actual) for each in rounds)
         # The search's runs say little of how many more are needed, so the first batch is small.
-        n_useful = n_learnt if q.density.structure else min(n_learnt, 50 + 3 * n_spent)
+        n_useful = n_learnt if q.density.emulator.structure else min(n_learnt, 50 + 3 * n_spent)
         size = batch_size(history, n_useful, len(q.modes))
         batch = next_batch(q, size, rng, rounds[-1].leads if rounds else ())
         rounds.append((yield from tested_on(history, q, *batch)))
@@ -83,7 +83,7 @@ def _improve(
 
 def _is_futile(history: History, q: Approximation, rounds: Sequence[Round]) -> bool:
     """Whether to leave the rest to true gradients. A subspace still gains from every run."""
-    return history.uses_jacobian and not q.density.structure and is_hopeless(rounds)
+    return history.uses_jacobian and not q.density.emulator.structure and is_hopeless(rounds)
 
 
 def tested_on(

@@ -17,7 +17,6 @@ from pymc_gphmc.design.starts import first_finite, shrunk
 from pymc_gphmc.design.tempering import Annealing, batch_for_tempering, simmer, temper
 from pymc_gphmc.design.trust_region import Searching, TrustRegion
 from pymc_gphmc.design.verification import try_gradient
-from pymc_gphmc.model.discrete import joint_mask
 from pymc_gphmc.posterior.exact import Evaluation, Evaluations
 
 N_SCREENED = 128  # A basin with 5% of the prior holds one of them, 999 times in 1,000.
@@ -191,7 +190,7 @@ class Multistart:
     def _measure_new_optima(self) -> Asking[None]:
         """Also queue, as starts, the neighbours of a heavy optimum along each integer input."""
         history, continuous = self.history, self.history.factorisation.layout.continuous
-        units = np.eye(len(continuous))[joint_mask(history.factorisation) & ~continuous]
+        units = np.eye(len(continuous))[history.factorisation.joint & ~continuous]
         for basin in self.basins:
             if not basin.is_measured and self._is_in_contention(basin.laplace.optimum):
                 n_before = len(history.evaluations)

@@ -18,7 +18,6 @@ from pymc_gphmc.design.tempering import Annealing, batch_for_tempering, temper
 from pymc_gphmc.design.verification import check_repeatable, try_gradient
 from pymc_gphmc.emulator.subspace import MAX_DENSE
 from pymc_gphmc.mcmc.population import Population
-from pymc_gphmc.model.starts import initial_point, prior_draws, simulated_variables
 from pymc_gphmc.posterior.approximation import separate
 from pymc_gphmc.posterior.exact import Evaluation
 from pymc_gphmc.simulator.runs import GIVEN, Run
@@ -37,9 +36,7 @@ class Routes:
         self.history, self.n_starts, self.known, self.rng = history, n_starts, known, rng
         self.factorisation = factorisation = history.factorisation
         n = max(N_DRAWS, 3 * (n_starts or 0), factorisation.simulator.n_inputs + 64)
-        self.draws = prior_draws(
-            factorisation.model, factorisation.layout, factorisation.initial, n, rng
-        )
+        self.draws = factorisation.prior_draws(n, rng)
         self.basis = prior_scales(factorisation, self.draws)
 
     def best(self) -> Asking[Found]:
@@ -73,7 +70,7 @@ class Routes:
         if given and not former:
             former = guessed_optima(self.factorisation, given, self.draws, self.rng)
             n_former = len(former) + 1
-        own = [] if n_starts == 1 else self._default_start()
+        own = [] if n_starts == 1 else self.factorisation.other_starts()
         search = Multistart(
             history, self.basis, self.rng, n_starts and n_starts + len(own), n_former
         )
@@ -121,9 +118,3 @@ class Routes:
         )
         history.add(new)
         return int(np.sum(new.logp > history.best - len(guess) - 20))
-
-    def _default_start(self) -> list[Array]:
-        """PyMC's own initial point, if `initvals` has displaced it and it costs no call."""
-        model, layout = self.factorisation.model, self.factorisation.layout
-        own = [] if simulated_variables(model) else [layout.flatten(initial_point(model, None))]
-        return [x for x in own if not np.array_equal(x, self.factorisation.initial)]

@@ -16,7 +16,6 @@ from pymc_gphmc.design.starts import prior_scales
 from pymc_gphmc.emulator.subspace import MAX_DENSE
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.target import State, zero_if_undefined
-from pymc_gphmc.model.discrete import joint_mask
 from pymc_gphmc.posterior.density import SurrogateDensity
 from pymc_gphmc.posterior.exact import Evaluations
 
@@ -45,8 +44,9 @@ class Annealing:
         log_prior = factorisation.before(evaluations.positions)[1]
         beta = next_beta(loglik := evaluations.logp - log_prior, 0.0)
         logp = np.resize((log_prior + beta * loglik)[loglik > -np.inf], len(draws))
-        basis, joint = prior_scales(factorisation, draws), joint_mask(factorisation)
-        walkers = Population.gaussian(np.median(draws, axis=0), 0.0, basis, joint, rng)
+        centre = np.median(draws, axis=0)
+        basis = prior_scales(factorisation, draws)
+        walkers = Population.gaussian(centre, 0.0, basis, factorisation.joint, rng)
         return cls(history, replace(walkers, draws=State(draws, logp, 0 * draws)), beta)
 
     @own_algebra()

@@ -14,7 +14,7 @@ from scipy.stats import chi, chi2
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulator.ceiling import Ceiling
-from pymc_gphmc.emulator.expert import Expert, Hyperparameters, Prediction
+from pymc_gphmc.emulator.expert import Expert, Experts, Hyperparameters, Prediction
 from pymc_gphmc.emulator.inputs import InputMap, plausible_kinds
 from pymc_gphmc.emulator.outputs import Link
 from pymc_gphmc.emulator.selection import select
@@ -44,11 +44,10 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class BlockEmulator:
+class BlockEmulator(Experts):
     """One expert for each block. Its methods are those of `Emulator`."""
 
     blocks: Sequence[Block]
-    experts: Sequence[Expert]
 
     @classmethod
     def fit(
@@ -72,7 +71,7 @@ class BlockEmulator:
             hyper = _hyperparameters(data, good[rows], draws, like, is_tuned)
             tuned[size] = hyper if is_tuned else tuned[size]
             experts.append(Expert.conditioned(hyper, own))
-        return cls(blocks, experts)
+        return cls(experts, blocks)
 
     @property
     def n_learnt(self) -> int:
@@ -82,8 +81,10 @@ class BlockEmulator:
     def row_size(self) -> int:
         return sum(expert.predictor.weights.shape[1] for expert in self.experts)
 
-    def frozen(self) -> "BlockEmulator":
-        return replace(self, experts=[replace(expert, gp=None) for expert in self.experts])
+    @property
+    def structure(self) -> str:
+        most = max(len(block.inputs) for block in self.blocks)
+        return f"{len(self.blocks)} blocks of outputs, each reading at most {most} inputs"
 
     def thawed(self, runs: Runs) -> "BlockEmulator":
         pairs = zip(self.blocks, self.experts, strict=True)

@@ -9,7 +9,7 @@ from scipy.special import softmax
 from scipy.stats import zscore
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.emulator.expert import Expert, Hyperparameters, Prediction
+from pymc_gphmc.emulator.expert import Expert, Experts, Hyperparameters, Prediction
 from pymc_gphmc.emulator.inputs import InputMap
 from pymc_gphmc.emulator.subspace import MAX_DENSE, train_in_subspace
 from pymc_gphmc.emulator.training import MAX_POINTS, Cloud, Relevance, train
@@ -39,11 +39,10 @@ class Gate:
 
 
 @dataclass(frozen=True)
-class Emulator:
+class Emulator(Experts):
     """A mixture of experts with a hard gate. Its methods are those of `Expert`."""
 
     gate: Gate | None  # One expert needs none.
-    experts: Sequence[Expert]
 
     @classmethod
     def fit(
@@ -54,7 +53,7 @@ class Emulator:
         A cloud with too many runs for one expert is split, so the cost is linear in the runs.
         """
         if min(runs.inputs.shape[1], relevance.n_parameters) > MAX_DENSE:
-            return cls(None, [train_in_subspace(runs, relevance, clouds[0])])
+            return cls([train_in_subspace(runs, relevance, clouds[0])], None)
         gate = Gate.fit([cloud.inputs for cloud in clouds])
         shares = softmax(gate(runs.inputs), axis=0)
         owners = shares.argmax(axis=0)
@@ -71,7 +70,7 @@ class Emulator:
             before = last.hyper_around(cloud) if last else None
             rows = np.flatnonzero(shares[index] >= np.minimum(_OVERLAP, shares.max(axis=0)))
             experts.append(train(runs, relevance, rows, owners == index, cloud, before))
-        return cls(gate, experts)
+        return cls(experts, gate)
 
     @property
     def n_learnt(self) -> int:
@@ -82,9 +81,13 @@ class Emulator:
         """About how many numbers a prediction holds for each row of inputs."""
         return len(self.experts[0].hyper.output_map.centre)
 
-    def frozen(self) -> "Emulator":
-        """The same predictions in far less memory, but no uncertainties."""
-        return replace(self, experts=[replace(expert, gp=None) for expert in self.experts])
+    @property
+    def structure(self) -> str | None:
+        """What it makes use of, in words; None if it is nonlinear in all the inputs."""
+        hyper = self.experts[0].hyper
+        if not hyper.is_in_subspace:
+            return None
+        return f"a subspace of {hyper.input_map.axes.shape[1]} nonlinear directions"
 
     def thawed(self, runs: Runs) -> "Emulator":
         """Undo `frozen`, given the runs that it was fitted to."""

@@ -1,8 +1,8 @@
 """One local Gaussian process, kept safe where it has seen nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from sklearn.gaussian_process.kernels import Kernel
@@ -174,6 +174,27 @@ class Expert:
 
     def _projected(self, inputs: Array) -> Projection:
         return Projection.of(self.hyper.input_map(inputs), self.hyper.radius)
+
+
+@dataclass(frozen=True)
+class Experts:
+    """What an emulator knows from its experts, however it divides the work among them."""
+
+    experts: Sequence[Expert]
+
+    @property
+    def noise(self) -> float:
+        """The standard deviation of a stochastic simulator's log-likelihood, as it was fitted."""
+        return max(expert.hyper.noise for expert in self.experts)
+
+    @property
+    def fenced(self) -> Array:
+        """The rows of the runs that are fenced off, although the regression promises density."""
+        return np.unique(np.concatenate([expert.hyper.bad for expert in self.experts]))
+
+    def frozen(self) -> Self:
+        """The same predictions in far less memory, but no uncertainties."""
+        return replace(self, experts=[replace(expert, gp=None) for expert in self.experts])
 
 
 def nats_per_unit(gp: GradientGPR) -> float:

@@ -17,7 +17,6 @@ from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.resampling import dequantised
 from pymc_gphmc.mcmc.target import State
-from pymc_gphmc.model.discrete import joint_mask
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.approximation import Approximation
 from pymc_gphmc.posterior.density import Envelope, SurrogateDensity
@@ -128,7 +127,8 @@ def _mode(entry: Document, factorisation: Factorisation) -> Population:
     draws = State(entry["draws"], entry["logp"], np.zeros_like(entry["draws"]))
     dynamics = Dynamics(entry["metric"], entry["step_size"], entry["n_steps"], entry["jitter"])
     proposal = Mixture(**keys(entry["proposal"], MIXTURE))
-    continuous, joint = factorisation.layout.continuous, joint_mask(factorisation)
+    continuous = factorisation.layout.continuous
+    joint = factorisation.joint
     mode = Population(draws, continuous, joint, dynamics, proposal)
     if proposal.means.shape[1] == joint.sum():
         return mode

@@ -39,13 +39,12 @@ def rebuild_emulator(entry: Document, runs: Runs) -> AnyEmulator:
     hypers = list(map(_hyper, entry["experts"]))
     if "blocks" in entry:
         blocks = [Block(**keys(each, _BLOCK)) for each in entry["blocks"]]
-        return BlockEmulator(
-            blocks, [*map(Expert.conditioned, hypers, (b.of(runs) for b in blocks))]
-        )
+        own_runs = [block.of(runs) for block in blocks]
+        return BlockEmulator([*map(Expert.conditioned, hypers, own_runs)], blocks)
     gate = entry["gate"] and Gate(
         _input_map(entry["gate"]), Mixture(**keys(entry["gate"], MIXTURE))
     )
-    return Emulator(gate, [Expert.conditioned(hyper, runs) for hyper in hypers])
+    return Emulator([Expert.conditioned(hyper, runs) for hyper in hypers], gate)
 
 
 def _describe_expert(hyper: Hyperparameters) -> Document:

@@ -1,32 +1,38 @@
 """A model factorised at its expensive part, as compiled functions of flat arrays."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
+import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph import Constant, Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 
+from pymc_gphmc._compat import compile_function
+from pymc_gphmc._types import Array
 from pymc_gphmc.model.batched import Batched
 from pymc_gphmc.model.digests import data_key, digest
 from pymc_gphmc.model.graph import model_graph
 from pymc_gphmc.model.layout import Layout, Shape, split
+from pymc_gphmc.model.opaque import opaque_nodes
 from pymc_gphmc.model.partition import descendants, partition_graph
-from pymc_gphmc.model.starts import Initvals, initial_point
+from pymc_gphmc.model.starts import Initvals, initial_point, prior_draws, simulated_variables
 from pymc_gphmc.model.subgraph import GraphSimulator
 
 Emulate: TypeAlias = str | Variable | Sequence[str | Variable] | None
 
 _MAX_JACOBIAN = 20_000  # entries, kept for every call
+_CHUNK = 2**21  # outputs that are held at once
 
 
 class Factorisation:
     """The log density as `before(x) + after(x, z)`, where `z = simulator(u(x))` is expensive.
 
-    All but the simulator is exact, differentiable and cheap, and takes B rows at once.
+    All but the simulator is exact, differentiable and cheap, and takes B rows at once. The loop
+    and the chains learn of a model from this class alone, and never read its graph.
 
     Attributes
     ----------
@@ -34,6 +40,14 @@ class Factorisation:
     pullback : positions, cotangents (B, d) -> gradients (B, D) of `before`, of cotangent . u
     after : positions, outputs z (B, m) -> log density (B,), its slopes (B, D) and (B, m).
         It exists once `bind` has been told the outputs' shapes, which may take a call to learn.
+    subject : str
+        What is emulated, in words.
+    discrete_inputs : list of str
+        The integer variables that the simulator reads, which must move together with the others.
+    joint : ndarray of shape (D,)
+        A mask of the coordinates that are proposed together: the continuous ones, and those.
+    has_simulated_prior : bool
+        Whether a prior depends on the simulator, so that an initial point costs a call.
     """
 
     before: Batched
@@ -55,7 +69,15 @@ class Factorisation:
                 f"emulate={emulate!r} does not lie between the model's free variables and its log "
                 "density. Choose a tensor that the likelihood is computed from, or 'loglik'."
             )
+        self.subject = self.partition.subject
         self.simulator = GraphSimulator(self.partition)
+        behind = set(ancestors(self.partition.inputs))
+        self.discrete_inputs = [
+            v.name for v in self.graph.values if v in behind and not v.dtype.startswith("float")
+        ]
+        self.joint = self.layout.continuous | self.layout.mask(self.discrete_inputs)
+        self.has_simulated_prior = bool(simulated_variables(model))
+        self.output_ndims = [output.ndim for output in self.partition.outputs]
         self.output_shapes: tuple[Shape, ...] | None = None
         self._model_as_factorised = self._model_digest()
         self._position = pt.tensor("position", dtype="float64", shape=(self.layout.size,))
@@ -78,20 +100,35 @@ class Factorisation:
     def bind(self, output_shapes: tuple[Shape, ...]) -> None:
         """Compile `after` for outputs of these shapes."""
         self.output_shapes = output_shapes
-        x, z, [after] = self.of_position_and_outputs([self.partition.after])
+        x, z, [after] = self._of_position_and_outputs([self.partition.after])
         slopes = pt.grad(after, [x, z], disconnected_inputs="ignore")
         # One harmless output, such as a Poisson rate of zero, must not cost the whole gradient.
         slopes = [pt.switch(pt.isnan(slope), 0.0, slope) for slope in slopes]
         self.after = Batched([x, z], [after, *slopes], [(), x.type.shape, z.type.shape])
 
-    def of_position_and_outputs(
-        self, tensors: list[Variable]
-    ) -> tuple[Variable, Variable, list[Variable]]:
-        """A flat position, flat outputs, and `tensors` of the graph in terms of those two."""
-        assert self.output_shapes is not None
-        z = pt.tensor("outputs", dtype="float64", shape=(sum(map(math.prod, self.output_shapes)),))
-        outputs = _typed(split(z, self.output_shapes), self.partition.outputs)
-        return self._position, z, self._of_position(graph_replace(tensors, outputs, strict=False))
+    def quantities(
+        self, outputs_at: Callable[[Array], Array]
+    ) -> Callable[[Array], dict[str, Array]]:
+        """A function from positions (B, D) to the trace's variables (B, ...), by name.
+
+        `outputs_at` stands in for the simulator. Variables that need other calls are left out.
+        """
+        x, z, tensors = self._of_position_and_outputs(list(self.graph.quantities.values()))
+        named = zip(self.graph.quantities, tensors, strict=True)
+        free = {name: tensor for name, tensor in named if not opaque_nodes([tensor])}
+        function = compile_function([x, z], list(free.values()))
+
+        def rows(positions: Array) -> Iterator[list[Array]]:
+            n_chunks = min(len(positions), len(positions) * z.type.shape[0] // _CHUNK + 1)
+            for chunk in np.array_split(positions, n_chunks):
+                for values in map(function, chunk, outputs_at(chunk)):
+                    yield [value.copy() for value in values]  # A view would keep the chunk alive.
+
+        def quantities_at(positions: Array) -> dict[str, Array]:
+            columns = zip(*rows(positions), strict=True)
+            return dict(zip(free, map(np.array, columns), strict=True))
+
+        return quantities_at
 
     @property
     def signature(self) -> dict[str, str]:
@@ -109,10 +146,19 @@ class Factorisation:
 
     def offers_jacobian(self, n_outputs: int) -> bool:
         """Whether the simulator claims a Jacobian of use: none is along a discrete input."""
-        behind = set(ancestors(self.partition.inputs))
-        is_smooth = all(v.dtype.startswith("float") for v in self.graph.values if v in behind)
         is_small = n_outputs * self.simulator.n_inputs <= _MAX_JACOBIAN
-        return is_smooth and is_small and self.simulator.offers_jacobian(n_outputs)
+        return is_small and not self.discrete_inputs and self.simulator.offers_jacobian(n_outputs)
+
+    def prior_draws(self, n: int, rng: np.random.Generator) -> Array:
+        """Positions (n, D) from the prior, or around `initial` where it cannot be drawn from."""
+        return prior_draws(self.model, self.layout, self.initial, n, rng)
+
+    def other_starts(self) -> list[Array]:
+        """PyMC's own initial point, if `initvals` has displaced it and it costs no call."""
+        if self.has_simulated_prior:
+            return []
+        default = self.layout.flatten(initial_point(self.model, None))
+        return [] if np.array_equal(default, self.initial) else [default]
 
     def is_stale(self) -> bool:
         """Whether new data or a new variable has changed the log density since it was cut."""
@@ -124,7 +170,7 @@ class Factorisation:
             digest(v.data) if _is_numeric_constant(v) else _kind(v)
             for v in ancestors(self.graph.factors)
         ]
-        return digest(*sorted(parts), repr(self.layout), self.partition.subject)
+        return digest(*sorted(parts), repr(self.layout), self.subject)
 
     def _reads_chosen(self) -> bool:
         varying = descendants(self.graph.values, self.graph.factors)
@@ -133,6 +179,15 @@ class Factorisation:
     def _of_position(self, tensors: list[Variable]) -> list[Variable]:
         values = _typed(split(self._position, self.layout.shapes), self.graph.values)
         return graph_replace(tensors, values, strict=False)
+
+    def _of_position_and_outputs(
+        self, tensors: list[Variable]
+    ) -> tuple[Variable, Variable, list[Variable]]:
+        """A flat position, flat outputs, and `tensors` of the graph in terms of those two."""
+        assert self.output_shapes is not None
+        z = pt.tensor("outputs", dtype="float64", shape=(sum(map(math.prod, self.output_shapes)),))
+        outputs = _typed(split(z, self.output_shapes), self.partition.outputs)
+        return self._position, z, self._of_position(graph_replace(tensors, outputs, strict=False))
 
     def _model_digest(self) -> str:
         terms = {variable.name for variable in self.model.basic_RVs + self.model.potentials}

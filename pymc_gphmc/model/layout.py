@@ -62,6 +62,14 @@ class Layout:
         sizes = [math.prod(shape) for shape in self.shapes]
         return np.repeat([name in names for name in self.names], sizes)
 
+    def rounded(self, positions: Array) -> Array:
+        """`positions` with whole numbers for the discrete variables.
+
+        Walkers give each integer a uniform offset within its unit cell, so that one continuous
+        proposal covers all the variables.
+        """
+        return np.where(self.continuous, positions, np.rint(positions))
+
     def flatten(self, point: Mapping[str, Array]) -> Array:
         return join(point[name] for name in self.names)
 

@@ -7,7 +7,6 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.model.trace import compile_quantities
 from pymc_gphmc.plots._canvas import (
     BLUE,
     CALLS,
@@ -110,9 +109,9 @@ def _columns(
     seen, is_failed = shown_calls(surrogate)
     inputs = seen.runs.inputs
     in_chains = _failed_inputs(trace, inputs.shape[1])
-    names, quantities_at = compile_quantities(density.factorisation, density.outputs)
+    quantities_at = density.factorisation.quantities(density.outputs)
     variables: dict[str, list[_Column]] = {}
-    for name, values in zip(names, quantities_at(seen.positions), strict=True):
+    for name, values in quantities_at(seen.positions).items():
         if name not in trace.posterior:
             continue
         draws = trace.posterior[name].values.reshape(-1, values[0].size).astype(float)

@@ -105,21 +105,9 @@ class SurrogateDensity:
         return self.emulator.blocks if isinstance(self.emulator, BlockEmulator) else ()
 
     @property
-    def structure(self) -> str | None:
-        """What the emulator makes use of, in words; None if it is nonlinear in all the inputs."""
-        if self.blocks:
-            most = max(len(block.inputs) for block in self.blocks)
-            return f"{len(self.blocks)} blocks of outputs, each reading at most {most} inputs"
-        hyper = self.emulator.experts[0].hyper
-        n_directions = hyper.input_map.axes.shape[1]
-        return (
-            f"a subspace of {n_directions} nonlinear directions" if hyper.is_in_subspace else None
-        )
-
-    @property
     def noise(self) -> float:
         """The standard deviation of a stochastic simulator's log-likelihood, in nats."""
-        return max(expert.hyper.noise for expert in self.emulator.experts) / self.fitted_beta
+        return self.emulator.noise / self.fitted_beta
 
     @property
     def target(self) -> Target:

@@ -31,7 +31,7 @@ class Emulation:
         self._n_seen = self._n_far = 0
         if not (self._sites and all(site.is_emulated for site in self._sites)):
             raise ValueError(
-                f"This surrogate stands in for {density.factorisation.partition.subject}. Only one "
+                f"This surrogate stands in for {density.factorisation.subject}. Only one "
                 "of the outputs of blackboxes can answer for them: wrap the function in blackbox."
             )
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.model.discrete import rounded
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.simulator.errors import ResultError
 from pymc_gphmc.simulator.evaluator import Evaluator, Plan
@@ -85,7 +84,7 @@ class ExactDensity(NamedTuple):
     def __call__(self, batch: Batch) -> Evaluations:
         positions, phase, jacobian, repeat, is_coarse = batch
         evaluator = Evaluator(self.factorisation.simulator.coarse) if is_coarse else self.evaluator
-        positions = rounded(positions, self.factorisation.layout.continuous)
+        positions = self.factorisation.layout.rounded(positions)
         inputs, before = self.factorisation.before(positions)
         possible = np.isfinite(before) & np.isfinite(inputs).all(axis=1)
         review = partial(reviewed, self.factorisation, positions[possible])
@@ -136,11 +135,8 @@ def reviewed(factorisation: Factorisation, positions: Array, row: int, run: Run)
     """
     if run.outputs is None or not (cause := suspicion(run.outputs)):
         return run
-    ndims = [output.ndim for output in factorisation.partition.outputs]
-    is_whole = [*map(len, run.shapes)] == ndims and factorisation.output_shapes in (
-        None,
-        run.shapes,
-    )
+    has_ndims = [len(shape) for shape in run.shapes] == factorisation.output_ndims
+    is_whole = has_ndims and factorisation.output_shapes in (None, run.shapes)
     if is_whole and _completed(factorisation, positions[row], 0.0, run).logp > SENTINEL:
         return run
     return replace(run, outputs=None, shapes=(), jacobian=None, failure=cause)

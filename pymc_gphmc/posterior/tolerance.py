@@ -14,7 +14,6 @@ from scipy.special import gammaincinv
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
-from pymc_gphmc.model.discrete import rounded
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.density import SurrogateDensity
 from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations, ExactDensity
@@ -90,7 +89,7 @@ class EstimatedDensity:
         return replace(self, exact=self.exact.noting(key, plan))
 
     def __call__(self, batch: Batch) -> Evaluations:
-        positions = rounded(batch.positions, self.factorisation.layout.continuous)
+        positions = self.factorisation.layout.rounded(batch.positions)
         inputs, _ = self.factorisation.before(positions)
         chances = self.checking.chances(inputs)
         is_due = np.array(list(map(self._uniform, positions))) < chances

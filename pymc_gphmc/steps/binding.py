@@ -4,10 +4,8 @@ from typing import Any
 
 import pymc as pm
 
-from pymc_gphmc._arguments import own_stream
 from pymc_gphmc.checks import matching
-from pymc_gphmc.checks.announcement import announce
-from pymc_gphmc.driver import explore_afresh
+from pymc_gphmc.exploration import explore_density
 from pymc_gphmc.io.replay import reopen_evaluator
 from pymc_gphmc.io.spot_check import spot_check
 from pymc_gphmc.model.factorisation import Factorisation
@@ -59,6 +57,6 @@ def relearnt(surrogate: Surrogate) -> Surrogate:
         known = known if change else evaluations.runs
         if limits.get("max_calls"):
             limits["max_calls"] -= n_calls
-    exploration = explore_afresh(exact, own_stream(None), known=known, **limits)
-    announce(exploration)
-    return Surrogate(exploration, exact, limits=surrogate.limits)
+    fresh = explore_density(exact, known=known, **limits)
+    fresh.limits = surrogate.limits
+    return fresh

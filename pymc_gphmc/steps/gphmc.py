@@ -15,7 +15,6 @@ from pymc_gphmc._types import Array, GPHMCWarning, Seed
 from pymc_gphmc.checks import verdict
 from pymc_gphmc.exploration import explore
 from pymc_gphmc.io.replay import StoredEvaluator
-from pymc_gphmc.model.discrete import discrete_inputs
 from pymc_gphmc.posterior.chain import Chain, Draw
 from pymc_gphmc.posterior.exact import Batch, Evaluation
 from pymc_gphmc.posterior.proposer import Proposer
@@ -116,7 +115,7 @@ class GPHMC(CountingStep):
         self._watch.start_chain(rng)
 
     def _take_discrete_inputs(self, surrogate: Surrogate, *, is_allowed: bool) -> None:
-        names = discrete_inputs(surrogate.exact.factorisation)
+        names = surrogate.exact.factorisation.discrete_inputs
         left = [v for v in self.model.value_vars if v.name in names and v not in self.vars]
         if is_allowed:
             self.vars += left

@@ -25,7 +25,7 @@ def simulate(x):
 
 
 @pytest.fixture(scope="module")
-def exploration(interpreted):
+def exploration():
     with pm.Model():
         x = pm.math.stack([pm.Normal("a", 0, 0.5), pm.LogNormal("b", 0, 0.5)])
         pm.Normal("y", Opaque(simulate, [3])(x), pm.LogNormal("sigma", 0, 0.2), observed=[1, 1, 0])
@@ -57,7 +57,7 @@ def test_the_density(exploration, vary, name):
     density, runs = exploration.q.density, exploration.evaluations.runs
     experts = vary(density.emulator.thawed(runs).experts[0])
     clouds = np.array_split(runs.inputs[np.argsort(runs.inputs[:, 0])], len(experts))
-    target = getattr(replace(density, emulator=Emulator(Gate.fit(clouds), experts)), name)
+    target = getattr(replace(density, emulator=Emulator(experts, Gate.fit(clouds))), name)
     positions = np.random.default_rng(1).normal(0, 0.4, (50, 3))
     logp, gradient = target.density(positions)
     assert_allclose(logp, target.logp(positions))
