@@ -1,5 +1,7 @@
 import logging
 import os
+from copy import copy
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,6 +11,8 @@ for library in "OPENBLAS", "MKL", "OMP", "NUMBA":
 
 # PyMC sets this itself, unless it is imported after pytest has added its handlers.
 logging.getLogger("pymc").setLevel(logging.INFO)
+
+# The fixtures import what they need, as xdist's controller needs no PyMC.
 
 
 def pytest_addoption(parser):
@@ -21,14 +25,23 @@ def pytest_addoption(parser):
 
 @pytest.fixture
 def counter(tmp_path):
-    from tests.support import Counter  # Imported late, as xdist's controller needs no PyMC.
+    from tests.support import Counter
 
     return Counter(tmp_path / "counter")
 
 
-@pytest.fixture(scope="module")
-def interpreted(request):
-    """Run a module's graphs on NumPy: compiling one takes longer than a small test does."""
+@pytest.fixture(scope="session")
+def users_backend():
+    """PyTensor's settings and environment variable, as they are before `interpreted`."""
+    import pytensor
+
+    flags = {"mode": pytensor.config.mode, "cxx": pytensor.config.cxx}
+    return flags, os.environ.get("PYTENSOR_FLAGS", "")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interpreted(request, users_backend):
+    """Run graphs on NumPy: compiling one takes longer than a small test does."""
     import pytensor
     from pytensor.compile.mode import Mode
     from pytensor.link.vm import VMLinker
@@ -40,10 +53,53 @@ def interpreted(request):
     # FAST_COMPILE would leave Python loops over a batch's rows. Fused loops would be Python too.
     linker = VMLinker(allow_gc=False, use_cloop=False, c_thunks=False)
     mode = Mode(linker, "fast_run").excluding("fusion", "inplace", "cxx_only", "BlasOpt")
-    for_children = [os.environ.get("PYTENSOR_FLAGS"), "mode=FAST_COMPILE,cxx="]
+    for_children = [users_backend[1], "mode=FAST_COMPILE,cxx="]
     with pytensor.config.change_flags(mode=mode, cxx=""), pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTENSOR_FLAGS", ",".join(filter(None, for_children)))
         # Every bounded variable has a softplus, which PyTensor would loop over in Python.
         for op in Softplus, pytensor.tensor.softplus:
             patch.setattr(op, "nfunc_spec", ("scipy.special.softplus", 1, 1), raising=False)
         yield
+
+
+@pytest.fixture
+def compiled(users_backend, monkeypatch):
+    """Compile this test's graphs as a user's are."""
+    import pytensor
+
+    flags, variable = users_backend
+    monkeypatch.setenv("PYTENSOR_FLAGS", variable)
+    with pytensor.config.change_flags(**flags):
+        yield
+
+
+@pytest.fixture(scope="session")
+def learnt_linear(tmp_path_factory):
+    from pymc_gphmc import explore
+    from tests.linear import predict, traced_model
+    from tests.support import Counter
+
+    folder = tmp_path_factory.mktemp("linear")
+    counter = Counter(folder / "counter")
+    model = traced_model(counter.counting(predict))
+    surrogate = explore(model, progressbar=False)
+    surrogate.save(folder / "surrogate")
+    return model, surrogate, counter, folder / "surrogate"
+
+
+@pytest.fixture
+def linear(learnt_linear):
+    """A surrogate of `traced_model`, which is learnt once, its file, and a counter of new calls."""
+    model, surrogate, counter, path = learnt_linear
+    counter.reset()
+    return SimpleNamespace(model=model, surrogate=copy(surrogate), counter=counter, path=path)
+
+
+@pytest.fixture
+def figures():
+    """Draw off screen, and close what was drawn."""
+    import matplotlib.pyplot as plt
+
+    plt.switch_backend("agg")
+    yield
+    plt.close("all")

@@ -4,6 +4,8 @@ import numpy as np
 import pymc as pm
 from scipy.stats import multivariate_normal
 
+from pymc_gphmc import blackbox
+from tests.factorised import Factorised, Normal
 from tests.support import Opaque, assert_moments
 
 DESIGN = np.array([[1.0, 0.5], [0.0, 2.0], [1.0, -1.0]])
@@ -11,7 +13,8 @@ DATA = np.array([0.4, -0.3, 0.2])
 
 
 def predict(x):
-    return DESIGN @ x
+    """The outputs at one input, or at each row of many."""
+    return x @ DESIGN.T
 
 
 def linear_model(function=predict, *, prior=3.0, noise=1.0, data=DATA, **options):
@@ -20,6 +23,20 @@ def linear_model(function=predict, *, prior=3.0, noise=1.0, data=DATA, **options
         x = pm.Normal("x", 0, prior, shape=2)
         pm.Normal("y", Opaque(function, [3], **options)(x), noise, observed=pm.Data("data", data))
     return model
+
+
+def traced_model(function=predict, *, prior=3.0, noise=1.0, **options):
+    """The same with a blackbox, whose outputs the trace records. The `options` are its own."""
+    with pm.Model() as model:
+        x = pm.Normal("x", 0, prior, shape=2)
+        predicted = pm.Deterministic("predicted", blackbox(function, 3, **options)(x))
+        pm.Normal("y", predicted, noise, observed=DATA)
+    return model
+
+
+def linear_factorised(function=predict, *, prior=3.0, noise=1.0, data=DATA, **options):
+    """The same in NumPy. The `options` are those of `Factorised`."""
+    return Factorised(function, Normal(0.0, prior), Normal(data, noise), **options)
 
 
 def posterior(*, prior=3.0, noise=1.0, data=DATA):
@@ -33,5 +50,9 @@ def log_evidence(*, prior=3.0, noise=1.0):
 
 
 def assert_right(trace, **options):
+    assert_right_draws(trace.posterior["x"], **options)
+
+
+def assert_right_draws(draws, **options):
     truth = posterior(**options)
-    assert_moments(trace.posterior["x"], truth.mean, np.sqrt(np.diag(truth.cov)))
+    assert_moments(draws, truth.mean, np.sqrt(np.diag(truth.cov)))

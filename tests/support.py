@@ -7,11 +7,16 @@ import arviz as az
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+import pytest
 from pytensor.graph import Apply, Op
 
+from pymc_gphmc import GPHMC
 from pymc_gphmc._compat import Differentiable
+from pymc_gphmc.posterior.draws import surrogate_draws
 
 ROOT = Path(__file__).parents[1]
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 
 LIMIT = 5.0
 """Standard errors. A correct sampler exceeds this in under one comparison in 100,000."""
@@ -68,11 +73,41 @@ class Opaque(Differentiable, Op):
         return [terms.sum(tuple(range(len(self.shape)))), *map(pt.zeros_like, inputs[1:])]
 
 
+def slow(*values):
+    """Values of a test's one parameter that only the slow tier tries."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def sample(step, draws=300, *, tune=10, chains=2, cores=1, random_seed=1, **options):
     """`pm.sample`, small and quiet."""
     options = {"progressbar": False, "compute_convergence_checks": False, **options}
     sizes = {"tune": tune, "chains": chains, "cores": cores}
-    return pm.sample(draws, step=step, random_seed=random_seed, **sizes, **options)
+    return pm.sample(
+        draws, step=step, model=step.model, random_seed=random_seed, **sizes, **options
+    )
+
+
+def gphmc(surrogate, *args, **options):
+    """The step method on `surrogate`, for the model that it was made for."""
+    return GPHMC(*args, surrogate=surrogate, model=surrogate.exact.factorisation.model, **options)
+
+
+def free_draws(surrogate, n=250):
+    """Positions (4, n, D) from the surrogate itself, with no audit and no trace."""
+    drawn = surrogate_draws(surrogate.exploration.q, 4 * n, np.random.default_rng(1))
+    return drawn.position.reshape(4, n, -1)
+
+
+def audited(surrogate, n_calls, seed=1):
+    """The `Audit` that `surrogate.sample` would make."""
+    return surrogate._audit(n_calls, np.random.default_rng(seed))
+
+
+def postprocess(model, trace):
+    """What users do with a trace that needs the simulator's outputs at every draw."""
+    with model:
+        pm.compute_log_likelihood(trace, progressbar=False)
+        pm.sample_posterior_predictive(trace, progressbar=False, random_seed=1)
 
 
 def slopes(function, rows, step=1e-6):

@@ -109,14 +109,12 @@ def test_a_page_runs_with_no_warning(name, monkeypatch):
 
 
 # The pages above share the demo's compiled code, which is quicker for that model.
-@pytest.mark.usefixtures("interpreted")
 @pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
 @pytest.mark.parametrize("name", sorted(OWN_MODELS))
 def test_a_page_with_its_own_model_runs_with_no_warning(name):
     assert run(examples(PAGES[name]))["trace"].posterior.sizes["draw"] >= 100
 
 
-@pytest.mark.usefixtures("interpreted")
 def test_the_page_on_the_store():
     explore(linear_model(), store="run.db", progressbar=False)
     names = run(examples(PAGES["store-format"]))
@@ -124,7 +122,6 @@ def test_the_page_on_the_store():
 
 
 @pytest.mark.skipif(os.name != "posix", reason="the solver is a shell script")
-@pytest.mark.usefixtures("interpreted")
 def test_the_page_on_outside_programs(tmp_path, monkeypatch):
     (tmp_path / "solver").write_text(SOLVER)
     (tmp_path / "solver").chmod(0o755)

@@ -91,7 +91,10 @@ class Factorisation:
         parts = [tensor.astype("float64").ravel() for tensor in inputs]
         u = pt.specify_shape(pt.concatenate(parts), n_inputs) if parts else pt.zeros(0)
         cotangent = pt.tensor("cotangent", dtype="float64", shape=(n_inputs,))
-        costs = before, (cotangent * u).sum()
+        # Part by part: PyTensor would undo the concatenation in a Python loop over the rows.
+        weights = split(cotangent, [(math.prod(shape),) for shape in self.partition.input_shapes])
+        products = [(weight * part).sum() for weight, part in zip(weights, parts, strict=True)]
+        costs = before, sum(products, start=pt.zeros((), "float64"))
         slopes = [pt.grad(cost, x, disconnected_inputs="ignore") for cost in costs]
         self.before = Batched([x], [u, before], [(n_inputs,), ()])
         self.pullback = Batched([x, cotangent], slopes, [(size,), (size,)])

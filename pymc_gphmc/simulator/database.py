@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+SYNCHRONOUS = "EXTRA"
+"""A commit deletes the journal, and only this level waits for that to reach the disk."""
+
 # SQLite's locks belong to a process. They are dropped when any thread closes the file, and a
 # child forked with an open connection would believe that it held them.
 FILE_LOCK = threading.Lock()
@@ -17,8 +20,7 @@ _KEPT_OPEN: dict[Path, sqlite3.Connection] = {}
 def transaction(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connection]:
     """Open an existing file for one transaction, whose commit survives a power cut."""
     with FILE_LOCK, closing(_connect(path, patience=600)) as db, db:
-        # A commit deletes the journal, and only EXTRA waits for that to reach the disk.
-        db.execute("PRAGMA synchronous = EXTRA")
+        db.execute(f"PRAGMA synchronous = {SYNCHRONOUS}")
         db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
         yield db
 

@@ -3,7 +3,6 @@
 import warnings
 from typing import NamedTuple
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pymc as pm
 import pytest
@@ -49,11 +48,3 @@ def bent(tmp_path_factory):
         )
     calls = {"explore": explored, "audit": audited - explored, "chains": len(counter) - audited}
     return Run(model, surrogate, approximate, exact, counter, calls, len(failures))
-
-
-@pytest.fixture
-def figures():
-    """Draw off screen, and close what was drawn."""
-    plt.switch_backend("agg")
-    yield
-    plt.close("all")

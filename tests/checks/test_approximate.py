@@ -9,8 +9,6 @@ from pymc_gphmc.design.exploration import Search
 from tests.linear import DATA, DESIGN, assert_right, linear_model, log_evidence, posterior, predict
 from tests.support import Opaque, calls_made, sample
 
-pytestmark = pytest.mark.usefixtures("interpreted")
-
 
 def test_the_trace_is_pymcs_but_marked_and_only_the_audit_costs_calls(counter):
     with pm.Model(coords={"axis": ["u", "v"], "day": [1, 2, 3]}):

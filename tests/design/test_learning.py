@@ -4,15 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pymc as pm
-import pytest
 
 from pymc_gphmc import explore
 from pymc_gphmc.design import learning
 from pymc_gphmc.emulator import emulator
 from tests.linear import assert_right, linear_model
 from tests.support import Opaque
-
-pytestmark = pytest.mark.usefixtures("interpreted")
 
 
 def test_walkers_in_an_invented_mode_do_not_set_the_next_fits_scales(monkeypatch):

@@ -13,8 +13,6 @@ from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.exact import Batch, ExactDensity
 from tests.support import Opaque, assert_moments
 
-pytestmark = pytest.mark.usefixtures("interpreted")
-
 COVARIANCE = 0.01 * (0.8 + 0.2 * np.eye(6))
 
 

@@ -8,8 +8,6 @@ from scipy import stats
 from pymc_gphmc import GPHMC, GPHMCWarning, explore, report
 from tests.support import LIMIT, Opaque, assert_moments, sample, standard_errors
 
-pytestmark = pytest.mark.usefixtures("interpreted")
-
 FORMS = pytest.mark.parametrize("emulate", [None, "loglik"], ids=["simulator", "loglik"])
 
 

@@ -18,8 +18,6 @@ from pymc_gphmc.posterior.exact import Batch, ExactDensity
 from pymc_gphmc.simulator.evaluator import Evaluator
 from tests.support import Opaque, assert_moments, calls_made, sample, slopes
 
-pytestmark = pytest.mark.usefixtures("interpreted")
-
 TIMES = np.array([0.0, 1.0, 2.0])
 
 
@@ -92,7 +90,7 @@ def test_a_simulator_with_no_blocks_costs_four_calls():
 
 
 @pytest.fixture(scope="module")
-def study(interpreted, tmp_path_factory):
+def study(tmp_path_factory):
     from tests.support import Counter
 
     counter = Counter(tmp_path_factory.mktemp("study") / "counter")
@@ -145,7 +143,7 @@ def test_wrong_blocks_are_noticed_and_given_up(monkeypatch):
         predicted = Opaque(lambda x: x + np.roll(x, 1) / 2, [13])(pm.Normal("x", shape=13))
         pm.Normal("y", predicted, 0.5, observed=np.zeros(13))
         surrogate = explore(progressbar=False)
-    assert surrogate.exploration.q.density.structure is None
+    assert surrogate.exploration.q.density.emulator.structure is None
     assert surrogate.error < 0.05
 
 

@@ -9,8 +9,6 @@ from pymc_gphmc import Campaign, EvaluationError, blackbox, read_store, report
 from pymc_gphmc.io import store
 from tests.earlier_runs.decay import OUTPUTS, answered, assert_right, model_of, table
 
-pytestmark = pytest.mark.usefixtures("interpreted")
-
 
 def reopened(folder):
     return Campaign(model_of(blackbox(shape=3)), store=folder / "campaign.db")

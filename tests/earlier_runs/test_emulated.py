@@ -11,11 +11,9 @@ from pymc_gphmc import GPHMC, EvaluationError, GPHMCWarning, Surrogate, blackbox
 from tests.earlier_runs.decay import counted, decay, model_of, table
 from tests.support import Counter, sample
 
-pytestmark = pytest.mark.usefixtures("interpreted")
-
 
 @pytest.fixture(scope="module")
-def fit(interpreted, tmp_path_factory):
+def fit(tmp_path_factory):
     counter = Counter(tmp_path_factory.mktemp("fit") / "counter")
     model = model_of(blackbox(counted(counter), 3))
     return model, explore(model, runs=table(60), max_calls=0), counter

@@ -8,8 +8,6 @@ from pymc_gphmc import GPHMC, Surrogate, blackbox, explore, read_store, report
 from tests.earlier_runs.decay import OUTPUTS, assert_right, counted, decay, model_of, table
 from tests.support import LIMIT, Opaque, calls_made, sample, standard_errors
 
-pytestmark = pytest.mark.usefixtures("interpreted")
-
 
 def test_rounded_runs_from_a_file_give_exact_draws(counter, tmp_path):
     frame = table()

@@ -19,8 +19,6 @@ from pymc_gphmc.simulator.errors import EvaluationError, StoreError
 from tests.linear import DATA, assert_right, linear_model, predict
 from tests.support import sample
 
-pytestmark = pytest.mark.usefixtures("interpreted")
-
 SPOT_CHECK = 1
 
 
@@ -53,7 +51,7 @@ def store(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory, interpreted):
+def finished(tmp_path_factory):
     path = tmp_path_factory.mktemp("finished") / "run.db"
     return path, draws(fit(Solver(), path)[1])
 

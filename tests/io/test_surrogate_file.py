@@ -13,8 +13,6 @@ from pymc_gphmc.io import surrogate_file
 from tests.linear import DATA, assert_right, linear_model, predict
 from tests.support import sample
 
-pytestmark = pytest.mark.usefixtures("interpreted")
-
 VERSION_1 = Path(__file__).with_name("surrogate_v1.npz")
 """`explore(linear_model(fragile), max_calls=60)` as format 1 holds it. Never write it again."""
 
@@ -24,7 +22,7 @@ def fragile(x):
 
 
 @pytest.fixture(scope="module")
-def saved(tmp_path_factory, interpreted):
+def saved(tmp_path_factory):
     path = tmp_path_factory.mktemp("archive") / "surrogate"
     surrogate = explore(linear_model(), progressbar=False)
     surrogate.save(path)

@@ -25,8 +25,6 @@ from tests.long_runs.problem import (
 )
 from tests.support import assert_moments, calls_made
 
-pytestmark = pytest.mark.usefixtures("interpreted")
-
 
 def as_predictions(fail, counter, **options):
     return calibration(counter.counting(solver(fail)), **options)

@@ -43,7 +43,6 @@ def test_a_closure_costs_no_call_downstream_however_the_chains_start(counter, ca
     np.testing.assert_allclose(draws[1:], draws[:2], rtol=1e-14)
 
 
-@pytest.mark.usefixtures("interpreted")
 class TestUncompiled:
     @pytest.mark.parametrize("fail", [None, lambda: 1 / 0], ids=["works", "fails at the start"])
     def test_replayed_calls_cost_nothing_downstream(self, counter, tmp_path, fail):

@@ -13,10 +13,7 @@ from pymc_gphmc import GPHMC, read_store, report
 from tests.long_runs.problem import assert_exact, calibration, ess, fit, positions, posix, solver
 from tests.support import calls_made, sample
 
-pytestmark = [
-    pytest.mark.usefixtures("interpreted"),
-    pytest.mark.filterwarnings("ignore:.*calls failed"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:.*calls failed")
 
 WIDTH = 2
 
@@ -39,7 +36,7 @@ def losing_a_worker(counter, n_calls):
 
 
 @pytest.fixture(scope="module")
-def in_order(interpreted):
+def in_order():
     """The draws of a run whose calls end in the order in which they were made."""
     with ThreadPoolExecutor(1) as thread:
         return positions(fit(calibration(fragile()), executor=thread, workers=WIDTH)[1])

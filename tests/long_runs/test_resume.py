@@ -19,10 +19,7 @@ from pymc_gphmc.simulator.errors import StoreError
 from tests.long_runs.problem import assert_exact, calibration, fit, positions, posix, solver
 from tests.support import ROOT, Counter
 
-pytestmark = [
-    pytest.mark.usefixtures("interpreted"),
-    pytest.mark.filterwarnings("ignore:.*calls failed"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:.*calls failed")
 
 SPOT_CHECK = 1
 
@@ -66,7 +63,7 @@ def run_until_signal(signum, counter, n_calls, **options):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(tmp_path_factory, interpreted):
+def undisturbed(tmp_path_factory):
     """The draws of a run that nobody interrupts, its calls, and the phase of each."""
     folder = tmp_path_factory.mktemp("undisturbed")
     counter = Counter(folder / "counter")
@@ -141,7 +138,7 @@ def test_a_script_is_read_while_it_runs_and_resumes_in_another_interpreter(count
 
 
 @pytest.fixture(scope="module")
-def filled(tmp_path_factory, interpreted):
+def filled(tmp_path_factory):
     """The store of a default run."""
     folder = tmp_path_factory.mktemp("filled")
     counter = Counter(folder / "counter")

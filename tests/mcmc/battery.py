@@ -118,7 +118,9 @@ def _bowker(counts):
 
 def mutate(monkeypatch, function, old, new):
     """Until the test ends, `function` runs with the text `old` in its source replaced by `new`."""
-    source, scope = textwrap.dedent(inspect.getsource(function)), dict(function.__globals__)
+    function = inspect.unwrap(function)
+    source = textwrap.dedent(inspect.getsource(function))
+    scope = dict(function.__globals__)
     assert source.count(old) == 1, f"{function.__name__} has changed: restate this fault."
     exec(source.replace(old, new), scope)
-    monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
+    monkeypatch.setattr(function, "__code__", inspect.unwrap(scope[function.__name__]).__code__)

@@ -13,8 +13,6 @@ from pymc_gphmc.posterior.exact import Batch, ExactDensity
 from tests.model.zoo import ZOO
 from tests.support import Counter, slopes
 
-pytestmark = pytest.mark.usefixtures("interpreted")
-
 
 @pytest.fixture(scope="module", params=ZOO)
 def case(request, tmp_path_factory):

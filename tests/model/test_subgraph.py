@@ -12,8 +12,6 @@ from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.opaque import is_opaque
 from pymc_gphmc.simulator.runs import call_simulator
 
-pytestmark = pytest.mark.usefixtures("interpreted")
-
 
 def simulator_of(predict):
     with pm.Model() as model:

@@ -45,7 +45,7 @@ def build(function):
 
 
 @pytest.fixture(scope="module")
-def run(interpreted, tmp_path_factory):
+def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("program")
     counter, store = Counter(folder / "counter"), folder / "run.db"
     with build(counter.counting(decay)) as model, ThreadPoolExecutor(2) as threads:

@@ -26,10 +26,7 @@ from pymc_gphmc.simulator.calls import simulating
 from pymc_gphmc.simulator.errors import ResultError, WorkerError
 from pymc_gphmc.simulator.runs import CallFailed
 
-pytestmark = [
-    pytest.mark.filterwarnings("error:Numba will use object mode"),
-    pytest.mark.usefixtures("interpreted"),
-]
+pytestmark = pytest.mark.filterwarnings("error:Numba will use object mode")
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 QUIET = {"progressbar": False, "random_seed": 1, "compute_convergence_checks": False}
 

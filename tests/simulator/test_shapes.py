@@ -10,8 +10,6 @@ from pymc_gphmc import GPHMCWarning, blackbox
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.simulator.errors import ResultError
 
-pytestmark = pytest.mark.usefixtures("interpreted")
-
 
 @pytest.mark.parametrize("shape", [4, None, (None,), lambda k, t: t.shape, lambda k, t: len(t)])
 def test_values_slopes_and_failures_follow_new_data(shape):

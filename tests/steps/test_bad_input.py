@@ -1,15 +1,12 @@
-"""Bad input is refused early, with its cause; a bad gradient is dropped, with a warning."""
+"""Bad input is refused early, with its cause."""
 
 import numpy as np
 import pymc as pm
 import pytest
 
-from pymc_gphmc import GPHMC, GPHMCWarning, blackbox, explore
-from pymc_gphmc.design.multistart import N_SCREENED
-from tests.linear import DESIGN, assert_right, linear_model
-from tests.support import Opaque, sample
-
-pytestmark = pytest.mark.usefixtures("interpreted")
+from pymc_gphmc import GPHMC, blackbox
+from tests.linear import linear_model
+from tests.support import Opaque
 
 
 @pytest.mark.parametrize(
@@ -66,44 +63,3 @@ def test_no_finite_start(counter):
         with pytest.raises(ValueError, match=r"No finite start.*Check the data.*initvals"):
             GPHMC(progressbar=False)
     assert len(counter) <= 20
-
-
-def test_initvals_lead_to_the_only_place_that_works():
-    def fussy(x):
-        return DESIGN @ (x - 50) if np.abs(x - 50).max() < 10 else np.full(3, np.nan)
-
-    with linear_model(fussy, prior=10):
-        assert explore(initvals=[{"x": [51, 49]}, None], progressbar=False).error < 0.1
-
-
-@pytest.mark.parametrize(
-    ("jacobian", "cause"),
-    [
-        (lambda x: 1.2 * DESIGN, "disagrees with finite differences"),
-        (lambda x: 0 * DESIGN, "is zero"),
-        (lambda x: np.nan * DESIGN, "is not finite"),
-        (lambda x: 1 / 0, "raised ZeroDivisionError"),
-    ],
-    ids=["wrong", "zero", "NaN", "raises"],
-)
-def test_a_bad_gradient_is_dropped(jacobian, cause):
-    with linear_model(jacobian=jacobian):
-        with pytest.warns(GPHMCWarning, match=f"gradient of Opaque {cause}") as caught:
-            step = GPHMC(progressbar=False)
-        trace = sample(step, 150)
-    assert sum(each.category is GPHMCWarning for each in caught) == 1
-    assert not step.surrogate.failures
-    assert_right(trace)
-
-
-@pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
-def test_a_good_gradient_saves_calls():
-    precision = np.linalg.inv(0.1 * np.eye(6) + 0.5)
-
-    def calls(**options):
-        with pm.Model():
-            loglik = Opaque(lambda x: -x @ precision @ x / 2, **options)
-            pm.Potential("loglik", loglik(pm.Normal("x", 1, 3, shape=6)))
-            return explore(starts=3, progressbar=False).n_calls - N_SCREENED
-
-    assert calls(jacobian=lambda x: -precision @ x) < 0.75 * calls()

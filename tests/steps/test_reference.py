@@ -5,11 +5,10 @@ import pytest
 
 from pymc_gphmc import HMC, MetropolisHastings
 from tests.linear import DATA, DESIGN, assert_right, linear_model
-from tests.support import calls_made, sample
-
-pytestmark = pytest.mark.usefixtures("interpreted")
+from tests.support import calls_made, sample, slow
 
 
+@pytest.mark.slow
 def test_metropolis_adapts_to_a_narrow_posterior_at_one_call_a_draw(counter):
     with linear_model(counter=counter, noise=0.01, data=DATA / 10):
         step = MetropolisHastings()
@@ -19,7 +18,7 @@ def test_metropolis_adapts_to_a_narrow_posterior_at_one_call_a_draw(counter):
     assert 0.15 < trace.sample_stats["acceptance_rate"].mean() < 0.55
 
 
-@pytest.mark.parametrize("metric", ["unit", "diagonal", "dense"])
+@pytest.mark.parametrize("metric", [*slow("unit", "diagonal"), "dense"])
 def test_hmc_adapts_and_then_holds_still(counter, metric):
     with linear_model(counter=counter, jacobian=lambda x: DESIGN):
         step = HMC(metric=metric)

@@ -1,46 +1,45 @@
-"""Where the surrogate stays poor and the simulator has a gradient, chains follow the gradient."""
+"""Where the surrogate is poor and the simulator has a gradient, chains follow the gradient."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pymc as pm
 import pytest
 from scipy import integrate, stats
 
-from pymc_gphmc import GPHMC, blackbox
-from pymc_gphmc.design.exploration import Exploration
-from pymc_gphmc.posterior.split_chain import SplitChain
-from tests.support import assert_moments, calls_made, sample
+from tests.factorised import Factorised, Normal
+from tests.handwritten import handwritten
+from tests.support import assert_moments, calls_made, gphmc, sample
 
-pytestmark = [
-    pytest.mark.usefixtures("interpreted"),
-    pytest.mark.filterwarnings("ignore:The surrogate is poor", "ignore:.*calls failed"),
-]
-
-PHASES, WALL = np.arange(12.0), -2.5
-
-
-@pytest.fixture(autouse=True)
-def judged_poor(monkeypatch):
-    """The last batch of so small a budget judges the surrogate by luck."""
-    monkeypatch.setattr(Exploration, "is_poor", True)
+PHASES = np.arange(12.0)
+WALL = -2.5
 
 
 def ripples(x):
     return 0.6 * np.cos(3 * x + PHASES)
 
 
-def rippled_model(counter):
-    """Independent inputs, each with ripples that a few calls cannot learn. The first has a wall."""
+def loglik(x):
+    """Independent inputs, each with ripples. The first has a wall."""
+    if not np.isfinite(x).all():  # An AssertionError would only count as a failed call.
+        pytest.fail("A trajectory that had diverged made a call.")
+    return ripples(x).sum() if x[0] > WALL else -np.inf
 
-    @blackbox(gradient=lambda x: -1.8 * np.sin(3 * x + PHASES))
-    @counter.counting
-    def loglik(x):
-        if not np.isfinite(x).all():  # An AssertionError would only count as a failed call.
-            pytest.fail("A trajectory that had diverged made a call.")
-        return ripples(x).sum() if x[0] > WALL else -np.inf
 
-    with pm.Model() as model:
-        pm.Potential("loglik", loglik(pm.Normal("x", shape=12)))
-    return model
+def slope(x):
+    return -1.8 * np.sin(3 * x + PHASES)
+
+
+def good(x):
+    return ripples(x).sum(axis=1)
+
+
+def poor(x):
+    """Hollows where the crests are."""
+    return -0.5 * good(x)
+
+
+def surrogate_of(function, emulator, **options):
+    return handwritten(Factorised(function, Normal(0.0, 1.0), size=12, **options), emulator)
 
 
 def moments():
@@ -50,16 +49,28 @@ def moments():
     return first / mass, np.sqrt(second / mass - (first / mass) ** 2)
 
 
-def fit(counter, draws, **options):
-    with rippled_model(counter):
-        step = GPHMC(max_calls=40, starts=1, rng=1, progressbar=False, **options)
-        trace = sample(step, draws, tune=100)
-    assert isinstance(step._chain, SplitChain)
-    return step, trace
+@pytest.mark.parametrize(
+    ("emulator", "has_gradient", "workers", "follows"),
+    [
+        (poor, True, 1, True),
+        (good, True, 1, False),
+        (poor, False, 1, False),
+        (poor, True, 2, False),
+    ],
+    ids=["poor", "good", "poor, with no gradient", "poor, with workers to fill"],
+)
+def test_when_chains_ask_for_gradients(counter, emulator, has_gradient, workers, follows):
+    jacobian = counter.counting(slope) if has_gradient else None
+    surrogate = surrogate_of(loglik, emulator, jacobian=jacobian)
+    with ThreadPoolExecutor(1) as thread:
+        sample(gphmc(surrogate, executor=thread, workers=workers), 5, chains=1)
+    assert (len(counter) > 0) == follows
 
 
+@pytest.mark.slow
 def test_draws_are_exact_for_one_call_each(counter):
-    step, trace = fit(counter, 1000)
+    step = gphmc(surrogate_of(counter.counting(loglik), poor, jacobian=slope))
+    trace = sample(step, 1000, tune=100)
     assert_moments(trace.posterior["x"], *moments())
     assert trace.sample_stats["surrogate_error"].where(np.isfinite).std() > 1
     assert trace.sample_stats["acceptance_rate"].mean() > 0.5
@@ -67,8 +78,9 @@ def test_draws_are_exact_for_one_call_each(counter):
 
 
 def test_a_store_replays_the_chains(counter, tmp_path):
-    _, first = fit(counter, 50, store=tmp_path / "runs.sqlite")
+    surrogate = surrogate_of(counter.counting(loglik), poor, jacobian=slope)
+    first = sample(gphmc(surrogate, store=tmp_path / "run.db"), 10)
     counter.reset()
-    _, second = fit(counter, 50, store=tmp_path / "runs.sqlite")
+    second = sample(gphmc(surrogate, store=tmp_path / "run.db"), 10)
     assert len(counter) == 1  # the check that the simulator is the same
     assert np.array_equal(first.posterior["x"], second.posterior["x"])

@@ -1,0 +1,40 @@
+"""A good gradient saves calls, and a bad one is dropped with a warning."""
+
+import numpy as np
+import pytest
+
+from pymc_gphmc import GPHMCWarning
+from pymc_gphmc.design.multistart import N_SCREENED
+from tests.factorised import Factorised, Normal, explored
+from tests.linear import DESIGN, assert_right_draws, linear_factorised
+from tests.support import free_draws
+
+
+@pytest.mark.parametrize(
+    ("jacobian", "cause"),
+    [
+        (lambda x: 1.2 * DESIGN, "disagrees with finite differences"),
+        (lambda x: 0 * DESIGN, "is zero"),
+        (lambda x: np.nan * DESIGN, "is not finite"),
+        (lambda x: 1 / 0, "raised ZeroDivisionError"),
+    ],
+    ids=["wrong", "zero", "NaN", "raises"],
+)
+def test_a_bad_gradient_is_dropped(jacobian, cause):
+    with pytest.warns(GPHMCWarning, match=f"gradient of function {cause}") as caught:
+        surrogate = explored(linear_factorised(jacobian=jacobian))
+    assert sum(each.category is GPHMCWarning for each in caught) == 1
+    assert not surrogate.failures
+    assert not surrogate.exploration.uses_jacobian
+    assert_right_draws(free_draws(surrogate))
+
+
+@pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
+def test_a_good_gradient_saves_calls():
+    precision = np.linalg.inv(0.1 * np.eye(6) + 0.5)
+
+    def calls(**options):
+        factorised = Factorised(lambda x: -x @ precision @ x / 2, Normal(1, 3), size=6, **options)
+        return explored(factorised, starts=3).n_calls - N_SCREENED
+
+    assert calls(jacobian=lambda x: -precision @ x) < 0.75 * calls()

@@ -1,0 +1,156 @@
+"""A model's factorisation written in NumPy, on which the loop and the chains need no compiler.
+
+Priors and likelihoods map rows (B, n) to their log density (B,) and its gradient (B, n).
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pymc as pm
+
+from pymc_gphmc.exploration import explore_density
+from pymc_gphmc.io.replay import open_evaluator
+from pymc_gphmc.model.digests import digest
+from pymc_gphmc.model.layout import Layout
+from pymc_gphmc.posterior.exact import ExactDensity
+from pymc_gphmc.simulator.seeded import Seeded
+
+
+@dataclass(frozen=True)
+class Normal:
+    mean: object
+    sd: object
+
+    def __call__(self, rows):
+        white = (rows - self.mean) / self.sd
+        terms = -(white**2) / 2 - np.log(np.sqrt(2 * np.pi) * self.sd)
+        return terms.sum(axis=1), -white / self.sd
+
+    def draws(self, shape, rng):
+        return rng.normal(self.mean, self.sd, shape)
+
+    def declare(self, name, size):
+        pm.Normal(name, self.mean, self.sd, shape=size)
+
+
+@dataclass(frozen=True)
+class Flat:
+    """An improper prior, whose draws lie around the origin."""
+
+    mean = 0.0
+
+    def __call__(self, rows):
+        return np.zeros(len(rows)), np.zeros_like(rows)
+
+    def draws(self, shape, rng):
+        return rng.uniform(-1, 1, shape)
+
+    def declare(self, name, size):
+        pm.Flat(name, shape=size)
+
+
+@dataclass(frozen=True)
+class Itself:
+    """The likelihood of a simulator that returns a log-likelihood."""
+
+    def __call__(self, rows):
+        return rows[:, 0], np.ones_like(rows)
+
+
+class Simulator:
+    """`function` of a vector, with its `jacobian` and its `coarse` model if it has them."""
+
+    name = "function"
+    blackboxes = ()
+    can_rehearse = False
+
+    def __init__(self, function, n_inputs, *, jacobian=None, coarse=None, stochastic=False):
+        self.function = Seeded(function) if stochastic else function
+        self.n_inputs = n_inputs
+        self.jacobian = jacobian
+        self.coarse = coarse and Simulator(coarse, n_inputs)
+        self.has_coarse = coarse is not None
+        self.is_stochastic = stochastic
+
+    def __call__(self, inputs, jacobian):
+        outputs = np.asarray(self.function(inputs), dtype=float)
+        return [outputs], np.atleast_2d(self.jacobian(inputs)) if jacobian else None
+
+    def invocations(self, inputs):
+        return 1
+
+    def remember(self, inputs, outputs, shapes):
+        """No trace records the outputs, so none need be remembered."""
+
+
+class Factorised:
+    """A model of one vector `x`, which is the simulator's input.
+
+    It has all that the loop and the chains ask of a `Factorisation`. The `options` are those of
+    `Simulator`.
+    """
+
+    subject = "the outputs of function"
+    emulate = None
+    discrete_inputs = ()
+    has_simulated_prior = False
+
+    def __init__(self, function, prior, likelihood=None, *, size=2, initial=None, **options):
+        self.simulator = Simulator(function, size, **options)
+        self.prior = prior
+        self.likelihood = likelihood or Itself()
+        self.centre = np.full(size, prior.mean, dtype=float)
+        self.initial = self.centre if initial is None else np.array(initial, dtype=float)
+        self.layout = Layout.of({"x": self.initial})
+        self.joint = self.layout.continuous
+        self.output_ndims = [1 if likelihood else 0]
+        self.output_shapes = None
+        self.signature = {"variables": f"x[{size}]", "simulator": f"function with {size} inputs"}
+        self.key = digest(repr((prior, self.likelihood, self.signature)))
+
+    @cached_property
+    def model(self):
+        """The prior alone, from which `pm.sample` learns the name and the shape of `x`."""
+        with pm.Model() as model:
+            self.prior.declare("x", self.layout.size)
+        return model
+
+    def before(self, positions):
+        return positions.copy(), self.prior(positions)[0]
+
+    def pullback(self, positions, cotangents):
+        return self.prior(positions)[1], cotangents
+
+    def after(self, positions, outputs):
+        loglik, by_outputs = self.likelihood(outputs)
+        return loglik, np.zeros_like(positions), by_outputs
+
+    def bind(self, output_shapes):
+        self.output_shapes = output_shapes
+
+    def quantities(self, outputs_at):
+        return lambda positions: {"x": positions}
+
+    def offers_jacobian(self, n_outputs):
+        return self.simulator.jacobian is not None
+
+    def prior_draws(self, n, rng):
+        return self.prior.draws((n, self.layout.size), rng)
+
+    def other_starts(self):
+        return [] if self.initial is self.centre else [self.centre]
+
+    def is_stale(self):
+        return False
+
+
+def exact_density(factorisation, **options):
+    """The `options` are `store`, `executor` and `workers`."""
+    return ExactDensity(factorisation, open_evaluator(factorisation.simulator, **options))
+
+
+def explored(factorisation, *, store=None, executor=None, workers=None, **options):
+    """What `explore` gives, with the same options."""
+    exact = exact_density(factorisation, store=store, executor=executor, workers=workers)
+    return explore_density(exact, **options)

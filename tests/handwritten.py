@@ -1,0 +1,101 @@
+"""Surrogates that are written down and not learnt, so that a test knows just how wrong they are."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pymc as pm
+
+from pymc_gphmc import Surrogate
+from pymc_gphmc.design.exploration import Exploration, Search
+from pymc_gphmc.design.rounds import Round
+from pymc_gphmc.emulator.expert import Prediction
+from pymc_gphmc.mcmc.population import Population
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior.approximation import Approximation
+from pymc_gphmc.posterior.density import Envelope, SurrogateDensity
+from pymc_gphmc.posterior.exact import Batch
+from tests.factorised import exact_density
+from tests.support import slopes
+
+N_CHECKED = 40
+
+
+def zero(rows):
+    return np.zeros(len(rows))
+
+
+@dataclass(frozen=True)
+class Formula:
+    """An emulator whose outputs and whose uncertainty are given functions of the inputs (B, d)."""
+
+    function: Callable
+    sigma: Callable = zero
+    noise: float = 0.0
+    fenced: tuple = ()
+
+    structure = None
+    row_size = 1
+
+    def predict(self, inputs):
+        def outputs(rows):
+            return self.function(rows).reshape(len(rows), -1)
+
+        def pullback(by_outputs, on_ceiling):
+            return slopes(lambda rows: np.sum(by_outputs * outputs(rows), axis=1), inputs)
+
+        no_ceiling = np.full(len(inputs), np.inf)
+        return Prediction(outputs(inputs), no_ceiling, zero(inputs), pullback)
+
+    def uncertainty(self, inputs):
+        return self.sigma(inputs), np.zeros_like(inputs)
+
+    def frozen(self):
+        return self
+
+    def thawed(self, runs):
+        return self
+
+
+def handwritten(model, function, *, centres=None, **options):
+    """A surrogate whose emulator is `Formula(function, **options)`.
+
+    `model` is a PyMC model or a factorisation. There is a mode near each of `centres`, or else near
+    the initial point. Like a surrogate that was learnt, it has called that point, and knows its
+    error from a batch of fresh calls.
+    """
+    factorisation = Factorisation(model).compile() if isinstance(model, pm.Model) else model
+    exact = exact_density(factorisation)
+    first = exact(Batch(factorisation.initial[None], "search"))
+    if factorisation.output_shapes is None:  # That call failed.
+        factorisation.bind((function(first.runs.inputs)[0].shape,))
+    rng = np.random.default_rng(0)
+    emulator = Formula(function, **options)
+    q = _settled(factorisation, emulator, centres or [factorisation.initial], rng)
+    batch = exact(Batch(q.pooled_draws(N_CHECKED, rng), "explore"))
+    predicted = q.density.value(batch.positions)
+    evaluations = first.extended(batch)
+    n_outputs = sum(map(math.prod, factorisation.output_shapes))
+    exploration = Exploration(
+        q=q,
+        evaluations=evaluations,
+        rounds=[Round(1, predicted, batch.logp, np.ones(N_CHECKED, bool), emulator.noise)],
+        search=Search(n_starts=3, is_cut_short=False, is_contested=False),
+        n_calls=len(evaluations),
+        seconds=0.0,
+        uses_jacobian=factorisation.offers_jacobian(n_outputs),
+    )
+    return Surrogate(exploration, exact)
+
+
+def _settled(factorisation, emulator, centres, rng):
+    size = factorisation.layout.size
+    no_wall = Envelope(np.zeros(size), np.full(size, np.inf))
+    density = SurrogateDensity(factorisation, emulator, no_wall)
+    factor = 0.1 * np.eye(size)[:, factorisation.layout.continuous]
+    modes = [
+        Population.gaussian(np.array(centre), 0.0, factor, factorisation.joint, rng)
+        for centre in centres
+    ]
+    return Approximation.settled(density, modes, rng, is_trusted=False).polished(rng)

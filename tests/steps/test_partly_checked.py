@@ -1,0 +1,74 @@
+"""A chain that checks only some of its proposals is exact, wherever p / q is not too small."""
+
+import numpy as np
+import pytest
+
+from pymc_gphmc.posterior.chain import Chain
+from pymc_gphmc.posterior.proposer import Proposer
+from pymc_gphmc.posterior.tolerance import EMULATED, Checking, EstimatedDensity
+from tests.factorised import Factorised, Normal
+from tests.handwritten import handwritten, zero
+from tests.mcmc.battery import mutate
+from tests.support import LIMIT, standard_errors
+
+LOW = 0.8
+HIGH = 5.0
+"""p / q on either side of x = 0, where q is a standard normal."""
+
+RARELY = 0.25
+OFTEN = 0.35
+"""The chance of a check on either side. Each is above 1 - p / q, so no estimate is negative."""
+
+N_DRAWS = 2000
+TRUE_SHARE = HIGH / (LOW + HIGH)
+
+FAULTS = {
+    "a check that is not weighted by its chance": (
+        EstimatedDensity._corrected,
+        "np.log(rest / chance)",
+        "0.0",
+    ),
+    "an estimate that is made afresh at each step": (
+        Chain.advance,
+        "own_error = here.logp - start.logp",
+        "[here] = self.exact(Batch(nudged(here.position[None], rng), phase))\n"
+        "    own_error = here.logp - start.logp",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def surrogate():
+    factorised = Factorised(lambda x: np.log(HIGH if x[0] > 0 else LOW), Normal(0.0, 1.0), size=1)
+    return handwritten(factorised, zero, sigma=lambda x: 1.0 * (x[:, 0] > 0))
+
+
+def run_chain(surrogate, width):
+    """Whether each draw lies above zero, and whether each proposal was checked."""
+    q = surrogate.exploration.q
+    free = np.ones(1, bool)
+    checking = Checking(q.density, log_scale=0.0, least=RARELY, per_sigma=OFTEN - RARELY)
+    density = EstimatedDensity(surrogate.exact, checking, free)
+    chain = Chain(Proposer.tuned(q, free, error=0.0), density, np.random.default_rng(1))
+    here = chain.start(np.zeros(1), "tune", is_fresh=True)
+    draws = []
+    for _ in range(N_DRAWS // width):
+        draws += chain.advance(here, width, "sample")
+        here = draws[-1].here
+    is_above = np.array([[draw.here.position[0] > 0 for draw in draws]])
+    return is_above, np.array([draw.proposal.run.phase != EMULATED for draw in draws])
+
+
+@pytest.mark.parametrize("width", [1, 8], ids=["alone", "in blocks"])
+def test_it_is_exact_on_a_wrong_surrogate(surrogate, width):
+    is_above, is_checked = run_chain(surrogate, width)
+    assert abs(standard_errors(is_above, TRUE_SHARE)) < LIMIT
+    assert is_checked.mean() == pytest.approx((RARELY + OFTEN) / 2, abs=0.05)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_same_test_catches_a_broken_chain(surrogate, fault, monkeypatch):
+    mutate(monkeypatch, *FAULTS[fault])
+    is_above, _ = run_chain(surrogate, width=1)
+    print(fault, standard_errors(is_above, TRUE_SHARE))
+    assert abs(standard_errors(is_above, TRUE_SHARE)) > LIMIT
