@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from copy import copy
@@ -41,24 +42,28 @@ def users_backend():
 
 @pytest.fixture(scope="session", autouse=True)
 def interpreted(request, users_backend):
-    """Run graphs on NumPy: compiling one takes longer than a small test does."""
-    import pytensor
-    from pytensor.compile.mode import Mode
-    from pytensor.link.vm import VMLinker
-    from pytensor.scalar.math import Softplus
+    """Graphs are not compiled, unless a test or `--compile-all` asks for that."""
+    from tests.interpreter import FOR_CHILDREN, interpreting
 
     if request.config.getoption("--compile-all"):
         yield
         return
-    # FAST_COMPILE would leave Python loops over a batch's rows. Fused loops would be Python too.
-    linker = VMLinker(allow_gc=False, use_cloop=False, c_thunks=False)
-    mode = Mode(linker, "fast_run").excluding("fusion", "inplace", "cxx_only", "BlasOpt")
-    for_children = [users_backend[1], "mode=FAST_COMPILE,cxx="]
-    with pytensor.config.change_flags(mode=mode, cxx=""), pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTENSOR_FLAGS", ",".join(filter(None, for_children)))
-        # Every bounded variable has a softplus, which PyTensor would loop over in Python.
-        for op in Softplus, pytensor.tensor.softplus:
-            patch.setattr(op, "nfunc_spec", ("scipy.special.softplus", 1, 1), raising=False)
+    with interpreting(), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTENSOR_FLAGS", ",".join(filter(None, [users_backend[1], FOR_CHILDREN])))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_needless_waits():
+    import arviz
+
+    from pymc_gphmc.simulator import database
+
+    gc.freeze()  # The collector would search PyMC's modules again and again.
+    if hasattr(arviz, "Numba"):  # ArviZ 0 compiles its statistics, for seconds.
+        arviz.Numba.disable_numba()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(database, "SYNCHRONOUS", "OFF")  # Tests kill processes, but cut no power.
         yield
 
 

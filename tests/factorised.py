@@ -11,9 +11,11 @@ import pymc as pm
 
 from pymc_gphmc.exploration import explore_density
 from pymc_gphmc.io.replay import open_evaluator
+from pymc_gphmc.mcmc.target import State
 from pymc_gphmc.model.digests import digest
 from pymc_gphmc.model.layout import Layout
-from pymc_gphmc.posterior.exact import ExactDensity
+from pymc_gphmc.posterior.density import SurrogateDensity
+from pymc_gphmc.posterior.exact import Batch, ExactDensity
 from pymc_gphmc.simulator.seeded import Seeded
 
 
@@ -154,3 +156,22 @@ def explored(factorisation, *, store=None, executor=None, workers=None, **option
     """What `explore` gives, with the same options."""
     exact = exact_density(factorisation, store=store, executor=executor, workers=workers)
     return explore_density(exact, **options)
+
+
+def fitted_to_prior(factorisation, n_runs, blocks=()):
+    """A surrogate density that is learnt from draws of the prior, with no loop; and its runs."""
+    positions = factorisation.prior_draws(n_runs, np.random.default_rng(0))
+    evaluations = exact_density(factorisation)(Batch(positions, "explore"))
+    draws = State(positions, evaluations.logp, np.zeros_like(positions))
+    options = {"last": None, "error": 0.0, "trusts_jacobians": False, "blocks": blocks}
+    return SurrogateDensity.fit(factorisation, evaluations, [draws], **options), evaluations.runs
+
+
+def answered(asking, exact):
+    """The result of one part of a design, once `exact` has answered all its batches."""
+    answers = None
+    try:
+        while True:
+            answers = exact(asking.send(answers))
+    except StopIteration as end:
+        return end.value

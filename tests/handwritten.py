@@ -1,7 +1,7 @@
 """Surrogates that are written down and not learnt, so that a test knows just how wrong they are."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,9 +33,9 @@ class Formula:
     function: Callable
     sigma: Callable = zero
     noise: float = 0.0
-    fenced: tuple = ()
+    fenced: Sequence[int] = ()
+    structure: str | None = None
 
-    structure = None
     row_size = 1
 
     def predict(self, inputs):
@@ -58,7 +58,7 @@ class Formula:
         return self
 
 
-def handwritten(model, function, *, centres=None, **options):
+def handwritten(model, function, *, centres=None, store=None, **options):
     """A surrogate whose emulator is `Formula(function, **options)`.
 
     `model` is a PyMC model or a factorisation. There is a mode near each of `centres`, or else near
@@ -66,7 +66,7 @@ def handwritten(model, function, *, centres=None, **options):
     error from a batch of fresh calls.
     """
     factorisation = Factorisation(model).compile() if isinstance(model, pm.Model) else model
-    exact = exact_density(factorisation)
+    exact = exact_density(factorisation, store=store)
     first = exact(Batch(factorisation.initial[None], "search"))
     if factorisation.output_shapes is None:  # That call failed.
         factorisation.bind((function(first.runs.inputs)[0].shape,))

@@ -25,12 +25,12 @@ def linear_model(function=predict, *, prior=3.0, noise=1.0, data=DATA, **options
     return model
 
 
-def traced_model(function=predict, *, prior=3.0, noise=1.0, **options):
+def traced_model(function=predict, *, prior=3.0, noise=1.0, data=DATA, **options):
     """The same with a blackbox, whose outputs the trace records. The `options` are its own."""
     with pm.Model() as model:
         x = pm.Normal("x", 0, prior, shape=2)
         predicted = pm.Deterministic("predicted", blackbox(function, 3, **options)(x))
-        pm.Normal("y", predicted, noise, observed=DATA)
+        pm.Normal("y", predicted, noise, observed=data)
     return model
 
 

@@ -4,6 +4,8 @@ import pytest
 
 from pymc_gphmc import demo
 
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("compiled")]
+
 QUADRATURE = {"beta": (1.735, 0.053), "gamma": (0.542, 0.045), "inverse_alpha": (0.137, 0.075)}
 
 

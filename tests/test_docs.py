@@ -7,15 +7,19 @@ import sys
 from functools import partial
 from unittest.mock import Mock
 
-import matplotlib.pyplot as plt
+import numpy as np
 import pymc as pm
 import pytest
 import requests
 
 import pymc_gphmc
-from pymc_gphmc import GPHMC, GPHMCWarning, Surrogate, explore, read_store
-from tests.linear import assert_right, linear_model
+from pymc_gphmc import GPHMC, GPHMCWarning, Surrogate
+from pymc_gphmc.io.store import Store
+from pymc_gphmc.simulator.runs import Run
+from tests.linear import assert_right
 from tests.support import ROOT
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("figures")]
 
 SOLVER = """#!/bin/sh
 exec awk 'NR == 1 {a = $1} NR == 2 {b = $1} END {
@@ -72,9 +76,6 @@ def short_runs(monkeypatch, tmp_path):
     sample, sizes = pm.sample, {"draws": 100, "tune": 10, "chains": 2, "cores": 1}
     monkeypatch.setattr(pm, "sample", lambda **options: sample(**options | sizes))
     monkeypatch.chdir(tmp_path)
-    plt.switch_backend("agg")
-    yield
-    plt.close("all")
 
 
 @pytest.fixture
@@ -94,7 +95,7 @@ def shared_exploration(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(pymc_gphmc, "GPHMC", step_method)
 
 
-@pytest.mark.usefixtures("shared_exploration")
+@pytest.mark.usefixtures("compiled", "shared_exploration")
 @pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
 @pytest.mark.parametrize("name", sorted(PAGES.keys() - NEED_SETTING_UP - OWN_MODELS))
 def test_a_page_runs_with_no_warning(name, monkeypatch):
@@ -116,9 +117,17 @@ def test_a_page_with_its_own_model_runs_with_no_warning(name):
 
 
 def test_the_page_on_the_store():
-    explore(linear_model(), store="run.db", progressbar=False)
+    store = Store("run.db", "square", n_inputs=1, data_key="")
+    for x, failure, seconds, phase in [
+        (1.0, None, 0.5, "search"),
+        (2.0, "timeout", 60.0, "search"),
+        (3.0, None, 2.0, "sample"),
+    ]:
+        outputs, shapes = (None, ()) if failure else (np.array([x**2]), ((1,),))
+        store.add_all([Run(np.array([x]), outputs, shapes, None, failure, seconds, phase)])
     names = run(examples(PAGES["store-format"]))
-    assert names["seconds_by_phase"].sum() == pytest.approx(read_store("run.db")["seconds"].sum())
+    assert names["failed_inputs"].values.tolist() == [[2.0]]
+    assert names["seconds_by_phase"].to_series().to_dict() == {"search": 60.5, "sample": 2.0}
 
 
 @pytest.mark.skipif(os.name != "posix", reason="the solver is a shell script")

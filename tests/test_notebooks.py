@@ -21,8 +21,7 @@ SMALL = {
     "population": "SUBJECTS, DRAWS = 5, 30",
     "quick-start": "DRAWS = 50",
 }
-# The quick start comes before `interpreted` begins: it shares the demo's compiled code.
-NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"), reverse=True)
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 MACHINE_PATH = re.compile(r"site-packages|(?<![\w<])/(home|Users|root|tmp|var|work)/|\b[A-Z]:\\")
 
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -50,14 +49,14 @@ def run_cell(source, names):
     return len(figures)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("figures")
 @each_notebook
 def test_runs_and_draws_the_pictures_that_it_shows(path, tmp_path, monkeypatch, caplog, request):
-    if path.stem != "quick-start":
-        request.getfixturevalue("interpreted")
+    if path.stem == "quick-start":  # It shares the demo's compiled code.
+        request.getfixturevalue("compiled")
     caplog.set_level(logging.INFO, "pymc")  # Restored afterwards, whatever a notebook sets.
     monkeypatch.chdir(tmp_path)
-    plt.switch_backend("agg")
-    plt.close("all")
     cells, names = code_cells(path), {"__name__": "__main__"}
     [sizes] = [cell for cell in cells if "parameters" in cell["metadata"].get("tags", [])]
     sizes["source"] = [*sizes["source"], "\n", SMALL[path.stem]]

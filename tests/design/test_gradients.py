@@ -29,6 +29,7 @@ def test_a_bad_gradient_is_dropped(jacobian, cause):
     assert_right_draws(free_draws(surrogate))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
 def test_a_good_gradient_saves_calls():
     precision = np.linalg.inv(0.1 * np.eye(6) + 0.5)

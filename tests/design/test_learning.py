@@ -3,15 +3,20 @@
 from dataclasses import replace
 
 import numpy as np
-import pymc as pm
+import pytest
 
-from pymc_gphmc import explore
 from pymc_gphmc.design import learning
 from pymc_gphmc.emulator import emulator
-from tests.linear import assert_right, linear_model
-from tests.support import Opaque
+from tests.factorised import Factorised, Normal, explored
+from tests.linear import assert_right_draws, linear_factorised, predict
+from tests.support import audited, calls_made, free_draws, gphmc, sample
 
 
+def quartic(height=5000, prior=1.0):
+    return Factorised(lambda x: -np.sum(50 * x**2 + height * x**4), Normal(0.0, prior))
+
+
+@pytest.mark.slow
 def test_walkers_in_an_invented_mode_do_not_set_the_next_fits_scales(monkeypatch):
     refit, centres = learning.refit, []
 
@@ -24,15 +29,13 @@ def test_walkers_in_an_invented_mode_do_not_set_the_next_fits_scales(monkeypatch
         return replace(q, modes=[replace(q.modes[0], draws=draws)])
 
     monkeypatch.setattr(learning, "refit", astray_at_first)
-    with pm.Model():
-        loglik = Opaque(lambda x: -np.sum(50 * x**2 + 500 * x**4))
-        pm.Potential("loglik", loglik(pm.Normal("x", 0, 5, shape=2)))
-        surrogate = explore(rng=1, progressbar=False)
+    surrogate = explored(quartic(height=500, prior=5.0), rng=1)
     assert len(centres) > 2
     assert np.abs(centres).max() < 0.1
     assert surrogate.error < 0.1
 
 
+@pytest.mark.slow
 def test_a_fit_that_fails_falls_back_on_the_last_good_one(monkeypatch):
     refit, n_fits = learning.refit, []
 
@@ -43,18 +46,12 @@ def test_a_fit_that_fails_falls_back_on_the_last_good_one(monkeypatch):
         return refit(*arguments)
 
     monkeypatch.setattr(learning, "refit", failing_later)
-    trace = explore(linear_model(), progressbar=False).sample(200, random_seed=1)
+    surrogate = explored(linear_factorised())
     assert len(n_fits) > 1
-    assert_right(trace)
+    assert_right_draws(free_draws(surrogate))
 
 
-def quartic_model():
-    with pm.Model() as model:
-        loglik = Opaque(lambda x: -np.sum(50 * x**2 + 5000 * x**4))
-        pm.Potential("loglik", loglik(pm.Normal("x", shape=2)))
-    return model
-
-
+@pytest.mark.slow
 def test_a_pilot_stage_that_refutes_the_forecast_is_learnt_from(monkeypatch):
     pilot_batch, n_learnt = learning.pilot_batch, []
 
@@ -66,13 +63,31 @@ def test_a_pilot_stage_that_refutes_the_forecast_is_learnt_from(monkeypatch):
     monkeypatch.setattr(learning, "would_pay", lambda *_: False)
     monkeypatch.setattr(learning.Round, "waste", property(lambda _: 9.0 * (len(n_learnt) == 1)))
     monkeypatch.setattr(learning, "forecast", lambda rounds: 0.0)
-    rounds = explore(quartic_model(), starts=1, progressbar=False).exploration.rounds
+    rounds = explored(quartic(), starts=1).exploration.rounds
     assert len(n_learnt) == 2
     assert n_learnt[1] - n_learnt[0] > len(rounds[2].actual)
 
 
+@pytest.mark.slow
 def test_an_expert_with_too_many_runs_is_split(monkeypatch):
     monkeypatch.setattr(emulator, "MAX_POINTS", 50)
-    surrogate = explore(quartic_model(), starts=1, max_calls=130, progressbar=False)
+    surrogate = explored(quartic(), starts=1, max_calls=130)
     assert len(surrogate.exploration.q.density.emulator.experts) > 1
-    assert surrogate.sample(10, audit=30, random_seed=1).posterior.attrs["audit_error"] < 0.1
+    assert audited(surrogate, 30).error < 0.1
+
+
+@pytest.mark.filterwarnings("ignore::pymc_gphmc.GPHMCWarning")
+def test_a_starved_surrogate_is_refined_and_then_gives_exact_draws(counter):
+    def wavy(x):
+        return predict(x) + 0.4 * np.sin(2 * predict(x))
+
+    surrogate = explored(linear_factorised(counter.counting(wavy)), max_calls=16)
+    assert len(counter) == 16
+    before = audited(surrogate, 30).error
+    assert surrogate.refine(100, progressbar=False).last_audit is None
+    assert audited(surrogate, 30).error < before / 3
+    assert len(counter) == surrogate.n_calls <= 16 + 30 + 100 + 30
+    step = gphmc(surrogate)
+    trace = sample(step, 100)
+    assert len(counter) == calls_made(step, trace)
+    assert trace.sample_stats["acceptance_rate"].mean() > 0.85

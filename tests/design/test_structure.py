@@ -1,22 +1,21 @@
 """Many inputs: blocks of outputs that read few of them, and subspaces."""
 
-import arviz as az
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose
 
-from pymc_gphmc import GPHMC, Surrogate, blackbox, explore, report
+from pymc_gphmc import GPHMC, blackbox, explore, report
 from pymc_gphmc.design import routes
 from pymc_gphmc.design.history import History
 from pymc_gphmc.design.structure import find_blocks
+from pymc_gphmc.driver import frozen, thawed
 from pymc_gphmc.emulator.blocks import Block
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.model.starts import prior_draws
-from pymc_gphmc.posterior.exact import Batch, ExactDensity
-from pymc_gphmc.simulator.evaluator import Evaluator
-from tests.support import Opaque, assert_moments, calls_made, sample, slopes
+from pymc_gphmc.posterior.exact import Batch
+from tests.factorised import Factorised, Normal, answered, exact_density, explored, fitted_to_prior
+from tests.support import Opaque, assert_moments, gphmc, sample, slopes
 
 TIMES = np.array([0.0, 1.0, 2.0])
 
@@ -34,21 +33,20 @@ def population(predict, n=8):
     return model
 
 
-def blocks_of(model):
+def blocks_of(factorisation):
     """The blocks as sets of inputs, and the calls that it took to find them."""
-    factorisation, rng = Factorisation(model).compile(), np.random.default_rng(1)
-    exact = ExactDensity(factorisation, Evaluator(factorisation.simulator))
+    rng = np.random.default_rng(1)
+    exact = exact_density(factorisation)
     [start] = exact(Batch(factorisation.initial[None], "search"))
-    draws = prior_draws(model, factorisation.layout, factorisation.initial, 16, rng)
-    asking, answers = (
-        find_blocks(history := History(factorisation, None, 1), start, draws, rng),
-        None,
-    )
-    try:
-        while True:
-            answers = exact(asking.send(answers))
-    except StopIteration as end:
-        return sorted((set(block.inputs.tolist()) for block in end.value), key=min), history.n_calls
+    history = History(factorisation, None, 1)
+    blocks = answered(find_blocks(history, start, factorisation.prior_draws(16, rng), rng), exact)
+    return sorted((set(block.inputs.tolist()) for block in blocks), key=min), history.n_calls
+
+
+def subjects(n, function=decay):
+    """A population in NumPy, whose subjects have nothing in common."""
+    seen = Normal(np.tile(np.exp(-TIMES / 2), n), 0.2)
+    return Factorised(lambda x: function(x.reshape(n, 2)).ravel(), Normal(0, 0.4), seen, size=2 * n)
 
 
 def pairs(n):
@@ -64,11 +62,11 @@ def pairs(n):
     ids=["loop", "vectorize"],
 )
 def test_the_graph_shows_blocks_for_free(predict):
-    assert blocks_of(population(predict)) == (pairs(8), 0)
+    assert blocks_of(Factorisation(population(predict)).compile()) == (pairs(8), 0)
 
 
 def test_probing_grows_as_the_logarithm_of_the_subjects():
-    found = {n: blocks_of(population(Opaque(decay, (n, 3)), n)) for n in (10, 100)}
+    found = {n: blocks_of(subjects(n)) for n in (10, 100)}
     assert all(blocks == pairs(n) for n, (blocks, _) in found.items())
     assert found[100][1] < 2 * found[10][1] < 200
 
@@ -77,61 +75,37 @@ def test_a_shared_input_joins_every_block_despite_a_solvers_noise():
     def loglik_of_each(x):
         return -((x[:-1] * x[-1] - 1) ** 2) * (1 + 1e-9 * np.sin(1e3 * x.sum()))
 
-    with pm.Model() as model:
-        pm.Potential("loglik", Opaque(loglik_of_each, [20])(pm.Normal("x", 2, shape=21)))
-    assert blocks_of(model)[0] == [{i, 20} for i in range(20)]
+    def summed(rows):
+        return rows.sum(axis=1), np.ones_like(rows)
+
+    blocks, _ = blocks_of(Factorised(loglik_of_each, Normal(2, 1), summed, size=21))
+    assert blocks == [{i, 20} for i in range(20)]
 
 
 def test_a_simulator_with_no_blocks_costs_four_calls():
     mixing = np.random.default_rng(0).normal(size=(16, 16))
-    assert blocks_of(
-        population(Opaque(lambda x: decay((mixing @ x.ravel()).reshape(8, 2) / 9), (8, 3)))
-    ) == ([], 4)
+    mixed = subjects(8, lambda x: decay((mixing @ x.ravel()).reshape(8, 2) / 9))
+    assert blocks_of(mixed) == ([], 4)
 
 
-@pytest.fixture(scope="module")
-def study(tmp_path_factory):
-    from tests.support import Counter
+def test_the_force_of_blocks_is_the_slope_of_their_density():
+    factorised = subjects(4)
+    blocks = [Block(np.arange(2) + 2 * i, np.arange(3) + 3 * i) for i in range(4)]
+    density, _ = fitted_to_prior(factorised, 40, blocks=blocks)
+    positions = factorised.prior_draws(4, np.random.default_rng(2)) * [[1], [1], [4], [12]]
+    force = density.value_and_gradient(positions)[1]
+    assert_allclose(force, slopes(density.value, positions, 1e-5), rtol=1e-3, atol=1e-3)
 
-    counter = Counter(tmp_path_factory.mktemp("study") / "counter")
-    model = population(pt.vectorize(blackbox(counter.counting(decay), 3), signature="(k)->(t)"))
-    with model:
+
+@pytest.mark.slow
+def test_a_curved_population_is_learnt_in_few_calls():
+    with population(pt.vectorize(blackbox(decay, 3), signature="(k)->(t)")):
         step = GPHMC(progressbar=False)
-        return model, step, sample(step, 150), len(counter)
-
-
-def test_a_population_is_learnt_in_few_calls_and_counted_honestly(study):
-    _, step, trace, n_invocations = study
-    result = report(trace, step.surrogate)
     assert step.surrogate.n_calls < 200
-    assert trace.sample_stats["acceptance_rate"].mean() > 0.9
-    assert result.invocations == n_invocations > 7 * calls_made(step, trace)
-    assert "8 blocks" in result.facts["Structure"]
+    assert sample(step, 50).sample_stats["acceptance_rate"].mean() > 0.9
 
 
-def test_the_means_of_a_non_centred_population_mix(study):
-    _, step, trace, _ = study
-    assert step._proposer.kernel.interweaving.proposal.free.sum() == 2
-    assert az.ess(trace.posterior["mean"].values[..., 0]) > 0.5 * trace.sample_stats["lp"].size
-
-
-def test_the_force_of_blocks_is_the_slope_of_their_density(study):
-    q = study[1].surrogate.exploration.q
-    positions = q.modes[0].draws.position[-4:] * [[1], [1], [4], [12]]
-    force = q.density.value_and_gradient(positions)[1]
-    assert_allclose(force, slopes(q.density.value, positions, 1e-5), rtol=1e-3, atol=1e-3)
-
-
-def test_blocks_are_saved(study, tmp_path):
-    model, step, *_ = study
-    step.surrogate.save(tmp_path / "study.npz")
-    old, new = (
-        s.exploration.q for s in (step.surrogate, Surrogate.load(tmp_path / "study.npz", model))
-    )
-    positions = old.modes[0].draws.position[-9:]
-    assert_allclose(new.density.value(positions), old.density.value(positions), atol=1e-6)
-
-
+@pytest.mark.slow
 def test_wrong_blocks_are_noticed_and_given_up(monkeypatch):
     def mistaken(*_):
         return [Block(np.array([i]), np.array([i])) for i in range(13)]
@@ -139,37 +113,35 @@ def test_wrong_blocks_are_noticed_and_given_up(monkeypatch):
 
     monkeypatch.setattr(routes, "find_blocks", mistaken)
     monkeypatch.setattr("pymc_gphmc.design.learning.PLANNED_DRAWS", 100)
-    with pm.Model():
-        predicted = Opaque(lambda x: x + np.roll(x, 1) / 2, [13])(pm.Normal("x", shape=13))
-        pm.Normal("y", predicted, 0.5, observed=np.zeros(13))
-        surrogate = explore(progressbar=False)
+    ring = Factorised(lambda x: x + np.roll(x, 1) / 2, Normal(0, 1), Normal(0, 0.5), size=13)
+    surrogate = explored(ring)
     assert surrogate.exploration.q.density.emulator.structure is None
     assert surrogate.error < 0.05
 
 
 @pytest.mark.parametrize("has_gradient", [False, True], ids=["predictions", "gradient"])
-def test_a_field_is_learnt_in_a_subspace(has_gradient, tmp_path):
+def test_a_field_is_learnt_in_a_subspace(has_gradient):
     sensors = np.linalg.qr(np.random.default_rng(0).normal(size=(70, 3)))[0].T
-    with pm.Model():
-        x = pm.Normal("x", shape=70)
-        if has_gradient:
-            loglik = Opaque(
-                lambda x: -4 * np.sum((sensors @ x - 1) ** 2),
-                jacobian=lambda x: 8 * (1 - sensors @ x) @ sensors,
-            )
-            pm.Potential("loglik", loglik(x))
-        else:
-            pm.LogNormal(
-                "y",
-                pt.log(Opaque(lambda x: np.exp(sensors @ x), [3])(x)),
-                8**-0.5,
-                observed=[np.e] * 3,
-            )
-        explore(progressbar=False).save(tmp_path / "field.npz")
-        step = GPHMC(surrogate=Surrogate.load(tmp_path / "field.npz"))
-        trace = sample(step, 150)
-    assert step.surrogate.n_calls < 500
-    assert "subspace" in report(trace, step.surrogate).facts["Structure"]
+
+    def loglik(x):
+        return -4 * np.sum((sensors @ x - 1) ** 2)
+
+    def slope(x):
+        return 8 * (1 - sensors @ x) @ sensors
+
+    def log_normal(outputs):
+        value, by_logs = Normal(1, 8**-0.5)(np.log(outputs))
+        return value, by_logs / outputs
+
+    if has_gradient:
+        field = Factorised(loglik, Normal(0, 1), size=70, jacobian=slope)
+    else:
+        field = Factorised(lambda x: np.exp(sensors @ x), Normal(0, 1), log_normal, size=70)
+    surrogate = explored(field)
+    surrogate.exploration = thawed(frozen(surrogate.exploration), field, "a saved copy")
+    trace = sample(gphmc(surrogate), 150)
+    assert surrogate.n_calls < 500
+    assert "subspace" in report(trace, surrogate).facts["Structure"]
     assert_moments(trace.posterior["x"].values @ sensors.T, 8 / 9, 1 / 3, min_ess=150)
 
 

@@ -14,6 +14,7 @@ def reopened(folder):
     return Campaign(model_of(blackbox(shape=3)), store=folder / "campaign.db")
 
 
+@pytest.mark.slow
 def test_a_campaign_ends_in_an_audited_surrogate(tmp_path):
     for _ in range(5):
         if (campaign := reopened(tmp_path)).done:
@@ -31,6 +32,7 @@ def test_a_campaign_ends_in_an_audited_surrogate(tmp_path):
         surrogate.sample(10, audit=10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_narrow_mode_is_asked_about_before_any_run_lies_in_it(tmp_path, seed):
     with pm.Model() as model:

@@ -1,6 +1,7 @@
 """The checks that follow a fit cost no calls."""
 
-import matplotlib.pyplot as plt
+from copy import copy
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -8,21 +9,38 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pymc_gphmc import GPHMC, EvaluationError, GPHMCWarning, Surrogate, blackbox, explore, plots
-from tests.earlier_runs.decay import counted, decay, model_of, table
-from tests.support import Counter, sample
+from tests.earlier_runs.decay import assert_right, counted, decay, model_of, table
+from tests.support import Counter, gphmc, sample
 
 
 @pytest.fixture(scope="module")
-def fit(tmp_path_factory):
+def fitted(tmp_path_factory):
     counter = Counter(tmp_path_factory.mktemp("fit") / "counter")
     model = model_of(blackbox(counted(counter), 3))
-    return model, explore(model, runs=table(60), max_calls=0), counter
+    surrogate = explore(model, runs=table(60).round(5), max_calls=0)
+    assert len(counter) == 0
+    return model, surrogate, counter
+
+
+@pytest.fixture
+def fit(fitted):
+    """With a copy of the surrogate, as an audit adds to its record."""
+    model, surrogate, counter = fitted
+    return model, copy(surrogate), counter
 
 
 def loglik(trace, model):
     return pm.compute_log_likelihood(
         trace, model=model, extend_inferencedata=False, progressbar=False
     )["y"]
+
+
+def test_a_fit_to_given_runs_costs_no_call_and_is_saved_and_sampled(fit, tmp_path):
+    model, surrogate, _ = fit
+    assert surrogate.n_calls == len(surrogate.exploration.rounds) == 0
+    assert surrogate.error < 0.1
+    surrogate.save(tmp_path / "fit.npz")
+    assert_right(sample(gphmc(Surrogate.load(tmp_path / "fit.npz", model)), 150))
 
 
 @pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
@@ -55,6 +73,7 @@ def test_predict_broadcasts_and_knows_its_error(fit):
         fit[1].predict(1.0)
 
 
+@pytest.mark.slow
 def test_error_bars_allow_for_the_components_that_were_dropped():
     """Forty smooth outputs need few components, and the rest is most of the error."""
     times = np.linspace(0.1, 4, 40)
@@ -73,10 +92,9 @@ def test_error_bars_allow_for_the_components_that_were_dropped():
     assert np.median(scores) > 0.1
 
 
+@pytest.mark.usefixtures("figures")
 def test_the_plot_of_coverage(fit):
-    plt.switch_backend("agg")
     shares = plots.coverage(fit[1]).lines[0].get_ydata()
-    plt.close("all")
     assert len(shares) == 3
     assert min(shares) >= 0.5
 

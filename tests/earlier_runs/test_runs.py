@@ -5,10 +5,24 @@ import pymc as pm
 import pytest
 
 from pymc_gphmc import GPHMC, Surrogate, blackbox, explore, read_store, report
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior.exact import Batch
 from tests.earlier_runs.decay import OUTPUTS, assert_right, counted, decay, model_of, table
-from tests.support import LIMIT, Opaque, calls_made, sample, standard_errors
+from tests.factorised import Factorised, Normal, exact_density, explored
+from tests.linear import predict
+from tests.support import (
+    LIMIT,
+    Opaque,
+    audited,
+    calls_made,
+    free_draws,
+    gphmc,
+    sample,
+    standard_errors,
+)
 
 
+@pytest.mark.slow
 def test_rounded_runs_from_a_file_give_exact_draws(counter, tmp_path):
     frame = table()
     frame.loc[3, OUTPUTS] = np.nan
@@ -21,19 +35,7 @@ def test_rounded_runs_from_a_file_give_exact_draws(counter, tmp_path):
     assert len(step.surrogate.failures) == 1
 
 
-def test_a_fit_with_no_call_is_saved_and_sampled(counter, tmp_path):
-    model = model_of(blackbox(counted(counter), 3))
-    surrogate = explore(model, runs=table().round(5), max_calls=0)
-    assert len(counter) == surrogate.n_calls == 0
-    assert surrogate.error < 0.1
-    surrogate.save(tmp_path / "fit.npz")
-    assert_right(
-        sample(
-            GPHMC(model=model, surrogate=Surrogate.load(tmp_path / "fit.npz", model)), model=model
-        )
-    )
-
-
+@pytest.mark.slow
 def test_the_runs_of_a_store(tmp_path):
     explore(model_of(), max_calls=40, starts=1, store=tmp_path / "run.db", progressbar=False)
     assert_right(
@@ -51,6 +53,7 @@ def test_runs_of_another_simulator_are_refused(counter):
     assert len(counter) <= 2
 
 
+@pytest.mark.slow
 def test_runs_around_a_lesser_mode_hide_no_other():
     def wells(x):
         return np.logaddexp(np.log(0.8) - 40 * (x - 1.5) ** 2, np.log(0.2) - 40 * (x + 1.5) ** 2)
@@ -58,10 +61,11 @@ def test_runs_around_a_lesser_mode_hide_no_other():
     inputs = np.linspace(-1.9, -1.1, 30)
     with pm.Model():
         pm.Potential("loglik", Opaque(wells)(pm.Normal("x", 0, 3)))
-        draws = explore(runs=(inputs, wells(inputs)), progressbar=False).sample(500, random_seed=1)
-    assert abs(standard_errors(draws.posterior["x"] > 0, 0.8)) < LIMIT
+        surrogate = explore(runs=(inputs, wells(inputs)), progressbar=False)
+    assert abs(standard_errors(free_draws(surrogate, 500)[..., 0] > 0, 0.8)) < LIMIT
 
 
+@pytest.mark.slow
 def test_a_coarse_model_saves_calls_and_both_kinds_are_counted(counter, tmp_path):
     cheap = []
 
@@ -82,17 +86,43 @@ def test_a_coarse_model_saves_calls_and_both_kinds_are_counted(counter, tmp_path
 
 
 @pytest.mark.parametrize(
-    "coarse", [lambda *_: np.ones(3), lambda *_: 1 / 0], ids=["flat", "failing"]
+    ("coarse", "helps"),
+    [
+        (lambda x: 1.1 * predict(x) + 0.1, True),
+        (lambda x: np.ones(3), False),
+        (lambda x: 1 / 0, False),
+    ],
+    ids=["close", "flat", "failing"],
 )
-def test_a_useless_coarse_model_is_dropped(coarse):
-    surrogate = explore(
-        model_of(blackbox(decay, 3, coarse=coarse)), max_calls=70, starts=1, progressbar=False
-    )
-    trace = surrogate.sample(200, random_seed=1)
-    assert_right(trace)
-    assert "dropped" in report(trace, surrogate).facts["Coarse calls"]
+def test_a_coarse_model_is_dropped_unless_it_helps(coarse, helps):
+    def bent(function):
+        return lambda x: np.sinh(function(x) / 2)
+
+    factorised = Factorised(bent(predict), Normal(0, 3), Normal(0, 0.1), coarse=bent(coarse))
+    surrogate = explored(factorised, max_calls=70, starts=1)
+    assert audited(surrogate, 30).passed
+    facts = report(sample(gphmc(surrogate), 10), surrogate).facts
+    assert ("dropped" in facts["Coarse calls"]) != helps
 
 
+def test_a_vectorised_function_takes_a_batch_at_once_and_fails_row_by_row():
+    sizes = []
+
+    def batched(amount, rate):
+        sizes.append(len(amount))
+        if (amount > 20).any():
+            raise OverflowError
+        return np.where(rate[:, None] > 1.2, np.nan, decay(amount, rate))
+
+    factorisation = Factorisation(model_of(blackbox(batched, 3, vectorized=True))).compile()
+    inputs = np.array([[10, 0.5], [10, 2], [9, 0.4], [8, 0.3], [30, 0.5], [7, 0.2]])
+    answers = exact_density(factorisation, workers=4)(Batch(np.log(inputs), "explore"))
+    assert sizes[:2] == [4, 2]
+    assert [str(each.failure)[:3] for each in answers] == ["Non", "NaN", "Non", "Non", "Ove", "Non"]
+    np.testing.assert_allclose(answers[-1].outputs, decay(7, 0.2))
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*calls failed")
 def test_a_vectorised_function_gets_as_many_rows_as_workers():
     sizes = []

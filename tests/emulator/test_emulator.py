@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy.special import expit
 
-from pymc_gphmc import explore
 from pymc_gphmc.emulator.classifier import fit_classifier
 from pymc_gphmc.emulator.emulator import Emulator, Gate
 from pymc_gphmc.emulator.inputs import HEAVY_TAILS, LOGARITHM, STRAIGHT, InputMap
 from pymc_gphmc.emulator.outputs import IDENTITY, LOG, LOGIT, OutputMap
 from pymc_gphmc.emulator.training import Cloud, Relevance
+from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.simulator.runs import Run, Runs
+from tests.factorised import fitted_to_prior
 from tests.support import Opaque, slopes
 
 
@@ -25,11 +26,11 @@ def simulate(x):
 
 
 @pytest.fixture(scope="module")
-def exploration():
-    with pm.Model():
+def fitted():
+    with pm.Model() as model:
         x = pm.math.stack([pm.Normal("a", 0, 0.5), pm.LogNormal("b", 0, 0.5)])
         pm.Normal("y", Opaque(simulate, [3])(x), pm.LogNormal("sigma", 0, 0.2), observed=[1, 1, 0])
-        return explore(max_calls=60, starts=2, progressbar=False).exploration
+    return fitted_to_prior(Factorisation(model).compile(), 25)
 
 
 def changed(expert, **changes):
@@ -53,9 +54,9 @@ def fenced(expert):
     ],
     ids=["as learnt", "beyond its radius", "under its ceiling", "among failures", "two experts"],
 )
-def test_the_density(exploration, vary, name):
-    density, runs = exploration.q.density, exploration.evaluations.runs
-    experts = vary(density.emulator.thawed(runs).experts[0])
+def test_the_density(fitted, vary, name):
+    density, runs = fitted
+    experts = vary(density.emulator.experts[0])
     clouds = np.array_split(runs.inputs[np.argsort(runs.inputs[:, 0])], len(experts))
     target = getattr(replace(density, emulator=Emulator(experts, Gate.fit(clouds))), name)
     positions = np.random.default_rng(1).normal(0, 0.4, (50, 3))
@@ -68,10 +69,11 @@ def test_the_density(exploration, vary, name):
     assert_allclose(gradient[is_smooth], narrow[is_smooth], rtol=3e-3, atol=3e-3)
 
 
-def test_uncertainty_pulls_the_trajectories_of_exploration(exploration):
-    density = exploration.q.density
-    density = replace(density, emulator=density.emulator.thawed(exploration.evaluations.runs))
-    positions = exploration.q.modes[0].draws.position[:50]  # where the guards change nothing
+def test_uncertainty_pulls_the_trajectories_of_exploration(fitted):
+    density, _ = fitted
+    positions = np.random.default_rng(1).normal(
+        [0, -0.2, 0], 0.15, (50, 3)
+    )  # where the guards change nothing
     inputs = density.factorisation.before
 
     def sigma(positions):
@@ -82,8 +84,9 @@ def test_uncertainty_pulls_the_trajectories_of_exploration(exploration):
     assert_allclose(pull, slopes(sigma, positions, 1e-3), atol=0.02 * np.abs(pull).max())
 
 
-def test_far_from_its_data_the_surrogate_is_low_but_never_zero(exploration):
-    near, *far = exploration.q.density.target.logp(np.outer([0, 5, 10, 20], [1, -1, 0]))
+def test_far_from_its_data_the_surrogate_is_low_but_never_zero(fitted):
+    density, _ = fitted
+    near, *far = density.target.logp(np.outer([0, 5, 10, 20], [1, -1, 0]))
     assert np.isfinite(far).all()
     assert (np.diff([near - 10, *far]) < 0).all()
 

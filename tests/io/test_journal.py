@@ -10,14 +10,13 @@ import pymc as pm
 import pytest
 from numpy.testing import assert_array_equal
 
-from pymc_gphmc import GPHMC, blackbox, explore, read_store, report
+from pymc_gphmc import blackbox, explore, read_store, report
 from pymc_gphmc.design import learning
 from pymc_gphmc.design.design import Design
-from pymc_gphmc.model import factorisation
-from pymc_gphmc.model.batched import Batched
 from pymc_gphmc.simulator.errors import EvaluationError, StoreError
-from tests.linear import DATA, assert_right, linear_model, predict
-from tests.support import sample
+from tests.factorised import Factorised, explored
+from tests.linear import DATA, assert_right, assert_right_draws, linear_factorised, predict
+from tests.support import free_draws, gphmc, sample, slow
 
 SPOT_CHECK = 1
 
@@ -36,9 +35,10 @@ class Solver:
 
 
 def fit(solver, store, draws=30, random_seed=1, cores=1, **options):
-    with linear_model(solver):
-        step = GPHMC(store=store, max_calls=60, starts=2, progressbar=False, **options)
-        return step, sample(step, draws, random_seed=random_seed, cores=cores)
+    step = gphmc(
+        explored(linear_factorised(solver), store=store, max_calls=60, starts=2, **options)
+    )
+    return step, sample(step, draws, random_seed=random_seed, cores=cores)
 
 
 def draws(trace):
@@ -58,13 +58,16 @@ def finished(tmp_path_factory):
 
 @pytest.fixture
 def round_differently(monkeypatch):
-    """From then on, every compiled part of a model errs in its last digits."""
-    call = Batched.__call__
+    """From then on, every cheap part of a model errs in its last digits."""
 
-    def perturbed(self, *arrays):
-        return [each * (1 + 4e-16) for each in call(self, *arrays)]
+    def perturbed(function):
+        return lambda *arguments: [each * (1 + 4e-16) for each in function(*arguments)]
 
-    return lambda: monkeypatch.setattr(Batched, "__call__", perturbed)
+    def begin():
+        for name in "before", "pullback", "after":
+            monkeypatch.setattr(Factorised, name, perturbed(getattr(Factorised, name)))
+
+    return begin
 
 
 def change_asks(monkeypatch, change):
@@ -83,7 +86,7 @@ def test_a_finished_run_is_free_on_any_machine(finished, store, round_differentl
     assert (total.calls, total.reused) == (0, step.surrogate.n_calls + 60)
 
 
-@pytest.mark.parametrize("phase", ["search", "explore", "sample"])
+@pytest.mark.parametrize("phase", [*slow("search"), "explore", *slow("sample")])
 def test_a_stopped_run_loses_no_call_on_another_machine(finished, store, round_differently, phase):
     phases = read_store(finished[0])["phase"].values
     last = int(np.quantile(np.flatnonzero(phases == phase), 0.7))
@@ -100,37 +103,38 @@ def test_a_stopped_run_loses_no_call_on_another_machine(finished, store, round_d
     assert_right(trace)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pymc_gphmc.GPHMCWarning")
 @pytest.mark.parametrize("growth", [0.1, 1.5])
 def test_rounds_of_another_size_lose_no_call(store, monkeypatch, growth):
     def curved(solver):
-        return linear_model(lambda x: 0.8 * np.sin(2 * solver(x)) + 2 * predict(x), noise=3)
+        return linear_factorised(lambda x: 0.8 * np.sin(2 * solver(x)) + 2 * predict(x), noise=3)
 
-    options = {"store": store, "max_calls": 90, "starts": 1, "progressbar": False}
+    options = {"store": store, "max_calls": 90, "starts": 1}
     with pytest.raises(EvaluationError):
-        explore(curved(Solver(60)), **options)
+        explored(curved(Solver(60)), **options)
     monkeypatch.setattr(learning, "_GROWTH", growth)
-    surrogate = explore(curved(solver := Solver()), **options)
+    surrogate = explored(curved(solver := Solver()), **options)
     assert sum(run.replayed for run in surrogate.exploration.evaluations.runs) == 60
     assert len(solver.inputs) <= SPOT_CHECK + 90 - 60
 
 
+@pytest.mark.slow
 def test_a_design_that_parts_from_the_plans_inherits_every_call(store, monkeypatch):
-    options = {"store": store, "progressbar": False}
     with monkeypatch.context() as patch, pytest.raises(EvaluationError):  # noqa: PT012
         change_asks(patch, lambda batch: batch._replace(phase="explore"))
-        explore(linear_model(first := Solver(25)), **options)
-    runs = explore(linear_model(Solver()), **options).exploration.evaluations.runs
+        explored(linear_factorised(first := Solver(25)), store=store)
+    runs = explored(linear_factorised(Solver()), store=store).exploration.evaluations.runs
     assert {x.tobytes() for x in first.inputs} <= {run.inputs.tobytes() for run in runs}
-    explore(linear_model(third := Solver()), **options)
+    explored(linear_factorised(third := Solver()), store=store)
     assert len(third.inputs) == SPOT_CHECK
 
 
-@pytest.mark.parametrize("cores", [1, 2])
+@pytest.mark.parametrize("cores", [1, *slow(2)])
 def test_unseeded_runs_resume_in_turn(store, cores):
     def script():
         step, first = fit(Solver(), store, 5, None, cores)
-        second = sample(step, 5, random_seed=None, cores=cores, model=step.model)
+        second = sample(step, 5, random_seed=None, cores=cores)
         return np.concatenate([draws(first), draws(second)])
 
     before, n_calls = script(), read_store(store).sizes["call"]
@@ -139,13 +143,16 @@ def test_unseeded_runs_resume_in_turn(store, cores):
     assert read_store(store).sizes["call"] == n_calls
 
 
-def test_a_model_with_the_same_key_gets_its_own_surrogate(store, monkeypatch):
-    monkeypatch.setattr(factorisation, "data_key", lambda factors: "")
+@pytest.mark.slow
+def test_a_model_with_the_same_key_gets_its_own_surrogate(store):
     for data in DATA, DATA[::-1]:
-        surrogate = explore(linear_model(data=data), store=store, starts=2, progressbar=False)
-    assert_right(surrogate.sample(200, audit=20, random_seed=1), data=data)
+        factorised = linear_factorised(data=data)
+        factorised.key = "the same"
+        surrogate = explored(factorised, store=store, starts=2)
+    assert_right_draws(free_draws(surrogate), data=data)
 
 
+@pytest.mark.slow
 def test_new_data_in_an_argument_adds_to_the_store(store, counter):
     options = {"store": store, "starts": 2, "progressbar": False}
     with pm.Model():

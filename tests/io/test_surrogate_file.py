@@ -8,10 +8,10 @@ import numpy as np
 import pymc as pm
 import pytest
 
-from pymc_gphmc import GPHMC, Surrogate, explore
+from pymc_gphmc import GPHMC, Surrogate
 from pymc_gphmc.io import surrogate_file
-from tests.linear import DATA, assert_right, linear_model, predict
-from tests.support import sample
+from tests.linear import DATA, assert_right, linear_model, predict, traced_model
+from tests.support import free_draws, sample
 
 VERSION_1 = Path(__file__).with_name("surrogate_v1.npz")
 """`explore(linear_model(fragile), max_calls=60)` as format 1 holds it. Never write it again."""
@@ -21,21 +21,11 @@ def fragile(x):
     return predict(x) if x[0] < 3.5 else 1 / 0
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    path = tmp_path_factory.mktemp("archive") / "surrogate"
-    surrogate = explore(linear_model(), progressbar=False)
-    surrogate.save(path)
-    return surrogate, path
-
-
-def test_a_loaded_surrogate_gives_the_same_draws(saved, counter):
-    original, path = saved
-    loaded = Surrogate.load(path, linear_model(counter=counter))
+def test_a_loaded_surrogate_gives_the_same_draws(linear, counter):
+    loaded = Surrogate.load(linear.path, traced_model(counter.counting(predict)))
     assert len(counter) == 0
-    assert repr(loaded) == repr(original)
-    draws = [each.sample(50, random_seed=1).posterior["x"] for each in (original, loaded)]
-    np.testing.assert_array_equal(*draws)
+    assert repr(loaded) == repr(linear.surrogate)
+    np.testing.assert_array_equal(free_draws(loaded), free_draws(linear.surrogate))
 
 
 @pytest.mark.filterwarnings("ignore:.*calls failed")
@@ -48,47 +38,46 @@ def test_format_1_opens_whole():
         assert surrogate.refine(10, progressbar=False).error < 0.1
 
 
-@pytest.mark.parametrize("change", [{"prior": 2.0}, {"noise": 0.5}, {"data": -DATA}], ids=str)
-def test_another_density_is_refused(saved, change):
-    surrogate, path = saved
-    with linear_model(**change):
-        for use in lambda: Surrogate.load(path), lambda: GPHMC(surrogate=surrogate):
+@pytest.mark.parametrize("change", [{"prior": 2.0}, {"noise": 0.5}, {"data": -DATA}], ids=min)
+def test_another_density_is_refused(linear, counter, change):
+    with traced_model(counter.counting(predict), **change):
+        for use in lambda: Surrogate.load(linear.path), lambda: GPHMC(surrogate=linear.surrogate):
             with pytest.raises(ValueError, match=r"does not fit.*priors, noise model or data"):
                 use()
 
 
-def test_other_variables_are_refused(saved):
-    with linear_model():
+def test_other_variables_are_refused(linear):
+    with traced_model():
         pm.Normal("extra")
         with pytest.raises(ValueError, match=r"does not fit.*extra"):
-            Surrogate.load(saved[1])
+            Surrogate.load(linear.path)
 
 
-def test_a_changed_simulator_is_refused_after_a_second_try(saved, counter):
-    changed = linear_model(lambda x: predict(x) + 0.01, counter=counter)
+def test_a_changed_simulator_is_refused_after_a_second_try(linear, counter):
+    changed = traced_model(counter.counting(lambda x: predict(x) + 0.01))
     with changed, pytest.raises(ValueError, match="no longer gives the answers"):
-        GPHMC(surrogate=Surrogate.load(saved[1]))
+        GPHMC(surrogate=Surrogate.load(linear.path))
     assert len(counter) == 2
 
 
-def test_the_home_folder_is_expanded(saved, tmp_path, monkeypatch):
+def test_the_home_folder_is_expanded(linear, tmp_path, monkeypatch):
     for name in "HOME", "USERPROFILE":
         monkeypatch.setenv(name, str(tmp_path))
-    saved[0].save("~/home.npz")
+    linear.surrogate.save("~/home.npz")
     assert [file.name for file in tmp_path.iterdir()] == ["home.npz"]
-    assert repr(Surrogate.load("~/home.npz", linear_model())) == repr(saved[0])
+    assert repr(Surrogate.load("~/home.npz", linear.model)) == repr(linear.surrogate)
 
 
-def test_a_failed_save_leaves_nothing(saved, tmp_path):
+def test_a_failed_save_leaves_nothing(linear, tmp_path):
     (tmp_path / "folder").mkdir()
     with pytest.raises((IsADirectoryError, PermissionError)):
-        saved[0].save(tmp_path / "folder")
+        linear.surrogate.save(tmp_path / "folder")
     assert [file.name for file in tmp_path.iterdir()] == ["folder"]
 
 
-def test_a_flipped_byte_is_refused_or_harmless(saved):
-    content = saved[1].read_bytes()
-    whole, messages = surrogate_file.read(saved[1]), []
+def test_a_flipped_byte_is_refused_or_harmless(linear):
+    content = linear.path.read_bytes()
+    whole, messages = surrogate_file.read(linear.path), []
     for place in [*range(0, len(content), len(content) // 40), *range(-150, 60, 3)]:
         damaged = bytearray(content)
         damaged[place] ^= 0x55
@@ -101,21 +90,21 @@ def test_a_flipped_byte_is_refused_or_harmless(saved):
 
 
 @pytest.mark.parametrize("key", ["model", "runs", "modes"])
-def test_a_missing_key_is_damage(saved, tmp_path, key):
-    document = surrogate_file.read(saved[1])
+def test_a_missing_key_is_damage(linear, tmp_path, key):
+    document = surrogate_file.read(linear.path)
     del document[key]
     surrogate_file.write(document, tmp_path / "short")
     with pytest.raises(ValueError, match=f"damaged.*{key}"):
-        Surrogate.load(tmp_path / "short", linear_model())
+        Surrogate.load(tmp_path / "short", linear.model)
 
 
-def test_a_damaged_or_newer_file_is_refused(saved, tmp_path):
+def test_a_damaged_or_newer_file_is_refused(linear, tmp_path):
     path = tmp_path / "surrogate.npz"
-    path.write_bytes(saved[1].read_bytes()[:2000])
+    path.write_bytes(linear.path.read_bytes()[:2000])
     with pytest.raises(ValueError, match="damaged"):
-        Surrogate.load(path, linear_model())
-    with np.load(saved[1], allow_pickle=False) as file:
+        Surrogate.load(path, linear.model)
+    with np.load(linear.path, allow_pickle=False) as file:
         document = json.loads(file["document"].item())
     np.savez(path, document=np.bytes_(json.dumps({"format": document["format"], "version": 3})))
     with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
-        Surrogate.load(path, linear_model())
+        Surrogate.load(path, linear.model)

@@ -1,17 +1,13 @@
 """A small calibration with a known posterior, which a slanted region can cut through its bulk."""
 
-import os
-
 import arviz as az
 import numpy as np
 import pymc as pm
-import pytest
 
-from pymc_gphmc import GPHMC, blackbox
-from tests.linear import DATA, DESIGN, posterior
-from tests.support import LIMIT, assert_moments, sample, standard_errors
-
-posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
+from pymc_gphmc import GPHMC
+from tests.factorised import explored
+from tests.linear import DESIGN, posterior
+from tests.support import LIMIT, assert_moments, gphmc, sample, standard_errors
 
 NORMAL, OFFSET = np.array([1.0, 2.0]), -0.1  # The cut takes PyMC's initial point, the origin.
 
@@ -21,19 +17,14 @@ def solver(fail=None):
     return lambda x: fail() if fail and NORMAL @ x > OFFSET else DESIGN @ x
 
 
-def calibration(function, *, prior=3.0, noise=1.0, **options):
-    with pm.Model() as model:
-        x = pm.Normal("x", 0, prior, shape=2)
-        predicted = pm.Deterministic("predicted", blackbox(function, 3, **options)(x))
-        pm.Normal("y", predicted, noise, observed=DATA)
-    return model
-
-
-def fit(model, draws=50, *, cores=1, mp_ctx=None, seed=1, max_calls=60, **options):
-    """Return the step method and the trace of two chains."""
-    with model:
-        step = GPHMC(max_calls=max_calls, rng=seed, progressbar=False, **options)
-        return step, sample(step, draws, cores=cores, mp_ctx=mp_ctx, random_seed=seed)
+def fit(model, draws=50, *, cores=1, seed=1, max_calls=60, **options):
+    """Return the step method and the trace of two chains, for a PyMC model or a `Factorised`."""
+    options |= {"max_calls": max_calls, "rng": seed, "progressbar": False}
+    if isinstance(model, pm.Model):
+        step = GPHMC(model=model, **options)
+    else:
+        step = gphmc(explored(model, **options))
+    return step, sample(step, draws, cores=cores, random_seed=seed)
 
 
 def positions(trace):

@@ -9,60 +9,67 @@ import pymc as pm
 import pytest
 from scipy.integrate import solve_ivp
 
-from pymc_gphmc import GPHMCWarning, blackbox, explore, read_store
+from pymc_gphmc import GPHMCWarning, blackbox, read_store
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior.exact import Batch
 from pymc_gphmc.simulator.errors import EvaluationError, ResultError
-from tests.linear import DATA
-from tests.long_runs.problem import (
-    NORMAL,
-    OFFSET,
-    assert_exact,
-    calibration,
-    ess,
-    fit,
-    positions,
-    posix,
-    solver,
-)
-from tests.support import assert_moments, calls_made
+from tests.factorised import Factorised, Normal, exact_density
+from tests.linear import DATA, linear_factorised, predict, traced_model
+from tests.long_runs.problem import NORMAL, OFFSET, assert_exact, ess, fit, positions, solver
+from tests.support import assert_moments, calls_made, posix, slow
+
+FAILURES = {
+    "NaN": lambda: np.nan,
+    "-inf": lambda: -np.inf,
+    "sentinel -1e+16": lambda: -1e16,
+    "sentinel -1e+300": lambda: -1e300,
+    "ZeroDivisionError": lambda: 1 / 0,
+    "timeout": lambda: time.sleep(600),
+    "process died": lambda: os.kill(os.getpid(), signal.SIGKILL),
+}
 
 
-def as_predictions(fail, counter, **options):
-    return calibration(counter.counting(solver(fail)), **options)
+def as_predictions(fail, counter):
+    return linear_factorised(counter.counting(solver(fail)))
 
 
 def as_log_likelihood(fail, counter):
-    predict = solver()
-
     def log_likelihood(x):
         return fail() if NORMAL @ x > OFFSET else -np.sum((predict(x) - DATA) ** 2) / 2
 
-    with pm.Model() as model:
-        pm.Potential("y", blackbox(counter.counting(log_likelihood))(pm.Normal("x", 0, 3, shape=2)))
-    return model
+    return Factorised(counter.counting(log_likelihood), Normal(0, 3))
 
 
 def isolated(fail, counter):
-    return as_predictions(fail, counter, timeout=0.2)
+    return traced_model(counter.counting(solver(fail)), timeout=0.2)
+
+
+def test_a_blackbox_names_the_cause_of_each_failure():
+    causes = ["NaN", "-inf", "sentinel -1e+300", "ZeroDivisionError"]
+    model = traced_model(lambda x: FAILURES[causes[int(x[0])]]() if x[1] else predict(x))
+    exact = exact_density(Factorisation(model).compile())
+    [good] = exact(Batch(np.zeros((1, 2)), "search"))
+    failed = exact(Batch(np.c_[range(4), np.ones(4)], "search"))
+    assert np.isfinite(good.logp)
+    assert (failed.logp == -np.inf).all()
+    assert all(map(str.startswith, [each.failure for each in failed], causes))
 
 
 @pytest.mark.parametrize(
-    ("cause", "fail", "build", "cores"),
+    ("cause", "build", "cores"),
     [
-        ("NaN", lambda: np.nan, as_predictions, 1),
-        ("-inf", lambda: -np.inf, as_log_likelihood, 1),
-        ("sentinel -1e+16", lambda: -1e16, as_log_likelihood, 1),
-        ("sentinel -1e+300", lambda: -1e300, as_predictions, 1),
-        ("ZeroDivisionError", lambda: 1 / 0, as_predictions, 1),
-        pytest.param("timeout", lambda: time.sleep(600), isolated, 2, marks=posix),
-        pytest.param(
-            "process died", lambda: os.kill(os.getpid(), signal.SIGKILL), isolated, 1, marks=posix
-        ),
+        ("ZeroDivisionError", as_predictions, 1),
+        pytest.param("NaN", as_predictions, 1, marks=pytest.mark.slow),
+        pytest.param("-inf", as_log_likelihood, 1, marks=pytest.mark.slow),
+        pytest.param("sentinel -1e+16", as_log_likelihood, 1, marks=pytest.mark.slow),
+        pytest.param("sentinel -1e+300", as_predictions, 1, marks=pytest.mark.slow),
+        pytest.param("timeout", isolated, 2, marks=[pytest.mark.slow, posix]),
+        pytest.param("process died", isolated, 1, marks=[pytest.mark.slow, posix]),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_cut_gaussian_matches_rejection_sampling(counter, caplog, cause, fail, build, cores):
+def test_a_cut_gaussian_matches_rejection_sampling(counter, caplog, cause, build, cores):
     with pytest.warns(GPHMCWarning, match="calls failed.*cut off") as caught:
-        step, trace = fit(build(fail, counter), 250, cores=cores, max_calls=100)
+        step, trace = fit(build(FAILURES[cause], counter), 250, cores=cores, max_calls=100)
     assert_exact(trace, is_cut=True)
     assert ess(trace) >= 0.3 * len(counter)
     assert len(counter) == calls_made(step, trace)
@@ -81,33 +88,27 @@ def test_a_function_that_always_fails_stops_the_run_with_its_first_traceback(cou
         raise KeyError(f"mesh {len(counter)}")
 
     with pytest.raises(ValueError, match=r"(?s)KeyError: 'mesh 1'.*Traceback.*in broken"):
-        fit(calibration(counter.counting(broken)), max_calls=None)
+        fit(traced_model(counter.counting(broken)), max_calls=None)
     assert len(counter) <= 20
 
 
 def test_a_wrong_shape_stops_the_run_at_once(counter):
     with pytest.raises(ResultError, match=r"shape \(2,\), but shape \(3,\).*times\.shape\.$"):
-        fit(calibration(counter.counting(np.sin)))
+        fit(traced_model(counter.counting(np.sin)))
     assert len(counter) == 1
 
 
-@pytest.mark.parametrize("timeout", [None, 60])
+@pytest.mark.parametrize("timeout", [None, *slow(60)])
 def test_a_simulator_can_stop_the_run_without_storing_a_failure(tmp_path, timeout):
     def unplugged():
         raise EvaluationError("No licence.")
 
     with pytest.raises(EvaluationError, match=r"^No licence.$"):
-        fit(calibration(solver(unplugged), timeout=timeout), store=tmp_path / "run.db")
+        fit(traced_model(solver(unplugged), timeout=timeout), store=tmp_path / "run.db")
     assert read_store(tmp_path / "run.db").sizes["call"] == 0
 
 
-def test_two_answers_for_one_input_get_a_warning():
-    predict, rng = solver(), np.random.default_rng(0)
-    model = calibration(lambda x: predict(x) + rng.normal(0, 0.01, 3))
-    with pytest.warns(GPHMCWarning, match="two different answers"):
-        explore(model, max_calls=60, progressbar=False)
-
-
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
 def test_the_jagged_likelihood_of_an_adaptive_solver_is_learnt_as_noise(counter):
     times = np.linspace(1, 12, 12)

@@ -5,13 +5,16 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 import pytest
 
-from pymc_gphmc import GPHMC, read_store, report
-from tests.long_runs.problem import assert_exact, calibration, ess, fit, positions, posix, solver
-from tests.support import calls_made, sample
+from pymc_gphmc import read_store, report
+from tests.factorised import explored
+from tests.linear import linear_factorised, traced_model
+from tests.long_runs.problem import assert_exact, ess, fit, positions, solver
+from tests.support import calls_made, gphmc, posix, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*calls failed")
 
@@ -35,13 +38,14 @@ def losing_a_worker(counter, n_calls):
     return counter.counting(function)
 
 
-@pytest.fixture(scope="module")
-def in_order():
+@cache
+def in_order(build):
     """The draws of a run whose calls end in the order in which they were made."""
     with ThreadPoolExecutor(1) as thread:
-        return positions(fit(calibration(fragile()), executor=thread, workers=WIDTH)[1])
+        return positions(fit(build(fragile()), executor=thread, workers=WIDTH)[1])
 
 
+@pytest.mark.slow
 def test_wide_batches_are_exact_and_keep_every_worker_busy(counter):
     width, predict, busy, was_full = 16, fragile(), set(), threading.Event()
 
@@ -54,8 +58,9 @@ def test_wide_batches_are_exact_and_keep_every_worker_busy(counter):
         busy.discard(threading.get_ident())
         return predict(x)
 
-    with ThreadPoolExecutor(width) as threads, calibration(counter.counting(function)):
-        step = GPHMC(max_calls=200, executor=threads, rng=1, progressbar=False)
+    with ThreadPoolExecutor(width) as threads:
+        factorised = linear_factorised(counter.counting(function))
+        step = gphmc(explored(factorised, max_calls=200, executor=threads, rng=1))
         assert was_full.is_set()
         was_full.clear()
         trace = sample(step, 800, cores=1, random_seed=1)
@@ -65,7 +70,8 @@ def test_wide_batches_are_exact_and_keep_every_worker_busy(counter):
     assert len(counter) == calls_made(step, trace)
 
 
-def test_the_order_of_completion_changes_no_draw(in_order, tmp_path):
+@pytest.mark.slow
+def test_the_order_of_completion_changes_no_draw(tmp_path):
     predict, store = fragile(), tmp_path / "run.db"
 
     def erratic(x):
@@ -73,20 +79,22 @@ def test_the_order_of_completion_changes_no_draw(in_order, tmp_path):
         return predict(x)
 
     with ThreadPoolExecutor(WIDTH) as threads:
-        step, trace = fit(calibration(erratic), executor=threads, store=store)
-    np.testing.assert_array_equal(positions(trace), in_order)
+        step, trace = fit(linear_factorised(erratic), executor=threads, store=store)
+    np.testing.assert_array_equal(positions(trace), in_order(linear_factorised))
     assert report(trace, step.surrogate).total.reused == 0
 
 
+@pytest.mark.slow
 @posix
-def test_a_lost_local_worker_changes_no_draw(in_order, counter):
-    step, trace = fit(calibration(losing_a_worker(counter, 100)), workers=WIDTH)
-    np.testing.assert_array_equal(positions(trace), in_order)
+def test_a_lost_local_worker_changes_no_draw(counter):
+    step, trace = fit(traced_model(losing_a_worker(counter, 100)), workers=WIDTH)
+    np.testing.assert_array_equal(positions(trace), in_order(traced_model))
     assert len(counter) - calls_made(step, trace) in (1, 2)
 
 
+@pytest.mark.slow
 @posix
-def test_parallel_chains_share_a_dask_cluster_that_loses_a_worker(in_order, counter, tmp_path):
+def test_parallel_chains_share_a_dask_cluster_that_loses_a_worker(counter, tmp_path):
     distributed = pytest.importorskip("distributed")
     size = {"n_workers": WIDTH, "threads_per_worker": 1}
     with (
@@ -94,8 +102,8 @@ def test_parallel_chains_share_a_dask_cluster_that_loses_a_worker(in_order, coun
         distributed.Client(cluster) as client,
     ):
         cluster.scheduler.allowed_failures = 0  # Dask gives up at once, with KilledWorker.
-        model, store = calibration(losing_a_worker(counter, 100)), tmp_path / "run.db"
+        model, store = traced_model(losing_a_worker(counter, 100)), tmp_path / "run.db"
         step, trace = fit(model, cores=2, executor=client.get_executor(), store=store)
-    np.testing.assert_array_equal(positions(trace), in_order)
+    np.testing.assert_array_equal(positions(trace), in_order(traced_model))
     assert (tmp_path / "lost").exists()
     assert read_store(store).sizes["call"] <= calls_made(step, trace) < len(counter)

@@ -14,10 +14,12 @@ import numpy as np
 import psutil
 import pytest
 
-from pymc_gphmc import explore, read_store
+from pymc_gphmc import read_store
 from pymc_gphmc.simulator.errors import StoreError
-from tests.long_runs.problem import assert_exact, calibration, fit, positions, posix, solver
-from tests.support import ROOT, Counter
+from tests.factorised import explored
+from tests.linear import linear_factorised, traced_model
+from tests.long_runs.problem import assert_exact, fit, positions, solver
+from tests.support import ROOT, Counter, posix, slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*calls failed")
 
@@ -26,7 +28,7 @@ SPOT_CHECK = 1
 
 def fragile_model(counter, before_call=lambda: None):
     predict = solver(lambda: 1 / 0)
-    return calibration(counter.counting(lambda x: before_call() or predict(x)))
+    return linear_factorised(counter.counting(lambda x: before_call() or predict(x)))
 
 
 def run_until_signal(signum, counter, n_calls, **options):
@@ -78,10 +80,10 @@ def test_a_store_changes_no_draw_and_holds_every_call(counter, undisturbed):
 
 
 @posix
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGINT"])
+@pytest.mark.parametrize("name", ["SIGKILL", *slow("SIGINT")])
 @pytest.mark.parametrize(
     ("cores", "stops"),
-    [(1, ["search", "explore", "sample"]), (2, ["sample"])],
+    [(1, ["search", "explore", "sample"]), pytest.param(2, ["sample"], marks=pytest.mark.slow)],
     ids=["in turn", "in parallel"],
 )
 def test_a_stopped_run_resumes_to_the_same_draws(
@@ -98,12 +100,14 @@ def test_a_stopped_run_resumes_to_the_same_draws(
     assert len(counter) <= n_calls + n_lost + len(stops) * SPOT_CHECK
 
 
+@pytest.mark.slow
 @posix
 def test_a_script_is_read_while_it_runs_and_resumes_in_another_interpreter(counter, tmp_path):
     store = tmp_path / "run.db"
     source = f"""if True:
         import sys, time
-        from tests.long_runs.problem import calibration, fit, solver
+        from tests.long_runs.problem import fit, solver
+        from tests.linear import traced_model
         from pymc_gphmc import read_store
 
         predict = solver()
@@ -115,7 +119,7 @@ def test_a_script_is_read_while_it_runs_and_resumes_in_another_interpreter(count
             return predict(x)
 
         slow.__name__ = "counted"
-        fit(calibration(slow), store={str(store)!r})
+        fit(traced_model(slow), store={str(store)!r})
     """
     flags = os.environ.get("PYTENSOR_FLAGS", "") + ",mode=FAST_COMPILE"
     options = {"cwd": ROOT, "env": os.environ | {"PYTENSOR_FLAGS": flags}}
@@ -127,7 +131,7 @@ def test_a_script_is_read_while_it_runs_and_resumes_in_another_interpreter(count
             run.kill()
     np.testing.assert_array_equal(calls["outputs"], list(map(solver(), calls["inputs"].values)))
 
-    model = calibration(counter.counting(solver()))
+    model = traced_model(counter.counting(solver()))
     _, resumed = fit(model, store=store)
     n_resumed = len(counter)
     counter.reset()
@@ -141,19 +145,23 @@ def test_a_script_is_read_while_it_runs_and_resumes_in_another_interpreter(count
 def filled(tmp_path_factory):
     """The store of a default run."""
     folder = tmp_path_factory.mktemp("filled")
-    counter = Counter(folder / "counter")
-    model = calibration(counter.counting(solver()))
-    fit(model, max_calls=None, store=folder / "run.db")
+    fit(linear_factorised(), max_calls=None, store=folder / "run.db")
     return folder / "run.db"
 
 
 @pytest.mark.parametrize(
-    ("change", "seed"), [({"prior": 1.0}, 1), ({"noise": 0.7}, 1), ({}, 2)], ids=str
+    ("change", "seed"),
+    [
+        ({"prior": 1.0}, 1),
+        pytest.param({"noise": 0.7}, 1, marks=pytest.mark.slow),
+        pytest.param({}, 2, marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_a_changed_run_reuses_the_stored_calls(counter, tmp_path, filled, change, seed):
     store = shutil.copy(filled, tmp_path)
-    model = calibration(counter.counting(solver()), **change)
-    explore(model, rng=seed, progressbar=False)
+    model = linear_factorised(counter.counting(solver()), **change)
+    explored(model, rng=seed)
     afresh = len(counter)
     counter.reset()
     _, trace = fit(model, 150, seed=seed, max_calls=None, store=store)
@@ -170,7 +178,10 @@ def test_a_store_that_does_not_fit_is_refused_and_left_untouched(counter, tmp_pa
     if cause == "newer format":
         content[60:64] = (3).to_bytes(4)
     store.write_bytes(content)
+    model = linear_factorised(function)
+    if cause == "another simulator":
+        model.simulator.name = "another"
     with pytest.raises(StoreError, match=cause):
-        fit(calibration(predict if cause == "another simulator" else function), store=store)
+        fit(model, store=store)
     assert store.read_bytes() == content
     assert len(counter) <= 2

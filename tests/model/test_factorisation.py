@@ -11,10 +11,14 @@ from pymc_gphmc.io.replay import open_evaluator
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.exact import Batch, ExactDensity
 from tests.model.zoo import ZOO
-from tests.support import Counter, slopes
+from tests.support import Counter, slopes, slow
+
+LARGE = "gaussian_process_noise", "lkj_correlation", "lkj_noise", "mixture_noise"
 
 
-@pytest.fixture(scope="module", params=ZOO)
+@pytest.fixture(
+    scope="module", params=[*(name for name in ZOO if name not in LARGE), *slow(*LARGE)]
+)
 def case(request, tmp_path_factory):
     """A model of the zoo, cut and evaluated at three positions."""
     specimen, counter = ZOO[request.param], Counter(tmp_path_factory.mktemp("cut") / "counter")
@@ -41,7 +45,7 @@ def case(request, tmp_path_factory):
 
 
 def test_the_cut_falls_where_it_should(case):
-    assert case.factorisation.partition.subject.startswith(case.expected.subject)
+    assert case.factorisation.subject.startswith(case.expected.subject)
     assert case.factorisation.simulator.n_inputs == case.expected.n_inputs
     assert case.outputs.shape[1] == case.expected.n_outputs
     assert not case.factorisation.is_stale()

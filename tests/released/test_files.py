@@ -37,12 +37,13 @@ def store(tmp_path):
     return shutil.copy(HERE / "bend.sqlite", tmp_path / "run.db")
 
 
-def assert_exact(name, step, model):
-    trace = sample(step, 200, model=model)
+def assert_exact(name, step):
+    trace = sample(step, 200)
     assert_moments(trace.posterior["x"], *quadrature(name)[:2])
     return trace
 
 
+@pytest.mark.usefixtures("figures")
 def test_a_surrogate_opens_whole_and_for_free(name, surrogate, counter):
     facts = FACTS[name]
     assert (surrogate.n_calls, surrogate.n_modes) == (facts["n_calls"], facts["n_modes"])
@@ -57,13 +58,14 @@ def test_a_surrogate_opens_whole_and_for_free(name, surrogate, counter):
 def test_a_surrogate_gives_exact_draws_without_exploring(name, surrogate, model, counter):
     step = GPHMC(surrogate=surrogate, model=model)
     assert len(counter) <= 1  # To check that the simulator is unchanged.
-    trace = assert_exact(name, step, model)
+    trace = assert_exact(name, step)
     assert len(counter) <= 1 + trace.sample_stats["total_calls"][:, -1].sum()
     total = report(trace, surrogate).total
     assert FACTS[name]["n_calls"] + len(counter) - total.calls in (0, 1)  # With that check or not.
     assert total.failures >= len(FACTS[name]["failures"])
 
 
+@pytest.mark.slow
 def test_a_surrogate_is_refined_and_saved_again(name, surrogate, model, counter, tmp_path):
     surrogate.refine(max_calls=20, progressbar=False).save(tmp_path / "again.npz")
     assert len(counter) <= 21
@@ -71,7 +73,7 @@ def test_a_surrogate_is_refined_and_saved_again(name, surrogate, model, counter,
     assert again.n_calls == surrogate.n_calls == FACTS[name]["n_calls"] + len(counter)
     assert (again.n_modes, again.error) == (FACTS[name]["n_modes"], surrogate.error)
     assert len(again.failures) >= len(FACTS[name]["failures"])
-    assert_exact(name, GPHMC(surrogate=again, model=model), model)
+    assert_exact(name, GPHMC(surrogate=again, model=model))
 
 
 def test_a_surrogate_is_refused_for_another_model():
@@ -86,6 +88,7 @@ def test_the_store_opens_whole(store):
     assert (calls["failure"] == "").all()
 
 
+@pytest.mark.slow
 def test_stored_calls_are_used_and_not_paid_for_again(store, counter):
     stored, asked = read_store(store)["inputs"].values, []
     model = bend_model(lambda function: lambda x: asked.append(tuple(x)) or function(x))
@@ -94,7 +97,7 @@ def test_stored_calls_are_used_and_not_paid_for_again(store, counter):
     step = GPHMC(model=model, store=store, **options)
     explore(bend_model(counter.counting), **options)
     assert len(asked) < len(counter)
-    assert_exact("bend", step, model)
+    assert_exact("bend", step)
     # One call checks that the simulator is unchanged, and one that it is not random.
     assert len(set(asked) & set(map(tuple, stored))) <= 2
     assert_array_equal(read_store(store)["inputs"][: len(stored)], stored)

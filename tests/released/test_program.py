@@ -95,6 +95,7 @@ def test_the_report_and_the_store(run):
     assert (calls["failure"][is_recorded] != "").sum() == result.total.failures
 
 
+@pytest.mark.usefixtures("figures")
 def test_the_plots(run):
     for plot in plots.learning, plots.predictions:
         ax = plt.subplots()[1]

@@ -25,9 +25,9 @@ from pymc_gphmc.simulator.blackbox import blackbox, calls_made_elsewhere
 from pymc_gphmc.simulator.calls import simulating
 from pymc_gphmc.simulator.errors import ResultError, WorkerError
 from pymc_gphmc.simulator.runs import CallFailed
+from tests.support import posix
 
 pytestmark = pytest.mark.filterwarnings("error:Numba will use object mode")
-posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 QUIET = {"progressbar": False, "random_seed": 1, "compute_convergence_checks": False}
 
 
@@ -342,6 +342,7 @@ class TestMemo:
         assert run(op, 1.0) == -1
         assert not op.memo.path.exists()
 
+    @pytest.mark.slow
     @posix
     def test_the_file_goes_even_after_a_kill(self):
         source = (
@@ -363,7 +364,9 @@ class TestWithOtherSamplers:
         return model
 
     @posix
-    @pytest.mark.parametrize(("context", "timeout"), [("fork", 30), ("spawn", None)])
+    @pytest.mark.parametrize(
+        ("context", "timeout"), [("fork", 30), pytest.param("spawn", None, marks=pytest.mark.slow)]
+    )
     def test_nothing_is_called_twice_with_parallel_chains(self, counted, context, timeout):
         times = np.array([1.0, 2.0])
         with self.model(blackbox(counted(lambda rate: rate * times), 2, timeout=timeout)):

@@ -140,6 +140,7 @@ def test_a_broken_executor_is_an_error_and_not_zero_density(simulator, path):
     assert read_store(path)["failure"].values.tolist() == ["", ""]
 
 
+@pytest.mark.slow
 def test_a_lost_local_worker_costs_only_its_own_call(simulator, tmp_path, eventually):
     flaky = simulator(dies_once(tmp_path / "died"))
     evaluator = open_evaluator(flaky, workers=2)
@@ -150,6 +151,7 @@ def test_a_lost_local_worker_costs_only_its_own_call(simulator, tmp_path, eventu
     eventually(lambda: not any(map(alive, flaky.calls)))
 
 
+@pytest.mark.slow
 def test_a_chain_process_starts_its_own_workers_and_ends_them(simulator):
     def call():
         assert outputs(evaluator.evaluate(POINTS[:1], "sample")) == SQUARES[:1]
@@ -164,6 +166,7 @@ def test_a_chain_process_starts_its_own_workers_and_ends_them(simulator):
     assert not alive(in_chain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_run_keeps_its_calls_and_leaves_no_workers(
     script, simulator, path, eventually, signum
@@ -193,6 +196,7 @@ def client():
         yield client
 
 
+@pytest.mark.slow
 class TestDask:
     def test_repeats_are_real_and_each_worker_unpickles_once(self, client, simulator, tmp_path):
         loads = tmp_path / "loads"

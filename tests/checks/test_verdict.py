@@ -1,0 +1,215 @@
+"""Each finding is made when its cause is there, and not otherwise."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from pymc_gphmc.checks import verdict
+from pymc_gphmc.checks.mixing import Mixing
+from pymc_gphmc.design.exploration import Search
+from pymc_gphmc.posterior.exact import Evaluation, Evaluations
+from pymc_gphmc.simulator.runs import Run
+from tests.handwritten import handwritten
+from tests.linear import linear_factorised, predict
+
+WELL_MIXED = Mixing(
+    n_draws=1000, ess=400, slowest="x", r_hat=1.01, acceptance_rate=0.9, error=0.1, n_divergences=0
+)
+SLOW = WELL_MIXED._replace(ess=40)
+CUT_SHORT = Search(n_starts=1, is_cut_short=True, is_contested=False)
+
+
+@pytest.fixture(scope="module")
+def sound():
+    """An exploration against which nothing speaks."""
+    return handwritten(linear_factorised(), predict).exploration
+
+
+def failed(cause):
+    return Run(np.array([1.0, 2.0]), None, (), None, cause, 0.0, "explore")
+
+
+def with_emulator(exploration, **changes):
+    density = exploration.q.density
+    density = replace(density, emulator=replace(density.emulator, **changes))
+    return replace(exploration, q=replace(exploration.q, density=density))
+
+
+def with_errors(exploration, errors):
+    [last] = exploration.rounds
+    return replace(exploration, rounds=[replace(last, actual=last.predicted + errors)])
+
+
+def stats_of(**changes):
+    """The statistics of two chains that never stood still, on a perfect surrogate."""
+    lp = np.arange(1000.0).reshape(2, 500)
+    return {"lp": lp, "surrogate_error": 0 * lp, "n_failures": 0 * lp, **changes}
+
+
+def topics(findings):
+    return [finding.topic for finding in findings]
+
+
+def test_nothing_speaks_against_a_sound_run(sound):
+    assert verdict.of_run(sound, WELL_MIXED, stats_of(), {}) == []
+    assert verdict.of_run(sound, None, {}, {"audit_verdict": "", "audit_passed": 1}) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "topic", "words", "is_problem"),
+    [
+        ({"randomness": "inputs [0]"}, "simulator", "answers for inputs [0]", True),
+        ({"search": CUT_SHORT}, "search", "cut the search short", True),
+        ({"search": Search(5, False, True)}, "search", "ended after 5 starts", True),
+        ({"search": Search(0, True, False)}, "search", "ran out on the way", True),
+        ({"search": Search(0, False, True)}, "search", "Walkers on the surrogate disagree", True),
+        ({"gradient_fault": "is zero"}, "gradient", "gradient of function is zero", False),
+        ({"rounds": []}, "surrogate", "off by an unknown amount", False),
+    ],
+)
+def test_a_flaw_of_the_exploration(sound, change, topic, words, is_problem):
+    [finding] = verdict.of_exploration(replace(sound, **change))
+    assert (finding.topic, finding.is_problem) == (topic, is_problem)
+    assert words in finding.text
+
+
+def test_tempering_that_was_finished_is_no_flaw(sound):
+    assert not [*verdict.of_exploration(replace(sound, search=Search(0, False, False)))]
+
+
+def test_a_poor_surrogate_is_named_with_its_error_and_what_it_assumes(sound):
+    poor = with_errors(sound, np.resize([9.0, 0, 0, 0, 0], 40))
+    [plain] = verdict.of_exploration(poor)
+    [assuming] = verdict.of_exploration(with_emulator(poor, structure="two blocks"))
+    assert "off by about 3.6 nats, so" in plain.text
+    assert "3.6 nats (it assumes two blocks)" in assuming.text
+
+
+def test_only_failures_near_the_posterior_are_a_finding(sound):
+    crash = Evaluation(np.array([1.0, 2.0]), -np.inf, failed("OSError: no mesh\nTraceback"))
+    far = sound.extended(Evaluations([crash]))
+    assert not [*verdict.of_exploration(far)]
+    [finding] = verdict.of_exploration(with_emulator(far, fenced=[len(sound.evaluations)]))
+    assert finding.is_problem
+    assert finding.text.startswith("1 calls failed near the posterior")
+    assert "at inputs [1. 2.]: OSError: no mesh. Look" in finding.text
+
+
+@pytest.mark.parametrize(
+    ("causes", "is_problem", "example"),
+    [
+        (["-inf", "sentinel -1e+20"], False, "-inf"),
+        (["-inf", "NaN", "timeout"], True, "NaN"),
+    ],
+)
+def test_a_failure_that_is_meant_is_no_problem(causes, is_problem, example):
+    finding = verdict.failing("Calls failed", list(map(failed, causes)))
+    assert finding.is_problem == is_problem
+    assert f"]: {example}." in finding.text
+
+
+def test_failures_in_the_chains_are_counted(sound):
+    n_failures = np.zeros((2, 500))
+    n_failures[:, 7] = 1
+    [finding] = verdict.of_run(sound, WELL_MIXED, stats_of(n_failures=n_failures), {})
+    assert finding.is_problem
+    assert finding.text.startswith("2 of the chains' calls failed")
+    assert "at inputs" not in finding.text
+
+
+@pytest.mark.parametrize(
+    ("noise", "longest_allowed", "cause"),
+    [(0.0, 49, "surrogate is poor there"), (1.0, 224, "poor there"), (2.0, 224, "more particles")],
+)
+def test_a_chain_may_stand_still_for_longer_under_noise(noise, longest_allowed, cause):
+    def findings(n_still):
+        lp = stats_of()["lp"]
+        lp[1, 100 : 100 + n_still] = -1
+        return list(verdict.of_chains(lp, 0 * lp, noise))
+
+    assert findings(longest_allowed) == []
+    [finding] = findings(longest_allowed + 1)
+    assert f"not moved for {longest_allowed + 1} draws" in finding.text
+    assert cause in finding.text
+
+
+@pytest.mark.parametrize(
+    ("error", "noise", "expected"), [(1.9, 0, []), (-2.1, 0, ["surrogate"]), (2.1, 0.5, [])]
+)
+def test_a_large_error_at_the_proposals_is_named_unless_it_is_noise(sound, error, noise, expected):
+    errors = np.resize([error, error, -np.inf, np.nan], (2, 500))
+    exploration = with_emulator(sound, noise=noise)
+    findings = verdict.of_run(exploration, WELL_MIXED, stats_of(surrogate_error=errors), {})
+    assert topics(findings) == expected
+
+
+@pytest.mark.parametrize(
+    ("spread", "shift", "growth", "n_draws", "drifts"),
+    [
+        (0.2, 0.0, 1, 400, False),
+        (0.2, 0.25, 1, 400, False),
+        (0.2, 0.4, 1, 400, True),
+        (0.2, 0.4, 1, 198, False),
+        (0.2, 0.0, 3, 400, False),
+        (0.2, 0.0, 5, 400, True),
+        (0.0, 0.04, 1, 400, False),
+        (0.0, 0.06, 1, 200, True),
+    ],
+)
+def test_drift_is_a_change_beyond_the_errors_own_spread(spread, shift, growth, n_draws, drifts):
+    errors = spread * np.resize([-1.0, 0.0, 1.0], (2, n_draws))
+    errors[1, n_draws // 2 :] = shift + growth * errors[1, n_draws // 2 :]
+    findings = verdict.of_chains(stats_of()["lp"][:, :n_draws], errors, noise=0.0)
+    assert topics(findings) == ["simulator"] * drifts
+
+
+@pytest.mark.parametrize(("last", "expected"), [(0.015, []), (0.017, ["tolerance"])])
+def test_the_chains_last_bounds_are_pooled_and_held_to_the_tolerance(sound, last, expected):
+    bounds = np.ones((2, 500))
+    bounds[:, -1] = 0.005, last
+    stats = stats_of(error_bound=bounds, tolerance=np.full((2, 500), 0.0105))
+    assert topics(verdict.of_run(sound, WELL_MIXED, stats, {})) == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"ess": np.nan}, "too short to judge"),
+        ({"ess": 399}, "x has an ESS of 399. At this rate, 400 takes about 1,100 draws"),
+        ({"ess": 40, "r_hat": 2.0}, "about 10,000 draws"),
+        ({"r_hat": 1.011}, "R-hat 1.011"),
+    ],
+)
+def test_chains_that_have_not_mixed(change, words):
+    [finding] = verdict.of_run(None, WELL_MIXED._replace(**change), stats_of(), {})
+    assert finding.is_problem
+    assert words in finding.text
+
+
+@pytest.mark.parametrize(
+    ("attrs", "words"),
+    [({}, "not audited"), ({"audit_verdict": "It failed.", "audit_passed": 0}, "It failed.")],
+)
+def test_approximate_draws_need_an_audit_that_passed(sound, attrs, words):
+    [finding] = verdict.of_run(sound, None, {}, attrs)
+    assert finding.is_problem
+    assert words in finding.text
+
+
+def test_root_causes_come_first_and_silence_the_advice_to_draw_more(sound):
+    flawed = replace(sound, gradient_fault="is zero")
+    drifting = stats_of(surrogate_error=np.resize(np.repeat([0.0, 1.0], 250), (2, 500)))
+    assert topics(verdict.of_run(flawed, SLOW, stats_of(), {})) == ["gradient", "mixing"]
+    assert topics(verdict.of_run(flawed, SLOW, drifting, {})) == ["simulator", "gradient"]
+    assert topics(verdict.of_run(replace(sound, search=CUT_SHORT), None, {}, {})) == ["search"]
+
+
+def test_a_topic_is_raised_once_in_its_first_words(sound):
+    stats = stats_of(surrogate_error=np.full((2, 500), 5.0))
+    [finding] = verdict.of_run(replace(sound, rounds=[]), WELL_MIXED, stats, {})
+    assert "unknown amount" in finding.text
+
+
+def test_terminal_codes_are_not_printed():
+    assert str(verdict.Finding("failures", "too \x1b[2Jstiff")) == "too ?[2Jstiff"
