@@ -82,12 +82,12 @@ def compiled(users_backend, monkeypatch):
 def learnt_linear(tmp_path_factory):
     from pymc_gphmc import explore
     from tests.linear import predict, traced_model
-    from tests.support import Counter
+    from tests.support import SEED, Counter
 
     folder = tmp_path_factory.mktemp("linear")
     counter = Counter(folder / "counter")
     model = traced_model(counter.counting(predict))
-    surrogate = explore(model, progressbar=False)
+    surrogate = explore(model, rng=SEED, progressbar=False)
     surrogate.save(folder / "surrogate")
     return model, surrogate, counter, folder / "surrogate"
 

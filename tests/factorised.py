@@ -17,6 +17,7 @@ from pymc_gphmc.model.layout import Layout
 from pymc_gphmc.posterior.density import SurrogateDensity
 from pymc_gphmc.posterior.exact import Batch, ExactDensity
 from pymc_gphmc.simulator.seeded import Seeded
+from tests.support import SEED
 
 
 @dataclass(frozen=True)
@@ -152,10 +153,10 @@ def exact_density(factorisation, **options):
     return ExactDensity(factorisation, open_evaluator(factorisation.simulator, **options))
 
 
-def explored(factorisation, *, store=None, executor=None, workers=None, **options):
+def explored(factorisation, *, rng=SEED, store=None, executor=None, workers=None, **options):
     """What `explore` gives, with the same options."""
     exact = exact_density(factorisation, store=store, executor=executor, workers=workers)
-    return explore_density(exact, **options)
+    return explore_density(exact, rng, **options)
 
 
 def fitted_to_prior(factorisation, n_runs, blocks=()):

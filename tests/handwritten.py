@@ -17,7 +17,7 @@ from pymc_gphmc.posterior.approximation import Approximation
 from pymc_gphmc.posterior.density import Envelope, SurrogateDensity
 from pymc_gphmc.posterior.exact import Batch
 from tests.factorised import exact_density
-from tests.support import slopes
+from tests.support import SEED, slopes
 
 N_CHECKED = 40
 
@@ -70,7 +70,7 @@ def handwritten(model, function, *, centres=None, store=None, **options):
     first = exact(Batch(factorisation.initial[None], "search"))
     if factorisation.output_shapes is None:  # That call failed.
         factorisation.bind((function(first.runs.inputs)[0].shape,))
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(SEED)
     emulator = Formula(function, **options)
     q = _settled(factorisation, emulator, centres or [factorisation.initial], rng)
     batch = exact(Batch(q.pooled_draws(N_CHECKED, rng), "explore"))

@@ -18,6 +18,9 @@ ROOT = Path(__file__).parents[1]
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 
+SEED = int(os.environ.get("TEST_SEED", "1"))
+"""Of the explorations, chains and audits. Set the variable to try a change on other seeds."""
+
 LIMIT = 5.0
 """Standard errors. A correct sampler exceeds this in under one comparison in 100,000."""
 
@@ -78,7 +81,7 @@ def slow(*values):
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
-def sample(step, draws=300, *, tune=10, chains=2, cores=1, random_seed=1, **options):
+def sample(step, draws=300, *, tune=10, chains=2, cores=1, random_seed=SEED, **options):
     """`pm.sample`, small and quiet."""
     options = {"progressbar": False, "compute_convergence_checks": False, **options}
     sizes = {"tune": tune, "chains": chains, "cores": cores}
@@ -94,13 +97,13 @@ def gphmc(surrogate, *args, **options):
 
 def free_draws(surrogate, n=250):
     """Positions (4, n, D) from the surrogate itself, with no audit and no trace."""
-    drawn = surrogate_draws(surrogate.exploration.q, 4 * n, np.random.default_rng(1))
+    drawn = surrogate_draws(surrogate.exploration.q, 4 * n, np.random.default_rng(SEED))
     return drawn.position.reshape(4, n, -1)
 
 
-def audited(surrogate, n_calls, seed=1):
+def audited(surrogate, n_calls):
     """The `Audit` that `surrogate.sample` would make."""
-    return surrogate._audit(n_calls, np.random.default_rng(seed))
+    return surrogate._audit(n_calls, np.random.default_rng(SEED))
 
 
 def postprocess(model, trace):

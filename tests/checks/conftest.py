@@ -8,7 +8,7 @@ import pymc as pm
 import pytest
 
 from pymc_gphmc import GPHMC, GPHMCWarning, Surrogate, blackbox, explore
-from tests.support import Counter
+from tests.support import SEED, Counter
 
 
 class Run(NamedTuple):
@@ -39,12 +39,12 @@ def bent(tmp_path_factory):
         noise = pm.LogNormal("[red]noise $^$", 0, 0.1)
         predicted = blackbox(counter.counting(bend), 2)(theta)
         pm.Normal("y", predicted, noise * np.array([1, 0.4]), observed=[0.0, 0.0])
-        surrogate = explore(max_calls=120, starts=3, progressbar=False)
+        surrogate = explore(max_calls=120, starts=3, rng=SEED, progressbar=False)
         explored = len(counter)
-        approximate = surrogate.sample(100, audit=40, chains=2, random_seed=1)
+        approximate = surrogate.sample(100, audit=40, chains=2, random_seed=SEED)
         audited, step = len(counter), GPHMC(surrogate=surrogate)
         exact = pm.sample(
-            300, tune=10, step=step, chains=2, cores=1, random_seed=1, progressbar=False
+            300, tune=10, step=step, chains=2, cores=1, random_seed=SEED, progressbar=False
         )
     calls = {"explore": explored, "audit": audited - explored, "chains": len(counter) - audited}
     return Run(model, surrogate, approximate, exact, counter, calls, len(failures))

@@ -9,7 +9,7 @@ from pymc_gphmc import GPHMCWarning, blackbox, report
 from pymc_gphmc.model.factorisation import Factorisation
 from tests.handwritten import handwritten
 from tests.linear import DATA, assert_right, linear_model, log_evidence, posterior, predict
-from tests.support import Opaque
+from tests.support import SEED, Opaque
 
 
 def test_the_trace_is_pymcs_but_marked_and_only_the_audit_costs_calls(counter):
@@ -20,7 +20,7 @@ def test_the_trace_is_pymcs_but_marked_and_only_the_audit_costs_calls(counter):
         pm.Normal("y", pm.Deterministic("predicted", solve(x), dims="day"), sigma, observed=DATA)
     surrogate = handwritten(model, predict)
     explored = len(counter)
-    trace = surrogate.sample(500, audit=30, random_seed=1)
+    trace = surrogate.sample(500, audit=30, random_seed=SEED)
     assert len(counter) == surrogate.n_calls == explored + 30
     assert_right(trace)
     draws = trace.posterior
@@ -32,8 +32,8 @@ def test_the_trace_is_pymcs_but_marked_and_only_the_audit_costs_calls(counter):
 
 
 def test_a_learnt_surrogate_gives_right_draws_and_the_evidence(linear):
-    trace = linear.surrogate.sample(250, random_seed=1)
-    log_z, error = linear.surrogate.log_evidence(random_seed=1)
+    trace = linear.surrogate.sample(250, random_seed=SEED)
+    log_z, error = linear.surrogate.log_evidence(random_seed=SEED)
     assert_right(trace)
     np.testing.assert_allclose(
         trace.posterior["predicted"], predict(trace.posterior["x"].values), atol=1e-3
@@ -58,7 +58,7 @@ def test_a_wrong_surrogate_fails_aloud_with_its_shift_measured():
     bias = np.array([0.8, 0.0, 0.4])
     surrogate = handwritten(linear_model(), lambda x: predict(x) + bias)
     with pytest.warns(GPHMCWarning, match="audit failed.*refine"):
-        trace = surrogate.sample(10, audit=400, random_seed=1)
+        trace = surrogate.sample(10, audit=400, random_seed=SEED)
     attrs = trace.posterior.attrs
     truth = posterior()
     shift = (truth.mean - posterior(data=DATA - bias).mean) / np.sqrt(np.diag(truth.cov))
@@ -67,14 +67,14 @@ def test_a_wrong_surrogate_fails_aloud_with_its_shift_measured():
     np.testing.assert_allclose(attrs["audit_shift_x"], shift, atol=0.25)
     assert attrs["audit_ess"] < 300
     with pytest.warns(GPHMCWarning, match="should not be trusted"):
-        log_z, error = surrogate.log_evidence(random_seed=1)
+        log_z, error = surrogate.log_evidence(random_seed=SEED)
     assert abs(log_z - log_evidence()) < 4 * error < 0.3
 
 
 def test_the_evidence_of_an_emulated_log_likelihood_meets_its_closed_form():
     factorisation = Factorisation(linear_model(noise=0.2), "loglik").compile()
     surrogate = handwritten(factorisation, lambda x: norm.logpdf(DATA, predict(x), 0.2).sum(axis=1))
-    log_z, error = surrogate.log_evidence(random_seed=1)
+    log_z, error = surrogate.log_evidence(random_seed=SEED)
     assert abs(log_z - log_evidence(noise=0.2)) < 4 * error < 0.1
 
 

@@ -29,7 +29,7 @@ def test_walkers_in_an_invented_mode_do_not_set_the_next_fits_scales(monkeypatch
         return replace(q, modes=[replace(q.modes[0], draws=draws)])
 
     monkeypatch.setattr(learning, "refit", astray_at_first)
-    surrogate = explored(quartic(height=500, prior=5.0), rng=1)
+    surrogate = explored(quartic(height=500, prior=5.0))
     assert len(centres) > 2
     assert np.abs(centres).max() < 0.1
     assert surrogate.error < 0.1

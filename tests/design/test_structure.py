@@ -15,7 +15,7 @@ from pymc_gphmc.emulator.blocks import Block
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.exact import Batch
 from tests.factorised import Factorised, Normal, answered, exact_density, explored, fitted_to_prior
-from tests.support import Opaque, assert_moments, gphmc, sample, slopes
+from tests.support import SEED, Opaque, assert_moments, gphmc, sample, slopes
 
 TIMES = np.array([0.0, 1.0, 2.0])
 
@@ -100,7 +100,7 @@ def test_the_force_of_blocks_is_the_slope_of_their_density():
 @pytest.mark.slow
 def test_a_curved_population_is_learnt_in_few_calls():
     with population(pt.vectorize(blackbox(decay, 3), signature="(k)->(t)")):
-        step = GPHMC(progressbar=False)
+        step = GPHMC(rng=SEED, progressbar=False)
     assert step.surrogate.n_calls < 200
     assert sample(step, 50).sample_stats["acceptance_rate"].mean() > 0.9
 

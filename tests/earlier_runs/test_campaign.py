@@ -8,6 +8,7 @@ import pytest
 from pymc_gphmc import Campaign, EvaluationError, blackbox, read_store, report
 from pymc_gphmc.io import store
 from tests.earlier_runs.decay import OUTPUTS, answered, assert_right, model_of, table
+from tests.support import SEED
 
 
 def reopened(folder):
@@ -24,7 +25,7 @@ def test_a_campaign_ends_in_an_audited_surrogate(tmp_path):
         campaign.tell(tmp_path / "results.csv")
     assert campaign.done
     surrogate = campaign.surrogate()
-    trace = surrogate.sample(300, random_seed=1)
+    trace = surrogate.sample(300, random_seed=SEED)
     assert_right(trace)
     assert trace.posterior.attrs["audit_calls"] == 30
     assert report(trace, surrogate).ok

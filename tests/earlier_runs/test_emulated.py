@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 from pymc_gphmc import GPHMC, EvaluationError, GPHMCWarning, Surrogate, blackbox, explore, plots
 from tests.earlier_runs.decay import assert_right, counted, decay, model_of, table
-from tests.support import Counter, gphmc, sample
+from tests.support import SEED, Counter, gphmc, sample
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def test_a_fit_to_given_runs_costs_no_call_and_is_saved_and_sampled(fit, tmp_pat
 @pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
 def test_predictions_and_log_likelihoods_are_free_and_close(fit):
     model, surrogate, counter = fit
-    trace = surrogate.sample(25, audit=10, random_seed=1)
+    trace = surrogate.sample(25, audit=10, random_seed=SEED)
     counter.reset()
     with model, surrogate.emulated():
         pm.sample_posterior_predictive(trace, progressbar=False)
@@ -59,7 +59,7 @@ def test_predictions_and_log_likelihoods_are_free_and_close(fit):
 def test_far_inputs_get_one_warning(fit):
     model, surrogate, _ = fit
     with pytest.warns(GPHMCWarning, match="far from the runs") as caught, surrogate.emulated():
-        pm.sample_prior_predictive(200, model=model, random_seed=1)
+        pm.sample_prior_predictive(200, model=model, random_seed=SEED)
     assert sum("far from" in str(each.message) for each in caught) == 1
 
 
@@ -84,8 +84,8 @@ def test_error_bars_allow_for_the_components_that_were_dropped():
     with pm.Model():
         x = pm.Normal("x", 1, 0.05, shape=2)
         pm.Normal("y", blackbox(curve, 40)(x), 0.2, observed=curve([1, 1]))
-        surrogate = explore(max_calls=80, starts=1, progressbar=False)
-    draws = surrogate.sample(50, audit=10, random_seed=1).posterior["x"].values.reshape(-1, 2)
+        surrogate = explore(max_calls=80, starts=1, rng=SEED, progressbar=False)
+    draws = surrogate.sample(50, audit=10, random_seed=SEED).posterior["x"].values.reshape(-1, 2)
     mean, sd = surrogate.predict(draws)
     scores = np.abs(mean - [*map(curve, draws)]) / sd
     assert np.mean(scores < 1.645) > 0.85
@@ -106,7 +106,7 @@ def test_a_field_and_a_loop_with_data_are_emulated(counter):
         place = pm.Data("place", np.int64(0))
         predicted = pt.stack([simulator(field, place), simulator(field, 4)])
         pm.Normal("y", predicted, 0.5, observed=[3, 5])
-        surrogate = explore(max_calls=30, starts=1, progressbar=False)
+        surrogate = explore(max_calls=30, starts=1, rng=SEED, progressbar=False)
         counter.reset()
         with surrogate.emulated():
             assert_allclose(predicted.eval({"slope": 0.2}), [1.8**2, 2.2**2], rtol=1e-3)

@@ -12,6 +12,7 @@ from tests.factorised import Factorised, Normal, exact_density, explored
 from tests.linear import predict
 from tests.support import (
     LIMIT,
+    SEED,
     Opaque,
     audited,
     calls_made,
@@ -28,7 +29,7 @@ def test_rounded_runs_from_a_file_give_exact_draws(counter, tmp_path):
     frame.loc[3, OUTPUTS] = np.nan
     frame.to_csv(tmp_path / "runs.csv", float_format="%.4g")
     with model_of(blackbox(counted(counter), 3)):
-        step = GPHMC(runs=str(tmp_path / "runs.csv"), starts=2, progressbar=False)
+        step = GPHMC(runs=str(tmp_path / "runs.csv"), starts=2, rng=SEED, progressbar=False)
         trace = sample(step)
     assert_right(trace)
     assert len(counter) == calls_made(step, trace) == report(trace, step.surrogate).total.calls
@@ -37,10 +38,12 @@ def test_rounded_runs_from_a_file_give_exact_draws(counter, tmp_path):
 
 @pytest.mark.slow
 def test_the_runs_of_a_store(tmp_path):
-    explore(model_of(), max_calls=40, starts=1, store=tmp_path / "run.db", progressbar=False)
+    explore(
+        model_of(), max_calls=40, starts=1, store=tmp_path / "run.db", rng=SEED, progressbar=False
+    )
     assert_right(
         explore(model_of(), runs=read_store(tmp_path / "run.db"), max_calls=0).sample(
-            200, random_seed=1
+            200, random_seed=SEED
         )
     )
 
@@ -61,7 +64,7 @@ def test_runs_around_a_lesser_mode_hide_no_other():
     inputs = np.linspace(-1.9, -1.1, 30)
     with pm.Model():
         pm.Potential("loglik", Opaque(wells)(pm.Normal("x", 0, 3)))
-        surrogate = explore(runs=(inputs, wells(inputs)), progressbar=False)
+        surrogate = explore(runs=(inputs, wells(inputs)), rng=SEED, progressbar=False)
     assert abs(standard_errors(free_draws(surrogate, 500)[..., 0] > 0, 0.8)) < LIMIT
 
 
@@ -74,7 +77,7 @@ def test_a_coarse_model_saves_calls_and_both_kinds_are_counted(counter, tmp_path
         return 1.1 * decay(amount, rate * (1 - 0.1 * np.tanh(rate)))
 
     with model_of(blackbox(counted(counter), 3, coarse=coarse)) as model:
-        step = GPHMC(progressbar=False)
+        step = GPHMC(rng=SEED, progressbar=False)
         trace = sample(step)
     result = report(trace, step.surrogate)
     assert_right(trace)
@@ -134,7 +137,7 @@ def test_a_vectorised_function_gets_as_many_rows_as_workers():
         return np.where(rate[:, None] > 1.2, np.nan, decay(amount, rate))
 
     with model_of(blackbox(batched, 3, vectorized=True)):
-        step = GPHMC(workers=8, progressbar=False)
+        step = GPHMC(workers=8, rng=SEED, progressbar=False)
         trace = sample(step, 320)
     assert_right(trace)
     assert max(sizes) == np.median(sizes) == 8

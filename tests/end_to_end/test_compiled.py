@@ -8,7 +8,7 @@ import pytest
 
 from pymc_gphmc import GPHMC, blackbox
 from tests.linear import DATA, DESIGN, assert_right, linear_model
-from tests.support import calls_made, posix, postprocess, sample, slow
+from tests.support import SEED, calls_made, posix, postprocess, sample, slow
 
 pytestmark = pytest.mark.usefixtures("compiled")
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("compiled")
 def test_a_draw_costs_one_call_and_its_statistics_are_true(counter, caplog, capsys, monkeypatch):
     monkeypatch.setattr("pymc.progress_bar.rich_progress.stderr", sys.stderr)  # bound on import
     with linear_model(counter=counter) as model:
-        step = GPHMC()
+        step = GPHMC(rng=SEED)
         exploring = "".join(capsys.readouterr())
         assert len(counter) == step.surrogate.n_calls
         trace = sample(step, tune=1000, progressbar=True)
@@ -47,7 +47,7 @@ def test_a_closure_costs_no_call_downstream_however_the_chains_start(counter, ca
             x = pm.LogNormal("x", 0, 1, shape=2)
             predict = blackbox(counter.counting(lambda x: DESIGN @ x), 3)
             pm.Normal("y", pm.Deterministic("predicted", predict(x / 3)), 1, observed=DATA)
-            step = GPHMC(max_calls=60, rng=1, progressbar=False)
+            step = GPHMC(max_calls=60, rng=SEED, progressbar=False)
         trace = sample(step, 50, **options)
         postprocess(model, trace)
         assert len(counter) == calls_made(step, trace)

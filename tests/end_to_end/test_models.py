@@ -10,14 +10,14 @@ from scipy.special import softmax
 
 from pymc_gphmc import GPHMC, blackbox, explore
 from tests.linear import assert_right, linear_model, predict
-from tests.support import LIMIT, Opaque, assert_moments, calls_made, sample, standard_errors
+from tests.support import LIMIT, SEED, Opaque, assert_moments, calls_made, sample, standard_errors
 
 pytestmark = pytest.mark.slow
 
 
 def fit(draws=300, **options):
     """The posterior of the enclosing model."""
-    return sample(GPHMC(progressbar=False, **options), draws).posterior
+    return sample(GPHMC(rng=SEED, progressbar=False, **options), draws).posterior
 
 
 def test_a_simplex_with_dims():
@@ -54,10 +54,10 @@ def test_the_surrogate_is_proper_under_flat_priors():
     with pm.Model():
         rate = pm.HalfFlat("rate")
         pm.Normal("y", Opaque(np.log)(rate), pt.constant(0.3), observed=1.0)
-        surrogate = explore(progressbar=False)
+        surrogate = explore(rng=SEED, progressbar=False)
     far = surrogate.exploration.q.density.target.logp(np.array([[1.0], [30.0], [100.0], [600.0]]))
     assert (np.diff(far) < -20).all()
-    log_rate = np.log(surrogate.sample(300, random_seed=1).posterior["rate"])
+    log_rate = np.log(surrogate.sample(300, random_seed=SEED).posterior["rate"])
     assert_moments(log_rate, 1 + 0.3**2, 0.3)
 
 
@@ -70,7 +70,7 @@ def test_a_flat_direction_is_followed_to_its_bounds():
 
 def test_float32():
     with pytensor.config.change_flags(floatX="float32"), linear_model(dtype="float32"):
-        trace = sample(GPHMC(progressbar=False))
+        trace = sample(GPHMC(rng=SEED, progressbar=False))
     assert trace.posterior["x"].dtype == np.float32
     assert_right(trace)
 
@@ -81,7 +81,7 @@ def test_cheap_parameters_add_no_training_calls():
             predicted = Opaque(predict, [3])(pm.Normal("x", 0, 3, shape=2))
             offsets = pm.Normal("offsets", 0, 0.1, shape=n_cheap)
             pm.Normal("y", predicted[np.arange(n_cheap) % 3] + offsets, observed=np.ones(n_cheap))
-            return explore(progressbar=False).n_calls
+            return explore(rng=SEED, progressbar=False).n_calls
 
     assert calls(200) <= 1.5 * calls(3)
 
@@ -96,7 +96,7 @@ def test_a_discrete_input_moves_with_the_rate_that_it_trades_off_against(counter
         n = pm.DiscreteUniform("n", 1, 8)
         rate = pm.LogNormal("rate", 1, 1)
         pm.Normal("y", blackbox(counter.counting(delay), 2)(n, rate), noise, observed=seen)
-        step = GPHMC(progressbar=False)
+        step = GPHMC(rng=SEED, progressbar=False)
     trace = sample(step, 500)
     counts = np.arange(1, 9)
     rates = np.geomspace(0.1, 10, 5000)

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pymc_gphmc import GPHMC, Surrogate, blackbox, report
-from tests.support import Counter, assert_moments, calls_made, sample
+from tests.support import SEED, Counter, assert_moments, calls_made, sample
 
 N_SUBJECTS = 8
 DESIGN = np.array([[1.0, 0.0], [1.0, 1.0], [1.0, 2.0]])  # an intercept and a slope, at three times
@@ -37,7 +37,7 @@ def study(tmp_path_factory):
         mean = pm.Normal("mean", 0, SPREAD, shape=2)
         own = mean + SPREAD * pm.Normal("z", shape=(N_SUBJECTS, 2))
         pm.Normal("y", pt.vectorize(one_subject, signature="(k)->(t)")(own), NOISE, observed=DATA)
-        step = GPHMC(progressbar=False)
+        step = GPHMC(rng=SEED, progressbar=False)
         trace = sample(step, 150)
     return SimpleNamespace(model=model, step=step, trace=trace, n_invocations=len(counter))
 

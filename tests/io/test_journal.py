@@ -16,7 +16,7 @@ from pymc_gphmc.design.design import Design
 from pymc_gphmc.simulator.errors import EvaluationError, StoreError
 from tests.factorised import Factorised, explored
 from tests.linear import DATA, assert_right, assert_right_draws, linear_factorised, predict
-from tests.support import free_draws, gphmc, sample, slow
+from tests.support import SEED, free_draws, gphmc, sample, slow
 
 SPOT_CHECK = 1
 
@@ -34,7 +34,7 @@ class Solver:
         return predict(x)
 
 
-def fit(solver, store, draws=30, random_seed=1, cores=1, **options):
+def fit(solver, store, draws=30, random_seed=SEED, cores=1, **options):
     step = gphmc(
         explored(linear_factorised(solver), store=store, max_calls=60, starts=2, **options)
     )

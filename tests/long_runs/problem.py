@@ -7,7 +7,7 @@ import pymc as pm
 from pymc_gphmc import GPHMC
 from tests.factorised import explored
 from tests.linear import DESIGN, posterior
-from tests.support import LIMIT, assert_moments, gphmc, sample, standard_errors
+from tests.support import LIMIT, SEED, assert_moments, gphmc, sample, standard_errors
 
 NORMAL, OFFSET = np.array([1.0, 2.0]), -0.1  # The cut takes PyMC's initial point, the origin.
 
@@ -17,7 +17,7 @@ def solver(fail=None):
     return lambda x: fail() if fail and NORMAL @ x > OFFSET else DESIGN @ x
 
 
-def fit(model, draws=50, *, cores=1, seed=1, max_calls=60, **options):
+def fit(model, draws=50, *, cores=1, seed=SEED, max_calls=60, **options):
     """Return the step method and the trace of two chains, for a PyMC model or a `Factorised`."""
     options |= {"max_calls": max_calls, "rng": seed, "progressbar": False}
     if isinstance(model, pm.Model):

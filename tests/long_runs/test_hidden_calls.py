@@ -15,7 +15,7 @@ from tests.factorised import exact_density
 from tests.handwritten import handwritten
 from tests.linear import DATA, linear_factorised, linear_model, predict, traced_model
 from tests.long_runs.problem import fit, solver
-from tests.support import Counter, Opaque, calls_made, gphmc, postprocess, sample
+from tests.support import SEED, Counter, Opaque, calls_made, gphmc, postprocess, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*calls failed")
 
@@ -66,7 +66,7 @@ def test_the_simulator_is_never_called_where_the_prior_is_zero(counter, tmp_path
         predicted = pm.Deterministic("predicted", blackbox(counter.counting(guarded), 3)(x))
         pm.Normal("y", predicted, 1, observed=DATA)
     step, _trace = fit(model, 100)
-    step.surrogate.sample(50, audit=30, random_seed=1)
+    step.surrogate.sample(50, audit=30, random_seed=SEED)
     assert len(counter) > 200
     assert len(trespasses) == 0
 

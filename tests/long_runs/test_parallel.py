@@ -14,7 +14,7 @@ from pymc_gphmc import read_store, report
 from tests.factorised import explored
 from tests.linear import linear_factorised, traced_model
 from tests.long_runs.problem import assert_exact, ess, fit, positions, solver
-from tests.support import calls_made, gphmc, posix, sample
+from tests.support import SEED, calls_made, gphmc, posix, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*calls failed")
 
@@ -60,10 +60,10 @@ def test_wide_batches_are_exact_and_keep_every_worker_busy(counter):
 
     with ThreadPoolExecutor(width) as threads:
         factorised = linear_factorised(counter.counting(function))
-        step = gphmc(explored(factorised, max_calls=200, executor=threads, rng=1))
+        step = gphmc(explored(factorised, max_calls=200, executor=threads))
         assert was_full.is_set()
         was_full.clear()
-        trace = sample(step, 800, cores=1, random_seed=1)
+        trace = sample(step, 800, cores=1, random_seed=SEED)
         assert was_full.is_set()
     assert_exact(trace, is_cut=True)
     assert ess(trace) >= 0.5 * len(counter)

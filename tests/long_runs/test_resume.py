@@ -19,7 +19,7 @@ from pymc_gphmc.simulator.errors import StoreError
 from tests.factorised import explored
 from tests.linear import linear_factorised, traced_model
 from tests.long_runs.problem import assert_exact, fit, positions, solver
-from tests.support import ROOT, Counter, posix, slow
+from tests.support import ROOT, SEED, Counter, posix, slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*calls failed")
 
@@ -152,9 +152,9 @@ def filled(tmp_path_factory):
 @pytest.mark.parametrize(
     ("change", "seed"),
     [
-        ({"prior": 1.0}, 1),
-        pytest.param({"noise": 0.7}, 1, marks=pytest.mark.slow),
-        pytest.param({}, 2, marks=pytest.mark.slow),
+        ({"prior": 1.0}, SEED),
+        pytest.param({"noise": 0.7}, SEED, marks=pytest.mark.slow),
+        pytest.param({}, SEED + 1, marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -20,6 +20,7 @@ from pymc_gphmc.mcmc.split import split_trajectory
 from pymc_gphmc.mcmc.target import Target
 from tests.mcmc import battery
 from tests.mcmc.battery import FACTOR, build_kernel, curved, move_all, swirling, whitened, wrong
+from tests.support import SEED
 
 RESHAPED = Target(wrong, reshape=lambda position, logp: curved(position)[0])
 
@@ -239,7 +240,7 @@ def without_garbage_collection():
 
 @pytest.mark.parametrize("name", STEPS)
 def test_a_step_is_exact_and_reversible(name):
-    before, after = STEPS[name](battery.N_DRAWS, np.random.default_rng(0))
+    before, after = STEPS[name](battery.N_DRAWS, np.random.default_rng(SEED))
     assert battery.p_value(before, after) > battery.PASSES
 
 
@@ -248,5 +249,5 @@ def test_a_broken_step_is_caught(fault, monkeypatch):
     """With fewer draws than the sound step gets, which is quicker and only harder."""
     name, *mutation = FAULTS[fault]
     battery.mutate(monkeypatch, *mutation)
-    before, after = STEPS[name](battery.N_DRAWS // 4, np.random.default_rng(0))
+    before, after = STEPS[name](battery.N_DRAWS // 4, np.random.default_rng(SEED))
     assert battery.p_value(before, after) < battery.FAILS

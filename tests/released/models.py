@@ -1,18 +1,20 @@
-"""The models behind the files here, which version 0.1.0 wrote. Changing one orphans its file.
+"""The models behind the files here. Changing one orphans its files.
 
-To write them again, with that version installed: ``python tests/released/models.py``.
+Each folder was written by the code of its time, `format_2` by version 0.1.0, and is never written
+again. A release with a new format adds its own: ``python tests/released/models.py FOLDER``.
 """
 
 import json
+import sys
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pymc as pm
 from scipy.stats import norm
 
-from pymc_gphmc import GPHMC, blackbox, explore
+from pymc_gphmc import GPHMC, blackbox, explore, read_store
 
-HERE = Path(__file__).parent
 TIMES = np.array([0.5, 1.0, 2.0, 4.0])
 READINGS = np.array([2.3, 1.5, 0.9, 0.2])
 
@@ -81,24 +83,24 @@ def quadrature(name):
     return mean, np.average((x.T - mean) ** 2, 0, mass) ** 0.5, np.log(mass.sum() * 0.01**d)
 
 
-def write_files():
-    (HERE / "bend.sqlite").unlink(missing_ok=True)
+def write_files(folder):
+    folder.mkdir()
     with bend_model():
         pm.sample(
-            100, tune=10, chains=2, cores=1, step=GPHMC(store=HERE / "bend.sqlite"), random_seed=1
+            100, tune=10, chains=2, cores=1, step=GPHMC(store=folder / "bend.sqlite"), random_seed=1
         )
     surrogates = {
         "two_peaks": explore(two_peaks_model(), starts=8),
         "decay": explore(decay_model()),
     }
     surrogates["decay"].sample(100, audit=40, random_seed=1)
-    facts = {}
+    facts = {"bend": Counter(read_store(folder / "bend.sqlite")["phase"].values.tolist())}
     for name, surrogate in surrogates.items():
-        surrogate.save(HERE / f"{name}.npz")
+        surrogate.save(folder / f"{name}.npz")
         facts[name] = {key: getattr(surrogate, key) for key in ("n_calls", "n_modes", "error")}
         facts[name]["failures"] = [call.phase for call in surrogate.failures]
-    (HERE / "facts.json").write_text(json.dumps(facts) + "\n")
+    (folder / "facts.json").write_text(json.dumps(facts) + "\n")
 
 
 if __name__ == "__main__":
-    write_files()
+    write_files(Path(sys.argv[1]))

@@ -1,25 +1,33 @@
-"""A store and two surrogates that version 0.1.0 wrote open whole, and their calls are not lost."""
+"""A store and two surrogates of each released format open whole, and their calls are not lost."""
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from pymc_gphmc import GPHMC, Surrogate, explore, plots, read_store, report
-from tests.released.models import HERE, MODELS, bend, bend_model, quadrature
+from tests.released.models import MODELS, bend, bend_model, quadrature
 from tests.support import assert_moments, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*calls? failed:pymc_gphmc.GPHMCWarning")
 
-FACTS = json.loads((HERE / "facts.json").read_text())
-STORED_PHASES = {"check": 1, "explore": 40, "sample": 199, "search": 149, "tune": 10}
+
+@pytest.fixture(params=["format_1", "format_2"])
+def folder(request):
+    return Path(__file__).with_name(request.param)
 
 
-@pytest.fixture(params=FACTS)
+@pytest.fixture(params=["two_peaks", "decay"])
 def name(request):
     return request.param
+
+
+@pytest.fixture
+def facts(folder, name):
+    return json.loads((folder / "facts.json").read_text())[name]
 
 
 @pytest.fixture
@@ -28,13 +36,13 @@ def model(name, counter):
 
 
 @pytest.fixture
-def surrogate(name, model):
-    return Surrogate.load(HERE / f"{name}.npz", model)
+def surrogate(folder, name, model):
+    return Surrogate.load(folder / f"{name}.npz", model)
 
 
 @pytest.fixture
-def store(tmp_path):
-    return shutil.copy(HERE / "bend.sqlite", tmp_path / "run.db")
+def store(folder, tmp_path):
+    return shutil.copy(folder / "bend.sqlite", tmp_path / "run.db")
 
 
 def assert_exact(name, step):
@@ -44,8 +52,7 @@ def assert_exact(name, step):
 
 
 @pytest.mark.usefixtures("figures")
-def test_a_surrogate_opens_whole_and_for_free(name, surrogate, counter):
-    facts = FACTS[name]
+def test_a_surrogate_opens_whole_and_for_free(facts, surrogate, counter):
     assert (surrogate.n_calls, surrogate.n_modes) == (facts["n_calls"], facts["n_modes"])
     assert surrogate.error == pytest.approx(facts["error"])
     assert [call.phase for call in surrogate.failures] == facts["failures"]
@@ -55,35 +62,36 @@ def test_a_surrogate_opens_whole_and_for_free(name, surrogate, counter):
     assert len(counter) == 0
 
 
-def test_a_surrogate_gives_exact_draws_without_exploring(name, surrogate, model, counter):
+def test_a_surrogate_gives_exact_draws_without_exploring(name, facts, surrogate, model, counter):
     step = GPHMC(surrogate=surrogate, model=model)
     assert len(counter) <= 1  # To check that the simulator is unchanged.
     trace = assert_exact(name, step)
     assert len(counter) <= 1 + trace.sample_stats["total_calls"][:, -1].sum()
     total = report(trace, surrogate).total
-    assert FACTS[name]["n_calls"] + len(counter) - total.calls in (0, 1)  # With that check or not.
-    assert total.failures >= len(FACTS[name]["failures"])
+    assert facts["n_calls"] + len(counter) - total.calls in (0, 1)  # With that check or not.
+    assert total.failures >= len(facts["failures"])
 
 
 @pytest.mark.slow
-def test_a_surrogate_is_refined_and_saved_again(name, surrogate, model, counter, tmp_path):
+def test_a_surrogate_is_refined_and_saved_again(name, facts, surrogate, model, counter, tmp_path):
     surrogate.refine(max_calls=20, progressbar=False).save(tmp_path / "again.npz")
     assert len(counter) <= 21
     again = Surrogate.load(tmp_path / "again.npz", model)
-    assert again.n_calls == surrogate.n_calls == FACTS[name]["n_calls"] + len(counter)
-    assert (again.n_modes, again.error) == (FACTS[name]["n_modes"], surrogate.error)
-    assert len(again.failures) >= len(FACTS[name]["failures"])
+    assert again.n_calls == surrogate.n_calls == facts["n_calls"] + len(counter)
+    assert (again.n_modes, again.error) == (facts["n_modes"], surrogate.error)
+    assert len(again.failures) >= len(facts["failures"])
     assert_exact(name, GPHMC(surrogate=again, model=model))
 
 
-def test_a_surrogate_is_refused_for_another_model():
+def test_a_surrogate_is_refused_for_another_model(folder):
     with pytest.raises(ValueError, match=r"model|simulator"):
-        Surrogate.load(HERE / "decay.npz", bend_model())
+        Surrogate.load(folder / "decay.npz", bend_model())
 
 
-def test_the_store_opens_whole(store):
+def test_the_store_opens_whole(folder, store):
+    phases = json.loads((folder / "facts.json").read_text())["bend"]
     calls = read_store(store)
-    assert dict(zip(*np.unique(calls["phase"], return_counts=True), strict=True)) == STORED_PHASES
+    assert dict(zip(*np.unique(calls["phase"], return_counts=True), strict=True)) == phases
     assert_allclose(calls["outputs"], bend(calls["inputs"].values.T).T, atol=1e-12)
     assert (calls["failure"] == "").all()
 

@@ -1,4 +1,4 @@
-"""A program written from the manual of version 0.1.0, with every name that it offers."""
+"""A program that follows the released manual, and gives its arguments by name."""
 
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace

@@ -11,7 +11,7 @@ from pymc_gphmc.posterior import chain
 from tests.factorised import Factorised, Normal
 from tests.handwritten import handwritten, zero
 from tests.linear import assert_right, linear_factorised, posterior, predict
-from tests.support import gphmc, sample, slow
+from tests.support import SEED, gphmc, sample, slow
 
 LEVEL = 1e-4
 
@@ -29,7 +29,7 @@ def wrong(request):
 def one_step_from_exact_draws(step, n=800):
     """The smallest p-value of three tests of the new draws, and the share of them that moved."""
     truth = posterior()
-    before = truth.rvs(n, random_state=0)
+    before = truth.rvs(n, random_state=SEED)
     step.stop_tuning()
     after = np.array([step.step({"x": x})[0]["x"] for x in before])
     white = np.linalg.solve(np.linalg.cholesky(truth.cov), (after - truth.mean).T)
@@ -41,7 +41,7 @@ def one_step_from_exact_draws(step, n=800):
 @pytest.mark.parametrize("width", [1, *slow(3)])
 def test_exact_draws_stay_exact(wrong, width):
     with ThreadPoolExecutor(1) as thread:
-        step = gphmc(wrong, rng=2, executor=thread, workers=width)
+        step = gphmc(wrong, rng=SEED + 1, executor=thread, workers=width)
         p_value, moved = one_step_from_exact_draws(step)
     assert p_value > LEVEL
     assert 0.2 < moved < 0.8
@@ -49,7 +49,7 @@ def test_exact_draws_stay_exact(wrong, width):
 
 def test_the_same_test_catches_a_sampler_that_skips_the_metropolis_test(wrong, monkeypatch):
     monkeypatch.setattr(chain, "sweep", lambda log_weights, index, rng: [1 - index])
-    p_value, _ = one_step_from_exact_draws(gphmc(wrong, rng=1))
+    p_value, _ = one_step_from_exact_draws(gphmc(wrong, rng=SEED + 1))
     assert p_value < LEVEL**2
 
 

@@ -9,7 +9,7 @@ from pymc_gphmc.posterior.tolerance import EMULATED, Checking, EstimatedDensity
 from tests.factorised import Factorised, Normal
 from tests.handwritten import handwritten, zero
 from tests.mcmc.battery import mutate
-from tests.support import LIMIT, standard_errors
+from tests.support import LIMIT, SEED, standard_errors
 
 LOW = 0.8
 HIGH = 5.0
@@ -49,7 +49,7 @@ def run_chain(surrogate, width):
     free = np.ones(1, bool)
     checking = Checking(q.density, log_scale=0.0, least=RARELY, per_sigma=OFTEN - RARELY)
     density = EstimatedDensity(surrogate.exact, checking, free)
-    chain = Chain(Proposer.tuned(q, free, error=0.0), density, np.random.default_rng(1))
+    chain = Chain(Proposer.tuned(q, free, error=0.0), density, np.random.default_rng(SEED))
     here = chain.start(np.zeros(1), "tune", is_fresh=True)
     draws = []
     for _ in range(N_DRAWS // width):
@@ -70,5 +70,4 @@ def test_it_is_exact_on_a_wrong_surrogate(surrogate, width):
 def test_the_same_test_catches_a_broken_chain(surrogate, fault, monkeypatch):
     mutate(monkeypatch, *FAULTS[fault])
     is_above, _ = run_chain(surrogate, width=1)
-    print(fault, standard_errors(is_above, TRUE_SHARE))
     assert abs(standard_errors(is_above, TRUE_SHARE)) > LIMIT

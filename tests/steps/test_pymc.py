@@ -20,7 +20,7 @@ from tests.linear import (
     posterior,
     predict,
 )
-from tests.support import LIMIT, assert_moments, gphmc, sample, standard_errors
+from tests.support import LIMIT, SEED, assert_moments, gphmc, sample, standard_errors
 
 
 def test_the_seed_alone_decides_the_draws():
@@ -31,7 +31,7 @@ def test_the_seed_alone_decides_the_draws():
     first = draws()
     np.testing.assert_array_equal(draws(cores=2), first)
     assert not np.isin(first[0], first[1]).any()
-    assert not np.isin(draws(random_seed=2), first).any()
+    assert not np.isin(draws(random_seed=SEED + 1), first).any()
 
 
 def test_a_used_step_pickles(linear):
@@ -67,7 +67,7 @@ def test_new_data_never_gets_a_stale_answer():
 @pytest.mark.filterwarnings("ignore::pymc_gphmc.GPHMCWarning")
 def test_exploring_again_keeps_the_budget(counter):
     with linear_model(counter=counter):
-        step = GPHMC(max_calls=15, progressbar=False)
+        step = GPHMC(max_calls=15, rng=SEED, progressbar=False)
         pm.set_data({"data": DATA + 3})
         counter.reset()
         trace = sample(step, 5, chains=1)
@@ -130,5 +130,5 @@ def test_the_calls_of_other_steps_are_counted_once(counter):
         surrogate = handwritten(model, shifted)
         steps = [pm.Metropolis([c]), gphmc(surrogate, [a]), gphmc(surrogate, [b])]
         counter.reset()
-        trace = pm.sample(10, tune=10, step=steps, chains=2, cores=1, random_seed=1)
+        trace = pm.sample(10, tune=10, step=steps, chains=2, cores=1, random_seed=SEED)
     assert trace.sample_stats["total_calls"][:, -1].sum() == len(counter)

@@ -13,6 +13,7 @@ from tests.factorised import Factorised, Normal, explored
 from tests.handwritten import handwritten
 from tests.support import (
     LIMIT,
+    SEED,
     assert_moments,
     audited,
     calls_made,
@@ -48,7 +49,7 @@ def test_draws_are_exact_and_the_surrogate_aims_at_the_log_of_the_mean():
     assert "standard deviation 0." in report(trace, surrogate).facts["Noise"]
     assert abs(free_draws(surrogate, 1000).mean()) < 0.08  # The mean log has its peak at -0.16.
     assert audited(surrogate, 600).passed
-    log_z, error = surrogate.log_evidence(random_seed=1)
+    log_z, error = surrogate.log_evidence(random_seed=SEED)
     assert abs(log_z + np.log(2) / 2) < LIMIT * error < 1
 
 
