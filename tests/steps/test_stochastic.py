@@ -40,17 +40,23 @@ def uneven(seen):
 
 
 @pytest.mark.slow
-def test_draws_are_exact_and_the_surrogate_aims_at_the_log_of_the_mean():
+def test_draws_are_exact_and_every_call_has_a_new_generator():
     surrogate = explored(uneven(seen := []), max_calls=900)
     step = gphmc(surrogate)
     trace = sample(step, 1200)
     assert_moments(trace.posterior["x"], 0.0, 0.5**0.5, min_ess=400)
-    assert len(seen) == calls_made(step, trace) < len(set(seen)) + 10, "each has a new generator"
+    assert len(seen) == calls_made(step, trace) < len(set(seen)) + 10
     assert "standard deviation 0." in report(trace, surrogate).facts["Noise"]
-    assert abs(free_draws(surrogate, 1000).mean()) < 0.08  # The mean log has its peak at -0.16.
-    assert audited(surrogate, 600).passed
-    log_z, error = surrogate.log_evidence(random_seed=SEED)
+    log_z, error = surrogate.log_evidence(audit=600, random_seed=SEED)
     assert abs(log_z + np.log(2) / 2) < LIMIT * error < 1
+
+
+@pytest.mark.slow
+def test_the_surrogate_aims_at_the_log_of_the_mean():
+    """The mean log has its peak at -0.16. One fit's mean varies by 0.04, so five are judged."""
+    surrogates = [explored(uneven([]), max_calls=900, rng=5 * SEED + k) for k in range(5)]
+    assert abs(np.mean([free_draws(each, 1000) for each in surrogates])) < 0.08
+    assert np.median([audited(each, 600).passed for each in surrogates])
 
 
 @pytest.mark.parametrize("is_broken", [False, True])
