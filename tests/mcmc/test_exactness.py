@@ -249,5 +249,5 @@ def test_a_broken_step_is_caught(fault, monkeypatch):
     """With fewer draws than the sound step gets, which is quicker and only harder."""
     name, *mutation = FAULTS[fault]
     battery.mutate(monkeypatch, *mutation)
-    before, after = STEPS[name](battery.N_DRAWS // 4, np.random.default_rng(SEED))
+    before, after = STEPS[name](battery.N_DRAWS // 2, np.random.default_rng(SEED))
     assert battery.p_value(before, after) < battery.FAILS

@@ -102,9 +102,10 @@ def test_a_spoiled_surrogate_is_checked_more(change):
 
 
 def test_checks_that_refute_the_bound_make_the_verdict_not_ok(caplog):
+    """One proposal in 50 is checked, so the chains must be long to meet the stretch often."""
     step = gphmc(spoilable(fault := [0.0]), tolerance=0.05)
     fault[0] = -30.0
-    result = report(sample(step, 1000), step.surrogate)
+    result = report(sample(step, 4000), step.surrogate)
     assert any("not the tolerance of 0.05" in problem for problem in result.problems)
     assert caplog.text.count("not the tolerance") == 1
 
