@@ -11,7 +11,7 @@ from pymc_gphmc.design.exploration import Search
 from pymc_gphmc.mcmc.population import tail_temperature
 from tests.factorised import Factorised, Normal
 from tests.handwritten import handwritten, zero
-from tests.support import LIMIT, assert_moments, audited
+from tests.support import LIMIT, SEED, assert_moments, audited
 
 SD = 3.0  # of q, which is the prior
 SHIFT = 0.5  # of p, in those
@@ -86,10 +86,10 @@ def test_a_stochastic_simulators_noise_is_no_error_and_hides_none(slope):
 
 def test_seven_in_ten_calls_are_draws_from_q_and_the_rest_are_heated():
     q = with_flat_emulator(tilt).exploration.q
-    plan = audit_batch(q, 1000, np.random.default_rng(1))
+    plan = audit_batch(q, 1000, np.random.default_rng(SEED))
     positions = plan.batch.positions
     assert (plan.batch.phase, plan.is_typical.sum()) == ("audit", 700)
-    assert len(np.unique(positions)) > 990
+    assert len(np.unique(positions)) > 950  # Picks with replacement would give under 900.
     assert_moments(positions[None, plan.is_typical], 0.0, SD)
     assert_moments(positions[None, ~plan.is_typical], 0.0, SD * tail_temperature(1) ** 0.5)
 

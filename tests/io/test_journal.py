@@ -94,12 +94,12 @@ def test_a_stopped_run_loses_no_call_on_another_machine(finished, store, round_d
         fit(Solver(last), store)
     round_differently()
     with ThreadPoolExecutor(2) as threads:
-        step, trace = fit(solver := Solver(), store, 100, executor=threads)
+        step, trace = fit(solver := Solver(), store, 200, executor=threads)
     in_chains = int(trace.sample_stats["total_calls"][:, -1].sum())
     explored = step.surrogate.exploration.evaluations.runs
     assert sum(run.replayed for run in explored) == min(last, len(explored))
     assert len(solver.inputs) == SPOT_CHECK + max(0, len(explored) - last) + in_chains
-    assert in_chains <= 2 * (100 + 6) - max(0, last - len(explored))
+    assert in_chains <= 2 * (200 + 6) - max(0, last - len(explored))
     assert_right(trace)
 
 

@@ -71,9 +71,10 @@ def test_wide_batches_are_exact_and_keep_every_worker_busy(counter):
 
 
 @pytest.mark.slow
-def test_the_order_of_completion_changes_no_draw(tmp_path):
+def test_the_order_of_completion_changes_no_draw(counter, tmp_path):
     predict, store = fragile(), tmp_path / "run.db"
 
+    @counter.counting
     def erratic(x):
         time.sleep(np.random.default_rng().uniform(0, 0.01))
         return predict(x)
@@ -81,7 +82,7 @@ def test_the_order_of_completion_changes_no_draw(tmp_path):
     with ThreadPoolExecutor(WIDTH) as threads:
         step, trace = fit(linear_factorised(erratic), executor=threads, store=store)
     np.testing.assert_array_equal(positions(trace), in_order(linear_factorised))
-    assert report(trace, step.surrogate).total.reused == 0
+    assert report(trace, step.surrogate).total.calls == len(counter)
 
 
 @pytest.mark.slow

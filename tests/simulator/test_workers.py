@@ -14,9 +14,10 @@ from pymc_gphmc.io.dataset import read_store
 from pymc_gphmc.io.replay import open_evaluator, reopen_evaluator
 from pymc_gphmc.simulator.errors import ResultError, WorkerError
 from pymc_gphmc.simulator.routine import Routine
+from tests.support import posix
 
 psutil = pytest.importorskip("psutil")
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
+pytestmark = posix
 
 POINTS = np.arange(1.0, 9.0).reshape(4, 2)
 SQUARES = (POINTS**2).tolist()

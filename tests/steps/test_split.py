@@ -70,11 +70,11 @@ def test_when_chains_ask_for_gradients(counter, emulator, has_gradient, workers,
 @pytest.mark.slow
 def test_draws_are_exact_for_one_call_each(counter):
     step = gphmc(surrogate_of(counter.counting(loglik), poor, jacobian=slope))
-    trace = sample(step, 1000, tune=100)
+    trace = sample(step, 3000, tune=100)
     assert_moments(trace.posterior["x"], *moments())
     assert trace.sample_stats["surrogate_error"].where(np.isfinite).std() > 1
     assert trace.sample_stats["acceptance_rate"].mean() > 0.5
-    assert len(counter) == calls_made(step, trace) < 40 + 2 * (1000 + 200)
+    assert len(counter) == calls_made(step, trace) < 40 + 2 * (3000 + 200)
 
 
 def test_a_store_replays_the_chains(counter, tmp_path):
