@@ -53,8 +53,16 @@ def interpreted(request, users_backend):
         yield
 
 
+@pytest.fixture(scope="session")
+def users_synchronous():
+    """How long SQLite waits for the disk, as that is before `no_needless_waits`."""
+    from pymc_gphmc.simulator import database
+
+    return database.SYNCHRONOUS
+
+
 @pytest.fixture(scope="session", autouse=True)
-def no_needless_waits():
+def no_needless_waits(users_synchronous):
     import arviz
 
     from pymc_gphmc.simulator import database

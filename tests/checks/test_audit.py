@@ -56,9 +56,16 @@ def test_the_figures_of_a_shifted_normal():
     assert not audit.passed
 
 
+def test_a_parameter_in_small_units_is_judged_alike():
+    factorised = Factorised(lambda x: tilt(1000 * x), Normal(0.0, SD / 1000), size=1)
+    audit = audited(handwritten(factorised, zero), 2000)
+    assert audit.shifts["x"] == pytest.approx([SHIFT], rel=0.15)
+    assert audit.distance == pytest.approx(2 * norm.cdf(SHIFT / 2) - 1, rel=0.08)
+
+
 def test_heavy_tailed_weights_show_in_pareto_k():
     """Even the heated q is far narrower than this p."""
-    assert audited(with_flat_emulator(lambda x: 0.6 * (x[0] / SD) ** 2), 400).pareto_k > 0.7
+    assert audited(with_flat_emulator(lambda x: (x[0] / SD) ** 2), 400).pareto_k > 0.7
 
 
 def test_too_few_calls_give_no_pareto_k():
@@ -71,6 +78,19 @@ def test_calls_that_fail_take_their_mass_with_them():
     assert audit.largest_shift == pytest.approx(np.sqrt(2 / np.pi), abs=0.2)
     assert 1 < audit.error < np.inf
     assert not audit.passed
+
+
+def test_a_call_that_fails_counts_as_ten_nats_of_error():
+    audit = audited(with_flat_emulator(lambda x: 0.0 if x[0] < SD else 1 / 0), 400)
+    lost = audit.total_variation
+    assert audit.error == pytest.approx(10 * np.sqrt(lost * (1 - lost)))
+
+
+def test_a_rough_error_that_is_too_large_for_noise_is_kept():
+    def estimate(x, rng):
+        return 2 * np.sign(np.sin(20 * x[0])) + rng.normal(0.0, 0.5)
+
+    assert audited(with_flat_emulator(estimate, noise=0.5), 1000).error == pytest.approx(2, rel=0.1)
 
 
 @pytest.mark.parametrize("slope", [0, 1], ids=["right", "shifted"])
@@ -92,6 +112,12 @@ def test_seven_in_ten_calls_are_draws_from_q_and_the_rest_are_heated():
     assert len(np.unique(positions)) > 950  # Picks with replacement would give under 900.
     assert_moments(positions[None, plan.is_typical], 0.0, SD)
     assert_moments(positions[None, ~plan.is_typical], 0.0, SD * tail_temperature(1) ** 0.5)
+
+
+@pytest.mark.parametrize(("n_calls", "n_pooled"), [(10, 2000), (3000, 3000)])
+def test_the_calls_are_picked_from_many_draws(n_calls, n_pooled):
+    plan = audit_batch(with_flat_emulator(tilt).exploration.q, n_calls, np.random.default_rng(SEED))
+    assert list(map(len, plan.pools)) == [n_pooled, n_pooled]
 
 
 @pytest.mark.parametrize(("log_odds", "lost"), [(-30.0, 0.0), (0.0, 0.5)])

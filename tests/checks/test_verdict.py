@@ -134,6 +134,12 @@ def test_a_chain_may_stand_still_for_longer_under_noise(noise, longest_allowed, 
     assert cause in finding.text
 
 
+def test_beside_another_step_the_first_log_density_is_read(sound):
+    lp = np.stack([np.zeros((2, 500)), stats_of()["lp"]], axis=-1)
+    [finding] = verdict.of_run(sound, WELL_MIXED, stats_of(lp=lp), {})
+    assert "not moved for 500 draws" in finding.text
+
+
 @pytest.mark.parametrize(
     ("error", "noise", "expected"), [(1.9, 0, []), (-2.1, 0, ["surrogate"]), (2.1, 0.5, [])]
 )
