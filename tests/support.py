@@ -7,7 +7,6 @@ import arviz as az
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-import pytest
 from pytensor.graph import Apply, Op
 
 from pymc_gphmc import GPHMC
@@ -15,8 +14,6 @@ from pymc_gphmc._compat import Differentiable
 from pymc_gphmc.posterior.draws import surrogate_draws
 
 ROOT = Path(__file__).parents[1]
-
-posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 
 SEED = int(os.environ.get("TEST_SEED", "1"))
 """Of the explorations, chains and audits. Set the variable to try a change on other seeds."""
@@ -74,11 +71,6 @@ class Opaque(Differentiable, Op):
         jacobian = Opaque(self.jacobian, self.shape + inputs[0].type.shape)(*inputs)
         terms = pt.shape_padright(cotangents[0], inputs[0].ndim) * jacobian
         return [terms.sum(tuple(range(len(self.shape)))), *map(pt.zeros_like, inputs[1:])]
-
-
-def slow(*values):
-    """Values of a test's one parameter that only the slow tier tries."""
-    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def sample(step, draws=300, *, tune=10, chains=2, cores=1, random_seed=SEED, **options):

@@ -8,7 +8,8 @@ import pytest
 
 from pymc_gphmc import GPHMC, blackbox
 from tests.linear import DATA, DESIGN, assert_right, linear_model
-from tests.support import SEED, calls_made, posix, postprocess, sample, slow
+from tests.marks import posix, slow
+from tests.support import SEED, calls_made, postprocess, sample
 
 pytestmark = pytest.mark.usefixtures("compiled")
 

@@ -16,7 +16,8 @@ from pymc_gphmc.design.design import Design
 from pymc_gphmc.simulator.errors import EvaluationError, StoreError
 from tests.factorised import Factorised, explored
 from tests.linear import DATA, assert_right, assert_right_draws, linear_factorised, predict
-from tests.support import SEED, free_draws, gphmc, sample, slow
+from tests.marks import slow
+from tests.support import SEED, free_draws, gphmc, sample
 
 SPOT_CHECK = 1
 

@@ -16,7 +16,8 @@ from pymc_gphmc.simulator.errors import EvaluationError, ResultError
 from tests.factorised import Factorised, Normal, exact_density
 from tests.linear import DATA, linear_factorised, predict, traced_model
 from tests.long_runs.problem import NORMAL, OFFSET, assert_exact, ess, fit, positions, solver
-from tests.support import assert_moments, calls_made, posix, slow
+from tests.marks import posix, slow
+from tests.support import assert_moments, calls_made
 
 FAILURES = {
     "NaN": lambda: np.nan,

@@ -19,7 +19,8 @@ from pymc_gphmc.simulator.errors import StoreError
 from tests.factorised import explored
 from tests.linear import linear_factorised, traced_model
 from tests.long_runs.problem import assert_exact, fit, positions, solver
-from tests.support import ROOT, SEED, Counter, posix, slow
+from tests.marks import posix, slow
+from tests.support import ROOT, SEED, Counter
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*calls failed")
 

@@ -10,8 +10,9 @@ from numpy.testing import assert_allclose
 from pymc_gphmc.io.replay import open_evaluator
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.exact import Batch, ExactDensity
+from tests.marks import slow
 from tests.model.zoo import ZOO
-from tests.support import Counter, slopes, slow
+from tests.support import Counter, slopes
 
 LARGE = "gaussian_process_noise", "lkj_correlation", "lkj_noise", "mixture_noise"
 

@@ -25,7 +25,7 @@ from pymc_gphmc.simulator.blackbox import blackbox, calls_made_elsewhere
 from pymc_gphmc.simulator.calls import simulating
 from pymc_gphmc.simulator.errors import ResultError, WorkerError
 from pymc_gphmc.simulator.runs import CallFailed
-from tests.support import posix
+from tests.marks import posix
 
 pytestmark = pytest.mark.filterwarnings("error:Numba will use object mode")
 QUIET = {"progressbar": False, "random_seed": 1, "compute_convergence_checks": False}

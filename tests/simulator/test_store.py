@@ -14,7 +14,7 @@ from pymc_gphmc.io import store
 from pymc_gphmc.io.dataset import read_store
 from pymc_gphmc.io.replay import open_evaluator
 from pymc_gphmc.simulator.errors import StoreError
-from tests.support import posix
+from tests.marks import posix
 
 POINTS = np.arange(1.0, 11.0).reshape(5, 2)
 

@@ -14,7 +14,7 @@ from pymc_gphmc.io.dataset import read_store
 from pymc_gphmc.io.replay import open_evaluator, reopen_evaluator
 from pymc_gphmc.simulator.errors import ResultError, WorkerError
 from pymc_gphmc.simulator.routine import Routine
-from tests.support import posix
+from tests.marks import posix
 
 psutil = pytest.importorskip("psutil")
 pytestmark = posix

@@ -11,7 +11,8 @@ from pymc_gphmc.posterior import chain
 from tests.factorised import Factorised, Normal
 from tests.handwritten import handwritten, zero
 from tests.linear import assert_right, linear_factorised, posterior, predict
-from tests.support import SEED, gphmc, sample, slow
+from tests.marks import slow
+from tests.support import SEED, gphmc, sample
 
 LEVEL = 1e-4
 

@@ -5,7 +5,8 @@ import pytest
 
 from pymc_gphmc import HMC, MetropolisHastings
 from tests.linear import DATA, DESIGN, assert_right, linear_model
-from tests.support import calls_made, sample, slow
+from tests.marks import slow
+from tests.support import calls_made, sample
 
 
 @pytest.mark.slow
