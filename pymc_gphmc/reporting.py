@@ -103,13 +103,9 @@ def _check(trace: Any, stats: Mapping[str, Array], surrogate: Surrogate | None) 
 
 
 def _invocations(exploration: Exploration, n_calls: int) -> int:
-    """Subjects with the same arguments share an invocation, as happens only in the search."""
+    """Subjects with the same arguments share an invocation, as they do at the initial point."""
     runs, count = exploration.evaluations.runs, exploration.factorisation.simulator.invocations
-    early = [
-        count(run.inputs)
-        for run in runs
-        if run.phase != "explore" and run.is_exact and not run.replayed
-    ]
+    early = [count(run.inputs) for run in runs if run.is_exact and not run.replayed]
     return sum(early) + (n_calls - len(early)) * count(runs[len(runs) * 9 // 10].inputs)
 
 

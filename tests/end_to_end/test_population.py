@@ -1,5 +1,6 @@
 """A linear-normal hierarchy, whose posterior is known in closed form."""
 
+from copy import copy
 from types import SimpleNamespace
 
 import arviz as az
@@ -10,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pymc_gphmc import GPHMC, Surrogate, blackbox, report
+from pymc_gphmc.posterior.exact import Batch
 from tests.support import SEED, Counter, assert_moments, calls_made, sample
 
 N_SUBJECTS = 8
@@ -57,6 +59,13 @@ def test_it_is_learnt_in_few_calls_and_counted_honestly(study):
     assert study.trace.sample_stats["acceptance_rate"].mean() > 0.9
     assert result.invocations == study.n_invocations > 7 * calls_made(study.step, study.trace)
     assert "8 blocks" in result.facts["Structure"]
+
+
+def test_subjects_with_the_same_arguments_count_as_one_invocation(study):
+    surrogate = copy(study.step.surrogate)
+    initial = surrogate.exact(Batch(surrogate.exact.factorisation.initial[None], "explore"))
+    surrogate.exploration = surrogate.exploration.extended(initial)
+    assert report(study.trace, surrogate).invocations == study.n_invocations + 1
 
 
 def test_the_means_of_a_non_centred_population_mix(study):
