@@ -27,11 +27,12 @@ def test_huge_predictions_and_unread_nans_are_no_failures():
 
 @pytest.mark.slow
 def test_a_small_allowed_region_is_found():
+    """On some seeds its edges stay ill known, and 20 draws make one effective draw."""
     factorised = Factorised(lambda x: 0.0 if -1.4 < x[0] < -1.2 else -1e20, Normal(0, 1), size=1)
     with pytest.warns(GPHMCWarning, match="calls failed.*sentinel"):
         surrogate = explored(factorised, max_calls=150)
     truth = stats.truncnorm(-1.4, -1.2)
-    assert_moments(sample(gphmc(surrogate), 500).posterior["x"], truth.mean(), truth.std())
+    assert_moments(sample(gphmc(surrogate), 1500).posterior["x"], truth.mean(), truth.std())
 
 
 @pytest.mark.parametrize("change", ["noise", "drift"])

@@ -108,8 +108,8 @@ def test_a_coarse_model_is_dropped_unless_it_helps(coarse, helps):
     assert ("dropped" in facts["Coarse calls"]) != helps
 
 
-def test_a_vectorised_function_takes_a_batch_at_once_and_fails_row_by_row():
-    sizes = []
+def vectorised_model(sizes):
+    """Its simulator notes each batch's size, and fails for one row or for the whole batch."""
 
     def batched(amount, rate):
         sizes.append(len(amount))
@@ -117,7 +117,11 @@ def test_a_vectorised_function_takes_a_batch_at_once_and_fails_row_by_row():
             raise OverflowError
         return np.where(rate[:, None] > 1.2, np.nan, decay(amount, rate))
 
-    factorisation = Factorisation(model_of(blackbox(batched, 3, vectorized=True))).compile()
+    return model_of(blackbox(batched, 3, vectorized=True))
+
+
+def test_a_vectorised_function_takes_a_batch_at_once_and_fails_row_by_row():
+    factorisation = Factorisation(vectorised_model(sizes := [])).compile()
     inputs = np.array([[10, 0.5], [10, 2], [9, 0.4], [8, 0.3], [30, 0.5], [7, 0.2]])
     answers = exact_density(factorisation, workers=4)(Batch(np.log(inputs), "explore"))
     assert sizes[:2] == [4, 2]
@@ -128,15 +132,7 @@ def test_a_vectorised_function_takes_a_batch_at_once_and_fails_row_by_row():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*calls failed")
 def test_a_vectorised_function_gets_as_many_rows_as_workers():
-    sizes = []
-
-    def batched(amount, rate):
-        sizes.append(len(amount))
-        if (amount > 20).any():
-            raise OverflowError
-        return np.where(rate[:, None] > 1.2, np.nan, decay(amount, rate))
-
-    with model_of(blackbox(batched, 3, vectorized=True)):
+    with vectorised_model(sizes := []):
         step = GPHMC(workers=8, rng=SEED, progressbar=False)
         trace = sample(step, 320)
     assert_right(trace)
