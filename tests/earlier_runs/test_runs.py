@@ -38,14 +38,10 @@ def test_rounded_runs_from_a_file_give_exact_draws(counter, tmp_path):
 
 @pytest.mark.slow
 def test_the_runs_of_a_store(tmp_path):
-    explore(
-        model_of(), max_calls=40, starts=1, store=tmp_path / "run.db", rng=SEED, progressbar=False
-    )
-    assert_right(
-        explore(model_of(), runs=read_store(tmp_path / "run.db"), max_calls=0).sample(
-            200, random_seed=SEED
-        )
-    )
+    store = tmp_path / "run.db"
+    explore(model_of(), max_calls=40, starts=1, store=store, rng=SEED, progressbar=False)
+    surrogate = explore(model_of(), runs=read_store(store), max_calls=0)
+    assert_right(surrogate.sample(200, random_seed=SEED))
 
 
 def test_runs_of_another_simulator_are_refused(counter):

@@ -71,9 +71,8 @@ def test_the_density(fitted, vary, name):
 
 def test_uncertainty_pulls_the_trajectories_of_exploration(fitted):
     density, _ = fitted
-    positions = np.random.default_rng(1).normal(
-        [0, -0.2, 0], 0.15, (50, 3)
-    )  # where the guards change nothing
+    centre = [0, -0.2, 0]  # where the guards change nothing
+    positions = np.random.default_rng(1).normal(centre, 0.15, (50, 3))
     inputs = density.factorisation.before
 
     def sigma(positions):

@@ -7,9 +7,9 @@ import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
 
-from pymc_gphmc.io.replay import open_evaluator
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.exact import Batch, ExactDensity
+from pymc_gphmc.posterior.exact import Batch
+from tests.factorised import exact_density
 from tests.marks import slow
 from tests.model.zoo import ZOO
 from tests.support import Counter, slopes
@@ -29,9 +29,7 @@ def case(request, tmp_path_factory):
     calls_to_factorise = len(counter)
     noise = np.random.default_rng(0).uniform(-0.5, 0.5, (3, factorisation.layout.size))
     positions = factorisation.initial + noise * factorisation.layout.continuous
-    evaluations = ExactDensity(factorisation, open_evaluator(factorisation.simulator))(
-        Batch(positions, "search")
-    )
+    evaluations = exact_density(factorisation)(Batch(positions, "search"))
     return SimpleNamespace(
         name=request.param,
         expected=specimen,

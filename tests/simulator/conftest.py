@@ -1,10 +1,12 @@
 """Simulators whose calls are counted in a file. They are local classes, so they travel by value."""
 
 import os
+import sqlite3
 import subprocess
 import sys
 import textwrap
 import time
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,13 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "run.db"
+
+
+@pytest.fixture
+def first_format(path):
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript(Path(__file__).with_name("store_v1.sql").read_text())
+    return path
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import pickle
 import signal
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 import cloudpickle
 import numpy as np
@@ -140,13 +139,6 @@ def test_one_unlucky_failure_is_not_a_change(simulator, filled):
     factors = iter([np.nan, 1])
     open_evaluator(simulator(lambda x: x**2 * next(factors)), store=filled)
     assert next(factors, None) is None
-
-
-@pytest.fixture
-def first_format(path):
-    with closing(sqlite3.connect(path)) as db:
-        db.executescript(Path(__file__).with_name("store_v1.sql").read_text())
-    return path
 
 
 def test_the_first_format_is_upgraded_only_for_its_own_simulator(simulator, first_format):

@@ -11,7 +11,6 @@ from pymc_gphmc.io.store import Store
 from pymc_gphmc.simulator import database
 from pymc_gphmc.simulator.errors import StoreError
 from pymc_gphmc.simulator.runs import Run
-from tests.support import ROOT
 
 
 def run(x, y=0.0):
@@ -27,8 +26,8 @@ def opened(path, data_key=""):
 
 
 @pytest.fixture
-def store(tmp_path):
-    return opened(tmp_path / "run.db")
+def store(path):
+    return opened(path)
 
 
 def test_the_first_answer_stands_and_the_second_was_still_paid_for(store):
@@ -85,8 +84,7 @@ def another_writer(path):
             release.join()
 
 
-def test_every_write_waits_for_another_writer(tmp_path):
-    path = tmp_path / "run.db"
+def test_every_write_waits_for_another_writer(path):
     with another_writer(path):
         store = opened(path)
     with another_writer(path):
@@ -96,12 +94,9 @@ def test_every_write_waits_for_another_writer(tmp_path):
     assert table(store.all()) == [(1, 0), (2, 0)]
 
 
-def test_an_upgrade_waits_for_another_writer(tmp_path):
-    path = tmp_path / "run.db"
-    with closing(sqlite3.connect(path)) as db:
-        db.executescript((ROOT / "tests/simulator/store_v1.sql").read_text())
-    store = Store(path, "square", 2, "")
-    with another_writer(path):
+def test_an_upgrade_waits_for_another_writer(first_format):
+    store = Store(first_format, "square", 2, "")
+    with another_writer(first_format):
         store.upgrade()
     assert len(store.all()) == 3
 
