@@ -15,17 +15,10 @@ def own_algebra() -> Iterator[None]:
     The matrices are too small to gain from threads, chains would fight over them, and the number
     of threads changes rounding, so that draws would depend on `cores`.
     """
-    busy = [(pool, n) for pool in _thread_pools() if (n := pool.get_num_threads()) != 1]
-    for pool, _ in busy:
-        pool.set_num_threads(1)
-    try:
-        with np.errstate(all="ignore"):
-            yield
-    finally:
-        for pool, n in busy:
-            pool.set_num_threads(n)
+    with _thread_pools().limit(limits=1), np.errstate(all="ignore"):
+        yield
 
 
 @cache
-def _thread_pools() -> list:
-    return ThreadpoolController().lib_controllers
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()

@@ -66,10 +66,13 @@ def compile_function(
 
 
 def pareto_k(log_weights: np.ndarray) -> float:
-    """ArviZ's estimate of the shape of the weights' upper tail."""
+    """ArviZ's estimate of the shape of the weights' upper tail; -inf if they tie, and have none."""
+    n_tail = int(min(len(log_weights) / 5, 3 * np.sqrt(len(log_weights))))
+    if np.ptp(np.sort(log_weights)[-n_tail:]) < 1e-9:  # ArviZ 1 would raise, and ArviZ 0 say inf.
+        return -np.inf
     if hasattr(arviz, "psislw"):
         return float(arviz.psislw(log_weights.copy())[1])
     from arviz_stats.base import array_stats
 
-    # ArviZ 1 expects log-likelihoods, whose negatives are the log weights.
-    return float(array_stats.psislw(-log_weights)[1])
+    weights = np.exp(log_weights - log_weights.max())  # Its log_weights=True does not undo a log.
+    return float(array_stats.pareto_khat(weights[None], r_eff=1, tail="right"))

@@ -1,5 +1,6 @@
 """Exploration by batches, for a simulator that Python never calls."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ import pandas as pd
 import pymc as pm
 
 from pymc_gphmc._arguments import MAX_AUDIT, count, own_stream
-from pymc_gphmc._types import Array, FilePath, Seed
+from pymc_gphmc._types import Array, FilePath, GPHMCWarning, Seed
 from pymc_gphmc.checks.audit import MIN_AUDIT, Audit, Plan, audit_batch, judge
 from pymc_gphmc.design.exploration import Exploration, Search
 from pymc_gphmc.design.history import History
@@ -19,14 +20,16 @@ from pymc_gphmc.design.starts import N_DRAWS
 from pymc_gphmc.design.tempering import Annealing
 from pymc_gphmc.driver import frozen, thawed
 from pymc_gphmc.exploration import check_size
-from pymc_gphmc.io.asked_runs import Asked, AskedRuns
-from pymc_gphmc.io.given import given_runs, table_for
-from pymc_gphmc.io.store import Store
-from pymc_gphmc.io.tables import NUMBER
+from pymc_gphmc.io.asked_runs import Asked, AskedRuns, batches_in
+from pymc_gphmc.io.given import given_runs
+from pymc_gphmc.io.store import Store, stored_names
+from pymc_gphmc.io.store_format import UNTOUCHED
+from pymc_gphmc.io.tables import NUMBER, read_table
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.model.sites import input_names
 from pymc_gphmc.posterior.exact import Batch, Evaluations, ExactDensity, assumed, nudged
+from pymc_gphmc.simulator.errors import StoreError
 from pymc_gphmc.simulator.evaluator import Evaluator
+from pymc_gphmc.simulator.names import Names, fits
 from pymc_gphmc.surrogate import Surrogate
 
 
@@ -46,13 +49,15 @@ class Campaign:
     """
 
     def __init__(self, model: pm.Model | None = None, *, store: FilePath, rng: Seed = None) -> None:
-        self._factorisation = Factorisation(pm.modelcontext(model))
+        earlier = stored_names(store) or Names()
+        self._factorisation = Factorisation(pm.modelcontext(model), like=earlier)
         check_size(self._factorisation, None)
         simulator = self._factorisation.compile().simulator
         if simulator.is_stochastic:
             raise ValueError("A campaign's simulator must be deterministic.")
         self._store = Store(store, simulator.name, simulator.n_inputs, simulator.data_key)
-        self._store.upgrade()
+        self._check_simulator(earlier)
+        self._store.adopt(simulator.names)
         self._seed = int(own_stream(rng).integers(2**62))
 
     @property
@@ -63,9 +68,19 @@ class Campaign:
 
     @property
     def done(self) -> bool:
-        """Whether the last batch has passed as an audit of the surrogate that chose it."""
-        audit = self._audit(self._asked())
-        return audit is not None and audit.is_accurate
+        """Whether the draws of `surrogate()` pass: their `audit_passed`, and their report's `ok`.
+
+        If the fit is good and something else speaks against them, a warning says what.
+        """
+        asked = self._asked()
+        if (audit := self._audit(asked)) is None or not audit.is_accurate:
+            return False
+        exploration = self._exploration(asked)
+        audit = audit.of(exploration)
+        if not (audit.passed or exploration.search.is_cut_short):
+            message = f"The campaign is not done, and more runs may not help. {audit.verdict}"
+            warnings.warn(message, GPHMCWarning, stacklevel=2)
+        return audit.passed
 
     def ask(self, n: int) -> pd.DataFrame:
         """`n` new runs: a column "run" with their numbers, and one for each input."""
@@ -84,10 +99,15 @@ class Campaign:
 
         A row is known by its run number or by its inputs. Empty or NaN outputs are a failure.
         """
-        asked, table = self._asked(), table_for(self._factorisation, runs, may_number=True)
-        told = list(given_runs(self._factorisation, asked.matched(table), table.outputs))
+        simulator = self._factorisation.simulator
+        stored = stored_names(self._store.path) or Names()  # Another process may have told first.
+        names = replace(simulator.names, columns=stored.columns)
+        shapes = self._told_shapes() or simulator.declared_shapes()
+        table = read_table(runs, names, shapes, may_number=True)
+        asked = self._asked()
+        told = list(given_runs(self._factorisation, table, asked.matched(table)))
         asked.check(told, table)
-        self._store.add_all(told)
+        self._store.add_all(told, table.columns)
 
     def give_up(self, runs: int | Iterable[int] | None = None) -> None:
         """Stop waiting for these run numbers, by default all. They can still be told later."""
@@ -101,22 +121,59 @@ class Campaign:
     def surrogate(self) -> Surrogate:
         """A fit to every run so far. Its `last_audit` is the last batch, as it was predicted."""
         asked = self._asked()
-        if (history := self._history(asked)) is None:
-            raise ValueError("Too few good runs have been told to fit a surrogate. Ask for more.")
-        exploration, audit = self._stored(len(asked.told)), self._audit(asked)
-        if exploration is None:
-            rng = np.random.default_rng([self._seed, len(asked.told)])
-            annealing = annealed(history, self._factorisation.prior_draws(N_DRAWS, rng), rng)
-            exploration = self._fitted(annealing, rng)
-        if audit:
+        exploration = self._exploration(asked)
+        if audit := self._audit(asked):
             last = Round(
                 len(asked.told) - len(audit.actual), audit.predicted, audit.actual, audit.is_typical
             )
             exploration = replace(exploration, rounds=[last])
         exact = ExactDensity(self._factorisation, Evaluator(self._factorisation.simulator))
         surrogate = Surrogate(exploration, exact, is_verified=False, may_call=False)
-        surrogate.last_audit = audit
+        surrogate.last_audit = audit and audit.of(exploration)
         return surrogate
+
+    def _check_simulator(self, earlier: Names) -> None:
+        """No call can tell whether the runs are this simulator's, so its names and shapes must."""
+        simulator = self._factorisation.simulator
+        names = simulator.names
+        shapes = simulator.declared_shapes()
+        told = self._told_shapes()
+        if earlier.inputs and earlier.inputs != names.inputs:
+            change = f"the inputs {earlier.input_labels[:20]}, not {names.input_labels[:20]}"
+        elif not earlier.inputs and self._is_reordered():
+            change = "its arguments in another order. Open it once as they were first written"
+        elif told and earlier.has_named_outputs and earlier.outputs != names.outputs:
+            change = f"the results {earlier.outputs}, not {names.outputs}"
+        elif told and not (len(told) == len(shapes) and all(map(fits, told, shapes))):
+            change = f"results of the shapes {told}, not {shapes}"
+        else:
+            return
+        raise StoreError(
+            f"The store {self._store.path} belongs to another simulator, with {change}. {UNTOUCHED}"
+        )
+
+    def _is_reordered(self) -> bool:
+        """Whether the first batch holds the model's inputs in other columns. It needs no names."""
+        batch = next(batches_in(self._store), None)
+        if batch is None or batch.positions.shape[1] != self._factorisation.layout.size:
+            return False
+        inputs = self._factorisation.before(batch.positions)[0]
+        is_permuted = np.allclose(np.sort(inputs), np.sort(batch.inputs), atol=0)
+        return is_permuted and not np.allclose(inputs, batch.inputs, atol=0)
+
+    def _told_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Those of the results so far; empty if there are none."""
+        return next((run.shapes for run in self._store.latest(1)), ())
+
+    def _exploration(self, asked: AskedRuns) -> Exploration:
+        """A fit to every run so far."""
+        if stored := self._stored(len(asked.told)):
+            return stored
+        if (history := self._history(asked)) is None:
+            raise ValueError("Too few good runs have been told to fit a surrogate. Ask for more.")
+        rng = np.random.default_rng([self._seed, len(asked.told)])
+        annealing = annealed(history, self._factorisation.prior_draws(N_DRAWS, rng), rng)
+        return self._fitted(annealing, rng)
 
     def _propose(self, asked: AskedRuns, n: int, rng: np.random.Generator) -> tuple[Array, Array]:
         """Draws from the prior, from tempered walkers, or once those are cold for an audit."""
@@ -181,6 +238,6 @@ class Campaign:
         return AskedRuns(self._store, self._factorisation.simulator.n_inputs)
 
     def _frame(self, numbers: Any, inputs: Array) -> pd.DataFrame:
-        frame = pd.DataFrame(inputs, columns=input_names(self._factorisation))
+        frame = pd.DataFrame(inputs, columns=self._factorisation.simulator.names.input_labels)
         frame.insert(0, NUMBER, np.array(numbers, int))
         return frame

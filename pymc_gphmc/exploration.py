@@ -10,9 +10,11 @@ from pymc_gphmc._types import FilePath, Seed
 from pymc_gphmc.checks.announcement import announce, log
 from pymc_gphmc.driver import explore_afresh
 from pymc_gphmc.emulator.subspace import MAX_DENSE
-from pymc_gphmc.io.given import read_runs
-from pymc_gphmc.io.replay import open_evaluator
+from pymc_gphmc.io.given import distinct_runs, names_in
+from pymc_gphmc.io.replay import StoredEvaluator, open_evaluator
 from pymc_gphmc.io.spot_check import spot_check
+from pymc_gphmc.io.store import stored_names
+from pymc_gphmc.io.tables import Table, read_table
 from pymc_gphmc.model.factorisation import Emulate, Factorisation
 from pymc_gphmc.model.inverse import locate
 from pymc_gphmc.model.starts import Initvals
@@ -65,29 +67,28 @@ def explore(
         Runs the calls, many at once.
     workers : int, optional
         How many calls run at once: in local processes, unless `executor` is given.
-    runs : (inputs, outputs), DataFrame, path of a CSV file, or the result of `read_store`, optional
+    runs : (inputs, outputs), DataFrame, path, or the result of `read_store`, optional
         Earlier runs of the simulator, to learn from. With them, `max_calls` may be 0.
     """
     max_calls = count("max_calls", max_calls, least=int(runs is None))
     starts = count("starts", starts, most=MAX_STARTS)
-    factorisation = Factorisation(pm.modelcontext(model), emulate, initvals)
+    like = stored_names(store) or (None if runs is None else names_in(runs))
+    factorisation = Factorisation(pm.modelcontext(model), emulate, initvals, like)
     check_size(factorisation, max_calls or None)
-    given = Runs() if runs is None else _given(factorisation.compile(), runs, max_calls)
-    log.info(
-        "GPHMC emulates %s (%d inputs).",
-        factorisation.subject,
-        factorisation.simulator.n_inputs,
-    )
-    evaluator = open_evaluator(
-        factorisation.simulator, store=store, executor=executor, workers=workers
-    )
+    simulator = factorisation.simulator
+    table = None if runs is None else read_table(runs, simulator.names, simulator.declared_shapes())
+    given = _given(factorisation.compile(), table, max_calls) if table else Runs()
+    log.info("GPHMC emulates %s (%d inputs).", factorisation.subject, simulator.n_inputs)
+    evaluator = open_evaluator(simulator, store=store, executor=executor, workers=workers)
     exact = ExactDensity(factorisation.compile(), evaluator)
     change, n_spent = spot_check(given if max_calls != 0 else (), evaluator.unstored())
     if change:
         raise ValueError(
-            f"The runs do not come from {factorisation.simulator.name} as it is now: {change} "
+            f"The runs do not come from {simulator.name} as it is now: {change} "
             "Check their units and the order of the outputs, or leave runs= out."
         )
+    if table and isinstance(evaluator, StoredEvaluator):
+        evaluator.store.add_all([], table.columns)
     options: dict[str, Any] = {"max_calls": max_calls, "starts": starts, "progressbar": progressbar}
     return explore_density(exact, rng, known=given, n_spent=n_spent, **options)
 
@@ -99,8 +100,8 @@ def explore_density(exact: ExactDensity, rng: Seed = None, **options: Any) -> Su
     return Surrogate(exploration, exact)
 
 
-def _given(factorisation: Factorisation, table: Any, max_calls: int | None) -> Runs:
-    runs = read_runs(factorisation, table)
+def _given(factorisation: Factorisation, table: Table, max_calls: int | None) -> Runs:
+    runs = distinct_runs(factorisation, table)
     reached = [run for _, run in locate(factorisation, runs, factorisation.initial)]
     n_good = sum(not run.failure for run in reached)
     if n_good < (least := 1 if max_calls != 0 else factorisation.simulator.n_inputs + 3):

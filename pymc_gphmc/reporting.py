@@ -1,6 +1,7 @@
 """From a trace and its surrogate to their `Report`."""
 
 import math
+import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,7 +12,7 @@ from pymc_gphmc.checks.costs import Cost, chain_costs, learning_costs
 from pymc_gphmc.checks.mixing import Mixing
 from pymc_gphmc.checks.report import Report
 from pymc_gphmc.design.exploration import Exploration
-from pymc_gphmc.posterior.tolerance import CONFIDENCE
+from pymc_gphmc.posterior.tolerance import CONDITION, CONFIDENCE
 from pymc_gphmc.simulator.runs import GIVEN
 from pymc_gphmc.surrogate import Surrogate
 
@@ -42,13 +43,16 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
     costs = learning_costs(surrogate.exploration, n_workers) if surrogate else {}
     costs |= {} if is_approximate else chain_costs(stats, n_workers)
     total = Cost.total(costs)
-    mixing = None if is_approximate else Mixing.of(_free_draws(trace, surrogate), stats)
+    exploration = surrogate.exploration if surrogate else None
+    mixing = None
+    if not is_approximate:
+        q = exploration.q if exploration else None
+        mixing = Mixing.of(_free_draws(trace, surrogate), stats, q)
     ess_per_call = mixing.ess / max(1, total.calls + total.reused) if mixing else math.nan
     facts = dict(_chain_facts(mixing, ess_per_call) if mixing else _audit_facts(trace))
     facts |= _tolerance_facts(stats)
     if surrogate:
-        facts |= [*_surrogate_facts(surrogate, mixing), *_failure_facts(surrogate, total)]
-    exploration = surrogate.exploration if surrogate else None
+        facts |= [*_surrogate_facts(surrogate, mixing), *_failure_facts(surrogate, costs)]
     invocations = _invocations(exploration, total.calls) if exploration else total.calls
     if invocations > total.calls:
         facts["Invocations"] = f"{invocations:,} of the function, in {total.calls:,} calls"
@@ -137,9 +141,9 @@ def _tolerance_facts(stats: Mapping[str, Array]) -> Iterator[Fact]:
         yield (
             "Error bound",
             (
-                f"{verdict.error_bound(stats):.2g} in any probability, with {CONFIDENCE:.0%} "
-                "confidence, beside the Monte Carlo error. It assumes that no mass lies where the "
-                "surrogate has next to none, since no check lands there."
+                f"{verdict.error_bound(stats):.2g} in any probability, beside the Monte Carlo "
+                f"error and with {CONFIDENCE:.0%} confidence, {CONDITION}. So it assumes that no "
+                "mode was missed."
             ),
         )
 
@@ -159,10 +163,9 @@ def _audit_facts(trace: Any) -> Iterator[Fact]:
 
 def _surrogate_facts(surrogate: Surrogate, mixing: Mixing | None) -> Iterator[Fact]:
     exploration, factorisation = surrogate.exploration, surrogate.exact.factorisation
-    yield (
-        "Emulated",
-        f"{factorisation.subject}, in {_many(factorisation.simulator.n_inputs, 'input')}",
-    )
+    inputs = _many(factorisation.simulator.n_inputs, "input")
+    names = textwrap.shorten(", ".join(factorisation.simulator.names.inputs), 200)
+    yield "Emulated", f"{factorisation.subject}, in {inputs} ({names})"
     error = (
         f"{surrogate.error:.2g} nats on the last batch" if exploration.rounds else "not measured"
     )
@@ -193,12 +196,12 @@ def _surrogate_facts(surrogate: Surrogate, mixing: Mixing | None) -> Iterator[Fa
     )
 
 
-def _failure_facts(surrogate: Surrogate, total: Cost) -> Iterator[Fact]:
+def _failure_facts(surrogate: Surrogate, costs: Mapping[str, Cost]) -> Iterator[Fact]:
     causes = Counter(str(call.failure).partition("\n")[0][:200] for call in surrogate.failures)
     lines = [f"{count} x {cause}" for cause, count in causes.most_common(_MAX_CAUSES)]
     if len(causes) > _MAX_CAUSES:
         lines.append("and others: see surrogate.failures")
-    if n_in_chains := (total.failures or 0) - causes.total():
+    if n_in_chains := costs.get("sampling", Cost(0)).failures:
         lines.append(f"{n_in_chains} in the chains: see sample_stats['failed_inputs']")
     if lines:
         yield "Failures", "\n".join(lines)

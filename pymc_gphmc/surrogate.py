@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, Self
 
 import numpy as np
@@ -24,13 +24,15 @@ from pymc_gphmc.driver import carry_out, identity
 from pymc_gphmc.io import documents, surrogate_file
 from pymc_gphmc.io.replay import open_evaluator
 from pymc_gphmc.io.spot_check import spot_check
+from pymc_gphmc.model.binding import as_results, bound_inputs
 from pymc_gphmc.model.factorisation import Emulate, Factorisation
 from pymc_gphmc.model.trace import surrogate_trace
-from pymc_gphmc.posterior.density import SurrogateDensity
 from pymc_gphmc.posterior.draws import surrogate_draws
-from pymc_gphmc.posterior.emulation import Emulation, predict
+from pymc_gphmc.posterior.emulation import Emulation
 from pymc_gphmc.posterior.exact import ExactDensity
-from pymc_gphmc.simulator.calls import emulating
+from pymc_gphmc.posterior.prediction import Predictions
+from pymc_gphmc.simulator.emulating import emulating
+from pymc_gphmc.simulator.names import Names
 from pymc_gphmc.simulator.runs import Run
 
 
@@ -55,9 +57,10 @@ class Surrogate:
         self.exploration, self.exact, self.is_verified = exploration, exact, is_verified
         self.limits = dict(limits or {})  # `max_calls` and `starts`, for exploring again
         simulator = exact.factorisation.simulator
-        self._may_call = may_call and not any(op.routine.is_absent for op in simulator.blackboxes)
-        self._thawed: tuple[Any, Any] = None, None
+        self._may_call = may_call and not any(box.is_absent for box in simulator.blackboxes)
+        self._kept: tuple[Any, Any] = None, None
         self.last_audit: Audit | None = None
+        self._is_audit_fresh = False  # One from a file may be that of an earlier simulator.
 
     def __repr__(self) -> str:
         return (
@@ -124,7 +127,8 @@ class Surrogate:
         drawn = surrogate_draws(q, shape[0] * shape[1], rng)._asdict()
         stats = {name: each.reshape(*shape, *each.shape[1:]) for name, each in drawn.items()}
         positions = stats.pop("position")
-        return surrogate_trace(self.exact.factorisation, positions, q.density.outputs, stats, attrs)
+        factorisation = self.exact.factorisation
+        return surrogate_trace(factorisation, positions, q.density.quantities, stats, attrs)
 
     def log_evidence(self, *, audit: int | None = None, random_seed: Seed = None) -> Evidence:
         """The log marginal likelihood and its standard error.
@@ -138,28 +142,36 @@ class Surrogate:
         result = self.last_audit
         if audit is not None or result is None:
             result = self._audit(100 if audit is None else audit, rng)
+        elif self._may_call and not (self.is_verified or self._is_audit_fresh):
+            self.verify()
         if not result.passed:
             message = f"This evidence and its error should not be trusted. {result.verdict}"
             warnings.warn(message, GPHMCWarning, stacklevel=2)
         return log_evidence(self.exploration.q, result, rng)
 
-    def predict(self, *inputs: Any) -> tuple[Any, Any]:
-        """The emulator's mean and standard deviation for the simulator's outputs, for no call.
+    def predict(self, /, *inputs: Any, **named: Any) -> tuple[Any, Any]:
+        """The emulator's mean and standard deviation for the simulator's results, for no call.
 
-        It takes the simulator's arguments, of which data may be left out. Leading axes broadcast.
+        It takes the simulator's arguments, by position or by keyword, and leading axes broadcast.
+        Data may be left out, and other data than the runs' are refused. Named results come in
+        dicts. Inputs far from the posterior are predicted from a fit to all runs, with a warning.
         """
-        return predict(self._uncertain(), self.exploration.evaluations.runs, inputs)
+        factorisation = self.exact.factorisation
+        rows = bound_inputs(factorisation, inputs, named)
+        mean, sd = (
+            as_results(factorisation, each.reshape(*rows.shape[:-1], -1))
+            for each in self._predictions()(rows.reshape(-1, rows.shape[-1]))
+        )
+        return mean, sd
 
     @contextmanager
     def emulated(self) -> Iterator[None]:
         """Within this block the model's blackboxes answer from the emulator, and cost no calls.
 
-        Posterior predictions and log-likelihoods are then approximate. Inputs far from the runs,
-        such as draws from the prior, give a warning.
+        Posterior predictions and log-likelihoods are then approximate, except where the simulator
+        has been called. Inputs far from the runs, such as draws from the prior, give a warning.
         """
-        positions = self.exploration.q.pooled_draws(512, np.random.default_rng(0))
-        inputs = self.exact.factorisation.before(positions)[0]
-        with emulating(Emulation(self._uncertain(), inputs)):
+        with emulating(Emulation(self._predictions())):
             yield
 
     def refine(
@@ -185,8 +197,9 @@ class Surrogate:
         return self
 
     def save(self, path: FilePath) -> None:
-        """Write the surrogate and all its calls to one file, which holds no code."""
-        surrogate_file.write(documents.describe(self.exploration), path)
+        """Write the surrogate, all its calls and its audit to one file, which holds no code."""
+        audit = {"audit": self.last_audit and asdict(self.last_audit), "may_call": self._may_call}
+        surrogate_file.write(documents.describe(self.exploration) | audit, path)
 
     @classmethod
     def load(
@@ -206,8 +219,10 @@ class Surrogate:
         saved = surrogate_file.read(path)
         with surrogate_file.blaming(path, LookupError, TypeError, StopIteration, ValueError):
             signature, runs, chosen = saved["model"], documents.read_runs(saved), saved["emulate"]
+            names = Names.of(saved["names"])
+            audit = saved["audit"] and Audit(**saved["audit"])
         factorisation = Factorisation(
-            pm.modelcontext(model), chosen if emulate is None else emulate
+            pm.modelcontext(model), chosen if emulate is None else emulate, like=names
         )
         with surrogate_file.blaming(path, KeyError):
             matching.check_signature(signature, factorisation)
@@ -217,7 +232,10 @@ class Surrogate:
         evaluator = open_evaluator(
             factorisation.simulator, store=store, executor=executor, workers=workers
         )
-        return cls(exploration, ExactDensity(factorisation, evaluator), is_verified=False)
+        exact = ExactDensity(factorisation, evaluator)
+        surrogate = cls(exploration, exact, is_verified=False, may_call=saved["may_call"])
+        surrogate.last_audit = audit
+        return surrogate
 
     def verify(self) -> None:
         """Check, for one call, that the simulator still gives the answers that were learnt."""
@@ -231,11 +249,12 @@ class Surrogate:
         self.exploration = replace(self.exploration, n_calls=self.n_calls + n_calls)
         self.is_verified = True
 
-    def _uncertain(self) -> SurrogateDensity:
+    def _predictions(self) -> Predictions:
         """The emulator's uncertainties take seconds to restore, so they are kept once asked for."""
-        if self._thawed[0] is not self.exploration.q:
-            self._thawed = self.exploration.q, self.exploration.thawed().density
-        return self._thawed[1]
+        q = self.exploration.q
+        if self._kept[0] is not q:
+            self._kept = q, Predictions(q, self.exploration.evaluations.runs)
+        return self._kept[1]
 
     def _check_current(self) -> None:
         if self.exact.factorisation.is_stale():
@@ -256,4 +275,5 @@ class Surrogate:
         evaluations = self.exact.noting(key, {})(plan.batch)
         self.last_audit = judge(self.exploration, plan, evaluations)
         self.exploration = self.exploration.extended(evaluations)
+        self._is_audit_fresh = True
         return self.last_audit

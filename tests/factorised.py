@@ -16,7 +16,8 @@ from pymc_gphmc.model.digests import digest
 from pymc_gphmc.model.layout import Layout
 from pymc_gphmc.posterior.density import SurrogateDensity
 from pymc_gphmc.posterior.exact import Batch, ExactDensity
-from pymc_gphmc.simulator.seeded import Seeded
+from pymc_gphmc.simulator.names import Names
+from pymc_gphmc.simulator.streams import generator
 from tests.support import SEED
 
 
@@ -69,7 +70,8 @@ class Simulator:
     can_rehearse = False
 
     def __init__(self, function, n_inputs, *, jacobian=None, coarse=None, stochastic=False):
-        self.function = Seeded(function) if stochastic else function
+        self.function = function
+        self.names = Names({"x": (n_inputs,)}, [""])
         self.n_inputs = n_inputs
         self.jacobian = jacobian
         self.coarse = coarse and Simulator(coarse, n_inputs)
@@ -77,7 +79,8 @@ class Simulator:
         self.is_stochastic = stochastic
 
     def __call__(self, inputs, jacobian):
-        outputs = np.asarray(self.function(inputs), dtype=float)
+        options = {"rng": generator(self.name, [inputs])} if self.is_stochastic else {}
+        outputs = np.asarray(self.function(inputs, **options), dtype=float)
         return [outputs], np.atleast_2d(self.jacobian(inputs)) if jacobian else None
 
     def invocations(self, inputs):
@@ -97,7 +100,9 @@ class Factorised:
     subject = "the outputs of function"
     emulate = None
     discrete_inputs = ()
+    unlearnt = ()
     has_simulated_prior = False
+    has_recorded_outputs = False
 
     def __init__(self, function, prior, likelihood=None, *, size=2, initial=None, **options):
         self.simulator = Simulator(function, size, **options)
@@ -132,8 +137,8 @@ class Factorised:
     def bind(self, output_shapes):
         self.output_shapes = output_shapes
 
-    def quantities(self, outputs_at):
-        return lambda positions: {"x": positions}
+    def quantities(self, positions, outputs):
+        return {"x": positions}
 
     def offers_jacobian(self, n_outputs):
         return self.simulator.jacobian is not None

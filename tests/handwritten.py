@@ -1,7 +1,7 @@
 """Surrogates that are written down and not learnt, so that a test knows just how wrong they are."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,7 +33,6 @@ class Formula:
     function: Callable
     sigma: Callable = zero
     noise: float = 0.0
-    fenced: Sequence[int] = ()
     structure: str | None = None
 
     row_size = 1
@@ -50,6 +49,15 @@ class Formula:
 
     def uncertainty(self, inputs):
         return self.sigma(inputs), np.zeros_like(inputs)
+
+    def unfenced(self):
+        return self
+
+    def confined(self, runs):
+        return self
+
+    def spread(self, inputs, runs):
+        return np.zeros_like(self.predict(inputs).outputs)
 
     def frozen(self):
         return self

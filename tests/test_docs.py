@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from functools import partial
+from io import BytesIO
 from unittest.mock import Mock
 
 import numpy as np
@@ -154,6 +155,11 @@ def test_the_page_on_outside_programs(tmp_path, monkeypatch):
         names["run_solver"]([6.0, 0.0])
     with pytest.raises(names["EvaluationError"], match="server is down"):
         names["calibrate"](names["blackbox"](names["ask_server"], shape=3))
+    response = requests.Response()
+    response.status_code = 200
+    response.raw = BytesIO(b'{"output": [[1.5, null, NaN]]}')  # From the C++ and Python servers.
+    monkeypatch.setattr(requests, "post", Mock(return_value=response))
+    assert np.array_equal(names["ask_server"](np.zeros(2)), [1.5, np.nan, np.nan], equal_nan=True)
     for status, error in (
         (503, names["EvaluationError"]),
         (429, names["EvaluationError"]),

@@ -46,11 +46,6 @@ def on_surrogate(mixing: Mixing, exploration: Exploration) -> Iterator[str]:
                 "A single number is emulated. If it is a log-likelihood, have the simulator return "
                 "its predictions and write the noise model in PyMC: they take fewer calls to learn."
             )
-    if mixing.n_divergences > 0.01 * mixing.n_draws:
-        yield (
-            f"Reparametrise if you can: {mixing.n_divergences:,} draws diverged, so the chains are "
-            "slow to visit some narrow part of the posterior."
-        )
 
 
 def on_modes(exploration: Exploration) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Judge the surrogate's own draws against a few fresh calls."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,8 @@ from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._compat import pareto_k
 from pymc_gphmc._types import Array
 from pymc_gphmc.checks.bridge import log_bridge
-from pymc_gphmc.checks.verdict import of_exploration
+from pymc_gphmc.checks.recorded import misrecorded
+from pymc_gphmc.checks.verdict import of_exploration, printable
 from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.mcmc.population import tail_temperature
 from pymc_gphmc.posterior.approximation import Approximation
@@ -22,6 +24,7 @@ from pymc_gphmc.posterior.exact import Batch, Evaluations
 MIN_AUDIT = 10
 _TAIL_SHARE = 0.3
 _POOL = 2000
+_MAX_DISTANCE = 0.07
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,8 @@ class Audit:
         Each variable's true mean less its mean under q, in posterior standard deviations.
     log_ratio, log_ratio_error : float
         log(Z_p / Z_q), and its standard error.
-    is_search_cut_short : bool
-        Whether the budget left too few searches to rule out a better mode.
+    misrecorded : list of str
+        The trace's variables whose emulated values are far from the simulator's.
     problems : list of str
         What else speaks against the draws, however well q fits.
     """
@@ -65,7 +68,7 @@ class Audit:
     shifts: dict[str, Array]
     log_ratio: float
     log_ratio_error: float
-    is_search_cut_short: bool
+    misrecorded: list[str]
     problems: list[str]
 
     @property
@@ -75,12 +78,13 @@ class Audit:
     @property
     def is_accurate(self) -> bool:
         """Whether q matches p where q is. Total variation bounds every marginal's distance."""
-        is_close = self.total_variation < 0.2 and self.distance < 0.07 and self.pareto_k < 0.7
-        return self.total_variation < 0.06 or is_close
+        is_close = self.distance < _MAX_DISTANCE and self.pareto_k < 0.7
+        return self.total_variation < (0.2 if is_close else 0.06)
 
     @property
     def passed(self) -> bool:
-        return self.is_accurate and not self.problems
+        """The one verdict on approximate draws: a trace, its report and a campaign all give it."""
+        return self.is_accurate and not (self.problems or self.misrecorded)
 
     @property
     def verdict(self) -> str:
@@ -90,15 +94,26 @@ class Audit:
             f"{len(self.actual)}, Pareto k {self.pareto_k:.2f}, largest shift of a mean "
             f"{self.largest_shift:.2g} standard deviations"
         )
-        if self.problems:
+        problems = list(self.problems)
+        if self.misrecorded:
+            problems.append(
+                f"The emulator predicts {printable(', '.join(self.misrecorded))} badly. Leave that "
+                "out of the model's Deterministics, or take exact draws."
+            )
+        if problems:
             fit = "the fit is good" if self.is_accurate else "the fit is poor"
-            return f"The audit failed. {' '.join(self.problems)} Apart from that, {fit}: {figures}."
+            return f"The audit failed. {' '.join(problems)} Apart from that, {fit}: {figures}."
         if not self.is_accurate:
             return (
                 f"The audit failed: {figures}. Spend more calls with surrogate.refine(), or take "
                 "exact draws with pm.sample(step=GPHMC(surrogate=surrogate))."
             )
         return f"The audit passed: {figures}."
+
+    def of(self, exploration: Exploration) -> "Audit":
+        """The same, for draws from an `exploration` that holds its calls too."""
+        problems = [str(each) for each in of_exploration(exploration) if each.is_problem]
+        return replace(self, problems=problems)
 
     def attrs(self) -> dict[str, Any]:
         """The figures, as attributes that netCDF can hold."""
@@ -114,7 +129,7 @@ class Audit:
         return (
             {"audit_passed": int(self.passed), "audit_calls": len(self.actual)}
             | {f"audit_{name}": getattr(self, name) for name in names}
-            | {f"audit_shift_{name}": shift.ravel() for name, shift in self.shifts.items()}
+            | {f"audit_shift_{name}": np.ravel(shift) for name, shift in self.shifts.items()}
         )
 
 
@@ -158,27 +173,36 @@ def judge(exploration: Exploration, plan: Plan, evaluations: Evaluations) -> Aud
 
     log_ratio, _ = log_bridge(*map(over_heated, plan.pools))
     to_q = -np.logaddexp(np.log(share), np.log1p(-share) + log_ratio - over_heated(positions))
-    quantities_at = density.factorisation.quantities(density.outputs)
-    pooled = quantities_at(plan.pools[0])
-    values = {name: (each, pooled[name]) for name, each in quantities_at(positions).items()}
+    at_calls, pooled = map(density.quantities, [positions, plan.pools[0]])
+    values = {name: (each, pooled[name]) for name, each in at_calls.items()}
     errors = actual - predicted
     figures = _figures(to_q, errors, values)
     if noise := exploration.noise:  # The ratio of the masses is unbiased as it is.
         unbiased = {name: figures[name] for name in ("log_ratio", "log_ratio_error")}
-        figures = _figures(to_q, _denoised(errors, positions, noise), values) | unbiased
-    figures["problems"] = [str(each) for each in of_exploration(exploration) if each.is_problem]
-    short = exploration.search.is_cut_short
-    return Audit(predicted, actual, plan.is_typical, is_search_cut_short=short, **figures)
+        figures = _figures(to_q, _denoised(errors, evaluations, noise), values) | unbiased
+    typical = Evaluations(compress(evaluations, plan.is_typical))
+    wrong = [] if noise else misrecorded(density, typical, limit=2 * _MAX_DISTANCE)
+    audit = Audit(predicted, actual, plan.is_typical, misrecorded=wrong, problems=[], **figures)
+    return audit.of(exploration.extended(evaluations))
 
 
-def _denoised(errors: Array, positions: Array, noise: float) -> Array:
-    """The part of the errors that is smooth in the positions, or is too large to be noise."""
-    white, is_found = np.nan_to_num(zscore(positions)), np.isfinite(errors)
+def _denoised(errors: Array, evaluations: Evaluations, noise: float) -> Array:
+    """The part of the errors that is smooth in the positions, or is too large to be noise.
+
+    An estimate of zero is noise too, and only lowers the mean of those around it.
+    """
+    white = np.nan_to_num(zscore(evaluations.positions))
     features = np.c_[white, white**2 / 2]
+    is_found = np.isfinite(errors)
+    is_zero = ~is_found & [each.run is not None and not each.failure for each in evaluations]
+    if not is_found.any():
+        return errors
     smooth = BayesianRidge().fit(features[is_found], errors[is_found]).predict(features)
-    rest = errors - smooth
+    rest = np.where(is_found, errors - smooth, 0)
     explained = noise**2 * (1 + 3 * np.sqrt(2 / len(errors))) / np.mean(rest[is_found] ** 2)
-    return np.where(is_found, smooth + np.sqrt(max(0, 1 - explained)) * rest, errors)
+    zeros = BayesianRidge().fit(features, is_zero).predict(features)
+    denoised = smooth + np.log1p(-zeros.clip(0, 0.99)) + np.sqrt(max(0, 1 - explained)) * rest
+    return np.where(is_found | is_zero, denoised, errors)
 
 
 def _figures(

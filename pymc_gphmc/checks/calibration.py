@@ -7,6 +7,9 @@ from scipy.special import softmax
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
+from pymc_gphmc.checks.announcement import log
+from pymc_gphmc.checks.recorded import mispredicted, misrecorded
+from pymc_gphmc.checks.verdict import printable
 from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.design.rounds import PLANNED_DRAWS
 from pymc_gphmc.posterior.draws import surrogate_draws
@@ -36,6 +39,7 @@ def calibrate(
 
     Other step methods see the outputs and not the estimate, and undo part of its correction. So
     unless the step `is_alone`, the surrogate must keep the tolerance with no correction at all.
+    Nor does anything correct the outputs of a draw that is not checked.
     """
     density = exploration.thawed().density
     errors = checks.logp - density.target.logp(checks.positions)
@@ -43,6 +47,10 @@ def calibrate(
     errors, n = errors - log_scale, len(errors)
     variation = np.abs(softmax(errors) - 1 / n).sum() / 2
     if not (np.isfinite(log_scale) and (is_alone or variation < tolerance / 2)):
+        return None
+    if wrong := misrecorded(density, checks, tolerance) + mispredicted(density, checks, tolerance):
+        names = printable(", ".join(wrong[:10]))
+        log.info("GPHMC checks every draw: the emulator's %s would miss the tolerance.", names)
         return None
     sigma = density.sigma(checks.positions)
     guards = Checking(density, log_scale, 0.0, 0.0).chances(inputs)

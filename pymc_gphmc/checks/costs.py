@@ -54,7 +54,8 @@ def learning_costs(exploration: Exploration, n_workers: int) -> dict[str, Cost]:
     # A few checks, such as that of a loaded surrogate's simulator, are counted but not kept.
     checks = max(0, exploration.n_calls - sum(map(len, phases.values())))
     if not any(phases.values()):  # A campaign's calls were all made elsewhere.
-        return {"exploration": Cost(exploration.n_calls)}
+        n_failures = len(exploration.evaluations.runs.failures)
+        return {"exploration": Cost(exploration.n_calls, failures=n_failures)}
     in_model = (search.model_seconds or 0) + (learning.model_seconds or 0)
     costs = {
         "search": search._replace(calls=search.calls + checks),

@@ -35,9 +35,9 @@ def density_change(evaluations: Sequence[Evaluation], factorisation: Factorisati
     for old in sorted(evaluations, key=lambda evaluation: -evaluation.logp)[:40]:
         [inputs], _ = factorisation.before(old.position[None])
         logp = assumed(factorisation, old.position, old.run).logp
-        is_same = np.allclose(
-            inputs, old.inputs, rtol=1e-5, atol=1e-6 * np.abs(inputs).max(initial=0)
-        )
+        precision = 1e-6 if old.run and old.run.is_exact else 1e-3  # A table may have three digits.
+        size = np.abs(inputs).max(initial=0)
+        is_same = np.allclose(inputs, old.inputs, rtol=10 * precision, atol=precision * size)
         if not (is_same and np.isclose(logp, old.logp, rtol=1e-6, atol=1e-4)):
             return f"a log density of {old.logp:.6g} is now {logp:.6g}"
     return None

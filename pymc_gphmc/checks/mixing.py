@@ -1,13 +1,14 @@
 """How well the chains of an exact trace mixed."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import arviz as az
 import numpy as np
 
 from pymc_gphmc._types import Array
+from pymc_gphmc.posterior.approximation import Approximation
 
 _MIN_DRAWS = 8
 
@@ -29,6 +30,8 @@ class Mixing(NamedTuple):
     error : float
         The spread of log p - log q at the proposals, in nats: half its central 68%.
     n_divergences : int
+    unmoved : sequence of str
+        The variables that should have moved, and did not in any chain.
     """
 
     n_draws: int
@@ -38,10 +41,13 @@ class Mixing(NamedTuple):
     acceptance_rate: float
     error: float
     n_divergences: int
+    unmoved: Sequence[str] = ()
 
     @classmethod
-    def of(cls, draws: Mapping[str, Array], stats: Mapping[str, Array]) -> "Mixing":
-        """From variables (chain, draw, ...) and sample statistics."""
+    def of(
+        cls, draws: Mapping[str, Array], stats: Mapping[str, Array], q: Approximation | None = None
+    ) -> "Mixing":
+        """From variables (chain, draw, ...), sample statistics, and any surrogate behind them."""
         columns = [
             (name, column)
             for name, values in draws.items()
@@ -59,7 +65,23 @@ class Mixing(NamedTuple):
             acceptance_rate=float(rates.mean(axis=(0, 1)).min()),
             error=spread(stats.get("surrogate_error", np.empty(0))),
             n_divergences=int(np.sum(stats.get("diverging", 0))),
+            unmoved=[name for name, values in draws.items() if _is_stuck(name, values, q)],
         )
+
+
+def _is_stuck(name: str, values: Array, q: Approximation | None) -> bool:
+    """Whether a variable never moved, or a part of it that does move under q.
+
+    A part may well be certain. So may a discrete input, as the search has tried its other values.
+    """
+    is_still = (values == values[:, :1]).all(axis=(0, 1))
+    if values.shape[1] < _MIN_DRAWS or not is_still.any():
+        return False
+    if q is None or (is_still.all() and name not in q.density.factorisation.discrete_inputs):
+        return bool(is_still.all())
+    expected = q.density.quantities(q.pooled_draws(512, np.random.default_rng(0)))
+    is_elsewhere = ~np.isclose(expected.get(name, values[0]), values[0, 0], atol=0)
+    return bool(np.any(is_still & (is_elsewhere.mean(axis=0) > 0.05)))
 
 
 def _ess(column: Array) -> float:

@@ -4,6 +4,7 @@ Each function yields its findings with the root causes first.
 """
 
 import math
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -13,12 +14,15 @@ import numpy as np
 from pymc_gphmc._types import Array
 from pymc_gphmc.checks.mixing import Mixing, spread
 from pymc_gphmc.design.exploration import Exploration, Search
-from pymc_gphmc.simulator.runs import Run
+from pymc_gphmc.posterior.tolerance import CONDITION
+from pymc_gphmc.simulator.names import Names
+from pymc_gphmc.simulator.runs import Run, Runs
 
 _ENOUGH_ESS, _WORST_R_HAT = 400, 1.01  # Vehtari et al. (2021)
 STUCK = 50  # draws in a row
 _USELESS_ERROR = 2.0  # nats
 _LEAST_DRIFT = 0.05  # nats
+_MANY_DIVERGENCES = 0.01  # of the draws
 _ROOT_CAUSES = "simulator", "search"
 
 _IMPROVE = (
@@ -52,12 +56,16 @@ def of_run(
     """Everything about one trace, which is approximate if it has no `mixing`; one to a topic."""
     findings = list(of_exploration(exploration)) if exploration else []
     if mixing and "surrogate_error" in stats and stats["surrogate_error"].ndim == 2:
-        lp = stats["lp"].reshape(*stats["lp"].shape[:2], -1)[..., 0]
-        findings += of_chains(lp, stats["surrogate_error"], exploration.noise if exploration else 0)
+        noise = exploration.noise if exploration else 0
+        findings += of_chains(_lp(stats), stats["surrogate_error"], noise)
     if "error_bound" in stats:
-        findings += of_tolerance(error_bound(stats), float(stats["tolerance"].max()))
-    if mixing and (n_failures := int(stats["n_failures"].sum())):
-        findings.append(failing(f"{n_failures} of the chains' calls failed near the posterior", []))
+        tolerance = float(stats["tolerance"].max())
+        findings += of_tolerance(error_bound(stats), tolerance)
+        findings += _of_stays(_lp(stats), tolerance)
+    if mixing:
+        n_crashes = int(stats.get("n_crashes", stats["n_failures"]).sum())
+        for n, has_crashed in (n_crashes, True), (stats["n_failures"].sum() - n_crashes, False):
+            findings += [failing(f"{n} of the chains' calls", has_crashed)] if n else []
     findings = list({finding.topic: finding for finding in findings[::-1]}.values())[::-1]
     findings.sort(key=lambda finding: finding.topic not in _ROOT_CAUSES)
     if has_root_cause(findings):  # More draws, or exact ones, would be wasted.
@@ -94,8 +102,7 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
             "starts while it was still finding new ones. It may have missed the best mode. "
             "Explore with a larger max_calls or more starts.",
         )
-    if near := exploration.failures_near_posterior():
-        yield failing(f"{len(near)} calls failed near the posterior", near)
+    yield from _of_failures(exploration)
     if fault := exploration.gradient_fault:
         yield Finding(
             "gradient",
@@ -136,19 +143,41 @@ def _of_tempering(search: Search) -> Iterator[Finding]:
         )
 
 
-def failing(what: str, runs: Sequence[Run]) -> Finding:
-    """A log-likelihood of -inf, or a sentinel, is how a simulator says "impossible" on purpose."""
-    accidents = [run for run in runs if not str(run.failure).startswith(("-inf", "sentinel"))]
-    example = next(iter(accidents or runs), None)
-    cause = str(example and example.failure).partition("\n")[0]
-    where = f" One, at inputs {example.inputs}: {cause}." if example else ""
+def _of_failures(exploration: Exploration) -> Iterator[Finding]:
+    near = exploration.failures_near_posterior()
+    names = exploration.factorisation.simulator.names
+    if crashes := Runs(run for run in near if run.has_crashed):
+        # A run from a table fails as well when its job is lost, which says nothing of its inputs.
+        if any(run.is_exact for run in crashes) or exploration.n_fenced(crashes) > 1:
+            yield failing(f"{len(crashes)} calls", True, example(crashes[0], names))
+        else:
+            yield Finding(
+                "lost jobs",
+                f"{len(crashes)} of the runs that were made elsewhere failed near the posterior. "
+                "They show no pattern, and are taken for lost jobs: check them in "
+                "surrogate.failures.",
+                is_problem=False,
+            )
+    if meant := [run for run in near if not run.has_crashed]:
+        yield failing(f"{len(meant)} calls", False, example(meant[0], names))
+
+
+def failing(calls: str, has_crashed: bool, where: str = "") -> Finding:
+    """Crashes and failures that are meant have a topic each, so that neither hides the other."""
     return Finding(
-        "failures",
-        f"{what}, which is cut off wherever the simulator fails.{where} Look at the failures, in "
-        "surrogate.failures and sample_stats['failed_inputs']. Make the simulator work there or, "
-        "if such inputs are impossible, rule them out in the prior.",
-        is_problem=bool(accidents or not runs),
+        "crashes" if has_crashed else "zero density",
+        f"{calls} failed near the posterior, which is cut off wherever the simulator fails.{where} "
+        "Look at the failures, in surrogate.failures and sample_stats['failed_inputs']. Make the "
+        "simulator work there or, if such inputs are impossible, rule them out in the prior.",
+        is_problem=has_crashed,
     )
+
+
+def example(run: Run, names: Names) -> str:
+    """A sentence on one failed run."""
+    inputs = [f"{name}={x:.6g}" for name, x in zip(names.input_labels, run.inputs, strict=True)]
+    cause = str(run.failure).partition("\n")[0]
+    return f" One, at {textwrap.shorten(', '.join(inputs), 300)}: {cause}."
 
 
 def of_chains(lp: Array, errors: Array, noise: float) -> Iterator[Finding]:
@@ -162,7 +191,7 @@ def of_chains(lp: Array, errors: Array, noise: float) -> Iterator[Finding]:
     known = errors[np.isfinite(errors)]
     if known.size and not noise and (error := np.median(np.abs(known))) > _USELESS_ERROR:
         yield _poor(f"by about {error:.2g} nats at the chains' proposals")
-    longest = max(len(list(same)) for chain in lp for _, same in groupby(chain))
+    longest = max(_stays(lp))
     # A chain also waits at each lucky estimate of a stochastic simulator.
     if longest >= STUCK * math.exp(1.5 * min(noise, 1) ** 2):
         cause = (
@@ -172,6 +201,34 @@ def of_chains(lp: Array, errors: Array, noise: float) -> Iterator[Finding]:
             f"posterior is badly sampled. {_IMPROVE}"
         )
         yield Finding("stuck", f"A chain has not moved for {longest} draws: {cause}")
+
+
+def _lp(stats: Mapping[str, Array]) -> Array:
+    """The log density (chain, draw), as the first step method saw it."""
+    return stats["lp"].reshape(*stats["lp"].shape[:2], -1)[..., 0]
+
+
+def _stays(lp: Array) -> list[int]:
+    """For how many draws the chains stayed at each point."""
+    return [len(list(same)) for chain in lp for _, same in groupby(chain)]
+
+
+def _of_stays(lp: Array, tolerance: float) -> Iterator[Finding]:
+    """The probability with the largest Monte Carlo error is that of where the chains wait longest.
+
+    No variable's ESS shows it, if the surrogate is too low in a thin slice of the posterior.
+    """
+    shares = np.sort(_stays(lp))[::-1] / lp.size
+    mass = np.cumsum(shares)
+    variance = (1 - mass) ** 2 * np.cumsum(shares**2)
+    is_unsettled = (variance > tolerance**2) & (mass * (1 - mass) < _ENOUGH_ESS * variance)
+    if is_unsettled.any():
+        yield Finding(
+            "stuck",
+            "Draw more: the chains wait wherever the surrogate is too low, and the probability of "
+            f"those places has a Monte Carlo error of {np.sqrt(variance[is_unsettled].max()):.2g}, "
+            f"which is over the tolerance of {tolerance:g}.",
+        )
 
 
 def error_bound(stats: Mapping[str, Array]) -> float:
@@ -184,12 +241,24 @@ def of_tolerance(bound: float, tolerance: float) -> Iterator[Finding]:
         yield Finding(
             "tolerance",
             f"The chains' checks found the surrogate wrong in places, and support a bound of only "
-            f"{bound:.2g}, not the tolerance of {tolerance:g}. Refine the surrogate and sample "
-            "again, or leave tolerance out for exact draws.",
+            f"{bound:.2g}, not the tolerance of {tolerance:g}, and that {CONDITION}. Refine the "
+            "surrogate and sample again, or leave tolerance out for exact draws.",
         )
 
 
 def of_mixing(mixing: Mixing) -> Iterator[Finding]:
+    if mixing.unmoved:
+        yield Finding(
+            "unmoved",
+            f"{', '.join(mixing.unmoved[:10])} never moved, so the chains may be stuck. Check "
+            "which step method samples it or, if it can have only that value, make it a constant.",
+        )
+    if mixing.n_divergences > _MANY_DIVERGENCES * mixing.n_draws:
+        yield Finding(
+            "divergences",
+            f"Reparametrise: {mixing.n_divergences:,} draws diverged, so the chains may miss some "
+            "narrow part of the posterior.",
+        )
     if math.isnan(mixing.ess):
         yield Finding("mixing", "Draw more: the chains are too short to judge, or have not moved.")
     elif mixing.ess < _ENOUGH_ESS:

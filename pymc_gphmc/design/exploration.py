@@ -88,9 +88,23 @@ class Exploration:
     def factorisation(self) -> Factorisation:
         return self.q.density.factorisation
 
+    @own_algebra()
     def failures_near_posterior(self) -> Runs:
-        """The failed runs at which the emulator's regression promises real density."""
-        return self.evaluations.runs.take(self.q.density.emulator.fenced).failures
+        """The failed runs at which the emulator's regression promises about a draw's density."""
+        if not (failed := Evaluations(each for each in self.evaluations.real if each.failure)):
+            return Runs()
+        density = replace(self.q.density, emulator=self.q.density.emulator.unfenced())
+        edge = min(np.quantile(mode.draws.logp, 0.001) for mode in self.q.modes) - 2
+        return failed.runs.take(np.flatnonzero(density.value(failed.positions) > edge))
+
+    @own_algebra()
+    def n_fenced(self, failures: Runs) -> int:
+        """How many of `failures` lie where the emulator has learnt to expect one."""
+        emulator = self.q.density.emulator
+        with_fence, without = (
+            each.predict(failures.inputs).log_trust for each in (emulator, emulator.unfenced())
+        )
+        return int(np.sum(with_fence - without < np.log(0.5)))
 
     def of(self, factorisation: Factorisation) -> "Exploration":
         """The same, for another copy of the model."""

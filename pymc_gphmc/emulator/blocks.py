@@ -5,7 +5,7 @@ One call gives a run to every block at once, so a hundred subjects cost no more 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -86,18 +86,11 @@ class BlockEmulator(Experts):
         most = max(len(block.inputs) for block in self.blocks)
         return f"{len(self.blocks)} blocks of outputs, each reading at most {most} inputs"
 
-    def thawed(self, runs: Runs) -> "BlockEmulator":
-        pairs = zip(self.blocks, self.experts, strict=True)
-        return replace(self, experts=[expert.thawed(block.of(runs)) for block, expert in pairs])
+    def seen_by_each(self, runs: Runs) -> list[Runs]:
+        return [block.of(runs) for block in self.blocks]
 
     def untuned(self) -> "BlockEmulator":
         return self  # Every fit tunes.
-
-    def without(self, rows: Array, runs: Runs) -> "BlockEmulator":
-        pairs = zip(self.blocks, self.experts, strict=True)
-        return replace(
-            self, experts=[expert.without(rows, block.of(runs)) for block, expert in pairs]
-        )
 
     def spread(self, inputs: Array, runs: Runs) -> Array:
         spread = np.empty((len(inputs), self._link[1]))

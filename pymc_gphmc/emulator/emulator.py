@@ -89,18 +89,11 @@ class Emulator(Experts):
             return None
         return f"a subspace of {hyper.input_map.axes.shape[1]} nonlinear directions"
 
-    def thawed(self, runs: Runs) -> "Emulator":
-        """Undo `frozen`, given the runs that it was fitted to."""
-        return replace(self, experts=[expert.thawed(runs) for expert in self.experts])
-
     def untuned(self) -> "Emulator":
         """As a start for a fit that must choose its scales and kernels again."""
         return replace(
             self, experts=[replace(e, hyper=replace(e.hyper, n_selected=0)) for e in self.experts]
         )
-
-    def without(self, rows: Array, runs: Runs) -> "Emulator":
-        return replace(self, experts=[expert.without(rows, runs) for expert in self.experts])
 
     def extrapolating(self) -> "Emulator":
         return replace(self, experts=[expert.extrapolating() for expert in self.experts])

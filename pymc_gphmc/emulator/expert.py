@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.stats import chi
 from sklearn.gaussian_process.kernels import Kernel
 
 from pymc_gphmc._types import Array
@@ -105,6 +106,12 @@ class Expert:
         hyper = replace(hyper, rows=hyper.rows[kept], slack=hyper.slack[kept], offsets=offsets)
         return Expert.conditioned(hyper, runs)
 
+    def confined(self, runs: Runs) -> "Expert":
+        """With a sphere that holds no more than the posterior and the runs that it follows best."""
+        features = self.hyper.input_map(self._closest(runs).inputs)
+        radius = np.linalg.norm(features, axis=1).max(initial=chi.isf(1e-4, features.shape[1]))
+        return replace(self, hyper=replace(self.hyper, radius=min(radius, self.hyper.radius)))
+
     def extrapolating(self) -> "Expert":
         """With guards that stand much further out, to find out whether they stand too close."""
         ceiling = replace(self.hyper.ceiling, reach=_BOLDNESS * self.hyper.ceiling.reach)
@@ -160,7 +167,7 @@ class Expert:
         std = np.hypot(self.gp.latent_std(features), np.sqrt(hyper.kernel.k1.k2.noise_level))
         innovations = self.gp.L_.T @ self.gp.alpha_ @ hyper.output_map.expand
         linked = np.outer(std, np.sqrt(np.mean(innovations**2, axis=0)))
-        own = runs.take(hyper.rows[hyper.slack <= np.median(hyper.slack)])
+        own = self._closest(runs)
         link = hyper.output_map.link
         residuals = link(imputed(own.outputs)) - link(self.predict(own.inputs).outputs)
         linked = np.hypot(linked, np.sqrt(np.mean(residuals**2, axis=0)))
@@ -171,6 +178,10 @@ class Expert:
         assert self.gp is not None
         along_axes = self._projected(inputs).features @ self.hyper.input_map.axes
         return nats_per_unit(self.gp) ** 2 * self.gp.latent_cov(along_axes)
+
+    def _closest(self, runs: Runs) -> Runs:
+        """The half of its runs that it has least slack to miss."""
+        return runs.take(self.hyper.rows[self.hyper.slack <= np.median(self.hyper.slack)])
 
     def _projected(self, inputs: Array) -> Projection:
         return Projection.of(self.hyper.input_map(inputs), self.hyper.radius)
@@ -187,10 +198,24 @@ class Experts:
         """The standard deviation of a stochastic simulator's log-likelihood, as it was fitted."""
         return max(expert.hyper.noise for expert in self.experts)
 
-    @property
-    def fenced(self) -> Array:
-        """The rows of the runs that are fenced off, although the regression promises density."""
-        return np.unique(np.concatenate([expert.hyper.bad for expert in self.experts]))
+    def seen_by_each(self, runs: Runs) -> list[Runs]:
+        """The runs as each expert sees them."""
+        return [runs] * len(self.experts)
+
+    def unfenced(self) -> Self:
+        """The regression alone, as if no call had failed."""
+        return replace(self, experts=[replace(expert, classifier=None) for expert in self.experts])
+
+    def confined(self, runs: Runs) -> Self:
+        return replace(self, experts=[*map(Expert.confined, self.experts, self.seen_by_each(runs))])
+
+    def without(self, rows: Array, runs: Runs) -> Self:
+        pairs = zip(self.experts, self.seen_by_each(runs), strict=True)
+        return replace(self, experts=[expert.without(rows, own) for expert, own in pairs])
+
+    def thawed(self, runs: Runs) -> Self:
+        """Undo `frozen`, given the runs that it was fitted to."""
+        return replace(self, experts=[*map(Expert.thawed, self.experts, self.seen_by_each(runs))])
 
     def frozen(self) -> Self:
         """The same predictions in far less memory, but no uncertainties."""

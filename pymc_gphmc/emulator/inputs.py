@@ -109,10 +109,15 @@ class InputMap:
 
 
 def spread_out(points: Array, n: int) -> Array:
-    """Up to `n` features: the most central, then each time the furthest from those before."""
+    """The `points` at their `spread_rows`."""
+    return points[spread_rows(points, n)]
+
+
+def spread_rows(points: Array, n: int) -> list[int]:
+    """Up to `n` rows: the most central, then each time the furthest from those before."""
     picks = [int(np.argmin(np.sum(points**2, axis=1)))]
     gaps = np.full(len(points), np.inf)
     for _ in range(min(len(points), n) - 1):
         gaps = np.minimum(gaps, np.sum((points - points[picks[-1]]) ** 2, axis=1))
         picks.append(int(np.argmax(gaps)))
-    return points[picks]
+    return picks

@@ -2,14 +2,14 @@
 
 import warnings
 from numbers import Integral, Real
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import Kernel
-from sklearn.utils.validation import validate_data
+from sklearn.utils.validation import check_scalar, validate_data
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.gp.kernels import TREND_TERMS, Parametrization, latent_kernel, starting_kernel
@@ -58,13 +58,6 @@ class GradientGPR(GaussianProcessRegressor):
         L-BFGS-B iterations taken, over all starts.
     """
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        **GaussianProcessRegressor._parameter_constraints,  # noqa: SLF001
-        "trend": [None, str],
-        "max_iter": [Integral],
-        "length_scale_spread": [None, Real],
-    }
-
     def __init__(
         self,
         kernel: Kernel | None = None,
@@ -99,7 +92,7 @@ class GradientGPR(GaussianProcessRegressor):
         noise : array-like of shape (n,), optional
             Known variance of each point's value and of each entry of its gradient.
         """
-        self._validate_params()
+        self._check_parameters()
         X, y = self._validate_targets(X, y, reset=True)
         data = Observations.stack(X, y, gradients, noise, self.alpha)
         kernel = starting_kernel(self.kernel, self.trend, X, y)
@@ -231,15 +224,18 @@ class GradientGPR(GaussianProcessRegressor):
             kernel.theta, _ = minimise(None, kernel.theta, kernel.bounds)
         return kernel
 
-    def _validate_params(self) -> None:
-        super()._validate_params()
+    def _check_parameters(self) -> None:
+        if not (self.optimizer in (None, "fmin_l_bfgs_b") or callable(self.optimizer)):
+            raise ValueError(f"optimizer is {self.optimizer!r}, not 'fmin_l_bfgs_b' or a function.")
         if self.trend not in TREND_TERMS:
             raise ValueError(f"trend is {self.trend!r}, but must be one of {list(TREND_TERMS)}.")
         if np.ndim(self.alpha):
             raise ValueError("alpha must be one number. Give fit each point's variance as noise.")
-        for name in ["max_iter", "length_scale_spread"]:
-            if (value := getattr(self, name)) is not None and not value > 0:
-                raise ValueError(f"{name} is {value}, but must be positive.")
+        check_scalar(self.alpha, "alpha", Real, min_val=0)
+        check_scalar(self.max_iter, "max_iter", Integral, min_val=1)
+        check_scalar(self.n_restarts_optimizer, "n_restarts_optimizer", Integral, min_val=0)
+        if (spread := self.length_scale_spread) is not None and not spread > 0:
+            raise ValueError(f"length_scale_spread is {spread}, but must be positive.")
 
     def _validate_targets(self, X: ArrayLike, y: ArrayLike, *, reset: bool) -> tuple[Array, Array]:
         X, y = validate_data(self, X, y, reset=reset, multi_output=True, y_numeric=True)

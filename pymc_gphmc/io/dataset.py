@@ -1,13 +1,17 @@
 """A store as an xarray dataset."""
 
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from pymc_gphmc._types import Array, FilePath
-from pymc_gphmc.io.store_format import COLUMNS, access, check_header, decode, is_blank, is_version_1
+from pymc_gphmc.io.store_format import COLUMNS, access, check_header, decode, read_names, version
+from pymc_gphmc.simulator.names import Names
+from pymc_gphmc.simulator.runs import Run
 
 
 def read_store(path: FilePath) -> xr.Dataset:
@@ -24,24 +28,27 @@ def read_store(path: FilePath) -> xr.Dataset:
         One entry per call, in order of completion: ``inputs`` (call, input), ``outputs``
         (call, output; NaN if the call failed), ``failure`` (empty if it did not), ``phase``,
         ``seconds``, the flags ``repeat`` and ``asked_jacobian``, and ``data_key``, a hash of any
-        data that the simulator was given.
+        data that the simulator was given. The coordinates ``input`` and ``output`` hold labels
+        such as ``"width"`` and ``"depth[0]"``, where those have names.
     """
     path = Path(path).expanduser().absolute()
     check_header(path)
     name, n_inputs, rows = "", 0, []
     with access(path) as db:
-        if not is_blank(db):
+        names = read_names(db) or Names()
+        if version(db):
             name, n_inputs = db.execute("SELECT name, n_inputs FROM simulator").fetchone()
-            data_key = "''" if is_version_1(db) else "data_key"
+            data_key = "''" if version(db) == 1 else "data_key"
             query = f"SELECT id, repeat, asked_jacobian, {data_key}, {COLUMNS} FROM calls"
             rows = [
                 (row[:3], row[3], decode(row[4:])) for row in db.execute(f"{query} ORDER BY id")
             ]
     ids, repeat, asked_jacobian = np.array([row[0] for row in rows], dtype=int).reshape(-1, 3).T
     calls = [row[2] for row in rows]
+    outputs, output_labels = _outputs(calls, names)
     variables = {
         "inputs": (("call", "input"), _stack([call.inputs for call in calls], n_inputs)),
-        "outputs": (("call", "output"), _stack([call.outputs for call in calls])),
+        "outputs": (("call", "output"), outputs),
         "failure": ("call", np.array([call.failure or "" for call in calls], dtype=object)),
         "phase": ("call", np.array([call.phase for call in calls], dtype=str)),
         "seconds": ("call", np.array([call.seconds for call in calls], dtype=float)),
@@ -49,7 +56,24 @@ def read_store(path: FilePath) -> xr.Dataset:
         "asked_jacobian": ("call", asked_jacobian > 0),
         "data_key": ("call", np.array([row[1] for row in rows], dtype=object)),
     }
-    return xr.Dataset(variables, coords={"call": ids}, attrs={"simulator": name})
+    labels = {"input": names.input_labels, "output": output_labels}
+    coords = {"call": ids} | {dim: each for dim, each in labels.items() if each}
+    return xr.Dataset(variables, coords, attrs={"simulator": name, "results": len(names.outputs)})
+
+
+def _outputs(calls: Sequence[Run], names: Names) -> tuple[Array, list[str]]:
+    """The outputs and their labels, if they have any. Other data may have given other shapes."""
+    shapes = dict.fromkeys(call.shapes for call in calls if call.shapes)
+    if not (names.has_named_outputs and all(len(each) == len(names.outputs) for each in shapes)):
+        table = _stack([call.outputs for call in calls], len(names.columns))
+        return table, list(names.columns) if len(names.columns) == table.shape[1] else []
+    labels = {each: names.output_labels(each) for each in shapes}
+    columns = pd.Index(chain(*labels.values())).unique()
+    table = np.full((len(calls), len(columns)), np.nan)
+    for each, its_labels in labels.items():
+        rows = [row for row, call in enumerate(calls) if call.shapes == each]
+        table[np.ix_(rows, columns.get_indexer(its_labels))] = [calls[row].outputs for row in rows]
+    return table, list(columns)
 
 
 def _stack(rows: Sequence[Array | None], width: int = 0) -> Array:

@@ -33,6 +33,7 @@ def describe(exploration: Exploration) -> Document:
     q, factorisation = exploration.q, exploration.factorisation
     return {
         "model": factorisation.signature,
+        "names": factorisation.simulator.names.document(),
         "emulate": factorisation.emulate if isinstance(factorisation.emulate, str) else None,
         "runs": _describe_runs(exploration.evaluations),
         "emulator": describe_emulator(q.density.emulator),

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.io.store_format import access, pack
+from pymc_gphmc.io.store_format import access, pack, version
 from pymc_gphmc.simulator.evaluator import Plan
 
 _MAX_BLOB = 999_000_000  # SQLite's limit on a row
@@ -25,7 +25,7 @@ class Journal:
 
     def plan(self, key: str) -> Plan | None:
         with access(self.path) as db:
-            entry = _entry(db, self._name(key))
+            entry = _entry(db, self._name(key)) if version(db) > 1 else None
         return entry and json.loads(entry[0])
 
     def note(self, key: str, plan: Plan, inputs: Array) -> Array:

@@ -30,6 +30,13 @@ def from_version_1(document: dict[str, Any], pools: dict[str, Array]) -> dict[st
     }
 
 
+def from_version_2(document: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 held no names and no audit."""
+    outputs = [""] * len(document["runs"]["shapes"])
+    names = {"inputs": [], "outputs": outputs, "arguments": [], "columns": []}
+    return document | {"names": names, "audit": None, "may_call": True}
+
+
 def _unpooled(value: Any, pools: dict[str, Array], taken: dict[str, int]) -> Any:
     """Each array is the next values in the pool of its dtype, in the order of the document."""
     if isinstance(value, list):

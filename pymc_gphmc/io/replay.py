@@ -3,7 +3,6 @@
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +26,6 @@ def open_evaluator(
 
     If the store holds runs, one is repeated now, to check that the simulator has not changed.
     """
-    if not isinstance(store, str | PathLike | None):
-        raise TypeError(f"store must be a path such as 'run.db', not {store!r}.")
     evaluator = Evaluator(simulator, **options)
     if store is None:
         return evaluator
@@ -38,9 +35,9 @@ def open_evaluator(
             f"The simulator has changed since it filled {opened.path}: {change}\nThe file was "
             "left as it is: restore the simulator and its data, or give store= a new path."
         )
-    opened.upgrade()
+    opened.adopt(simulator.names)
     if remember_later := getattr(simulator, "remember_later", None):
-        remember_later(lambda: [run for run in opened.all() if run.phase in ("tune", "sample")])
+        remember_later(lambda: [run for run in opened.all() if run.is_exact] + opened.emulated())
     return StoredEvaluator(evaluator, opened)
 
 

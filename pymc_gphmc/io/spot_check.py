@@ -7,8 +7,9 @@ import numpy as np
 from scipy.special import stdtrit
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.io.digits import allowance
+from pymc_gphmc.simulator.digits import allowance
 from pymc_gphmc.simulator.evaluator import Evaluator
+from pymc_gphmc.simulator.names import Names
 from pymc_gphmc.simulator.runs import Run, Runs, suspicion
 
 N_COMPARED = 50
@@ -37,16 +38,17 @@ def spot_check(runs: Sequence[Run], evaluator: Evaluator) -> SpotCheck:
     good = [run for run in runs if not run.failure]
     before, tolerance = (good or runs)[-1], _tolerance(good) if good else np.zeros(0)
     answers: list[Run] = []
+    names = evaluator.simulator.names
 
     def call_again() -> Run:
         answers.extend(evaluator.evaluate(_nudged(before.inputs, len(answers))[None], "check"))
         return answers[-1]
 
     for _ in range(2):
-        if (change := _change(before, call_again(), tolerance)) is None:
+        if (change := _change(before, call_again(), tolerance, names)) is None:
             return SpotCheck(None, len(answers))
-    is_noisy = answers[0].shapes == before.shapes and _change(answers[0], answers[1], tolerance)
-    if good and is_noisy:
+    first, second = answers
+    if good and first.shapes == before.shapes and _change(first, second, tolerance, names):
         while len(answers) < _NOISY_CALLS:
             call_again()
         if _is_noise(before, answers, tolerance):
@@ -79,7 +81,7 @@ def _tolerance(good: Sequence[Run]) -> Array:
 
 
 @np.errstate(all="ignore")
-def _change(before: Run, now: Run, tolerance: Array) -> str | None:
+def _change(before: Run, now: Run, tolerance: Array, names: Names) -> str | None:
     """Describe how two answers differ, if they do by more than `tolerance`."""
     if now.outputs is None:
         return None if before.outputs is None else f"it now fails with {now.failure}"
@@ -89,7 +91,8 @@ def _change(before: Run, now: Run, tolerance: Array) -> str | None:
         return f"its outputs have shapes {now.shapes}, not {before.shapes}."
     is_same = np.isclose(now.outputs, before.outputs, rtol=0, atol=tolerance, equal_nan=True)
     for j in np.flatnonzero(~is_same):
-        return f"output {j} is {now.outputs[j]:.12g}, not {before.outputs[j]:.12g}."
+        label = names.output_labels(now.shapes)[j] if names.has_named_outputs else j
+        return f"output {label} is {now.outputs[j]:.12g}, not {before.outputs[j]:.12g}."
     return None
 
 

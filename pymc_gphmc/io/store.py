@@ -1,8 +1,11 @@
 """Every call, committed to SQLite as it finishes."""
 
+import json
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +14,24 @@ from pymc_gphmc.io import store_format
 from pymc_gphmc.io.journal import Journal
 from pymc_gphmc.io.store_format import COLUMNS, UNTOUCHED, access, decode, encode, pack
 from pymc_gphmc.simulator.errors import StoreError
-from pymc_gphmc.simulator.runs import Run
+from pymc_gphmc.simulator.names import Names
+from pymc_gphmc.simulator.runs import EMULATED, Run
 
 INHERITED = 4000
 """The most calls that a run takes over from earlier ones."""
 
 # A failed Jacobian request may be the gradient's fault, so it says nothing about the value.
 HAS_VALUE = "(failure IS NULL OR NOT asked_jacobian)"
+
+
+def stored_names(path: FilePath | None) -> Names | None:
+    """The names of the simulator whose calls are in the store at `path`, if there are any."""
+    if path is not None:
+        with suppress(OSError):  # It is new, or else `Store` will say what is wrong.
+            store_format.check_header(file := _absolute(path))
+            with access(file) as db:
+                return store_format.read_names(db)
+    return None
 
 
 class Store:
@@ -30,7 +44,8 @@ class Store:
     """
 
     def __init__(self, path: FilePath, name: str, n_inputs: int, data_key: str) -> None:
-        self.path, self.data_key = Path(path).expanduser().absolute(), data_key
+        self.path = _absolute(path)
+        self.data_key = data_key
         self.journal = Journal(self.path, data_key)
         try:
             if not self.path.exists():
@@ -42,11 +57,14 @@ class Store:
         self._check_integrity()
         self._check_simulator(name, n_inputs)
 
-    def upgrade(self) -> None:
-        """Bring an earlier format up to date, taking its calls to be those of the present data."""
+    def adopt(self, names: Names) -> None:
+        """Bring the format up to date, and give the calls these `names` unless they have some."""
         with access(self.path, write=True) as db:
-            if store_format.is_version_1(db):
-                store_format.upgrade(db, self.data_key)
+            store_format.upgrade(db, self.data_key)
+            earlier = store_format.read_names(db)
+            has_results = db.execute("SELECT 1 FROM calls WHERE failure IS NULL").fetchone()
+            if not (earlier and earlier.inputs and has_results):
+                _write_names(db, names)
 
     def find(self, inputs: Array, jacobian: bool, repeat: int) -> Run | None:
         """Return the stored answer to a request, if there is one."""
@@ -64,12 +82,27 @@ class Store:
             _insert(db, self.data_key, call, jacobian, repeat)
         return call
 
-    def add_all(self, calls: Iterable[Run]) -> None:
-        """Commit those that are new, all at once or not at all."""
+    def add_all(self, calls: Iterable[Run], columns: Sequence[str] = ()) -> None:
+        """Commit those that are new, and the `columns` that they came from: all, or nothing."""
         with access(self.path, write=True) as db:
+            if columns and (names := store_format.read_names(db)) and not names.columns:
+                _write_names(db, replace(names, columns=columns))
             for call in calls:
                 if not _find(db, self.data_key, call.inputs, False, 0):
                     _insert(db, self.data_key, call, False, 0)
+
+    def add_emulated(self, run: Run) -> None:
+        """Keep the outputs that an emulator gave to a draw which was not checked."""
+        *_, shapes, checksum, inputs, outputs, _ = encode(run)
+        with access(self.path, write=True) as db:
+            row = inputs, self.data_key, outputs, shapes, checksum
+            db.execute("INSERT OR IGNORE INTO emulated VALUES (?, ?, ?, ?, ?)", row)
+
+    def emulated(self) -> list[Run]:
+        columns = "?, 0.0, NULL, shapes, checksum, inputs, outputs, NULL"
+        with access(self.path) as db:
+            query = f"SELECT {columns} FROM emulated WHERE data_key = ?"
+            return list(map(decode, db.execute(query, (EMULATED, self.data_key))))
 
     def all(self) -> list[Run]:
         """The first answer at each input, oldest first."""
@@ -106,7 +139,7 @@ class Store:
     def latest(self, n: int) -> list[Run]:
         """The newest `n` calls that succeeded, or else that did not, oldest first; any format."""
         with access(self.path) as db:
-            is_ours = "? NOTNULL" if store_format.is_version_1(db) else "data_key = ?"
+            is_ours = "? NOTNULL" if store_format.version(db) == 1 else "data_key = ?"
         for condition in ("failure IS NULL", HAS_VALUE):
             newest = f"{is_ours} AND {condition} ORDER BY id DESC LIMIT ?"
             if calls := self._select(newest, self.data_key, n):
@@ -120,10 +153,10 @@ class Store:
 
     def _create_if_blank(self, name: str, n_inputs: int) -> None:
         with access(self.path, write=True) as db:
-            if store_format.is_blank(db):
+            if not store_format.version(db):
                 for statement in store_format.SCHEMA:
                     db.execute(statement)
-                db.execute("INSERT INTO simulator VALUES (?, ?)", (name, int(n_inputs)))
+                db.execute("INSERT INTO simulator VALUES (?, ?, NULL)", (name, int(n_inputs)))
 
     def _check_integrity(self) -> None:
         with access(self.path) as db:
@@ -141,6 +174,16 @@ class Store:
                 f"{self.path} belongs to another simulator: {stored[0]!r} with {stored[1]} "
                 f"inputs, not {name!r} with {n_inputs}. {UNTOUCHED}"
             )
+
+
+def _absolute(path: FilePath) -> Path:
+    if not isinstance(path, str | PathLike):
+        raise TypeError(f"store must be a path such as 'run.db', not {path!r}.")
+    return Path(path).expanduser().absolute()
+
+
+def _write_names(db: sqlite3.Connection, names: Names) -> None:
+    db.execute("UPDATE simulator SET names = ?", (json.dumps(names.document()),))
 
 
 def _insert(db: sqlite3.Connection, data_key: str, call: Run, jacobian: bool, repeat: int) -> None:

@@ -1,6 +1,7 @@
 """The layout of a store on disk, as documented in docs/store-format.md."""
 
 import json
+import re
 import sqlite3
 import struct
 import zlib
@@ -12,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.simulator.database import FILE_LOCK, transaction
+from pymc_gphmc.simulator.database import FILE_LOCK, LOCK_ADVICE, transaction
 from pymc_gphmc.simulator.errors import StoreError
+from pymc_gphmc.simulator.names import Names
 from pymc_gphmc.simulator.runs import Run
 
 APPLICATION_ID = int.from_bytes(b"GPHM")
-VERSION = 2
+VERSION = 3
 _CALLS = """CREATE TABLE calls (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     repeat INTEGER NOT NULL,
@@ -34,7 +36,6 @@ _CALLS = """CREATE TABLE calls (
     UNIQUE (inputs, repeat, asked_jacobian, data_key)
 )"""
 _SINCE_VERSION_2 = (
-    f"PRAGMA user_version = {VERSION}",
     _CALLS,
     """CREATE TABLE plans (
         key TEXT PRIMARY KEY, plan TEXT NOT NULL, inputs BLOB NOT NULL, checksum INTEGER NOT NULL
@@ -45,11 +46,20 @@ _SINCE_VERSION_2 = (
         drawn TEXT NOT NULL, used TEXT NOT NULL
     )""",
 )
+_SINCE_VERSION_3 = (
+    "ALTER TABLE simulator ADD COLUMN names TEXT",
+    """CREATE TABLE emulated (
+        inputs BLOB NOT NULL, data_key TEXT NOT NULL, outputs BLOB NOT NULL, shapes TEXT NOT NULL,
+        checksum INTEGER NOT NULL, UNIQUE (inputs, data_key)
+    )""",
+    f"PRAGMA user_version = {VERSION}",
+)
 SCHEMA = (
     f"PRAGMA application_id = {APPLICATION_ID}",
     "CREATE TABLE simulator (name TEXT NOT NULL, n_inputs INTEGER NOT NULL)",
     "CREATE TABLE runs (key TEXT PRIMARY KEY, last_call INTEGER NOT NULL)",
     *_SINCE_VERSION_2,
+    *_SINCE_VERSION_3,
 )
 COLUMNS = "phase, seconds, failure, shapes, checksum, inputs, outputs, jacobian"
 UNTOUCHED = "The file was left as it is: restore it, or give store= a new path."
@@ -98,25 +108,36 @@ def check_header(path: Path) -> None:
         )
 
 
-def is_blank(db: sqlite3.Connection) -> bool:
-    """Whether the file has no tables yet."""
-    return db.execute("PRAGMA application_id").fetchone() == (0,)
-
-
-def is_version_1(db: sqlite3.Connection) -> bool:
-    """Whether the file has only calls, and those without a `data_key`."""
-    return db.execute("PRAGMA user_version").fetchone() == (1,)
+def version(db: sqlite3.Connection) -> int:
+    """The file's format: 0 if it has no tables yet."""
+    return db.execute("PRAGMA user_version").fetchone()[0]
 
 
 def upgrade(db: sqlite3.Connection, data_key: str) -> None:
-    """Rewrite version 1. The calls are copied, as SQLite cannot alter a UNIQUE constraint."""
-    db.execute("ALTER TABLE calls RENAME TO old")
-    for statement in _SINCE_VERSION_2:
-        db.execute(statement)
-    # The ids of deleted calls must not come back, since `runs` refers to them.
-    db.execute("UPDATE sqlite_sequence SET name = 'calls' WHERE name = 'old'")
-    db.execute("INSERT INTO calls SELECT *, ? FROM old", (data_key,))
-    db.execute("DROP TABLE old")
+    """Bring the file up to the present format. Calls of version 1 get this `data_key`."""
+    if version(db) == 1:  # The calls are copied, as SQLite cannot alter a UNIQUE constraint.
+        db.execute("ALTER TABLE calls RENAME TO old")
+        for statement in _SINCE_VERSION_2:
+            db.execute(statement)
+        # The ids of deleted calls must not come back, since `runs` refers to them.
+        db.execute("UPDATE sqlite_sequence SET name = 'calls' WHERE name = 'old'")
+        db.execute("INSERT INTO calls SELECT *, ? FROM old", (data_key,))
+        db.execute("DROP TABLE old")
+    if version(db) < 3:
+        for statement in _SINCE_VERSION_3:
+            db.execute(statement)
+
+
+def read_names(db: sqlite3.Connection) -> Names | None:
+    """The simulator's names. Before version 3, only its calls tell how many results it has."""
+    if version(db) >= 3 and (text := db.execute("SELECT names FROM simulator").fetchone()[0]):
+        try:
+            return Names.of(json.loads(text))
+        except (LookupError, TypeError, ValueError) as error:
+            raise sqlite3.DatabaseError(f"its names are damaged: {error}") from error
+    query = f"SELECT {COLUMNS} FROM calls WHERE failure IS NULL LIMIT 1"
+    row = version(db) and db.execute(query).fetchone()
+    return Names(outputs=[""] * len(decode(row).shapes)) if row else None
 
 
 @contextmanager
@@ -131,11 +152,11 @@ def access(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connection]:
 
 def _explain(error: sqlite3.DatabaseError) -> str:
     resume = "Every call committed so far is safe, and the same script resumes from there."
+    if re.search("BUSY|LOCK|PROTOCOL", getattr(error, "sqlite_errorname", "")):
+        return f"is locked, or cannot be locked ({error}). {LOCK_ADVICE} {resume}"
     match getattr(error, "sqlite_errorcode", 0) & 0xFF:
         case sqlite3.SQLITE_FULL | sqlite3.SQLITE_IOERR:
             return f"failed ({error}): the disk is full, over quota or unreachable. {resume}"
-        case sqlite3.SQLITE_BUSY | sqlite3.SQLITE_LOCKED:
-            return f"is locked: close any program that holds a transaction on it. {resume}"
         case sqlite3.SQLITE_CANTOPEN | sqlite3.SQLITE_READONLY | sqlite3.SQLITE_PERM:
             return (
                 f"cannot be used ({error}). It must exist, and both it and its folder must be "

@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from pymc_gphmc._types import Array, FilePath
-from pymc_gphmc.io.migrations import from_version_1
+from pymc_gphmc.io.migrations import from_version_1, from_version_2
 
-FORMAT, VERSION = "pymc_gphmc surrogate", 2
+FORMAT, VERSION = "pymc_gphmc surrogate", 3
 
 Document = dict[str, Any]
 """Nested dictionaries and lists, of numbers, text and arrays."""
@@ -61,7 +61,8 @@ def dump(document: Document, file: BinaryIO) -> None:
 
 def parse(file: BinaryIO, name: FilePath) -> Document:
     def put_back(record: dict[str, Any]) -> Any:
-        return arrays[record["array"]] if record.keys() == {"array"} else record
+        is_set_aside = record.keys() == {"array"} and isinstance(record["array"], str)
+        return arrays[record["array"]] if is_set_aside else record
 
     # Between them zipfile, zlib and NumPy raise a dozen kinds of error for a flipped byte.
     with blaming(name, Exception), np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
@@ -70,7 +71,9 @@ def parse(file: BinaryIO, name: FilePath) -> Document:
         arrays = dict(archive)
         document = json.loads(arrays["document"].item(), object_hook=put_back)
         if document["version"] == 1:
-            return from_version_1(document, arrays)
+            return from_version_2(from_version_1(document, arrays))
+        if document["version"] == 2:
+            return from_version_2(document)
         if document["version"] <= VERSION:
             return document
     raise ValueError(

@@ -31,6 +31,7 @@ class _Subtree(NamedTuple):
     momenta: Array
     draw: Phase
     log_weight: Array
+    has_ended: Array  # by diverging, or at a wall beyond which the density is zero
     diverging: Array
 
 
@@ -72,7 +73,7 @@ def _sample_trajectory(
         new = _grow(last, len(momenta), density, factor, step_size, level[rows], rng)
         n_steps[rows] += len(momenta)
         diverging[rows] = new.diverging
-        is_valid = ~new.diverging & ~_turns_anywhere(new.momenta)
+        is_valid = ~new.has_ended & ~_turns_anywhere(new.momenta)
         is_taken = is_valid & (np.log(rng.random(len(rows))) < new.log_weight - log_weight)
         for field, values in zip(draw, new.draw, strict=True):
             field[rows[is_taken]] = values[is_taken]
@@ -101,8 +102,12 @@ def _grow(
     log_weights = level - energy(stacked)
     choice = np.argmax(log_weights + rng.gumbel(size=log_weights.shape), axis=0)
     draw = _rows(stacked, (choice, np.arange(len(choice))))
-    diverging = ~(np.abs(log_weights) < DIVERGENCE).all(axis=0)
-    return _Subtree(leaves[-1], stacked.momentum, draw, np.logaddexp.reduce(log_weights), diverging)
+    is_sound = np.abs(log_weights) < DIVERGENCE
+    has_ended = ~is_sound.all(axis=0)
+    is_at_wall = stacked.logp[is_sound.argmin(axis=0), np.arange(len(choice))] == -np.inf
+    log_weight = np.logaddexp.reduce(log_weights)
+    diverging = has_ended & ~is_at_wall
+    return _Subtree(leaves[-1], stacked.momentum, draw, log_weight, has_ended, diverging)
 
 
 def _turns_anywhere(momenta: Array) -> Array:

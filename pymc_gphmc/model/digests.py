@@ -1,7 +1,7 @@
 """Hashes of the numbers in a graph."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from pytensor.graph import Constant, Variable
 from scipy import sparse
 
 from pymc_gphmc._types import Array
+from pymc_gphmc.model.naming import arguments_in_order
 from pymc_gphmc.model.opaque import all_nodes, is_opaque
 
 
@@ -21,15 +22,16 @@ def digest(*arrays: Any) -> str:
     return hasher.hexdigest()
 
 
-def data_key(outputs: Iterable[Variable]) -> str:
+def data_key(outputs: Iterable[Variable], order: Sequence[str]) -> str:
     """A hash of the constants behind `outputs`, whatever the processor; empty if there are none.
 
-    Rewrites may reorder arithmetic, so only an opaque Op's arguments are told apart by place.
+    Rewrites may reorder arithmetic, so only an opaque Op's arguments are told apart by place. A
+    blackbox's take their places from the `order` of their names.
     """
     parts = [
         digest(place if is_opaque(node.op) else -1, _rounded(numbers))
         for node in all_nodes(outputs)
-        for place, variable in enumerate(node.inputs)
+        for place, variable in enumerate(arguments_in_order(node, order))
         if (numbers := _numbers(variable)) is not None
     ]
     return digest(*sorted(parts)) if parts else ""

@@ -1,13 +1,15 @@
 """A model factorised at its expensive part, as compiled functions of flat arrays."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pytensor.graph import Constant, Variable
+from pytensor.graph import Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 
@@ -15,17 +17,18 @@ from pymc_gphmc._compat import compile_function
 from pymc_gphmc._types import Array
 from pymc_gphmc.model.batched import Batched
 from pymc_gphmc.model.digests import data_key, digest
-from pymc_gphmc.model.graph import model_graph
+from pymc_gphmc.model.graph import cut_at, model_graph
 from pymc_gphmc.model.layout import Layout, Shape, split
+from pymc_gphmc.model.naming import arranged
 from pymc_gphmc.model.opaque import opaque_nodes
 from pymc_gphmc.model.partition import descendants, partition_graph
 from pymc_gphmc.model.starts import Initvals, initial_point, prior_draws, simulated_variables
 from pymc_gphmc.model.subgraph import GraphSimulator
+from pymc_gphmc.simulator.names import Names
 
 Emulate: TypeAlias = str | Variable | Sequence[str | Variable] | None
 
 _MAX_JACOBIAN = 20_000  # entries, kept for every call
-_CHUNK = 2**21  # outputs that are held at once
 
 
 class Factorisation:
@@ -33,6 +36,8 @@ class Factorisation:
 
     All but the simulator is exact, differentiable and cheap, and takes B rows at once. The loop
     and the chains learn of a model from this class alone, and never read its graph.
+
+    Earlier runs, which `like` describes, decide the order of the inputs and of the outputs.
 
     Attributes
     ----------
@@ -55,7 +60,11 @@ class Factorisation:
     after: Batched
 
     def __init__(
-        self, model: pm.Model, emulate: Emulate = None, initvals: Initvals | None = None
+        self,
+        model: pm.Model,
+        emulate: Emulate = None,
+        initvals: Initvals | None = None,
+        like: Names | None = None,
     ) -> None:
         point = initial_point(model, initvals)
         self.model, self.emulate = model, emulate
@@ -63,14 +72,17 @@ class Factorisation:
         self.initial = self.layout.flatten(point)
         at_loglik = isinstance(emulate, str) and emulate == "loglik"
         self.graph = model_graph(model, self.layout, [] if at_loglik else _tensors(model, emulate))
-        self.partition = partition_graph(self.graph, list(point.values()), at_loglik=at_loglik)
+        partition = partition_graph(self.graph, list(point.values()), at_loglik=at_loglik)
+        self.partition, names = arranged(partition, like)
         if emulate is not None and not at_loglik and not self._reads_chosen():
             raise ValueError(
                 f"emulate={emulate!r} does not lie between the model's free variables and its log "
                 "density. Choose a tensor that the likelihood is computed from, or 'loglik'."
             )
         self.subject = self.partition.subject
-        self.simulator = GraphSimulator(self.partition)
+        if names.has_named_outputs:
+            self.subject += ": " + textwrap.shorten(", ".join(names.outputs), 200)
+        self.simulator = GraphSimulator(self.partition, names)
         behind = set(ancestors(self.partition.inputs))
         self.discrete_inputs = [
             v.name for v in self.graph.values if v in behind and not v.dtype.startswith("float")
@@ -109,29 +121,35 @@ class Factorisation:
         slopes = [pt.switch(pt.isnan(slope), 0.0, slope) for slope in slopes]
         self.after = Batched([x, z], [after, *slopes], [(), x.type.shape, z.type.shape])
 
-    def quantities(
-        self, outputs_at: Callable[[Array], Array]
-    ) -> Callable[[Array], dict[str, Array]]:
-        """A function from positions (B, D) to the trace's variables (B, ...), by name.
+    def quantities(self, positions: Array, outputs: Iterable[Array]) -> dict[str, Array]:
+        """The trace's variables (B, ...) by name, given a row of `outputs` for each position.
 
-        `outputs_at` stands in for the simulator. Variables that need other calls are left out.
+        Those that are `unlearnt` are left out.
         """
-        x, z, tensors = self._of_position_and_outputs(list(self.graph.quantities.values()))
-        named = zip(self.graph.quantities, tensors, strict=True)
-        free = {name: tensor for name, tensor in named if not opaque_nodes([tensor])}
-        function = compile_function([x, z], list(free.values()))
+        names, function = self._quantities
+        rows = (
+            [value.copy() for value in values]  # A view would keep all the outputs alive.
+            for values in map(function, positions, outputs)
+        )
+        return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
 
-        def rows(positions: Array) -> Iterator[list[Array]]:
-            n_chunks = min(len(positions), len(positions) * z.type.shape[0] // _CHUNK + 1)
-            for chunk in np.array_split(positions, n_chunks):
-                for values in map(function, chunk, outputs_at(chunk)):
-                    yield [value.copy() for value in values]  # A view would keep the chunk alive.
+    @property
+    def unlearnt(self) -> list[str]:
+        """The trace's variables that do not follow from the outputs, and so need a call."""
+        quantities = self.graph.quantities.items()
+        return [name for name, each in quantities if opaque_nodes([each], self.partition.outputs)]
 
-        def quantities_at(positions: Array) -> dict[str, Array]:
-            columns = zip(*rows(positions), strict=True)
-            return dict(zip(free, map(np.array, columns), strict=True))
+    @property
+    def has_recorded_outputs(self) -> bool:
+        """Whether any of the trace's variables is computed from the outputs."""
+        return not set(self.partition.outputs).isdisjoint(ancestors(self.graph.quantities.values()))
 
-        return quantities_at
+    @cached_property
+    def _quantities(self) -> tuple[list[str], Callable[[Array, Array], list[Array]]]:
+        unlearnt = self.unlearnt
+        named = {name: each for name, each in self.graph.quantities.items() if name not in unlearnt}
+        x, z, tensors = self._of_position_and_outputs(list(named.values()))
+        return list(named), compile_function([x, z], tensors)
 
     @property
     def signature(self) -> dict[str, str]:
@@ -145,7 +163,9 @@ class Factorisation:
     @property
     def key(self) -> str:
         """A hash of the model's variables and numbers, which is the same on any processor."""
-        return digest(data_key(self.graph.factors), repr(self.signature))
+        return digest(
+            data_key(self.graph.factors, self.simulator.names.arguments), repr(self.signature)
+        )
 
     def offers_jacobian(self, n_outputs: int) -> bool:
         """Whether the simulator claims a Jacobian of use: none is along a discrete input."""
@@ -167,13 +187,9 @@ class Factorisation:
         """Whether new data or a new variable has changed the log density since it was cut."""
         return self._model_digest() != self._model_as_factorised
 
-    def fingerprint(self) -> str:
-        """A hash of the log density's Ops and constants, which a new prior or new data changes."""
-        parts = [
-            digest(v.data) if _is_numeric_constant(v) else _kind(v)
-            for v in ancestors(self.graph.factors)
-        ]
-        return digest(*sorted(parts), repr(self.layout), self.subject)
+    def again(self, model: pm.Model | None = None) -> "Factorisation":
+        """A factorisation of `model`, or of this one's as it is now, that can use the same runs."""
+        return Factorisation(model or self.model, self.emulate, like=self.simulator.names)
 
     def _reads_chosen(self) -> bool:
         varying = descendants(self.graph.values, self.graph.factors)
@@ -190,20 +206,11 @@ class Factorisation:
         assert self.output_shapes is not None
         z = pt.tensor("outputs", dtype="float64", shape=(sum(map(math.prod, self.output_shapes)),))
         outputs = _typed(split(z, self.output_shapes), self.partition.outputs)
-        return self._position, z, self._of_position(graph_replace(tensors, outputs, strict=False))
+        return self._position, z, self._of_position(cut_at(tensors, outputs))
 
     def _model_digest(self) -> str:
         terms = {variable.name for variable in self.model.basic_RVs + self.model.potentials}
         return digest(*sorted(terms), *(data.get_value() for data in self.graph.data))
-
-
-def _is_numeric_constant(variable: Variable) -> bool:
-    return isinstance(variable, Constant) and isinstance(variable.type, pt.TensorType)
-
-
-def _kind(variable: Variable) -> str:
-    op = variable.owner and variable.owner.op
-    return type(getattr(op, "scalar_op", op)).__name__
 
 
 def _typed(parts: list[Variable], like: list[Variable]) -> dict[Variable, Variable]:

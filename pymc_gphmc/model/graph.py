@@ -1,7 +1,7 @@
 """A model's log density as one graph, in which equal subexpressions are one node."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from pymc.logprob.utils import local_check_parameter_to_ninf_switch, replace_rvs
 from pytensor.compile import SharedVariable
 from pytensor.compile.ops import ViewOp
 from pytensor.graph import Apply, FunctionGraph, Op, Variable
-from pytensor.graph.replace import graph_replace
+from pytensor.graph.replace import clone_replace, graph_replace
 from pytensor.graph.rewriting.basic import in2out
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, graph_inputs
@@ -52,7 +52,8 @@ class _Mark(Op):
 
 def model_graph(model: pm.Model, layout: Layout, chosen: Sequence[Variable] = ()) -> ModelGraph:
     """Build the graph of `model`, and follow the `chosen` tensors of the model into it."""
-    factors, quantities = _in_terms_of_values(model, chosen)
+    with model:  # A CustomDist may call a blackbox only now.
+        factors, quantities = _in_terms_of_values(model, chosen)
     data = [v for v in graph_inputs(factors) if isinstance(v, SharedVariable)]
     if any(isinstance(variable.type, RandomType) for variable in data):
         raise ValueError(
@@ -74,6 +75,11 @@ def model_graph(model: pm.Model, layout: Layout, chosen: Sequence[Variable] = ()
         chosen=marked,
         data=data,
     )
+
+
+def cut_at(tensors: Sequence[Variable], stand_ins: Mapping[Variable, Variable]) -> list[Variable]:
+    """`tensors` in terms of `stand_ins`. `graph_replace` fails if one lies behind another."""
+    return clone_replace(list(tensors), stand_ins)
 
 
 def _in_terms_of_values(

@@ -7,6 +7,7 @@ import numpy as np
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
 from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.simulator.digits import rounding
 from pymc_gphmc.simulator.runs import Run
 
 _FEW = 64
@@ -40,7 +41,10 @@ def locate(
         is_closer = np.sum(misses(pending, trial) ** 2, axis=1) < np.sum(miss**2, axis=1)
         positions[pending[is_closer]] = trial[is_closer]
         damping[pending] = np.minimum(1, damping[pending] * np.where(is_closer, 3, 0.25))
-    is_found = np.abs(misses(np.arange(len(wanted)), positions)).max(axis=1) < 1e-6
+    # Inputs that are tied together, as fractions are, miss their tie by the digits that were lost.
+    lost = np.linalg.norm(rounding(wanted, fewest=3) / scale, axis=1)
+    allowed = 1e-6 + lost * [not run.is_exact for run in runs]
+    is_found = np.abs(misses(np.arange(len(wanted)), positions)).max(axis=1) < allowed
     return [(positions[i], runs[i]) for i in np.flatnonzero(is_found).tolist()]
 
 

@@ -10,12 +10,19 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.random.op import RandomVariable
 
+from pymc_gphmc.simulator.blackbox_op import BlackBoxOp
+
 _TRANSPARENT_PACKAGES = {"pytensor", "pymc", "pymc_extras"}
 
 
 def core(op: Op) -> Op:
     """The Op that a vectorised Op repeats; any other Op as it is."""
     return op.core_op if isinstance(op, Blockwise) else op
+
+
+def blackbox_of(node: Apply) -> BlackBoxOp | None:
+    """The Op of the blackbox that `node` runs, once or mapped over some axes, if it does."""
+    return op if isinstance(op := core(node.op), BlackBoxOp) else None
 
 
 def is_opaque(op: Op) -> bool:

@@ -12,14 +12,14 @@ import pytensor.tensor as pt
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph import Apply, Variable
 from pytensor.graph.op import HasInnerGraph
-from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors, toposort
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.model.graph import ModelGraph
+from pymc_gphmc.model.graph import ModelGraph, cut_at
 from pymc_gphmc.model.layout import Shape
-from pymc_gphmc.model.opaque import core, is_stochastic, op_name, opaque_nodes
-from pymc_gphmc.simulator.blackbox import BlackBoxOp
+from pymc_gphmc.model.opaque import blackbox_of, core, is_stochastic, op_name, opaque_nodes
+
+_MAX_INNER = 10_000  # numbers that pass between blackboxes, and are kept with every call
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,11 @@ class Partition:
     before: Variable
     after: Variable
     subject: str  # what is emulated, in words
+    n_inner: int = 0  # the last outputs, which only other blackboxes read
+
+    @property
+    def read(self) -> list[Variable]:
+        return self.outputs[: len(self.outputs) - self.n_inner]
 
 
 class _CannotCut(Exception):
@@ -111,19 +116,31 @@ def _at_outputs(graph: ModelGraph, start: Sequence[Array]) -> Partition:
     after = _total(factor for factor in graph.factors if factor in tainted)
 
     stand_ins = [output.type() for output in outputs]
-    rest = graph_replace(after, list(zip(outputs, stand_ins, strict=True)))
+    [rest] = cut_at([after], dict(zip(outputs, stand_ins, strict=True)))
     if not is_differentiable([before, rest, *inputs], graph.values + stand_ins):
         raise _CannotCut("the rest of the model has no gradient")
     names = " and ".join(dict.fromkeys(op_name(node.op) for node in nodes))
     subject = "the chosen tensor" if graph.chosen else f"the outputs of {names}"
-    return Partition(inputs, shapes, outputs, before, after, subject)
+    inner = [] if graph.chosen else _inner_results(nodes, outputs)
+    return Partition(inputs, shapes, outputs + inner, before, after, subject, len(inner))
 
 
 def _read_from_outside(inside: Collection[Variable], factors: list[Variable]) -> list[Variable]:
+    """The tensors `inside` that the rest of the model reads, and a blackbox's other results."""
     order = list(toposort(factors))
     read = {v for node in order if node.outputs[0] not in inside for v in node.inputs}
     read.update(factors)
+    for node in filter(blackbox_of, order):
+        if not read.isdisjoint(node.outputs):
+            read.update(node.outputs)
     return [v for node in order for v in node.outputs if v in inside and v in read]
+
+
+def _inner_results(nodes: list[Apply], outputs: list[Variable]) -> list[Variable]:
+    """What blackboxes hand to others. With it, a run can answer for each of them."""
+    inner = [v for node in nodes if blackbox_of(node) for v in node.outputs if v not in outputs]
+    size = sum(math.prod(length or 1 for length in tensor.type.shape) for tensor in inner)
+    return inner if size <= _MAX_INNER else []
 
 
 def _narrow_inputs(
@@ -144,5 +161,5 @@ def _narrow_inputs(
     # A field of a thousand cells built from ten coefficients is best learnt from the ten, unless
     # a user has to be handed the field.
     is_wide = sum(map(math.prod, shapes)) > 2 * sum(map(math.prod, upstream[1]))
-    is_declared = any(isinstance(n.op, BlackBoxOp) and n.op.routine.is_absent for n in nodes)
+    is_declared = any(op.box.is_absent for op in map(blackbox_of, nodes) if op)
     return upstream if is_wide and not is_declared else (arguments, shapes)

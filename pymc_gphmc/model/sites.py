@@ -4,105 +4,77 @@ They are traced by rehearsing a call with marked numbers, which sees through loo
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.subgraph import GraphSimulator
-from pymc_gphmc.simulator.blackbox import BlackBoxOp
+from pymc_gphmc.simulator.blackbox_op import BlackBoxOp
+from pymc_gphmc.simulator.calls import Invocation
 
-_NOWHERE = -1
+NOWHERE = -1
 
 
 @dataclass(frozen=True)
 class Site:
-    """One invocation of a blackbox within a call. Arguments are flattened and joined."""
+    """One invocation of a blackbox within a call."""
 
     op: BlackBoxOp
-    args: Sequence[Array]  # at the inputs that were traced
-    is_fixed: Array  # for each number in the arguments
-    inputs: Array  # the column that each is a copy of, if any
-    outputs: Array  # the column that each number of the result goes to, if any; in its shape
-
-    @property
-    def is_direct(self) -> bool:
-        """Whether each argument is either data or a copy of inputs."""
-        return bool(np.all(self.is_fixed | (self.inputs != _NOWHERE)))
+    shapes: list[tuple[int, ...]]  # of the arguments
+    columns: list[Array]  # for each result and in its shape: the output that each number goes to
 
     @property
     def is_emulated(self) -> bool:
-        return bool(np.all(self.outputs != _NOWHERE))
+        return all(np.all(columns != NOWHERE) for columns in self.columns)
 
 
 def flat(args: Sequence[Array]) -> Array:
     return np.concatenate(args, axis=None, dtype=np.float64)
 
 
-def invocations(simulator: GraphSimulator, inputs: Array) -> tuple[list, Array | None]:
-    """Each (blackbox, arguments, marks) of a rehearsal, and the outputs that those marks give."""
-    seen: list[tuple[BlackBoxOp, Sequence[Array], Array]] = []
+def find_sites(simulator: GraphSimulator, inputs: Array) -> list[Site]:
+    """The invocations of a call at `inputs`; none if it runs outside code other than blackboxes."""
+    seen: list[tuple[Invocation, list[Array]]] = []
+    n_marks = 0
 
-    def marking(op: BlackBoxOp, args: Sequence[Array]) -> Array:
-        shape, first = op.shape_at(args), sum(each[2].size for each in seen)
-        marks = (first + 0.25 + np.arange(math.prod(shape))).reshape(shape)
-        seen.append((op, [arg.copy() for arg in args], marks))
+    def marking(invocation: Invocation) -> list[Array]:
+        nonlocal n_marks
+        marks = []
+        for shape in invocation.op.shapes_at(invocation.args):
+            marks.append((n_marks + 0.25 + np.arange(math.prod(shape))).reshape(shape))
+            n_marks += math.prod(shape)
+        seen.append((invocation, marks))
         return marks
 
-    return seen, simulator.rehearse(inputs, marking)
-
-
-def find_sites(factorisation: Factorisation, near: Array) -> list[Site]:
-    """None at all if the simulator holds outside code other than blackboxes."""
-    simulator, rng = factorisation.simulator, np.random.default_rng(0)
-    is_real = np.concatenate(
-        [
-            np.full(math.prod(shape), tensor.dtype.startswith("float"))
-            for tensor, shape in zip(
-                factorisation.partition.inputs, factorisation.partition.input_shapes, strict=True
-            )
-        ]
-    )
-    steps = np.where(
-        is_real,
-        (np.abs(near) + 1e-3) * rng.uniform(1e-3, 1e-2, len(near)),
-        np.arange(len(near)) + 1,
-    )
-    points = [(near + k * steps).astype(np.float32).astype(float) for k in (1, 2)]
-    (first, outputs), (second, _) = (invocations(simulator, point) for point in points)
-    if outputs is None or len(first) != len(second):
+    if (outputs := simulator.rehearse(inputs, marking, shares_results=False)) is None:
         return []
-    input_at = {pair: column for column, pair in enumerate(zip(*points, strict=True))}
-    output_at = {mark: column for column, mark in enumerate(outputs)}
-    sites = []
-    for (op, args, marks), (_, others, _) in zip(first, second, strict=True):
-        columns = [
-            input_at.get(pair, _NOWHERE) for pair in zip(flat(args), flat(others), strict=True)
-        ]
-        places = np.reshape([output_at.get(mark, _NOWHERE) for mark in marks.flat], marks.shape)
-        is_fixed = np.isclose(flat(args), flat(others), rtol=0, atol=0, equal_nan=True)
-        sites.append(Site(op, args, is_fixed, np.array(columns), places))
-    return sites
-
-
-def input_names(factorisation: Factorisation) -> list[str]:
-    """One for each input: that of its argument, as in `x[0]`, or else of the model's variable."""
-    partition = factorisation.partition
-    labels = [tensor.name or "input" for tensor in partition.inputs]
-    nodes = [output.owner for output in partition.outputs]
-    if len(nodes) == 1 and isinstance(nodes[0].op, BlackBoxOp):
-        names = nodes[0].op.routine.argument_names(len(nodes[0].inputs))
-        by_tensor = dict(zip(nodes[0].inputs[::-1], names[::-1], strict=True))
-        labels = [
-            by_tensor.get(tensor, label)
-            for tensor, label in zip(partition.inputs, labels, strict=True)
-        ]
-    if len(set(labels)) < len(labels):
-        return [f"input[{column}]" for column in range(factorisation.simulator.n_inputs)]
+    column_of = {mark: column for column, mark in enumerate(outputs)}
+    column_at = np.vectorize(lambda mark: column_of.get(mark, NOWHERE), otypes=[int])
     return [
-        label + f"[{','.join(map(str, index))}]" * bool(index)
-        for label, shape in zip(labels, partition.input_shapes, strict=True)
-        for index in np.ndindex(shape)
+        Site(op, [arg.shape for arg in args], list(map(column_at, marks)))
+        for (op, args, _), marks in seen
     ]
+
+
+def site_arguments(
+    simulator: GraphSimulator, sites: Sequence[Site], outputs_at: Callable[[Array], Array]
+) -> Callable[[Array], list[Array]]:
+    """A function from inputs (d,) to each site's arguments, flattened and joined.
+
+    Where one blackbox feeds another, `outputs_at` gives the first one's results.
+    """
+
+    def arguments_at(inputs: Array) -> list[Array]:
+        [outputs] = outputs_at(inputs[None])
+        seen: list[Array] = []
+
+        def answering(invocation: Invocation) -> list[Array]:
+            seen.append(flat(invocation.args))
+            return [np.asarray(outputs[columns]) for columns in sites[len(seen) - 1].columns]
+
+        simulator.rehearse(inputs, answering, shares_results=False)
+        return seen
+
+    return arguments_at

@@ -21,12 +21,22 @@ from pytensor.tensor.blockwise import Blockwise
 from pymc_gphmc._compat import compile_function
 from pymc_gphmc._types import Array
 from pymc_gphmc.model.digests import data_key
+from pymc_gphmc.model.graph import cut_at
 from pymc_gphmc.model.layout import Shape, split
-from pymc_gphmc.model.opaque import all_nodes, core, is_opaque, is_stochastic, op_name, opaque_nodes
+from pymc_gphmc.model.opaque import (
+    all_nodes,
+    blackbox_of,
+    core,
+    is_opaque,
+    is_stochastic,
+    op_name,
+    opaque_nodes,
+)
 from pymc_gphmc.model.partition import Partition, is_differentiable
-from pymc_gphmc.simulator.blackbox import BlackBoxOp
-from pymc_gphmc.simulator.calls import StandIn, simulating
+from pymc_gphmc.simulator.blackbox_op import BlackBoxOp
+from pymc_gphmc.simulator.calls import Invocation, StandIn, simulating
 from pymc_gphmc.simulator.errors import EvaluationError, StoreError
+from pymc_gphmc.simulator.names import Names
 from pymc_gphmc.simulator.runs import Run
 
 _COMPILING = threading.Lock()
@@ -43,7 +53,8 @@ class GraphSimulator:
         Whether the graph invokes blackboxes many times, and holds no other outside code.
     """
 
-    def __init__(self, partition: Partition) -> None:
+    def __init__(self, partition: Partition, names: Names) -> None:
+        self.names = names
         self._shapes = partition.input_shapes
         self._inputs = [
             pt.tensor(dtype=tensor.dtype, shape=shape)
@@ -54,21 +65,24 @@ class GraphSimulator:
         self._outputs = outputs
         ops = [node.op for node in all_nodes(outputs) if is_opaque(node.op)]
         leaves = [core(op) for op in ops if not isinstance(core(op), HasInnerGraph)]
-        self.blackboxes = [op for op in leaves if isinstance(op, BlackBoxOp)]
-        for op in self.blackboxes:
-            op.memo.revive()
+        self.blackboxes = [op.box for op in leaves if isinstance(op, BlackBoxOp)]
+        for box in self.blackboxes:
+            box.memo.revive()
         # Other outside code would really run, in a rehearsal as in a coarse call.
         self._is_known = 0 < len(self.blackboxes) == len(leaves)
         self.can_rehearse = self._is_known and (len(ops) > 1 or ops[0] is not core(ops[0]))
-        self.has_coarse = self._is_known and all(op.coarse for op in self.blackboxes)
-        self.is_vectorised = self._is_known and any(op.is_vectorised for op in self.blackboxes)
+        self.has_coarse = self._is_known and all(box.coarse for box in self.blackboxes)
+        self.is_vectorised = self._is_known and any(box.is_vectorised for box in self.blackboxes)
         self._stand_in: StandIn | None = None
         self._memo_graph = _memo_graph(self._inputs, outputs)
         self._local = threading.local()
         self.n_inputs = sum(map(math.prod, self._shapes))
-        names = dict.fromkeys(op_name(node.op) for node in opaque_nodes(outputs))
-        self.name = ", ".join(names) or "a PyTensor graph"
-        self.data_key, self.is_stochastic = data_key(outputs), is_stochastic(outputs)
+        is_integer = [not tensor.dtype.startswith("float") for tensor in self._inputs]
+        self.is_integer = np.repeat(is_integer, list(map(math.prod, self._shapes)))
+        functions = dict.fromkeys(op_name(node.op) for node in opaque_nodes(outputs))
+        self.name = ", ".join(functions) or "a PyTensor graph"
+        self.data_key = data_key(outputs, names.arguments)
+        self.is_stochastic = is_stochastic(outputs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_local"}
@@ -80,7 +94,7 @@ class GraphSimulator:
     def coarse(self) -> "GraphSimulator":
         """The same graph around the blackboxes' coarse models."""
         twin = object.__new__(GraphSimulator)
-        twin.__dict__.update(vars(self), _stand_in=BlackBoxOp.invoke_coarse)
+        twin.__dict__.update(vars(self), _stand_in=_coarsely)
         return twin
 
     def __call__(self, inputs: Array, jacobian: bool) -> tuple[list[Array], Array | None]:
@@ -98,10 +112,13 @@ class GraphSimulator:
             raise EvaluationError(f"PyTensor could not compile {self.name}: {error}") from error
         return function(*arguments), None
 
-    def rehearse(self, inputs: Array, stand_in: StandIn | None = None) -> Array | None:
+    def rehearse(
+        self, inputs: Array, stand_in: StandIn | None = None, *, shares_results: bool = True
+    ) -> Array | None:
         """The outputs, for no call, if blackboxes are answered by `stand_in` or else by a hash."""
         if self._is_known:
-            with suppress(Exception), simulating(stand_in or _scrambled):
+            call = simulating(stand_in or _scrambled, shares_results=shares_results)
+            with suppress(Exception), call:
                 outputs = self._compiled(self._value_graph)(*self._arguments(inputs))
                 return np.concatenate(outputs, axis=None, dtype=np.float64)
         return None
@@ -126,7 +143,7 @@ class GraphSimulator:
     def declared_shapes(self) -> tuple[Any, ...]:
         """The outputs' shapes, with None for a length that only a call can tell."""
         return tuple(
-            v.owner.op.known_lengths(v.owner)
+            v.owner.op.known_lengths(v.owner)[v.index]
             if v.owner and isinstance(v.owner.op, BlackBoxOp)
             else getattr(v.type, "shape", ())
             for v in self._outputs
@@ -145,19 +162,20 @@ class GraphSimulator:
                     if run.outputs is not None:
                         self.remember(run.inputs, run.outputs, run.shapes)
 
-        for op in self.blackboxes:
-            op.memo.defer(fill)
+        for box in self.blackboxes:
+            box.memo.defer(fill)
 
-    def remember(self, inputs: Array, outputs: Array, shapes: Sequence[Shape]) -> None:
+    def remember(self, inputs: Array, outputs: Any, shapes: Sequence[Shape]) -> None:
         """Tell each blackbox of a call that ran elsewhere, so that the trace need not repeat it."""
-        ops, roots, _ = self._memo_graph
-        if not ops:
+        nodes, roots, _ = self._memo_graph
+        if not nodes:
             return
         parts = zip(split(outputs, shapes), roots[len(self._inputs) :], strict=True)
         results = [part.astype(root.dtype) for part, root in parts]
         values = iter(self._compiled(self._remembered_graph)(*self._arguments(inputs), *results))
-        for op, n_arguments in ops:
-            op.remember([next(values) for _ in range(n_arguments)], next(values))
+        for node in nodes:
+            arguments = [next(values) for _ in node.inputs]
+            _remember_each(node, arguments, [next(values) for _ in node.outputs])
 
     def _arguments(self, inputs: Array) -> list[Array]:
         parts = zip(split(inputs, self._shapes), self._inputs, strict=True)
@@ -206,26 +224,42 @@ class GraphSimulator:
         return Mode("py", "fast_compile") if is_glue and not needs_compiler else None
 
 
-def _scrambled(op: BlackBoxOp, args: Sequence[Array]) -> Array:
+def _coarsely(invocation: Invocation) -> list[Array]:
+    return invocation.op.invoke_coarse(invocation)
+
+
+def _scrambled(invocation: Invocation) -> list[Array]:
+    op, args, _ = invocation
     digest = zlib.crc32(b"".join(arg.tobytes() for arg in args))
-    return np.full(op.shape_at(args), (1 + digest) / 2**32)
+    return [np.full(shape, (1 + digest) / 2**32) for shape in op.shapes_at(args)]
+
+
+def _n_mapped_axes(node: Apply) -> int:
+    return node.op.batch_ndim(node) if isinstance(node.op, Blockwise) else 0
 
 
 def _repeats(node: Apply) -> int:
-    n_axes = node.op.batch_ndim(node) if isinstance(node.op, Blockwise) else 0
-    return math.prod(length or 1 for length in node.outputs[0].type.shape[:n_axes])
+    return math.prod(length or 1 for length in node.outputs[0].type.shape[: _n_mapped_axes(node)])
+
+
+def _remember_each(node: Apply, args: Sequence[Array], results: Sequence[Array]) -> None:
+    """Tell the blackbox of `node` of each invocation: there are many if it is mapped."""
+    batch = results[0].shape[: _n_mapped_axes(node)]
+    args = [np.broadcast_to(arg, batch + arg.shape[len(batch) :]) for arg in args]
+    for index in np.ndindex(batch):
+        core(node.op).remember([arg[index] for arg in args], [each[index] for each in results])
 
 
 def _memo_graph(
     inputs: list[Variable], outputs: list[Variable]
-) -> tuple[list[tuple[BlackBoxOp, int]], list[Variable], list[Variable]]:
-    """The blackboxes whose arguments and result follow from a call's record, and that graph."""
+) -> tuple[list[Apply], list[Variable], list[Variable]]:
+    """The blackboxes whose arguments and results follow from a call's record, and that graph."""
     stand_ins = {output: output.type() for output in outputs}
-    ops, tensors = [], []
-    for node in opaque_nodes(outputs):
-        if isinstance(node.op, BlackBoxOp):
-            record = graph_replace([*node.inputs, *node.outputs], stand_ins, strict=False)
-            if not opaque_nodes(record):
-                ops.append((node.op, len(node.inputs)))
-                tensors += record
-    return ops, [*inputs, *stand_ins.values()], tensors
+    nodes = []
+    tensors = []
+    for node in filter(blackbox_of, opaque_nodes(outputs)):
+        record = cut_at([*node.inputs, *node.outputs], stand_ins)
+        if not opaque_nodes(record):
+            nodes.append(node)
+            tensors += record
+    return nodes, [*inputs, *stand_ins.values()], tensors

@@ -16,13 +16,13 @@ from pymc_gphmc.model.factorisation import Factorisation
 def surrogate_trace(
     factorisation: Factorisation,
     positions: Array,
-    outputs_at: Callable[[Array], Array],
+    quantities_at: Callable[[Array], dict[str, Array]],
     stats: Mapping[str, Array],
     attrs: Mapping[str, Any],
 ) -> Any:
-    """A trace of `positions` (chain, draw, D), with `outputs_at` in the simulator's place."""
-    samples = list(map(factorisation.quantities(outputs_at), positions))
-    if left_out := [name for name in factorisation.graph.quantities if name not in samples[0]]:
+    """A trace of `positions` (chain, draw, D), with the variables that `quantities_at` gives."""
+    samples = list(map(quantities_at, positions))
+    if left_out := factorisation.unlearnt:
         warnings.warn(
             f"The trace leaves out {', '.join(left_out)}, which would cost a call for each draw. "
             "Use pm.compute_deterministics on a few of the draws.",

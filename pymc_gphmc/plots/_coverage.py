@@ -1,5 +1,7 @@
 """Whether the emulator's error bars hold, for each output."""
 
+import math
+
 import numpy as np
 from matplotlib.axes import Axes
 from scipy.stats import binom, norm
@@ -41,6 +43,11 @@ def coverage(surrogate: Surrogate, *, ax: Axes | None = None) -> Axes:
     axes.axhspan(*band, color="0.9", label="expected of honest intervals")
     axes.plot(shares, "o", color=BLUE, markersize=4)
     axes.set(xlabel="output", ylabel="share within the 90% interval", ylim=(0, 1.03))
+    names = density.factorisation.simulator.names
+    if names.has_named_outputs:
+        edges = np.cumsum([0, *map(math.prod, held[0].shapes)]) - 0.5
+        axes.set_xticks((edges[:-1] + edges[1:]) / 2, names.outputs, parse_math=False)
+        axes.vlines(edges[1:-1], 0, 1.03, color="0.7", linewidth=0.8)
     axes.set_title(f"{len(rows)} held-out runs", size="medium")
     axes.legend(loc="lower right", fontsize="small")
     return axes

@@ -109,9 +109,8 @@ def _columns(
     seen, is_failed = shown_calls(surrogate)
     inputs = seen.runs.inputs
     in_chains = _failed_inputs(trace, inputs.shape[1])
-    quantities_at = density.factorisation.quantities(density.outputs)
     variables: dict[str, list[_Column]] = {}
-    for name, values in quantities_at(seen.positions).items():
+    for name, values in density.quantities(seen.positions).items():
         if name not in trace.posterior:
             continue
         draws = trace.posterior[name].values.reshape(-1, values[0].size).astype(float)

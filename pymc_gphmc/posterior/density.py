@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -127,6 +128,11 @@ class SurrogateDensity:
     def outputs(self, positions: Array) -> Array:
         """The simulator's predicted outputs (B, m)."""
         return self.emulator.predict(self.factorisation.before(positions)[0]).outputs
+
+    def quantities(self, positions: Array) -> dict[str, Array]:
+        """The trace's variables (B, ...) by name, from the predicted outputs."""
+        outputs = chain.from_iterable(map(self.outputs, self.chunks(positions)))
+        return self.factorisation.quantities(positions, outputs)
 
     def loglik(self, positions: Array) -> Array:
         """The factor (B,) of log q that `beta` scales."""

@@ -1,80 +1,159 @@
 """Answer a model's blackboxes from its emulator, for the checks that follow a fit."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 from scipy.optimize import least_squares
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array, GPHMCWarning
-from pymc_gphmc.model.layout import split
-from pymc_gphmc.model.sites import Site, find_sites, flat, invocations
-from pymc_gphmc.posterior.density import SurrogateDensity
+from pymc_gphmc.model.sites import NOWHERE, find_sites, flat, site_arguments
+from pymc_gphmc.posterior.prediction import STRAYS, Predictions
+from pymc_gphmc.simulator.calls import Invocation
 from pymc_gphmc.simulator.errors import EvaluationError
-from pymc_gphmc.simulator.runs import Runs
-
-_UNSURE = 2.0  # nats
-_STRAYS = 0.05  # the share of far inputs that is let pass: any posterior has a few in its tails
 
 
 class Emulation:
-    """A stand-in for blackboxes. `density` has uncertainties, and `inputs` (n, d) are typical."""
+    """A stand-in for blackboxes, which finds the inputs behind their arguments and predicts there.
 
-    def __init__(self, density: SurrogateDensity, inputs: Array) -> None:
-        self._density, self._centre = density, np.median(inputs, axis=0)
-        self._scale = inputs.std(axis=0) + 1e-300
-        self._usual = np.median(density.emulator.uncertainty(inputs[:64])[0])
-        self._sites, self._has_warned = find_sites(density.factorisation, self._centre), False
-        self._initial = density.factorisation.before(density.factorisation.initial[None])[0][0]
-        self._n_seen = self._n_far = 0
-        if not (self._sites and all(site.is_emulated for site in self._sites)):
-            raise ValueError(
-                f"This surrogate stands in for {density.factorisation.subject}. Only one "
-                "of the outputs of blackboxes can answer for them: wrap the function in blackbox."
-            )
+    Each number in a site's arguments is data, or a copy of an input, or is computed from inputs
+    and from other blackboxes' results.
+    """
 
     @own_algebra()
-    def __call__(self, op: Any, args: Sequence[Array]) -> Array | None:
-        """None for a blackbox that is no part of this simulator."""
-        if not (sites := [site for site in self._sites if site.op.token == op.token]):
+    def __init__(self, predictions: Predictions) -> None:
+        factorisation = predictions.density.factorisation
+        simulator = factorisation.simulator
+        self._predictions = predictions
+        self._centre = np.quantile(predictions.typical, 0.5, axis=0, method="lower")
+        self._scale = np.where(simulator.is_integer, 1, predictions.typical.std(axis=0) + 1e-300)
+        self._initial = factorisation.before(factorisation.initial[None])[0][0]
+        self._n_seen = 0
+        self._n_far = 0
+        self._has_warned = False
+        # It tells the blackboxes of any lengths that they do not declare.
+        run = next(run for run in predictions.runs if run.is_real and run.outputs is not None)
+        simulator.remember(run.inputs, run.outputs, run.shapes)
+        self._sites = find_sites(simulator, self._centre)
+        if not (self._sites and all(site.is_emulated for site in self._sites)):
+            raise ValueError(
+                f"This surrogate stands in for {factorisation.subject}, and emulated() needs the "
+                "results of every blackbox. Wrap the function in blackbox, and leave emulate= out. "
+                "If one feeds another and the runs came from a table, name its results."
+            )
+        self._arguments_at = site_arguments(simulator, self._sites, self._outputs_at)
+        self._trace_arguments(simulator.is_integer)
+
+    @own_algebra()
+    def __call__(self, invocation: Invocation) -> list[Array] | None:
+        """The results, or None for a blackbox that is no part of this simulator."""
+        op, args, _ = invocation
+        if not any(site.op.box.memo.token == op.box.memo.token for site in self._sites):
             return None
         values = flat(args)
-        if not (sites := [site for site in sites if _has_same_data(site, args, values)]):
+        guesses = {
+            number: self._guess(number, values)
+            for number in range(len(self._sites))
+            if self._has_same_data(number, invocation, values)
+        }
+        if not guesses:
             raise EvaluationError(
                 f"{op.name} was emulated for other data in its arguments. To predict for new data, "
                 "leave surrogate.emulated(), and call the simulator on a thinned trace."
             )
-        options = [(self._inputs(site, values), site) for site in sites]
-        inputs, site = min(
-            options, key=lambda o: np.sum(((o[0] - self._centre) / self._scale) ** 2)
+        number = min(guesses, key=lambda number: self._distance(guesses[number]))
+        inputs, misfit = self._solved(number, values, guesses[number])
+        self._warn_if_far(inputs, misfit)
+        [outputs] = self._outputs_at(inputs[None])
+        return [np.asarray(outputs[columns]) for columns in self._sites[number].columns]
+
+    def _outputs_at(self, inputs: Array) -> Array:
+        return self._predictions.density.emulator.predict(inputs).outputs
+
+    def _distance(self, inputs: Array) -> float:
+        return float(np.sum(((inputs - self._centre) / self._scale) ** 2))
+
+    def _trace_arguments(self, is_integer: Array) -> None:
+        """Find each site's data and copies, from two points whose inputs all differ."""
+        size = len(self._centre)
+        shares = np.random.default_rng(0).uniform(1e-3, 1e-2, size)
+        steps = np.where(
+            is_integer, np.arange(size) + 1, shares * (abs(self._centre) + self._scale)
         )
-        outputs, _, log_trust, _ = self._density.emulator.predict(inputs[None])
-        self._warn_if_far(inputs, log_trust[0])
-        return outputs[0][site.outputs]
+        points = [(self._centre + k * steps).astype(np.float32).astype(float) for k in (1, 2)]
+        column_of = {pair: column for column, pair in enumerate(zip(*points, strict=True))}
+        self._central = self._arguments_at(self._centre)
+        self._is_data = []
+        self._copies = []
+        for central, *moved in zip(self._central, *map(self._arguments_at, points), strict=True):
+            self._is_data.append(np.isclose(moved, central, 0, 0, equal_nan=True).all(axis=0))
+            pairs = zip(*moved, strict=True)
+            self._copies.append(np.array([column_of.get(pair, NOWHERE) for pair in pairs]))
 
-    def _inputs(self, site: Site, values: Array) -> Array:
-        """Those that give these arguments. The inputs of other sites stay at their centre."""
+    def _has_same_data(self, number: int, invocation: Invocation, values: Array) -> bool:
+        site = self._sites[number]
+        shapes = [arg.shape for arg in invocation.args]
+        if (invocation.op.identity, shapes) != (site.op.identity, site.shapes):
+            return False
+        is_same = np.isclose(values, self._central[number], rtol=1e-6, atol=0, equal_nan=True)
+        return bool(is_same[self._is_data[number]].all())
+
+    def _is_computed(self, number: int) -> Array:
+        return ~self._is_data[number] & (self._copies[number] == NOWHERE)
+
+    def _guess(self, number: int, values: Array) -> Array:
+        """Inputs that give these arguments, to first order. The others stay at their centre."""
         inputs = self._centre.copy()
-        if site.is_direct:
-            inputs[site.inputs[~site.is_fixed]] = values[~site.is_fixed]
+        if (is_computed := self._is_computed(number)).any():
+            _, spread, inverse = self._linearised[number]
+            change = (values - self._central[number])[is_computed]
+            inputs += self._scale * (inverse @ np.nan_to_num(change / spread))
+        is_copy = self._copies[number] != NOWHERE
+        inputs[self._copies[number][is_copy]] = values[is_copy]
+        return inputs
+
+    def _solved(self, number: int, values: Array, guess: Array) -> tuple[Array, float]:
+        """Inputs that give these arguments, and by how many posterior deviations they miss."""
+        if not (is_computed := self._is_computed(number)).any() or not np.isfinite(values).all():
+            return guess, 0.0
+        columns, spread, _ = self._linearised[number]
+        columns = np.setdiff1d(columns, self._copies[number])
+
+        def moved(steps: Array) -> Array:
+            inputs = guess.copy()
+            inputs[columns] += self._scale[columns] * steps
             return inputs
-        number = [each is site for each in self._sites].index(True)
 
-        def misses(inputs: Array) -> Array:
-            seen, _ = invocations(self._density.factorisation.simulator, inputs)
-            return flat(seen[number][1]) - values
+        def misses(steps: Array) -> Array:
+            miss = (self._arguments_at(moved(steps))[number] - values)[is_computed] / spread
+            return np.nan_to_num(miss, nan=1e6)
 
-        return least_squares(misses, inputs, x_scale=self._scale).x
+        steps = np.zeros(len(columns))
+        if len(columns):
+            steps = least_squares(misses, steps, xtol=1e-5, ftol=1e-4, gtol=1e-5, max_nfev=30).x
+        return moved(steps), float(np.sqrt(np.mean(misses(steps) ** 2)))
 
-    def _warn_if_far(self, inputs: Array, log_trust: float) -> None:
-        if self._has_warned or np.allclose(inputs, self._initial):  # PyMC's probe of the shapes
+    @cached_property
+    def _linearised(self) -> list[tuple[Array, Array, Array]]:
+        """For each site's computed arguments: the inputs read, their spread, and an inverse."""
+        moved = [self._arguments_at(self._centre + step) for step in np.diag(self._scale)]
+        parts = []
+        for number, central in enumerate(self._central):
+            slopes = np.transpose([each[number] - central for each in moved])
+            slopes = np.nan_to_num(slopes[self._is_computed(number)])
+            spread = np.linalg.norm(slopes, axis=1) + 1e-300
+            inverse = np.linalg.pinv(slopes / spread[:, None], rtol=1e-3)
+            parts.append((np.flatnonzero(slopes.any(axis=0)), spread, inverse))
+        return parts
+
+    def _warn_if_far(self, inputs: Array, misfit: float) -> None:
+        if self._has_warned or np.allclose(inputs, self._initial, atol=0):  # PyMC's probe of shapes
             return
-        [sigma], _ = self._density.emulator.uncertainty(inputs[None])
-        is_far = log_trust < -3 or sigma > max(_UNSURE, 5 * self._usual)
-        self._n_seen, self._n_far = self._n_seen + 1, self._n_far + is_far
-        if is_far and self._n_far > _STRAYS * self._n_seen:
+        is_far = misfit > 0.5 or self._predictions.is_far(inputs[None])[0]
+        self._n_seen += 1
+        self._n_far += int(is_far)
+        if is_far and self._n_far > STRAYS * self._n_seen:
             self._has_warned = True
             warnings.warn(
                 f"The inputs {inputs} are far from the runs, so the emulator's answers may be "
@@ -82,43 +161,3 @@ class Emulation:
                 GPHMCWarning,
                 stacklevel=1,
             )
-
-
-def _has_same_data(site: Site, args: Sequence[Array], values: Array) -> bool:
-    is_alike = [arg.shape for arg in args] == [arg.shape for arg in site.args]
-    return is_alike and np.allclose(
-        values[site.is_fixed], flat(site.args)[site.is_fixed], equal_nan=True
-    )
-
-
-@own_algebra()
-def predict(density: SurrogateDensity, runs: Runs, args: Sequence[Any]) -> tuple[Any, Any]:
-    """The outputs' means and standard deviations, for arguments with any leading axes."""
-    partition, shapes = density.factorisation.partition, density.factorisation.output_shapes or ()
-    own = partition.outputs[0].owner.inputs
-    if len(args) == len(own) > len(partition.inputs) and set(own) >= set(partition.inputs):
-        args = [args[own.index(tensor)] for tensor in partition.inputs]  # The rest are data.
-    arrays, wanted = [np.asarray(arg, float) for arg in args], partition.input_shapes
-    tails = [
-        array.shape[max(0, array.ndim - len(shape)) :]
-        for array, shape in zip(arrays, wanted, strict=False)
-    ]
-    if len(arrays) != len(wanted) or tails != wanted:
-        raise ValueError(
-            f"predict takes {len(wanted)} arguments, of shapes {wanted} after any leading axes, "
-            f"and was given shapes {[array.shape for array in arrays]}."
-        )
-    rows = [a.reshape(*a.shape[: a.ndim - len(s)], -1) for a, s in zip(arrays, wanted, strict=True)]
-    batch = np.broadcast_shapes(*(row.shape[:-1] for row in rows))
-    inputs = np.concatenate(
-        [np.broadcast_to(row, (*batch, row.shape[-1])) for row in rows], axis=-1
-    )
-    inputs = inputs.reshape(-1, inputs.shape[-1])
-
-    def shaped(table: Array) -> Any:
-        columns = split(np.arange(table.shape[1]), shapes)
-        parts = [table[:, each].reshape((*batch, *each.shape)) for each in columns]
-        return parts[0] if len(parts) == 1 else parts
-
-    emulator = density.emulator
-    return shaped(emulator.predict(inputs).outputs), shaped(emulator.spread(inputs, runs))

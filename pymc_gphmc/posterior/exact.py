@@ -131,7 +131,8 @@ def reviewed(factorisation: Factorisation, positions: Array, row: int, run: Run)
     """The one place that decides whether a call that returned has failed.
 
     It has if its outputs make the log-likelihood undefined, or a sentinel. The size of a
-    prediction is no fault in itself, and nor is a NaN that the model never reads.
+    prediction is no fault in itself, and nor is a NaN that the model never reads. A stochastic
+    simulator's estimate may be zero anywhere, and still be unbiased.
     """
     if run.outputs is None or not (cause := suspicion(run.outputs)):
         return run
@@ -139,7 +140,10 @@ def reviewed(factorisation: Factorisation, positions: Array, row: int, run: Run)
     is_whole = has_ndims and factorisation.output_shapes in (None, run.shapes)
     if is_whole and _completed(factorisation, positions[row], 0.0, run).logp > SENTINEL:
         return run
-    return replace(run, outputs=None, shapes=(), jacobian=None, failure=cause)
+    failed = replace(run, outputs=None, shapes=(), jacobian=None, failure=cause)
+    if factorisation.simulator.is_stochastic and not failed.has_crashed:
+        return replace(run, outputs=np.full_like(run.outputs, -np.inf))
+    return failed
 
 
 def _completed(

@@ -18,12 +18,14 @@ from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.density import SurrogateDensity
 from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations, ExactDensity
 from pymc_gphmc.simulator.evaluator import Evaluator, Plan
-from pymc_gphmc.simulator.runs import Run
-
-EMULATED = "emulated"
-"""The phase of a run that stands for a call which was not made."""
+from pymc_gphmc.simulator.runs import EMULATED, Run
 
 CONFIDENCE = 0.95
+CONDITION = (
+    "provided that the places which no check reached hold at most twice the mass that the "
+    "surrogate gives them"
+)
+"""Of the bound. Those places may have the bound's worth of q, and then p differs by no more."""
 
 
 class Tally(NamedTuple):

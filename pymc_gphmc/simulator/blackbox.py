@@ -1,54 +1,37 @@
 """Turn a plain function of NumPy arrays into something to call in a model."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from copy import copy
-from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, NoReturn, Self, TypeAlias
 
 import numpy as np
-import pytensor
 import pytensor.tensor as pt
 from pytensor.compile import SharedVariable
-from pytensor.gradient import grad_not_implemented
-from pytensor.graph import Apply, Constant, Variable
-from pytensor.tensor import _get_vector_length
-from pytensor.tensor.exceptions import ShapeError
+from pytensor.graph import Constant, Variable
 
-from pymc_gphmc._compat import Differentiable, ShapedOp
-from pymc_gphmc._types import Array
-from pymc_gphmc.simulator.calls import (
-    calls_made_elsewhere,
-    current_call,
-    emulated,
-    invocation_key,
-    note_call,
-)
-from pymc_gphmc.simulator.declaration import Declaration
+from pymc_gphmc.simulator.arguments import Arguments, Function, parameters_of, refusal
+from pymc_gphmc.simulator.blackbox_op import BlackBoxOp
+from pymc_gphmc.simulator.emulating import Emulations
+from pymc_gphmc.simulator.errors import EvaluationError
 from pymc_gphmc.simulator.memo import Memo
-from pymc_gphmc.simulator.routine import Routine, as_result
-from pymc_gphmc.simulator.routine_ops import JacobianOp, RoutineOp
-from pymc_gphmc.simulator.seeded import Seeded
-from pymc_gphmc.simulator.shapes import ResultShape
-from pymc_gphmc.simulator.vectorised import call_on_rows, one_row
+from pymc_gphmc.simulator.routine import Routine
+from pymc_gphmc.simulator.shapes import declared
 
-__all__ = ["BlackBoxOp", "blackbox", "calls_made_elsewhere"]
-
-Shape = tuple[int, ...]
+Shape: TypeAlias = int | Sequence[int | None] | Function | None
 
 MAX_TIMEOUT = min(1e9, threading.TIMEOUT_MAX - 10)
 
 
 def blackbox(
-    function: Callable[..., Any] | None = None,
-    shape: int | Sequence[int | None] | Callable[..., Any] | None = (),
+    function: Function | None = None,
+    shape: Shape | Mapping[str, Shape] = (),
     *,
-    gradient: Callable[..., Any] | None = None,
+    gradient: Function | None = None,
     timeout: float | None = None,
     stochastic: bool = False,
-    coarse: Callable[..., Any] | None = None,
+    coarse: Function | None = None,
     vectorized: bool = False,
 ) -> Any:
     """Wrap a function of NumPy arrays so that it can be called on a model's variables.
@@ -61,17 +44,19 @@ def blackbox(
     ----------
     function : callable, optional
         Takes one array per argument, its own to modify, with floats in double precision. Returns
-        real numbers of the given shape: a float, list, array or pandas object. To fail, it may
-        raise or return NaN. To stop the run, it raises `pymc_gphmc.EvaluationError`. Leave it out
-        for a `Campaign`, and name the arguments in the call: ``blackbox(shape=14)(beta=beta)``.
-    shape : int, None, tuple of those, or callable, default ()
-        The shape of the result. None stands for any length. A callable takes the same arrays as
-        the function, and returns the shape: ``lambda rate, times: times.shape``. A length equal
-        to that of a ``pm.Data`` argument may follow it through ``pm.set_data``.
+        real numbers of the given shape: a float, list, array or pandas object, or a dict of
+        those. To fail, it may raise or return NaN. To stop the run, it raises
+        `pymc_gphmc.EvaluationError`. Leave it out for a `Campaign`.
+    shape : int, None, tuple of those, callable, or dict of those, default ()
+        The shape of the result. A dict names several results: ``{"flow": 24, "depth": 36}``.
+        None stands for any length. A callable takes the same arrays as the function, and returns
+        the shape: ``lambda rate, times: times.shape``. A length equal to that of a ``pm.Data``
+        argument may follow it through ``pm.set_data``.
     gradient : callable, optional
         Takes the same arguments. Returns for each the derivative of the result, an array of shape
-        ``shape + argument.shape``, or None for an argument that is data. With one argument, it
-        may return just the array.
+        ``shape + argument.shape``, or None for an argument that is data: in order, or in a dict.
+        With one argument, it may return just the array. Named results each get such an answer, in
+        a dict.
     timeout : float, optional
         Seconds allowed for a call. Calls then run in another process, so that a hang or a crash
         in native code is one failed call. The function must survive cloudpickle.
@@ -87,18 +72,16 @@ def blackbox(
 
     Returns
     -------
-    BlackBoxOp
-        Call it with variables, ``pm.Data`` or constants, by position.
+    callable
+        Takes variables, ``pm.Data`` or constants, by position or by keyword. Returns a tensor or,
+        if the results have names, a dict of tensors.
 
     Examples
     --------
     >>> infected = blackbox(solve, shape=(14,))(beta, gamma)  # doctest: +SKIP
+    >>> depth = blackbox(run, shape={"flow": 24, "depth": 36})(width=w)["depth"]  # doctest: +SKIP
     """
-    if function is None:
-        options: dict[str, Any] = {"gradient": gradient, "timeout": timeout, "coarse": coarse}
-        options |= {"stochastic": stochastic, "vectorized": vectorized}
-        return Declaration(partial(blackbox, shape=shape, **options))
-    if not callable(function):
+    if not (function is None or callable(function)):
         raise TypeError(f"blackbox needs a function, not {function!r}. Pass a shape as shape=.")
     for name, value in ("gradient", gradient), ("coarse", coarse):
         if not (value is None or callable(value)):
@@ -110,147 +93,89 @@ def blackbox(
         )
     if stochastic and (gradient or coarse):
         raise ValueError("A stochastic blackbox takes no gradient and no coarse model.")
-    gradient = one_row(gradient) if gradient and vectorized else gradient
-    derivative, cheap = (None if f is None else Routine(f, timeout) for f in (gradient, coarse))
-    routine = Routine(Seeded(function) if stochastic else function, timeout)
-    return BlackBoxOp(routine, derivative, ResultShape.of(shape), cheap, vectorized)
+    return BlackBox(function, declared(shape), gradient, timeout, stochastic, coarse, vectorized)
 
 
-class BlackBoxOp(Differentiable, ShapedOp, RoutineOp):
-    """The Op that `blackbox` returns: it calls the function only for results it has not seen."""
+class BlackBox:
+    """What `blackbox` returns. Each call adds a `BlackBoxOp` to a graph, and all share one memo.
 
-    __props__ = ("token", "shape")
+    Without a function it is a decorator, or else stands for a simulator that Python never calls.
+    """
 
     def __init__(
         self,
-        routine: Routine,
-        derivative: Routine | None,
-        shape: ResultShape,
-        coarse: Routine | None,
+        function: Function | None,
+        shapes: Mapping[str, Any],
+        gradient: Function | None,
+        timeout: float | None,
+        is_stochastic: bool,
+        coarse: Function | None,
         is_vectorised: bool,
     ) -> None:
-        self.shape, self.coarse, self.is_vectorised = shape, coarse, is_vectorised
-        self._shapes_seen: dict[tuple[Shape, ...], Shape] = {}
+        self._options = shapes, gradient, timeout, is_stochastic, coarse, is_vectorised
+        self.is_absent = function is None
+        self.routine = Routine(simulator if function is None else function, timeout)
+        self.derivative = None if gradient is None else Routine(gradient, timeout)
+        self.coarse = None if coarse is None else Routine(coarse, timeout)
+        self.name = self.routine.name
+        if is_stochastic and refusal(self.routine.function, 0, ["rng"], is_partial=True):
+            raise TypeError(
+                f"With stochastic=True, {self.name} must take a keyword argument rng, and draw all "
+                "its random numbers from that generator."
+            )
+        self.shapes = shapes
+        self.shapes_seen: dict[Any, Any] = {}  # of results, by those of the arguments
+        self.is_stochastic = is_stochastic
+        self.is_vectorised = is_vectorised
         self.memo = Memo()
-        self.derivative = derivative
-        super().__init__(routine, self.memo.token)
+        self.emulations = Emulations()
+        self._first_names: list[str] = []
 
-    @property
-    def is_stochastic(self) -> bool:
-        return isinstance(self.routine.function, Seeded)
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # Copying a model must not need its function to pickle.
 
-    def remember(self, args: Sequence[Any], result: Any) -> None:
-        """Keep a result that was computed elsewhere, such as on a cluster or in an earlier run."""
-        self.routine.note_success()
-        self.memo.put([np.asarray(arg) for arg in args], np.asarray(result))
-
-    def make_node(self, *args: Any) -> Apply:
-        if not args:
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        if self.is_absent and not any(isinstance(a, Variable) for a in (*args, *named.values())):
+            if len(args) == 1 and not named and callable(args[0]):
+                return BlackBox(args[0], *self._options)
+            if not self._first_names:
+                raise TypeError(
+                    f"blackbox needs a function, or variables of a model, not {args!r:.80}."
+                )
+        if not (args or named):
             raise TypeError(f"The blackbox {self.name} needs at least one argument.")
-        for routine in filter(None, (self.routine, self.derivative, self.coarse)):
-            routine.check_arity(len(args))
-        inputs = [_as_argument(arg, self.name) for arg in args]
+        arguments = Arguments.of(self._parameters(args, named), len(args), named)
+        values = [*args, *(named[keyword] for keyword in arguments.keywords)]
+        inputs = [_as_argument(value, self.name) for value in values]
         if self.is_stochastic and not any(map(_is_continuous, inputs)):
             raise ValueError(
                 f"The stochastic blackbox {self.name} needs a continuous variable among its "
                 "arguments, as its generator is seeded by them."
             )
-        op = self
-        if (shape := self.shape.bound_to(inputs)) != self.shape:
-            op = copy(self)
-            op.shape = shape
-        lengths = shape.given([arg.type.shape for arg in inputs])
-        return Apply(op, inputs, [pt.tensor(dtype=pytensor.config.floatX, shape=lengths)])
+        op = BlackBoxOp(self, arguments, inputs)
+        results = dict(zip(op.keys, op.make_node(*inputs).outputs, strict=True))
+        return results.get("", results)
 
-    def compute(self, args: Sequence[Array], dtype: str) -> list[Array]:
-        if call := current_call():
-            # The gradient of a scan runs its steps again.
-            if (key := invocation_key(self, args)) not in call.results:
-                answer = partial(call.stand_in, self) if call.stand_in else self._call
-                call.results[key] = call.prepared[key] if key in call.prepared else answer(args)
-            return [call.results[key].copy()]
-        if (known := emulated(self, args)) is not None:
-            return [known]
-        if (known := self.memo.get(args, dtype)) is None and self.memo.fill():
-            known = self.memo.get(args, dtype)
-        if known is None:
-            note_call()
-            return [self._call(args)]
-        if not np.isnan(known).any():
-            self.routine.note_success()
-            self._shapes_seen[tuple(map(np.shape, args))] = known.shape
-        return [known]
-
-    def invoke_rows(self, rows: Sequence[Sequence[Array]]) -> list[Array]:
-        """Call a vectorised function once, on the arguments of many invocations."""
-        results = self._results(self.routine, rows)
-        for args, result in zip(rows, results, strict=True):
-            self.memo.put(args, result)
-        return results
-
-    def invoke_coarse(self, args: Sequence[Array]) -> Array:
-        """The coarse model's result, which is never remembered."""
-        assert self.coarse is not None
-        try:
-            return self._results(self.coarse, [args])[0]
-        except Exception as error:
-            self.forgive(error)
-            raise
-
-    def _results(self, routine: Routine, rows: Sequence[Sequence[Array]]) -> list[Array]:
-        values = call_on_rows(routine, rows) if self.is_vectorised else map(routine, rows)
-        return [
-            as_result(value, self.shape.expected(args, value), routine.name)
-            for args, value in zip(rows, values, strict=True)
-        ]
-
-    def _call(self, args: Sequence[Array]) -> Array:
-        try:
-            [result] = self._results(self.routine, [args])
-        except Exception as error:
-            self.forgive(error)
-            if (lengths := self.shape_at(args)) is None:
-                raise  # Nothing says how many NaNs should stand in.
-            result = np.full(lengths, np.nan)
-        self._shapes_seen[tuple(map(np.shape, args))] = result.shape
-        self.memo.put(args, result)
-        return result
-
-    def shape_at(self, args: Sequence[Array]) -> Any:
-        """The result's shape, if it is declared or has been seen for arguments like these."""
-        lengths = self.shape.expected(args)
-        return self._shapes_seen.get(tuple(map(np.shape, args))) if None in lengths else lengths
-
-    def known_lengths(self, node: Apply) -> tuple[int | None, ...]:
-        """The result's lengths: freezing the data can settle some that its type leaves open."""
-        return self.shape.given([arg.type.shape for arg in node.inputs])
-
-    def output_shapes(self, node: Apply, input_shapes: Any) -> list[tuple[Any, ...]]:
-        if None in (lengths := self.known_lengths(node)):
-            raise ShapeError(f"Only a call tells the shape of {self.name}.")
-        return [lengths]
-
-    def pullback(
-        self, inputs: Sequence[Variable], outputs: Sequence[Variable], cotangents: Any
-    ) -> list[Variable]:
-        if self.derivative is None:
-            hint = "Pass gradient= to blackbox."
-            return [grad_not_implemented(self, i, arg, hint) for i, arg in enumerate(inputs)]
-        op, axes = JacobianOp(self.derivative, self.token), tuple(range(outputs[0].ndim))
-        static = outputs[0].type.shape
-        shape = outputs[0].shape if None in static else pt.constant(np.array(static, "int64"))
-        return [
-            (pt.shape_padright(cotangents[0], arg.ndim) * jacobian).sum(axes)
-            for arg, jacobian in zip(inputs, op(shape, *inputs, return_list=True), strict=True)
-        ]
+    def _parameters(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[str]:
+        """The function's, once it is known to take such a call; or else the first call's names."""
+        if self.is_absent:
+            by_place = Arguments.of([], len(args), ()).names
+            pairs = zip(args, by_place, strict=True)
+            names = [getattr(arg, "name", None) or name for arg, name in pairs]
+            self._first_names = self._first_names or [*names, *named]
+            return self._first_names
+        keywords = [*named, "rng"] if self.is_stochastic else [*named]
+        if cause := refusal(self.routine.function, len(args), keywords):
+            raise TypeError(f"{self.name}{cause}.")
+        return parameters_of(self.routine.function, named)
 
 
-@_get_vector_length.register(BlackBoxOp)
-def _declared_length(op: BlackBoxOp, result: Variable) -> int:
-    """Let `a, b = blackbox(f, shape=2)(x, data)` unpack, even if the data have that length too."""
-    if (length := op.shape.lengths[0]) is None:
-        raise ValueError(f"The length of {op.name} is not declared, so index its result instead.")
-    return length
+def simulator(*args: Any, **named: Any) -> NoReturn:
+    """Stands for a function that was left out. Stores know such a blackbox by this name."""
+    raise EvaluationError(
+        "This blackbox has no function, so Python cannot call it. Get its runs with Campaign, "
+        "and make predictions inside `with surrogate.emulated():`."
+    )
 
 
 def _is_continuous(arg: Variable) -> bool:

@@ -1,17 +1,33 @@
 """Tell the blackbox calls that a simulator makes from those that anybody else makes."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pymc_gphmc._types import Array
 
 T = TypeVar("T")
-StandIn = Callable[[Any, Sequence[Array]], Array]
-"""Takes a blackbox and its arguments, and answers in place of its function."""
+
+
+class Invocation(NamedTuple):
+    """A blackbox's Op and its arguments, and how often this call has already drawn with them."""
+
+    op: Any
+    args: Sequence[Array]
+    occurrence: int = 0
+
+    @property
+    def key(self) -> Hashable:
+        """The same for invocations that must give the same results."""
+        return self.op.identity, self.occurrence, *((a.shape, a.tobytes()) for a in self.args)
+
+
+StandIn = Callable[[Invocation], list[Array]]
+"""Answers in place of a blackbox's function, with an array for each result."""
 
 
 @dataclass
@@ -19,22 +35,28 @@ class Call:
     """One call of a simulator, and what each invocation of a blackbox has returned within it."""
 
     stand_in: StandIn | None = None
-    prepared: Mapping[Hashable, Array] = field(default_factory=dict)
-    results: dict[Hashable, Array] = field(default_factory=dict)
+    shares_results: bool = True  # among equal invocations: a scan's gradient runs its steps again
+    prepared: Mapping[Hashable, list[Array]] = field(default_factory=dict)
+    results: dict[Hashable, list[Array]] = field(default_factory=dict)
+    _draws: Counter[Hashable] = field(default_factory=Counter)
+
+    def answer(self, op: Any, args: Sequence[Array]) -> list[Array]:
+        """The results of `op`. A stochastic one draws again, even for the same arguments."""
+        invocation = Invocation(op, args)
+        if op.is_stochastic:
+            seed = op.name, op.stream, *(arg.tobytes() for arg in args)
+            invocation = Invocation(op, args, self._draws[seed])
+            self._draws[seed] += 1
+        if (key := invocation.key) not in self.results or not self.shares_results:
+            self.results[key] = self.prepared.get(key) or (self.stand_in or op.invoke)(invocation)
+        return [result.copy() for result in self.results[key]]
 
 
 _CALL: ContextVar[Call | None] = ContextVar("call", default=None)
-_PREPARED: ContextVar[Mapping[Hashable, Array]] = ContextVar(
+_PREPARED: ContextVar[Mapping[Hashable, list[Array]]] = ContextVar(
     "prepared", default=MappingProxyType({})
 )
-_EMULATIONS: ContextVar[tuple[Callable[..., Array | None], ...]] = ContextVar(
-    "emulations", default=()
-)
 _made_elsewhere = 0
-
-
-def invocation_key(op: Any, args: Sequence[Array]) -> Hashable:
-    return op.token, *((arg.shape, arg.tobytes()) for arg in args)
 
 
 @contextmanager
@@ -46,28 +68,18 @@ def _setting(variable: ContextVar[Any], value: T) -> Iterator[T]:
         variable.reset(token)
 
 
-def prepared(results: Mapping[Hashable, Array]) -> AbstractContextManager[Any]:
+def prepared(results: Mapping[Hashable, list[Array]]) -> AbstractContextManager[Any]:
     """Let the simulator's next calls use `results`, which were computed in a batch."""
     return _setting(_PREPARED, results)
 
 
-def emulating(emulation: Callable[..., Array | None]) -> AbstractContextManager[Any]:
-    """Let `emulation` answer for the blackboxes that it knows, except in a simulator's call."""
-    return _setting(_EMULATIONS, (emulation, *_EMULATIONS.get()))
-
-
-def emulated(op: Any, args: Sequence[Array]) -> Array | None:
-    answers = (emulation(op, args) for emulation in _EMULATIONS.get())
-    return next((answer for answer in answers if answer is not None), None)
-
-
 @contextmanager
-def simulating(stand_in: StandIn | None = None) -> Iterator[Call]:
+def simulating(stand_in: StandIn | None = None, *, shares_results: bool = True) -> Iterator[Call]:
     """Make every blackbox in this thread ignore its memo, and raise when it fails.
 
     Unlike a rewrite of the graph, this reaches into scans and other inner graphs.
     """
-    with _setting(_CALL, Call(stand_in, _PREPARED.get())) as call:
+    with _setting(_CALL, Call(stand_in, shares_results, _PREPARED.get())) as call:
         yield call
 
 

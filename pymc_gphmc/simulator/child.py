@@ -58,10 +58,10 @@ def run(args: tuple[Any, ...], timeout: float | None) -> Any:
             faulthandler.cancel_dump_traceback_later()
 
 
-def attempt(function: Callable[..., Any], *args: Any) -> tuple[Any, str | None]:
+def attempt(function: Callable[..., Any], args: Any, named: Any) -> tuple[Any, str | None]:
     """Return the result, or else the failure as text: not every exception survives pickling."""
     try:
-        return function(*args), None
+        return function(*args, **named), None
     except (Exception, SystemExit) as error:
         errors = sys.modules.get("pymc_gphmc.simulator.errors")
         if errors and isinstance(error, errors.EvaluationError):

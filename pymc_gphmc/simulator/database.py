@@ -3,9 +3,23 @@
 import os
 import sqlite3
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from time import monotonic
+
+from pymc_gphmc._types import GPHMCWarning
+
+QUIET_SECONDS = 5.0
+PATIENT_SECONDS = 600.0
+"""How long a lock is waited for before that is said, and before giving up."""
+
+LOCK_ADVICE = (
+    "Close any program that holds a transaction on it. If there is none, its file system has no "
+    "working locks, as is common on clusters: keep the store on a local disk, and copy it back "
+    "after the run."
+)
 
 SYNCHRONOUS = "EXTRA"
 """A commit deletes the journal, and only this level waits for that to reach the disk."""
@@ -19,10 +33,31 @@ _KEPT_OPEN: dict[Path, sqlite3.Connection] = {}
 @contextmanager
 def transaction(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connection]:
     """Open an existing file for one transaction, whose commit survives a power cut."""
-    with FILE_LOCK, closing(_connect(path, patience=600)) as db, db:
-        db.execute(f"PRAGMA synchronous = {SYNCHRONOUS}")
-        db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+    began = monotonic()
+    with FILE_LOCK, closing(_connect(path, patience=QUIET_SECONDS)) as db, db:
+        while True:
+            try:
+                _begin(db, write)
+                break
+            except sqlite3.OperationalError as error:
+                db.rollback()
+                is_busy = error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY
+                if not is_busy or monotonic() - began > PATIENT_SECONDS:
+                    raise
+            warnings.warn(
+                f"Waiting for a lock on the store {path}, for up to {PATIENT_SECONDS / 60:g} "
+                f"minutes. {LOCK_ADVICE}",
+                GPHMCWarning,
+                stacklevel=1,
+            )
         yield db
+
+
+def _begin(db: sqlite3.Connection, write: bool) -> None:
+    """Take every lock that the transaction will need, so that nothing later waits in silence."""
+    db.execute(f"PRAGMA synchronous = {SYNCHRONOUS}")
+    db.execute("BEGIN EXCLUSIVE" if write else "BEGIN")
+    db.execute("PRAGMA schema_version")
 
 
 @contextmanager

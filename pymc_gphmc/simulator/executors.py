@@ -82,7 +82,7 @@ class Local(Runner):
     def __init__(self, simulator: Simulator, width: int) -> None:
         serialize(simulator)
         self.width = width
-        self._processes = Processes(partial(call_simulator, simulator))
+        self._processes = Processes(partial(call_simulator, simulator), width)
 
     def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
         processes = self._processes
@@ -97,7 +97,7 @@ class Local(Runner):
 
     def close(self) -> None:
         self._processes.close()
-        self._processes = Processes(self._processes.function)
+        self._processes = Processes(self._processes.function, self.width)
 
 
 class Borrowed(Runner):

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import pickle
 import platform
 import shutil
 import sqlite3
@@ -66,36 +67,28 @@ class Memo:
             fill()
         return fill is not None
 
-    def put(self, args: Sequence[Array], result: Array) -> None:
-        """Keep a result, and forget the oldest ones beyond `CAPACITY`."""
+    def put(self, identity: str, args: Sequence[Array], results: Sequence[Array]) -> None:
+        """Keep the results of the Ops with this `identity`, and forget those beyond `CAPACITY`."""
         if not self._is_local():
             return
         point = _flatten(args)
-        blobs = (
-            point.tobytes(),
-            _flatten([np.array([result.ndim, *result.shape]), result]).tobytes(),
-        )
+        blobs = point.tobytes(), pickle.dumps([np.asarray(result) for result in results])
         size = sum(map(len, blobs)) + ROW_OVERHEAD
         try:
             with scratch_transaction(self.path, write=True) as db:
                 (end,) = db.execute("SELECT coalesce(max(id), 0) + ? FROM memo", (size,)).fetchone()
                 db.execute("DELETE FROM memo WHERE id <= ?", (end - CAPACITY,))
-                row = end, self._family(args), _key(point), *blobs
+                row = end, _family(identity, args), _key(point), *blobs
                 db.execute("INSERT OR REPLACE INTO memo VALUES (?, ?, ?, ?, ?)", row)
         except sqlite3.Error as error:
             if self.path.exists():
-                warnings.warn(
-                    f"Results cannot be kept in {self.path} ({error}), so Deterministics will "
-                    "call the simulator again. Point TMPDIR at a local disk with free space.",
-                    GPHMCWarning,
-                    stacklevel=1,
-                )
+                _warn_of(error, self.path)
 
-    def get(self, args: Sequence[Array], precision: str = "float64") -> Array | None:
-        """Return a copy of the result at `args`, which were computed in `precision`."""
+    def get(self, identity: str, args: Sequence[Array], precision: str) -> list[Array] | None:
+        """Return a copy of the results at `args`, which were computed in `precision`."""
         if not self._is_local():
             return None
-        point, family = _flatten(args), self._family(args)
+        point, family = _flatten(args), _family(identity, args)
         with suppress(sqlite3.Error), scratch_transaction(self.path) as db:
             rows = db.execute(NEIGHBOURS, {"family": family, "key": _key(point)}).fetchall()
             if not rows:
@@ -113,15 +106,14 @@ class Memo:
         """A cluster's nodes may share TMPDIR, but SQLite's write-ahead log needs shared memory."""
         return platform.node() == self._host
 
-    def _family(self, args: Sequence[Array]) -> str:
-        return f"{self.token}{[np.shape(arg) for arg in args]}"
+
+def _family(identity: str, args: Sequence[Array]) -> str:
+    return f"{identity}{[np.shape(arg) for arg in args]}"
 
 
-def _result(db: sqlite3.Connection, row: int) -> Array:
+def _result(db: sqlite3.Connection, row: int) -> list[Array]:
     (blob,) = db.execute("SELECT result FROM memo WHERE id = ?", (row,)).fetchone()
-    numbers = np.frombuffer(blob)  # The number of axes, their lengths, and the result.
-    start = 1 + int(numbers[0])
-    return numbers[start:].reshape(numbers[1:start].astype(int)).copy()
+    return pickle.loads(blob)  # Only this user can reach the file's folder.
 
 
 def _closest(candidates: Array, point: Array, tolerance: Array) -> int | None:
@@ -186,6 +178,20 @@ def _scratch_file(owner: int) -> Path:
 
     path = Path(folder, "memo.db").absolute()
     path.touch()
-    with scratch_transaction(path, write=True) as db:
-        db.execute(SCHEMA)
+    try:
+        with scratch_transaction(path, write=True) as db:
+            db.execute(SCHEMA)
+    except sqlite3.Error as error:
+        _warn_of(error, path)
+        path.unlink()  # Or each call would wait for a lock that never comes.
     return path
+
+
+def _warn_of(error: sqlite3.Error, path: Path) -> None:
+    warnings.warn(
+        f"Results cannot be kept in {path} ({error}), so Deterministics will call the simulator "
+        "again. Point TMPDIR at a local disk with free space: a cluster's shared file system may "
+        "have no working locks.",
+        GPHMCWarning,
+        stacklevel=1,
+    )

@@ -6,8 +6,15 @@ from weakref import WeakValueDictionary
 
 import numba
 import numpy as np
-from pytensor.graph import Apply, Op
+from pymc.logprob.rewriting import logprob_rewrites_db
+from pytensor.compile import optdb
+from pytensor.graph import Apply, FunctionGraph, Op
+from pytensor.graph.features import Feature
+from pytensor.graph.op import HasInnerGraph
+from pytensor.graph.rewriting.basic import GraphRewriter
+from pytensor.graph.traversal import toposort
 from pytensor.link.numba.dispatch.basic import get_numba_type, numba_funcify
+from pytensor.tensor.blockwise import Blockwise
 
 from pymc_gphmc._types import Array
 
@@ -26,6 +33,41 @@ class PythonOp(Op):
 
     def do_constant_folding(self, fgraph: Any, node: Apply) -> bool:
         return False  # Compiling must not cost a call.
+
+
+def _runs_python(op: Op) -> bool:
+    if isinstance(op, Blockwise):
+        return _runs_python(op.core_op)
+    if isinstance(op, HasInnerGraph):
+        return any(_runs_python(node.op) for node in toposort(op.inner_outputs))
+    return isinstance(op, PythonOp)
+
+
+def _never(fgraph: Any, node: Apply) -> bool:
+    return False
+
+
+class _KeepUnfolded(GraphRewriter, Feature):
+    """Marks the maps and scans around a `PythonOp`, also those that later rewrites make.
+
+    They do not ask the Ops inside them whether they may be run while compiling.
+    """
+
+    def apply(self, fgraph: FunctionGraph) -> None:
+        if any(_runs_python(node.op) for node in fgraph.apply_nodes):
+            fgraph.attach_feature(self)
+            for node in fgraph.apply_nodes:
+                self.on_import(fgraph, node, "attached")
+
+    def on_import(self, fgraph: FunctionGraph, node: Apply, reason: str) -> None:
+        if _runs_python(node.op):
+            node.op.do_constant_folding = _never
+
+
+# First in each sequence of rewrites: for compiling, for a log density, and for a canonical form.
+optdb.register("gphmc_unfolded", _KeepUnfolded(), "fast_run", "fast_compile", position=-1)
+logprob_rewrites_db.register("gphmc_unfolded", _KeepUnfolded(), "basic", position=-1)
+optdb["canonicalize"].register("gphmc_still_unfolded", _KeepUnfolded(), "fast_run")
 
 
 def _outputs(op: PythonOp, inputs: Sequence[Any], dtype: str) -> list[Array]:

@@ -12,12 +12,16 @@ import numpy as np
 from pymc_gphmc._types import Array
 from pymc_gphmc.simulator.child import format_failure
 from pymc_gphmc.simulator.errors import EvaluationError
+from pymc_gphmc.simulator.names import Names
 
 SENTINEL = -1e15
 """A log-likelihood at or below this is a solver's way of saying that it failed."""
 
 GIVEN, COARSE = "given", "coarse"
 """The phases of a run from a user's table, and of a corrected run of a coarse model."""
+
+EMULATED = "emulated"
+"""The phase of a run that stands for a call which was not made."""
 
 
 class Simulator(Protocol):
@@ -30,6 +34,10 @@ class Simulator(Protocol):
     @property
     def n_inputs(self) -> int:
         """The length d of an input vector."""
+
+    @property
+    def names(self) -> Names:
+        """Those of its inputs and outputs."""
 
     def __call__(self, inputs: Array, jacobian: bool, /) -> tuple[list[Array], Array | None]:
         """Return the outputs, of total size m, and if asked their (m, d) Jacobian."""
@@ -79,6 +87,11 @@ class Run:
     def is_exact(self) -> bool:
         """Whether its outputs are the simulator's own, to the last digit."""
         return self.phase not in (GIVEN, COARSE)
+
+    @property
+    def has_crashed(self) -> bool:
+        """Whether it failed by accident. A -inf or a sentinel says "impossible" on purpose."""
+        return self.failure is not None and not self.failure.startswith(("-inf", "sentinel"))
 
     @property
     def finite_jacobian(self) -> Array | None:

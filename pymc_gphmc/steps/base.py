@@ -15,10 +15,10 @@ from rich.table import Column
 from pymc_gphmc._compat import ChainHooks
 from pymc_gphmc._types import Array, GPHMCWarning
 from pymc_gphmc.checks.verdict import printable
-from pymc_gphmc.model.opaque import core, opaque_nodes
+from pymc_gphmc.model.opaque import blackbox_of, opaque_nodes
 from pymc_gphmc.posterior.exact import Batch, Evaluation, ExactDensity
-from pymc_gphmc.posterior.tolerance import EMULATED
-from pymc_gphmc.simulator.blackbox import BlackBoxOp, calls_made_elsewhere
+from pymc_gphmc.simulator.calls import calls_made_elsewhere
+from pymc_gphmc.simulator.runs import EMULATED
 
 Point = dict[str, Array]
 Stats = dict[str, Any]
@@ -32,6 +32,7 @@ COMMON_STATS: dict[str, tuple[Any, list[int]]] = {
     "total_calls": (np.int64, []),
     "n_reused": (np.int64, []),
     "n_failures": (np.int64, []),
+    "n_crashes": (np.int64, []),
     "model_seconds": (np.float64, []),
 }
 TRAJECTORY_STATS: dict[str, tuple[Any, list[int]]] = {
@@ -147,6 +148,7 @@ class CountingStep(ChainHooks, BlockedStep):
             "total_calls": self._total_calls,
             "n_reused": len(calls) - len(fresh),
             "n_failures": sum(call.failure is not None for call in calls),
+            "n_crashes": sum(call.has_crashed for call in calls),
             "model_seconds": sum(call.seconds for call in fresh),
         }
 
@@ -168,6 +170,6 @@ def _costly_deterministics(model: pm.Model) -> list[str]:
 
     def is_costly(variable: Variable) -> bool:
         nodes = opaque_nodes([variable], given=model.basic_RVs)
-        return not all(isinstance(core(node.op), BlackBoxOp) for node in nodes)
+        return not all(map(blackbox_of, nodes))
 
     return [variable.name for variable in model.deterministics if is_costly(variable)]

@@ -8,7 +8,6 @@ from pymc_gphmc.checks import matching
 from pymc_gphmc.exploration import explore_density
 from pymc_gphmc.io.replay import reopen_evaluator
 from pymc_gphmc.io.spot_check import spot_check
-from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.exact import ExactDensity
 from pymc_gphmc.surrogate import Surrogate
 
@@ -31,7 +30,7 @@ def _bound_to(surrogate: Surrogate, model: pm.Model, **options: Any) -> Surrogat
     """A copy that is known to fit `model`, and calls it as the evaluator's `options` say."""
     factorisation, evaluator = old = surrogate.exact
     if is_new := model is not factorisation.model or factorisation.is_stale():
-        factorisation = Factorisation(model, factorisation.emulate)
+        factorisation = factorisation.again(model)
         matching.check_signature(old.factorisation.signature, factorisation)
         matching.check_density(surrogate.exploration.evaluations, factorisation.compile())
     if options or is_new:
@@ -41,6 +40,7 @@ def _bound_to(surrogate: Surrogate, model: pm.Model, **options: Any) -> Surrogat
         ExactDensity(factorisation, evaluator),
         limits=surrogate.limits,
     )
+    copy.last_audit = surrogate.last_audit
     if is_new or not surrogate.is_verified:
         copy.verify()
     return copy
@@ -49,7 +49,7 @@ def _bound_to(surrogate: Surrogate, model: pm.Model, **options: Any) -> Surrogat
 def relearnt(surrogate: Surrogate) -> Surrogate:
     """A surrogate for the model's new data, which reuses the runs if they still hold."""
     (old, evaluator), evaluations = surrogate.exact, surrogate.exploration.evaluations.real
-    new = Factorisation(old.model, old.emulate).compile()
+    new = old.again().compile()
     exact = ExactDensity(new, reopen_evaluator(evaluator, new.simulator))
     limits, known = dict(surrogate.limits), evaluations.runs[:0]
     if new.signature == old.signature and new.simulator.data_key == old.simulator.data_key:

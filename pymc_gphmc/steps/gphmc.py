@@ -19,7 +19,7 @@ from pymc_gphmc.posterior.chain import Chain, Draw
 from pymc_gphmc.posterior.exact import Batch, Evaluation
 from pymc_gphmc.posterior.proposer import Proposer
 from pymc_gphmc.posterior.split_chain import SplitChain
-from pymc_gphmc.posterior.tolerance import EMULATED
+from pymc_gphmc.simulator.runs import EMULATED
 from pymc_gphmc.steps.base import COMMON_STATS, TRAJECTORY_STATS, CountingStep, Stats, Vars
 from pymc_gphmc.steps.binding import fitted, relearnt
 from pymc_gphmc.steps.seeds import resumable_rng
@@ -40,12 +40,13 @@ class GPHMC(CountingStep):
     ----------
     vars : list of variables, optional
         By default all the model's continuous variables, and the discrete ones that the simulator
-        reads.
+        reads. Other discrete ones are left to PyMC's own step methods, even if they are listed.
     surrogate : Surrogate, optional
         The result of `explore` or `Surrogate.load`, to use in place of exploring.
     tolerance : float, optional
-        By how much any posterior probability may be off, such as 0.01. The step then checks only
-        as many proposals as that needs, and its draws are no longer exact.
+        By how much any posterior probability may be off, such as 0.01, provided that the places
+        which no check reaches hold at most twice the mass that the surrogate gives them. The step
+        then checks only as many proposals as that needs, and its draws are no longer exact.
     model : pymc.Model, optional
     rng : int or numpy.random.Generator, optional
         Seeds the exploration. The chains take their seeds from `pymc.sample`.
@@ -115,7 +116,9 @@ class GPHMC(CountingStep):
         self._watch.start_chain(rng)
 
     def _take_discrete_inputs(self, surrogate: Surrogate, *, is_allowed: bool) -> None:
+        """Of the discrete variables, the surrogate's proposals cover only the simulator's."""
         names = surrogate.exact.factorisation.discrete_inputs
+        self.vars = [v for v in self.vars if v.dtype.startswith("float") or v.name in names]
         left = [v for v in self.model.value_vars if v.name in names and v not in self.vars]
         if is_allowed:
             self.vars += left
@@ -133,9 +136,7 @@ class GPHMC(CountingStep):
         self.surrogate, self._exact = surrogate, surrogate.exact
         free = self._exact.factorisation.layout.mask([variable.name for variable in self.vars])
         self._proposer = Proposer.tuned(surrogate.exploration.q, free, surrogate.error)
-        self._watch = Watch(
-            verdict.of_exploration(surrogate.exploration), surrogate.exploration.noise
-        )
+        self._watch = Watch(surrogate.exploration)
         self._tolerance.adopt(surrogate, free)
         # A split chain's calls wait on each other, and other steps could not start from its draws.
         is_serial = self._tolerance.density is self._exact and self._tolerance.width == 1
@@ -222,6 +223,9 @@ class GPHMC(CountingStep):
             unknown = np.full(sum(map(math.prod, shapes)), np.nan)
             outputs = unknown if call.outputs is None else call.outputs
             factorisation.simulator.remember(call.inputs, outputs, shapes)
+            evaluator = self._exact.evaluator
+            if call.phase == EMULATED and isinstance(evaluator, StoredEvaluator):
+                evaluator.store.add_emulated(call)
 
     def _stats(self, draw: Draw, seconds: float) -> Stats:
         draw, transition, proposal = self._tolerance.see(draw), draw.transition, draw.proposal

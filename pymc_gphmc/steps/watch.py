@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterable
 from multiprocessing.util import Finalize
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from pymc.stats.convergence import SamplerWarning, WarningType
 
 from pymc_gphmc.checks import verdict
 from pymc_gphmc.checks.verdict import Finding
+from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.model.digests import digest
 from pymc_gphmc.posterior.chain import Draw
 
@@ -21,9 +21,10 @@ class Watch:
     Chains in other processes share nothing but files, so a finding is claimed by making one.
     """
 
-    def __init__(self, said: Iterable[Finding], noise: float) -> None:
-        self._noise = noise
-        self._said = {finding.topic for finding in said}
+    def __init__(self, exploration: Exploration) -> None:
+        self._noise = exploration.noise
+        self._names = exploration.factorisation.simulator.names
+        self._said = {finding.topic for finding in verdict.of_exploration(exploration)}
         self._folder = Path(tempfile.mkdtemp(prefix="pymc_gphmc-"))
         Finalize(self, shutil.rmtree, (self._folder, True), exitpriority=0)
 
@@ -37,7 +38,8 @@ class Watch:
         self._errors.append(draw.surrogate_error)
         n = len(self._lp)
         if (run := draw.proposal.run) and run.failure:
-            findings.append(verdict.failing("A chain's calls failed near the posterior", [run]))
+            where = verdict.example(run, self._names)
+            findings.append(verdict.failing("A chain's calls", run.has_crashed, where))
         if n % max(verdict.STUCK, 10 ** (len(str(n)) - 2)) == 0:
             findings += verdict.of_chains(
                 np.array([self._lp]), np.array([self._errors]), self._noise

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from scipy.stats import norm
+from scipy.stats import genpareto, norm
 
+from pymc_gphmc._compat import pareto_k
 from pymc_gphmc.checks.audit import audit_batch
 from pymc_gphmc.design.exploration import Search
 from pymc_gphmc.mcmc.population import tail_temperature
@@ -167,3 +168,13 @@ def test_the_attributes_hold_each_figure(perfect):
     assert (attrs["audit_calls"], attrs["audit_distance"]) == (30, 0.01)
     assert attrs["audit_largest_shift"] == 0.3
     assert attrs["audit_shift_a"].tolist() == [0.1, -0.3]
+
+
+@pytest.mark.parametrize("n_lower", [0, 50, 79])
+def test_weights_whose_largest_tie_have_no_tail(n_lower):
+    assert pareto_k(np.r_[-1 - np.arange(n_lower), np.zeros(100 - n_lower)]) == -np.inf
+
+
+def test_the_shape_of_a_known_tail():
+    weights = genpareto.ppf((np.arange(4000) + 0.5) / 4000, 0.6)
+    assert pareto_k(np.log(weights)) == pytest.approx(0.6, abs=0.03)

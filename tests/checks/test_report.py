@@ -88,7 +88,7 @@ def test_users_text_is_never_markup(bent):
 def test_good_chains_are_approved_and_a_poor_surrogate_is_named(bent):
     rng, good = (
         np.random.default_rng(0),
-        edited(bent.exact, acceptance_rate=0.95, diverging=False, n_failures=0),
+        edited(bent.exact, acceptance_rate=0.95, diverging=False, n_failures=0, n_crashes=0),
     )
     for name in good.posterior.data_vars:
         good.posterior[name].values[:] = rng.standard_normal(good.posterior[name].shape)
@@ -97,7 +97,8 @@ def test_good_chains_are_approved_and_a_poor_surrogate_is_named(bent):
     assert "refine" not in words(report(good, bent.surrogate))
     poor = edited(good, acceptance_rate=0.2, surrogate_error=rng.normal(0, 2, 300), diverging=True)
     assert "only 20% of the proposals" in words(report(poor, bent.surrogate))
-    assert "600 draws diverged" in words(report(poor, bent.surrogate))
+    assert "600 draws diverged" in report(poor, bent.surrogate).problems[-1]
+    assert "use these draws" not in words(report(edited(good, diverging=True), bent.surrogate))
 
 
 def test_modes_and_a_search_cut_short_are_reported(bent):

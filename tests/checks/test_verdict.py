@@ -26,8 +26,9 @@ def sound():
     return handwritten(linear_factorised(), predict).exploration
 
 
-def failed(cause):
-    return Run(np.array([1.0, 2.0]), None, (), None, cause, 0.0, "explore")
+def with_failures(exploration, *causes, at=0.5, phase="explore"):
+    runs = [Run(np.full(2, at), None, (), None, cause, 0.0, phase) for cause in causes]
+    return exploration.extended(Evaluations(Evaluation(run.inputs, -np.inf, run) for run in runs))
 
 
 def with_emulator(exploration, **changes):
@@ -87,35 +88,80 @@ def test_a_poor_surrogate_is_named_with_its_error_and_what_it_assumes(sound):
 
 
 def test_only_failures_near_the_posterior_are_a_finding(sound):
-    crash = Evaluation(np.array([1.0, 2.0]), -np.inf, failed("OSError: no mesh\nTraceback"))
-    far = sound.extended(Evaluations([crash]))
-    assert not [*verdict.of_exploration(far)]
-    [finding] = verdict.of_exploration(with_emulator(far, fenced=[len(sound.evaluations)]))
+    assert not [*verdict.of_exploration(with_failures(sound, "OSError", at=9.0))]
+    [finding] = verdict.of_exploration(with_failures(sound, "OSError: no mesh\nTraceback"))
     assert finding.is_problem
     assert finding.text.startswith("1 calls failed near the posterior")
-    assert "at inputs [1. 2.]: OSError: no mesh. Look" in finding.text
+    assert "at x[0]=0.5, x[1]=0.5: OSError: no mesh. Look" in finding.text
 
 
 @pytest.mark.parametrize(
-    ("causes", "is_problem", "example"),
+    ("causes", "expected"),
     [
-        (["-inf", "sentinel -1e+20"], False, "-inf"),
-        (["-inf", "NaN", "timeout"], True, "NaN"),
+        (["-inf", "sentinel -1e+20"], [(False, "-inf")]),
+        (["-inf", "NaN", "timeout"], [(True, "NaN"), (False, "-inf")]),
     ],
 )
-def test_a_failure_that_is_meant_is_no_problem(causes, is_problem, example):
-    finding = verdict.failing("Calls failed", list(map(failed, causes)))
-    assert finding.is_problem == is_problem
-    assert f"]: {example}." in finding.text
+def test_a_failure_that_is_meant_is_no_problem(sound, causes, expected):
+    findings = verdict.of_exploration(with_failures(sound, *causes))
+    for finding, (is_problem, example) in zip(findings, expected, strict=True):
+        assert finding.is_problem == is_problem
+        assert f"0.5: {example}." in finding.text
 
 
-def test_failures_in_the_chains_are_counted(sound):
-    n_failures = np.zeros((2, 500))
-    n_failures[:, 7] = 1
-    [finding] = verdict.of_run(sound, WELL_MIXED, stats_of(n_failures=n_failures), {})
+@pytest.mark.parametrize(("n_crashes", "problems"), [(0, []), (1, ["2 of"]), (3, ["6 of"])])
+def test_a_failure_that_is_meant_hides_no_crash_in_the_chains(sound, n_crashes, problems):
+    failed_once = np.zeros((2, 500), int)
+    failed_once[:, 7] = 1
+    stats = stats_of(n_failures=3 * failed_once, n_crashes=n_crashes * failed_once)
+    findings = verdict.of_run(with_failures(sound, "-inf"), WELL_MIXED, stats, {})
+    assert [finding.text[:4] for finding in findings if finding.is_problem] == problems
+    assert "zero density" in topics(findings)
+
+
+def test_a_trace_that_does_not_count_crashes_has_every_failure_taken_for_one(sound):
+    [finding] = verdict.of_run(
+        sound, WELL_MIXED, stats_of(n_failures=np.eye(2, 500, dtype=int)), {}
+    )
     assert finding.is_problem
     assert finding.text.startswith("2 of the chains' calls failed")
-    assert "at inputs" not in finding.text
+    assert "One, at" not in finding.text
+
+
+@pytest.mark.parametrize(("n_fenced", "is_problem"), [(1, False), (2, True)])
+def test_failed_jobs_are_a_problem_once_they_form_a_region(
+    sound, n_fenced, is_problem, monkeypatch
+):
+    monkeypatch.setattr(type(sound), "n_fenced", lambda self, failures: n_fenced)
+    [finding] = verdict.of_exploration(with_failures(sound, "NaN", "NaN", phase="given"))
+    assert finding.is_problem == is_problem
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"n_divergences": 10}, []),
+        ({"n_divergences": 11}, ["divergences"]),
+        ({"unmoved": ["k"]}, ["unmoved"]),
+    ],
+)
+def test_many_divergences_and_a_variable_that_never_moved_are_problems(change, expected):
+    findings = verdict.of_run(None, WELL_MIXED._replace(**change), stats_of(), {})
+    assert topics(finding for finding in findings if finding.is_problem) == expected
+
+
+@pytest.mark.parametrize(("columns", "expected"), [([], []), ([1], ["x"]), ([0, 1], ["x"])])
+def test_a_part_of_a_variable_that_should_move_and_does_not(sound, columns, expected):
+    x = np.random.default_rng(0).normal(size=(2, 50, 2))
+    x[..., columns] = [[[0.1]], [[0.2]]]
+    assert Mixing.of({"x": x}, {"acceptance_rate": x[..., 0]}, sound.q).unmoved == expected
+
+
+@pytest.mark.parametrize(("stay", "expected"), [(1, []), (2, []), (10, ["stuck"])])
+def test_with_a_tolerance_the_places_where_chains_wait_must_be_settled(sound, stay, expected):
+    stats = stats_of(error_bound=np.zeros((2, 500)), tolerance=np.full((2, 500), 0.01))
+    stats["lp"][:, :100] //= stay
+    assert topics(verdict.of_run(sound, WELL_MIXED, stats, {})) == expected
 
 
 @pytest.mark.parametrize(

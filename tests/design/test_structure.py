@@ -1,5 +1,7 @@
 """Many inputs: blocks of outputs that read few of them, and subspaces."""
 
+from dataclasses import replace
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -13,8 +15,10 @@ from pymc_gphmc.design.structure import find_blocks
 from pymc_gphmc.driver import frozen, thawed
 from pymc_gphmc.emulator.blocks import Block
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.exact import Batch
+from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations
+from pymc_gphmc.simulator.runs import Run
 from tests.factorised import Factorised, Normal, answered, exact_density, explored, fitted_to_prior
+from tests.handwritten import handwritten
 from tests.support import SEED, Opaque, assert_moments, gphmc, sample, slopes
 
 TIMES = np.array([0.0, 1.0, 2.0])
@@ -151,3 +155,15 @@ def test_one_number_in_many_inputs_needs_a_gradient(counter):
         with pytest.raises(ValueError, match=r"one number in 65 inputs.*for each subject"):
             explore()
     assert len(counter) == 0
+
+
+@pytest.mark.parametrize("size", [16, 80], ids=["blocks", "a subspace"])
+def test_failures_near_the_posterior_are_found_with_structure_too(size):
+    factorised = Factorised(lambda x: x, Normal(0.0, 1.0), Normal(0.0, 3.0), size=size)
+    blocks = [Block(pair, pair) for pair in np.arange(size).reshape(-1, 2)] * (size < 64)
+    sound = handwritten(factorised, lambda x: x).exploration
+    q = replace(sound.q, density=fitted_to_prior(factorised, 200, blocks)[0])
+    near, far = (Run(np.full(size, x), None, (), None, "NaN", 0.0, "explore") for x in (0.5, 4))
+    failed = Evaluations(Evaluation(run.inputs, -np.inf, run) for run in (near, far))
+    assert q.density.emulator.structure
+    assert replace(sound, q=q).extended(failed).failures_near_posterior() == (near,)

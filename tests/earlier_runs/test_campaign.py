@@ -5,9 +5,18 @@ import pandas as pd
 import pymc as pm
 import pytest
 
-from pymc_gphmc import Campaign, EvaluationError, blackbox, read_store, report
+from pymc_gphmc import (
+    Campaign,
+    EvaluationError,
+    GPHMCWarning,
+    Surrogate,
+    blackbox,
+    plots,
+    read_store,
+    report,
+)
 from pymc_gphmc.io import store
-from tests.earlier_runs.decay import OUTPUTS, answered, assert_right, model_of, table
+from tests.earlier_runs.decay import OUTPUTS, SEEN, answered, assert_right, decay, model_of, table
 from tests.support import SEED
 
 
@@ -97,3 +106,128 @@ def test_an_interrupted_tell_keeps_all_earlier_results_and_none_of_its_own(tmp_p
     with pytest.raises(KeyboardInterrupt):
         campaign.tell(results)
     assert reopened(tmp_path).pending["run"].tolist() == [1, 2]
+
+
+def by_keyword(order=1, shape=None):
+    """Its arguments, among them data, and its results are declared in this `order`."""
+    with pm.Model() as model:
+        named = {
+            "amount": pm.LogNormal("a", 2, 0.5),
+            "hours": 2.0,
+            "rate": pm.LogNormal("r", -0.5, 0.5),
+            "cells": 64,
+        }
+        solver = blackbox(shape=dict([*(shape or {"early": 2, "late": ()}).items()][::order]))
+        results = solver(**dict([*named.items()][::order]))
+        pm.Normal("y", results["early"], 0.3, observed=SEEN[:2])
+        pm.Normal("z", results["late"], 0.3, observed=SEEN[2])
+    return model
+
+
+def named_results(batch):
+    columns = dict(zip(OUTPUTS, ["early[0]", "early[1]", "late"], strict=True))
+    return answered(batch).rename(columns=columns).assign(seconds=612.5).iloc[:, ::-1]
+
+
+def test_a_store_serves_the_same_names_in_another_order(tmp_path):
+    path = tmp_path / "campaign.db"
+    first = Campaign(by_keyword(), store=path)
+    batch = first.ask(3)
+    first.tell(named_results(batch[:1]))
+    second = Campaign(by_keyword(order=-1), store=path)
+    pd.testing.assert_frame_equal(second.pending, batch[1:].reset_index(drop=True))
+    second.tell(named_results(second.pending))
+    calls = read_store(path)
+    amount, rate = calls["inputs"].sel(input=["amount", "rate"]).T.values
+    assert amount.tolist() == batch["amount"].tolist()
+    np.testing.assert_allclose(calls["outputs"].sel(output="late"), decay(amount, rate)[:, 2])
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda: by_keyword(shape={"early": 1, "late": ()}), r"shapes \(\(2,\), \(\)\), not"),
+        (lambda: by_keyword(shape={"early": 2, "late": (), "peak": ()}), "results .*'peak'"),
+        (lambda: model_of(lambda a, r: blackbox(shape=3)(dose=a, rate=r)), "inputs .*'dose'"),
+    ],
+)
+def test_a_store_is_refused_for_other_names_or_shapes(model, message, tmp_path):
+    campaign = Campaign(by_keyword(), store=(path := tmp_path / "campaign.db"))
+    campaign.tell(named_results(campaign.ask(2)))
+    before = path.read_bytes()
+    with pytest.raises(EvaluationError, match=f"campaign.db belongs to another.*{message}"):
+        Campaign(model(), store=path)
+    assert path.read_bytes() == before
+
+
+def test_the_first_tables_columns_are_kept_in_the_store(tmp_path):
+    runs = table(4).set_axis(["amount", "rate", "early", "middle", "late"], axis=1)
+    with pytest.raises(ValueError, match="oops"):
+        reopened(tmp_path).tell(table(1).assign(rate="oops"))
+    reopened(tmp_path).tell(runs[:2])
+    reopened(tmp_path).tell(runs[2:].assign(seconds=9.5).iloc[:, ::-1])
+    stored = read_store(tmp_path / "campaign.db")["outputs"].to_pandas()
+    np.testing.assert_array_equal(stored[["early", "middle", "late"]], runs.iloc[:, 2:])
+
+
+def test_round_numbers_are_not_taken_for_a_run_that_was_asked_for(tmp_path):
+    campaign = reopened(tmp_path)
+    own = answered(campaign.ask(1).round({"amount": 0, "rate": 1}))
+    with pytest.raises(ValueError, match="too few digits"):
+        campaign.tell(own.drop(columns="run"))
+    campaign.tell(own.assign(run=np.nan))
+    assert campaign.pending["run"].tolist() == [0]
+    np.testing.assert_array_equal(read_store(tmp_path / "campaign.db")["inputs"], own.iloc[:, 1:3])
+
+
+def verdicts(campaign):
+    surrogate = campaign.surrogate()
+    trace = surrogate.sample(50, random_seed=SEED)
+    result = report(trace, surrogate)
+    return {campaign.done, bool(trace.posterior.attrs["audit_passed"]), result.ok}, result
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("figures")
+def test_a_named_campaign_that_loses_a_job_passes_and_its_file_keeps_all(tmp_path):
+    campaign = Campaign(by_keyword(), store=tmp_path / "campaign.db", rng=SEED)
+    campaign.tell(named_results(campaign.ask(30)))
+    results = named_results(campaign.ask(40))
+    campaign.tell(results.assign(late=results["late"].mask(results.index == 20)))
+    for _ in range(3):
+        if not campaign.done:
+            campaign.tell(named_results(campaign.ask(40)))
+    agreed, result = verdicts(campaign)
+    assert agreed == {True}
+    assert (result.total.failures, result.facts["Failures"]) == (1, "1 x NaN")
+    assert "early, late, in 2 inputs (amount, rate)" in result.facts["Emulated"]
+
+    campaign.surrogate().save(tmp_path / "fit.npz")
+    loaded = Surrogate.load(tmp_path / "fit.npz", by_keyword(order=-1))
+    trace = loaded.sample(300, random_seed=SEED)
+    assert trace.posterior.attrs["audit_verdict"] == campaign.surrogate().last_audit.verdict
+    assert np.isfinite(loaded.log_evidence(random_seed=SEED)).all()
+    mean, sd = loaded.predict(rate=0.5, amount=[9.0, 10.0])
+    assert (mean["early"].shape, sd["late"].shape) == ((2, 2), (2,))
+    np.testing.assert_allclose(mean["late"], decay([9.0, 10.0], 0.5)[:, 2], rtol=1e-2)
+    assert [label.get_text() for label in plots.coverage(loaded).get_xticklabels()] == [*mean]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:These draws are approximate")
+def test_a_campaign_that_fails_over_part_of_its_posterior_is_not_done_and_says_why(tmp_path):
+    campaign = Campaign(model_of(blackbox(shape=3)), store=tmp_path / "campaign.db", rng=SEED)
+    for _ in range(4):
+        results = answered(campaign.ask(60))
+        results.loc[results["rate"] > 0.5, OUTPUTS] = np.nan
+        campaign.tell(results)
+    with pytest.warns(GPHMCWarning, match="not done.*failed near the posterior"):
+        assert verdicts(campaign)[0] == {False}
+
+
+def test_results_can_be_declared_anew_until_the_first_is_told(tmp_path):
+    batch = reopened(tmp_path).ask(1)
+    model = model_of(lambda *args: blackbox(shape={"level": 3, "peak": ()})(*args)["level"])
+    results = answered(batch).rename(columns=lambda name: name.replace("y[", "level["))
+    Campaign(model, store=tmp_path / "campaign.db").tell(results.assign(peak=9.5))
+    assert read_store(tmp_path / "campaign.db")["outputs"].sel(output="peak") == 9.5

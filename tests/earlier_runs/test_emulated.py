@@ -1,7 +1,10 @@
 """The checks that follow a fit cost no calls."""
 
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 
+import cloudpickle
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -10,6 +13,7 @@ from numpy.testing import assert_allclose
 
 from pymc_gphmc import GPHMC, EvaluationError, GPHMCWarning, Surrogate, blackbox, explore, plots
 from tests.earlier_runs.decay import assert_right, counted, decay, model_of, table
+from tests.handwritten import handwritten
 from tests.support import SEED, Counter, gphmc, sample
 
 
@@ -65,12 +69,110 @@ def test_far_inputs_get_one_warning(fit):
 
 def test_predict_broadcasts_and_knows_its_error(fit):
     amounts = np.array([[9.0], [10.0], [60.0]])
-    mean, sd = fit[1].predict(amounts, [0.45, 0.5])
+    with pytest.warns(GPHMCWarning, match="2 of 6 inputs lie far"):
+        mean, sd = fit[1].predict(amounts, [0.45, 0.5])
     assert mean.shape == sd.shape == (3, 2, 3)
     assert_allclose(mean[:2], decay(amounts[:2], [0.45, 0.5]), rtol=1e-3)
     assert (sd[2] > 10 * sd[0]).all()
     with pytest.raises(ValueError, match="takes 2 arguments"):
         fit[1].predict(1.0)
+
+
+def test_predict_takes_keywords_in_any_order(fit):
+    expected = fit[1].predict(9.0, 0.5)
+    assert_allclose(fit[1].predict(rate=0.5, amount=9.0), expected)
+    assert_allclose(fit[1].predict(9.0, rate=0.5), expected)
+    with pytest.raises(ValueError, match=r"amount of shape \(\), rate of shape.*'dose'"):
+        fit[1].predict(dose=9.0, rate=0.5)
+
+
+def kinked(x):
+    return np.stack([np.minimum(x[..., 0], 0.5) + x[..., 1], np.sin(2 * x[..., 1]) - x[..., 0]], -1)
+
+
+def test_predictions_over_the_prior_are_honest_and_beat_a_line():
+    """The posterior is a fiftieth as wide as the prior, and sees neither the kink nor the wave."""
+    with pm.Model():
+        pm.Normal("y", blackbox(kinked, 2)(pm.Normal("x", shape=2)), 0.02, observed=[0, 0])
+        rng = np.random.default_rng(SEED)
+        known = np.r_[rng.normal(size=(60, 2)), rng.normal(0, 0.03, (30, 2))]
+        surrogate = explore(runs=(known, kinked(known)), max_calls=0)
+    x = rng.normal(size=(500, 2))
+    with pytest.warns(GPHMCWarning, match="far from the runs"):
+        mean, sd = surrogate.predict(x=x)
+    misses = np.abs(mean - kinked(x))
+    line = np.linalg.lstsq(np.c_[np.ones(len(x)), x], kinked(x))[1] / len(x)
+    assert np.mean(misses < 1.645 * sd) > 0.75
+    assert (np.mean(misses**2, axis=0) < line / 4).all()
+
+
+def test_predict_and_emulated_refuse_other_data_however_small():
+    old = np.array([1e-9, 2e-9])
+    with pm.Model() as model:
+        rate = pm.Normal("rate")
+        level = blackbox(lambda rate, seconds: rate * seconds * 1e9, 2)(rate, pm.Data("t", old))
+        pm.Normal("y", level, observed=pm.Data("seen", np.zeros(2)))
+        surrogate = handwritten(model, lambda rate: rate * [1, 2])
+        pm.set_data({"seen": np.ones(2)})
+        for means, _ in surrogate.predict(0.5), surrogate.predict(seconds=old, rate=0.5):
+            assert means.tolist() == [0.5, 1]
+        with pytest.raises(ValueError, match="other data in 'seconds'"):
+            surrogate.predict(0.5, 5 * old)
+        pm.set_data({"t": 5 * old})
+        with pytest.raises(ValueError, match="set_data has changed the data"):
+            surrogate.predict(0.5)
+        assert surrogate.predict(0.5, old)[0].tolist() == [0.5, 1]
+        with surrogate.emulated(), pytest.raises(EvaluationError, match="other data"):
+            level.eval({rate: 0.5})
+
+
+@pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
+@pytest.mark.parametrize("is_observed", [False, True], ids=["inner", "observed too"])
+def test_where_one_blackbox_feeds_another_both_are_emulated(is_observed, counter):
+    def concentration(rate):
+        return np.exp(-rate * np.array([0.5, 1.0, 2.0]))
+
+    def effect(dose, half):
+        return dose / (half + dose)
+
+    with pm.Model():
+        rate = pm.LogNormal("rate", 0, 0.1)
+        half = pm.LogNormal("half", 0, 0.1)
+        level = blackbox(counter.counting(concentration), 3)(rate)
+        response = blackbox(counter.counting(effect), 3)(2 * level, half)
+        pm.Normal("y", response, 0.03, observed=[0.55, 0.42, 0.21])
+        if is_observed:
+            pm.Normal("measured", level, 0.1, observed=concentration(1))
+        surrogate = explore(max_calls=40, starts=1, rng=SEED, progressbar=False)
+    counter.reset()
+    true = concentration(1.05)
+    with surrogate.emulated():
+        assert_allclose(level.eval({rate: 1.05}), true, rtol=1e-2)
+        for given in {rate: 1.05}, {level: true}:  # PyMC may take a Deterministic from the trace.
+            assert_allclose(response.eval(given | {half: 0.9}), effect(2 * true, 0.9), rtol=1e-2)
+    assert len(counter) == 0
+
+
+def test_other_threads_are_emulated_and_a_saved_model_does_not_stay_so(fit):
+    model, surrogate, counter = fit
+    counter.reset()
+    with surrogate.emulated(), ThreadPoolExecutor(1) as thread:
+        thread.submit(model["predicted"].eval, {"amount": 9.1, "rate": 0.5}).result()
+        saved = cloudpickle.dumps(model["predicted"])
+    assert len(counter) == 0
+    pickle.loads(saved).eval({"amount": 9.1, "rate": 0.5})
+    assert len(counter) == 1
+
+
+@pytest.mark.slow
+def test_chains_in_spawned_processes_are_emulated(fit):
+    model, surrogate, counter = fit
+    counter.reset()
+    with model, surrogate.emulated():
+        options = {"cores": 2, "mp_ctx": "spawn", "progressbar": False, "random_seed": SEED}
+        trace = pm.sample(2000, tune=500, chains=2, step=pm.DEMetropolisZ(), **options)
+    assert len(counter) == 0
+    assert_right(trace)
 
 
 @pytest.mark.slow

@@ -135,3 +135,17 @@ def test_a_vectorised_function_gets_as_many_rows_as_workers():
     assert max(sizes) == np.median(sizes) == 8
     assert all(run.inputs[0] > 20 or run.inputs[1] > 1.2 for run in step.surrogate.failures)
     assert {run.failure[:3] for run in step.surrogate.failures} == {"NaN", "Ove"}
+
+
+@pytest.mark.slow
+def test_fractions_that_were_rounded_are_learnt(tmp_path):
+    def blend(share):
+        return share @ np.array([[8.0, 1.0], [3.0, 6.0], [2.0, 2.0]])
+
+    with pm.Model():
+        pm.Normal("y", blackbox(blend, 2)(pm.Dirichlet("share", [4, 4, 4])), 0.3, observed=[4, 3])
+        shares = np.random.default_rng(SEED).dirichlet([4, 4, 4], 200)
+        shares = shares[np.abs(shares.round(3).sum(axis=1) - 1) > 5e-4][:30]
+        explore(runs=(shares.round(3), blend(shares)), max_calls=0).save(tmp_path / "fit.npz")
+        mean, _ = Surrogate.load(tmp_path / "fit.npz").predict([0.3, 0.35, 0.35])
+    np.testing.assert_allclose(mean, blend(np.array([0.3, 0.35, 0.35])), atol=0.02)

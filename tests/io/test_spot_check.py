@@ -7,12 +7,14 @@ import pytest
 
 from pymc_gphmc.io.spot_check import spot_check
 from pymc_gphmc.simulator.evaluator import Evaluator
+from pymc_gphmc.simulator.names import Names
 
 POINTS = np.random.default_rng(0).normal(size=(20, 2))
 
 
 class Simulator(SimpleNamespace):
     name, n_inputs = "function", 2
+    names = Names()
 
     def __call__(self, inputs, jacobian):
         return [np.array(self.function(inputs))], None

@@ -11,7 +11,7 @@ import pytest
 from pymc_gphmc import GPHMC, Surrogate
 from pymc_gphmc.io import surrogate_file
 from tests.linear import DATA, assert_right, linear_model, predict, traced_model
-from tests.support import free_draws, sample
+from tests.support import audited, free_draws, sample
 
 VERSION_1 = Path(__file__).with_name("surrogate_v1.npz")
 """`explore(linear_model(fragile), max_calls=60)` as format 1 holds it. Never write it again."""
@@ -105,6 +105,16 @@ def test_a_damaged_or_newer_file_is_refused(linear, tmp_path):
         Surrogate.load(path, linear.model)
     with np.load(linear.path, allow_pickle=False) as file:
         document = json.loads(file["document"].item())
-    np.savez(path, document=np.bytes_(json.dumps({"format": document["format"], "version": 3})))
-    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
+    np.savez(path, document=np.bytes_(json.dumps({"format": document["format"], "version": 4})))
+    with pytest.raises(ValueError, match=r"version 4.*Upgrade"):
         Surrogate.load(path, linear.model)
+
+
+def test_a_file_keeps_its_audit_which_gives_the_evidence_for_one_call(linear, tmp_path):
+    audit = audited(linear.surrogate, 20)
+    linear.surrogate.save(tmp_path / "audited.npz")
+    linear.counter.reset()
+    loaded = Surrogate.load(tmp_path / "audited.npz", linear.model)
+    np.testing.assert_equal(loaded.last_audit.attrs(), audit.attrs())
+    assert loaded.log_evidence(random_seed=1) == linear.surrogate.log_evidence(random_seed=1)
+    assert len(linear.counter) == 1  # To check that the simulator is the one that was audited.

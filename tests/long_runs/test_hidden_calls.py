@@ -5,8 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.mode import Mode
+from scipy.stats import norm
 
 from pymc_gphmc import GPHMCWarning, blackbox
 from pymc_gphmc.model.factorisation import Factorisation
@@ -79,3 +82,24 @@ def test_a_position_outside_the_prior_has_no_density_and_costs_no_call(counter):
     assert (outside.logp, outside.run) == (-np.inf, None)
     assert inside.inputs.tolist() == [0.0, 0.5]
     assert len(counter) == 1
+
+
+def in_a_map(solver, doses):
+    return pt.vectorize(solver, signature="()->()")(doses)
+
+
+def in_a_scan(solver, doses):
+    return pytensor.scan(solver, doses, return_updates=False)
+
+
+@pytest.mark.parametrize("mode", ["FAST_COMPILE", Mode("py", "fast_run")], ids=["quick", "full"])
+@pytest.mark.parametrize("repeated", [in_a_map, in_a_scan])
+def test_compiling_makes_no_call_for_constant_arguments(repeated, mode, counter):
+    solver = blackbox(counter.counting(lambda dose: 2 * dose))
+    with pm.Model() as model:
+        control = repeated(solver, 2 * pt.arange(3.0))
+        pm.Normal("y", solver(pm.Normal("x")) - control, observed=np.zeros(3))
+    logp = model.compile_logp(mode=mode)
+    Factorisation(model).compile()
+    assert len(counter) == 0
+    assert logp({"x": 0.0}) == pytest.approx(norm.logpdf([0, 0, 4, 8]).sum())

@@ -43,6 +43,18 @@ def test_no_trajectory_diverges_on_a_normal(rng):
     assert not trajectory.diverging.any()
 
 
+def test_a_trajectory_that_ends_at_a_wall_has_not_diverged(rng):
+    def half_normal(positions):
+        logp, force = normal(positions)
+        return np.where(positions[:, 0] > 0, logp, -np.inf), force
+
+    start = np.abs(rng.normal(size=(1000, 2)))
+    with np.errstate(all="ignore"):
+        end, _, trajectory = nuts_step(start, Target(half_normal), DYNAMICS, rng)
+    assert (end[:, 0] > 0).all()
+    assert not trajectory.diverging.any()
+
+
 def test_resampling_does_not_clear_a_divergence(rng):
     kernel = build_kernel(lambda positions: tuple(1e4 * each for each in normal(positions)))
     ends = move_all(kernel, kernel.stay(exact_draws(200, rng)), rng)

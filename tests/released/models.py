@@ -10,10 +10,11 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 from scipy.stats import norm
 
-from pymc_gphmc import GPHMC, blackbox, explore, read_store
+from pymc_gphmc import GPHMC, Campaign, blackbox, explore, read_store
 
 TIMES = np.array([0.5, 1.0, 2.0, 4.0])
 READINGS = np.array([2.3, 1.5, 0.9, 0.2])
@@ -58,6 +59,28 @@ def decay_model(wrap=lambda function: function):
     return model
 
 
+def chained_model(wrap=lambda function: function):
+    """`bend`, behind another blackbox."""
+    with pm.Model() as model:
+        x = blackbox(np.flip, 2)(pm.Normal("x", 0, 2, shape=2)[::-1])
+        pm.Normal("y", blackbox(named(wrap, bend), 2)(x), 0.3, observed=[0.8, 0.1])
+    return model
+
+
+def queued_model():
+    """`bend` for a campaign, with data among keywords that are not in alphabetical order."""
+    with pm.Model() as model:
+        x = pm.Normal("x", 0, 2, shape=2)
+        outputs = blackbox(shape=2)(width=x[0], cells=64, angle=x[1])
+        pm.Normal("y", outputs, 0.3, observed=[0.8, 0.1])
+    return model
+
+
+def queued_results(batch):
+    outputs = bend(batch[["width", "angle"]].to_numpy().T).T
+    return batch.join(pd.DataFrame(outputs, batch.index, ["y[0]", "y[1]"]))
+
+
 def named(wrap, function):
     """Files know a simulator by its name, so a wrapper must keep that."""
     wrapped = wrap(function)
@@ -100,6 +123,18 @@ def write_files(folder):
         facts[name] = {key: getattr(surrogate, key) for key in ("n_calls", "n_modes", "error")}
         facts[name]["failures"] = [call.phase for call in surrogate.failures]
     (folder / "facts.json").write_text(json.dumps(facts) + "\n")
+    write_later_files(folder)
+
+
+def write_later_files(folder):
+    """Those of features that came with format 2."""
+    chained = explore(chained_model(), max_calls=60, starts=1, store=folder / "chained.sqlite")
+    chained.save(folder / "chained.npz")
+    campaign = Campaign(queued_model(), store=folder / "campaign.sqlite")
+    while not campaign.done:
+        campaign.tell(queued_results(campaign.ask(40)))
+    campaign.surrogate().save(folder / "campaign.npz")
+    campaign.ask(3).to_csv(folder / "pending.csv", index=False)
 
 
 if __name__ == "__main__":

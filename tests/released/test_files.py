@@ -5,12 +5,35 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import pymc as pm
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from pymc_gphmc import GPHMC, Surrogate, explore, plots, read_store, report
-from tests.released.models import MODELS, bend, bend_model, quadrature
+from pymc_gphmc import (
+    GPHMC,
+    Campaign,
+    EvaluationError,
+    GPHMCWarning,
+    Surrogate,
+    blackbox,
+    explore,
+    plots,
+    read_store,
+    report,
+)
+from tests.released.models import (
+    MODELS,
+    bend,
+    bend_model,
+    chained_model,
+    quadrature,
+    queued_model,
+    queued_results,
+)
 from tests.support import assert_moments, sample
+
+FORMAT_2 = Path(__file__).with_name("format_2")
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*calls? failed:pymc_gphmc.GPHMCWarning")
 
@@ -109,3 +132,51 @@ def test_stored_calls_are_used_and_not_paid_for_again(store, counter):
     # One call checks that the simulator is unchanged, and one that it is not random.
     assert len(set(asked) & set(map(tuple, stored))) <= 2
     assert_array_equal(read_store(store)["inputs"][: len(stored)], stored)
+
+
+def test_runs_that_lack_what_one_blackbox_handed_to_another_are_used(counter, tmp_path):
+    store = shutil.copy(FORMAT_2 / "chained.sqlite", tmp_path)
+    model = chained_model(counter.counting)
+    surrogate = Surrogate.load(FORMAT_2 / "chained.npz", model, store=store)
+    assert len(counter) == 1
+    assert_allclose(surrogate.predict([0.4, 0.5])[0], bend([0.5, 0.4]), atol=0.05)
+    assert_exact("bend", GPHMC(surrogate=surrogate, model=model))
+    counter.reset()
+    explore(model, max_calls=20, starts=1, store=store, progressbar=False)
+    assert len(counter) <= 21
+
+
+def test_a_campaign_is_still_done_and_goes_on_with_its_pending_runs(tmp_path):
+    store = shutil.copy(FORMAT_2 / "campaign.sqlite", tmp_path)
+    before = read_store(store)
+    campaign = Campaign(queued_model(), store=store)
+    pd.testing.assert_frame_equal(campaign.pending, pd.read_csv(FORMAT_2 / "pending.csv"))
+    if pm.__version__.startswith("5."):  # Fits are kept by the model's graph, as PyMC 5 wrote it.
+        assert campaign.done
+    campaign.tell(queued_results(campaign.pending))
+    after = read_store(store)
+    assert campaign.pending.empty
+    assert after["input"].values.tolist() == ["width", "angle"]
+    assert_array_equal(after["outputs"][:-3], before["outputs"])
+    assert_allclose(after["outputs"], bend(after["inputs"].values.T).T)
+
+
+def test_a_campaign_that_kept_no_names_refuses_its_keywords_in_another_order(tmp_path):
+    with pm.Model():
+        x = pm.Normal("x", 0, 2, shape=2)
+        pm.Normal("y", blackbox(shape=2)(angle=x[1], cells=64, width=x[0]), observed=[0.8, 0.1])
+        with pytest.raises(EvaluationError, match="arguments in another order"):
+            Campaign(store=shutil.copy(FORMAT_2 / "campaign.sqlite", tmp_path))
+
+
+@pytest.mark.slow
+def test_a_campaign_takes_a_store_of_either_format(store):
+    with pytest.warns(GPHMCWarning, match="not audited"):
+        trace = Campaign(bend_model(), store=store).surrogate().sample(100, random_seed=1)
+    assert_moments(trace.posterior["x"], *quadrature("bend")[:2])
+
+
+def test_a_campaigns_surrogate_predicts_by_position_and_by_name():
+    surrogate = Surrogate.load(FORMAT_2 / "campaign.npz", queued_model())
+    for mean, _ in surrogate.predict(0.5, 64, 0.4), surrogate.predict(angle=0.4, width=0.5):
+        assert_allclose(mean, bend([0.5, 0.4]), atol=0.02)

@@ -1,10 +1,11 @@
-"""A program that follows the released manual, and gives its arguments by name."""
+"""Programs that follow the released manuals, and give their arguments by name."""
 
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
@@ -13,6 +14,7 @@ from sklearn.gaussian_process.kernels import Matern
 from pymc_gphmc import (
     GPHMC,
     HMC,
+    Campaign,
     EvaluationError,
     GPHMCWarning,
     GradientGPR,
@@ -24,7 +26,7 @@ from pymc_gphmc import (
     read_store,
     report,
 )
-from tests.released.models import READINGS, decay, decay_slopes, quadrature
+from tests.released.models import READINGS, bend, decay, decay_slopes, quadrature
 from tests.support import LIMIT, Counter, assert_moments, calls_made, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*calls? failed:pymc_gphmc.GPHMCWarning")
@@ -166,3 +168,38 @@ def test_the_gaussian_process():
     assert_allclose(gp.predict_gradient(at), np.cos(at), atol=1e-2)
     assert_allclose(gp.predictor().mean(np.array(at))[0], gp.predict(at))
     assert gp.predict_std_gradient(at).shape == (1, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("figures")
+def test_a_batch_queue_as_version_0_1_0_describes_it(tmp_path):
+    def calibration(simulator):
+        with pm.Model() as model:
+            x = pm.Normal("x", 0, 2, shape=2)
+            pm.Normal("y", simulator(x), 0.3, observed=[0.8, 0.1])
+        return model
+
+    model = calibration(blackbox(shape=2))
+    campaign = Campaign(model=model, store=tmp_path / "campaign.db", rng=1)
+    while not campaign.done:
+        for run, *x in campaign.ask(n=40).itertuples(index=False):
+            outputs = "," if run == 50 else ",".join(map(str, bend(x)))  # One job is lost.
+            (tmp_path / f"{run}.csv").write_text(f"run,y[0],y[1]\n{run},{outputs}\n")
+        campaign.tell(runs=pd.concat(map(pd.read_csv, tmp_path.glob("*.csv"))))
+        campaign.give_up()
+        assert len(read_store(tmp_path / "campaign.db")["call"]) <= 400
+    surrogate = campaign.surrogate()
+    trace = surrogate.sample(200, random_seed=1)
+    assert_moments(trace.posterior["x"], *quadrature("bend")[:2])
+    with model, surrogate.emulated():
+        pm.sample_posterior_predictive(trace, extend_inferencedata=True, progressbar=False)
+        pm.compute_log_likelihood(trace, progressbar=False)
+    assert_allclose(surrogate.predict([[0.5, 0.4]])[0], [bend([0.5, 0.4])], atol=0.02)
+    assert plots.coverage(surrogate=surrogate).has_data()
+
+    runs = read_store(tmp_path / "campaign.db")
+    with calibration(blackbox(lambda rows: bend(rows.T).T, 2, vectorized=True)):
+        step = GPHMC(runs=runs, starts=1, tolerance=0.05, workers=4, progressbar=False)
+        trace = sample(step, 400)
+    assert_moments(trace.posterior["x"], *quadrature("bend")[:2])
+    assert {"checked", "tolerance", "error_bound"} <= set(trace.sample_stats)

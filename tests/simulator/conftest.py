@@ -12,6 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pymc_gphmc.simulator.names import Names
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -37,6 +39,7 @@ def simulator(tmp_path):
         def __init__(self, function=np.square, name="square", n_inputs=2, derivative=np.diag):
             self.function, self.derivative = function, derivative
             self.name, self.n_inputs = name, n_inputs
+            self.names = Names({"x": (n_inputs,)}, [""])
 
         def __call__(self, inputs, jacobian):
             with log.open("a") as file:
@@ -72,9 +75,10 @@ def script(tmp_path):
         import os, time
         import numpy as np
         from pymc_gphmc.io.replay import open_evaluator
+        from pymc_gphmc.simulator.names import Names
 
         class Simulator:
-            name, n_inputs = "square", 2
+            name, n_inputs, names = "square", 2, Names()
 
             def __call__(self, inputs, jacobian):
                 with open("calls", "a") as file:

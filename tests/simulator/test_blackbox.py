@@ -21,8 +21,8 @@ from pytensor.gradient import NullTypeGradError
 
 from pymc_gphmc._types import GPHMCWarning
 from pymc_gphmc.simulator import memo
-from pymc_gphmc.simulator.blackbox import blackbox, calls_made_elsewhere
-from pymc_gphmc.simulator.calls import simulating
+from pymc_gphmc.simulator.blackbox import blackbox
+from pymc_gphmc.simulator.calls import calls_made_elsewhere, simulating
 from pymc_gphmc.simulator.errors import ResultError, WorkerError
 from pymc_gphmc.simulator.runs import CallFailed
 from tests.marks import posix
@@ -49,9 +49,13 @@ def counted(tmp_path):
     return wrap
 
 
-def run(op, *args, dtype="float64"):
-    """Evaluate an Op as a compiled graph would."""
-    return op.compute([np.asarray(arg) for arg in args], dtype)[0]
+def run(box, *args, dtype="float64"):
+    """Evaluate a blackbox as a compiled graph would."""
+    return box(*args).owner.op.compute(list(map(np.asarray, args)), dtype)[0]
+
+
+def remember(box, args, result):
+    box(*args).owner.op.remember(list(map(np.asarray, args)), [np.asarray(result)])
 
 
 run_in_simulator = simulating()(run)
@@ -302,7 +306,7 @@ class TestMemo:
 
     def test_it_is_shared_by_copies_and_returns_copies(self):
         op = blackbox(lambda x, n: 1 / 0, 2)
-        pickle.loads(cloudpickle.dumps(op)).remember([[1.0, np.inf], 3], [5, 6])
+        remember(pickle.loads(cloudpickle.dumps(op)), [[1.0, np.inf], 3], [5, 6])
         run(op, [1.0, np.inf], 3)[:] = 0
         assert run(op, [1.0, np.inf], 3).tolist() == [5, 6]
 
@@ -312,7 +316,7 @@ class TestMemo:
         points = (rng.lognormal(size=(200, 3)) * [1e-12, 1, 1e6]).astype(dtype)
         data = np.linspace(1e3, 1e9, 100, dtype=dtype)
         for index, point in enumerate(points):
-            op.remember([point, data], index)
+            remember(op, [point, data], index)
         for index, point in enumerate(points):
             nudged = point + rng.integers(-4, 5, 3).astype(dtype) * np.spacing(point)
             assert run(op, nudged, data, dtype=dtype) == index
@@ -322,7 +326,7 @@ class TestMemo:
     def test_it_forgives_cancellation_near_zero(self):
         op = blackbox(lambda x: -1.0)
         for index, x in enumerate([-1.0, 1.0, 0.1 + 0.2 - 0.3]):
-            op.remember([x], index)
+            remember(op, [x], index)
         assert (run(op, 0.0), run(op, 1e-10)) == (2, -1)
 
     def test_it_forgets_the_oldest_to_stay_bounded(self, monkeypatch):
@@ -330,7 +334,7 @@ class TestMemo:
         monkeypatch.setattr(memo, "_scratch_file", memo._scratch_file.__wrapped__)  # A new one.
         op = blackbox(lambda x: np.zeros(1000), 1000)
         for x in range(100):
-            op.remember([x], np.ones(1000))
+            remember(op, [x], np.ones(1000))
         assert (run(op, 99)[0], run(op, 0)[0]) == (1, 0)
         with memo.scratch_transaction(op.memo.path) as db:
             assert len(db.serialize()) < 200_000

@@ -10,6 +10,7 @@ import pytest
 from pymc_gphmc.io.store import Store
 from pymc_gphmc.simulator import database
 from pymc_gphmc.simulator.errors import StoreError
+from pymc_gphmc.simulator.names import Names
 from pymc_gphmc.simulator.runs import Run
 
 
@@ -97,7 +98,7 @@ def test_every_write_waits_for_another_writer(path):
 def test_an_upgrade_waits_for_another_writer(first_format):
     store = Store(first_format, "square", 2, "")
     with another_writer(first_format):
-        store.upgrade()
+        store.adopt(Names())
     assert len(store.all()) == 3
 
 

@@ -5,14 +5,17 @@ import signal
 import threading
 import time
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing
 
 import cloudpickle
+import loky
 import numpy as np
 import pytest
 
 from pymc_gphmc.io.dataset import read_store
 from pymc_gphmc.io.replay import open_evaluator, reopen_evaluator
 from pymc_gphmc.simulator.errors import ResultError, WorkerError
+from pymc_gphmc.simulator.processes import Processes
 from pymc_gphmc.simulator.routine import Routine
 from tests.marks import posix
 
@@ -230,3 +233,23 @@ class TestDask:
         calls = open_evaluator(flaky, executor=client.get_executor()).evaluate(POINTS, "explore")
         assert (tmp_path / "died").exists()
         assert outputs(calls) == SQUARES
+
+
+@pytest.mark.parametrize(
+    ("given", "width", "expected"),
+    [
+        ({}, 3, [2, 2]),
+        ({}, 16, [1, 1]),
+        ({"OPENBLAS_NUM_THREADS": "5"}, 2, [4, 5]),
+        ({"OMP_NUM_THREADS": "3"}, 8, [3, 3]),
+    ],
+)
+def test_workers_share_the_cores_unless_told_otherwise(given, width, expected, monkeypatch):
+    names = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"
+    monkeypatch.setattr(loky, "cpu_count", lambda: 8)
+    for name in names:
+        monkeypatch.delenv(name, raising=False)
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    with closing(Processes(lambda: [int(os.environ[name]) for name in names], width)) as processes:
+        assert processes.run() == expected

@@ -132,3 +132,15 @@ def test_the_calls_of_other_steps_are_counted_once(counter):
         counter.reset()
         trace = pm.sample(10, tune=10, step=steps, chains=2, cores=1, random_seed=SEED)
     assert trace.sample_stats["total_calls"][:, -1].sum() == len(counter)
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_discrete_variable_in_vars_moves_though_the_simulator_does_not_read_it(is_read):
+    with linear_model() as model:
+        k = pm.Categorical("k", np.full(5, 0.2))
+        if is_read:
+            pm.Normal("other", k, 2, observed=4.0)
+    trace = sample(gphmc(handwritten(model, predict), [model["x"], k]), 300)
+    shares = softmax(-is_read * (np.arange(5) - 4) ** 2 / 8)
+    is_each = trace.posterior["k"].values[..., None] == np.arange(5)
+    assert np.abs(standard_errors(is_each, shares)).max() < LIMIT

@@ -101,3 +101,20 @@ def test_misuse_is_refused():
         blackbox(lambda x, rng: x, stochastic=True, gradient=np.ones_like)
     with pm.Model(), pytest.raises(ValueError, match="continuous variable"):
         blackbox(lambda k, rng: k, stochastic=True)(pm.Poisson("k", 1))
+
+
+@pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
+@pytest.mark.parametrize("zero", [-np.inf, -1e300])
+def test_an_estimate_of_zero_is_no_failure(zero, caplog):
+    def estimate(x, rng):
+        if rng.random() < 0.2:
+            return zero
+        return -(x[0] ** 2) / 2 - np.log(0.8) + rng.normal(-0.02, 0.2)
+
+    surrogate = handwritten(noisy(estimate), lambda x: -(x**2) / 2, noise=0.2)
+    trace = sample(gphmc(surrogate), 400)
+    assert_moments(trace.posterior["x"], 0.0, 0.5**0.5)
+    result = report(trace, surrogate)
+    assert result.total.failures == 0
+    assert "cut off" not in caplog.text + str(result)
+    assert audited(surrogate, 300).passed

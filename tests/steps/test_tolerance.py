@@ -4,16 +4,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose
+from scipy.stats import norm
 
-from pymc_gphmc import GPHMC, report
+from pymc_gphmc import GPHMC, GPHMCWarning, blackbox, report
+from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.exact import Batch
 from pymc_gphmc.posterior.tolerance import Checking, EstimatedDensity, Tally
 from tests.factorised import Factorised, Normal
 from tests.handwritten import handwritten
-from tests.linear import assert_right, linear_factorised, linear_model, predict, traced_model
-from tests.support import LIMIT, calls_made, gphmc, sample, standard_errors
+from tests.linear import DATA, assert_right, linear_factorised, linear_model, predict, traced_model
+from tests.support import LIMIT, audited, calls_made, gphmc, postprocess, sample, standard_errors
 
 
 def test_few_draws_are_checked_and_the_trace_says_so(linear):
@@ -29,7 +32,7 @@ def test_few_draws_are_checked_and_the_trace_says_so(linear):
     assert_allclose(trace.posterior["predicted"], predict(trace.posterior["x"].values), atol=0.01)
     assert result.ok
     assert "TOLERANCE" in result.title
-    assert "assumes" in result.facts["Error bound"]
+    assert "95% confidence, provided that the places" in result.facts["Error bound"]
 
 
 def test_it_resumes_from_a_store_with_workers(counter, tmp_path):
@@ -119,3 +122,50 @@ def test_a_tolerance_that_is_no_probability_is_refused_before_any_call(tolerance
     with linear_model(counter=counter), pytest.raises(ValueError, match="such as 0\\.01"):
         GPHMC(tolerance=tolerance)
     assert len(counter) == 0
+
+
+def wave(x):
+    return np.stack([2 * x, np.sin(200 * x)], axis=-1)
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+@pytest.mark.parametrize("is_learnt", [True, False])
+def test_every_draw_is_checked_if_an_unread_output_is_badly_predicted(is_learnt, is_recorded):
+    with pm.Model() as model:
+        outputs = blackbox(wave, 2)(pm.Normal("x"))
+        pm.Normal("y", outputs[0], 0.5, observed=1.0)
+        if is_recorded:
+            pm.Deterministic("wave", outputs[1])
+    surrogate = handwritten(model, lambda x: wave(x[:, 0]) * [1, is_learnt])
+    trace = sample(gphmc(surrogate, tolerance=0.05), 50)
+    assert trace.sample_stats["checked"].all() != is_learnt
+    if is_recorded:
+        assert_allclose(trace.posterior["wave"], np.sin(200 * trace.posterior["x"]), atol=1e-9)
+        audit = audited(surrogate, 30)
+        assert (audit.passed, "predicts wave badly" in audit.verdict) == (is_learnt, not is_learnt)
+
+
+def test_a_mapped_deterministic_costs_no_call_here_or_from_the_store(counter, tmp_path):
+    def step():
+        with pm.Model() as model:
+            solver = pt.vectorize(blackbox(counter.counting(predict), 3), signature="(i)->(t)")
+            predicted = pm.Deterministic("predicted", solver(pm.Normal("x", shape=(3, 2))))
+            pm.Normal("y", predicted, observed=np.zeros((3, 3)))
+        surrogate = handwritten(model, lambda x: predict(x.reshape(-1, 3, 2)))
+        return gphmc(surrogate, tolerance=0.1, store=tmp_path / "run.db")
+
+    first = step()
+    counter.reset()
+    trace = sample(first, 60)
+    assert len(counter) == 3 * trace.sample_stats["total_calls"][:, -1].sum() < 120
+    second = step()  # Its blackbox is another, and has seen nothing.
+    counter.reset()
+    postprocess(second.model, trace)
+    assert len(counter) == 0
+
+
+def test_a_deterministic_that_would_undo_the_saving_is_named():
+    factorisation = Factorisation(traced_model(), "loglik").compile()
+    surrogate = handwritten(factorisation, lambda x: norm.logpdf(predict(x), DATA).sum(axis=1))
+    with pytest.warns(GPHMCWarning, match="cannot give predicted.*saves nothing"):
+        gphmc(surrogate, tolerance=0.1)

@@ -1,0 +1,50 @@
+"""Whether emulated outputs can stand in a trace, which the log density alone does not tell."""
+
+import numpy as np
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.posterior.density import SurrogateDensity
+from pymc_gphmc.posterior.exact import Evaluations
+
+_JITTER = 1e-4  # of an array's largest number: a spread below this may be the solver's own error
+
+
+def misrecorded(density: SurrogateDensity, checks: Evaluations, limit: float) -> list[str]:
+    """The trace's variables that the emulator misplaces by over `limit`, at fresh draws."""
+    checks = _possible(checks)
+    if not checks or not density.factorisation.has_recorded_outputs:
+        return []
+    true = density.factorisation.quantities(checks.positions, checks.runs.outputs)
+    emulated = density.quantities(checks.positions)
+    return [name for name in true if np.any(misplacement(true[name], emulated[name]) > limit)]
+
+
+def mispredicted(density: SurrogateDensity, checks: Evaluations, limit: float) -> list[str]:
+    """The same for the outputs that the likelihood does not read, which a user may yet ask for."""
+    if not (checks := _possible(checks)):
+        return []
+    true = checks.runs.outputs
+    is_unread = ~density.factorisation.after(checks.positions, true)[2].any(axis=0)
+    shares = misplacement(true[:, is_unread], density.outputs(checks.positions)[:, is_unread])
+    labels = density.factorisation.simulator.names.output_labels(checks.runs[0].shapes)
+    columns = np.flatnonzero(is_unread)[shares > limit]
+    return [labels[column] if labels else f"output {column}" for column in columns]
+
+
+def misplacement(true: Array, emulated: Array) -> Array:
+    """For each column of n draws, about the share that a threshold would put on its wrong side.
+
+    An error of e standard deviations carries e / sqrt(2 pi) of a normal across its centre. A
+    number that barely varies, such as a flow before the rain, is judged on its array's scale.
+    """
+    true, emulated = (np.reshape(x, (len(x), x[0].size)).astype(float) for x in (true, emulated))
+    known = np.ma.masked_invalid(true)
+    sd = known.std(axis=0).filled(0)
+    least = max(0.1 * sd.max(initial=0), _JITTER * np.abs(known.filled(0)).max(initial=0), 1e-300)
+    shares = np.abs(true - emulated) / np.maximum(sd, least) / np.sqrt(2 * np.pi)
+    is_same = np.isclose(true, emulated, rtol=0, atol=0, equal_nan=True)
+    return np.mean(~is_same * np.fmin(shares, 1), axis=0)
+
+
+def _possible(checks: Evaluations) -> Evaluations:
+    return Evaluations(each for each in checks if each.logp > -np.inf)

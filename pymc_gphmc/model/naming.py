@@ -1,0 +1,88 @@
+"""The names of a partition's inputs and outputs, and the order that earlier runs gave them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pytensor.graph import Apply, Variable
+
+from pymc_gphmc.model.opaque import blackbox_of, core, op_name, opaque_nodes
+from pymc_gphmc.model.partition import Partition
+from pymc_gphmc.simulator.names import Names, distinct
+
+
+def names_of(partition: Partition) -> Names:
+    """An input is called after the argument that it is, or else after the model's variable."""
+    nodes = list(filter(blackbox_of, opaque_nodes(partition.outputs, partition.inputs)))
+    last = {output.owner for output in partition.read}
+    by_last = _argument_names([node for node in nodes if {node} == last])
+    by_any = _argument_names(nodes)
+    inputs = [by_last.get(v) or v.name or by_any.get(v, "input") for v in partition.inputs]
+    outputs = list(map(_key, partition.outputs))
+    if any(outputs):
+        pairs = zip(outputs, partition.outputs, strict=True)
+        outputs = distinct(key or op_name(tensor.owner.op) for key, tensor in pairs)
+    arguments = [core(node.op).arguments for node in nodes if set(nodes) == last]
+    return Names(
+        inputs=dict(zip(distinct(inputs), partition.input_shapes, strict=True)),
+        outputs=outputs,
+        arguments=arguments[0].names if len(arguments) == 1 else (),
+        is_ordered=all(each.is_ordered for each in arguments),
+    )
+
+
+def arranged(partition: Partition, like: Names | None) -> tuple[Partition, Names]:
+    """`partition` and its names, laid out as the runs that are described by `like` are.
+
+    Those may order the same names otherwise, and may lack the results that only other blackboxes
+    read. Results that have names are always kept.
+    """
+    names = names_of(partition)
+    if like is None:
+        return partition, names
+    if not names.has_named_outputs and len(like.outputs) < len(partition.outputs):
+        partition = replace(partition, outputs=partition.read, n_inner=0)
+        names = names_of(partition)
+    inputs = order(list(names.inputs), list(like.inputs))
+    outputs = order(names.outputs, like.outputs)
+    partition = replace(
+        partition,
+        inputs=[partition.inputs[i] for i in inputs],
+        input_shapes=[partition.input_shapes[i] for i in inputs],
+        outputs=[partition.outputs[i] for i in outputs],
+    )
+    listed = list(names.inputs.items())
+    return partition, replace(
+        names,
+        inputs=dict(listed[i] for i in inputs),
+        outputs=[names.outputs[i] for i in outputs],
+        arguments=[names.arguments[i] for i in order(names.arguments, like.arguments)],
+        columns=like.columns,
+    )
+
+
+def order(names: Sequence[str], earlier: Sequence[str]) -> list[int]:
+    """The places of `names` in the `earlier` order, if that holds just them; else as they are."""
+    if len(set(names)) == len(names) and sorted(names) == sorted(earlier):
+        return list(map(list(names).index, earlier))
+    return list(range(len(names)))
+
+
+def arguments_in_order(node: Apply, earlier: Sequence[str]) -> list[Variable]:
+    """The inputs of `node`, in the `earlier` order of their names if it is a blackbox's."""
+    if not blackbox_of(node):
+        return node.inputs
+    return [node.inputs[i] for i in order(core(node.op).arguments.names, earlier)]
+
+
+def _argument_names(nodes: Sequence[Apply]) -> dict[Variable, str]:
+    """The name that each tensor has where it is first an argument."""
+    names: dict[Variable, str] = {}
+    for node in nodes:
+        for tensor, name in zip(node.inputs, core(node.op).arguments.names, strict=True):
+            names.setdefault(tensor, name)
+    return names
+
+
+def _key(output: Variable) -> str:
+    op = output.owner and blackbox_of(output.owner)
+    return op.keys[output.index] if op else ""

@@ -1,0 +1,64 @@
+"""A simulator's outputs at any inputs, with standard deviations, for no call."""
+
+import warnings
+from functools import cached_property
+
+import numpy as np
+
+from pymc_gphmc._algebra import own_algebra
+from pymc_gphmc._types import Array, GPHMCWarning
+from pymc_gphmc.emulator.wide import WideEmulator
+from pymc_gphmc.posterior.approximation import Approximation
+from pymc_gphmc.simulator.runs import Runs
+
+STRAYS = 0.05
+"""The share of far inputs that is let pass: any posterior has a few in its tails."""
+
+_UNSURE = 2.0  # nats
+
+
+class Predictions:
+    """The emulator of `q` where the posterior lies, and elsewhere a wide one of the `runs`.
+
+    Attributes
+    ----------
+    typical : ndarray of shape (n, d)
+        The inputs at some draws from q.
+    """
+
+    @own_algebra()
+    def __init__(self, q: Approximation, runs: Runs) -> None:
+        self.density = q.density.thawed(runs)
+        self.runs = runs
+        positions = q.pooled_draws(512, np.random.default_rng(0))
+        self.typical = self.density.factorisation.before(positions)[0]
+        self._confined = self.density.emulator.confined(runs)
+        self._usual = np.median(self.density.emulator.uncertainty(self.typical[:64])[0])
+
+    @own_algebra()
+    def __call__(self, inputs: Array) -> tuple[Array, Array]:
+        """The outputs' means and standard deviations (B, m). Many far inputs give a warning."""
+        is_far = self.is_far(inputs)
+        mean = self.density.emulator.predict(inputs).outputs
+        sd = self.density.emulator.spread(inputs, self.runs)
+        if is_far.any():
+            mean[is_far], sd[is_far] = self._wide.predict(inputs[is_far])
+        if is_far.mean() > STRAYS:
+            warnings.warn(
+                f"{is_far.sum()} of {len(inputs)} inputs lie far from the runs around the "
+                "posterior. They are predicted from the few runs that were made elsewhere, so the "
+                "error may be well above sd. Check them against the simulator.",
+                GPHMCWarning,
+                stacklevel=4,
+            )
+        return mean, sd
+
+    def is_far(self, inputs: Array) -> Array:
+        """Whether each row lies beyond the runs that the emulator follows, or in a gap in them."""
+        sigma, _ = self.density.emulator.uncertainty(inputs)
+        is_beyond = self._confined.predict(inputs).log_trust < -1
+        return is_beyond | (sigma > max(_UNSURE, 5 * self._usual))
+
+    @cached_property
+    def _wide(self) -> WideEmulator:
+        return WideEmulator.fit(Runs(run for run in self.runs if run.is_real and not run.failure))

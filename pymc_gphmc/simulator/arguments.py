@@ -1,0 +1,74 @@
+"""The names of a blackbox's arguments, in an order that no call's order of keywords changes."""
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+Function = Callable[..., Any]
+
+
+class Arguments(NamedTuple):
+    """The arguments of one call in a model.
+
+    Attributes
+    ----------
+    names : tuple of str
+        As the function declares them. Those that go to its ``**kwargs`` follow alphabetically.
+    keywords : tuple of str
+        The last of the `names`, which the call gave by keyword.
+    is_ordered : bool
+        Whether the user has declared that order, and so can be expected to follow it.
+    """
+
+    names: tuple[str, ...]
+    keywords: tuple[str, ...]
+    is_ordered: bool
+
+    @classmethod
+    def of(
+        cls, parameters: Sequence[str], n_positional: int, keywords: Collection[str]
+    ) -> "Arguments":
+        """Those of a call to a function with these named `parameters`."""
+        unnamed = ["x"] if n_positional == 1 else [f"x{place}" for place in range(n_positional)]
+        positional = [name for name in parameters if name not in keywords][:n_positional]
+        declared = [name for name in parameters if name in keywords]
+        others = sorted(set(keywords) - set(declared))
+        return cls(
+            names=(*positional, *unnamed[len(positional) :], *declared, *others),
+            keywords=(*declared, *others),
+            is_ordered=len(others) < 2,
+        )
+
+    @property
+    def n_positional(self) -> int:
+        return len(self.names) - len(self.keywords)
+
+
+def parameters_of(function: Function, keywords: Collection[str]) -> list[str]:
+    """The names of its positional parameters, and of those that take `keywords`, in order."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # Native functions need not have a signature.
+        return []
+    return [
+        each.name
+        for each in parameters
+        if each.kind <= each.POSITIONAL_OR_KEYWORD
+        or (each.kind == each.KEYWORD_ONLY and each.name in keywords)
+    ]
+
+
+def refusal(
+    function: Function, n_positional: int, keywords: Collection[str], *, is_partial: bool = False
+) -> str | None:
+    """Why `function` cannot take such arguments, or None. If `is_partial`, others may follow."""
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:
+        return None
+    bind = signature.bind_partial if is_partial else signature.bind
+    try:
+        bind(*range(n_positional), **dict.fromkeys(keywords))
+    except TypeError as error:
+        return f"{signature} got {n_positional + len(keywords)} arguments: {error}"
+    return None
