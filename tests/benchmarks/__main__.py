@@ -40,6 +40,7 @@ SUITES = (
     "spoiled",
     "noisy",
     "earlier",
+    "prediction",
     "trust",
     "calibration",
     "resume",
