@@ -109,7 +109,7 @@ def step_of(features, model, folder, processes):
     return GPHMC(model=model, rng=SEED, starts=2, progressbar=False, **options)
 
 
-@pytest.mark.parametrize("features", combinations(FEATURES, 2), ids=" and ".join)
+@pytest.mark.parametrize("features", list(combinations(FEATURES, 2)), ids=" and ".join)
 def test_two_features_together(features, counter, tmp_path, processes):
     if features in REFUSED:
         with pytest.raises(ValueError, match=REFUSED[features]):

@@ -43,7 +43,7 @@ def uneven(seen):
 def test_draws_are_exact_and_every_call_has_a_new_generator():
     surrogate = explored(uneven(seen := []), max_calls=900)
     step = gphmc(surrogate)
-    trace = sample(step, 1200)
+    trace = sample(step, 2400)
     assert_moments(trace.posterior["x"], 0.0, 0.5**0.5, min_ess=400)
     assert len(seen) == calls_made(step, trace) < len(set(seen)) + 10
     assert "standard deviation 0." in report(trace, surrogate).facts["Noise"]
