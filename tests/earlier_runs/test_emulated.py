@@ -165,9 +165,10 @@ def test_other_threads_are_emulated_and_a_saved_model_does_not_stay_so(fit):
 
 
 @pytest.mark.slow
-def test_chains_in_spawned_processes_are_emulated(fit):
-    model, surrogate, counter = fit
-    counter.reset()
+def test_chains_in_spawned_processes_are_emulated(counter):
+    """On a fresh model, as PyMC 5's steps fail on one that has had a posterior predictive."""
+    model = model_of(blackbox(counted(counter), 3))
+    surrogate = explore(model, runs=table(60), max_calls=0)
     with model, surrogate.emulated():
         options = {"cores": 2, "mp_ctx": "spawn", "progressbar": False, "random_seed": SEED}
         trace = pm.sample(2000, tune=500, chains=2, step=pm.DEMetropolisZ(), **options)
