@@ -134,6 +134,7 @@ def test_the_calls_of_other_steps_are_counted_once(counter):
     assert trace.sample_stats["total_calls"][:, -1].sum() == len(counter)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_read", [False, True])
 def test_a_discrete_variable_in_vars_moves_though_the_simulator_does_not_read_it(is_read):
     with linear_model() as model:

@@ -104,6 +104,7 @@ def test_a_spoiled_surrogate_is_checked_more(change):
     assert abs(((x > 0.5) & (x < 0.8)).mean() - truth) < 0.02 + LIMIT * np.sqrt(truth / 400)
 
 
+@pytest.mark.slow
 def test_checks_that_refute_the_bound_make_the_verdict_not_ok(caplog):
     """One proposal in 50 is checked, so the chains must be long to meet the stretch often."""
     step = gphmc(spoilable(fault := [0.0]), tolerance=0.05)
