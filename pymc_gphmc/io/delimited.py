@@ -37,11 +37,10 @@ def read_cells(path: Path, names: Sequence[str]) -> Cells:
             "pandas.read_excel(path); for another encoding, pass pandas.read_csv(path, encoding=)."
         )
     start = _find_header(lines, names, path)
-    if is_bare := all(map(_NUMBER.fullmatch, _split(lines[start]))):
-        frames = [_part(lines, start, len(lines), path, is_bare=is_bare)]
-    else:
-        edges = [start, *_later_headers(lines, start, path), len(lines)]
-        frames = [_part(lines, top, end, path, is_bare=is_bare) for top, end in pairwise(edges)]
+    is_bare = all(map(_NUMBER.fullmatch, _split(lines[start])))
+    later = [] if is_bare else _later_headers(lines, start, path)
+    edges = [start, *later, len(lines)]
+    frames = [_part(lines, top, end, path, is_bare=is_bare) for top, end in pairwise(edges)]
     frame = pd.concat(frames)
     places = [f"line {number} of {path}" for number in frame.index]
     is_open = len(lines) in frame.index

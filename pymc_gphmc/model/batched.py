@@ -14,7 +14,7 @@ from pytensor.graph.replace import vectorize_graph
 
 from pymc_gphmc._compat import compile_function
 from pymc_gphmc._types import Array
-from pymc_gphmc.model.layout import Shape
+from pymc_gphmc.simulator.names import Shape
 
 
 class Batched:

@@ -18,13 +18,13 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.model.batched import Batched
 from pymc_gphmc.model.digests import data_key, digest
 from pymc_gphmc.model.graph import cut_at, model_graph
-from pymc_gphmc.model.layout import Layout, Shape, split
+from pymc_gphmc.model.layout import Layout, split
 from pymc_gphmc.model.naming import arranged
 from pymc_gphmc.model.opaque import opaque_nodes
 from pymc_gphmc.model.partition import descendants, partition_graph
 from pymc_gphmc.model.starts import Initvals, initial_point, prior_draws, simulated_variables
 from pymc_gphmc.model.subgraph import GraphSimulator
-from pymc_gphmc.simulator.names import Names
+from pymc_gphmc.simulator.names import Names, Shape
 
 Emulate: TypeAlias = str | Variable | Sequence[str | Variable] | None
 

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from pymc_gphmc._types import Array
-
-Shape = tuple[int, ...]
+from pymc_gphmc.simulator.names import Shape
 
 
 def split(flat: Any, shapes: Sequence[Shape]) -> list[Any]:

@@ -69,9 +69,9 @@ def order(names: Sequence[str], earlier: Sequence[str]) -> list[int]:
 
 def arguments_in_order(node: Apply, earlier: Sequence[str]) -> list[Variable]:
     """The inputs of `node`, in the `earlier` order of their names if it is a blackbox's."""
-    if not blackbox_of(node):
+    if not (op := blackbox_of(node)):
         return node.inputs
-    return [node.inputs[i] for i in order(core(node.op).arguments.names, earlier)]
+    return [node.inputs[i] for i in order(op.arguments.names, earlier)]
 
 
 def _argument_names(nodes: Sequence[Apply]) -> dict[Variable, str]:

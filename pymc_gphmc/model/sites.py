@@ -29,6 +29,10 @@ class Site:
     def is_emulated(self) -> bool:
         return all(np.all(columns != NOWHERE) for columns in self.columns)
 
+    def results_in(self, outputs: Array) -> list[Array]:
+        """Its results, out of the `outputs` (m,) of a whole call."""
+        return [np.asarray(outputs[columns]) for columns in self.columns]
+
 
 def flat(args: Sequence[Array]) -> Array:
     return np.concatenate(args, axis=None, dtype=np.float64)
@@ -72,7 +76,7 @@ def site_arguments(
 
         def answering(invocation: Invocation) -> list[Array]:
             seen.append(flat(invocation.args))
-            return [np.asarray(outputs[columns]) for columns in sites[len(seen) - 1].columns]
+            return sites[len(seen) - 1].results_in(outputs)
 
         simulator.rehearse(inputs, answering, shares_results=False)
         return seen

@@ -22,7 +22,7 @@ from pymc_gphmc._compat import compile_function
 from pymc_gphmc._types import Array
 from pymc_gphmc.model.digests import data_key
 from pymc_gphmc.model.graph import cut_at
-from pymc_gphmc.model.layout import Shape, split
+from pymc_gphmc.model.layout import split
 from pymc_gphmc.model.opaque import (
     all_nodes,
     blackbox_of,
@@ -36,7 +36,7 @@ from pymc_gphmc.model.partition import Partition, is_differentiable
 from pymc_gphmc.simulator.blackbox_op import BlackBoxOp
 from pymc_gphmc.simulator.calls import Invocation, StandIn, simulating
 from pymc_gphmc.simulator.errors import EvaluationError, StoreError
-from pymc_gphmc.simulator.names import Names
+from pymc_gphmc.simulator.names import Names, Shape
 from pymc_gphmc.simulator.runs import Run
 
 _COMPILING = threading.Lock()
@@ -143,7 +143,7 @@ class GraphSimulator:
     def declared_shapes(self) -> tuple[Any, ...]:
         """The outputs' shapes, with None for a length that only a call can tell."""
         return tuple(
-            v.owner.op.known_lengths(v.owner)[v.index]
+            v.owner.op.known_lengths(v.owner.inputs)[v.index]
             if v.owner and isinstance(v.owner.op, BlackBoxOp)
             else getattr(v.type, "shape", ())
             for v in self._outputs

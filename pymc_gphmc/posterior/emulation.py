@@ -66,7 +66,7 @@ class Emulation:
         inputs, misfit = self._solved(number, values, guesses[number])
         self._warn_if_far(inputs, misfit)
         [outputs] = self._outputs_at(inputs[None])
-        return [np.asarray(outputs[columns]) for columns in self._sites[number].columns]
+        return self._sites[number].results_in(outputs)
 
     def _outputs_at(self, inputs: Array) -> Array:
         return self._predictions.density.emulator.predict(inputs).outputs

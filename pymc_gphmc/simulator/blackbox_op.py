@@ -17,10 +17,11 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.simulator.arguments import Arguments, Function, refusal
 from pymc_gphmc.simulator.calls import Invocation, current_call, note_call
 from pymc_gphmc.simulator.jacobian_op import JacobianOp
+from pymc_gphmc.simulator.names import Lengths
 from pymc_gphmc.simulator.python_op import PythonOp
 from pymc_gphmc.simulator.results import as_result, entry, rows_of, source_of
 from pymc_gphmc.simulator.routine import Routine, doubles
-from pymc_gphmc.simulator.shapes import Lengths, Rule, result_shapes
+from pymc_gphmc.simulator.shapes import Rule, result_shapes
 from pymc_gphmc.simulator.streams import generator, stream_number
 
 
@@ -66,7 +67,7 @@ class BlackBoxOp(Differentiable, ShapedOp, PythonOp):
 
     def make_node(self, *args: Variable) -> Apply:
         inputs = list(map(pt.as_tensor_variable, args))
-        lengths = [shape.given([arg.type.shape for arg in inputs]) for shape in self.shapes]
+        lengths = self.known_lengths(inputs)
         outputs = [Result(pt.TensorType(pytensor.config.floatX, each), None) for each in lengths]
         return Apply(self, inputs, outputs)
 
@@ -129,12 +130,12 @@ class BlackBoxOp(Differentiable, ShapedOp, PythonOp):
             return self.box.shapes_seen.get((self.identity, *map(np.shape, args)))
         return shapes
 
-    def known_lengths(self, node: Apply) -> list[Lengths]:
+    def known_lengths(self, inputs: Sequence[Variable]) -> list[Lengths]:
         """The results' lengths: freezing the data can settle some that their types leave open."""
-        return [shape.given([arg.type.shape for arg in node.inputs]) for shape in self.shapes]
+        return [shape.given([arg.type.shape for arg in inputs]) for shape in self.shapes]
 
     def output_shapes(self, node: Apply, input_shapes: Any) -> list[tuple[Any, ...]]:
-        shapes = self.known_lengths(node)
+        shapes = self.known_lengths(node.inputs)
         if any(None in shape for shape in shapes):
             raise ShapeError(f"Only a call tells the shape of {self.name}.")
         return shapes

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-Shape = Sequence[int]
-Lengths = Sequence[int | None]  # a shape in which None is any length
+Shape = tuple[int, ...]
+Lengths = tuple[int | None, ...]  # a shape in which None is any length
 
 
 @dataclass(frozen=True)

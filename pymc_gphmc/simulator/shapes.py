@@ -12,8 +12,8 @@ from pytensor.graph import Variable
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.simulator.errors import ResultError
+from pymc_gphmc.simulator.names import Lengths
 
-Lengths = tuple[int | None, ...]
 Rule = Callable[[Sequence[Array]], Any]
 
 
