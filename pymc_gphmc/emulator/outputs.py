@@ -9,6 +9,7 @@ from scipy.special import expit, logit
 from pymc_gphmc._types import Array
 
 IDENTITY, LOG, LOGIT = range(3)
+MOST_NUMBERS = 2**21  # of outputs that are worked on at once, as each step makes copies
 _MAX_COMPONENTS = 200
 _MAX_NATS = 1e6
 
@@ -82,8 +83,16 @@ class OutputMap:
 
     @classmethod
     def fit(cls, kinds: Array, outputs: Array, by_outputs: Array, is_typical: Array) -> "OutputMap":
-        """Fit `outputs` (n, m), weighted by the log density's gradient at the typical ones."""
+        """Fit `outputs` (n, m), weighted by the log density's gradient at the typical ones.
+
+        If they are very many, the components are those of a few runs.
+        """
         link = Link.of(kinds, outputs)
+        if outputs.size > MOST_NUMBERS:
+            rows = np.argsort(~is_typical, kind="stable")[: 8 + MOST_NUMBERS // outputs.shape[1]]
+            outputs = outputs[rows]
+            by_outputs = by_outputs[rows]
+            is_typical = is_typical[rows]
         linked = link(outputs)
         centre = np.median(linked[is_typical], axis=0)
         # A sum of squares would underflow in the far tail of a peak, and overflow elsewhere.

@@ -7,10 +7,11 @@ import numpy as np
 from scipy.linalg import solve_triangular
 from sklearn.base import clone
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel, Kernel, Matern, WhiteKernel
+from sklearn.utils import gen_batches
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulator.inputs import LOGARITHM, InputMap, plausible_kinds
-from pymc_gphmc.emulator.outputs import Link, OutputMap, possible_kinds
+from pymc_gphmc.emulator.outputs import MOST_NUMBERS, Link, OutputMap, possible_kinds
 from pymc_gphmc.emulator.training_set import Scales, TrainingSet
 from pymc_gphmc.gp import GradientGPR, PolynomialTrend
 
@@ -117,16 +118,18 @@ def choose_links(data: TrainingSet, cloud: Array, scales: Scales, kernel: Kernel
 
 def least_harmful_links(data: TrainingSet, errors: Callable[[Array], Array]) -> tuple[Array, float]:
     """The links, and their harm in nats. `errors` maps targets to those (c, n, m) of c fits."""
-    harms = []
-    for kind, allowed in enumerate(possible_kinds(data.outputs)):
-        link = Link.of(kind * allowed, data.outputs)
-        linked = link(data.outputs)
-        nats = errors(linked - np.median(linked, axis=0)) * link.pullback(
-            data.outputs, data.by_outputs
-        )
-        harm = np.abs(nats[:, data.is_typical]).mean(axis=1).min(axis=0)
-        harms.append(np.where(allowed, harm, np.inf))
-    return np.argmin(harms, axis=0), float(np.min(harms, axis=0).sum())
+    outputs = data.outputs
+    harms = np.empty(possible_kinds(outputs).shape)
+    for columns in gen_batches(outputs.shape[1], 1 + MOST_NUMBERS // 4 // len(outputs)):
+        part = outputs[:, columns]
+        for kind, allowed in enumerate(possible_kinds(part)):
+            link = Link.of(kind * allowed, part)
+            linked = link(part)
+            slopes = link.pullback(part, data.by_outputs[:, columns])
+            nats = errors(linked - np.median(linked, axis=0)) * slopes
+            harm = np.abs(nats[:, data.is_typical]).mean(axis=1).min(axis=0)
+            harms[kind, columns] = np.where(allowed, harm, np.inf)
+    return harms.argmin(axis=0), float(harms.min(axis=0).sum())
 
 
 def _tuned(

@@ -7,7 +7,7 @@ import numpy as np
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulator.inputs import InputMap
-from pymc_gphmc.emulator.outputs import OutputMap, imputed
+from pymc_gphmc.emulator.outputs import MOST_NUMBERS, OutputMap, imputed
 from pymc_gphmc.emulator.trend import Trend
 from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.simulator.runs import Runs
@@ -34,8 +34,13 @@ def regress(
 
     `offsets` (n, r) are added to the output components, and the `trend` is taken from them.
     """
-    (input_map, output_map), inputs, outputs = maps, runs.inputs, imputed(runs.outputs)
-    X, y = input_map(inputs) @ input_map.axes, output_map(outputs)
+    input_map, output_map = maps
+    inputs = runs.inputs
+    outputs = imputed(runs.outputs)
+    X = input_map(inputs) @ input_map.axes
+    y = np.concatenate(
+        [*map(output_map, np.array_split(outputs, 1 + outputs.size // MOST_NUMBERS))]
+    )
     y = y if offsets is None else y + offsets
     y = y - trend(input_map(inputs)) if trend else y
     room = max(0, size - len(X)) // X.shape[1]

@@ -11,8 +11,9 @@ import numpy as np
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulator.blocks import Block, BlockEmulator
 from pymc_gphmc.emulator.emulator import Emulator
+from pymc_gphmc.emulator.outputs import MOST_NUMBERS
 from pymc_gphmc.emulator.training import Cloud, Relevance
-from pymc_gphmc.mcmc.target import State, Target
+from pymc_gphmc.mcmc.target import State, Target, zero_if_undefined
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.exact import Evaluations
 from pymc_gphmc.simulator.runs import Runs
@@ -21,7 +22,6 @@ AnyEmulator = Emulator | BlockEmulator
 
 _MAX_OPTIMISM = 3.0  # nats: more uncertainty than this is no further attraction
 _WALL = 100.0
-_CHUNK = 2**21  # predicted outputs that are held at once
 
 
 class Envelope(NamedTuple):
@@ -83,7 +83,8 @@ class SurrogateDensity:
             return Cloud(inputs[np.isfinite(inputs).all(axis=1)], each.logp)
 
         log_prior, size = factorisation.before(positions)[1], factorisation.layout.size
-        logp = evaluations.logp if beta == 1 else log_prior + beta * (evaluations.logp - log_prior)
+        tempered = zero_if_undefined(log_prior + beta * (evaluations.logp - log_prior))
+        logp = evaluations.logp if beta == 1 else tempered
         relevance = Relevance(
             log_prior,
             logp,
@@ -155,7 +156,7 @@ class SurrogateDensity:
 
     def chunks(self, positions: Array) -> list[Array]:
         """Groups of rows whose outputs fit in a few megabytes."""
-        size = max(1, _CHUNK // self.emulator.row_size)
+        size = max(1, MOST_NUMBERS // self.emulator.row_size)
         return [positions[start : start + size] for start in range(0, len(positions), size)]
 
     def _value(self, positions: Array) -> Array:
