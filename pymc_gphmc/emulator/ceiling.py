@@ -36,7 +36,7 @@ class Ceiling:
         cls, features: Array, values: Array, uncertainty: Callable[[Array], Array], radius: float
     ) -> "Ceiling":
         """Bound the `values` (n,) seen at `features` (n, k), out to where `uncertainty` is wild."""
-        margin = 2 + 2 * float(values.std())
+        margin = 2 + 2 * float(values.max() - np.quantile(values, 0.9))
         level = cls(
             spread_out(features, _MAX_ANCHORS), float(values.max()) + margin, 1.0, margin + 5
         )
