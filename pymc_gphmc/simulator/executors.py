@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import threading
 import uuid
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -141,9 +142,14 @@ def simulate(
     if isinstance(simulator, bytes):
         with _LOADING:
             simulator = _load(simulator)
-    return call_simulator(simulator, point, phase, jacobian)
+    run = call_simulator(simulator, point, phase, jacobian)
+    # A queue ends a job by signalling all its processes, and the solver may be the first to go.
+    if _TERMINATED.search(run.failure or ""):
+        raise InterruptedError(run.failure)
+    return run
 
 
+_TERMINATED = re.compile(r"SIGTERM|exit status 143\b")
 _LOADING = threading.Lock()
 
 
