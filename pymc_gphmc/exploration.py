@@ -60,7 +60,8 @@ def explore(
         What to emulate. By default the outputs of the model's opaque Ops or, if it has none,
         the log-likelihood.
     starts : int, optional
-        How many searches for modes to make. By default 3 to 40, as their cost allows.
+        How many searches for modes to make. By default 5 to 16 as their cost allows, and more
+        if they find several.
     store : path, optional
         A SQLite file that keeps every call, so that a killed or changed run can reuse them.
     executor : concurrent.futures.Executor, optional

@@ -17,10 +17,8 @@ from pymc_gphmc.checks import matching
 from pymc_gphmc.checks.announcement import announce
 from pymc_gphmc.checks.audit import MIN_AUDIT, Audit, audit_batch, judge
 from pymc_gphmc.checks.evidence import Evidence, check_proper, log_evidence
-from pymc_gphmc.design.design import Design
 from pymc_gphmc.design.exploration import Exploration
-from pymc_gphmc.design.history import History
-from pymc_gphmc.driver import carry_out, identity
+from pymc_gphmc.driver import explore_further, identity
 from pymc_gphmc.io import documents, surrogate_file
 from pymc_gphmc.io.replay import open_evaluator
 from pymc_gphmc.io.spot_check import spot_check
@@ -184,14 +182,8 @@ class Surrogate:
             n_calls = self.n_calls
             self.verify()
             max_calls = max_calls and max(0, max_calls - (self.n_calls - n_calls))
-        seed = [self.n_calls, int(own_stream(rng).integers(2**62))]
-
-        def new_design(key: str, width: int) -> Design:
-            history = History(self.exact.factorisation, max_calls, width)
-            return Design(history, np.random.default_rng(seed), earlier=self.exploration)
-
-        key = f"{identity(self.exploration)} {seed} {max_calls}"
-        self.exploration = carry_out(new_design, self.exact, key, progressbar=progressbar)
+        options: dict[str, Any] = {"max_calls": max_calls, "progressbar": progressbar}
+        self.exploration = explore_further(self.exact, self.exploration, own_stream(rng), **options)
         self.last_audit = None
         announce(self.exploration)
         return self
@@ -199,7 +191,8 @@ class Surrogate:
     def save(self, path: FilePath) -> None:
         """Write the surrogate, all its calls and its audit to one file, which holds no code."""
         audit = {"audit": self.last_audit and asdict(self.last_audit), "may_call": self._may_call}
-        surrogate_file.write(documents.describe(self.exploration) | audit, path)
+        document = documents.describe(self.exploration, self.exact.factorisation)
+        surrogate_file.write(document | audit, path)
 
     @classmethod
     def load(
@@ -228,7 +221,7 @@ class Surrogate:
             matching.check_signature(signature, factorisation)
         matching.check_density(runs, factorisation.compile())
         with surrogate_file.blaming(path, LookupError, TypeError, ValueError):
-            exploration = documents.rebuild(saved, factorisation)
+            exploration = Exploration(**vars(documents.rebuild(saved, factorisation)))
         evaluator = open_evaluator(
             factorisation.simulator, store=store, executor=executor, workers=workers
         )

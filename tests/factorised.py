@@ -171,13 +171,3 @@ def fitted_to_prior(factorisation, n_runs, blocks=()):
     draws = State(positions, evaluations.logp, np.zeros_like(positions))
     options = {"last": None, "error": 0.0, "trusts_jacobians": False, "blocks": blocks}
     return SurrogateDensity.fit(factorisation, evaluations, [draws], **options), evaluations.runs
-
-
-def answered(asking, exact):
-    """The result of one part of a design, once `exact` has answered all its batches."""
-    answers = None
-    try:
-        while True:
-            answers = exact(asking.send(answers))
-    except StopIteration as end:
-        return end.value

@@ -8,8 +8,9 @@ import numpy as np
 import pymc as pm
 
 from pymc_gphmc import Surrogate
-from pymc_gphmc.design.exploration import Exploration, Search
+from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.design.rounds import Round
+from pymc_gphmc.design.state import Search
 from pymc_gphmc.emulator.expert import Prediction
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.model.factorisation import Factorisation
@@ -90,6 +91,7 @@ def handwritten(model, function, *, centres=None, store=None, **options):
         evaluations=evaluations,
         rounds=[Round(1, predicted, batch.logp, np.ones(N_CHECKED, bool), emulator.noise)],
         search=Search(n_starts=3, is_cut_short=False, is_contested=False),
+        blocks=(),
         n_calls=len(evaluations),
         seconds=0.0,
         uses_jacobian=factorisation.offers_jacobian(n_outputs),

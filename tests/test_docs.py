@@ -1,4 +1,4 @@
-"""The manual's examples run, with shorter chains. A block marked `py` needs a real cluster."""
+"""The manual's examples run, with shorter chains. Those marked `py` run in `clusters/`."""
 
 import os
 import re

@@ -32,11 +32,12 @@ def check_density(evaluations: Sequence[Evaluation], factorisation: Factorisatio
 
 def density_change(evaluations: Sequence[Evaluation], factorisation: Factorisation) -> str | None:
     """Describe how the model's cheap parts now see the best of `evaluations`, if differently."""
-    for old in sorted(evaluations, key=lambda evaluation: -evaluation.logp)[:40]:
+    best = sorted(evaluations, key=lambda evaluation: -evaluation.logp)[:40]
+    size = np.abs([old.inputs for old in best]).max(initial=0)
+    for old in best:
         [inputs], _ = factorisation.before(old.position[None])
         logp = assumed(factorisation, old.position, old.run).logp
         precision = 1e-6 if old.run and old.run.is_exact else 1e-3  # A table may have three digits.
-        size = np.abs(inputs).max(initial=0)
         is_same = np.allclose(inputs, old.inputs, rtol=10 * precision, atol=precision * size)
         if not (is_same and np.isclose(logp, old.logp, rtol=1e-6, atol=1e-4)):
             return f"a log density of {old.logp:.6g} is now {logp:.6g}"

@@ -11,7 +11,7 @@ _JITTER = 1e-4  # of an array's largest number: a spread below this may be the s
 
 def misrecorded(density: SurrogateDensity, checks: Evaluations, limit: float) -> list[str]:
     """The trace's variables that the emulator misplaces by over `limit`, at fresh draws."""
-    checks = _possible(checks)
+    checks = checks.good
     if not checks or not density.factorisation.has_recorded_outputs:
         return []
     true = density.factorisation.quantities(checks.positions, checks.runs.outputs)
@@ -21,7 +21,7 @@ def misrecorded(density: SurrogateDensity, checks: Evaluations, limit: float) ->
 
 def mispredicted(density: SurrogateDensity, checks: Evaluations, limit: float) -> list[str]:
     """The same for the outputs that the likelihood does not read, which a user may yet ask for."""
-    if not (checks := _possible(checks)):
+    if not (checks := checks.good):
         return []
     true = checks.runs.outputs
     is_unread = ~density.factorisation.after(checks.positions, true)[2].any(axis=0)
@@ -44,7 +44,3 @@ def misplacement(true: Array, emulated: Array) -> Array:
     shares = np.abs(true - emulated) / np.maximum(sd, least) / np.sqrt(2 * np.pi)
     is_same = np.isclose(true, emulated, rtol=0, atol=0, equal_nan=True)
     return np.mean(~is_same * np.fmin(shares, 1), axis=0)
-
-
-def _possible(checks: Evaluations) -> Evaluations:
-    return Evaluations(each for each in checks if each.logp > -np.inf)

@@ -13,7 +13,8 @@ import numpy as np
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.checks.mixing import Mixing, spread
-from pymc_gphmc.design.exploration import Exploration, Search
+from pymc_gphmc.design.exploration import Exploration
+from pymc_gphmc.design.state import Search
 from pymc_gphmc.posterior.tolerance import CONDITION
 from pymc_gphmc.simulator.names import Names
 from pymc_gphmc.simulator.runs import Run, Runs
@@ -91,15 +92,15 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
     elif search.is_cut_short:
         yield Finding(
             "search",
-            "max_calls cut the search short before a second start had reached the best mode, so a "
-            "better one may lie elsewhere. Explore with a larger max_calls or, if you know that "
-            "the posterior has one mode, with starts=1.",
+            "Too few calls cut the search short: it was not wide enough to rule out a better mode "
+            "elsewhere. Allow more, with a larger max_calls, refine or another round. If you know "
+            "that the posterior has one mode, explore with starts=1.",
         )
     elif search.is_contested:
         yield Finding(
             "search",
             f"The model has several local optima, and the search ended after {search.n_starts} "
-            "starts while it was still finding new ones. It may have missed the best mode. "
+            "starts, too few to rule out more. It may have missed the best mode. "
             "Explore with a larger max_calls or more starts.",
         )
     yield from _of_failures(exploration)
@@ -148,7 +149,7 @@ def _of_failures(exploration: Exploration) -> Iterator[Finding]:
     names = exploration.factorisation.simulator.names
     if crashes := Runs(run for run in near if run.has_crashed):
         # A run from a table fails as well when its job is lost, which says nothing of its inputs.
-        if any(run.is_exact for run in crashes) or exploration.n_fenced(crashes) > 1:
+        if any(run.is_exact for run in crashes) or exploration.has_pattern(crashes):
             yield failing(f"{len(crashes)} calls", True, example(crashes[0], names))
         else:
             yield Finding(

@@ -4,11 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulator.emulator import Emulator
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step
-from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.population import Population, tail_temperature
 from pymc_gphmc.mcmc.target import State
 from pymc_gphmc.posterior.approximation import Approximation
@@ -17,37 +15,31 @@ _RUNS_PER_LEAD = 4
 _LEAD_LENGTH = 0.5  # in standard deviations
 
 
-@own_algebra()
 def next_batch(
     q: Approximation, size: int, rng: np.random.Generator, leads: Sequence[Array] = ()
 ) -> tuple[Array, Array]:
     """Plain draws, which measure the error, and acquired points; also which are the plain.
 
-    Up to half of the latter follow the `leads`: positions where the last fit was far too low.
+    The latter go mostly to the modes that are least sure. Up to half of them follow the `leads`:
+    positions where the last fit was far too low.
     """
     needs = q.shares**0.25  # A light mode needs nearly as many runs as a heavy one.
-    edges = np.rint(np.cumsum([0, *needs]) / needs.sum() * size).astype(int)
-    batches, is_typical = [], []
-    for index, n in enumerate(np.diff(edges)):
-        n_plain = max((n + 1) // 2 if n < 24 else 12, int(0.4 * n))
+    doubts = [q.density.sigma(mode.draws.position[-64:]).mean() + 1e-100 for mode in q.modes]
+    counts = zip(_divided(size - size // 2, needs), _divided(size // 2, needs * doubts), strict=True)
+    batches = []
+    is_typical = []
+    for index, (n_plain, n_acquired) in enumerate(counts):
         draws = q.modes[index].draws.position
         plain = rng.choice(draws, n_plain, replace=n_plain > len(draws))
         own = [each for each in leads if q.regions(each[None]) == index]
-        batches += [plain, acquire(q, index, n - n_plain, own, rng)]
-        is_typical += [q.shares[index] > 0.01] * n_plain + [False] * (n - n_plain)
+        batches += [plain, acquire(q, index, n_acquired, own, rng)]
+        is_typical += [q.shares[index] > 0.01] * n_plain + [False] * n_acquired
     return np.concatenate(batches), np.array(is_typical)
 
 
-@own_algebra()
-def pilot_batch(q: Approximation, size: int, rng: np.random.Generator) -> tuple[Array, Array]:
-    """What exact chains would propose: draws from q, and a quarter from its heavy-tailed sketch."""
-    positions = q.pooled_draws(size, rng)[rng.permutation(size)]
-    is_typical = np.arange(size) >= size // 4
-    if q.density.emulator.structure:  # In so many dimensions, no chain goes where the sketch leads.
-        return positions, np.ones(size, bool)
-    sketch = Mixture.of([mode.mixture for mode in q.modes], q.shares)
-    positions[: size // 4, q.modes[0].joint] = sketch.sample(size // 4, rng)
-    return positions, is_typical
+def _divided(n: int, weights: Array) -> Array:
+    """Whole numbers in proportion to `weights`, whose sum is `n`."""
+    return np.diff(np.rint(np.cumsum([0, *weights]) / weights.sum() * n).astype(int))
 
 
 def acquire(

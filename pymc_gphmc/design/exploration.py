@@ -1,14 +1,15 @@
-"""The record of a finished exploration."""
+"""An exploration that has a surrogate, and what can be said of it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from pymc_gphmc._algebra import own_algebra
-from pymc_gphmc.design.rounds import POOR_ERROR, Round
+from pymc_gphmc.design.rounds import POOR_ERROR
+from pymc_gphmc.design.state import State
+from pymc_gphmc.emulator.classifier import fit_classifier
+from pymc_gphmc.emulator.inputs import InputMap
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.approximation import Approximation
 from pymc_gphmc.posterior.exact import Evaluations
@@ -17,32 +18,11 @@ from pymc_gphmc.simulator.runs import Runs
 _POOR_ACCEPTANCE = 0.3
 
 
-class Search(NamedTuple):
-    """How many starts were followed, and whether the budget ended the search too soon."""
-
-    n_starts: int  # none if walkers were tempered from the prior instead
-    is_cut_short: bool  # before a second start had reached the best optimum
-    is_contested: bool  # while starts were still finding new modes
-
-    @property
-    def was_tempered(self) -> bool:
-        return not self.n_starts
-
-
-@dataclass(frozen=True)
-class Exploration:
-    """Everything that was learnt, and what it cost. See `History` for what was seen on the way."""
+@dataclass(frozen=True, kw_only=True)
+class Exploration(State):
+    """A state of the loop whose surrogate is ready to be drawn from."""
 
     q: Approximation
-    evaluations: Evaluations
-    rounds: Sequence[Round]
-    search: Search
-    n_calls: int
-    seconds: float
-    uses_jacobian: bool
-    gradient_fault: str | None = None
-    randomness: str | None = None
-    n_coarse_calls: int = 0
 
     @cached_property
     def error(self) -> float:
@@ -65,20 +45,13 @@ class Exploration:
         is_connected = len(self.q.modes) == 1 and self.factorisation.layout.continuous.all()
         return bool(self.is_poor and self.uses_jacobian and is_connected)
 
+    def polished(self, rng: np.random.Generator) -> "Exploration":
+        """With q frozen, and its proposals fitted closely."""
+        return replace(self, q=self.q.polished(rng))
+
     def thawed(self) -> Approximation:
         """q with the emulator's uncertainties."""
-        return replace(self.q, density=self.q.density.thawed(self.evaluations.runs))
-
-    def after(self, earlier: "Exploration") -> "Exploration":
-        """With the costs and rounds of the exploration that this one went on from."""
-        rounds = [replace(each, n_calls=earlier.n_calls + each.n_calls) for each in self.rounds]
-        return replace(
-            self,
-            rounds=[*earlier.rounds, *rounds],
-            n_calls=earlier.n_calls + self.n_calls,
-            n_coarse_calls=earlier.n_coarse_calls + self.n_coarse_calls,
-            seconds=earlier.seconds + self.seconds,
-        )
+        return self.q.thawed(self.evaluations.runs)
 
     @property
     def noise(self) -> float:
@@ -98,13 +71,14 @@ class Exploration:
         return failed.runs.take(np.flatnonzero(density.value(failed.positions) > edge))
 
     @own_algebra()
-    def n_fenced(self, failures: Runs) -> int:
-        """How many of `failures` lie where the emulator has learnt to expect one."""
-        emulator = self.q.density.emulator
-        with_fence, without = (
-            each.predict(failures.inputs).log_trust for each in (emulator, emulator.unfenced())
-        )
-        return int(np.sum(with_fence - without < np.log(0.5)))
+    def has_pattern(self, lost: Runs) -> bool:
+        """Whether the `lost` runs lie apart from those that worked near the posterior."""
+        edge = min(np.quantile(mode.draws.logp, 0.001) for mode in self.q.modes) - 2
+        good = Evaluations(each for each in self.evaluations.real if each.logp > edge).runs
+        inputs = Runs([*good, *lost]).inputs
+        features = InputMap.fit(np.zeros(inputs.shape[1], int), inputs, inputs)(inputs)
+        is_good = np.arange(len(inputs)) < len(good)
+        return not good or fit_classifier(features, is_good, are_lost_jobs=True) is not None
 
     def of(self, factorisation: Factorisation) -> "Exploration":
         """The same, for another copy of the model."""

@@ -1,154 +1,192 @@
-"""Active learning of the emulator: fit, propose a batch, judge the fit by it, and fit again."""
+"""Judge q by the calls that it chose, and fit it again."""
 
-import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+from scipy.stats import chi, chi2
 
-from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
-from pymc_gphmc.design.acquisition import next_batch, pilot_batch
-from pymc_gphmc.design.history import Asking, History
-from pymc_gphmc.design.rounds import (
-    PLANNED_DRAWS,
-    POOR_ERROR,
-    Round,
-    forecast,
-    is_hopeless,
-    worthwhile,
-    would_pay,
-)
+from pymc_gphmc.design.acquisition import next_batch
+from pymc_gphmc.design.anchor import Anchor, Stage
+from pymc_gphmc.design.optima import NEGLIGIBLE_LOG_MASS, heavy
+from pymc_gphmc.design.prior import Prior
+from pymc_gphmc.design.rounds import POOR_ERROR, Round
+from pymc_gphmc.design.state import Asked, Role, State
 from pymc_gphmc.mcmc.population import Population
+from pymc_gphmc.mcmc.resampling import dequantised
+from pymc_gphmc.mcmc.target import State as Draws
+from pymc_gphmc.mcmc.target import zero_if_undefined
 from pymc_gphmc.posterior.approximation import Approximation
-from pymc_gphmc.posterior.density import AnyEmulator
+from pymc_gphmc.posterior.density import AnyEmulator, SurrogateDensity
+from pymc_gphmc.posterior.exact import Evaluations
 
-_GROWTH = 0.3
-_MAX_PILOTS = 3
-_LEAST_TOLERATED = 0.05  # A pilot stage is too small to measure less waste.
-
-
-def learn(
-    history: History, modes: Sequence[Population], rounds: list[Round], rng: np.random.Generator
-) -> Asking[Approximation]:
-    """Add to `rounds` until more would not pay or, given a budget, until it is spent."""
-    q = refit(history, modes, None, 0.0, rng)
-    if history.max_calls < math.inf:
-        q, tested = yield from _improve(history, q, modes, rounds, math.inf, rng)
-        q = q.polished(rng)
-        # No run has tested the last fit. If it has invented a mode, the one before is the better.
-        is_supported = not rounds or rounds[-1].supports(_gains(q, tested, rng))
-        return q if is_supported else tested.polished(rng)
-    for _ in range(_MAX_PILOTS):
-        q, _ = yield from _improve(history, q, modes, rounds, PLANNED_DRAWS, rng)
-        frozen, n_learnt = q.polished(rng), q.density.emulator.n_learnt
-        if _is_futile(history, q, rounds):
-            break
-        tolerated = 2 * max(forecast(rounds), worthwhile(n_learnt, PLANNED_DRAWS), _LEAST_TOLERATED)
-        size = batch_size(history, min(n_learnt // 3, 300), len(q.modes))
-        rounds.append((yield from tested_on(history, frozen, *pilot_batch(frozen, size, rng))))
-        if rounds[-1].waste < tolerated:
-            break
-        q, modes = _refit_or_keep(history, q, q.modes, rounds[-1].error, rng), q.modes
-    return frozen
+_UNTESTED_ERROR = 0.2  # nats
 
 
-def _improve(
-    history: History,
-    q: Approximation,
-    modes: Sequence[Population],
-    rounds: list[Round],
-    n_draws: float,
+def tested(q: Approximation, state: State, runs: Evaluations) -> Round | None:
+    """What `q` had predicted of the calls that it chose, beside their answers among `runs`.
+
+    A job that was lost says nothing of the prediction. None if too few of q's draws are left.
+    """
+    typical, tail = (
+        [each for each in state.asked.answers(runs, role) if not (each.run and each.run.is_lost)]
+        for role in (Role.TYPICAL, Role.TAIL)
+    )
+    if len(typical) < 2:
+        return None
+    answers = Evaluations([*typical, *tail])
+    is_typical = np.arange(len(answers)) < len(typical)
+    predicted = q.density.target.logp(answers.positions)
+    result = Round(state.n_calls - len(answers), predicted, answers.logp, is_typical)
+    if noise := q.density.noise:
+        sigma = q.density.thawed(state.evaluations.runs).sigma(answers.positions[is_typical])
+        return replace(result, noise=noise, sigma=float(np.sqrt(np.mean(sigma**2))))
+    return replace(result, leads=[*answers.positions[result.underrated]])
+
+
+def from_q(prior: Prior, state: State, n: int, rng: np.random.Generator) -> Asked:
+    """`n` calls that test q and teach it; while it is tempered, its walkers' positions."""
+    assert state.q is not None
+    if not state.is_cold:
+        return Asked.of(state.q.pooled_draws(n, rng), Role.TAIL)
+    q = state.q.thawed(state.evaluations.runs)
+    positions, is_typical = next_batch(q, n, rng, state.rounds[-1].leads if state.rounds else ())
+    return Asked(positions, np.where(is_typical, Role.TYPICAL, Role.TAIL))
+
+
+def learnt(
+    prior: Prior,
+    state: State,
+    seeds: Sequence[Anchor],
+    test: Round | None,
     rng: np.random.Generator,
-) -> Asking[tuple[Approximation, Approximation]]:
-    """Returns the last fit, and the one before it. `modes` are walkers that runs have confirmed."""
-    tested = q
-    while history.remaining >= 1:
-        n_learnt, n_spent = q.density.emulator.n_learnt, sum(len(each.actual) for each in rounds)
-        # The search's runs say little of how many more are needed, so the first batch is small.
-        n_useful = n_learnt if q.density.emulator.structure else min(n_learnt, 50 + 3 * n_spent)
-        size = batch_size(history, n_useful, len(q.modes))
-        batch = next_batch(q, size, rng, rounds[-1].leads if rounds else ())
-        rounds.append((yield from tested_on(history, q, *batch)))
-        # Walkers in an invented mode would drag each fit's scales further from the real one.
-        tested, modes = q, modes if rounds[-1].error == math.inf else q.modes
-        q = _refit_or_keep(history, q, modes, rounds[-1].error, rng)
-        if not would_pay(rounds, n_learnt, n_draws) or n_spent + 2 * size > n_draws:
-            break
-        if n_draws < math.inf and _is_futile(history, q, rounds):
-            break
-    return q, tested
+) -> State:
+    """The state with `test` on record, and a new fit whose walkers are q's and the `seeds`'."""
+    old = state.q
+    rounds = [*state.rounds, *filter(None, [test])]
+    anchors = [
+        replace(each, stage=Stage.SEEDED) if each.is_at_top and id(each) in map(id, seeds) else each
+        for each in state.anchors
+    ]
+    floor = max((seed.centre.logp for seed in seeds), default=-np.inf) - 3 * NEGLIGIBLE_LOG_MASS
+    modes = [
+        mode
+        for mode in (old.modes if old else ())
+        if mode.draws.logp.max() > floor - len(mode.factor)
+    ]
+    if test and test.error == np.inf and (peaks := heavy(anchors)):
+        modes = []  # Walkers in an invented mode would lead each fit further astray.
+        seeds = peaks
+    modes += [_walkers(prior, state, seed, rng) for seed in seeds]
+    last = old.density.emulator if old else None
+    try:
+        q = refit(prior, state, modes, last, test.error if test else None, rng)
+    except (np.linalg.LinAlgError, ValueError):
+        if old is None:
+            raise
+        q = old  # The last good fit will still do.
+    is_tested = bool(test or state.is_tested) and not seeds
+    if old and rounds and is_tested:
+        draws = q.pooled_draws(512, rng)
+        is_tested = rounds[-1].supports(
+            q.density.target.logp(draws) - old.density.target.logp(draws)
+        )
+    return replace(state, q=q, anchors=anchors, rounds=rounds, is_tested=is_tested)
 
 
-def _is_futile(history: History, q: Approximation, rounds: Sequence[Round]) -> bool:
-    """Whether to leave the rest to true gradients. A subspace still gains from every run."""
-    return history.uses_jacobian and not q.density.emulator.structure and is_hopeless(rounds)
-
-
-def tested_on(
-    history: History, q: Approximation, positions: Array, is_typical: Array
-) -> Asking[Round]:
-    rows = np.sort(np.unique(positions, axis=0, return_index=True)[1])  # A walker may stand still.
-    positions, is_typical = positions[rows], is_typical[rows]
-    n_calls, answers = history.n_calls, (yield from history.evaluate(positions, "explore"))
-    with own_algebra():
-        predicted, noise = q.density.target.logp(answers.positions), q.density.noise
-        result = Round(n_calls, predicted, answers.logp, is_typical)
-        if noise:
-            thawed = q.density.thawed(history.evaluations.runs)
-            sigma = np.sqrt(np.mean(thawed.sigma(positions[is_typical]) ** 2))
-            return replace(result, noise=noise, sigma=float(sigma))
-        return replace(result, leads=[*answers.positions[result.underrated]])
-
-
-def _refit_or_keep(
-    history: History,
-    q: Approximation,
-    modes: Sequence[Population],
-    error: float,
-    rng: np.random.Generator,
-) -> Approximation:
-    with suppress(np.linalg.LinAlgError, ValueError):  # The last good fit will still do.
-        return refit(history, modes, q.density.emulator, error, rng)
-    return q
-
-
-@own_algebra()
-def refit(
-    history: History,
-    modes: Sequence[Population],
+def fit(
+    prior: Prior,
+    state: State,
+    draws: Sequence[Draws],
     last: AnyEmulator | None,
     error: float,
-    rng: np.random.Generator,
-    *,
-    is_tested: bool = True,
-) -> Approximation:
-    """Learn from all of `history`, and move the walkers in `modes` onto the new surrogate.
+    beta: float = 1.0,
+) -> SurrogateDensity:
+    """The surrogate density that has learnt all the runs, so as to be accurate around `draws`."""
+    return SurrogateDensity.fit(
+        prior.factorisation,
+        _beside(prior, state.evaluations, draws[0].position),
+        draws,
+        last,
+        error,
+        state.uses_jacobian,
+        beta,
+        state.blocks or (),
+    )
 
-    `error` is that of the `last` fit: on new calls if it `is_tested`, and otherwise a guess.
+
+def refit(
+    prior: Prior,
+    state: State,
+    modes: Sequence[Population],
+    last: AnyEmulator | None,
+    error: float | None,
+    rng: np.random.Generator,
+) -> Approximation:
+    """A new `fit`, with the walkers in `modes` moved onto it.
+
+    `error` is that of the `last` fit on new calls, if there were any.
     """
-    density = history.fit([mode.draws for mode in modes], last, error)
-    is_trusted = is_tested and bool(last) and error < POOR_ERROR
+    earlier = state.rounds[-1].error if state.rounds else _UNTESTED_ERROR
+    guess = earlier if error is None else error
+    density = fit(prior, state, [mode.draws for mode in modes], last, guess)
+    is_trusted = error is not None and error < POOR_ERROR
     q = Approximation.settled(density, modes, rng, is_trusted=is_trusted)
     if len(q.modes) == len(modes):
         return q
-    return refit(history, q.modes, density.emulator, error, rng, is_tested=is_tested)
+    return refit(prior, state, q.modes, density.emulator, error, rng)
 
 
-def batch_size(history: History, n_learnt: int, n_modes: int) -> int:
-    """A fixed share of the runs so far, in whole loads of the workers.
+def _walkers(prior: Prior, state: State, seed: Anchor, rng: np.random.Generator) -> Population:
+    """Draws from the seed's normal, and some at runs far outside it that have a typical density.
 
-    The fit of a log-likelihood strays easily, so its budget is spread over a dozen rounds at least.
+    Searches land all along a bent ridge, where walkers from its top would never get. While any
+    are running, such a run may belong to another mode.
     """
-    part = max(6, history.max_calls / 12)
-    growth = min(_GROWTH * n_learnt, part if history.n_outputs == 1 else math.inf)
-    size = history.width * math.ceil(max(min(16, part) * n_modes, growth) / history.width)
-    return int(history.remaining if history.remaining < 1.4 * size else size)
+    top = seed.centre
+    walkers = Population.gaussian(
+        top.position, top.logp, seed.factor, prior.factorisation.joint, rng
+    )
+    k = seed.factor.shape[1]
+    runs = state.evaluations
+    typical = Evaluations(each for each in runs if each.logp > top.logp - chi2.isf(0.01, k) / 2)
+    if not typical or any(each.is_running for each in state.anchors):
+        return walkers
+    white = seed.whitened(typical.positions)
+    distances = np.linalg.norm(white, axis=1)
+    is_far = distances > 2 * chi.isf(1e-4, k)
+    for peak in heavy(state.anchors):
+        is_far &= distances <= np.linalg.norm(peak.whitened(typical.positions), axis=1)
+    if not is_far.any():
+        return walkers
+    # Finite differences come in clusters, of which one run is enough.
+    rows = np.flatnonzero(is_far)[
+        np.unique(np.rint(white[is_far] / 3), axis=0, return_index=True)[1]
+    ]
+    positions = dequantised(typical.positions[rows], walkers.joint & ~walkers.continuous, rng)
+    outliers = Draws(positions, typical.logp[rows], np.zeros_like(positions))
+    return walkers.joined_by(outliers, min(0.5, len(rows) / 16), rng)
 
 
-@own_algebra()
-def _gains(new: Approximation, old: Approximation, rng: np.random.Generator) -> Array:
-    """How far the new surrogate's log density lies above the old one's, at its own draws."""
-    draws = new.pooled_draws(512, rng)
-    return new.density.target.logp(draws) - old.density.target.logp(draws)
+def _beside(prior: Prior, evaluations: Evaluations, draws: Array) -> Evaluations:
+    """A run from a table says nothing of parameters that the simulator does not read, such as a
+    noise level. It takes those of `draws`, so that its density shows how well its outputs fit.
+    """
+    rows = [
+        row
+        for row, each in enumerate(evaluations)
+        if each.run and not each.run.is_exact and each.run.is_real and not each.failure
+    ]
+    if not (rows and prior.is_unread.any()):
+        return evaluations
+    given = Evaluations(evaluations[row] for row in rows)
+    positions = np.where(prior.is_unread, np.median(draws, axis=0), given.positions)
+    log_prior = prior.factorisation.before(positions)[1]
+    loglik = prior.factorisation.after(positions, given.runs.outputs)[0]
+    moved = list(evaluations)
+    for row, position, logp in zip(
+        rows, positions, zero_if_undefined(log_prior + loglik), strict=True
+    ):
+        moved[row] = moved[row]._replace(position=position, logp=logp)
+    return Evaluations(moved)

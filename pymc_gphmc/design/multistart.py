@@ -1,268 +1,253 @@
-"""Local searches from many starts, which find every separate optimum that has real mass."""
+"""The search for modes: when anchors start, how many are enough, and which calls they get."""
 
-import math
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.design.basins import NEGLIGIBLE_LOG_MASS, SHALLOW, Basin, Basins
-from pymc_gphmc.design.exploration import Search
-from pymc_gphmc.design.history import Asking, History
-from pymc_gphmc.design.laplace import Laplace, measure_width, plateau_probes
-from pymc_gphmc.design.screening import Screen
-from pymc_gphmc.design.starts import first_finite, shrunk
-from pymc_gphmc.design.tempering import Annealing, batch_for_tempering, simmer, temper
-from pymc_gphmc.design.trust_region import Searching, TrustRegion
-from pymc_gphmc.design.verification import try_gradient
-from pymc_gphmc.posterior.exact import Evaluation, Evaluations
+from pymc_gphmc.design import optima, screening, trust_region
+from pymc_gphmc.design.anchor import Anchor, Ground, Stage
+from pymc_gphmc.design.local_model import has_residuals
+from pymc_gphmc.design.prior import Prior
+from pymc_gphmc.design.rounds import POOR_ERROR
+from pymc_gphmc.design.screening import LEAST_SCREENED, N_SCREENED
+from pymc_gphmc.design.state import Asked, Search, State
+from pymc_gphmc.posterior.exact import Evaluations
 
-N_SCREENED = 128  # A basin with 5% of the prior holds one of them, 999 times in 1,000.
-_MOST_TEMPERATURES, _N_TEMPERED = 8, 4
-_LEAST_STARTS, _MOST_STARTS, _MOST_CALLS = 3, 200, 4000
-# Starts go on while both they and their calls are fewer than in one of these pairs.
-_EFFORT = [(6, 1000), (24, 150)]
-_EFFORT_AMONG_OPTIMA = [*_EFFORT, (8, 1500), (40, 300)]
-_CALLS_FOR_UNSEEN_MODES = 800
-_LARGEST_SHARE = 0.85  # of the budget: whatever happens, the rest is left for learning
-
-Running = dict[Any, Array]
-"""Local searches, each with the positions that it waits for."""
+_LEAST_STARTS = 5
+_USUAL_STARTS = 16
+_STARTS_ON_RUGGED_PLATEAUS = 32
+_USUAL_CALLS = 300  # Starts that are not needed go on while they have cost fewer than this.
+_MOST_CALLS = 4000
+_N_AROUND = 64
+_OPEN = 0.25  # of the prior's width
+_LEAST_WIDTH = 24  # calls, so that anchors learn from each other's even where calls run in turn
+_SHARE = 0.85  # of the budget: whatever happens, the rest is left for learning
 
 
+@dataclass(frozen=True)
 class Multistart:
-    """A search in the prior's scales `basis`, from `n_wanted` starts or as many as it takes.
+    """A search from `n_starts` starts or as many as it takes, with `width` calls at once."""
 
-    The first `n_former` starts are optima that a full search has found before.
-    """
-
-    def __init__(
-        self,
-        history: History,
-        basis: Array,
-        rng: np.random.Generator,
-        n_wanted: int | None,
-        n_former: int = 0,
-    ) -> None:
-        self.history, self.basins, self.n_starts = history, Basins(), 0
-        self._basis, self._rng, self._n_wanted = basis, rng, n_wanted
-        self._n_former, self._n_screened, self._is_out_of_calls = n_former, 0, False
+    prior: Prior
+    n_starts: int | None
+    max_calls: float
+    width: int
 
     @property
-    def result(self) -> Search:
-        is_cut_short = self._is_out_of_calls and not self.basins.is_confirmed
-        return Search(self.n_starts, is_cut_short, self._is_still_finding)
+    def chosen(self) -> Array:
+        """The first starts."""
+        return self.prior.starts[: 1 if self.n_starts == 1 else None]
 
-    @property
-    def _is_still_finding(self) -> bool:
-        return self.basins.is_still_finding(self.n_starts - self._n_former)
+    def n_allowed(self, state: State) -> float:
+        """How many more calls the budget leaves to the search."""
+        return max(0.0, _SHARE * self.max_calls - state.n_calls)
 
-    def run(
-        self, chosen: Sequence[Array], draws: Array, screened: int | Evaluations
-    ) -> Asking[None]:
-        """Follow the `chosen` starts, then the best of the `screened`, or of that many `draws`."""
-        history, self._chosen, self._draws = self.history, list(chosen), list(draws)
-        self._prior, self._unprobed, self._plateaus = draws, list[Laplace](), list[Laplace]()
-        start = yield from first_finite(history, self._chosen, self._draws, self._rng)
-        start = yield from try_gradient(history, start, self._basis, self._rng)
-        running = _resumed(self._follow(start), None)
-        self._screen = yield from self._screened(screened, start.position)
-        yield from self._continue(running)
-        # Searches that end in different places show a posterior that is more than one hill.
-        is_full = self._n_screened >= N_SCREENED and not self._n_wanted
-        if is_full and len(self.basins) > 1 and self._screen and not self._is_explained():
-            yield from self._follow_mass()
+    def n_to_screen(self, state: State) -> int:
+        """How many more draws from the prior to call before anchors start.
 
-    def _continue(self, running: Running) -> Asking[None]:
-        history = self.history
-        cost = 1 if history.uses_jacobian else max(1, history.factorisation.simulator.n_inputs)
-        while running:
-            running = yield from self._advance(running)
-            yield from self._measure_new_optima()
-            while len(running) * cost < history.width and (search := self._next()):
-                running |= _resumed(search, None)
-
-    def _follow_mass(self) -> Asking[None]:
-        """Temper, and start from the best runs that no known basin accounts for.
-
-        Walkers set out from the prior or, past a plateau or a lesser optimum, from the best runs.
+        Residuals lead to an optimum from far away, so where rounds are wide or there are earlier
+        runs, a few draws are enough.
         """
-        history, n_before = self.history, len(self.history.evaluations)
-        size = max(history.width, batch_for_tempering(history))
-        heights = [
-            b.laplace.optimum.logp for b in self.basins if self._is_in_contention(b.laplace.optimum)
+        has_more = self.width >= LEAST_SCREENED or len(state.evaluations) > state.n_calls
+        needs_few = state.uses_coarse or (has_more and self._has_residuals(state))
+        n_least = self._n_least_screened(state)
+        n_affordable = max(self.max_calls / 4, min(self.max_calls / 2, n_least))
+        n_wanted = min(n_least if needs_few else N_SCREENED, n_affordable)
+        return max(0, int(n_wanted) - self._n_screened(state)) if self.n_starts != 1 else 0
+
+    def is_screened(self, state: State) -> bool:
+        """Whether enough of the prior has been seen to speak of modes elsewhere."""
+        return bool(self.n_starts) or self._n_screened(state) >= self._n_least_screened(state)
+
+    def n_wanted(self, state: State) -> int:
+        """The least number of calls with which all anchors can go on, and feed a regression."""
+        ground = self._ground(state)
+        n_wanted = sum(trust_region.n_wanted(anchor, ground) for anchor in state.anchors)
+        if any(anchor.stage == Stage.STEP and not len(anchor.path) for anchor in state.anchors):
+            n_wanted = max(n_wanted, self.prior.n_features + 4)
+        return n_wanted + self._n_around(state, n_wanted // 2) + self._n_lacking(state)
+
+    def asked(self, state: State, n: int, rng: np.random.Generator) -> Asked:
+        """Up to `n` calls. Each anchor gets what it needs, best first, and the rest by its rank."""
+        anchors = state.anchors
+        ground = self._ground(state)
+        order = np.argsort([-each.centre.logp if each.centre.run else -np.inf for each in anchors])
+        running = [index for index in order if anchors[index].is_running]
+        draws = Asked.joined()
+        if n_around := min(self._n_around(state, n // 3 * bool(running)), n):
+            peak = optima.heavy(anchors)[0]
+            owner = next(index for index, each in enumerate(anchors) if each is peak)
+            normal = peak.centre.position, optima.widened(peak, state.q).factor
+            draws = Asked.of(screening.around(self.prior, *normal, n_around, rng), owner)
+        needs = [trust_region.n_wanted(anchors[index], ground) for index in running]
+        counts = np.diff(np.minimum(np.cumsum([0, *needs]), n - draws.size))
+        if (n_draws := min(self._n_lacking(state), n - draws.size - counts.sum())) > 0:
+            draws = Asked.joined(draws, screening.from_prior(self.prior, state, n_draws, rng))
+        takes_more = [anchors[index].stage in (Stage.STEP, Stage.SAMPLE) for index in running]
+        edges = np.cumsum([0, *takes_more / np.arange(2, len(running) + 2)])
+        n_spare = n - draws.size - counts.sum()
+        counts += np.diff(np.rint(n_spare * edges / (edges[-1] or 1))).astype(int)
+        parts = [
+            Asked.of(trust_region.positions(anchors[index], count, ground, rng), index)
+            for index, count in zip(running, counts, strict=True)
+            if count
         ]
-        allowance = min(history.remaining / 8, _MOST_TEMPERATURES * size)
-        # Tempering only adds to the search, so a fit that fails merely ends it.
-        with suppress(np.linalg.LinAlgError):
-            if self._plateaus or min(heights, default=math.inf) < history.best - SHALLOW / 2:
-                yield from simmer(history, self._prior, size, 2 * allowance, self._rng)
-            else:
-                hot = Annealing.from_prior(history, self._prior, self._rng, self._screen.draws)
-                yield from temper(hot, size, allowance, self._rng)
-        ranked = sorted(history.evaluations[n_before:], key=lambda each: -each.logp)
-        for start in ranked[:_N_TEMPERED]:
-            if self._is_in_contention(start) and self._can_afford_one():
-                yield from self._continue(_resumed(self._follow_if_apart(start), None))
+        return Asked.joined(*parts, draws)
 
-    def _follow_if_apart(self, start: Evaluation) -> Searching[None]:
-        is_higher = start.logp > self.basins.height
-        if is_higher or (yield from self.basins.connected(start))[1] > SHALLOW:
-            yield from self._follow(start)
+    def advanced(self, state: State, runs: Evaluations) -> State:
+        """The state whose anchors have learnt from `runs`, with new ones for those that ended."""
+        ground = self._ground(state)
+        anchors = state.anchors or [Anchor.at(position, self.prior) for position in self.chosen]
+        anchors = [
+            trust_region.advanced(anchor, state.asked.answers(runs, index), ground)
+            for index, anchor in enumerate(anchors)
+        ]
+        # A log-likelihood's optimum is dear, and is needless if the one start is in the posterior.
+        if self.n_starts == 1 and not state.anchors and anchors[0].stage == Stage.DIFFERENCES:
+            anchors = [replace(anchors[0], stage=Stage.WIDTH)]
+        anchors = optima.pruned(anchors, ground, state.q)
+        state = replace(state, anchors=anchors + self._neighbours(anchors))
+        n_due = self._n_due(state)
+        known = [optima.widened(each, state.q) for each in anchors]
+        starts = screening.ranked_starts(self.prior, state.evaluations, known) if n_due else []
+        n_free = self._n_at_once(state) - sum(each.is_running for each in state.anchors)
+        new = [
+            trust_region.begun(Anchor.at(start.position, self.prior), start, ground)
+            for start in starts[: max(0, min(n_free, n_due)) * (self.n_allowed(state) >= 1)]
+        ]
+        state = replace(state, anchors=[*state.anchors, *new])
+        is_explained = n_due > 0 and not starts and not self._n_lacking(state, is_free=True)
+        return replace(state, search=self._summary(state, is_explained))
 
-    def _screened(self, n: int | Evaluations, working: Array) -> Asking[Screen]:
-        """Evaluate `n` draws. If nearly all fail, some are tried nearer to a point that works."""
-        if isinstance(n, Evaluations):
-            return Screen(self.history.factorisation, n[:: len(n) // (4 * N_SCREENED) + 1])
-        history, draws = self.history, self._draws[:n]
-        del self._draws[:n]
-        answers = [*(yield from history.evaluate(np.array(draws), "search"))]
-        if sum(each.logp > -np.inf for each in answers) < len(draws) // 8:
-            nearer = shrunk(draws[: n // 4], working, self._rng)
-            answers += yield from history.evaluate(nearer, "search")
-        self._n_screened = len(answers)
-        return Screen(history.factorisation, answers)
+    def seeds(self, state: State, *, is_over: bool) -> list[Anchor]:
+        """The heavy optima that await walkers. If the search `is_over`, also its best point."""
+        waiting = [each for each in optima.heavy(state.anchors) if each.stage != Stage.SEEDED]
+        if not is_over:
+            return [each for each in waiting if each.stage == Stage.PEAK]
+        best = max(state.anchors, key=lambda each: each.centre.logp, default=None)
+        is_on_the_way = best and best.is_running and not best.is_at_top
+        return [*waiting, best] if best and is_on_the_way and state.q is None else waiting
 
-    def _next(self) -> Searching[None] | None:
-        """The next local search, if another is wanted."""
-        if self._plateaus and not (self._unprobed or self.basins.is_confirmed):
-            self._unprobed = self._plateaus[:1] * (self.history.n_calls < _MOST_CALLS / 3)
-        is_due = (self._chosen or self._unprobed) and self.n_starts < (self._n_wanted or math.inf)
-        if not ((is_due or self._wants_more()) and self._can_afford_one()):
-            return None
-        if self._unprobed:
-            return self._probe(self._unprobed.pop())
-        if self._chosen:
-            return self._try(self._chosen.pop(0))
-        if self._screen:
-            start = self._screen.take([basin.seen for basin in self.basins])
-            return (
-                self._follow(start)
-                if start.run and start.run.is_exact
-                else self._try(start.position)
-            )
-        return self._try(self._draws.pop(0)) if self._draws else None
+    def _n_needed(self, state: State, anchors: Sequence[Anchor]) -> int:
+        """How many starts it takes to say that there is no mode but those among `anchors`.
 
-    def _wants_more(self) -> bool:
-        """Cheap starts are followed by the dozen, dear ones fewer; rival optima call for more."""
-        basins, n, spent = self.basins, self.n_starts, self.history.n_calls - self._n_screened
-        if self._n_wanted is not None:
-            return n < self._n_wanted
-        is_open = self._is_still_finding and n < _MOST_STARTS and spent < _MOST_CALLS
-        if n < _LEAST_STARTS or is_open:
-            return True
-        if self._n_former:
-            return n < self._n_former + 2
-        if self._is_explained():
+        Their later half must have found none (Good 1953), and w modes call for w (w + 1) starts and
+        a few more (Boender and Rinnooy Kan 1987).
+        """
+        firsts = optima.first_arrivals(anchors, state.q)
+        w = len(firsts)
+        is_hard = self._is_on_plateau(state) and optima.is_rugged(state.anchors)
+        n_least = _STARTS_ON_RUGGED_PLATEAUS if is_hard else _LEAST_STARTS
+        return max(n_least, 2 * max(firsts, default=0) + 2, w * (w + 1) + w + 2)
+
+    def _n_due(self, state: State) -> int:
+        """How many more starts to make. One is due for a run that is far above every anchor."""
+        n_started = _n_started(state.anchors)
+        if self.n_starts:
+            return max(0, self.n_starts + len(self.chosen) - 1 - n_started)
+        spent = sum(each.n_calls for each in state.anchors)
+        n_usual = _USUAL_STARTS * (spent < min(_USUAL_CALLS, self.max_calls / 4))
+        # Optima may lie along one ridge, so they count only once their walkers could have met.
+        is_known = any(each.error < POOR_ERROR for each in state.rounds) or len(state.rounds) > 3
+        counted = [
+            replace(each, stage=Stage.ENDED) if each.stage != Stage.SEEDED or not is_known else each
+            for each in state.anchors
+        ]
+        n_needed = self._n_needed(state, counted) if spent < _MOST_CALLS else _LEAST_STARTS
+        height = max(each.centre.logp for each in state.anchors)
+        return max(
+            n_usual - n_started, n_needed - n_started, state.best > height + screening.HIGHER
+        )
+
+    def _is_on_plateau(self, state: State) -> bool:
+        """Whether the data leave an input open at the best optimum.
+
+        Searches then agree, and prove nothing. Residuals feel their way off, unless it is rugged.
+        """
+        peaks = optima.heavy(state.anchors)
+        if self.n_starts or not peaks or peaks[0].is_running:
             return False
-        if len(basins.heavy) > 1 and basins.n_unseen(n) > 0.5 and spent < _CALLS_FOR_UNSEEN_MODES:
-            return True
-        effort = _EFFORT_AMONG_OPTIMA if len(basins) > 1 else _EFFORT
-        return any(n < most and spent < calls for most, calls in effort)
+        factor = optima.widened(peaks[0], state.q).factor
+        widths = np.linalg.norm(factor, axis=1) / 2  # A marginal is wide along any ridge.
+        if self._has_residuals(state):  # They follow a ridge, so the others are held still.
+            if not optima.is_rugged(state.anchors):
+                return False
+            widths = 1 / np.linalg.norm(np.linalg.pinv(factor), axis=0).clip(1e-300)
+        is_read = ~self.prior.is_unread & self.prior.factorisation.layout.continuous
+        return bool(np.any(is_read & (widths > _OPEN * self.prior.basis.sum(axis=1))))
 
-    def _is_explained(self) -> bool:
-        seen = [basin.seen for basin in self.basins]
-        return self._n_screened >= N_SCREENED and self._screen.is_explained(seen)
+    def _n_around(self, state: State, n_spare: int) -> int:
+        """How many draws to make around the best optimum: on a plateau a round, then a share."""
+        if not self._is_on_plateau(state):
+            return 0
+        n_made = optima.heavy(state.anchors)[0].n_around
+        return max(_N_AROUND - n_made, n_spare * optima.is_rugged(state.anchors))
 
-    def _can_afford_one(self) -> bool:
-        basins, spent = self.basins, self.history.n_calls
-        is_settled = basins.is_confirmed and not self._is_still_finding
-        share = 0.5 if is_settled and not self._n_wanted else _LARGEST_SHARE
-        half_a_start = (spent - self._n_screened) / self.n_starts / 2
-        self._is_out_of_calls |= spent + half_a_start > share * self.history.max_calls
-        return not self._is_out_of_calls
+    def _n_lacking(self, state: State, *, is_free: bool = False) -> int:
+        """How many more draws from the prior it takes to fill the screen, and for each start."""
+        if (
+            self.n_starts
+            or not state.anchors
+            or not (is_free or state.n_calls < self.max_calls / 2)
+        ):
+            return 0
+        n_screened = self._n_screened(state)
+        good = state.evaluations.good
+        n_wanted = (
+            _USUAL_STARTS
+            // 2
+            * n_screened
+            // screening.is_screened(self.prior, good.runs.inputs).sum()
+        )
+        n_wanted = max(n_wanted, self._n_least_screened(state))
+        return max(0, min(n_wanted, N_SCREENED) - n_screened)
 
-    def _advance(self, running: Running) -> Asking[Running]:
-        """Evaluate all the local searches' requests as one batch, and collect their next ones."""
-        history, positions = self.history, np.concatenate(list(running.values()))
-        if history.n_calls + len(positions) > _LARGEST_SHARE * history.max_calls:
-            for search in running:
-                search.close()
-            self._is_out_of_calls = True
-            return {}
-        answers, following = iter((yield from history.evaluate(positions, "search"))), Running()
-        for search, request in running.items():
-            following |= _resumed(search, [next(answers) for _ in request])
-        return following
+    def _summary(self, state: State, is_explained: bool) -> Search:
+        n_ended = _n_started([each for each in state.anchors if not each.is_running])
+        best = max(state.anchors, key=lambda each: each.centre.logp)
+        is_wide = is_explained or n_ended >= (self.n_starts or _LEAST_STARTS)
+        n_needed = self._n_needed(state, state.anchors)
+        return Search(
+            n_starts=max(1, n_ended),
+            is_cut_short=best.is_climbing or not (is_wide and self.is_screened(state)),
+            is_contested=n_needed > max(n_ended, _LEAST_STARTS) and not is_explained,
+        )
 
-    def _measure_new_optima(self) -> Asking[None]:
-        """Also queue, as starts, the neighbours of a heavy optimum along each integer input."""
-        history, continuous = self.history, self.history.factorisation.layout.continuous
-        units = np.eye(len(continuous))[history.factorisation.joint & ~continuous]
-        for basin in self.basins:
-            if not basin.is_measured and self._is_in_contention(basin.laplace.optimum):
-                n_before = len(history.evaluations)
-                basin.laplace = yield from measure_width(
-                    history, basin.laplace, history.remaining / 4
-                )
-                basin.seen += [e for e in history.evaluations[n_before:] if e.logp > -np.inf]
-                if basin in self.basins.heavy:
-                    self._chosen += list(basin.laplace.optimum.position + np.r_[units, -units])
-                if basin is self.basins.heavy[0] and self._screen and not self._is_explained():
-                    self._unprobed.append(basin.laplace)
-            basin.is_measured = True
+    def _neighbours(self, anchors: Sequence[Anchor]) -> list[Anchor]:
+        """Starts beside each heavy optimum, one step along each integer input."""
+        factorisation = self.prior.factorisation
+        is_integer = factorisation.joint & ~factorisation.layout.continuous
+        units = np.eye(len(is_integer))[is_integer]
+        known = {tuple(each.start[is_integer]) for each in anchors}
+        positions = {
+            tuple(position[is_integer]): position
+            for peak in optima.heavy(anchors)
+            for position in peak.centre.position + np.r_[units, -units]
+        }
+        return [Anchor.at(x, self.prior) for key, x in positions.items() if key not in known]
 
-    def _try(self, position: Array) -> Searching[None]:
-        [start] = yield position[None]
-        if start.logp > -np.inf:
-            yield from self._follow(start)
+    def _n_at_once(self, state: State) -> int:
+        """As many anchors as a round can feed."""
+        is_bare = not (self._has_residuals(state) or state.uses_jacobian)
+        width = max(self.width, min(_LEAST_WIDTH, self.max_calls / 12))
+        return max(1, int(width // (3 + is_bare * self.prior.n_features)))
 
-    def _probe(self, laplace: Laplace) -> Searching[None]:
-        """Follow the best way off a plateau. If there is one, it is probed again later."""
-        draws = self._rng.permutation(self._prior)[: (self._n_screened or N_SCREENED) // 2]
-        if len(positions := plateau_probes(self.history.factorisation, laplace, draws)):
-            best = max((yield positions), key=lambda each: each.logp)
-            if best.logp > laplace.optimum.logp + 1:
-                self._plateaus.append(laplace)
-                yield from self._follow(best)
+    def _n_least_screened(self, state: State) -> int:
+        """A log-likelihood shows nothing of a mode from outside its basin, and needs more."""
+        return LEAST_SCREENED * (1 if state.uses_coarse or self._has_residuals(state) else 3)
 
-    def _follow(self, start: Evaluation) -> Searching[None]:
-        """One local search, dropped as soon as it joins a known optimum."""
-        self.n_starts += 1
-        search, seen = TrustRegion(self.history, start, self._basis), [start]
-        steps, joined, tested, valley = search.run(), None, None, math.inf
-        answers: Any = None
-        try:
-            while True:
-                if (here := search.laplace.optimum) is not tested:
-                    tested, joined = here, (yield from self.basins.covering(here))
-                if joined:
-                    break
-                answers = yield steps.send(answers)
-                seen += [each for each in answers if each.logp >= start.logp]
-        except StopIteration:
-            if self._is_in_contention(search.laplace.optimum):
-                joined, valley = yield from self.basins.connected(search.laplace.optimum)
-        finally:
-            self._record(search, joined, seen, is_apart=valley > SHALLOW)
+    def _n_screened(self, state: State) -> int:
+        return int(screening.is_screened(self.prior, state.evaluations.runs.inputs).sum())
 
-    def _is_in_contention(self, here: Evaluation) -> bool:
-        """Far below the best, a local search is given up early, and its end need be no optimum."""
-        return here.logp >= self.history.best - 5 * NEGLIGIBLE_LOG_MASS
+    def _has_residuals(self, state: State) -> bool:
+        return has_residuals(self.prior, state.evaluations.good[0])
 
-    def _record(
-        self, search: TrustRegion, joined: Basin | None, seen: list[Evaluation], *, is_apart: bool
-    ) -> None:
-        end, is_complete = search.laplace.optimum, search.is_complete
-        if joined is not None:
-            joined.n_hits += 1
-            joined.seen += seen
-            if end.logp > joined.laplace.optimum.logp + NEGLIGIBLE_LOG_MASS:  # It was no optimum.
-                joined.n_hits, joined.found_at = 1, self.n_starts - self._n_former
-            if end.logp > joined.laplace.optimum.logp + 1:
-                joined.laplace, joined.is_measured = search.laplace, False
-        elif is_complete or end.logp >= self.history.best - 1 or not self.basins:
-            is_news = is_apart or end.logp > self.basins.height + SHALLOW
-            found_at = is_news * max(0, self.n_starts - self._n_former)
-            is_rival = self._is_in_contention(end)
-            self.basins.append(Basin(search.laplace, found_at, is_complete, is_rival, seen))
+    def _ground(self, state: State) -> Ground:
+        return Ground(self.prior, state.evaluations.runs, state.uses_jacobian, state.best)
 
 
-def _resumed(search: Searching[None], answers: Any) -> Running:
-    """The local search with its next request, unless it has ended."""
-    try:
-        return {search: search.send(answers)}
-    except StopIteration:
-        return {}
+def _n_started(anchors: Sequence[Anchor]) -> int:
+    """But for starts at which there was no density."""
+    return sum(each.centre.run is not None or each.is_running for each in anchors)

@@ -1,4 +1,4 @@
-"""The surrogate's honest error, and whether more calls would pay."""
+"""The surrogate's honest error: its predictions, each made before its call."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ from scipy.special import softmax
 from pymc_gphmc._types import Array
 
 PLANNED_DRAWS = 4000
-NEGLIGIBLE_ERROR = 0.003
 POOR_ERROR = 1.0
 
 
@@ -29,7 +28,7 @@ class Round:
         For a stochastic simulator, the standard deviations that the surrogate gave to a call's
         noise and to its own error. A batch cannot measure an error that is less than the noise.
     leads : sequence of ndarray
-        The positions that were `underrated`. They guide the next batch, and are not saved.
+        The positions that were `underrated`, which guide the next batch.
     """
 
     n_calls: int
@@ -108,32 +107,3 @@ class Round:
         """
         shortfall = np.fmax.reduce(self.residuals, initial=0)
         return self.error > POOR_ERROR or bool(np.mean(gains > shortfall + 3) < 0.02)
-
-
-def forecast(rounds: Sequence[Round]) -> float:
-    """The waste to expect once the last batch is learnt. One small batch can be lucky."""
-    last = rounds[-1].waste
-    return max(last / 1.5, rounds[-2].waste / 4) if len(rounds) > 1 else 4 * last
-
-
-def worthwhile(n_learnt: int, n_draws: float) -> float:
-    """The waste above which more learning would save more calls among `n_draws` than it costs.
-
-    A waste s falls about as 1 / n in the calls learnt from. So (1 + s)(n + n_draws) is least
-    once s = n / (n + n_draws).
-    """
-    return max(NEGLIGIBLE_ERROR, n_learnt / (n_learnt + n_draws))
-
-
-def is_hopeless(rounds: Sequence[Round]) -> bool:
-    """Whether many calls have left the surrogate so poor that only true gradients could help."""
-    n_spent = sum(len(each.actual) for each in rounds)
-    return n_spent > PLANNED_DRAWS / 8 and all(each.error > 3 for each in rounds[-3:])
-
-
-def would_pay(rounds: Sequence[Round], n_learnt: int, n_draws: float) -> bool:
-    errors = [each.error for each in rounds]
-    has_stalled = len(errors) >= 7 and 2 > np.median(errors[-3:]) > 0.8 * np.median(errors[-7:-4])
-    # A call far above all predictions has found something new, and that is no stall.
-    is_news = any(each.surprise > 3 for each in rounds[-2:])
-    return forecast(rounds) > worthwhile(n_learnt, n_draws) and (is_news or not has_stalled)

@@ -1,79 +1,186 @@
-"""Which of many draws from the prior, each evaluated once, to start the next local search from."""
+"""The first calls, which are spread over the prior, and the choice of starts among them."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from scipy.spatial.distance import cdist
-from scipy.stats import rankdata
 
-from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
-from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.design.anchor import Anchor
+from pymc_gphmc.design.prior import Prior, allowed_draws, shrunk
+from pymc_gphmc.design.state import Asked, Role, State
+from pymc_gphmc.mcmc.target import zero_if_undefined
 from pymc_gphmc.posterior.exact import Evaluation, Evaluations
 
+N_SCREENED = 128  # A basin with 5% of the prior holds one of them, 999 times in 1,000.
+LEAST_SCREENED = 30  # One with 10% holds one of these, 19 times in 20.
+HIGHER = 2.0  # nats above every anchor, at which a run becomes a start of its own
+_N_BEST = 400
+_WEIGHT_OF_RANK = 3.0  # The worst run is as good a start as the best, if 20 times as isolated.
 _EXPLAINED = 0.01
-_MAX_FITTED = 400
+_MOST_WIDENING = 8.0
+_FAR = 8.0  # standard deviations
+_N_PROFILING_STEPS = 16
 
-Basin = Sequence[Evaluation]
-"""Evaluations on the way to one optimum."""
 
+def is_screened(prior: Prior, inputs: Array) -> Array:
+    """A mask of the prior's first draws that need no call, as one of `inputs` can stand for them.
 
-class Screen:
-    """Offers, by turns, the draw that is most surprising and the one that is most isolated.
-
-    A draw is surprising if it lies higher than a quadratic fit to any known basin would have it.
-    It is isolated if no better draw is near, as in multi-level single linkage (Rinnooy Kan and
-    Timmer 1987). Either suggests a basin of its own.
+    Each stands for the draw that is nearest to it, so earlier runs count as far as they spread.
     """
+    draws = prior.factorisation.before(prior.draws[:N_SCREENED])[0]
+    return np.isin(
+        _distances(prior, draws).argmin(axis=1), _distances(prior, inputs).argmin(axis=1)
+    )
 
-    def __init__(self, factorisation: Factorisation, draws: Sequence[Evaluation]) -> None:
-        self._factorisation = factorisation
-        self.draws = Evaluations(each for each in draws if each.logp > -np.inf)
-        self._left = np.ones(len(self.draws), bool)
 
-    def __len__(self) -> int:
-        return int(self._left.sum())
+def _distances(prior: Prior, inputs: Array) -> Array:
+    """From each row of `inputs` to each of those draws."""
+    draws = prior.features(prior.factorisation.before(prior.draws[:N_SCREENED])[0])
+    return cdist(prior.features(inputs), draws)
 
-    def take(self, basins: Sequence[Basin]) -> Evaluation:
-        is_surprise_turn = np.sum(~self._left) % 2 == 0
-        scores = self._surprise(basins) if is_surprise_turn else self._isolation()
-        pick = np.flatnonzero(self._left)[scores[self._left].argmax()]
-        self._left[pick] = False
-        return self.draws[pick]
 
-    def is_explained(self, basins: Sequence[Basin]) -> bool:
-        """Whether the known basins account for the height of every draw that is left."""
-        return bool(self) and np.abs(self._surprise(basins)[self._left]).max() < _EXPLAINED
+def from_prior(prior: Prior, state: State, n: int, rng: np.random.Generator) -> Asked:
+    """`n` draws: first those for which no run can stand, and then new ones.
 
-    @own_algebra()
-    def _surprise(self, basins: Sequence[Basin]) -> Array:
-        """The log-likelihood less the highest prediction, relative to their depths: -1 to 1."""
-        inputs, actual = self._loglik(self.draws)
-        scale, top, predicted = (
-            inputs.std(axis=0) + 1e-300,
-            actual.max(),
-            np.full(len(actual), -1e300),
+    A simulator may fail over most of a wide prior. Half are then shrunk towards a point that works.
+    """
+    factorisation = prior.factorisation
+    seen = np.reshape(
+        [*state.evaluations.positions, *state.asked.positions], (-1, len(prior.centre))
+    )
+    draws = prior.draws[:N_SCREENED][~is_screened(prior, factorisation.before(seen)[0])][:n]
+    if len(draws) < n:
+        draws = np.r_[draws, allowed_draws(factorisation, n - len(draws), rng)]
+    runs = state.evaluations.runs
+    if len(runs) - len(runs.failures) < (len(runs) - 1) / 8:
+        has_worked = state.best > -np.inf
+        working = seen[state.evaluations.logp.argmax()] if has_worked else factorisation.initial
+        draws = np.where(rng.random((n, 1)) < 0.5, shrunk(draws, working, rng), draws)
+    return Asked.of(draws, Role.SCREEN)
+
+
+def around(prior: Prior, centre: Array, factor: Array, n: int, rng: np.random.Generator) -> Array:
+    """`n` draws from a normal that is widened at random, but nowhere wider than the prior.
+
+    They keep what the data pin down, and so can show the way off a plateau.
+    """
+    axes, widths, _ = np.linalg.svd(np.linalg.lstsq(prior.basis, factor)[0])
+    widths = np.minimum(rng.uniform(0, _MOST_WIDENING, (n, 1)) * widths, 1)
+    return centre + ~prior.is_unread * (rng.normal(0, widths) @ axes.T @ prior.basis.T)
+
+
+def candidates(prior: Prior, evaluations: Evaluations) -> Evaluations:
+    """The best runs, and for each draw the good run that stands for it; all `profiled`."""
+    good = Evaluations({each.inputs.tobytes(): each for each in evaluations.good}.values())
+    distances = _distances(prior, good.runs.inputs)
+    order = np.argsort(distances.min(axis=1))
+    rows = order[np.unique(distances.argmin(axis=1)[order], return_index=True)[1]]
+    return profiled(
+        prior, Evaluations(good[row] for row in np.union1d(rows, np.argsort(-good.logp)[:_N_BEST]))
+    )
+
+
+def profiled(prior: Prior, evaluations: Evaluations) -> Evaluations:
+    """The same runs, at the best values of whatever the simulator does not read, by Rprop.
+
+    Otherwise a run's height would show mostly its luck with the noise level.
+    """
+    if not prior.is_unread.any():
+        return evaluations
+    factorisation = prior.factorisation
+    outputs = evaluations.runs.outputs
+    no_cotangents = np.zeros_like(evaluations.runs.inputs)
+    best = positions = evaluations.positions
+    best_logp = evaluations.logp
+    steps = prior.is_unread * prior.basis.sum(axis=1) / 2 * np.ones_like(best)
+    last_signs = np.zeros_like(best)
+    for _ in range(_N_PROFILING_STEPS):
+        loglik, direct, _ = factorisation.after(positions, outputs)
+        logp = zero_if_undefined(factorisation.before(positions)[1] + loglik)
+        best = np.where((logp > best_logp)[:, None], positions, best)
+        best_logp = np.maximum(logp, best_logp)
+        slopes = direct + factorisation.pullback(positions, no_cotangents)[0]
+        signs = np.sign(np.nan_to_num(slopes))
+        steps = np.where(signs * last_signs < 0, steps / 2, steps)
+        positions = positions + signs * steps
+        last_signs = signs
+    return Evaluations(map(Evaluation, best, best_logp.tolist(), evaluations.runs))
+
+
+def ranked_starts(
+    prior: Prior, evaluations: Evaluations, anchors: Sequence[Anchor]
+) -> list[Evaluation]:
+    """The candidates that no anchor has taken and no optimum explains, most promising first.
+
+    By turns they are the most isolated, which has no better candidate near (Rinnooy Kan and Timmer
+    1987), and the one that lies highest above a quadratic fit to each known optimum.
+    """
+    pool = candidates(prior, evaluations)
+    features = prior.features(pool.runs.inputs)
+    taken = [*(each.start for each in anchors), *(each.centre.position for each in anchors)]
+    taken_inputs = prior.factorisation.before(np.reshape(taken, (-1, len(prior.centre))))[0]
+    is_open = np.all(cdist(features, prior.features(taken_inputs)) > 1e-9, axis=1)
+    isolation = np.where(pool.logp > pool.logp[:, None], cdist(features, features), np.inf)
+    merit = np.log(isolation.min(axis=1)) + _WEIGHT_OF_RANK * _ranks(prior, pool)
+    orders = [np.argsort(-merit)]
+    if peaks := [each for each in anchors if each.is_at_top]:
+        surprise = _surprise(prior, pool, evaluations, peaks)
+        distances = np.min(
+            [np.linalg.norm(each.whitened(pool.positions), axis=1) for each in peaks], axis=0
         )
-        for basin in filter(None, basins):
-            seen, values = self._loglik(Evaluations(basin[-_MAX_FITTED:]))
-            centre, height = seen[values.argmax()], values.max()
-            fit = _quadratic((seen - centre) / scale, values - height, (inputs - centre) / scale)
-            top, predicted = max(top, height), np.fmax(predicted, height + np.minimum(fit, 0))
-        return np.nan_to_num((actual - predicted) / (1 + 2 * top - actual - predicted))
+        is_explained = np.abs(surprise) < _EXPLAINED
+        is_open &= ~is_explained & (distances > 1)
+        if np.sum(is_explained & (distances > _FAR)) > 2:  # Otherwise everything is a surprise.
+            orders.insert(len(anchors) % 2, np.argsort(-surprise))
+    turns = np.transpose([order[is_open[order]] for order in orders]).ravel()
+    is_higher = pool.logp.max() > max(each.centre.logp for each in anchors) + HIGHER
+    return [pool[row] for row in dict.fromkeys([*[pool.logp.argmax()] * bool(is_higher), *turns])]
 
-    def _isolation(self) -> Array:
-        """The distance to the nearest better draw, in the prior's quantiles."""
-        ranks, logp = rankdata(self.draws.runs.inputs, axis=0), self.draws.logp
-        return np.where(logp > logp[:, None], cdist(ranks, ranks), np.inf).min(axis=1)
 
-    def _loglik(self, evaluations: Evaluations) -> tuple[Array, Array]:
-        inputs, log_prior = self._factorisation.before(evaluations.positions)
-        return inputs, evaluations.logp - log_prior
+def _ranks(prior: Prior, pool: Evaluations) -> Array:
+    """The share (n,) of the prior that lies no higher than each run.
+
+    The runs that are nearest to one draw divide its weight, as they crowd around known optima.
+    """
+    cells = _distances(prior, pool.runs.inputs).argmin(axis=1)
+    weights = 1 / np.bincount(cells)[cells]
+    return np.average(pool.logp <= pool.logp[:, None], axis=1, weights=weights)
+
+
+def _surprise(
+    prior: Prior, pool: Evaluations, evaluations: Evaluations, peaks: Sequence[Anchor]
+) -> Array:
+    """Each log-likelihood less the highest prediction, relative to their depths: -1 to 1."""
+    features, actual = _loglik(prior, pool)
+    good = evaluations.good
+    seen, values = _loglik(prior, good)
+    distances = np.array([np.linalg.norm(each.whitened(good.positions), axis=1) for each in peaks])
+    n_fitted = (prior.n_features + 2) ** 2
+    top = actual.max()
+    predicted = np.full(len(pool), -1e300)
+    for own in distances:
+        rows = np.argsort(own)[:n_fitted]
+        rows = rows[own[rows] <= distances.min(axis=0)[rows]]
+        if len(rows):
+            centre = seen[rows[0]]
+            height = values[rows].max()
+            fit = _quadratic(seen[rows] - centre, values[rows] - height, features - centre)
+            top = max(top, height)
+            predicted = np.fmax(predicted, height + np.minimum(fit, 0))
+    return np.nan_to_num((actual - predicted) / (1 + 2 * top - actual - predicted))
+
+
+def _loglik(prior: Prior, evaluations: Evaluations) -> tuple[Array, Array]:
+    """The features (n, d) and the log-likelihoods (n,)."""
+    inputs, log_prior = prior.factorisation.before(evaluations.positions)
+    return prior.features(inputs), evaluations.logp - log_prior
 
 
 def _quadratic(X: Array, y: Array, queries: Array) -> Array:
     """Predictions of the quadratic that fits `y`, which is at most zero, in relative terms."""
-    X, queries = (np.clip(each, -1e3, 1e3) for each in (X, queries))
+    scale = np.sqrt(np.median(np.sum(X**2, axis=1))) + 1e-300
+    X = np.clip(X / scale, -1e3, 1e3)
     K = (1 + X @ X.T) ** 2
-    noise = 1e-9 * K.diagonal() + 1e-9 * (1 + np.minimum(-y, 1e100) / (1 - np.median(y))) ** 2
-    return (1 + queries @ X.T) ** 2 @ np.linalg.solve(K + np.diag(noise), y)
+    noise = 1e-11 * K.diagonal() + 1e-9 * (1 + np.minimum(-y, 1e100) / (1 - np.median(y))) ** 2
+    return (1 + queries / scale @ X.T) ** 2 @ np.linalg.solve(K + np.diag(noise), y)

@@ -1,117 +1,145 @@
-"""Which outputs read which inputs, by group testing: O(k log d) calls if each reads k of d."""
+"""Which outputs read which inputs, by group testing: O(k log d) calls if each reads k of d.
 
-from collections.abc import Callable
+A probe changes some inputs of one base run. An output that stays as it was reads none of them.
+"""
+
+from dataclasses import replace
 
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.design.history import Asking, History
-from pymc_gphmc.design.local_model import input_slopes
+from pymc_gphmc.design.prior import Prior, input_slopes
+from pymc_gphmc.design.state import Asked, Role, State
 from pymc_gphmc.emulator.blocks import Block
-from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.exact import Evaluation
+from pymc_gphmc.posterior.exact import Evaluations
 
 FEW_INPUTS = 12
 """With no more inputs than this, blocks would save fewer calls than finding them costs."""
 
 _MAX_BLOCK = 24
-_N_SINGLE, _N_GROUPS, _MAX_ROUNDS = 4, 16, 40
-
-Probe = Callable[[Array], Asking[list[Array | None]]]
-"""Gives the outputs at some positions, or None where there are none."""
-
-
-def find_blocks(
-    history: History, start: Evaluation, draws: Array, rng: np.random.Generator
-) -> Asking[list[Block]]:
-    """From the graph if it shows them, which is free, or else by real calls."""
-    factorisation = history.factorisation
-    if factorisation.simulator.n_inputs <= FEW_INPUTS or start.outputs.size == 1:
-        return []
-    last_call = history.n_calls + history.remaining / 2
-
-    def rehearsed(positions: Array) -> Asking[list[Array | None]]:
-        yield from ()
-        return [*map(factorisation.simulator.rehearse, factorisation.before(positions)[0])]
-
-    def called(positions: Array) -> Asking[list[Array | None]]:
-        if history.n_calls + len(positions) > last_call:
-            return [None] * len(positions)
-        answers = yield from history.evaluate(positions, "search")
-        return [each.run.outputs if each.run else None for each in answers]
-
-    base = start.position
-    if factorisation.simulator.can_rehearse:
-        [outputs] = yield from rehearsed(base[None])
-        if blocks := (yield from _group_test(rehearsed, factorisation, base, outputs, draws, rng)):
-            return blocks
-    return (yield from _group_test(called, factorisation, base, start.outputs, draws, rng))
+_N_SINGLE = 4
+_N_GROUPS = 16
+_MOST_PROBES = 640
 
 
-def _group_test(
-    probe: Probe,
-    factorisation: Factorisation,
-    base: Array,
-    outputs: Array | None,
-    draws: Array,
-    rng: np.random.Generator,
-) -> Asking[list[Block]]:
-    """An output that stays as it was at `base` reads none of the inputs that were changed.
+def probes(prior: Prior, state: State, width: int, rng: np.random.Generator) -> Asked:
+    """The next calls that look for blocks, while it is open whether there are any."""
+    if state.blocks is not None or prior.factorisation.simulator.n_inputs <= FEW_INPUTS:
+        return Asked.joined()
+    if not state.probes:
+        return Asked.of(_changed(prior, prior.factorisation.initial, None, width, rng), Role.BLOCKS)
+    tests = _Tests(state.probes.runs.inputs, state.probes.runs.outputs)
+    return Asked.of(_changed(prior, state.probes[0].position, tests, width, rng), Role.BLOCKS)
 
-    There are no blocks if outputs read most inputs.
-    """
-    if outputs is None:
-        return []
-    levers, [inputs] = _levers(factorisation, draws[0]), factorisation.before(base[None])[0]
-    most = min(_MAX_BLOCK, len(inputs) // 3)
 
-    def change(is_pulled: Array) -> Asking[tuple[Array, Array]]:
-        """Which inputs moved (B, d), and each output's relative change (B, m)."""
-        positions = np.tile(base, (len(is_pulled), 1))
-        halfway = (base + rng.permutation(draws)[: len(is_pulled)])[:, levers] / 2
-        positions[:, levers] = np.where(is_pulled, halfway, base[levers])
-        answers = yield from probe(positions)
-        new = np.array([np.nan * outputs if z is None else z for z in answers])
-        with np.errstate(all="ignore"):
-            sizes = np.nan_to_num(np.abs(new - outputs) / (np.abs(new) + np.abs(outputs) + 1e-300))
-        worked = np.isfinite(new).any(axis=1)
-        is_moved = ~np.isclose(factorisation.before(positions)[0], inputs, rtol=1e-13, atol=0)
-        return is_moved[worked], sizes[worked]
+def probed(prior: Prior, state: State, runs: Evaluations, rng: np.random.Generator) -> State:
+    """The state that has learnt from the `probes` among `runs`, or for free from the graph."""
+    factorisation = prior.factorisation
+    if state.blocks is not None:
+        return state
+    if factorisation.simulator.n_inputs <= FEW_INPUTS or state.n_outputs == 1:
+        return replace(state, blocks=())
+    answers = list(state.asked.answers(runs, Role.BLOCKS).good)
+    if not state.probes:
+        if factorisation.simulator.can_rehearse and (shown := _rehearsed(prior, rng)):
+            return replace(state, blocks=shown)
+        good = state.evaluations.good
+        base = good[np.linalg.norm(good.positions - factorisation.initial, axis=1).argmin()]
+        is_same_base = np.array_equal(base.position, factorisation.initial)
+        answers = [base, *(each for each in answers if is_same_base and each is not base)]
+    made = state.probes.extended(answers)
+    if state.probes and not answers and Role.BLOCKS in state.asked.roles:  # They all failed.
+        return replace(state, blocks=(), probes=Evaluations())
+    blocks = _Tests(made.runs.inputs, made.runs.outputs).blocks()
+    return replace(state, blocks=blocks, probes=made if blocks is None else Evaluations())
 
-    _, sizes = yield from change(rng.permutation(np.eye(len(levers), dtype=bool))[:_N_SINGLE])
-    # One adaptive solver for all subjects disturbs every output a little.
-    quiet = [np.median(row) for row in sizes if np.median(row) < 1e-3 * row.max()]
-    if not quiet:
-        return []
-    tolerance, share = 100 * np.median(quiet) + 1e-13, 0.25
-    reads, varies = np.ones((outputs.size, len(inputs)), bool), np.zeros(outputs.size, bool)
-    for _ in range(_MAX_ROUNDS):
-        is_moved, sizes = yield from change(rng.random((_N_GROUPS, len(levers))) < share)
-        is_same, n_before = sizes <= tolerance, reads.sum()
-        reads &= is_same.T.astype(np.float32) @ is_moved == 0
-        varies |= ~is_same.all(axis=0)
-        if not varies.any():
+
+class _Tests:
+    """What the probes show. The first row of `inputs` and of `outputs` is that of the base."""
+
+    def __init__(self, inputs: Array, outputs: Array) -> None:
+        self.is_moved = ~np.isclose(inputs[1:], inputs[0], rtol=1e-13, atol=0)
+        sizes = np.abs(outputs[1:]) + np.abs(outputs[0]) + 1e-300
+        changes = np.nan_to_num(np.abs(outputs[1:] - outputs[0]) / sizes)
+        # One adaptive solver for all subjects disturbs every output a little.
+        quiet = [np.median(row) for row in changes if np.median(row) < 1e-3 * row.max()]
+        self.is_sparse = bool(quiet)
+        self.is_same = changes <= (100 * np.median(quiet) + 1e-13 if quiet else 0)
+
+    def __len__(self) -> int:
+        return len(self.is_moved)
+
+    def reads(self, n: int | None = None) -> Array:
+        """A mask (m, d) of the inputs that each output may read, after the first `n` probes."""
+        return self.is_same[:n].T.astype(np.float32) @ self.is_moved[:n] == 0
+
+    @property
+    def n_read(self) -> float:
+        """How many inputs a typical output reads, from how often it stays as it was."""
+        varies = ~self.is_same.all(axis=0)
+        rates = -np.log1p(-self.is_moved.mean(axis=1).clip(max=0.99))
+        return float(-np.log(self.is_same[:, varies].mean() + 0.02) / rates.mean())
+
+    def blocks(self) -> list[Block] | None:
+        """Empty if outputs read most inputs, and None if it takes more probes to say."""
+        if len(self) < _N_SINGLE:
+            return None
+        if not self.is_sparse or len(self) > _MOST_PROBES:
             return []
-        n_read = np.log(is_same[:, varies].mean() + 0.02) / np.log1p(-share) if len(sizes) else most
-        if n_read > most:
-            return []
-        if reads.sum() == n_before and reads.sum(axis=1).max() <= most:
+        most = min(_MAX_BLOCK, self.is_moved.shape[1] // 3)
+        reads = self.reads()
+        is_complete = self.is_moved[self.is_moved.sum(axis=1) == 1].any(axis=0).all()
+        is_steady = len(self) > _N_GROUPS and np.array_equal(reads, self.reads(-_N_GROUPS))
+        if (is_complete or is_steady) and reads.sum(axis=1).max() <= most:
             return _blocks(reads)
-        share = 1 / (max(n_read, 1) + 1)
-    return []
+        return [] if is_complete or (len(self) > _N_GROUPS and self.n_read > most) else None
 
 
-def _levers(factorisation: Factorisation, position: Array) -> Array:
-    """For each input, the coordinate that moves it and the fewest others."""
-    moves = input_slopes(factorisation, position, np.eye(len(position))) != 0
-    return np.unique(np.where(moves, moves.sum(axis=0), np.inf).argmin(axis=1))
+def _changed(
+    prior: Prior, base: Array, tests: _Tests | None, width: int, rng: np.random.Generator
+) -> Array:
+    """Probes around `base`: of single inputs at first, or if a round holds all; else of many."""
+    moves = input_slopes(prior.factorisation, prior.draws[0], np.eye(len(base))) != 0
+    # For each input, the coordinate that moves it and the fewest others.
+    levers = np.where(moves, moves.sum(axis=0), np.inf).argmin(axis=1)
+    singles = levers[:, None] == np.arange(len(base))
+    if tests is not None:
+        singles = singles[~tests.is_moved[tests.is_moved.sum(axis=1) == 1].any(axis=0)]
+    if tests is None or len(tests) < _N_SINGLE:
+        is_pulled = rng.permutation(singles)[:_N_SINGLE]
+    elif len(singles) <= width and len(tests) < len(levers):
+        is_pulled = singles
+    else:
+        share = 1 / (max(tests.n_read, 1) + 1)
+        is_pulled = rng.random((max(_N_GROUPS, width), len(base))) < share
+        is_pulled &= np.isin(np.arange(len(base)), levers)
+    return np.where(is_pulled, (base + rng.choice(prior.draws, len(is_pulled))) / 2, base)
+
+
+def _rehearsed(prior: Prior, rng: np.random.Generator) -> list[Block]:
+    """The blocks that the graph shows, when it runs with stand-ins for its blackboxes."""
+    factorisation = prior.factorisation
+    positions = prior.centre[None]
+    inputs: list[Array] = []
+    outputs: list[Array] = []
+    while True:
+        for row in factorisation.before(positions)[0]:
+            if (result := factorisation.simulator.rehearse(row)) is None:
+                return []
+            inputs.append(row)
+            outputs.append(result)
+        tests = _Tests(np.array(inputs), np.array(outputs))
+        if (blocks := tests.blocks()) is not None:
+            return blocks
+        positions = _changed(prior, prior.centre, tests, 1, rng)
 
 
 def _blocks(reads: Array) -> list[Block]:
     """An output joins any block that has all its inputs: it may be numb to one at the base."""
     patterns, labels = np.unique(reads, axis=0, return_inverse=True)
     patterns[0, 0] |= not patterns.any()
-    overlaps, sizes = patterns.astype(np.float32) @ patterns.T, patterns.sum(axis=1)
+    overlaps = patterns.astype(np.float32) @ patterns.T
+    sizes = patterns.sum(axis=1)
     hosts = np.where(overlaps == sizes[:, None], sizes, -1).argmax(axis=1)[labels]
     blocks = [
         Block(np.flatnonzero(patterns[i]), np.flatnonzero(hosts == i)) for i in np.unique(hosts)

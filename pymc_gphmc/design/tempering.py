@@ -3,160 +3,60 @@
 It follows mass, and so needs neither a peak nor a difference (Fielding, Nott and Liong 2011).
 """
 
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import replace
 
 import numpy as np
 from scipy.special import softmax
 
-from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
-from pymc_gphmc.design.history import Asking, History
-from pymc_gphmc.design.starts import prior_scales
+from pymc_gphmc.design.learning import fit, refit
+from pymc_gphmc.design.prior import Prior
+from pymc_gphmc.design.state import State
 from pymc_gphmc.emulator.subspace import MAX_DENSE
 from pymc_gphmc.mcmc.population import Population
-from pymc_gphmc.mcmc.target import State, zero_if_undefined
+from pymc_gphmc.mcmc.target import State as Draws
+from pymc_gphmc.mcmc.target import zero_if_undefined
+from pymc_gphmc.posterior.approximation import Approximation, separate
 from pymc_gphmc.posterior.density import SurrogateDensity
-from pymc_gphmc.posterior.exact import Evaluations
 
 _LEAST_COOLING = 2.0  # In many dimensions weights allow only tiny steps, and trajectories do more.
 _COOLING_PER_FIT = 8.0
 _N_SWEEPS = 3
-_SIMMER = 0.15  # a power at which walkers cross valleys of 25 nats
-_LEARNT = 0.25  # nats
 
 
-@dataclass(frozen=True)
-class Annealing:
-    """Walkers under the prior times the surrogate's likelihood to the power `beta`."""
+def cooled(prior: Prior, state: State, rng: np.random.Generator) -> Approximation:
+    """q after learning from the runs, and cooling by one step and then for as long as it is sure.
 
-    history: History
-    walkers: Population
-    beta: float
-    density: SurrogateDensity | None = None
-
-    @classmethod
-    def from_prior(
-        cls, history: History, draws: Array, rng: np.random.Generator, evaluations: Evaluations
-    ) -> Self:
-        """Start at `draws` from the prior, and at a power that evens out some `evaluations`."""
-        factorisation = history.factorisation
-        log_prior = factorisation.before(evaluations.positions)[1]
-        beta = next_beta(loglik := evaluations.logp - log_prior, 0.0)
-        logp = np.resize((log_prior + beta * loglik)[loglik > -np.inf], len(draws))
-        centre = np.median(draws, axis=0)
-        basis = prior_scales(factorisation, draws)
-        walkers = Population.gaussian(centre, 0.0, basis, factorisation.joint, rng)
-        return cls(history, replace(walkers, draws=State(draws, logp, 0 * draws)), beta)
-
-    @own_algebra()
-    def cooled(self, rng: np.random.Generator) -> Self:
-        """Learn from the runs, and cool by one step, and then for as long as the fit is sure."""
-        state = self
-        while True:
-            state = state.refitted(rng)
-            limit = min(1.0, _COOLING_PER_FIT * state.beta)
-            while state.beta < limit:
-                state = state.stepped(rng)
-                if not state.is_sure:
-                    return state
-            if state.beta == 1:
-                return state
-
-    def cooled_to(self, beta: float, rng: np.random.Generator) -> Self:
-        """Go on to `beta` at least, however unsure the fit is."""
-        state = self
-        while state.beta < beta:
-            state = state.cooled(rng)
-        return state
-
-    @own_algebra()
-    def hedged(self, n: int, rng: np.random.Generator) -> Array:
-        """Where to call if rounds are dear: some of `n` here, and the rest further on, on trust."""
-        ahead = self.cooled_to(min(1, _COOLING_PER_FIT * self.beta), rng)
-        return np.r_[self.walkers.distinct(n // 2, rng), ahead.walkers.distinct(n - n // 2, rng)]
-
-    @property
-    def is_sure(self) -> bool:
-        """Whether the emulator's error is less than the likelihood's spread among the walkers."""
-        assert self.density is not None
-        positions = self.walkers.draws.position[-64:]
-        low, high = np.quantile(self.beta * self.density.loglik(positions), [0.16, 0.84])
-        return bool(np.median(self.density.sigma(positions)) < max(1.0, (high - low) / 2))
-
-    @own_algebra()
-    def refitted(self, rng: np.random.Generator) -> Self:
-        last = self.density.emulator.untuned() if self.density else None
-        density = self.history.fit([self.walkers.draws], last, 1.0, self.beta)
-        return replace(self, density=density).moved(rng)
-
-    @own_algebra()
-    def stepped(self, rng: np.random.Generator) -> Self:
-        assert self.density is not None
-        draws = self.walkers.draws
-        loglik = zero_if_undefined(self.density.loglik(draws.position))
-        if (beta := next_beta(loglik, self.beta)) > self.beta and loglik.max() > -np.inf:
-            weights = softmax((beta - self.beta) * loglik)
-            draws = draws.rows(rng.choice(len(weights), len(weights), p=weights))
-        beta = min(1.0, max(beta, _LEAST_COOLING * self.beta))
-        walkers, density = replace(self.walkers, draws=draws), replace(self.density, beta=beta)
-        return replace(self, walkers=walkers, beta=beta, density=density).moved(rng)
-
-    def moved(self, rng: np.random.Generator) -> Self:
-        assert self.density is not None
-        n_components = min(4, self.walkers.most_components)
-        walkers = self.walkers.adapted(self.density.target, _N_SWEEPS, n_components, rng)
-        return replace(self, walkers=walkers)
-
-
-def temper(
-    annealing: Annealing, size: int, max_calls: float, rng: np.random.Generator
-) -> Asking[Annealing]:
-    """Cool as far as `max_calls` allow, with `size` calls wherever the fit becomes unsure."""
-    history = annealing.history
-    last_call = history.n_calls + min(max_calls, history.remaining)
-    while annealing.beta < 1 or annealing.density is None:
-        if history.n_calls + size > last_call:
-            break
-        annealing = annealing.cooled(rng)
-        yield from history.evaluate(annealing.walkers.distinct(size, rng), "explore")
-    return annealing
-
-
-def simmer(
-    history: History, prior: Array, size: int, max_calls: float, rng: np.random.Generator
-) -> Asking[None]:
-    """Learn the hot posterior around the best runs, until it stops rising and is predicted well.
-
-    There the valleys between rival optima are shallow, so walkers find any better one nearby.
-    Each batch has `size` hot calls, and as many where the walkers go when they are cooled.
+    Once it is cold, its walkers are divided among its modes.
     """
-    high = Evaluations(e for e in history.evaluations if _SIMMER * (history.best - e.logp) < 6)
-    draws = rng.choice(high.positions, len(prior))
-    blur = 0.02 * prior.std(axis=0) * history.factorisation.layout.continuous
-    annealing = Annealing.from_prior(history, rng.normal(draws, blur), rng, high)
-    annealing = replace(annealing, beta=_SIMMER)
-    for _ in range(int(max_calls // (2 * size))):
-        last, best = annealing.walkers, history.best
-        annealing = cold = annealing.refitted(rng)
-        while cold.beta < 1:
-            cold = cold.stepped(rng)
-        positions = np.r_[annealing.walkers.distinct(size, rng), cold.walkers.distinct(size, rng)]
-        answers = yield from history.evaluate(np.unique(positions, axis=0), "explore")
-        assert cold.density is not None
-        with own_algebra():
-            errors = answers.logp - cold.density.target.logp(answers.positions)
-        is_learnt = np.median(_SIMMER * np.abs(errors)) < _LEARNT
-        if is_learnt and history.best < best + _LEARNT and annealing.walkers.resembles(last):
-            return
+    if state.q:
+        [walkers] = state.q.modes
+        last: SurrogateDensity | None = state.q.density
+        beta = state.q.density.beta
+    else:
+        walkers, beta = _from_prior(prior, state, rng)
+        last = None
+    is_sure = True
+    while last is None or (is_sure and beta < 1):
+        emulator = last.emulator.untuned() if last else None
+        last = fit(prior, state, [walkers.draws], emulator, 1.0, beta)
+        walkers = _moved(walkers, last, rng)
+        while is_sure and beta < min(1.0, _COOLING_PER_FIT * last.fitted_beta):
+            walkers, beta = _resampled(walkers, last, rng)
+            last = replace(last, beta=beta)
+            walkers = _moved(walkers, last, rng)
+            is_sure = _is_sure(walkers, last)
+    if beta < 1:
+        return Approximation(last, [walkers], np.ones(1))
+    return refit(prior, state, separate(walkers, rng), last.emulator.untuned(), None, rng)
 
 
-def batch_for_tempering(history: History) -> int:
+def batch_size(prior: Prior, state: State) -> int:
     """Enough calls to fit a trend afresh."""
-    d = history.factorisation.simulator.n_inputs
-    if history.blocks:
-        return 4 * max(len(block.inputs) for block in history.blocks) + 8
-    if history.factorisation.simulator.is_stochastic:
+    d = prior.factorisation.simulator.n_inputs
+    if state.blocks:
+        return 4 * max(len(block.inputs) for block in state.blocks) + 8
+    if prior.factorisation.simulator.is_stochastic:
         return d * d // 2 + 2 * d + 16  # A log-likelihood's trend is quadratic.
     return d // 2 if d > MAX_DENSE else 2 * d + 8
 
@@ -168,3 +68,37 @@ def next_beta(loglik: Array, beta: float) -> float:
         if not loglik.size or np.sum(softmax(step * loglik) ** 2) < 2 / len(loglik):
             break
     return min(1.0, beta + step)
+
+
+def _from_prior(prior: Prior, state: State, rng: np.random.Generator) -> tuple[Population, float]:
+    """Walkers at the prior's draws, and a power of the likelihood that evens out the runs."""
+    log_prior = prior.factorisation.before(state.evaluations.positions)[1]
+    loglik = state.evaluations.logp - log_prior
+    beta = next_beta(loglik, 0.0)
+    logp = np.resize((log_prior + beta * loglik)[loglik > -np.inf], len(prior.draws))
+    walkers = Population.gaussian(prior.centre, 0.0, prior.basis, prior.factorisation.joint, rng)
+    return replace(walkers, draws=Draws(prior.draws, logp, np.zeros_like(prior.draws))), beta
+
+
+def _resampled(
+    walkers: Population, density: SurrogateDensity, rng: np.random.Generator
+) -> tuple[Population, float]:
+    """The walkers, weighted to the next power of the likelihood; and that power."""
+    draws = walkers.draws
+    loglik = zero_if_undefined(density.loglik(draws.position))
+    beta = next_beta(loglik, density.beta)
+    if loglik.max() > -np.inf:
+        weights = softmax(np.where(loglik > -np.inf, (beta - density.beta) * loglik, -np.inf))
+        draws = draws.rows(rng.choice(len(weights), len(weights), p=weights))
+    return replace(walkers, draws=draws), min(1.0, max(beta, _LEAST_COOLING * density.beta))
+
+
+def _moved(walkers: Population, density: SurrogateDensity, rng: np.random.Generator) -> Population:
+    return walkers.adapted(density.target, _N_SWEEPS, min(4, walkers.most_components), rng)
+
+
+def _is_sure(walkers: Population, density: SurrogateDensity) -> bool:
+    """Whether the emulator's error is less than the likelihood's spread among the walkers."""
+    positions = walkers.draws.position[-64:]
+    low, high = np.quantile(density.beta * density.loglik(positions), [0.16, 0.84])
+    return bool(np.median(density.sigma(positions)) < max(1.0, (high - low) / 2))

@@ -1,177 +1,186 @@
-"""One local search by a trust-region method: a generator, so that several can share a batch."""
+"""How an anchor climbs: what it asks for at each stage, and what it makes of the answers."""
 
-from collections.abc import Generator
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.design.history import History
-from pymc_gphmc.design.laplace import Laplace
-from pymc_gphmc.design.local_model import LocalModel, felt_subspace, input_slopes, secant_curvature
-from pymc_gphmc.posterior.exact import Evaluation
+from pymc_gphmc.design import stencils
+from pymc_gphmc.design.anchor import Anchor, Ground, Stage, log_volume
+from pymc_gphmc.design.local_model import (
+    LocalModel,
+    Spline,
+    by_outputs,
+    has_residuals,
+    jacobian_slopes,
+    quasi_newton,
+    regressed,
+)
+from pymc_gphmc.posterior.exact import Evaluation, Evaluations
 
-T = TypeVar("T")
-Searching = Generator[Array, list[Evaluation], T]
-"""Yields positions (B, D) and is sent their evaluations."""
-
-_NEGLIGIBLE_GAIN = 0.1
-_DIFFERENCE = 0.01  # in local standard deviations: wide enough to step over a solver's noise
-_MAX_ITERATIONS = 80
-
-
-class TrustRegion:
-    """Ascends from `start`; `laplace` is the best so far, and is complete once `run` ends.
-
-    The columns of `basis` (D, k) are the prior's scales, the unit of the trust region.
-    """
-
-    def __init__(self, history: History, start: Evaluation, basis: Array) -> None:
-        self.history, self.basis = history, basis
-        self.laplace = Laplace(start, basis)
-        self.is_complete = False
-        self._radius = 1.0
-        self._pairs: list[tuple[Array, Array]] = []
-        self._favourite = 0
-
-    def run(self) -> Searching[None]:
-        here, model, heaviest, n_calm = self.laplace.optimum, None, None, 0
-        for _ in range(_MAX_ITERATIONS):
-            models = yield from self._linearise(here, model)
-            model = models[self._favourite % len(models)]
-            self.laplace = self._laplace(model)
-            # Down a funnel the density rises without end, but the mass does not.
-            rigid = self._laplace(replace(model, curvature=0 * model.curvature))
-            if heaviest is None or rigid.log_mass > heaviest[0]:
-                heaviest = rigid.log_mass, self.laplace
-            elif rigid.log_mass < heaviest[0] - 10:
-                self.laplace = heaviest[1]
-                break
-            here, hope = yield from self._advance(models)
-            self.laplace = self.laplace._replace(optimum=here)
-            # A search far below the best need not be polished.
-            enough = max(_NEGLIGIBLE_GAIN, 0.01 * (self.history.best - here.logp - 10))
-            if hope > enough and here is not model.centre and self._may_coast:
-                here = yield from self._coast(models[self._favourite % len(models)], here, enough)
-                self.laplace = self.laplace._replace(optimum=here)
-            n_calm = n_calm + 1 if hope < enough else 0
-            if n_calm > (here.outputs.size == 1):
-                break
-        self.is_complete = True
-
-    def _laplace(self, model: LocalModel) -> Laplace:
-        _, curvatures, axes = model.expand(np.zeros(self.basis.shape[1]))
-        least = 0.1 / max(1.0, self._radius) ** 2
-        return Laplace(model.centre, self.basis @ axes / np.sqrt(curvatures + least))
-
-    def _linearise(self, here: Evaluation, last: LocalModel | None) -> Searching[list[LocalModel]]:
-        """Rival models around `here`: with and without logs, with and without secant updates."""
-        factorisation = self.history.factorisation
-        by_step = input_slopes(factorisation, here.position, self.basis)
-        if self.history.uses_jacobian and here.jacobian is not None:
-            slopes = here.jacobian @ by_step
-        else:
-            slopes = yield from self._differences(here, by_step)
-        if last is not None:
-            step = np.linalg.lstsq(self.basis, here.position - last.centre.position)[0]
-            [by_outputs] = factorisation.after(here.position[None], here.outputs[None])[2]
-            self._pairs.append((step, by_outputs @ (last.slopes - slopes)))
-        subspace = felt_subspace(by_step)
-        curvature = secant_curvature(self._pairs[-2 * subspace.shape[1] - 2 :], subspace)
-        secant = LocalModel(factorisation, here, self.basis, slopes, curvature, in_logs=False)
-        if here.outputs.size == 1:
-            return [secant]
-        plain = replace(secant, curvature=0 * curvature)
-        return [replace(plain, in_logs=not np.any(here.outputs <= 0)), plain, secant]
-
-    def _differences(self, here: Evaluation, by_step: Array) -> Searching[Array]:
-        """Forward differences, in only as many directions as the simulator can feel."""
-        factor = np.linalg.lstsq(self.basis, self.laplace.factor)[0]
-        factor /= np.maximum(1, np.linalg.norm(factor, axis=0) / self._radius)
-        steps = _DIFFERENCE * (factor @ felt_subspace(by_step @ factor)).T
-        changes = np.zeros((len(steps), here.outputs.size))
-        missing = np.arange(len(steps))
-        for sign in (1, -1):
-            if missing.size:
-                probes = yield here.position + sign * steps[missing] @ self.basis.T
-                worked = np.array([probe.logp > -np.inf for probe in probes])
-                for row, probe in zip(missing[worked], np.flatnonzero(worked), strict=True):
-                    changes[row] = sign * (_finite(probes[probe].outputs) - _finite(here.outputs))
-                missing = missing[~worked]
-        # Only the felt part of each step can have caused its change.
-        subspace = felt_subspace(by_step)
-        return (subspace @ np.linalg.lstsq(steps @ subspace, changes)[0]).T
-
-    def _advance(self, models: list[LocalModel]) -> Searching[tuple[Evaluation, float]]:
-        """Try a few steps, at one call each. Return the best point and the last gain hoped for."""
-        start = best = models[0].centre
-        softening, hope, overshot = 1.0, 0.0, False
-        for attempt in range(6):
-            model = models[self._favourite % len(models)]
-            model = replace(model, curvature=softening * model.curvature)
-            step, gain = self._propose(model, may_widen=attempt == 0 and len(self._pairs) < 3)
-            hope = gain if best is start else hope
-            if gain < best.logp - start.logp + _NEGLIGIBLE_GAIN / 10:
-                break
-            [trial] = yield model.positions(step[None])
-            length, ratio = float(np.linalg.norm(step)), (trial.logp - start.logp) / gain
-            self._favourite = int(
-                np.argmin([abs(m(step[None])[0][0] - trial.logp) for m in models])
-            )
-            if trial.logp <= best.logp:
-                self._radius = length / 3
-                if best is not start:
-                    break
-                overshot = True
-                continue
-            best, hope = trial, max(gain, trial.logp - start.logp)
-            if overshot or ratio < 0.6:
-                self._radius = length * (1 if ratio < 0.25 else 1.5)
-                break
-            if length > 0.9 * self._radius:
-                self._radius *= 3
-            elif ratio > 1.3 and model.curvature.any():
-                softening /= 2.5
-            else:
-                break
-        return best, hope
-
-    @property
-    def _may_coast(self) -> bool:
-        """Only differences that wait on each other are worth saving, and one output is too few."""
-        history, n_inputs = self.history, self.history.factorisation.simulator.n_inputs
-        return not history.uses_jacobian and history.width < n_inputs and history.n_outputs > 1
-
-    def _coast(self, model: LocalModel, here: Evaluation, enough: float) -> Searching[Evaluation]:
-        """Step on with updated slopes in place of new differences, until two steps fail."""
-        model, radius, n_failed = model.moved_to(here), self._radius, 0
-        for _ in range(3 * self.basis.shape[1]):
-            step, gain = model.best_step(radius)
-            if gain < enough or n_failed == 2:
-                break
-            [trial] = yield model.positions(step[None])
-            ratio, length = (trial.logp - here.logp) / gain, float(np.linalg.norm(step))
-            n_failed += ratio < 0.1
-            radius = length * (2 if ratio > 0.6 else 1 if ratio > 0.1 else 0.5)
-            if trial.logp == -np.inf:
-                break
-            here = max(here, trial, key=lambda each: each.logp)
-            model = model.moved_to(trial)
-            model = model if here is trial else model.moved_to(here)
-        return here
-
-    def _propose(self, model: LocalModel, may_widen: bool) -> tuple[Array, float]:
-        """The model's best step. A posterior far wider than the prior's scale widens the region."""
-        step, gain = model.best_step(self._radius)
-        while (
-            may_widen and 0 < gain < _NEGLIGIBLE_GAIN and np.linalg.norm(step) > 0.9 * self._radius
-        ):
-            self._radius *= 4
-            step, gain = model.best_step(self._radius)
-        return step, gain
+_STRETCHES = 1, 3, 1 / 3  # of the trust region, for each step's trials
+_JITTER = 0.05  # the share of a step's gain that its jitter may lose
+_NEGLIGIBLE_GAIN = 0.1  # nats
+_MAX_STEPS = 80
+_MAX_WIDTHS = 5
+_FUNNEL = 5.0  # nats of lost mass
 
 
-def _finite(outputs: Array) -> Array:
-    """An output that the model never reads may be anything."""
-    return np.nan_to_num(outputs, posinf=0, neginf=0)
+def n_wanted(anchor: Anchor, ground: Ground) -> int:
+    """The least number of calls with which the anchor can go on."""
+    if anchor.stage == Stage.STEP:
+        return len(_STRETCHES)
+    if anchor.stage == Stage.SAMPLE:
+        return max(1, _n_lacking(anchor, ground))
+    return max(1, len(stencils.looked_up(anchor, ground)[1])) if anchor.is_running else 0
+
+
+def positions(anchor: Anchor, n: int, ground: Ground, rng: np.random.Generator) -> Array:
+    """Up to `n` positions at which to call."""
+    if anchor.stage == Stage.STEP:
+        return _trials(anchor, n, ground, rng)
+    if anchor.stage == Stage.SAMPLE:
+        white = rng.standard_normal((n, anchor.factor.shape[1]))
+        return anchor.centre.position + white @ anchor.factor.T
+    return stencils.looked_up(anchor, ground)[1][:n]
+
+
+def advanced(anchor: Anchor, answers: Evaluations, ground: Ground) -> Anchor:
+    """The anchor that has learnt the `answers` at its `positions`, of which any may be missing."""
+    if not anchor.is_running:
+        return replace(anchor, n_around=anchor.n_around + len(answers))
+    anchor = replace(anchor, n_calls=anchor.n_calls + len(answers))
+    if anchor.stage == Stage.STEP and answers:
+        return _stepped(anchor, answers, ground)
+    if anchor.stage == Stage.SAMPLE and answers:
+        return replace(anchor, stage=Stage.PEAK)
+    if anchor.stage in (Stage.STEP, Stage.SAMPLE):
+        return anchor
+    found, missing = stencils.looked_up(anchor, ground)
+    if len(missing):
+        return anchor
+    if anchor.stage == Stage.VISIT:
+        return begun(anchor, found[0], ground)
+    if anchor.stage == Stage.DIFFERENCES:
+        return _with_gradient(anchor, stencils.gradient(anchor, found, ground.prior), ground)
+    factor, has_held, is_flank = stencils.measured(anchor, found, ground.prior)
+    anchor = replace(anchor, factor=factor, n_widths=anchor.n_widths + 1)
+    if not has_held and anchor.n_widths < _MAX_WIDTHS:
+        return anchor
+    if is_flank:
+        return _linearised(replace(anchor, radius=1.0, heights=anchor.heights[-1:]), ground)
+    return _sampling(anchor, ground)
+
+
+def begun(anchor: Anchor, centre: Evaluation, ground: Ground) -> Anchor:
+    """The anchor that sets out from `centre`."""
+    if centre.logp == -np.inf:
+        return replace(anchor, stage=Stage.ENDED)
+    prior = ground.prior
+    anchor = replace(anchor, centre=centre, heights=(centre.logp,))
+    if not has_residuals(prior, centre):  # A long step would leap into another basin, unawares.
+        gaps = cdist(prior.features(centre.inputs[None]), prior.features(ground.runs.inputs))
+        spacing = np.quantile(gaps, 0.03, method="higher") or np.inf
+        anchor = replace(anchor, radius=min(anchor.radius, 2 * spacing))
+    return _linearised(anchor, ground)
+
+
+def at_top(anchor: Anchor, ground: Ground) -> Anchor:
+    """The anchor that climbs no further."""
+    if len(anchor.path) and anchor.n_widths < _MAX_WIDTHS:
+        return replace(anchor, stage=Stage.WIDTH)
+    return _sampling(anchor, ground)
+
+
+def _model(anchor: Anchor, ground: Ground) -> LocalModel:
+    centre = anchor.centre
+    if len(anchor.path):
+        depth = max(ground.best - centre.logp, 0) + ground.prior.n_features
+        return quasi_newton(ground.prior, centre, anchor.path, anchor.gradients, depth)
+    has_jacobian = ground.uses_jacobian and centre.jacobian is not None
+    return regressed(ground.prior, centre, ground.good_runs, has_jacobian=has_jacobian)
+
+
+def _trials(anchor: Anchor, n: int, ground: Ground, rng: np.random.Generator) -> Array:
+    """Steps of several lengths. Most are jittered, to feed the next regression."""
+    model = _model(anchor, ground)
+    trials = []
+    for index, stretch in enumerate(_STRETCHES[:n]):
+        radius = stretch * anchor.radius
+        step, gain = replace(model, curvature=model.curvature / stretch).best_step(radius)
+        _, curvatures, axes = model.linearised().expand(step)
+        temperature = max(0.5, _JITTER * gain / len(step))
+        widths = 1 / np.sqrt(curvatures / temperature + 4 * len(step) / radius**2)
+        jitter = rng.standard_normal((len(range(index, n, len(_STRETCHES))), len(step)))
+        if gain > 0 and (index == 0 or len(anchor.path)):
+            jitter[0] = 0
+        trials.append(step + (jitter * widths) @ axes.T)
+    return model.positions(np.concatenate(trials))
+
+
+def _stepped(anchor: Anchor, trials: Evaluations, ground: Ground) -> Anchor:
+    """Move to the best trial, and make the trust region as long as the step that worked."""
+    prior = ground.prior
+    steps = np.linalg.lstsq(prior.basis, (trials.positions - anchor.centre.position).T)[0]
+    lengths = np.linalg.norm(steps, axis=0)
+    best = trials[trials.logp.argmax()]
+    heights = *anchor.heights, max(best.logp, anchor.centre.logp)
+    if best.logp <= anchor.centre.logp:
+        radius = max(min(anchor.radius, lengths.min()) / 2, 1e-12)
+        return _judged(replace(anchor, radius=radius, heights=heights), ground)
+    # Down a funnel the density rises without end, but the mass does not.
+    still = LocalModel(prior, best, Spline.linear(np.zeros((best.inputs.size, best.outputs.size))))
+    mass = best.logp + log_volume(still.factor(np.zeros(len(steps)), 1.0))
+    if mass < anchor.heaviest - _FUNNEL:
+        return at_top(anchor, ground)
+    radius = max(1.5 * lengths[trials.logp.argmax()], anchor.radius / 3)
+    anchor = replace(anchor, centre=best, radius=radius, heights=heights)
+    return _linearised(replace(anchor, heaviest=max(mass, anchor.heaviest)), ground)
+
+
+def _linearised(anchor: Anchor, ground: Ground) -> Anchor:
+    """Find the slopes at a new centre, or ask for the differences that will give them."""
+    prior = ground.prior
+    centre = anchor.centre
+    if has_residuals(prior, centre) and not len(anchor.path):
+        return _judged(anchor, ground)
+    if ground.uses_jacobian and centre.jacobian is not None:
+        gradient = jacobian_slopes(prior, centre) @ by_outputs(prior, centre)
+        return _with_gradient(anchor, gradient, ground)
+    return replace(anchor, stage=Stage.DIFFERENCES)
+
+
+def _with_gradient(anchor: Anchor, gradient: Array, ground: Ground) -> Anchor:
+    path = np.array([*anchor.path, ground.prior.features(anchor.centre.inputs)])
+    gradients = np.array([*anchor.gradients, np.nan_to_num(gradient)])
+    return _judged(replace(anchor, path=path, gradients=gradients), ground)
+
+
+def _judged(anchor: Anchor, ground: Ground) -> Anchor:
+    """Go on stepping, unless the model promises no more or the steps have stalled."""
+    model = _model(anchor, ground)
+    step, gain = model.best_step(3 * max(1.0, anchor.radius))
+    factor = model.factor(step if gain < len(step) else 0 * step, anchor.radius)
+    goal = anchor.centre.position
+    if len(anchor.heights) == 1 or len(ground.good_runs) <= ground.prior.n_features:
+        gain = np.inf  # The model has yet to be tried.
+    elif len(anchor.path):  # BFGS can promise too little, and knows nothing of a valley.
+        gain = max(gain, anchor.heights[-1] - anchor.heights[-2])
+    else:
+        goal = model.positions(step)
+    anchor = replace(anchor, stage=Stage.STEP, factor=factor, goal=goal, gain=gain)
+    has_stalled = anchor.pace < _NEGLIGIBLE_GAIN / 5 or len(anchor.heights) > _MAX_STEPS
+    return at_top(anchor, ground) if gain < _NEGLIGIBLE_GAIN or has_stalled else anchor
+
+
+def _sampling(anchor: Anchor, ground: Ground) -> Anchor:
+    return replace(anchor, stage=Stage.SAMPLE if _n_lacking(anchor, ground) else Stage.PEAK)
+
+
+def _n_lacking(anchor: Anchor, ground: Ground) -> int:
+    """How many more runs a first fit needs here: a quadratic's, for a bare log-likelihood."""
+    d = ground.prior.n_features
+    is_bare = not (has_residuals(ground.prior, anchor.centre) or ground.uses_jacobian)
+    n_needed = (d + 1) * (d + 2) // 2 + 3 if is_bare else d + 4
+    return max(0, n_needed - stencils.n_near(anchor, ground.good_runs, ground.prior))

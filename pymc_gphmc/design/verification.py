@@ -1,75 +1,78 @@
 """Checks that the simulator is what it claims: a function, and one with that gradient."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 
-from pymc_gphmc._types import Array
-from pymc_gphmc.design.history import Asking, History
-from pymc_gphmc.posterior.exact import Evaluation
+from pymc_gphmc.design.prior import Prior
+from pymc_gphmc.design.state import Asked, Role, State
+from pymc_gphmc.posterior.exact import Evaluation, Evaluations
+
+# One can be too long for a narrow posterior, and the other too short for a noisy solver.
+_STEP_SIZES = 1e-2, 1e-5
+_N_PROBES = 3
 
 
-def try_gradient(
-    history: History, here: Evaluation, factor: Array, rng: np.random.Generator
-) -> Asking[Evaluation]:
-    """Start to use the simulator's Jacobian, if it has one that passes `check_gradient`."""
-    history.uses_jacobian = not history.is_coarse and history.factorisation.offers_jacobian(
-        here.outputs.size
+def checks(prior: Prior, state: State, rng: np.random.Generator) -> Asked:
+    """The calls that test the simulator, whenever the runs have doubled and when learning begins.
+
+    The run that is repeated is a new one each time, and early, on the posterior's flank if it can
+    be: there the density feels the least drift.
+    """
+    real = state.evaluations.real
+    own = Evaluations(real[max(0, len(real) - state.n_calls) :]).good
+    own = Evaluations(each for each in own if each.run and each.run.is_exact)
+    last = max(
+        (i for i, each in enumerate(own) if each.run and each.run.phase == "check"), default=0
     )
-    if history.uses_jacobian:
-        again = yield from history.evaluate(here.position[None], "search")
-        here = again[0] if again and again[0].logp > -np.inf else here
-        yield from check_gradient(history, here, factor, rng)
-    return here
+    is_climbing = any(each.is_running for each in state.anchors)
+    is_due = len(own) > 2 * last or (state.q and not (state.rounds or is_climbing))
+    if not (own and is_due) or prior.factorisation.simulator.is_stochastic:
+        return Asked.joined()
+    depths = own.logp.max() - own.logp
+    on_flank = (depths > 0.2) & (depths < len(prior.centre) + 5)
+    _, labels, counts = np.unique(own.positions, axis=0, return_inverse=True, return_counts=True)
+    repeat = Asked.of(own[np.argmax(on_flank - 2 * counts[labels])].position[None], Role.REPEAT)
+    if not state.uses_jacobian:
+        return repeat
+    best = max(state.anchors, key=lambda each: each.centre.logp, default=None)
+    factor = best.factor if best else prior.basis
+    sizes = np.repeat(_STEP_SIZES, _N_PROBES)[:, None]
+    steps = sizes * rng.standard_normal((len(sizes), factor.shape[1])) @ factor.T
+    return Asked.joined(repeat, Asked.of(own[depths.argmin()].position + steps, Role.GRADIENT))
 
 
-def check_gradient(
-    history: History, here: Evaluation, factor: Array, rng: np.random.Generator
-) -> Asking[None]:
-    """Drop the Jacobian unless it predicts small steps, drawn with the covariance root `factor`."""
-    if not history.uses_jacobian:
-        return
-    if here.jacobian is None:
-        history.drop_jacobian("is not finite")
-        return
-    # One step size can be too long for a narrow posterior, the other too short for a noisy solver.
-    for size in (1e-2, 1e-5):
-        steps = size * rng.standard_normal((2, factor.shape[1])) @ factor.T
-        answers = yield from history.evaluate(here.position + steps, "search")
-        probes = [probe for probe in answers if probe.jacobian is not None]
-        if not history.uses_jacobian or (probes and _agrees(here, probes)):
-            return
-    history.drop_jacobian("disagrees with finite differences" if here.jacobian.any() else "is zero")
+def verified(prior: Prior, state: State, runs: Evaluations) -> State:
+    """The state that has learnt from the `checks` among `runs`."""
+    for again in state.asked.answers(runs, Role.REPEAT):
+        first = next(e for e in state.evaluations if np.array_equal(e.position, again.position))
+        if abs(again.logp - first.logp) > 1e-6 * max(1, abs(first.logp) * 1e-3):
+            densities = f"log densities of {first.logp:.8g} and {again.logp:.8g}"
+            state = replace(state, randomness=f"the inputs {first.inputs}: {densities}")
+    fault = state.gradient_fault or _gradient_fault(state.asked.answers(runs, Role.GRADIENT))
+    can_ask = any(run.is_exact for run in state.evaluations.runs)  # A table holds no Jacobian.
+    uses_jacobian = can_ask and not fault and prior.factorisation.offers_jacobian(state.n_outputs)
+    return replace(state, uses_jacobian=uses_jacobian, gradient_fault=fault)
 
 
-def _agrees(here: Evaluation, probes: list[Evaluation]) -> bool:
-    """Whether the trapezium rule, on the Jacobians at both ends, gives the change in outputs."""
-    changes = np.array([probe.outputs - here.outputs for probe in probes])
-    steps = np.array([probe.inputs - here.inputs for probe in probes])
-    ends = np.array([(here.jacobian, probe.jacobian) for probe in probes])
-    integrals = np.einsum("pmd,pd->pm", ends.mean(axis=1), steps)
-    rounding = 1e-14 * np.linalg.norm(here.outputs)
+def _gradient_fault(probes: Evaluations) -> str | None:
+    """What is wrong with the Jacobian, unless it predicts the probes of one size."""
+    if len(probes.good) < len(_STEP_SIZES) * _N_PROBES:
+        return None
+    if any(each.jacobian is None for each in probes):
+        return "is not finite"
+    if _agrees(probes[:_N_PROBES]) or _agrees(probes[_N_PROBES:]):
+        return None
+    is_zero = not np.array([each.jacobian for each in probes]).any()
+    return "is zero" if is_zero else "disagrees with finite differences"
+
+
+def _agrees(probes: Sequence[Evaluation]) -> bool:
+    """Whether the trapezium rule, on the Jacobians at both ends, gives each change in outputs."""
+    changes = np.diff([probe.outputs for probe in probes], axis=0)
+    steps = np.diff([probe.inputs for probe in probes], axis=0)
+    jacobians = np.array([probe.jacobian for probe in probes])
+    integrals = np.einsum("pmd,pd->pm", (jacobians[1:] + jacobians[:-1]) / 2, steps)
+    rounding = 1e-14 * np.linalg.norm(probes[0].outputs)
     return bool(np.linalg.norm(changes - integrals) <= 0.03 * np.linalg.norm(changes) + rounding)
-
-
-def check_repeatable(history: History, here: Evaluation, phase: str = "check") -> Asking[None]:
-    """Call again at `here`, and note it if the log density is not the same."""
-    if history.factorisation.simulator.is_stochastic:
-        return
-    for again in (yield from history.evaluate(here.position[None], phase, repeat=True)):
-        if abs(again.logp - here.logp) > 1e-6 * max(1, abs(here.logp) * 1e-3):
-            history.randomness = (
-                f"the inputs {here.inputs}: log densities of {here.logp:.8g} and {again.logp:.8g}"
-            )
-
-
-def check_drift(history: History) -> Asking[None]:
-    """Repeat an early call on the posterior's flank, where the density feels the least change."""
-    flank = history.best - history.factorisation.layout.size - 5, history.best - 0.2
-    if early := next(
-        (
-            e
-            for e in history.evaluations
-            if flank[0] < e.logp < flank[1] and e.run and e.run.is_exact
-        ),
-        None,
-    ):
-        yield from check_repeatable(history, early, "explore")

@@ -9,7 +9,7 @@ the log odds that a call is good, for each member. Where they disagree, the way 
 from operator import itemgetter
 
 import numpy as np
-from scipy.special import expit, log_expit, softmax
+from scipy.special import betaln, expit, log_expit, softmax
 from sklearn.gaussian_process.kernels import RBF
 
 from pymc_gphmc._types import Array
@@ -22,17 +22,23 @@ _N_CENTRES = 96
 _ODDS_PER_PROBIT = 1.7  # expit(1.7 f) is within 0.01 of Phi(f)
 
 # A length scale in typical radii, and a steepness in probits per standard deviation: boundaries
-# that are straight, bent or winding; a vague one; and none, for failures with no pattern.
-_SHAPES = (8, 30), (3, 30), (1, 30), (3, 1), (1000, 0.001)
+# that are straight, bent or winding; and a vague one.
+_SHAPES = (8, 30), (3, 30), (1, 30), (3, 1)
+_ACCIDENT_LOG_ODDS = 4.0  # that lost jobs have no pattern, before their inputs are seen
 
 
-def fit_classifier(features: Array, is_good: Array) -> Predictor | None:
-    """The committee of the shape with the most evidence, or None if all calls are alike."""
+def fit_classifier(
+    features: Array, is_good: Array, *, are_lost_jobs: bool = False
+) -> Predictor | None:
+    """The committee of the shape with the most evidence, or None if failures show no pattern."""
     if is_good.all() or not is_good.any():
         return None
     centres = spread_out(features, _N_CENTRES)
     fits = [_fit(features, is_good, centres, *shape) for shape in _SHAPES]
-    return max(fits, key=itemgetter(0))[1]
+    evidence, committee = max(fits, key=itemgetter(0))
+    n_good = is_good.sum()
+    by_chance = betaln(n_good + 1, len(is_good) - n_good + 1)
+    return committee if evidence > by_chance + are_lost_jobs * _ACCIDENT_LOG_ODDS else None
 
 
 def log_chance(classifier: Predictor, features: Array) -> Array:

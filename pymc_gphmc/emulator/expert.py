@@ -75,7 +75,9 @@ class Hyperparameters:
         if not len(self.bad):
             return None
         rows = np.union1d(self.good, self.bad)
-        return fit_classifier(self.input_map(runs.take(rows).inputs), np.isin(rows, self.good))
+        features = self.input_map(runs.take(rows).inputs)
+        are_lost_jobs = all(run.is_lost for run in runs.take(self.bad))
+        return fit_classifier(features, np.isin(rows, self.good), are_lost_jobs=are_lost_jobs)
 
 
 @dataclass(frozen=True)

@@ -1,40 +1,59 @@
 """A campaign's runs in its store: those asked for, those told, and those given up."""
 
+import uuid
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import compress, count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pymc_gphmc._types import Array
+from pymc_gphmc.design.state import Role
 from pymc_gphmc.io.store import Store
 from pymc_gphmc.io.tables import NUMBER, Table
+from pymc_gphmc.model.digests import digest
 from pymc_gphmc.simulator.digits import rounding
 from pymc_gphmc.simulator.evaluator import Plan
-from pymc_gphmc.simulator.runs import Run
+from pymc_gphmc.simulator.runs import GIVEN, Run, Runs
 
 _CHANCE = 0.01  # that a run of the user's own is taken for one that was asked for
 
 
-class Asked(NamedTuple):
-    """One batch. `n_known` runs had been told when it was asked for; see `audit.Plan`."""
+class AskedBatch(NamedTuple):
+    """One round's runs.
+
+    Attributes
+    ----------
+    inputs, positions : ndarray of shape (B, d) and (B, D)
+    roles : ndarray of shape (B,)
+    results : str
+        Names the results that were known when it was asked for, and so the state that chose it.
+    outcome : dict
+        The "error" and the "verdict" of the round before, as they then stood.
+    """
 
     inputs: Array
     positions: Array
-    is_typical: Array
-    n_known: int
+    roles: Array
+    results: str
+    outcome: dict[str, Any]
 
     @classmethod
-    def of(cls, plan: Plan) -> "Asked":
-        return cls._make([*(np.array(plan[key]) for key in cls._fields[:3]), plan["n_known"]])
+    def of(cls, plan: Plan) -> "AskedBatch":
+        if "is_typical" in plan:  # as in a store of version 2
+            roles = np.where(plan["is_typical"], Role.TYPICAL, Role.TAIL)
+            plan = plan | {"roles": roles, "results": str(plan["n_known"]), "outcome": {}}
+        arrays = (np.array(plan[key]) for key in ("inputs", "positions", "roles"))
+        return cls._make([*arrays, plan["results"], plan["outcome"]])
 
 
-def batches_in(store: Store) -> Iterator[Asked]:
+def batches_in(store: Store) -> Iterator[AskedBatch]:
     """The batches that were asked for, oldest first."""
     for number in count():
         if not (plan := store.journal.plan(f"campaign {number}")):
             return
-        yield Asked.of(plan)
+        yield AskedBatch.of(plan)
 
 
 class AskedRuns:
@@ -44,22 +63,54 @@ class AskedRuns:
         self.store = store
         self.batches = list(batches_in(store))
         self.inputs = np.concatenate([np.zeros((0, n_inputs)), *(b.inputs for b in self.batches)])
+        self.rounds = np.repeat(np.arange(len(self.batches)), [len(b.inputs) for b in self.batches])
         self.told = {run.inputs.tobytes(): run for run in store.all()}
+        self.is_told = np.array([row.tobytes() in self.told for row in self.inputs], bool)
+
+    @cached_property
+    def is_given_up(self) -> Array:
+        """A mask of the runs that are no longer waited for."""
+        is_given_up = np.zeros_like(self.is_told)
+        for number in np.flatnonzero(~self.is_told).tolist():
+            is_given_up[number] = bool(self.store.journal.plan(_gave_up(number)))
+        return is_given_up
 
     @property
-    def pending(self) -> list[int]:
-        untold = [i for i, row in enumerate(self.inputs) if row.tobytes() not in self.told]
-        return [i for i in untold if not self.store.journal.plan(f"campaign gave up {i}")]
+    def pending(self) -> Array:
+        return np.flatnonzero(~self.is_told & ~self.is_given_up)
 
-    def note(self, batch: Asked) -> bool:
+    @cached_property
+    def results(self) -> Runs:
+        """Those that were told, and a failure for each job that was given up.
+
+        A round from which nothing came back is left out, as its inputs are not to blame.
+        """
+        is_lost = self.is_given_up & np.isin(self.rounds, self.rounds[self.is_told])
+        lost = (Run(x, None, (), None, "given up", 0.0, GIVEN, True) for x in self.inputs[is_lost])
+        return Runs([*self.told.values(), *lost])
+
+    @cached_property
+    def results_name(self) -> str:
+        """A hash that changes whenever the `results` do."""
+        runs = self.results
+        return digest(*(run.inputs for run in runs), *(run.failure or run.outputs for run in runs))
+
+    def note(self, batch: AskedBatch) -> bool:
         """False if another process has just noted a batch, and so taken these numbers."""
         key = f"campaign {len(self.batches)}"
-        noted = self.store.journal.note(key, batch._asdict(), batch.inputs)
-        return np.array_equal(noted, batch.inputs.ravel())
+        plan = batch._asdict() | {"asker": uuid.uuid4().hex}
+        self.store.journal.note(key, plan, batch.inputs)
+        return (self.store.journal.plan(key) or {}).get("asker") == plan["asker"]
 
     def give_up(self, numbers: Iterable[int]) -> None:
         for number in numbers:
-            self.store.journal.note(f"campaign gave up {number}", {"given_up": True}, np.zeros(0))
+            self.store.journal.note(_gave_up(number), {"given_up": True}, np.zeros(0))
+
+    def retry(self, numbers: list[int]) -> None:
+        """Make these runs pending again."""
+        for number in numbers:
+            self.store.journal.forget(_gave_up(number))
+        self.store.retract(self.inputs[numbers])
 
     def matched(self, table: Table) -> Array:
         """The inputs of each row with all their digits, if it is a run that was asked for."""
@@ -94,19 +145,40 @@ class AskedRuns:
             )
         return fits[0]
 
-    def check(self, runs: list[Run], table: Table) -> None:
-        """Refuse a run that was told before, or earlier in the table, with other outputs."""
-        told, slack = dict(self.told), 1.01 * rounding(table.outputs)
-        for run, label, allowed in zip(runs, table.places, slack, strict=True):
-            old = told.setdefault(run.inputs.tobytes(), run)
-            if old.outputs is None or run.outputs is None:
-                is_same = old.outputs is run.outputs
-            else:
-                is_same = np.allclose(
-                    old.outputs, run.outputs, rtol=1e-12, atol=allowed, equal_nan=True
-                )
-            if not is_same:
-                raise ValueError(f"In {label}: this run was told before, with another result.")
+    def news(self, runs: list[Run], table: Table) -> list[Run]:
+        """Those of a table's `runs` that add to what was told: new ones, reruns, and more digits.
+
+        A run that was told with other outputs, before or earlier in the table, is refused.
+        """
+        news: dict[bytes, Run] = {}
+        good = Runs(run for run in self.told.values() if run.outputs is not None)
+        old_slack = dict(zip(map(id, good), rounding(good.outputs) if good else (), strict=True))
+        for run, place, slack in zip(runs, table.places, rounding(table.outputs), strict=True):
+            key = run.inputs.tobytes()
+            old = news.get(key) or self.told.get(key)
+            if old is None or (old.outputs is None and run.outputs is not None):
+                news[key] = run
+            if old is None or old.outputs is None or run.outputs is None:
+                continue  # A result outweighs a failure, whichever came first.
+            own = np.maximum(old_slack.get(id(old), 0), rounding(old.outputs[None], fewest=3)[0])
+            allowed = 1.01 * (slack + own) + 1e-12 * np.abs(run.outputs)
+            if np.any(np.abs(old.outputs - run.outputs) > allowed):
+                raise self._conflict(run, place)
+            if np.any(slack < own) and not np.array_equal(old.outputs, run.outputs, equal_nan=True):
+                news[key] = run
+        return list(news.values())
+
+    def _conflict(self, run: Run, place: str) -> ValueError:
+        for number in np.flatnonzero((self.inputs == run.inputs).all(axis=1)):
+            return ValueError(
+                f"In {place}: run {number} was told before, with another result. To replace that, "
+                f"call campaign.retry({number}), and tell only the new one."
+            )
+        return ValueError(f"In {place}: this run of your own was told before, with another result.")
+
+
+def _gave_up(number: int) -> str:
+    return f"campaign gave up {number}"
 
 
 def _is_within(asked: Array, written: Array, slack: Array) -> Array:

@@ -1,4 +1,4 @@
-"""An exploration as plain facts, and back.
+"""A state of the loop as plain facts, and back.
 
 Every key is spelt out here, so that the classes can change while the format stays.
 """
@@ -8,15 +8,17 @@ from dataclasses import replace
 import numpy as np
 
 from pymc_gphmc._algebra import own_algebra
-from pymc_gphmc.design.exploration import Exploration, Search
+from pymc_gphmc.design.anchor import Anchor, Stage
 from pymc_gphmc.design.rounds import Round
+from pymc_gphmc.design.state import Search, State
+from pymc_gphmc.emulator.blocks import Block
 from pymc_gphmc.io.emulators import MIXTURE, describe_emulator, rebuild_emulator
 from pymc_gphmc.io.surrogate_file import Document, fields, keys
 from pymc_gphmc.mcmc.hamiltonian import Dynamics
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.resampling import dequantised
-from pymc_gphmc.mcmc.target import State
+from pymc_gphmc.mcmc.target import State as Draws
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.approximation import Approximation
 from pymc_gphmc.posterior.density import Envelope, SurrogateDensity
@@ -27,21 +29,47 @@ _ACCOUNT = "n_calls", "seconds", "uses_jacobian", "gradient_fault", "randomness"
 _ROUND = "n_calls", "predicted", "actual", "is_typical", "noise", "sigma"
 _SEARCH = "n_starts", "is_cut_short", "is_contested"
 _ENVELOPE = "centre", "half_width"
+_POWERS = "beta", "fitted_beta"
+_ANCHOR = (
+    "start",
+    "factor",
+    "goal",
+    "gain",
+    "radius",
+    "path",
+    "gradients",
+    "heaviest",
+    "n_widths",
+    "n_calls",
+    "n_around",
+)
+_BLOCK = "inputs", "outputs"
 
 
-def describe(exploration: Exploration) -> Document:
-    q, factorisation = exploration.q, exploration.factorisation
-    return {
+def describe(state: State, factorisation: Factorisation) -> Document:
+    rows = {each.inputs.tobytes(): row for row, each in enumerate(state.evaluations)}
+    blocks = state.blocks
+    document = {
         "model": factorisation.signature,
         "names": factorisation.simulator.names.document(),
         "emulate": factorisation.emulate if isinstance(factorisation.emulate, str) else None,
-        "runs": _describe_runs(exploration.evaluations),
+        "runs": _describe_runs(state.evaluations),
+        "modes": [],
+        "rounds": [fields(each, _ROUND) | {"leads": np.array(each.leads)} for each in state.rounds],
+        "search": fields(state.search, _SEARCH),
+        "anchors": [_describe_anchor(each, rows) for each in state.anchors],
+        "probes": [rows[each.inputs.tobytes()] for each in state.probes],
+        "blocks": None if blocks is None else [fields(block, _BLOCK) for block in blocks],
+        "is_tested": state.is_tested,
+        **fields(state, _ACCOUNT),
+    }
+    if (q := state.q) is None:
+        return document
+    return document | {
         "emulator": describe_emulator(q.density.emulator),
         "envelope": fields(q.density.envelope, _ENVELOPE),
         "modes": list(map(_describe_mode, q.modes, q.shares)),
-        "rounds": [fields(each, _ROUND) for each in exploration.rounds],
-        "search": fields(exploration.search, _SEARCH),
-        **fields(exploration, _ACCOUNT),
+        **fields(q.density, _POWERS),
     }
 
 
@@ -62,22 +90,39 @@ def read_runs(document: Document) -> Evaluations:
 
 
 @own_algebra()
-def rebuild(document: Document, factorisation: Factorisation) -> Exploration:
+def rebuild(document: Document, factorisation: Factorisation) -> State:
+    evaluations = read_runs(document)
+    rounds = [Round(**keys(each, _ROUND), leads=[*each["leads"]]) for each in document["rounds"]]
+    blocks = document["blocks"]
+    return State(
+        evaluations=evaluations,
+        anchors=[_anchor(entry, evaluations) for entry in document["anchors"]],
+        search=Search(**keys(document["search"], _SEARCH)),
+        q=_approximation(document, factorisation, evaluations, rounds),
+        rounds=rounds,
+        is_tested=document["is_tested"],
+        probes=Evaluations(evaluations[row] for row in document["probes"]),
+        blocks=blocks and [Block(**keys(each, _BLOCK)) for each in blocks],
+        uses_coarse=len(evaluations.real) < len(evaluations),
+        **keys(document, _ACCOUNT),
+    )
+
+
+def _approximation(
+    document: Document, factorisation: Factorisation, evaluations: Evaluations, rounds: list[Round]
+) -> Approximation | None:
     """Condition the emulator on the runs again or, if the document has none, fit one."""
-    evaluations, entries = read_runs(document), document["modes"]
-    modes = [_mode(entry, factorisation) for entry in entries]
-    rounds = [Round(**keys(each, _ROUND)) for each in document["rounds"]]
+    if not (modes := [_mode(entry, factorisation) for entry in document["modes"]]):
+        return None
     if document["emulator"] is None:
         error = rounds[-1].error if rounds else 0.0
         density = _fitted(factorisation, evaluations, modes, error, document["uses_jacobian"])
     else:
         emulator = rebuild_emulator(document["emulator"], evaluations.runs)
         envelope = Envelope(**keys(document["envelope"], _ENVELOPE))
-        density = SurrogateDensity(factorisation, emulator, envelope)
+        density = SurrogateDensity(factorisation, emulator, envelope, **keys(document, _POWERS))
     density = replace(density, emulator=density.emulator.frozen())
-    q = Approximation(density, modes, np.array([entry["share"] for entry in entries]))
-    search = Search(**keys(document["search"], _SEARCH))
-    return Exploration(q, evaluations, rounds, search, **keys(document, _ACCOUNT))
+    return Approximation(density, modes, np.array([entry["share"] for entry in document["modes"]]))
 
 
 def _fitted(
@@ -105,12 +150,28 @@ def _describe_runs(evaluations: Evaluations) -> Document:
         },
         "inputs": runs.inputs,
         "outputs": good.outputs,
-        "shapes": good[0].shapes,
+        "shapes": good[0].shapes if good else (),
         "jacobians": np.array([run.jacobian for run in runs if run.jacobian is not None]),
         "has_jacobian": [run.jacobian is not None for run in runs],
         "positions": evaluations.positions,
         "logp": evaluations.logp,
     }
+
+
+def _describe_anchor(anchor: Anchor, rows: dict[bytes, int]) -> Document:
+    position, logp, run = anchor.centre
+    centre = {"position": position, "logp": logp, "run": run and rows[run.inputs.tobytes()]}
+    return centre | fields(anchor, (*_ANCHOR, "stage", "heights"))
+
+
+def _anchor(entry: Document, evaluations: Evaluations) -> Anchor:
+    run = None if entry["run"] is None else evaluations[entry["run"]].run
+    return Anchor(
+        centre=Evaluation(entry["position"], entry["logp"], run),
+        stage=Stage(entry["stage"]),
+        heights=tuple(entry["heights"]),
+        **keys(entry, _ANCHOR),
+    )
 
 
 def _describe_mode(mode: Population, share: float) -> Document:
@@ -125,7 +186,7 @@ def _describe_mode(mode: Population, share: float) -> Document:
 
 
 def _mode(entry: Document, factorisation: Factorisation) -> Population:
-    draws = State(entry["draws"], entry["logp"], np.zeros_like(entry["draws"]))
+    draws = Draws(entry["draws"], entry["logp"], np.zeros_like(entry["draws"]))
     dynamics = Dynamics(entry["metric"], entry["step_size"], entry["n_steps"], entry["jitter"])
     proposal = Mixture(**keys(entry["proposal"], MIXTURE))
     continuous = factorisation.layout.continuous

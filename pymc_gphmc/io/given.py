@@ -23,7 +23,7 @@ def given_runs(factorisation: Factorisation, table: Table, inputs: Array) -> Run
         Run(x, z, table.shapes, None, None, 0.0, GIVEN, replayed=True)
         for x, z in zip(inputs, table.outputs, strict=True)
     )
-    return Runs(reviewed(factorisation, factorisation.initial[None], 0, run) for run in runs)
+    return Runs(reviewed(factorisation, factorisation.initial, run) for run in runs)
 
 
 def distinct_runs(factorisation: Factorisation, table: Table) -> Runs:

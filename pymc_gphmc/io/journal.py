@@ -18,7 +18,7 @@ _MAX_BLOB = 999_000_000  # SQLite's limit on a row
 
 @dataclass(frozen=True)
 class Journal:
-    """Plans, finished surrogates and seeds, for one `data_key`. A key's entry never changes."""
+    """Plans, finished surrogates and seeds, for one `data_key`. No entry is overwritten."""
 
     path: Path
     data_key: str
@@ -38,6 +38,11 @@ class Journal:
             row = self._name(key), text, blob, zlib.crc32(text.encode() + blob)
             db.execute("INSERT INTO plans VALUES (?, ?, ?, ?)", row)
         return inputs.ravel()
+
+    def forget(self, key: str) -> None:
+        """Delete the plan under `key`, if there is one."""
+        with access(self.path, write=True) as db:
+            db.execute("DELETE FROM plans WHERE key = ?", (self._name(key),))
 
     def surrogate(self, key: str) -> bytes | None:
         with access(self.path) as db:

@@ -37,6 +37,19 @@ def from_version_2(document: dict[str, Any]) -> dict[str, Any]:
     return document | {"names": names, "audit": None, "may_call": True}
 
 
+def from_version_3(document: dict[str, Any]) -> dict[str, Any]:
+    """Version 3 held only finished explorations, and so nothing of the loop's own state."""
+    return document | {
+        "rounds": [each | {"leads": []} for each in document["rounds"]],
+        "anchors": [],
+        "probes": [],
+        "blocks": (document["emulator"] or {}).get("blocks", []),
+        "is_tested": True,
+        "beta": 1.0,
+        "fitted_beta": 1.0,
+    }
+
+
 def _unpooled(value: Any, pools: dict[str, Array], taken: dict[str, int]) -> Any:
     """Each array is the next values in the pool of its dtype, in the order of the document."""
     if isinstance(value, list):

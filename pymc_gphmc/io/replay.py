@@ -75,15 +75,15 @@ class StoredEvaluator(Evaluator):
         return self.store.inherit(key)
 
     def _answer(
-        self, points: Array, phase: str, jacobian: bool, repeat: bool, review: Review
+        self, points: Array, phase: str, jacobian: bool, repeat: Array, review: Review
     ) -> list[Run]:
         if self._entry:
             points = _snapped(points, self.store.journal.note(*self._entry, points))
         store, requests = self.store, _requests(points, repeat)
         answers: dict[Request, Run] = {}
-        for point, nth in requests:
+        for row, (point, nth) in enumerate(requests):
             if stored := store.find(np.frombuffer(point), jacobian, nth):
-                answers[point, nth] = replace(stored, phase=phase)
+                answers[point, nth] = review(row, replace(stored, phase=phase))
         missing = [request for request in dict.fromkeys(requests) if request not in answers]
         points = np.array([np.frombuffer(point) for point, _ in missing])
         with closing(self._runner.run(points, phase, jacobian)) as finished:
@@ -109,11 +109,11 @@ def _snapped(points: Array, noted: Array) -> Array:
     return np.where(is_same.all(axis=1, keepdims=True), noted, points)
 
 
-def _requests(points: Array, repeat: bool) -> list[Request]:
+def _requests(points: Array, repeat: Array) -> list[Request]:
     """Name each row's request. An input repeated several times gets an answer for each."""
     seen: Counter[bytes] = Counter()
     requests = []
-    for point in map(np.ndarray.tobytes, points):
-        seen[point] += repeat
-        requests.append((point, seen[point]))
+    for point, is_repeat in zip(map(np.ndarray.tobytes, points), repeat.tolist(), strict=True):
+        seen[point] += is_repeat
+        requests.append((point, seen[point] * is_repeat))
     return requests

@@ -15,7 +15,7 @@ from pymc_gphmc.io.journal import Journal
 from pymc_gphmc.io.store_format import COLUMNS, UNTOUCHED, access, decode, encode, pack
 from pymc_gphmc.simulator.errors import StoreError
 from pymc_gphmc.simulator.names import Names
-from pymc_gphmc.simulator.runs import EMULATED, Run
+from pymc_gphmc.simulator.runs import EMULATED, RETRACTED, Run
 
 INHERITED = 4000
 """The most calls that a run takes over from earlier ones."""
@@ -83,13 +83,22 @@ class Store:
         return call
 
     def add_all(self, calls: Iterable[Run], columns: Sequence[str] = ()) -> None:
-        """Commit those that are new, and the `columns` that they came from: all, or nothing."""
+        """Commit calls and the `columns` that they came from: all, or nothing.
+
+        Each takes the place of any earlier answer at its inputs, which is kept as retracted.
+        """
         with access(self.path, write=True) as db:
             if columns and (names := store_format.read_names(db)) and not names.columns:
                 _write_names(db, replace(names, columns=columns))
             for call in calls:
-                if not _find(db, self.data_key, call.inputs, False, 0):
-                    _insert(db, self.data_key, call, False, 0)
+                _retract(db, self.data_key, call.inputs)
+                _insert(db, self.data_key, call, False, 0)
+
+    def retract(self, inputs: Array) -> None:
+        """Set aside the answers at these rows of `inputs`. They stay in the file."""
+        with access(self.path, write=True) as db:
+            for row in inputs:
+                _retract(db, self.data_key, row)
 
     def add_emulated(self, run: Run) -> None:
         """Keep the outputs that an emulator gave to a draw which was not checked."""
@@ -141,7 +150,7 @@ class Store:
         with access(self.path) as db:
             is_ours = "? NOTNULL" if store_format.version(db) == 1 else "data_key = ?"
         for condition in ("failure IS NULL", HAS_VALUE):
-            newest = f"{is_ours} AND {condition} ORDER BY id DESC LIMIT ?"
+            newest = f"{is_ours} AND repeat >= 0 AND {condition} ORDER BY id DESC LIMIT ?"
             if calls := self._select(newest, self.data_key, n):
                 return calls[::-1]
         return []
@@ -190,6 +199,14 @@ def _insert(db: sqlite3.Connection, data_key: str, call: Run, jacobian: bool, re
     row = data_key, repeat, jacobian, *encode(call)
     columns = f"data_key, repeat, asked_jacobian, {COLUMNS}"
     db.execute(f"INSERT INTO calls ({columns}) VALUES ({', '.join('?' * len(row))})", row)
+
+
+def _retract(db: sqlite3.Connection, data_key: str, inputs: Array) -> None:
+    """A negative `repeat` answers no request, and its own id keeps the row unique."""
+    db.execute(
+        "UPDATE calls SET phase = ?, repeat = -id WHERE inputs = ? AND data_key = ? AND repeat = 0",
+        (RETRACTED, pack(inputs), data_key),
+    )
 
 
 def _find(

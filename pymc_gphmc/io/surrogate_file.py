@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from pymc_gphmc._types import Array, FilePath
-from pymc_gphmc.io.migrations import from_version_1, from_version_2
+from pymc_gphmc.io.migrations import from_version_1, from_version_2, from_version_3
 
-FORMAT, VERSION = "pymc_gphmc surrogate", 3
+FORMAT, VERSION = "pymc_gphmc surrogate", 4
 
 Document = dict[str, Any]
 """Nested dictionaries and lists, of numbers, text and arrays."""
@@ -70,11 +70,12 @@ def parse(file: BinaryIO, name: FilePath) -> Document:
             raise ValueError(f"the checksum of {member} is wrong")
         arrays = dict(archive)
         document = json.loads(arrays["document"].item(), object_hook=put_back)
-        if document["version"] == 1:
-            return from_version_2(from_version_1(document, arrays))
-        if document["version"] == 2:
-            return from_version_2(document)
-        if document["version"] <= VERSION:
+        version = document["version"]
+        if version == 1:
+            document = from_version_1(document, arrays)
+        for migrate in (from_version_2, from_version_3)[max(0, version - 2) :]:
+            document = migrate(document)
+        if version <= VERSION:
             return document
     raise ValueError(
         f"{name} has format version {document['version']}, and this release reads up to "

@@ -17,6 +17,7 @@ from pymc_gphmc.io.numbers import Numbers, without_fills
 from pymc_gphmc.simulator.names import Lengths, Names, labels
 
 NUMBER = "run"
+SEED = "seed"
 _BOOKKEEPING = "", NUMBER, "eval_id", "%eval_id", "interface"  # The last three are Dakota's.
 
 
@@ -46,11 +47,16 @@ class Table(NamedTuple):
 
 
 def read_table(
-    source: Any, names: Names, shapes: Sequence[Lengths], *, may_number: bool = False
+    source: Any,
+    names: Names,
+    shapes: Sequence[Lengths],
+    *,
+    may_number: bool = False,
+    ignored: Sequence[str] = (),
 ) -> Table:
     """The runs of a simulator with these `names`, and with results of these `shapes`.
 
-    If it `may_number` its runs, a table needs no inputs.
+    If it `may_number` its runs, a table needs no inputs. The `ignored` columns hold no outputs.
     """
     if isinstance(source, xr.Dataset) and {"inputs", "outputs"} <= set(source):
         source = _stored_pair(source, names)
@@ -68,6 +74,7 @@ def read_table(
     run = left.header.find(NUMBER) if may_number and NUMBER not in names.inputs else None
     inputs = _input_places(left, names, is_pair=is_pair, is_numbered=run is not None)
     taken = left.header.names if is_pair else [left.header.names[place] for place in inputs]
+    taken = [*taken, *ignored]
     outputs, shapes, columns = _output_places(right, names, shapes, taken, is_pair=is_pair)
     for place, count in Counter(inputs if is_pair else inputs + outputs).items():
         if count > 1:

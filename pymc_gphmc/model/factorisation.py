@@ -38,6 +38,7 @@ class Factorisation:
     and the chains learn of a model from this class alone, and never read its graph.
 
     Earlier runs, which `like` describes, decide the order of the inputs and of the outputs.
+    A stochastic simulator is cut at the log-likelihood, unless it is wanted `as_called`.
 
     Attributes
     ----------
@@ -65,6 +66,8 @@ class Factorisation:
         emulate: Emulate = None,
         initvals: Initvals | None = None,
         like: Names | None = None,
+        *,
+        as_called: bool = False,
     ) -> None:
         point = initial_point(model, initvals)
         self.model, self.emulate = model, emulate
@@ -72,7 +75,8 @@ class Factorisation:
         self.initial = self.layout.flatten(point)
         at_loglik = isinstance(emulate, str) and emulate == "loglik"
         self.graph = model_graph(model, self.layout, [] if at_loglik else _tensors(model, emulate))
-        partition = partition_graph(self.graph, list(point.values()), at_loglik=at_loglik)
+        start = list(point.values())
+        partition = partition_graph(self.graph, start, at_loglik=at_loglik, as_called=as_called)
         self.partition, names = arranged(partition, like)
         if emulate is not None and not at_loglik and not self._reads_chosen():
             raise ValueError(

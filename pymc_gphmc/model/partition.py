@@ -43,11 +43,13 @@ class _CannotCut(Exception):
     """The graph has no usable cut at its opaque Ops. The message completes "as ..."."""
 
 
-def partition_graph(graph: ModelGraph, start: Sequence[Array], *, at_loglik: bool) -> Partition:
+def partition_graph(
+    graph: ModelGraph, start: Sequence[Array], *, at_loglik: bool, as_called: bool = False
+) -> Partition:
     """Cut around the opaque Ops and the chosen tensors or, failing that, at the log-likelihood."""
     if at_loglik:
         return _at_loglik(graph, "the log-likelihood")
-    if is_stochastic(graph.factors):  # It is the likelihood's mean that counts, not the outputs'.
+    if is_stochastic(graph.factors) and not as_called:  # The likelihood's mean is what counts.
         return _at_loglik(graph, "the log-likelihood, as the simulator is stochastic")
     try:
         return _at_outputs(graph, start)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.axes import Axes
 
+from pymc_gphmc.campaign import Campaign
 from pymc_gphmc.design.rounds import POOR_ERROR, Round
 from pymc_gphmc.plots._canvas import BLUE, FAILURES, ORANGE, axes_for, padded
 from pymc_gphmc.surrogate import Surrogate
@@ -12,24 +13,29 @@ from pymc_gphmc.surrogate import Surrogate
 _ROUNDING = 1e-12
 
 
-def learning(surrogate: Surrogate, *, ax: Axes | None = None) -> Axes:
+def learning(surrogate: Surrogate | Campaign, *, ax: Axes | None = None) -> Axes:
     """The surrogate's error on each new batch, against the calls made before that batch.
 
     Parameters
     ----------
-    surrogate : Surrogate
+    surrogate : Surrogate or Campaign
     ax : matplotlib.axes.Axes, optional
 
     Returns
     -------
     matplotlib.axes.Axes
     """
-    rounds, audit = _rounds_of(surrogate), surrogate.last_audit
+    if isinstance(surrogate, Campaign):
+        rounds = surrogate.progress
+        calls = (rounds["told"].cumsum() - rounds["told"]).to_numpy()
+        errors = rounds["error"].to_numpy(float)
+    else:
+        calls, errors = np.transpose([(each.n_calls, each.error) for each in _rounds_of(surrogate)])
     axes: Axes = axes_for(ax, (), (5.5, 3.8))
-    calls, errors = np.transpose([(each.n_calls, each.error) for each in rounds])
-    axes.axvspan(0, calls[0], color="0.92", label="search and first calls")
+    n_searching = min(calls[~np.isnan(errors)], default=calls.max(initial=1))
+    axes.axvspan(0, n_searching, color="0.92", label="search and first calls")
     axes.plot(calls, np.maximum(errors, _ROUNDING), "o-", color=BLUE, label="next batch")
-    if audit is not None:
+    if isinstance(surrogate, Surrogate) and (audit := surrogate.last_audit):
         point = surrogate.n_calls - len(audit.actual), max(audit.error, _ROUNDING)
         axes.plot(*point, "D", color=ORANGE, label="audit")
     axes.axhline(POOR_ERROR, color="0.4", linestyle=":", label="poor above this")

@@ -15,6 +15,7 @@ from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.target import Target
 from pymc_gphmc.posterior.density import SurrogateDensity
+from pymc_gphmc.simulator.runs import Runs
 
 _NEGLIGIBLE_SHARE = 1e-6
 _CROSSING = 0.005
@@ -69,6 +70,10 @@ class Approximation:
     @cached_property
     def regions(self) -> Regions:
         return Regions.around(self.modes)
+
+    def thawed(self, runs: Runs) -> "Approximation":
+        """With the emulator's uncertainties, given the runs that it was fitted to."""
+        return replace(self, density=self.density.thawed(runs))
 
     def within(self, mode: int, target: Target | None = None) -> Target:
         """`target`, by default q, in one mode's region alone."""

@@ -1,14 +1,14 @@
 """The model's true log density, at the price of one call a point."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.model.inverse import locate
 from pymc_gphmc.simulator.errors import ResultError
 from pymc_gphmc.simulator.evaluator import Evaluator, Plan
 from pymc_gphmc.simulator.runs import SENTINEL, Run, Runs, suspicion
@@ -57,6 +57,11 @@ class Evaluations(tuple[Evaluation, ...]):
         return Runs(each.run for each in self if each.run)
 
     @property
+    def good(self) -> "Evaluations":
+        """Those with any density."""
+        return Evaluations(each for each in self if each.logp > -np.inf)
+
+    @property
     def real(self) -> "Evaluations":
         return Evaluations(each for each in self if each.run and each.run.is_real)
 
@@ -64,15 +69,25 @@ class Evaluations(tuple[Evaluation, ...]):
         """These, and then those of `more` that have a run."""
         return Evaluations([*self, *(each for each in more if each.run)])
 
+    def updated(self, more: Iterable[Evaluation]) -> "Evaluations":
+        """The same, but a run takes the place of one at the same inputs, unless it checks that."""
+        evaluations = list(self)
+        rows = {each.inputs.tobytes(): row for row, each in [*enumerate(self)][::-1]}
+        for each in more:
+            if each.run and each.run.phase != "check" and each.inputs.tobytes() in rows:
+                evaluations[rows[each.inputs.tobytes()]] = each
+            elif each.run:
+                evaluations.append(each)
+        return Evaluations(evaluations)
+
 
 class Batch(NamedTuple):
-    """Positions (B, D) to evaluate, and the options of `Evaluator.evaluate`."""
+    """Positions (B, D) to evaluate, and `Evaluator.evaluate`'s options, for all or each."""
 
     positions: Array
-    phase: str
+    phase: str | Sequence[str]
     jacobian: bool = False
-    repeat: bool = False
-    is_coarse: bool = False
+    repeat: bool | Array = False
 
 
 class ExactDensity(NamedTuple):
@@ -82,14 +97,18 @@ class ExactDensity(NamedTuple):
     evaluator: Evaluator
 
     def __call__(self, batch: Batch) -> Evaluations:
-        positions, phase, jacobian, repeat, is_coarse = batch
-        evaluator = Evaluator(self.factorisation.simulator.coarse) if is_coarse else self.evaluator
-        positions = self.factorisation.layout.rounded(positions)
+        positions = self.factorisation.layout.rounded(batch.positions)
         inputs, before = self.factorisation.before(positions)
         possible = np.isfinite(before) & np.isfinite(inputs).all(axis=1)
-        review = partial(reviewed, self.factorisation, positions[possible])
-        options: dict[str, Any] = {"jacobian": jacobian, "repeat": repeat, "review": review}
-        runs = iter(evaluator.evaluate(inputs[possible], phase, **options))
+        phases = np.broadcast_to(batch.phase, len(positions))[possible].tolist()
+        repeat = np.broadcast_to(batch.repeat, len(positions))[possible]
+
+        def review(row: int, run: Run) -> Run:
+            run = replace(run, phase=phases[row])
+            return reviewed(self.factorisation, positions[possible][row], run)
+
+        options: dict[str, Any] = {"jacobian": batch.jacobian, "repeat": repeat, "review": review}
+        runs = iter(self.evaluator.evaluate(inputs[possible], "", **options))
         return Evaluations(
             _completed(self.factorisation, position, logp, next(runs) if is_possible else None)
             for position, logp, is_possible in zip(positions, before, possible, strict=True)
@@ -127,7 +146,12 @@ def assumed(factorisation: Factorisation, position: Array, run: Run | None) -> E
     return _completed(factorisation, position, factorisation.before(position[None])[1][0], run)
 
 
-def reviewed(factorisation: Factorisation, positions: Array, row: int, run: Run) -> Run:
+def located(factorisation: Factorisation, runs: Sequence[Run], guess: Array) -> Evaluations:
+    """Those of `runs` that the model can reach, at positions near `guess`."""
+    return Evaluations(assumed(factorisation, *each) for each in locate(factorisation, runs, guess))
+
+
+def reviewed(factorisation: Factorisation, position: Array, run: Run) -> Run:
     """The one place that decides whether a call that returned has failed.
 
     It has if its outputs make the log-likelihood undefined, or a sentinel. The size of a
@@ -138,7 +162,7 @@ def reviewed(factorisation: Factorisation, positions: Array, row: int, run: Run)
         return run
     has_ndims = [len(shape) for shape in run.shapes] == factorisation.output_ndims
     is_whole = has_ndims and factorisation.output_shapes in (None, run.shapes)
-    if is_whole and _completed(factorisation, positions[row], 0.0, run).logp > SENTINEL:
+    if is_whole and _completed(factorisation, position, 0.0, run).logp > SENTINEL:
         return run
     failed = replace(run, outputs=None, shapes=(), jacobian=None, failure=cause)
     if factorisation.simulator.is_stochastic and not failed.has_crashed:

@@ -45,7 +45,7 @@ class Evaluator:
         phase: str,
         *,
         jacobian: bool = False,
-        repeat: bool = False,
+        repeat: bool | Array = False,
         review: Review = lambda row, run: run,
     ) -> list[Run]:
         """Return one call for each row of `inputs`, in that order.
@@ -57,7 +57,7 @@ class Evaluator:
             The part of the run that is asking.
         jacobian : bool
             Also ask for derivatives. A failure may then be theirs alone.
-        repeat : bool
+        repeat : bool, or ndarray of shape (B,)
             Ask for a second, independent answer at inputs that were called before.
         review : callable
             Takes a row and its new run, and returns the run to keep: perhaps a failed one.
@@ -67,7 +67,7 @@ class Evaluator:
             raise ValueError(
                 f"inputs has shape {points.shape}, not (B, {self.simulator.n_inputs})."
             )
-        return self._answer(points, phase, jacobian, repeat, review)
+        return self._answer(points, phase, jacobian, np.broadcast_to(repeat, len(points)), review)
 
     def inherit(self, key: str) -> list[Run]:
         """The runs that earlier explorations left for the one called `key`."""
@@ -97,7 +97,7 @@ class Evaluator:
         self._runner.close()
 
     def _answer(
-        self, points: Array, phase: str, jacobian: bool, repeat: bool, review: Review
+        self, points: Array, phase: str, jacobian: bool, repeat: Array, review: Review
     ) -> list[Run]:
         runs = dict(self._runner.run(points, phase, jacobian))
         return [review(index, runs[index]) for index in range(len(points))]

@@ -20,6 +20,9 @@ SENTINEL = -1e15
 GIVEN, COARSE = "given", "coarse"
 """The phases of a run from a user's table, and of a corrected run of a coarse model."""
 
+RETRACTED = "retracted"
+"""The phase of a result that was told to a campaign, and then taken back or replaced."""
+
 EMULATED = "emulated"
 """The phase of a run that stands for a call which was not made."""
 
@@ -92,6 +95,11 @@ class Run:
     def has_crashed(self) -> bool:
         """Whether it failed by accident. A -inf or a sentinel says "impossible" on purpose."""
         return self.failure is not None and not self.failure.startswith(("-inf", "sentinel"))
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it crashed elsewhere, where a node or the queue may have been to blame."""
+        return self.has_crashed and not self.is_exact
 
     @property
     def finite_jacobian(self) -> Array | None:

@@ -8,7 +8,7 @@ from scipy.stats import genpareto, norm
 
 from pymc_gphmc._compat import pareto_k
 from pymc_gphmc.checks.audit import audit_batch
-from pymc_gphmc.design.exploration import Search
+from pymc_gphmc.design.state import Search
 from pymc_gphmc.mcmc.population import tail_temperature
 from tests.factorised import Factorised, Normal
 from tests.handwritten import handwritten, zero

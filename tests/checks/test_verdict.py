@@ -7,7 +7,7 @@ import pytest
 
 from pymc_gphmc.checks import verdict
 from pymc_gphmc.checks.mixing import Mixing
-from pymc_gphmc.design.exploration import Search
+from pymc_gphmc.design.state import Search
 from pymc_gphmc.posterior.exact import Evaluation, Evaluations
 from pymc_gphmc.simulator.runs import Run
 from tests.handwritten import handwritten
@@ -128,12 +128,17 @@ def test_a_trace_that_does_not_count_crashes_has_every_failure_taken_for_one(sou
     assert "One, at" not in finding.text
 
 
-@pytest.mark.parametrize(("n_fenced", "is_problem"), [(1, False), (2, True)])
-def test_failed_jobs_are_a_problem_once_they_form_a_region(
-    sound, n_fenced, is_problem, monkeypatch
-):
-    monkeypatch.setattr(type(sound), "n_fenced", lambda self, failures: n_fenced)
-    [finding] = verdict.of_exploration(with_failures(sound, "NaN", "NaN", phase="given"))
+@pytest.mark.parametrize("is_problem", [False, True], ids=["scattered", "in a region"])
+def test_failed_jobs_are_a_problem_once_they_form_a_region(sound, is_problem):
+    draws = sound.q.pooled_draws(80, np.random.default_rng(0))
+    is_lost = draws[:, 0] > np.quantile(draws[:, 0], 0.8) if is_problem else np.arange(80) < 16
+    jobs = [
+        Evaluation(x, -np.inf, Run(x, None, (), None, "NaN", 0.0, "given"))
+        if lost
+        else sound.evaluations[-1]._replace(run=replace(sound.evaluations[-1].run, inputs=x))
+        for x, lost in zip(draws, is_lost, strict=True)
+    ]
+    [finding] = verdict.of_exploration(replace(sound, evaluations=Evaluations(jobs)))
     assert finding.is_problem == is_problem
 
 

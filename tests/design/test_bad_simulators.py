@@ -43,7 +43,7 @@ def test_two_answers_for_one_input_are_not_endorsed(counter, change):
         return predict(x) + (rng.normal(0, 0.01, 3) if change == "noise" else 1e-4 * len(counter))
 
     with pytest.warns(GPHMCWarning, match="two different answers.*stochastic=True"):
-        surrogate = explored(linear_factorised(counter.counting(simulate)), max_calls=60)
+        surrogate = explored(linear_factorised(counter.counting(simulate)), max_calls=150)
     result = report(sample(gphmc(surrogate), 50), surrogate)
     assert not result.ok
     assert len(result.problems) == 1, "more draws are no remedy"

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from pymc_gphmc import GPHMCWarning
-from pymc_gphmc.design.multistart import N_SCREENED
 from tests.factorised import Factorised, Normal, explored
 from tests.linear import DESIGN, assert_right_draws, linear_factorised
 from tests.support import free_draws
@@ -32,10 +31,12 @@ def test_a_bad_gradient_is_dropped(jacobian, cause):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
 def test_a_good_gradient_saves_calls():
-    precision = np.linalg.inv(0.1 * np.eye(6) + 0.5)
+    root = np.linalg.cholesky(np.linalg.inv(0.1 * np.eye(8) + 0.5))
 
     def calls(**options):
-        factorised = Factorised(lambda x: -x @ precision @ x / 2, Normal(1, 3), size=6, **options)
-        return explored(factorised, starts=3).n_calls - N_SCREENED
+        def loglik(x):
+            return -np.sum(np.hypot(1, x @ root))
 
-    assert calls(jacobian=lambda x: -precision @ x) < 0.75 * calls()
+        return explored(Factorised(loglik, Normal(1, 3), size=8, **options), starts=3).n_calls
+
+    assert calls(jacobian=lambda x: -root @ (x @ root / np.hypot(1, x @ root))) < 0.75 * calls()

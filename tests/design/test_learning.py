@@ -20,9 +20,9 @@ def quartic(height=5000, prior=1.0):
 def test_walkers_in_an_invented_mode_do_not_set_the_next_fits_scales(monkeypatch):
     refit, centres = learning.refit, []
 
-    def astray_at_first(history, modes, *arguments):
+    def astray_at_first(prior, state, modes, *arguments):
         centres.append(modes[0].mean)
-        q = refit(history, modes, *arguments)
+        q = refit(prior, state, modes, *arguments)
         if len(centres) > 1:
             return q
         draws = q.modes[0].draws._replace(position=q.modes[0].draws.position + 3)
@@ -49,23 +49,6 @@ def test_a_fit_that_fails_falls_back_on_the_last_good_one(monkeypatch):
     surrogate = explored(linear_factorised())
     assert len(n_fits) > 1
     assert_right_draws(free_draws(surrogate))
-
-
-@pytest.mark.slow
-def test_a_pilot_stage_that_refutes_the_forecast_is_learnt_from(monkeypatch):
-    pilot_batch, n_learnt = learning.pilot_batch, []
-
-    def noting(q, *arguments):
-        n_learnt.append(q.density.emulator.n_learnt)
-        return pilot_batch(q, *arguments)
-
-    monkeypatch.setattr(learning, "pilot_batch", noting)
-    monkeypatch.setattr(learning, "would_pay", lambda *_: False)
-    monkeypatch.setattr(learning.Round, "waste", property(lambda _: 9.0 * (len(n_learnt) == 1)))
-    monkeypatch.setattr(learning, "forecast", lambda rounds: 0.0)
-    rounds = explored(quartic(), starts=1).exploration.rounds
-    assert len(n_learnt) == 2
-    assert n_learnt[1] - n_learnt[0] > len(rounds[2].actual)
 
 
 @pytest.mark.slow

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from pymc_gphmc.design.rounds import Round, is_hopeless, would_pay
+from pymc_gphmc.design.rounds import Round
+from pymc_gphmc.design.stopping import is_hopeless, would_pay
 
 
 def batch(errors):

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from pymc_gphmc import GPHMCWarning
-from pymc_gphmc.design.history import History
-from pymc_gphmc.design.local_model import LocalModel
-from pymc_gphmc.design.tempering import simmer
+from pymc_gphmc.design.local_model import Spline, regressed
+from pymc_gphmc.design.prior import Prior
 from pymc_gphmc.posterior.exact import Batch
-from tests.factorised import Factorised, Normal, answered, exact_density, explored
+from tests.benchmarks.problems.wells import PRIOR_SD, Wells
+from tests.factorised import Factorised, Normal, exact_density, explored
 from tests.linear import linear_factorised, predict
-from tests.support import assert_moments, free_draws
+from tests.support import SEED, assert_moments, free_draws, slopes
 
 COVARIANCE = 0.01 * (0.8 + 0.2 * np.eye(6))
 
@@ -26,7 +26,7 @@ def test_one_start_is_enough_for_a_log_likelihood(start, max_calls):
     )
     surrogate = explored(correlated, starts=1, max_calls=max_calls)
     n_searched = sum(run.phase == "search" for run in surrogate.exploration.evaluations.runs)
-    assert (n_searched <= 1 + 4 * 6) == (start < 1)
+    assert (n_searched <= 1 + 4 * 6 + 7 * 8 // 2) == (start < 1)
     assert_moments(free_draws(surrogate), 0.0, 0.1)
 
 
@@ -42,26 +42,44 @@ def test_the_least_budget_cuts_the_search_short():
         assert explored(linear_factorised(), max_calls=10).n_calls == 10
 
 
-@pytest.mark.parametrize("in_logs", [False, True])
-def test_broydens_update_accounts_for_the_last_step(in_logs):
-    factorised = Factorised(
-        lambda x: 3 + np.sin([x[0], x[1], x[0] * x[1]]), Normal(0, 1), Normal(3, 1)
-    )
-    here, there = exact_density(factorised)(Batch(np.array([[0.1, 0.2], [0.5, -0.3]]), "search"))
-    first = LocalModel(factorised, here, np.eye(2), np.ones((3, 2)), np.zeros((2, 2)), in_logs)
-    steps = np.array([here.position, there.position]) - there.position
-    assert first.moved_to(there)(steps)[0] == pytest.approx([here.logp, there.logp])
+@pytest.mark.filterwarnings("ignore::pymc_gphmc.GPHMCWarning")
+def test_the_search_ends_where_nothing_has_a_slope():
+    surrogate = explored(Factorised(lambda x: 0.0, Normal(0, 1), size=1))
+    assert surrogate.n_calls < 400
+    assert_moments(free_draws(surrogate), 0.0, 1.0)
 
 
-def test_simmering_crosses_a_valley_to_a_better_optimum():
-    """From the optimum near -1, a valley of 6 nats hides the one at 1."""
+def test_a_spline_is_exact_for_a_linear_function_and_has_its_own_tangent():
+    rng = np.random.default_rng(SEED)
+    knots = np.r_[np.zeros((1, 3)), rng.normal(size=(30, 3))]
+    matrix = rng.normal(size=(3, 2))
+    offsets = rng.normal(size=(5, 3))
+    np.testing.assert_allclose(Spline.fit(knots, knots @ matrix)(offsets), offsets @ matrix)
+    bent = Spline.fit(knots, np.sin(knots @ matrix))
+    np.testing.assert_allclose(bent.tangent()(1e-6 * offsets), bent(1e-6 * offsets), atol=1e-10)
+
+
+@pytest.mark.parametrize("link", [np.exp, np.negative], ids=["logs", "straight"])
+def test_a_local_models_gradient_is_the_slope_of_its_density(link):
     factorised = Factorised(
-        lambda x: [5 * (x[0] ** 2 - 1), 2 * (x[0] - 1), 5 * x[1]], Normal(0, 3), Normal(0, 1)
+        lambda x: link(predict(x) + np.sin(x[0]) / 9), Normal(0, 1), Normal(1, 1)
     )
-    exact = exact_density(factorised)
-    rng = np.random.default_rng(1)
-    history = History(factorised, None, 1)
-    history.add(exact(Batch(rng.normal([-1, 0], 0.1, (12, 2)), "search")))
-    before = history.best
-    answered(simmer(history, factorised.prior_draws(400, rng), 12, 96, rng), exact)
-    assert history.best > before + 5
+    prior = Prior.of(factorised, np.random.default_rng(SEED))
+    runs = exact_density(factorised)(Batch(prior.draws[:30], "search"))
+    model = regressed(prior, runs[0], runs.runs, has_jacobian=False)
+    steps = prior.draws[30:35] / 3
+    assert model.in_logs == (link is np.exp)
+    assert model(0 * steps)[0] == pytest.approx(runs[0].logp)
+    np.testing.assert_allclose(model(steps)[1], slopes(lambda s: model(s)[0], steps), rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::pymc_gphmc.GPHMCWarning")
+@pytest.mark.parametrize("number", range(6))
+def test_a_small_budget_finds_every_well_or_says_that_it_may_not_have(number):
+    wells = Wells(100 * SEED + number)
+    factorised = Factorised(wells.loglik, Normal(0, PRIOR_SD), size=wells.dimension)
+    exploration = explored(factorised, max_calls=60 * (wells.dimension + 2)).exploration
+    shares = wells.shares(exploration.q.pooled_draws(1000, np.random.default_rng(SEED)))
+    is_doubted = exploration.search.is_cut_short or exploration.search.is_contested
+    assert is_doubted or wells.masses[shares == 0].sum() < 0.02

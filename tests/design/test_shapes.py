@@ -69,7 +69,7 @@ def test_the_search_goes_on_while_it_finds_new_modes():
 @pytest.mark.slow
 @pytest.mark.parametrize("limit", [{"max_calls": 90}, {"starts": 3}], ids=str)
 def test_a_search_that_ends_while_it_finds_new_modes_fails_its_audit(limit):
-    with pytest.warns(GPHMCWarning, match="(better one|best mode).*max_calls"):
+    with pytest.warns(GPHMCWarning, match="(better|best) mode.*max_calls"):
         surrogate = explored(four_corners(), **limit)
     assert not audited(surrogate, 10).passed
 

@@ -9,15 +9,16 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pymc_gphmc import GPHMC, blackbox, explore, report
-from pymc_gphmc.design import routes
-from pymc_gphmc.design.history import History
-from pymc_gphmc.design.structure import find_blocks
+from pymc_gphmc.design import structure
+from pymc_gphmc.design.exploration import Exploration
+from pymc_gphmc.design.prior import Prior
+from pymc_gphmc.design.state import State
 from pymc_gphmc.driver import frozen, thawed
 from pymc_gphmc.emulator.blocks import Block
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations
 from pymc_gphmc.simulator.runs import Run
-from tests.factorised import Factorised, Normal, answered, exact_density, explored, fitted_to_prior
+from tests.factorised import Factorised, Normal, exact_density, explored, fitted_to_prior
 from tests.handwritten import handwritten
 from tests.support import SEED, Opaque, assert_moments, gphmc, sample, slopes
 
@@ -37,14 +38,18 @@ def population(predict, n=8):
     return model
 
 
-def blocks_of(factorisation):
+def blocks_of(factorisation, width=1):
     """The blocks as sets of inputs, and the calls that it took to find them."""
     rng = np.random.default_rng(1)
     exact = exact_density(factorisation)
-    [start] = exact(Batch(factorisation.initial[None], "search"))
-    history = History(factorisation, None, 1)
-    blocks = answered(find_blocks(history, start, factorisation.prior_draws(16, rng), rng), exact)
-    return sorted((set(block.inputs.tolist()) for block in blocks), key=min), history.n_calls
+    prior = Prior.of(factorisation, rng)
+    state = State(evaluations=exact(Batch(factorisation.initial[None], "search")))
+    runs = Evaluations()
+    while (state := structure.probed(prior, state, runs, rng)).blocks is None:
+        asked = structure.probes(prior, state, width, rng)
+        runs = exact(Batch(asked.positions, "search"))
+        state = replace(state, asked=asked, n_calls=state.n_calls + len(runs))
+    return sorted((set(block.inputs.tolist()) for block in state.blocks), key=min), state.n_calls
 
 
 def subjects(n, function=decay):
@@ -73,6 +78,10 @@ def test_probing_grows_as_the_logarithm_of_the_subjects():
     found = {n: blocks_of(subjects(n)) for n in (10, 100)}
     assert all(blocks == pairs(n) for n, (blocks, _) in found.items())
     assert found[100][1] < 2 * found[10][1] < 200
+
+
+def test_a_round_that_holds_a_probe_for_every_input_settles_the_blocks():
+    assert blocks_of(subjects(10), width=50) == (pairs(10), 20)
 
 
 def test_a_shared_input_joins_every_block_despite_a_solvers_noise():
@@ -111,12 +120,9 @@ def test_a_curved_population_is_learnt_in_few_calls():
 
 @pytest.mark.slow
 def test_wrong_blocks_are_noticed_and_given_up(monkeypatch):
-    def mistaken(*_):
-        return [Block(np.array([i]), np.array([i])) for i in range(13)]
-        yield
-
-    monkeypatch.setattr(routes, "find_blocks", mistaken)
-    monkeypatch.setattr("pymc_gphmc.design.learning.PLANNED_DRAWS", 100)
+    mistaken = [Block(np.array([i]), np.array([i])) for i in range(13)]
+    monkeypatch.setattr(structure._Tests, "blocks", lambda _: mistaken)
+    monkeypatch.setattr("pymc_gphmc.design.stopping.PLANNED_DRAWS", 100)
     ring = Factorised(lambda x: x + np.roll(x, 1) / 2, Normal(0, 1), Normal(0, 0.5), size=13)
     surrogate = explored(ring)
     assert surrogate.exploration.q.density.emulator.structure is None
@@ -142,7 +148,8 @@ def test_a_field_is_learnt_in_a_subspace(has_gradient):
     else:
         field = Factorised(lambda x: np.exp(sensors @ x), Normal(0, 1), log_normal, size=70)
     surrogate = explored(field)
-    surrogate.exploration = thawed(frozen(surrogate.exploration), field, "a saved copy")
+    copy = thawed(frozen(surrogate.exploration, field), field, "a saved copy")
+    surrogate.exploration = Exploration(**vars(copy))
     trace = sample(gphmc(surrogate), 150)
     assert surrogate.n_calls < 500
     assert "subspace" in report(trace, surrogate).facts["Structure"]

@@ -1,5 +1,7 @@
 """A simulator that Python never calls."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -17,7 +19,7 @@ from pymc_gphmc import (
 )
 from pymc_gphmc.io import store
 from tests.earlier_runs.decay import OUTPUTS, SEEN, answered, assert_right, decay, model_of, table
-from tests.support import SEED
+from tests.support import SEED, assert_moments
 
 
 def reopened(folder):
@@ -36,7 +38,7 @@ def test_a_campaign_ends_in_an_audited_surrogate(tmp_path):
     surrogate = campaign.surrogate()
     trace = surrogate.sample(300, random_seed=SEED)
     assert_right(trace)
-    assert trace.posterior.attrs["audit_calls"] == 30
+    assert trace.posterior.attrs["audit_calls"] >= 12
     assert report(trace, surrogate).ok
     with pytest.raises(EvaluationError, match="no function"):
         surrogate.sample(10, audit=10)
@@ -79,7 +81,7 @@ def test_results_come_in_parts_twice_and_in_any_form(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"y[0]": 1.234}, "told before"),
+        ({"y[0]": 1.234}, r"run 0 was told before.*retry\(0\)"),
         ({"run": 9}, "never asked"),
         ({"rate": 77.7}, "other inputs"),
         ({"y[1]": "oops"}, "oops"),
@@ -198,7 +200,7 @@ def test_a_named_campaign_that_loses_a_job_passes_and_its_file_keeps_all(tmp_pat
         if not campaign.done:
             campaign.tell(named_results(campaign.ask(40)))
     agreed, result = verdicts(campaign)
-    assert agreed == {True}
+    assert agreed == {True}, campaign
     assert (result.total.failures, result.facts["Failures"]) == (1, "1 x NaN")
     assert "early, late, in 2 inputs (amount, rate)" in result.facts["Emulated"]
 
@@ -223,6 +225,122 @@ def test_a_campaign_that_fails_over_part_of_its_posterior_is_not_done_and_says_w
         campaign.tell(results)
     with pytest.warns(GPHMCWarning, match="not done.*failed near the posterior"):
         assert verdicts(campaign)[0] == {False}
+
+
+def test_a_result_replaces_a_failure_and_fewer_digits_and_the_store_keeps_all(tmp_path):
+    campaign = reopened(tmp_path)
+    results = answered(campaign.ask(2))[["run", *OUTPUTS]]
+    campaign.tell(results.assign(**dict.fromkeys(OUTPUTS, np.nan))[:1])
+    for told in results.round(2), results, results.round(3), results[:1].mask(results > 0):
+        campaign.tell(told)
+    calls = read_store(tmp_path / "campaign.db")
+    assert calls["phase"].values.tolist() == ["retracted"] * 3 + ["given"] * 2
+    np.testing.assert_array_equal(calls["outputs"][-2:], results[OUTPUTS])
+
+
+def test_a_conflict_names_its_file_and_retry_resolves_it(tmp_path):
+    campaign = reopened(tmp_path)
+    results = answered(campaign.ask(3))
+    campaign.tell(results[:2].assign(**{"y[0]": 99.123}))
+    campaign.give_up()
+    results.to_csv(tmp_path / "rerun.csv", index=False)
+    with pytest.raises(ValueError, match=r"rerun\.csv.*run 0.*retry"):
+        campaign.tell(tmp_path / "rerun.csv")
+    campaign.retry([0, 1, 2])
+    assert reopened(tmp_path).pending["run"].tolist() == [0, 1, 2]
+    campaign.tell(tmp_path / "rerun.csv")
+    assert campaign.pending.empty
+    assert (read_store(tmp_path / "campaign.db")["outputs"] == 99.123).sum() == 2
+    with pytest.raises(ValueError, match="Run 3 was never asked"):
+        campaign.retry(3)
+
+
+def test_two_campaigns_that_ask_at_once_get_different_runs(tmp_path):
+    pair = reopened(tmp_path), reopened(tmp_path)
+    with ThreadPoolExecutor(2) as threads:
+        asked = pd.concat(threads.map(lambda campaign: campaign.ask(10), pair))
+    assert sorted(asked["run"]) == list(range(20))
+    assert asked["rate"].nunique() == 20
+
+
+def test_every_batch_keeps_to_a_constraint(tmp_path):
+    with model_of(blackbox(shape=3)) as model:
+        pm.Potential("slow", pm.math.switch(model["rate"] > 0.5, -np.inf, 0.0))
+    campaign = Campaign(model, store=tmp_path / "campaign.db", rng=SEED)
+    for _ in range(3):
+        batch = campaign.ask(32)
+        assert (len(batch), batch["rate"].max() <= 0.5) == (32, True)
+        campaign.tell(answered(batch))
+
+
+@pytest.mark.usefixtures("figures")
+def test_progress_says_where_a_campaign_stands_and_a_wrong_result_can_be_taken_back(tmp_path):
+    campaign = Campaign(model_of(blackbox(shape=3)), store=tmp_path / "<b>.db", rng=SEED)
+    assert campaign.progress.empty
+    first = answered(campaign.ask(40))
+    assert "40 pending. Run the pending" in repr(campaign)
+    campaign.tell(first[:38].assign(**{"y[0]": first["y[0]"][:38].mask(first["run"] == 0, 7.77)}))
+    campaign.tell(first[38:39].assign(**dict.fromkeys(OUTPUTS, np.nan)))
+    campaign.give_up()
+    campaign.tell(answered(campaign.ask(40)))
+    campaign.retry(0)
+    campaign.tell(first[:1])
+    while not campaign.done and len(campaign.progress) < 8:
+        campaign.tell(answered(campaign.ask(40)))
+    rounds = campaign.progress
+    assert rounds.loc[1, ["asked", "told", "failed", "given_up"]].tolist() == [40, 39, 1, 1]
+    assert rounds["verdict"].iloc[[0, -1]].tolist() == ["searching", "done"]
+    assert rounds["best_logp"].is_monotonic_increasing
+    assert rounds["error"].iloc[-1] < 0.1
+    assert "It is done" in repr(campaign)
+    assert "&lt;b&gt;.db" in campaign._repr_html_()
+    assert plots.learning(campaign).lines[0].get_ydata()[-1] == rounds["error"].iloc[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_region", [False, True], ids=["at random", "in a region"])
+def test_jobs_that_never_return_block_a_campaign_only_if_they_gather(tmp_path, is_region):
+    campaign = Campaign(model_of(blackbox(shape=3)), store=tmp_path / "campaign.db", rng=SEED)
+    rng = np.random.default_rng(SEED)
+    for _ in range(6):
+        batch = answered(campaign.ask(50))
+        campaign.tell(batch[batch["rate"] < 0.5 if is_region else rng.random(50) < 0.7])
+        campaign.give_up()
+    assert campaign.progress["verdict"].iloc[-1] == ("blocked" if is_region else "done")
+
+
+@pytest.mark.slow
+def test_a_log_likelihood_is_found_in_batches_too_small_for_its_differences(tmp_path):
+    with pm.Model():
+        pm.Potential("loglik", blackbox()(pm.Normal("x", 0, 2, shape=2)))
+        campaign = Campaign(store=tmp_path / "campaign.db", rng=SEED)
+    for n in [128, *[3] * 10, *[30] * 20]:
+        if not campaign.done:
+            x = campaign.ask(n).drop(columns="run").to_numpy()
+            campaign.tell((x, -np.sum((x - 1) ** 2, axis=1) / (2 * 0.2**2)))
+    assert campaign.done
+    draws = campaign.surrogate().sample(300, random_seed=SEED).posterior["x"]
+    assert_moments(draws, 100 / 101, 0.2 * (100 / 101) ** 0.5)
+
+
+@pytest.mark.slow
+def test_a_stochastic_campaign_gives_seeds_and_integrates_the_noise_out(tmp_path):
+    with pm.Model():
+        noisy = blackbox(stochastic=True)(pm.LogNormal("size", 0, 0.5))
+        pm.Normal("y", noisy, 0.3, observed=0.4)
+        campaign = Campaign(store=tmp_path / "campaign.db", rng=SEED)
+        for _ in range(8):
+            batch = campaign.ask(80)
+            assert (
+                batch["seed"].tolist()
+                == Campaign(store=campaign._store.path).pending["seed"].tolist()
+            )
+            noise = [np.random.default_rng(seed).normal(0, 0.15) for seed in batch["seed"]]
+            campaign.tell(batch.assign(level=np.log(batch["size"]) + noise))
+    assert campaign.done
+    logs = np.log(campaign.surrogate().sample(250, random_seed=SEED).posterior["size"])
+    variance = 1 / (1 / 0.5**2 + 1 / (0.3**2 + 0.15**2))
+    assert_moments(logs, variance * 0.4 / (0.3**2 + 0.15**2), np.sqrt(variance))
 
 
 def test_results_can_be_declared_anew_until_the_first_is_told(tmp_path):

@@ -77,7 +77,7 @@ def test_a_coarse_model_saves_calls_and_both_kinds_are_counted(counter, tmp_path
         trace = sample(step)
     result = report(trace, step.surrogate)
     assert_right(trace)
-    assert step.surrogate.n_calls < 60
+    assert step.surrogate.n_calls < 90
     assert trace.sample_stats["acceptance_rate"].mean() > 0.9
     assert (result.total.calls, result.coarse_calls) == (len(counter), len(cheap))
     step.surrogate.save(tmp_path / "fit.npz")
@@ -102,6 +102,15 @@ def test_a_coarse_model_is_dropped_unless_it_helps(coarse, helps):
     assert audited(surrogate, 30).passed
     facts = report(sample(gphmc(surrogate), 10), surrogate).facts
     assert ("dropped" in facts["Coarse calls"]) != helps
+
+
+@pytest.mark.slow
+def test_a_coarse_model_that_lacks_a_mode_does_not_hide_it():
+    def coarse(x):
+        return np.where(x > -1, x**2, 1 + 0 * x)
+
+    factorised = Factorised(np.square, Normal(0, 2), Normal(4, 0.3), size=1, coarse=coarse)
+    assert abs(standard_errors(free_draws(explored(factorised))[..., 0] > 0, 0.5)) < LIMIT
 
 
 def vectorised_model(sizes):

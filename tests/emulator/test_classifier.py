@@ -65,4 +65,4 @@ def test_a_hole_is_fenced_off():
 def test_failures_with_no_pattern_fence_nothing_off():
     rng = np.random.default_rng(0)
     features, is_good = rng.normal(size=(200, 3)), rng.random(200) < 0.8
-    assert_allclose(chance(fit_classifier(features, is_good), features), is_good.mean(), atol=0.03)
+    assert fit_classifier(features, is_good) is None

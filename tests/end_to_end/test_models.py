@@ -108,6 +108,13 @@ def test_a_discrete_input_moves_with_the_rate_that_it_trades_off_against(counter
     assert len(counter) == calls_made(step, trace) <= step.surrogate.n_calls + 2 * 505
 
 
+def test_a_simulator_whose_input_takes_only_a_few_values():
+    with pm.Model():
+        x = pm.Normal("x")
+        pm.Normal("y", blackbox(np.negative)(pm.math.floor(x)), 1e3, observed=0.0)
+        assert_moments(fit(200)["x"], 0.0, 1.0)
+
+
 def test_random_predictions_are_integrated_out():
     with pm.Model():
         predicted = blackbox(lambda x, rng: x + rng.normal(0, 0.6), stochastic=True)(pm.Normal("x"))

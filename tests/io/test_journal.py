@@ -10,9 +10,8 @@ import pymc as pm
 import pytest
 from numpy.testing import assert_array_equal
 
-from pymc_gphmc import blackbox, explore, read_store, report
-from pymc_gphmc.design import learning
-from pymc_gphmc.design.design import Design
+from pymc_gphmc import blackbox, driver, explore, read_store, report
+from pymc_gphmc.design import stopping
 from pymc_gphmc.simulator.errors import EvaluationError, StoreError
 from tests.factorised import Factorised, explored
 from tests.linear import DATA, assert_right, assert_right_draws, linear_factorised, predict
@@ -71,11 +70,6 @@ def round_differently(monkeypatch):
     return begin
 
 
-def change_asks(monkeypatch, change):
-    ask = Design.ask
-    monkeypatch.setattr(Design, "ask", lambda self: change(ask(self)))
-
-
 def test_a_finished_run_is_free_on_any_machine(finished, store, round_differently):
     shutil.copy(finished[0], store)
     round_differently()
@@ -114,16 +108,16 @@ def test_rounds_of_another_size_lose_no_call(store, monkeypatch, growth):
     options = {"store": store, "max_calls": 90, "starts": 1}
     with pytest.raises(EvaluationError):
         explored(curved(Solver(60)), **options)
-    monkeypatch.setattr(learning, "_GROWTH", growth)
+    monkeypatch.setattr(stopping, "_GROWTH", growth)
     surrogate = explored(curved(solver := Solver()), **options)
     assert sum(run.replayed for run in surrogate.exploration.evaluations.runs) == 60
     assert len(solver.inputs) <= SPOT_CHECK + 90 - 60
 
 
 @pytest.mark.slow
-def test_a_design_that_parts_from_the_plans_inherits_every_call(store, monkeypatch):
+def test_a_release_that_plans_otherwise_inherits_every_call(store, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(EvaluationError):  # noqa: PT012
-        change_asks(patch, lambda batch: batch._replace(phase="explore"))
+        patch.setattr(driver, "_METHOD", 0)
         explored(linear_factorised(first := Solver(25)), store=store)
     runs = explored(linear_factorised(Solver()), store=store).exploration.evaluations.runs
     assert {x.tobytes() for x in first.inputs} <= {run.inputs.tobytes() for run in runs}

@@ -105,9 +105,21 @@ def test_a_damaged_or_newer_file_is_refused(linear, tmp_path):
         Surrogate.load(path, linear.model)
     with np.load(linear.path, allow_pickle=False) as file:
         document = json.loads(file["document"].item())
-    np.savez(path, document=np.bytes_(json.dumps({"format": document["format"], "version": 4})))
-    with pytest.raises(ValueError, match=r"version 4.*Upgrade"):
+    np.savez(path, document=np.bytes_(json.dumps({"format": document["format"], "version": 5})))
+    with pytest.raises(ValueError, match=r"version 5.*Upgrade"):
         Surrogate.load(path, linear.model)
+
+
+def test_a_file_of_version_3_opens(linear, tmp_path):
+    document = surrogate_file.read(linear.path) | {"version": 3}
+    for key in "anchors", "probes", "blocks", "is_tested", "beta", "fitted_beta":
+        del document[key]
+    for each in document["rounds"]:
+        del each["leads"]
+    surrogate_file.write(document, tmp_path / "old.npz")
+    loaded = Surrogate.load(tmp_path / "old.npz", linear.model)
+    assert repr(loaded) == repr(linear.surrogate)
+    assert loaded.refine(20, progressbar=False).n_calls <= linear.surrogate.n_calls + 20
 
 
 def test_a_file_keeps_its_audit_which_gives_the_evidence_for_one_call(linear, tmp_path):

@@ -129,7 +129,7 @@ def test_the_jagged_likelihood_of_an_adaptive_solver_is_learnt_as_noise(counter)
     with pm.Model() as model:
         x = pm.Uniform("x", [1, 0.2], [3, 1])
         pm.Potential("y", blackbox(counter.counting(log_likelihood))(x))
-    _, trace = fit(model, 250, max_calls=150)
+    _, trace = fit(model, 250, max_calls=400)
 
     axes = np.linspace(1.66, 1.74, 25), np.linspace(0.475, 0.525, 25)
     grid = np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, 2)

@@ -7,6 +7,7 @@ from threading import Timer
 import numpy as np
 import pytest
 
+from pymc_gphmc import read_store
 from pymc_gphmc.io.store import Store
 from pymc_gphmc.simulator import database
 from pymc_gphmc.simulator.errors import StoreError
@@ -38,10 +39,11 @@ def test_the_first_answer_stands_and_the_second_was_still_paid_for(store):
     assert not second.replayed
 
 
-def test_a_table_adds_only_its_new_rows(store):
+def test_a_tables_rows_take_the_place_of_earlier_ones_which_stay_in_the_file(store):
     store.add(run(1, 10), jacobian=False, repeat=0)
     store.add_all([run(1, 20), run(2, 30), run(2, 40)])
-    assert table(store.all()) == [(1, 10), (2, 30)]
+    assert table(store.all()) == [(1, 20), (2, 40)]
+    assert read_store(store.path)["phase"].isin("retracted").values.tolist() == [1, 0, 1, 0]
     assert store.find(np.array([2.0]), jacobian=True, repeat=0) is None
 
 

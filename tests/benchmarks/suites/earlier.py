@@ -14,7 +14,8 @@ from tests.benchmarks.meter import call, metered
 from tests.benchmarks.running import Runs
 from tests.benchmarks.scoring import GOOD_DISTANCE, distance
 
-BATCH, MOST_ROUNDS = 50, 8
+BATCH = 50
+MOST_ROUNDS = 20
 
 GIVEN = """Default exploration of lynx_hare as a simulator: alone, with 200 runs at reference draws
 widened by half, and with 500 at a Latin hypercube over the prior."""

@@ -1,0 +1,120 @@
+"""The prior as the search sees it: draws from it, and the units that they give."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from pymc_gphmc._algebra import own_algebra
+from pymc_gphmc._types import Array
+from pymc_gphmc.emulator.inputs import LOGARITHM, Warp, plausible_kinds, warp_of
+from pymc_gphmc.model.factorisation import Factorisation
+
+_N_DRAWS = 400
+_N_REDRAWS = 10
+_FAR = 5.0  # prior deviations: an input that keeps its sign so far out is bounded by zero
+
+
+@dataclass(frozen=True)
+class Prior:
+    """A model, and `draws` (n, D) from its prior that keep to its constraints."""
+
+    factorisation: Factorisation
+    draws: Array
+
+    @classmethod
+    def of(cls, factorisation: Factorisation, rng: np.random.Generator) -> Self:
+        n = max(_N_DRAWS, factorisation.simulator.n_inputs + 64)
+        return cls(factorisation, allowed_draws(factorisation, n, rng))
+
+    @cached_property
+    def centre(self) -> Array:
+        return np.median(self.draws, axis=0)
+
+    @cached_property
+    def starts(self) -> Array:
+        """`initvals`, and PyMC's own initial point if that is another."""
+        return np.array([self.factorisation.initial, *self.factorisation.other_starts()])
+
+    @cached_property
+    def basis(self) -> Array:
+        """A column (D, k) for each continuous coordinate, one prior deviation long."""
+        return np.diag(_spread(self.draws, 1.0))[:, self.factorisation.layout.continuous]
+
+    @cached_property
+    def n_features(self) -> int:
+        """In how many directions the simulator's inputs can change."""
+        return min(self.factorisation.simulator.n_inputs, self.basis.shape[1])
+
+    @cached_property
+    def is_unread(self) -> Array:
+        """A mask (D,) of the continuous coordinates that no input depends on, as a noise level."""
+        factorisation = self.factorisation
+        slopes = input_slopes(factorisation, self.draws[0], np.eye(factorisation.layout.size))
+        return factorisation.layout.continuous & ~slopes.any(axis=0)
+
+    def features(self, inputs: Array) -> Array:
+        """The `inputs` (B, d) in prior deviations; logged, where they cannot change sign."""
+        warp, unit = self._scales
+        return warp(inputs) / unit
+
+    def feature_slopes(self, inputs: Array) -> Array:
+        """The derivative (B, d) of each feature by its input."""
+        warp, unit = self._scales
+        return warp.slope(inputs) / unit
+
+    @cached_property
+    @own_algebra()
+    def _scales(self) -> tuple[Warp, Array]:
+        inputs = self.factorisation.before(self.draws)[0]
+        far = self.factorisation.before(self.centre + _FAR * (self.draws - self.centre))[0]
+        is_logged = plausible_kinds(inputs, np.where(far == 0, inputs, far))[LOGARITHM]
+        warp = warp_of(LOGARITHM * is_logged, inputs)
+        return warp, _spread(warp(inputs), warp.slope(inputs[0]))
+
+
+@own_algebra()
+def is_allowed(factorisation: Factorisation, positions: Array) -> Array:
+    """A mask (B,) of the positions that the model does not rule out before any call."""
+    inputs, log_prior = factorisation.before(positions)
+    return np.isfinite(log_prior) & np.isfinite(inputs).all(axis=1)
+
+
+def allowed_draws(factorisation: Factorisation, n: int, rng: np.random.Generator) -> Array:
+    """Positions (n, D) from the prior, by rejection where a potential rules some out.
+
+    If that leaves too few, the rest are drawn nearer to a position that is allowed.
+    """
+    kept = np.zeros((0, factorisation.layout.size))
+    for attempt in range(2 * _N_REDRAWS):
+        draws = factorisation.prior_draws(max(n, 64), rng)
+        if attempt >= _N_REDRAWS:
+            draws = shrunk(draws, rng.choice(kept) if len(kept) else factorisation.initial, rng)
+        kept = np.r_[kept, draws[is_allowed(factorisation, draws)]]
+        if len(kept) >= n:
+            break
+    if not len(kept):
+        raise ValueError(
+            "No finite start: the prior is zero at every point tried. Pass initvals= with a point "
+            "where the model has a finite log density."
+        )
+    return np.resize(kept, (n, kept.shape[1]))
+
+
+def shrunk(draws: Array, centre: Array, rng: np.random.Generator) -> Array:
+    """Each draw, moved between a half and nearly all of the way to `centre`."""
+    return centre + (draws - centre) * 10 ** rng.uniform(-2, -0.3, (len(draws), 1))
+
+
+def input_slopes(factorisation: Factorisation, position: Array, directions: Array) -> Array:
+    """The derivative (d, k) of the simulator's inputs along the columns of `directions`."""
+    n_inputs = factorisation.simulator.n_inputs
+    _, rows = factorisation.pullback(np.tile(position, (n_inputs, 1)), np.eye(n_inputs))
+    return np.nan_to_num(rows @ directions)
+
+
+def _spread(draws: Array, default: Array | float) -> Array:
+    """Half the width of each column's central 68%, or the `default` where that is zero."""
+    low, high = np.quantile(draws, [0.16, 0.84], axis=0)
+    return np.where(high > low, (high - low) / 2, default)

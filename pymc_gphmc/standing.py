@@ -1,0 +1,221 @@
+"""Where a campaign stands: the loop's state on the results in its store, and the verdict on it."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from pymc_gphmc.checks.audit import MIN_AUDIT, Audit, audit_batch, judge
+from pymc_gphmc.design.exploration import Exploration
+from pymc_gphmc.design.loop import Loop
+from pymc_gphmc.design.prior import Prior
+from pymc_gphmc.design.screening import LEAST_SCREENED
+from pymc_gphmc.design.state import Asked, Role, State
+from pymc_gphmc.driver import frozen, thawed
+from pymc_gphmc.io.asked_runs import AskedRuns
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations, assumed, located, nudged
+
+_NEXT_STEPS = {
+    "waiting": "Run the pending runs and tell() their results, or give_up() on them.",
+    "searching": "It is searching for the posterior: ask() for more runs.",
+    "learning": "It has found a posterior, and the fit has yet to pass: ask() for more runs.",
+    "blocked": "It is not done, and more runs may not help.",
+    "done": "It is done: draw from surrogate().",
+}
+
+
+class Standing:
+    """The loop, on the runs that were `asked` for and told. Each part is worked out when needed.
+
+    The runs are those of the simulator that is `called`; `prior` is of the model that is learnt.
+    """
+
+    def __init__(self, asked: AskedRuns, called: Factorisation, prior: Prior, seed: int) -> None:
+        self.asked = asked
+        self.name = asked.results_name, len(asked.batches), asked.pending.tolist()
+        self._called = called
+        width = len(asked.batches[-1].inputs) if asked.batches else 0
+        self._loop = Loop(prior, seed, width=max(width, LEAST_SCREENED))
+
+    @cached_property
+    def state(self) -> State:
+        """The state that has learnt every result, from the one that chose the last batch."""
+        if stored := self._stored(self.asked.results_name):
+            return stored
+        state = self._before(len(self.asked.batches) - 1)
+        state = self._loop.learn(self._evaluations, state)
+        if state.best > -np.inf:
+            file = frozen(state, self._loop.prior.factorisation)
+            self.asked.store.journal.keep_surrogate(self._key(self.asked.results_name), file)
+        return state
+
+    @cached_property
+    def exploration(self) -> Exploration:
+        if np.sum(self._evaluations.logp > -np.inf) <= self._loop.prior.n_features + 2:
+            raise ValueError("Too few good runs have been told to fit a surrogate. Ask for more.")
+        return self._loop.result(self.state)
+
+    @cached_property
+    def audit(self) -> Audit | None:
+        """By the last batch of which most is told, if that tested the surrogate as it is now."""
+        if not self.state.is_tested or self._last_round is None:
+            return None
+        before = self._before(self._last_round)
+        batch = self.asked.batches[self._last_round]
+        kept = Evaluations(each for each in self._evaluations if each.run and not each.run.is_lost)
+        asked = Asked(batch.positions, batch.roles)
+        typical = asked.answers(kept, Role.TYPICAL)
+        answers = typical.extended(asked.answers(kept, Role.TAIL))
+        n_least = np.clip(0.4 * asked.size, MIN_AUDIT, 2 * MIN_AUDIT)  # The search had the rest.
+        if before.q is None or not typical or len(answers) < n_least:
+            return None
+        plan = audit_batch(before.q, len(answers), np.random.default_rng(self._loop.seed))
+        is_typical = np.arange(len(answers)) < len(typical)
+        plan = plan._replace(batch=Batch(answers.positions, "audit"), is_typical=is_typical)
+        return judge(Exploration(**vars(before)), plan, answers).of(self.exploration)
+
+    @cached_property
+    def verdict(self) -> str:
+        """A key of `_NEXT_STEPS`."""
+        if self._loop.is_searching(self.state):
+            return "searching"
+        last = self.state.rounds[-1:]
+        is_hopeless = last and last[0].acceptance < 0.5 and not last[0].noise  # Audits take time.
+        if is_hopeless or self.audit is None or not self.audit.is_accurate:
+            return "learning"
+        return "done" if self.audit.passed else "blocked"
+
+    @property
+    def error(self) -> float:
+        """Of the predictions for the last batch, in nats; NaN if there were none."""
+        is_tested = self._last_round == len(self.asked.batches) - 1 and self.state.rounds
+        return self.state.rounds[-1].error if is_tested else np.nan
+
+    @property
+    def summary(self) -> str:
+        """Where the campaign stands, and what to do next."""
+        asked = self.asked
+        is_waiting = len(asked.pending) and self.verdict in ("searching", "learning")
+        text = (
+            f"Round {len(asked.batches)}: {len(asked.told)} runs told, {len(asked.pending)} "
+            f"pending. {_NEXT_STEPS['waiting' if is_waiting else self.verdict]}"
+        )
+        return f"{text} {self.audit.verdict}" if self.verdict == "blocked" and self.audit else text
+
+    @property
+    def progress(self) -> pd.DataFrame:
+        asked = self.asked
+        told = [asked.told.get(row.tobytes()) for row in asked.inputs]
+        logp = {each.position.tobytes(): each.logp for each in self._evaluations}
+        positions = [row for batch in asked.batches for row in batch.positions]
+        runs = pd.DataFrame(
+            {
+                "asked": np.ones(len(told), int),
+                "told": asked.is_told,
+                "failed": np.array([bool(run and run.failure) for run in told], bool),
+                "given_up": asked.is_given_up,
+                "best_logp": [logp.get(row.tobytes(), -np.inf) for row in positions],
+            },
+            index=pd.Index(asked.rounds + 1, name="round"),
+        )
+        rounds = runs.groupby("round").agg(dict.fromkeys(runs, "sum") | {"best_logp": "max"})
+        is_waiting = self._last_round != len(asked.batches) - 1 and len(asked.pending)
+        now = {"error": self.error, "verdict": "waiting" if is_waiting else self.verdict}
+        outcomes = [*(batch.outcome for batch in asked.batches), now][1:]
+        outcomes = pd.DataFrame(outcomes, rounds.index, ["error", "verdict"])
+        return rounds.assign(best_logp=rounds["best_logp"].cummax()).join(outcomes)
+
+    def next_batch(self, n: int) -> Asked:
+        """`n` runs, shuffled so that any part of them is a fair sample. None repeats a run."""
+        asked = self.asked
+        rng = np.random.default_rng([self._loop.seed, len(asked.batches)])
+        pending = self._all_asked.rows(asked.pending)
+        loop = replace(self._loop, seed=int(rng.integers(2**62)), width=max(n, LEAST_SCREENED))
+        positions, roles = loop.choose(replace(self.state, asked=pending), n)
+        earlier = {row.tobytes() for row in asked.inputs} | asked.told.keys()
+        for row, inputs in enumerate(self._called.before(positions)[0]):
+            if inputs.tobytes() in earlier:
+                positions[row] = self._called.layout.rounded(nudged(positions[row][None], rng))[0]
+            earlier.add(inputs.tobytes())
+        return Asked(positions, roles).rows(rng.permutation(len(roles)))
+
+    @cached_property
+    def _last_round(self) -> int | None:
+        """The last of which at least half is told."""
+        counts = pd.Series(self.asked.is_told).groupby(self.asked.rounds).mean()
+        return max(counts.index[counts >= 0.5], default=None)
+
+    @cached_property
+    def _all_asked(self) -> Asked:
+        """A row for each run number."""
+        return Asked.joined(*(Asked(each.positions, each.roles) for each in self.asked.batches))
+
+    @cached_property
+    def _evaluations(self) -> Evaluations:
+        """The results, at the positions that were asked for or, in another model, can be found."""
+        called = self._called
+        left = {run.inputs.tobytes(): run for run in self.asked.results}
+        evaluations = []
+        for batch in self.asked.batches:
+            if batch.positions.shape[1] != called.layout.size:
+                continue
+            is_same = np.isclose(called.before(batch.positions)[0], batch.inputs, atol=0).all(
+                axis=1
+            )
+            for position, row in zip(batch.positions[is_same], batch.inputs[is_same], strict=True):
+                if run := left.pop(row.tobytes(), None):
+                    evaluations.append(assumed(called, position, run))
+        evaluations += located(called, [*left.values()], called.initial)
+        return Evaluations(map(self._as_learnt, evaluations))
+
+    def _as_learnt(self, evaluation: Evaluation) -> Evaluation:
+        """The same, but a stochastic simulator's run becomes one of the model's log-likelihood."""
+        learnt = self._loop.prior.factorisation
+        position, logp, run = evaluation
+        if learnt is self._called or run is None:
+            return evaluation
+        [inputs], [log_prior] = learnt.before(position[None])
+        run = replace(run, inputs=inputs)
+        if not run.failure:
+            run = replace(run, outputs=np.array([logp - log_prior]), shapes=((),))
+        return assumed(learnt, position, run)
+
+    def _before(self, round_: int) -> State:
+        """The state that chose a round's batch, and awaits all the runs that it has not seen.
+
+        It is blank if it has learnt a result that was later retracted.
+        """
+        state = self._stored(self.asked.batches[round_].results) if round_ >= 0 else None
+        now = {each.inputs.tobytes(): each for each in self._evaluations}
+        seen = state.evaluations if state else Evaluations()
+        if state is None or not all(_stands(each, now.get(each.inputs.tobytes())) for each in seen):
+            state = State()
+        positions = {each.position.tobytes() for each in state.evaluations}
+        is_new = np.array(
+            [row.tobytes() not in positions for row in self._all_asked.positions], bool
+        )
+        is_its_own = bool(state.evaluations) or len(self.asked.batches) == 1
+        asked = self._all_asked.rows(is_new & is_its_own)
+        return replace(state, asked=asked, n_calls=len(self.asked.told))
+
+    def _stored(self, results_name: str) -> State | None:
+        store = self.asked.store
+        file = store.journal.surrogate(self._key(results_name))
+        factorisation = self._loop.prior.factorisation
+        return thawed(file, factorisation, f"A surrogate in {store.path}") if file else None
+
+    def _key(self, results_name: str) -> str:
+        return f"campaign {self._called.key} {results_name}"
+
+
+def _stands(learnt: Evaluation, now: Evaluation | None) -> bool:
+    """Whether a run that was `learnt` is still the same, but for more digits or a rerun."""
+    if learnt.failure:
+        return True
+    return bool(
+        now
+        and not now.failure
+        and np.allclose(now.outputs, learnt.outputs, rtol=0.01, equal_nan=True)
+    )
