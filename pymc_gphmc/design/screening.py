@@ -7,6 +7,7 @@ from scipy.spatial.distance import cdist
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.design.anchor import Anchor
+from pymc_gphmc.design.optima import NEGLIGIBLE_LOG_MASS
 from pymc_gphmc.design.prior import Prior, allowed_draws, shrunk
 from pymc_gphmc.design.state import Asked, Role, State
 from pymc_gphmc.mcmc.target import zero_if_undefined
@@ -16,7 +17,7 @@ N_SCREENED = 128  # A basin with 5% of the prior holds one of them, 999 times in
 LEAST_SCREENED = 30  # One with 10% holds one of these, 19 times in 20.
 HIGHER = 2.0  # nats above every anchor, at which a run becomes a start of its own
 _N_BEST = 400
-_WEIGHT_OF_RANK = 3.0  # The worst run is as good a start as the best, if 20 times as isolated.
+_CELL = 0.1  # standard deviations
 _EXPLAINED = 0.01
 _MOST_WIDENING = 8.0
 _FAR = 8.0  # standard deviations
@@ -71,14 +72,20 @@ def around(prior: Prior, centre: Array, factor: Array, n: int, rng: np.random.Ge
 
 
 def candidates(prior: Prior, evaluations: Evaluations) -> Evaluations:
-    """The best runs, and for each draw the good run that stands for it; all `profiled`."""
+    """The best runs, and for each draw the good run that stands for it; all `profiled`.
+
+    Runs crowd around known optima, so only the best in each small cell is taken.
+    """
     good = Evaluations({each.inputs.tobytes(): each for each in evaluations.good}.values())
     distances = _distances(prior, good.runs.inputs)
-    order = np.argsort(distances.min(axis=1))
-    rows = order[np.unique(distances.argmin(axis=1)[order], return_index=True)[1]]
-    return profiled(
-        prior, Evaluations(good[row] for row in np.union1d(rows, np.argsort(-good.logp)[:_N_BEST]))
-    )
+    nearest = _firsts(np.argsort(distances.min(axis=1)), distances.argmin(axis=1))
+    best = _firsts(np.argsort(-good.logp), np.rint(prior.features(good.runs.inputs) / _CELL))
+    return profiled(prior, Evaluations(good[row] for row in np.union1d(nearest, best[:_N_BEST])))
+
+
+def _firsts(order: Array, labels: Array) -> Array:
+    """The rows in `order` that are the first with their label."""
+    return order[np.sort(np.unique(labels[order], axis=0, return_index=True)[1])]
 
 
 def profiled(prior: Prior, evaluations: Evaluations) -> Evaluations:
@@ -113,16 +120,19 @@ def ranked_starts(
 ) -> list[Evaluation]:
     """The candidates that no anchor has taken and no optimum explains, most promising first.
 
-    By turns they are the most isolated, which has no better candidate near (Rinnooy Kan and Timmer
-    1987), and the one that lies highest above a quadratic fit to each known optimum.
+    By turns they are the furthest from any better candidate (Rinnooy Kan and Timmer 1987), for its
+    depth, and the one that lies highest above a quadratic fit to each known optimum.
     """
     pool = candidates(prior, evaluations)
     features = prior.features(pool.runs.inputs)
     taken = [*(each.start for each in anchors), *(each.centre.position for each in anchors)]
     taken_inputs = prior.factorisation.before(np.reshape(taken, (-1, len(prior.centre))))[0]
     is_open = np.all(cdist(features, prior.features(taken_inputs)) > 1e-9, axis=1)
+    for anchor in anchors:
+        if len(anchor.path):  # Its finite differences are no new starts.
+            is_open &= np.linalg.norm(anchor.whitened(pool.positions), axis=1) > _CELL
     isolation = np.where(pool.logp > pool.logp[:, None], cdist(features, features), np.inf)
-    merit = np.log(isolation.min(axis=1)) + _WEIGHT_OF_RANK * _ranks(prior, pool)
+    merit = isolation.min(axis=1) / np.sqrt(pool.logp.max() - pool.logp + NEGLIGIBLE_LOG_MASS)
     orders = [np.argsort(-merit)]
     if peaks := [each for each in anchors if each.is_at_top]:
         surprise = _surprise(prior, pool, evaluations, peaks)
@@ -136,16 +146,6 @@ def ranked_starts(
     turns = np.transpose([order[is_open[order]] for order in orders]).ravel()
     is_higher = pool.logp.max() > max(each.centre.logp for each in anchors) + HIGHER
     return [pool[row] for row in dict.fromkeys([*[pool.logp.argmax()] * bool(is_higher), *turns])]
-
-
-def _ranks(prior: Prior, pool: Evaluations) -> Array:
-    """The share (n,) of the prior that lies no higher than each run.
-
-    The runs that are nearest to one draw divide its weight, as they crowd around known optima.
-    """
-    cells = _distances(prior, pool.runs.inputs).argmin(axis=1)
-    weights = 1 / np.bincount(cells)[cells]
-    return np.average(pool.logp <= pool.logp[:, None], axis=1, weights=weights)
 
 
 def _surprise(

@@ -23,16 +23,16 @@ def n_to_learn(state: State, max_calls: float) -> int:
         return 0
     emulator = state.q.density.emulator
     n_learnt = min(emulator.n_learnt, len(state.evaluations.real))
+    n_spent = _n_since_arrival(state.rounds)
+    if not emulator.structure:  # The search's runs say little of how many more are needed.
+        n_learnt = min(n_learnt, 50 + 3 * n_spent)
     n_draws = PLANNED_DRAWS if max_calls == math.inf else math.inf
     # True gradients can take over from a poor surrogate, but a subspace gains from every run.
     may_give_up = n_draws < math.inf and state.uses_jacobian and not emulator.structure
     if state.is_tested and not would_pay(state.rounds, n_learnt, n_draws):
         return 0
-    n_spent = _n_since_arrival(state.rounds)
     if n_spent > 0.75 * n_draws or (may_give_up and is_hopeless(state.rounds)):
         return 0
-    if not emulator.structure:  # The search's runs say little of how many more are needed.
-        n_learnt = min(n_learnt, 50 + n_spent)
     part = max(6, max_calls / 12)
     growth = min(_GROWTH * n_learnt, part if state.n_outputs == 1 else math.inf)
     remaining = max_calls - state.n_calls
