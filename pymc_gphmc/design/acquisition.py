@@ -25,7 +25,9 @@ def next_batch(
     """
     needs = q.shares**0.25  # A light mode needs nearly as many runs as a heavy one.
     doubts = [q.density.sigma(mode.draws.position[-64:]).mean() + 1e-100 for mode in q.modes]
-    counts = zip(_divided(size - size // 2, needs), _divided(size // 2, needs * doubts), strict=True)
+    counts = zip(
+        _divided(size - size // 2, needs), _divided(size // 2, needs * doubts), strict=True
+    )
     batches = []
     is_typical = []
     for index, (n_plain, n_acquired) in enumerate(counts):

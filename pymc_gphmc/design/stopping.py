@@ -11,6 +11,7 @@ from pymc_gphmc.design.state import State
 
 _NEGLIGIBLE_WASTE = 0.003
 _GROWTH = 0.3
+_WORTH_OF_SEARCH = 50  # calls of learning
 _LEAST_BATCH = 16  # for each mode
 
 
@@ -24,8 +25,10 @@ def n_to_learn(state: State, max_calls: float) -> int:
     emulator = state.q.density.emulator
     n_learnt = min(emulator.n_learnt, len(state.evaluations.real))
     n_spent = _n_since_arrival(state.rounds)
+    growth = _GROWTH * n_learnt
     if not emulator.structure:  # The search's runs say little of how many more are needed.
-        n_learnt = min(n_learnt, 50 + 3 * n_spent)
+        growth = min(growth, _LEAST_BATCH + n_spent)
+        n_learnt = min(n_learnt, _WORTH_OF_SEARCH + n_spent)
     n_draws = PLANNED_DRAWS if max_calls == math.inf else math.inf
     # True gradients can take over from a poor surrogate, but a subspace gains from every run.
     may_give_up = n_draws < math.inf and state.uses_jacobian and not emulator.structure
@@ -34,7 +37,7 @@ def n_to_learn(state: State, max_calls: float) -> int:
     if n_spent > 0.75 * n_draws or (may_give_up and is_hopeless(state.rounds)):
         return 0
     part = max(6, max_calls / 12)
-    growth = min(_GROWTH * n_learnt, part if state.n_outputs == 1 else math.inf)
+    growth = min(growth, part if state.n_outputs == 1 else math.inf)
     remaining = max_calls - state.n_calls
     n = math.ceil(max(min(_LEAST_BATCH, part) * len(state.q.modes), growth))
     n = math.ceil(min(n, max(part, remaining / 2)))  # A poor fit must not choose all that is left.
