@@ -17,7 +17,8 @@ N_SCREENED = 128  # A basin with 5% of the prior holds one of them, 999 times in
 LEAST_SCREENED = 30  # One with 10% holds one of these, 19 times in 20.
 HIGHER = 2.0  # nats above every anchor, at which a run becomes a start of its own
 _N_BEST = 400
-_CELL = 0.1  # standard deviations
+_CELL = 0.1  # prior deviations
+_DIFFERENCES = 0.05  # prior deviations, within which runs are an anchor's own and no new starts
 _EXPLAINED = 0.01
 _MOST_WIDENING = 8.0
 _FAR = 8.0  # standard deviations
@@ -127,10 +128,8 @@ def ranked_starts(
     features = prior.features(pool.runs.inputs)
     taken = [*(each.start for each in anchors), *(each.centre.position for each in anchors)]
     taken_inputs = prior.factorisation.before(np.reshape(taken, (-1, len(prior.centre))))[0]
-    is_open = np.all(cdist(features, prior.features(taken_inputs)) > 1e-9, axis=1)
-    for anchor in anchors:
-        if len(anchor.path):  # Its finite differences are no new starts.
-            is_open &= np.linalg.norm(anchor.whitened(pool.positions), axis=1) > _CELL
+    margins = [_DIFFERENCES if len(each.path) else 1e-9 for each in anchors]
+    is_open = np.all(cdist(features, prior.features(taken_inputs)) > np.tile(margins, 2), axis=1)
     isolation = np.where(pool.logp > pool.logp[:, None], cdist(features, features), np.inf)
     merit = isolation.min(axis=1) / np.sqrt(pool.logp.max() - pool.logp + NEGLIGIBLE_LOG_MASS)
     orders = [np.argsort(-merit)]

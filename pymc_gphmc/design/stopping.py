@@ -28,6 +28,7 @@ def n_to_learn(state: State, max_calls: float) -> int:
     growth = _GROWTH * n_learnt
     if not emulator.structure:  # The search's runs say little of how many more are needed.
         growth = min(growth, _LEAST_BATCH + n_spent)
+    if state.n_outputs == 1 and not state.uses_jacobian:  # Most of them are finite differences.
         n_learnt = min(n_learnt, _WORTH_OF_SEARCH + n_spent)
     n_draws = PLANNED_DRAWS if max_calls == math.inf else math.inf
     # True gradients can take over from a poor surrogate, but a subspace gains from every run.
@@ -66,7 +67,8 @@ def would_pay(rounds: Sequence[Round], n_learnt: int, n_draws: float) -> bool:
     # One small batch can be lucky.
     forecast = max(last / 1.5, rounds[-2].waste / 4) if len(rounds) > 1 else 4 * last
     errors = [each.error for each in rounds]
-    has_stalled = len(errors) >= 7 and 2 > np.median(errors[-3:]) > 0.8 * np.median(errors[-7:-4])
+    is_level = len(errors) >= 7 and np.median(errors[-3:]) > 0.8 * np.median(errors[-7:-4])
+    has_stalled = is_level and max(errors[-3:]) < 2
     # A call far above all predictions has found something new, and that is no stall.
     is_news = any(each.surprise > 3 for each in rounds[-2:])
     is_wasteful = forecast > max(_NEGLIGIBLE_WASTE, n_learnt / (n_learnt + n_draws))

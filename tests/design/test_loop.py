@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from pymc_gphmc.design import learning
 from pymc_gphmc.design.loop import Loop
 from pymc_gphmc.design.prior import Prior
-from pymc_gphmc.design.state import State
+from pymc_gphmc.design.state import Asked, Role, State
 from pymc_gphmc.driver import frozen, thawed
 from pymc_gphmc.posterior.exact import Batch, Evaluations
 from tests.factorised import Factorised, Normal, exact_density
@@ -60,3 +61,15 @@ def test_a_narrow_posterior_is_found_in_a_few_rounds(between):
     assert_moments(exploration.q.pooled_draws(400, rng).reshape(4, 100, 3), TRUTH, sd)
     assert exploration.error < 0.1
     assert not exploration.search.is_cut_short
+
+
+def test_a_few_draws_that_fill_up_a_batch_of_the_search_are_no_test(linear):
+    state = linear.surrogate.exploration
+    runs = Evaluations(state.evaluations[-4:])
+
+    def test_beside(role):
+        asked = Asked(runs.positions, np.array([role, *[Role.TYPICAL] * 3]))
+        return learning.tested(state.q, replace(state, asked=asked), runs)
+
+    assert test_beside(0) is None
+    assert len(test_beside(Role.TAIL).actual) == 4

@@ -1,11 +1,15 @@
 """What the search saves on its way to the posterior, and what it finds beside it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from pymc_gphmc import GPHMCWarning
+from pymc_gphmc.design.anchor import Anchor
 from pymc_gphmc.design.local_model import Spline, regressed
 from pymc_gphmc.design.prior import Prior
+from pymc_gphmc.design.screening import ranked_starts
 from pymc_gphmc.posterior.exact import Batch
 from tests.benchmarks.problems.wells import PRIOR_SD, Wells
 from tests.factorised import Factorised, Normal, exact_density, explored
@@ -47,6 +51,19 @@ def test_the_search_ends_where_nothing_has_a_slope():
     surrogate = explored(Factorised(lambda x: 0.0, Normal(0, 1), size=1))
     assert surrogate.n_calls < 400
     assert_moments(free_draws(surrogate), 0.0, 1.0)
+
+
+def test_runs_that_crowd_around_one_optimum_do_not_hide_the_foot_of_another():
+    tops = np.array([[-1.0, 0.0], [1.0, 0.0]])
+    factorised = Factorised(lambda x: -200 * np.sum((x - tops) ** 2, axis=1).min(), Normal(0, 1))
+    rng = np.random.default_rng(SEED)
+    prior = Prior.of(factorised, rng)
+    foot = tops[1] + [0, 0.2]
+    near_foot = foot + np.array([0.0, 0.05]) + rng.uniform(0, 0.01, (20, 2))
+    positions = np.r_[[tops[0], foot], near_foot, rng.normal(tops[0], 0.05, (600, 2))]
+    runs = exact_density(factorised)(Batch(positions, ["search"] * len(positions)))
+    known = replace(Anchor.at(tops[0], prior), centre=runs[runs.logp.argmax()])
+    assert np.array_equal(ranked_starts(prior, runs, [known])[0].position, foot)
 
 
 def test_a_spline_is_exact_for_a_linear_function_and_has_its_own_tangent():

@@ -1,0 +1,37 @@
+"""When learning stops, from the record of its rounds alone."""
+
+import numpy as np
+import pytest
+
+from pymc_gphmc.design.rounds import Round
+from pymc_gphmc.design.stopping import would_pay
+from tests.support import SEED
+
+
+def rounds(*errors):
+    rng = np.random.default_rng(SEED)
+    predicted = -rng.chisquare(5, 400) / 2
+    misses = rng.standard_normal(400)
+    return [Round(0, predicted, predicted + each * misses, np.ones(400, bool)) for each in errors]
+
+
+@pytest.mark.parametrize(
+    ("errors", "n_learnt", "pays"),
+    [
+        ([0.4, 0.2], 100, True),
+        ([0.4, 0.2], 4000, False),
+        ([0.02, 0.01], 100, False),
+        ([0.8, 0.01], 100, True),
+        ([0.5] * 7, 100, False),
+        ([0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3], 100, True),
+    ],
+    ids=["early", "late", "good", "lucky", "stalled", "falling"],
+)
+def test_learning_goes_on_while_it_would_save_more_than_it_costs(errors, n_learnt, pays):
+    assert would_pay(rounds(*errors), n_learnt, 4000) == pays
+
+
+def test_a_fit_that_has_just_gone_wrong_has_not_stalled():
+    *level, last = rounds(*[0.5] * 7)
+    too_high = Round(0, last.predicted + 5 * (np.arange(400) % 2), last.actual, last.is_typical)
+    assert would_pay([*level, too_high], 100, 4000)
