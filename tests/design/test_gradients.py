@@ -33,10 +33,14 @@ def test_a_bad_gradient_is_dropped(jacobian, cause):
 def test_a_good_gradient_saves_calls():
     root = np.linalg.cholesky(np.linalg.inv(0.1 * np.eye(8) + 0.5))
 
-    def calls(**options):
+    def learnt(**options):
         def loglik(x):
             return -np.sum(np.hypot(1, x @ root))
 
-        return explored(Factorised(loglik, Normal(1, 3), size=8, **options), starts=3).n_calls
+        return explored(Factorised(loglik, Normal(1, 3), size=8, **options), starts=3)
 
-    assert calls(jacobian=lambda x: -root @ (x @ root / np.hypot(1, x @ root))) < 0.75 * calls()
+    plain = learnt()
+    helped = learnt(jacobian=lambda x: -root @ (x @ root / np.hypot(1, x @ root)))
+    assert helped.n_calls < plain.n_calls
+    # Each stops at another error. That falls about as 1 / n, so the products are comparable.
+    assert helped.n_calls * helped.error < 0.5 * plain.n_calls * plain.error
