@@ -6,7 +6,7 @@ from itertools import dropwhile
 
 import numpy as np
 
-from pymc_gphmc.design.rounds import PLANNED_DRAWS, Round
+from pymc_gphmc.design.rounds import PLANNED_DRAWS, POOR_ERROR, Round
 from pymc_gphmc.design.state import State
 
 _NEGLIGIBLE_WASTE = 0.003
@@ -72,4 +72,5 @@ def would_pay(rounds: Sequence[Round], n_learnt: int, n_draws: float) -> bool:
     # A call far above all predictions has found something new, and that is no stall.
     is_news = any(each.surprise > 3 for each in rounds[-2:])
     is_wasteful = forecast > max(_NEGLIGIBLE_WASTE, n_learnt / (n_learnt + n_draws))
-    return is_wasteful and (is_news or not has_stalled)
+    # A poor fit that is mostly accepted has holes, which one batch cannot size.
+    return (is_wasteful or errors[-1] > POOR_ERROR) and (is_news or not has_stalled)

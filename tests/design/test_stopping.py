@@ -35,3 +35,11 @@ def test_a_fit_that_has_just_gone_wrong_has_not_stalled():
     *level, last = rounds(*[0.5] * 7)
     too_high = Round(0, last.predicted + 5 * (np.arange(400) % 2), last.actual, last.is_typical)
     assert would_pay([*level, too_high], 100, 4000)
+
+
+def test_learning_does_not_end_on_a_poor_fit_however_much_of_it_is_accepted():
+    earlier, last = rounds(0.2, 0.2)
+    holes = Round(0, last.predicted + 10 * (np.arange(400) < 12), last.actual, last.is_typical)
+    assert not would_pay([earlier, last], 4000, 4000)
+    assert holes.acceptance > 0.8
+    assert would_pay([earlier, holes], 4000, 4000)
