@@ -53,7 +53,8 @@ class Multistart:
         has_more = self.width >= LEAST_SCREENED or len(state.evaluations) > state.n_calls
         needs_few = state.uses_coarse or (has_more and self._has_residuals(state))
         n_least = self._n_least_screened(state)
-        n_affordable = max(self.max_calls / 4, min(self.max_calls / 2, n_least))
+        n_to_pass = 0 if self.n_starts else min(self.max_calls / 2, n_least)
+        n_affordable = max(self.max_calls / 4, n_to_pass)
         n_wanted = min(n_least if needs_few else N_SCREENED, n_affordable)
         return max(0, int(n_wanted) - self._n_screened(state)) if self.n_starts != 1 else 0
 
