@@ -90,7 +90,8 @@ def allowed_draws(factorisation: Factorisation, n: int, rng: np.random.Generator
     for attempt in range(2 * _N_REDRAWS):
         draws = factorisation.prior_draws(max(n, 64), rng)
         if attempt >= _N_REDRAWS:
-            draws = shrunk(draws, rng.choice(kept) if len(kept) else factorisation.initial, rng)
+            allowed = kept[rng.integers(len(kept))] if len(kept) else factorisation.initial
+            draws = shrunk(draws, allowed, rng)
         kept = np.r_[kept, draws[is_allowed(factorisation, draws)]]
         if len(kept) >= n:
             break

@@ -33,7 +33,8 @@ def checks(prior: Prior, state: State, rng: np.random.Generator) -> Asked:
     depths = own.logp.max() - own.logp
     on_flank = (depths > 0.2) & (depths < len(prior.centre) + 5)
     _, labels, counts = np.unique(own.positions, axis=0, return_inverse=True, return_counts=True)
-    repeat = Asked.of(own[np.argmax(on_flank - 2 * counts[labels])].position[None], Role.REPEAT)
+    n_made = counts[labels.ravel()]
+    repeat = Asked.of(own[np.argmax(on_flank - 2 * n_made)].position[None], Role.REPEAT)
     if not state.uses_jacobian:
         return repeat
     best = max(state.anchors, key=lambda each: each.centre.logp, default=None)
