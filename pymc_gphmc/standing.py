@@ -11,7 +11,7 @@ from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.design.loop import Loop
 from pymc_gphmc.design.prior import Prior
 from pymc_gphmc.design.screening import LEAST_SCREENED
-from pymc_gphmc.design.state import Asked, Role, State
+from pymc_gphmc.design.state import Asked, State
 from pymc_gphmc.driver import frozen, thawed
 from pymc_gphmc.io.asked_runs import AskedRuns
 from pymc_gphmc.model.factorisation import Factorisation
@@ -53,7 +53,7 @@ class Standing:
 
     @cached_property
     def exploration(self) -> Exploration:
-        if np.sum(self._evaluations.logp > -np.inf) <= self._loop.prior.n_features + 2:
+        if len(self._evaluations.good) <= self._loop.prior.n_features + 2:
             raise ValueError("Too few good runs have been told to fit a surrogate. Ask for more.")
         return self._loop.result(self.state)
 
@@ -64,15 +64,12 @@ class Standing:
             return None
         before = self._before(self._last_round)
         batch = self.asked.batches[self._last_round]
-        kept = Evaluations(each for each in self._evaluations if each.run and not each.run.is_lost)
         asked = Asked(batch.positions, batch.roles)
-        typical = asked.answers(kept, Role.TYPICAL)
-        answers = typical.extended(asked.answers(kept, Role.TAIL))
+        answers, is_typical = asked.tests(self._evaluations)
         n_least = np.clip(0.4 * asked.size, MIN_AUDIT, 2 * MIN_AUDIT)  # The search had the rest.
-        if before.q is None or not typical or len(answers) < n_least:
+        if before.q is None or not is_typical.any() or len(answers) < n_least:
             return None
         plan = audit_batch(before.q, len(answers), np.random.default_rng(self._loop.seed))
-        is_typical = np.arange(len(answers)) < len(typical)
         plan = plan._replace(batch=Batch(answers.positions, "audit"), is_typical=is_typical)
         return judge(Exploration(**vars(before)), plan, answers).of(self.exploration)
 

@@ -28,17 +28,11 @@ _LEAST_TESTED = 6
 def tested(q: Approximation, state: State, runs: Evaluations) -> Round | None:
     """What `q` had predicted of the calls that it chose, beside their answers among `runs`.
 
-    A job that was lost says nothing of the prediction. None if too few of q's draws are left, or
-    if they merely filled up a batch of the search.
+    None if too few of q's draws are left, or if they merely filled up a batch of the search.
     """
-    typical, tail = (
-        [each for each in state.asked.answers(runs, role) if not (each.run and each.run.is_lost)]
-        for role in (Role.TYPICAL, Role.TAIL)
-    )
-    if len(typical) < (_LEAST_TESTED if any(state.asked.roles >= 0) else 2):
+    answers, is_typical = state.asked.tests(runs)
+    if is_typical.sum() < (_LEAST_TESTED if any(state.asked.roles >= 0) else 2):
         return None
-    answers = Evaluations([*typical, *tail])
-    is_typical = np.arange(len(answers)) < len(typical)
     predicted = q.density.target.logp(answers.positions)
     result = Round(state.n_calls - len(answers), predicted, answers.logp, is_typical)
     if noise := q.density.noise:

@@ -128,7 +128,7 @@ class Coarse:
         if pairs and len(self._runs) < _MOST_CHEAP:  # The posterior may have moved.
             self.at(next_batch(q, q.density.emulator.n_learnt // 3 + 16, rng)[0])
         has_twin = {each.inputs.tobytes() for each in dear}
-        good = Evaluations(each for each in self._runs.values() if each.logp > -np.inf)
+        good = Evaluations(self._runs.values()).good
         alone = Evaluations(each for each in good if each.inputs.tobytes() not in has_twin)
         if len(pairs) < 3:
             return _with_outputs(factorisation, alone, alone.runs.outputs)

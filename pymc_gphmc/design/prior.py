@@ -33,6 +33,11 @@ class Prior:
         return np.median(self.draws, axis=0)
 
     @cached_property
+    def inputs(self) -> Array:
+        """The simulator's inputs (n, d) at the draws."""
+        return self.factorisation.before(self.draws)[0]
+
+    @cached_property
     def starts(self) -> Array:
         """`initvals`, and PyMC's own initial point if that is another."""
         return np.array([self.factorisation.initial, *self.factorisation.other_starts()])
@@ -67,7 +72,7 @@ class Prior:
     @cached_property
     @own_algebra()
     def _scales(self) -> tuple[Warp, Array]:
-        inputs = self.factorisation.before(self.draws)[0]
+        inputs = self.inputs
         far = self.factorisation.before(self.centre + _FAR * (self.draws - self.centre))[0]
         is_logged = plausible_kinds(inputs, np.where(far == 0, inputs, far))[LOGARITHM]
         warp = warp_of(LOGARITHM * is_logged, inputs)

@@ -30,7 +30,7 @@ def is_screened(prior: Prior, inputs: Array) -> Array:
 
     Each stands for the draw that is nearest to it, so earlier runs count as far as they spread.
     """
-    draws = prior.factorisation.before(prior.draws[:N_SCREENED])[0]
+    draws = prior.inputs[:N_SCREENED]
     return np.isin(
         _distances(prior, draws).argmin(axis=1), _distances(prior, inputs).argmin(axis=1)
     )
@@ -38,7 +38,7 @@ def is_screened(prior: Prior, inputs: Array) -> Array:
 
 def _distances(prior: Prior, inputs: Array) -> Array:
     """From each row of `inputs` to each of those draws."""
-    draws = prior.features(prior.factorisation.before(prior.draws[:N_SCREENED])[0])
+    draws = prior.features(prior.inputs[:N_SCREENED])
     return cdist(prior.features(inputs), draws)
 
 

@@ -60,6 +60,18 @@ class Asked(NamedTuple):
         keys = (row.tobytes() for row in self.positions[np.isin(self.roles, roles)])
         return Evaluations(known[key] for key in keys if key in known)
 
+    def tests(self, evaluations: Evaluations) -> tuple[Evaluations, Array]:
+        """The answers to the calls that q chose, and a mask of those that were its plain draws.
+
+        A job that was lost says nothing of q, and is left out.
+        """
+        typical, tail = (
+            [e for e in self.answers(evaluations, role) if not (e.run and e.run.is_lost)]
+            for role in (Role.TYPICAL, Role.TAIL)
+        )
+        answers = Evaluations([*typical, *tail])
+        return answers, np.arange(len(answers)) < len(typical)
+
 
 class Search(NamedTuple):
     """How many starts were followed, and whether that was enough."""

@@ -102,10 +102,11 @@ class ExactDensity(NamedTuple):
         possible = np.isfinite(before) & np.isfinite(inputs).all(axis=1)
         phases = np.broadcast_to(batch.phase, len(positions))[possible].tolist()
         repeat = np.broadcast_to(batch.repeat, len(positions))[possible]
+        called = positions[possible]
 
         def review(row: int, run: Run) -> Run:
             run = replace(run, phase=phases[row])
-            return reviewed(self.factorisation, positions[possible][row], run)
+            return reviewed(self.factorisation, called[row], run)
 
         options: dict[str, Any] = {"jacobian": batch.jacobian, "repeat": repeat, "review": review}
         runs = iter(self.evaluator.evaluate(inputs[possible], "", **options))
