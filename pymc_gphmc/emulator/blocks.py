@@ -79,7 +79,7 @@ class BlockEmulator(Experts):
 
     @cached_property
     def row_size(self) -> int:
-        return sum(expert.predictor.weights.shape[1] for expert in self.experts)
+        return sum(len(expert.predictor.weights) for expert in self.experts)
 
     @property
     def structure(self) -> str:

@@ -48,10 +48,8 @@ def log_chance(classifier: Predictor, features: Array) -> Array:
 
 
 def log_chance_gradient(classifier: Predictor, features: Array) -> Array:
-    odds = classifier.mean(features)
-    return classifier.mean_and_gradient(features, softmax(log_expit(odds), axis=1) * expit(-odds))[
-        1
-    ]
+    odds, pullback = classifier(features)
+    return pullback(softmax(log_expit(odds), axis=1) * expit(-odds))
 
 
 def _fit(

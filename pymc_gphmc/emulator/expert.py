@@ -123,7 +123,7 @@ class Expert:
     def predict(self, inputs: Array) -> Prediction:
         hyper, classifier, projection = self.hyper, self.classifier, self._projected(inputs)
         features, log_trust, axes = projection.features, projection.log_trust, hyper.input_map.axes
-        components = self.predictor.mean(along_axes := features @ axes)
+        components, to_features = self.predictor(features @ axes)
         outputs = hyper.output_map.invert(
             components + (hyper.trend(features) if hyper.trend else 0)
         )
@@ -132,7 +132,7 @@ class Expert:
 
         def pullback(by_outputs: Array, on_ceiling: Array) -> Array:
             by_components = hyper.output_map.pullback(outputs, by_outputs)
-            slope = self.predictor.mean_and_gradient(along_axes, by_components)[1] @ axes.T
+            slope = to_features(by_components) @ axes.T
             if hyper.trend:
                 slope += hyper.trend.pullback(features, by_components)
             if (rows := on_ceiling > 0).any():

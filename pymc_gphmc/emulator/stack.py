@@ -10,7 +10,7 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.emulator.expert import Expert
 from pymc_gphmc.emulator.inputs import Warp
 from pymc_gphmc.emulator.sphere import Projection
-from pymc_gphmc.gp.stacked import StackedPredictor, padded
+from pymc_gphmc.gp.predictor import Predictor, padded
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Stack:
     centre: Array  # (K, 1, d)
     whiten: Array  # (K, d, k)
     radius: Array  # (K, 1, 1)
-    predictor: StackedPredictor
+    predictor: Predictor
     offset: Array  # (K, 1, m)
     expand: Array  # (K, r, m)
     gather: csr_array  # sums the K d slopes into those of the inputs
@@ -44,7 +44,7 @@ class Stack:
             centre=np.array([each.centre[None] for each in before]),
             whiten=np.array([each.whiten for each in before]),
             radius=np.array([[[expert.hyper.radius]] for expert in experts]),
-            predictor=StackedPredictor.of([expert.predictor for expert in experts]),
+            predictor=Predictor.stacked([expert.predictor for expert in experts]),
             offset=padded([each.centre[None] for each in after]),
             expand=padded([each.expand for each in after]),
             gather=csr_array((np.ones(len(columns)), (columns, np.arange(len(columns))))),
@@ -54,13 +54,14 @@ class Stack:
         """The linked outputs, the log trust (B,), and a pullback from all linked outputs."""
         own = inputs[:, self.inputs].swapaxes(0, 1)
         projection = Projection.of((self.warp(own) - self.centre) @ self.whiten, self.radius)
-        linked = self.offset + self.predictor.mean(projection.features) @ self.expand
+        components, to_features = self.predictor(projection.features)
+        linked = self.offset + components @ self.expand
 
         def pullback(by_linked: Array) -> Array:
             cotangent = np.zeros((len(inputs), *self.is_real.shape))
             cotangent[:, self.is_real] = by_linked[:, self.outputs]
             cotangent = cotangent.swapaxes(0, 1) @ self.expand.mT
-            slope = projection.pullback(self.predictor.gradient(projection.features, cotangent))
+            slope = projection.pullback(to_features(cotangent))
             slope = (slope @ self.whiten.mT) * self.warp.slope(own)
             by_inputs = np.zeros(inputs.shape)
             by_inputs[:, : self.gather.shape[0]] = (

@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.gp.radial import compiled, inner, radial
+from pymc_gphmc.gp.radial import radial
 
 
 class Sites(NamedTuple):
@@ -35,9 +35,10 @@ class Sites(NamedTuple):
         return 1 + self.X.shape[1] * self.has_gradient
 
     @property
-    def offsets(self) -> Array:
-        """The first row of each point, followed by the number of rows."""
-        return np.concatenate([[0], np.cumsum(self.sizes)])
+    def rows(self) -> tuple[Array, Array]:
+        """Those of the values (n,), and of the gradients (m, d)."""
+        values = np.cumsum(self.sizes) - self.sizes
+        return values, values[self.has_gradient, None] + 1 + np.arange(self.X.shape[1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,12 +61,35 @@ class Prior:
         """The three coefficients of p, zero beyond the trend's degree."""
         return np.array([*self.amplitudes, 0.0, 0.0, 0.0][:3])
 
-    def covariance(self, rows: Sites, columns: Sites | None = None) -> Array:
-        """Return the noise-free covariance; without `columns`, only its lower triangle is valid."""
-        lower, columns = columns is None, columns or rows
-        K = np.zeros((rows.sizes.sum(), columns.sizes.sum()))
-        X, centres = _writable(rows.X), _writable(columns.X.T)
-        _fill(K, lower, X, rows.offsets, centres, columns.offsets, *self._numbers())
+    def covariance(self, rows: Sites, columns: Sites) -> Array:
+        """Return the noise-free covariance."""
+        X, left = rows
+        Y, right = columns
+        w = self.precision
+        a0, a1, a2 = self.polynomial
+        has_gradients = left.any() or right.any()
+        f = radial(X, Y, w, self.matern, 2 + has_gradients)
+        t = X @ Y.T
+        values = self.constant_value * f[0] + a0 + t * (a1 + a2 * t)
+        if not has_gradients:
+            return values
+        f1, f2 = self.constant_value * f[1:]
+        p1 = a1 + 2 * a2 * t
+        row, row_slopes = rows.rows
+        column, column_slopes = columns.rows
+        K = np.empty((rows.sizes.sum(), columns.sizes.sum()))
+        K[row[:, None], column] = values
+        u = self._offsets(X, Y[right])
+        by_y = f1[:, right, None] * u + p1[:, right, None] * X[:, None]
+        K[row[:, None, None], column_slopes] = by_y
+        by_x = p1[left, :, None] * Y - f1[left, :, None] * self._offsets(X[left], Y)
+        K[row_slopes[:, None], column[:, None]] = by_x
+        u = u[left]
+        f1, f2, p1 = (each[left][:, right, None] for each in (f1, f2, p1))
+        for a, weight in enumerate(w):
+            block = 2 * a2 * Y[right, a, None] * X[left, None] - f2 * u[..., [a]] * u
+            block[..., [a]] += f1 * weight + p1
+            K[row_slopes[:, a, None, None], column_slopes] = block
         return K
 
     def variance(self, X: Array) -> Array:
@@ -79,16 +103,60 @@ class Prior:
 
     def weighted_gradient(self, X: Array, sites: Sites, W: Array) -> Array:
         """Return the gradient (k, d) by each X[i] of covariance(X[i], sites) . W[i]."""
-        return _pull(W, _writable(X), _writable(sites.X.T), sites.offsets, *self._numbers())
+        Y, given = sites
+        _, a1, a2 = self.polynomial
+        _, f1, f2 = self.constant_value * radial(X, Y, self.precision, self.matern, 3)
+        p1 = a1 + 2 * a2 * X @ Y.T
+        values, slopes = (W[:, rows] for rows in sites.rows)
+        on_u = values * f1
+        on_u[:, given] += f2[:, given] * np.sum(slopes * self._offsets(X, Y[given]), axis=2)
+        on_y = values * p1
+        on_y[:, given] += 2 * a2 * np.einsum("ijb,ib->ij", slopes, X)
+        direct = np.sum(slopes * (f1[:, given, None] * self.precision + p1[:, given, None]), axis=1)
+        return direct + on_y @ Y + self.precision * (on_u @ Y - on_u.sum(axis=1, keepdims=True) * X)
 
     def contract(self, W: Array, sites: Sites) -> dict[str, Array]:
         """Differentiate sum(W * K) by each log hyperparameter, for lower-triangular W.
 
         K includes the white noise. No derivative of K is ever stored.
         """
-        X, centres = _writable(sites.X), _writable(sites.X.T)
-        by_term, by_scale = np.zeros(4), np.zeros(X.shape[1])
-        _contract(W, X, centres, sites.offsets, self.precision, self.matern, by_term, by_scale)
+        X, given = sites
+        w = self.precision
+        f = radial(X, X, w, self.matern, 4 if given.any() else 2)
+        t = X @ X.T
+        by_term = np.zeros(4)  # f0, 1, x.y and (x.y)^2
+        by_scale = np.zeros(len(w))
+        by_distance = np.zeros_like(t)
+        on_values = W
+        if given.any():
+            values, slopes = sites.rows
+            on_values = W[values[:, None], values]
+            S = W + W.T
+            mixed = S[values[:, None, None], slopes]  # (n, m, d), for both dk/dx and dk/dy
+            both = S[slopes[:, None, :, None], slopes[:, None]] / 2  # (m, m, d, d)
+            diagonal = np.einsum("ijaa->ija", both)
+            u = self._offsets(X, X[given])
+            shares = mixed * u
+            shares[given] += diagonal * w
+            on_f1 = shares.sum(axis=2)
+            on_p1 = np.einsum("ijb,ib->ij", mixed, X)
+            on_p1[given] += diagonal.sum(axis=2)
+            bends = np.zeros_like(u)
+            bends[given] = u[given] * np.einsum("ijab,ijb->ija", both, u[given])
+            on_f2 = -bends.sum(axis=2)
+            on_p2 = np.sum(np.einsum("ijab,ib->ija", both, X[given]) * X[given])
+            _, f1, f2, f3 = f[:, :, given]
+            by_scale += np.tensordot(4 * f2, bends) - np.tensordot(2 * f1, shares)
+            by_distance[:, given] = on_f1 * f2 + on_f2 * f3
+            by_term[0] = np.sum(on_f1 * f1 + on_f2 * f2)
+            by_term[2:] = on_p1.sum(), 2 * (np.sum(on_p1 * t[:, given]) + on_p2)
+        by_distance += on_values * f[1]
+        np.fill_diagonal(by_distance, 0)
+        centred = X - X.mean(axis=0)
+        squares = (by_distance.sum(axis=0) + by_distance.sum(axis=1)) @ centred**2
+        by_scale += w * (squares - 2 * np.sum(centred * (by_distance @ centred), axis=0))
+        weighted = on_values * t
+        by_term += np.vdot(on_values, f[0]), on_values.sum(), weighted.sum(), np.vdot(weighted, t)
         return {
             "constant_value": self.constant_value * by_term[:1],
             "length_scale": self.constant_value * by_scale,
@@ -96,141 +164,6 @@ class Prior:
             "amplitudes": (self.polynomial * by_term[1:])[: len(self.amplitudes)],
         }
 
-    def _numbers(self) -> tuple[Array, bool, float, Array]:
-        return self.precision, self.matern, self.constant_value, self.polynomial
-
-
-def _writable(X: Array) -> Array:
-    """Copy to the one array type that the loops are compiled for."""
-    return np.array(X, dtype=np.float64, order="C")
-
-
-@inner
-def _dot_products(x: Array, centres: Array, n: int, t: Array) -> None:
-    """Set t[j] = x . centres[:, j] for j < n."""
-    for j in range(n):
-        t[j] = 0.0
-    for k in range(len(x)):
-        coordinate = x[k]
-        for j in range(n):
-            t[j] += coordinate * centres[k, j]
-
-
-@compiled
-def _fill(
-    K: Array,
-    lower: bool,
-    X: Array,
-    rows: Array,
-    centres: Array,
-    columns: Array,
-    w: Array,
-    matern: bool,
-    c: float,
-    p: Array,
-) -> None:
-    """Write the block of each pair of points, by the module's formulas."""
-    d, n = centres.shape
-    f, t, u = np.empty((4, n)), np.empty(n), np.empty(d)
-    for i in range(len(X)):
-        x, row, height = X[i], rows[i] + 1, rows[i + 1] - rows[i] - 1
-        stop = i + 1 if lower else n
-        radial(x, centres, stop, w, matern, f)
-        _dot_products(x, centres, stop, t)
-        for j in range(stop):
-            column, width = columns[j] + 1, columns[j + 1] - columns[j] - 1
-            K[row - 1, column - 1] = c * f[0, j] + p[0] + t[j] * (p[1] + t[j] * p[2])
-            if height + width == 0:
-                continue
-            f1, f2, p1, p2 = c * f[1, j], c * f[2, j], p[1] + 2 * p[2] * t[j], 2 * p[2]
-            for k in range(d):
-                u[k] = w[k] * (x[k] - centres[k, j])
-            for b in range(width):
-                K[row - 1, column + b] = f1 * u[b] + p1 * x[b]
-            for a in range(height):
-                K[row + a, column - 1] = p1 * centres[a, j] - f1 * u[a]
-                for b in range(width):
-                    K[row + a, column + b] = p2 * centres[a, j] * x[b] - f2 * u[a] * u[b]
-                if width:
-                    K[row + a, column + a] += f1 * w[a] + p1
-
-
-@compiled
-def _pull(
-    W: Array, X: Array, centres: Array, offsets: Array, w: Array, matern: bool, c: float, p: Array
-) -> Array:
-    """Sum each point's gradient rows against its row of W, without storing them."""
-    d, n = centres.shape
-    f, t, out = np.empty((4, n)), np.empty(n), np.zeros(X.shape)
-    on_u, on_y = np.empty(n), np.empty(n)
-    for i in range(len(X)):
-        x = X[i]
-        radial(x, centres, n, w, matern, f)
-        _dot_products(x, centres, n, t)
-        for j in range(n):
-            column, f1, p1 = offsets[j], c * f[1, j], p[1] + 2 * p[2] * t[j]
-            on_u[j], on_y[j] = W[i, column] * f1, W[i, column] * p1
-            for b in range(offsets[j + 1] - column - 1):
-                weight = W[i, column + 1 + b]
-                on_u[j] += weight * c * f[2, j] * w[b] * (x[b] - centres[b, j])
-                on_y[j] += weight * 2 * p[2] * x[b]
-                out[i, b] += weight * (f1 * w[b] + p1)
-        for a in range(d):
-            total = 0.0
-            for j in range(n):
-                total += on_y[j] * centres[a, j] - on_u[j] * w[a] * (x[a] - centres[a, j])
-            out[i, a] += total
-    return out
-
-
-@compiled
-def _contract(
-    W: Array,
-    X: Array,
-    centres: Array,
-    offsets: Array,
-    w: Array,
-    matern: bool,
-    by_term: Array,
-    by_scale: Array,
-) -> None:
-    """Sum W against the terms f0, 1, x.y and (x.y)^2, and against df0/dlog(length_scale)."""
-    d, n = centres.shape
-    f, t, u, by_distance = np.empty((4, n)), np.empty(n), np.empty(d), np.empty(n)
-    for i in range(n):
-        x, row, height = X[i], offsets[i] + 1, offsets[i + 1] - offsets[i] - 1
-        radial(x, centres, i + 1, w, matern, f)
-        _dot_products(x, centres, i + 1, t)
-        for j in range(i + 1):
-            column, width = offsets[j] + 1, offsets[j + 1] - offsets[j] - 1
-            # What multiplies f0 (and p), f1, f2, p' and p'' in this block's share of the sum.
-            on_f0, on_f1, on_f2, on_p1, on_p2 = W[row - 1, column - 1], 0.0, 0.0, 0.0, 0.0
-            for k in range(d if height + width else 0):
-                u[k] = w[k] * (x[k] - centres[k, j])
-            for k in range(d if height + width else 0):
-                right = W[row - 1, column + k] if width else 0.0
-                below = W[row + k, column - 1] if height else 0.0
-                diagonal = W[row + k, column + k] if height * width else 0.0
-                share = (right - below) * u[k] + diagonal * w[k]
-                on_f1 += share
-                on_p1 += right * x[k] + below * X[j, k] + diagonal
-                by_scale[k] -= 2 * f[1, j] * share
-            for a in range(height if width else 0):
-                along_u = across_u = along_x = 0.0
-                for b in range(width):
-                    along_u += W[row + a, column + b] * u[b]
-                    across_u += W[row + b, column + a] * u[b]
-                    along_x += W[row + a, column + b] * x[b]
-                on_f2 -= u[a] * along_u
-                on_p2 += X[j, a] * along_x
-                by_scale[a] += 2 * f[2, j] * u[a] * (along_u + across_u)
-            by_distance[j] = on_f0 * f[1, j] + on_f1 * f[2, j] + on_f2 * f[3, j]
-            by_term[0] += on_f0 * f[0, j] + on_f1 * f[1, j] + on_f2 * f[2, j]
-            by_term[1] += on_f0
-            by_term[2] += on_f0 * t[j] + on_p1
-            by_term[3] += (on_f0 * t[j] + 2 * on_p1) * t[j] + 2 * on_p2
-        for k in range(d):
-            total = 0.0
-            for j in range(i + 1):
-                total += by_distance[j] * (x[k] - centres[k, j]) ** 2
-            by_scale[k] += w[k] * total
+    def _offsets(self, X: Array, Y: Array) -> Array:
+        """Return u (n, m, d)."""
+        return self.precision * (X[:, None] - Y)

@@ -148,8 +148,8 @@ class Posterior:
 
 
 def _noisy_covariance(prior: Prior, data: Observations, jitter: float) -> Array:
-    """Return the observations' covariance, valid in its lower triangle."""
-    K = prior.covariance(data.sites)
+    """Return the observations' covariance."""
+    K = prior.covariance(data.sites, data.sites)
     np.fill_diagonal(K, (K.diagonal() + prior.noise_level + data.noise) * (1 + jitter))
     return K
 

@@ -1,7 +1,11 @@
-"""Stationary kernels and their radial derivatives, in loops that vectorise."""
+"""Stationary kernels and their radial derivatives.
+
+This is the one loop that is compiled: NumPy's exponential alone takes several times as long.
+"""
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,23 +14,14 @@ from numba import njit
 from pymc_gphmc._types import Array
 
 
-def _cached(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+def _cached(function: Callable[..., Any]) -> Any:
     """`njit` with a cache on disk, or without if Numba finds no folder that it may write to."""
+    compiler = partial(njit, function, error_model="numpy", fastmath={"contract"})
+    try:
+        return compiler(cache=True)
+    except RuntimeError:
+        return compiler()
 
-    def decorate(function: Callable[..., Any]) -> Any:
-        try:
-            return njit(cache=True, **options)(function)
-        except RuntimeError:
-            return njit(**options)(function)
-
-    return decorate
-
-
-# Sums may be reordered, but NaN and infinity keep their meaning.
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
-compiled = _cached(**_OPTIONS)
-# For loops that allocate nothing, and so can slice arrays without counting references.
-inner = njit(**dict[str, Any](_OPTIONS, _nrt=False))
 
 _LOG2_E = 1 / math.log(2)
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
@@ -35,8 +30,7 @@ _TAYLOR = tuple(1 / math.factorial(k) for k in range(12, -1, -1))
 _NEGLIGIBLE = 200.0  # Cutting off well before underflow keeps slow subnormals out of BLAS.
 
 
-# Reassociation would cancel the rounding step.
-@_cached(fastmath={"contract"})
+@njit(fastmath={"contract"})
 def decay(x: float) -> float:
     """Return exp(-x) for x >= 0 to about 1e-15, without the libm call that stops vectorisation.
 
@@ -52,29 +46,54 @@ def decay(x: float) -> float:
     return 0.0 if x > _NEGLIGIBLE else series * power
 
 
-@inner
-def radial(x: Array, centres: Array, n: int, precision: Array, matern: bool, f: Array) -> None:
-    """Set f[m, j] = (-d/ds)^m k(x, centres[:, j]) for m < 4 and j < n.
+def radial(X: Array, centres: Array, precision: Array, matern: Array | bool, n: int) -> Array:
+    """Return (-d/ds)^m k(x, centre) for m < `n`, which is 2 to 4, with the shape (n, ..., B, N).
 
     k is the unit squared-exponential or Matern 5/2 kernel, as a function of
-    s = sum(precision * (x - centre)^2) / 2. `centres` has one row per input.
+    s = sum(precision * (x - centre)^2) / 2. `X` is (..., B, d) and `centres` is (..., N, d).
     """
-    f0, f1, f2, f3 = f[0], f[1], f[2], f[3]
-    for j in range(n):
-        f0[j] = 0.0
-    for k in range(len(x)):
-        coordinate, weight = x[k], precision[k] / 2
-        for j in range(n):
-            f0[j] += weight * (coordinate - centres[k, j]) ** 2
-    if not matern:
-        for j in range(n):
-            f0[j] = f1[j] = f2[j] = f3[j] = decay(f0[j])
-        return
-    for j in range(n):
-        a = math.sqrt(10 * f0[j])
-        e = decay(a)
-        f0[j] = (1 + a + a * a * (1 / 3)) * e
-        f1[j] = 5 / 3 * (1 + a) * e
-        f2[j] = 25 / 3 * e
-        # The pole at a = 0 only ever multiplies terms that vanish faster.
-        f3[j] = 125 / 3 * e / (a + 1e-100)
+    f = np.empty((n, *X.shape[:-1], centres.shape[-2]))
+    n_kernels = math.prod(X.shape[:-2])
+    _tabulate(
+        np.array(X, float, order="C", ndmin=3),
+        np.array(centres.mT, float, order="C", ndmin=3),
+        np.array(precision, float, ndmin=2),
+        np.full(n_kernels, matern, bool),
+        f.reshape(n, n_kernels, *f.shape[-2:]),
+    )
+    return f
+
+
+@_cached
+def _tabulate(X: Array, centres: Array, precision: Array, matern: Array, f: Array) -> None:
+    """The innermost loops run over the centres, and vectorise."""
+    n_kernels, d, n = centres.shape
+    for g in range(n_kernels):
+        for i in range(X.shape[1]):
+            f0 = f[0, g, i]
+            for j in range(n):
+                f0[j] = 0.0
+            for k in range(d):
+                coordinate, weight, row = X[g, i, k], precision[g, k] / 2, centres[g, k]
+                for j in range(n):
+                    f0[j] += weight * (coordinate - row[j]) ** 2
+            f1 = f[1, g, i]
+            if matern[g]:
+                for j in range(n):
+                    f0[j] = math.sqrt(10 * f0[j])
+            for j in range(n):
+                f1[j] = decay(f0[j])
+            if not matern[g]:
+                for m in range(len(f)):
+                    order = f[m, g, i]
+                    for j in range(n if m != 1 else 0):
+                        order[j] = f1[j]
+                continue
+            for j in range(n if len(f) > 2 else 0):
+                f[2, g, i, j] = 25 / 3 * f1[j]
+            for j in range(n if len(f) > 3 else 0):  # Its pole multiplies what vanishes faster.
+                f[3, g, i, j] = 125 / 3 * f1[j] / (f0[j] + 1e-100)
+            for j in range(n):
+                a, e = f0[j], f1[j]
+                f0[j] = (1 + a + a * a * (1 / 3)) * e
+                f1[j] = 5 / 3 * (1 + a) * e

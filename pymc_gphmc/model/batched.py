@@ -1,7 +1,7 @@
-"""Compile a function of vectors so that it runs on many rows at once."""
+"""A function of vectors, which runs on many rows at once."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,12 @@ from pytensor.graph.replace import vectorize_graph
 
 from pymc_gphmc._compat import compile_function
 from pymc_gphmc._types import Array
+from pymc_gphmc.model.numpy_function import NumPyFunction
 from pymc_gphmc.simulator.names import Shape
+
+Finish = Callable[[Sequence[Variable], Sequence[Variable]], Sequence[Variable]]
+"""From inputs and outputs, of one row or of many, to the results. It is where gradients are taken,
+since PyTensor vectorises many of them by a loop over the rows."""
 
 
 class Batched:
@@ -25,13 +30,26 @@ class Batched:
     """
 
     def __init__(
-        self, vectors: Sequence[Variable], outputs: Sequence[Variable], shapes: Sequence[Shape]
+        self,
+        vectors: Sequence[Variable],
+        outputs: Sequence[Variable],
+        shapes: Sequence[Shape],
+        finish: Finish = lambda inputs, outputs: outputs,
     ) -> None:
-        self._vectors, self._shapes = vectors, shapes
-        self._outputs = [output.astype("float64") for output in outputs]
-        self._of_matrices = None
+        self._vectors = vectors
+        self._shapes = shapes
+        outputs = [output.astype("float64") for output in outputs]
+        self._outputs = finish(vectors, outputs)
+        self._of_matrices: Any = None
         with suppress(Exception):
-            self._of_matrices = compile_function(*_vectorised(vectors, self._outputs, shapes))
+            matrices = [pt.tensor(dtype="float64", shape=(None, *v.type.shape)) for v in vectors]
+            outputs = vectorize_graph(outputs, dict(zip(vectors, matrices, strict=True)))
+            results = zip(finish(matrices, outputs), shapes, strict=True)
+            graph = matrices, [_in_rows(*each, matrices[0].shape[0]) for each in results]
+            try:
+                self._of_matrices = NumPyFunction(*graph)
+            except NotImplementedError:
+                self._of_matrices = compile_function(*graph)
 
     def __call__(self, *matrices: Array) -> list[Array]:
         matrices = tuple(np.ascontiguousarray(matrix, dtype=np.float64) for matrix in matrices)
@@ -62,16 +80,8 @@ class Batched:
         return results
 
 
-def _vectorised(
-    vectors: Sequence[Variable], outputs: Sequence[Variable], shapes: Sequence[Shape]
-) -> tuple[list[Variable], list[Variable]]:
-    matrices = [pt.tensor(dtype="float64", shape=(None, *v.type.shape)) for v in vectors]
-    outputs = vectorize_graph(outputs, dict(zip(vectors, matrices, strict=True)))
-    n_rows = matrices[0].shape[0]
-    return matrices, [
-        output if output.ndim > len(shape) else pt.alloc(output, n_rows, *shape)
-        for output, shape in zip(outputs, shapes, strict=True)
-    ]
+def _in_rows(output: Variable, shape: Shape, n_rows: Variable) -> Variable:
+    return output if output.ndim > len(shape) else pt.alloc(output, n_rows, *shape)
 
 
 def _is_outside_support(error: Exception) -> bool:

@@ -107,23 +107,16 @@ class Factorisation:
         parts = [tensor.astype("float64").ravel() for tensor in inputs]
         u = pt.specify_shape(pt.concatenate(parts), n_inputs) if parts else pt.zeros(0)
         cotangent = pt.tensor("cotangent", dtype="float64", shape=(n_inputs,))
-        # Part by part: PyTensor would undo the concatenation in a Python loop over the rows.
-        weights = split(cotangent, [(math.prod(shape),) for shape in self.partition.input_shapes])
-        products = [(weight * part).sum() for weight, part in zip(weights, parts, strict=True)]
-        costs = before, sum(products, start=pt.zeros((), "float64"))
-        slopes = [pt.grad(cost, x, disconnected_inputs="ignore") for cost in costs]
         self.before = Batched([x], [u, before], [(n_inputs,), ()])
-        self.pullback = Batched([x, cotangent], slopes, [(size,), (size,)])
+        costs = before, (cotangent * u).sum()
+        self.pullback = Batched([x, cotangent], costs, [(size,), (size,)], _slopes_by_position)
         return self
 
     def bind(self, output_shapes: tuple[Shape, ...]) -> None:
         """Compile `after` for outputs of these shapes."""
         self.output_shapes = output_shapes
         x, z, [after] = self._of_position_and_outputs([self.partition.after])
-        slopes = pt.grad(after, [x, z], disconnected_inputs="ignore")
-        # One harmless output, such as a Poisson rate of zero, must not cost the whole gradient.
-        slopes = [pt.switch(pt.isnan(slope), 0.0, slope) for slope in slopes]
-        self.after = Batched([x, z], [after, *slopes], [(), x.type.shape, z.type.shape])
+        self.after = Batched([x, z], [after], [(), x.type.shape, z.type.shape], _with_slopes)
 
     def quantities(self, positions: Array, outputs: Iterable[Array]) -> dict[str, Array]:
         """The trace's variables (B, ...) by name, given a row of `outputs` for each position.
@@ -215,6 +208,16 @@ class Factorisation:
     def _model_digest(self) -> str:
         terms = {variable.name for variable in self.model.basic_RVs + self.model.potentials}
         return digest(*sorted(terms), *(data.get_value() for data in self.graph.data))
+
+
+def _slopes_by_position(inputs: Sequence[Variable], costs: Sequence[Variable]) -> list[Variable]:
+    return [pt.grad(cost.sum(), inputs[0], disconnected_inputs="ignore") for cost in costs]
+
+
+def _with_slopes(inputs: Sequence[Variable], costs: Sequence[Variable]) -> list[Variable]:
+    """One harmless output, such as a Poisson rate of zero, must not cost the whole gradient."""
+    slopes = pt.grad(costs[0].sum(), list(inputs), disconnected_inputs="ignore")
+    return [*costs, *(pt.switch(pt.isnan(slope), 0.0, slope) for slope in slopes)]
 
 
 def _typed(parts: list[Variable], like: list[Variable]) -> dict[Variable, Variable]:

@@ -44,7 +44,6 @@ def test_covariance_is_symmetric_and_positive(case):
     prior, data, _, _ = case
     K = prior.covariance(data.sites, data.sites)
     assert_allclose(K, K.T, atol=1e-12)
-    assert_allclose(np.tril(prior.covariance(data.sites)), np.tril(K), atol=1e-12)
     assert np.linalg.eigvalsh(K).min() > -1e-10
 
 
@@ -67,12 +66,13 @@ def test_contraction_differentiates_the_covariance(case):
         replace(prior, length_scale=prior.length_scale * np.exp(h * direction))
         for h in (1e-5, -1e-5)
     )
-    expected = np.sum(W * (ahead.covariance(data.sites) - behind.covariance(data.sites))) / 2e-5
+    both = data.sites, data.sites
+    expected = np.sum(W * (ahead.covariance(*both) - behind.covariance(*both))) / 2e-5
     slopes = prior.contract(W, data.sites)
     assert_allclose(slopes["length_scale"] @ direction, expected, atol=1e-6, rtol=1e-6)
     # The covariance is linear in the amplitudes, so their log derivatives sum to it.
     total = slopes["constant_value"].sum() + slopes["amplitudes"].sum()
-    assert_allclose(total, np.sum(W * prior.covariance(data.sites)), atol=1e-10)
+    assert_allclose(total, np.sum(W * prior.covariance(*both)), atol=1e-10)
 
 
 @law
