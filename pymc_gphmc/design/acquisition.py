@@ -51,7 +51,7 @@ def acquire(
     population = q.modes[mode]
     if q.density.emulator.structure:
         return _stretched(q, population, n, rng)
-    temperature = tail_temperature(len(population.factor))
+    temperature = tail_temperature(population.size)
     hot = q.within(mode, q.density.optimistic).tempered(temperature)
     factor = population.dynamics.factor * np.sqrt(temperature)
     dynamics = population.dynamics._replace(factor=factor, jitter=4.0)

@@ -39,12 +39,6 @@ class Exploration(State):
             return self.error > POOR_ERROR
         return self.rounds[-1].acceptance < _POOR_ACCEPTANCE
 
-    @property
-    def needs_gradients(self) -> bool:
-        """Whether chains had better follow true gradients, which cross no valley and no integer."""
-        is_connected = len(self.q.modes) == 1 and self.factorisation.layout.continuous.all()
-        return bool(self.is_poor and self.uses_jacobian and is_connected)
-
     def polished(self, rng: np.random.Generator) -> "Exploration":
         """With q frozen, and its proposals fitted closely."""
         return replace(self, q=self.q.polished(rng))

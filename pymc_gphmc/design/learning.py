@@ -67,9 +67,7 @@ def learnt(
     ]
     floor = max((seed.centre.logp for seed in seeds), default=-np.inf) - 3 * NEGLIGIBLE_LOG_MASS
     modes = [
-        mode
-        for mode in (old.modes if old else ())
-        if mode.draws.logp.max() > floor - len(mode.factor)
+        mode for mode in (old.modes if old else ()) if mode.draws.logp.max() > floor - mode.size
     ]
     if test and test.error == np.inf and (peaks := heavy(anchors)):
         modes = []  # Walkers in an invented mode would lead each fit further astray.

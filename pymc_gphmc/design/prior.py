@@ -1,18 +1,23 @@
 """The prior as the search sees it: draws from it, and the units that they give."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
 import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import connected_components
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
+from pymc_gphmc.emulator.blocks import Block
 from pymc_gphmc.emulator.inputs import LOGARITHM, Warp, plausible_kinds, warp_of
 from pymc_gphmc.model.factorisation import Factorisation
 
 _N_DRAWS = 400
 _N_REDRAWS = 10
+_N_ROWS = 256
 _FAR = 5.0  # prior deviations: an input that keeps its sign so far out is bounded by zero
 
 
@@ -53,11 +58,32 @@ class Prior:
         return min(self.factorisation.simulator.n_inputs, self.basis.shape[1])
 
     @cached_property
+    def moves(self) -> Array:
+        """A mask (d, D) of the inputs that each coordinate moves."""
+        d = self.factorisation.simulator.n_inputs
+        rows = [np.zeros((0, len(self.centre)), bool)]
+        for first in range(0, d, _N_ROWS):
+            cotangents = np.eye(min(_N_ROWS, d - first), d, first)
+            positions = np.tile(self.draws[0], (len(cotangents), 1))
+            rows.append(np.nan_to_num(self.factorisation.pullback(positions, cotangents)[1]) != 0)
+        return np.concatenate(rows)
+
+    @cached_property
     def is_unread(self) -> Array:
         """A mask (D,) of the continuous coordinates that no input depends on, as a noise level."""
-        factorisation = self.factorisation
-        slopes = input_slopes(factorisation, self.draws[0], np.eye(factorisation.layout.size))
-        return factorisation.layout.continuous & ~slopes.any(axis=0)
+        return self.factorisation.layout.continuous & ~self.moves.any(axis=0)
+
+    def owners(self, blocks: Sequence[Block]) -> Array:
+        """For each coordinate, a number that it shares with all that reach the same `blocks`; or -1.
+
+        That is for one which reaches none, or more than the root of their number.
+        """
+        reaches = np.array([self.moves[block.inputs].any(axis=0) for block in blocks])
+        counts = reaches.sum(axis=0)
+        is_own = (counts > 0) & (counts**2 <= len(blocks))
+        links = csr_array(reaches & is_own)
+        _, groups = connected_components(links.T @ links)
+        return np.where(is_own, groups, -1)
 
     def features(self, inputs: Array) -> Array:
         """The `inputs` (B, d) in prior deviations; logged, where they cannot change sign."""

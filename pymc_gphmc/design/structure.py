@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.design.prior import Prior, input_slopes
+from pymc_gphmc.design.prior import Prior
 from pymc_gphmc.design.state import Asked, Role, State
 from pymc_gphmc.emulator.blocks import Block
 from pymc_gphmc.posterior.exact import Evaluations
@@ -99,7 +99,7 @@ def _changed(
     prior: Prior, base: Array, tests: _Tests | None, width: int, rng: np.random.Generator
 ) -> Array:
     """Probes around `base`: of single inputs at first, or if a round holds all; else of many."""
-    moves = input_slopes(prior.factorisation, prior.draws[0], np.eye(len(base))) != 0
+    moves = prior.moves
     # For each input, the coordinate that moves it and the fewest others.
     levers = np.where(moves, moves.sum(axis=0), np.inf).argmin(axis=1)
     singles = levers[:, None] == np.arange(len(base))

@@ -77,7 +77,9 @@ def _from_prior(prior: Prior, state: State, rng: np.random.Generator) -> tuple[P
     beta = next_beta(loglik, 0.0)
     logp = np.resize((log_prior + beta * loglik)[loglik > -np.inf], len(prior.draws))
     walkers = Population.gaussian(prior.centre, 0.0, prior.basis, prior.factorisation.joint, rng)
-    return replace(walkers, draws=Draws(prior.draws, logp, np.zeros_like(prior.draws))), beta
+    draws = Draws(prior.draws, logp, np.zeros_like(prior.draws))
+    owners = prior.owners(state.blocks) if state.blocks else None
+    return replace(walkers, draws=draws, owners=owners), beta
 
 
 def _resampled(

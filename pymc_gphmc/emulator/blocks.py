@@ -5,7 +5,7 @@ One call gives a run to every block at once, so a hundred subjects cost no more 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ from pymc_gphmc.simulator.runs import Run, Runs
 
 _N_TUNED = 4  # Blocks are alike, so the others borrow the scales and the kernel of one of these.
 _RUNS_PER_INPUT = 60
+_ENOUGH = 0.03  # nats of error in all blocks together, below which more runs only cost time
 
 
 class Block(NamedTuple):
@@ -67,9 +68,12 @@ class BlockEmulator(Experts):
             is_tuned = size not in tuned or index % math.ceil(len(blocks) / _N_TUNED) == 0
             earlier = last.experts[index].hyper if last else None
             like = earlier if is_tuned else tuned[size]
-            rows, data = _nearby(own.take(good), by_outputs[:, block.outputs], draws, like, error)
+            most = _RUNS_PER_INPUT * size if is_tuned else len(tuned[size].rows)
+            slopes = by_outputs[:, block.outputs]
+            rows, data = _nearby(own.take(good), slopes, draws, like, error, most)
             hyper = _hyperparameters(data, good[rows], draws, like, is_tuned)
-            tuned[size] = hyper if is_tuned else tuned[size]
+            if is_tuned:
+                hyper = tuned[size] = _thinned(hyper, own, draws, _ENOUGH / math.sqrt(len(blocks)))
             experts.append(Expert.conditioned(hyper, own))
         return cls(experts, blocks)
 
@@ -145,7 +149,12 @@ def _warps(like: Hyperparameters | None, draws: Array, seen: Array) -> Array:
 
 
 def _nearby(
-    runs: Runs, by_outputs: Array, draws: Array, like: Hyperparameters | None, error: float
+    runs: Runs,
+    by_outputs: Array,
+    draws: Array,
+    like: Hyperparameters | None,
+    error: float,
+    most: int,
 ) -> tuple[Array, TrainingSet]:
     """A run's depth is judged by the block's own inputs, as the other blocks swamp its density."""
     inputs = runs.inputs
@@ -153,11 +162,24 @@ def _nearby(
     k = features.shape[1]
     depths = (np.sum(features**2, axis=1) - chi2.isf(1e-3, k)) / 2
     rows = np.argsort(np.maximum(depths, 20), kind="stable")
-    rows = rows[: np.clip(np.sum(depths < 20), (k + 1) * (k + 2), _RUNS_PER_INPUT * k)]
+    rows = rows[: np.clip(np.sum(depths < 20), (k + 1) * (k + 2), most)]
     slack = np.hypot(0.01 * np.maximum(depths[rows], 0), 0.03 * error)
     return rows, TrainingSet(
         runs.take(rows), 0 * slack, by_outputs[rows], depths[rows], slack, False
     )
+
+
+def _thinned(hyper: Hyperparameters, runs: Runs, draws: Array, error: float) -> Hyperparameters:
+    """With no more of its newest runs than keep its uncertainty at the `draws` within `error`."""
+    for n in np.linspace(0, len(hyper.rows), 7)[2:].astype(int):
+        fewer = replace(hyper, rows=hyper.rows[:n], slack=hyper.slack[:n])
+        if (
+            n
+            and np.mean(Expert.conditioned(fewer, runs).uncertainty(draws[-128:])[0] ** 2)
+            < error**2
+        ):
+            break
+    return fewer
 
 
 def _hyperparameters(

@@ -50,7 +50,9 @@ class Predictor(NamedTuple):
         """Represent sum_j weights[j] exp(-|x - centres[j]|^2 / (2 length_scale^2))."""
         d = centres.shape[1]
         zeros = np.zeros((1 + d, 1 + d, weights.shape[1]))
-        return cls(centres, np.full(d, length_scale**-2.0), np.array(False), weights, zeros[:0], zeros)
+        return cls(
+            centres, np.full(d, length_scale**-2.0), np.array(False), weights, zeros[:0], zeros
+        )
 
     @classmethod
     def from_posterior(cls, posterior: Posterior) -> Self:

@@ -6,6 +6,7 @@ Every key is spelt out here, so that the classes can change while the format sta
 from dataclasses import replace
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc.design.anchor import Anchor, Stage
@@ -44,6 +45,7 @@ _ANCHOR = (
     "n_around",
 )
 _BLOCK = "inputs", "outputs"
+_SPARSE = "data", "indices", "indptr", "shape"
 
 
 def describe(state: State, factorisation: Factorisation) -> Document:
@@ -175,28 +177,32 @@ def _anchor(entry: Document, evaluations: Evaluations) -> Anchor:
 
 
 def _describe_mode(mode: Population, share: float) -> Document:
+    factor = mode.dynamics.factor
     return {
         "share": share,
         "draws": mode.draws.position,
         "logp": mode.draws.logp,
-        "metric": mode.dynamics.factor,
+        "metric": fields(factor, _SPARSE) if isinstance(factor, csr_array) else factor,
+        "owners": mode.owners,
         **fields(mode.dynamics, ("step_size", "n_steps", "jitter")),
-        "proposal": fields(mode.mixture, MIXTURE),
+        "proposal": mode.fitted and fields(mode.fitted, MIXTURE),
     }
 
 
 def _mode(entry: Document, factorisation: Factorisation) -> Population:
     draws = Draws(entry["draws"], entry["logp"], np.zeros_like(entry["draws"]))
-    dynamics = Dynamics(entry["metric"], entry["step_size"], entry["n_steps"], entry["jitter"])
-    proposal = Mixture(**keys(entry["proposal"], MIXTURE))
+    if isinstance(factor := entry["metric"], dict):
+        factor = csr_array((factor["data"], factor["indices"], factor["indptr"]), factor["shape"])
+    dynamics = Dynamics(factor, entry["step_size"], entry["n_steps"], entry["jitter"])
+    proposal = entry["proposal"] and Mixture(**keys(entry["proposal"], MIXTURE))
     continuous = factorisation.layout.continuous
     joint = factorisation.joint
-    mode = Population(draws, continuous, joint, dynamics, proposal)
-    if proposal.means.shape[1] == joint.sum():
+    mode = Population(draws, continuous, joint, dynamics, proposal, entry["owners"])
+    if not proposal or proposal.means.shape[1] == joint.sum():
         return mode
     # The proposals of version 1 left out the integers that the simulator reads.
     positions = dequantised(draws.position, joint & ~continuous, np.random.default_rng(0))
     mode = replace(mode, draws=draws._replace(position=positions))
     return replace(
-        mode, mixture=Mixture.fit(positions[:, joint], mode.factor, len(proposal.weights))
+        mode, fitted=Mixture.fit(positions[:, joint], mode.factor, len(proposal.weights))
     )

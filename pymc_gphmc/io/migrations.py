@@ -50,6 +50,11 @@ def from_version_3(document: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def from_version_4(document: dict[str, Any]) -> dict[str, Any]:
+    """Version 4 held only dense metrics."""
+    return document | {"modes": [each | {"owners": None} for each in document["modes"]]}
+
+
 def _unpooled(value: Any, pools: dict[str, Array], taken: dict[str, int]) -> Any:
     """Each array is the next values in the pool of its dtype, in the order of the document."""
     if isinstance(value, list):

@@ -3,10 +3,11 @@
 from typing import Literal
 
 import numpy as np
+from scipy.sparse import block_diag, csr_array, hstack
 from sklearn.covariance import oas
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.mcmc.hamiltonian import Dynamics, launch, leapfrog
+from pymc_gphmc.mcmc.hamiltonian import Dynamics, launch, rotation
 from pymc_gphmc.mcmc.target import State, Target
 
 TARGET_ACCEPTANCE = 0.8
@@ -59,6 +60,37 @@ def fisher_factor(draws: Array, forces: Array, factor: Array) -> Array:
     return factor * scales + (factor * scales) @ span @ change @ span.T
 
 
+def arrowhead_factor(draws: Array, forces: Array, owners: Array) -> csr_array:
+    """Like `adapted_factor`, but sparse: each block is regressed on the shared coordinates alone.
+
+    `owners` (k,) numbers the blocks, and is -1 where shared. A block's forces are uncorrelated
+    with other coordinates, and explain nearly all of its own scatter. So as control variates they
+    keep a thousand regressions' errors from adding up.
+    """
+    x = draws - draws.mean(axis=0)
+    g = np.nan_to_num(forces)
+    is_shared = owners < 0
+    shared = x[:, is_shared]
+    slopes = np.zeros((len(owners), shared.shape[1]))
+    slopes[is_shared] = np.eye(is_shared.sum())
+    roots = []
+    for owner in np.unique(owners[~is_shared]):
+        own = owners == owner
+        design = np.c_[shared, g[:, own] - g[:, own].mean(axis=0)]
+        slopes[own] = np.linalg.lstsq(design, x[:, own])[0][: shared.shape[1]].T
+        roots.append(_root(x[:, own] - shared @ slopes[own].T))
+    order = np.argsort(np.argsort(owners, kind="stable"))
+    local = block_diag([np.zeros((is_shared.sum(), 0)), *roots], format="csr")[order]
+    return csr_array(hstack([csr_array(slopes @ _root(shared)), local]))
+
+
+def _root(offsets: Array) -> Array:
+    """Of their covariance, with a little more on its diagonal in case they are few."""
+    covariance = offsets.T @ offsets / len(offsets)
+    ridge = len(covariance) / len(offsets) ** 2 * np.diag(covariance) + 1e-300
+    return np.linalg.cholesky(covariance + np.diag(ridge))
+
+
 def adapted_n_steps(
     state: State, target: Target, dynamics: Dynamics, most: int, rng: np.random.Generator
 ) -> int:
@@ -71,8 +103,9 @@ def adapted_n_steps(
     phase, step_size = launch(state, dynamics, rng)
     reached, travelled = 0.0, 0 * phase.momentum
     for n_steps in range(1, most):
-        travelled += step_size * (phase.momentum + step_size / 2 * (phase.force @ dynamics.factor))
-        phase = leapfrog(phase, target.density, dynamics.factor, step_size)
+        kicked = phase.momentum + np.tan(step_size / 2) * (phase.force @ dynamics.factor)
+        travelled += np.sin(step_size) * kicked
+        phase = rotation(phase, target.density, dynamics.factor, step_size)
         squares = np.sum(travelled**2, axis=1)
         # The cap keeps a few divergent trajectories from speaking for the rest.
         distance = np.mean(np.minimum(np.nan_to_num(squares), 4 * independent))

@@ -1,28 +1,32 @@
 """Hamiltonian Monte Carlo (Neal 2011)."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.mcmc.target import Density, State, Target, acceptance_probability
 
 DIVERGENCE = 1000.0
 """The energy error beyond which a trajectory is reported as divergent, as in Stan and PyMC."""
+LONGEST_STEP = 2.0
+"""Once jitter has shortened it, about the quarter turn that leaves a normal's draw behind."""
 _MAX_SHORT_STEPS = 16
 
 
 class Dynamics(NamedTuple):
     """How trajectories run.
 
-    The inverse mass matrix is `factor @ factor.T`, with `factor` of shape (D, k). Momenta are
-    kept whitened, as standard normals, and a zero row of `factor` holds a coordinate still.
+    The inverse mass matrix is `factor @ factor.T`, with `factor` (D, k) dense or sparse. Momenta
+    are kept whitened, as standard normals, and a zero row of `factor` holds a coordinate still.
     Each trajectory shrinks its step by a random ratio of up to `jitter`, which breaks
-    resonances and lets it enter regions of higher curvature. NUTS ignores `n_steps`.
+    resonances and lets it enter regions of higher curvature.
     """
 
-    factor: Array
+    factor: Any
     step_size: float
     n_steps: int
     jitter: float = 1.0
@@ -32,6 +36,17 @@ class Dynamics(NamedTuple):
         n_steps = min(math.ceil(2 * length / self.step_size), _MAX_SHORT_STEPS)
         return Dynamics(self.factor, min(2 * length / n_steps, self.step_size), n_steps, 8.0)
 
+    @property
+    def dense_factor(self) -> Array:
+        return self.factor.toarray() if isinstance(self.factor, csr_array) else self.factor
+
+    def holding(self, held: Array) -> "Dynamics":
+        """With the coordinates in the mask `held` still, and the others' covariance given them."""
+        if not (rows := held & (abs(self.factor).sum(axis=1) > 0)).any():
+            return self
+        axes = np.linalg.qr(self.dense_factor[rows].T, mode="complete")[0][:, rows.sum() :]
+        return self._replace(factor=~held[:, None] * (self.factor @ axes))
+
 
 class Phase(NamedTuple):
     position: Array
@@ -40,28 +55,41 @@ class Phase(NamedTuple):
     force: Array
 
 
+Integrator = Callable[[Phase, Density, Array, Array], Phase]
+"""Takes a phase, the density, the metric's factor and step sizes (B, 1), like `leapfrog`."""
+
+
 class Outcome(NamedTuple):
     """What happened to each walker in one transition."""
 
     energy: Array
-    energy_error: Array
     acceptance_rate: Array
-
-    @property
-    def diverging(self) -> Array:
-        return ~(np.abs(self.energy_error) < DIVERGENCE)
+    step_size: Array
+    n_steps: Array
+    diverging: Array
 
 
 def leapfrog(start: Phase, density: Density, factor: Array, step_size: Array | float) -> Phase:
-    """Advance one step: half kick, drift, half kick (Neal 2011, section 2.3).
+    """Advance one step: half kick, drift, half kick (Neal 2011, section 2.3)."""
+    return _kick_drift_kick(start, density, factor, step_size / 2, step_size)
 
-    Reversible and volume-preserving for any force that depends on position alone.
+
+def rotation(start: Phase, density: Density, factor: Array, angle: Array | float) -> Phase:
+    """Leapfrog, with its lengths changed so that it is exact for the metric's own normal.
+
+    So the step need not shrink as dimensions are added (Beskos et al. 2011).
     """
-    half_step = step_size / 2
-    momentum = start.momentum + half_step * (start.force @ factor)
-    position = start.position + (step_size * momentum) @ factor.T
+    return _kick_drift_kick(start, density, factor, np.tan(angle / 2), np.sin(angle))
+
+
+def _kick_drift_kick(
+    start: Phase, density: Density, factor: Array, kick: Array | float, drift: Array | float
+) -> Phase:
+    """Reversible and volume-preserving for any force that depends on position alone."""
+    momentum = start.momentum + kick * (start.force @ factor)
+    position = start.position + (drift * momentum) @ factor.T
     logp, force = density(position)
-    return Phase(position, momentum + half_step * (force @ factor), logp, force)
+    return Phase(position, momentum + kick * (force @ factor), logp, force)
 
 
 def energy(phase: Phase) -> Array:
@@ -76,17 +104,34 @@ def launch(state: State, dynamics: Dynamics, rng: np.random.Generator) -> tuple[
     return Phase(state.position, momentum, state.logp, state.force), step_size
 
 
+@np.errstate(invalid="ignore", over="ignore")
 def hmc_step(
-    state: State, target: Target, dynamics: Dynamics, rng: np.random.Generator
+    state: State,
+    target: Target,
+    dynamics: Dynamics,
+    rng: np.random.Generator,
+    integrate: Integrator = rotation,
 ) -> tuple[State, Outcome]:
-    """One trajectory and its Metropolis test. Reversible with respect to `target`."""
+    """One trajectory and its Metropolis test. Reversible with respect to `target`.
+
+    A trajectory is rejected once it diverges, or meets a wall beyond which the density is zero.
+    """
     phase, step_size = launch(state, dynamics, rng)
     before = energy(phase)
+    is_going = np.ones(len(before), bool)
+    diverging = ~is_going
+    n_steps = np.zeros(len(before), int)
     for _ in range(dynamics.n_steps):
-        phase = leapfrog(phase, target.density, dynamics.factor, step_size)
+        phase = integrate(phase, target.density, dynamics.factor, step_size)
+        n_steps += is_going
+        has_ended = is_going & ~(energy(phase) - before < DIVERGENCE)
+        diverging |= has_ended & (phase.logp > -np.inf)
+        is_going &= ~has_ended
+        if not is_going.any():
+            break
     proposal = target.state(phase.position, phase.logp, phase.force)
-    error = energy(phase._replace(logp=proposal.logp)) - before
-    rate = acceptance_probability(-error)
+    after = energy(phase._replace(logp=proposal.logp))
+    rate = is_going * acceptance_probability(before - after)
     accepted = rng.random(len(rate)) < rate
-    outcome = Outcome(np.where(accepted, before + error, before), error, rate)
+    outcome = Outcome(np.where(accepted, after, before), rate, step_size[:, 0], n_steps, diverging)
     return proposal.where(accepted, state), outcome

@@ -43,19 +43,12 @@ class Mixture:
     def fit(cls, draws: Array, factor: Array, n_components: int) -> "Mixture":
         """Fit `draws` (n, k), whose covariance has the root `factor`, and add a broad component."""
         mean = draws.mean(axis=0)
-        if n_components <= 1:
-            return cls.single(mean, factor)
         fit = GaussianMixture(n_components, tol=1e-2, max_iter=30, reg_covar=1e-5, random_state=0)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             fit.fit(np.linalg.solve(factor, (draws - mean).T).T)
         factors = factor @ np.linalg.cholesky(fit.covariances_)
         fitted = cls(fit.weights_, mean + fit.means_ @ factor.T, factors)
         return cls.of([fitted, cls.single(mean, 1.2 * factor)], [0.9, 0.1])
-
-    def marginal(self, kept: Array) -> "Mixture":
-        """The distribution of the coordinates in the mask `kept`."""
-        upper = np.asarray(np.linalg.qr(self.factors[:, kept].mT, mode="r"))
-        return Mixture(self.weights, self.means[:, kept], upper.mT)
 
     def sample(self, n: int, rng: np.random.Generator) -> Array:
         labels = rng.choice(len(self.weights), n, p=self.weights)

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from scipy.sparse import eye_array
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.mcmc.adaptation import (
@@ -11,11 +13,13 @@ from pymc_gphmc.mcmc.adaptation import (
     adapted_factor,
     adapted_n_steps,
     adapted_step_size,
+    arrowhead_factor,
     fisher_factor,
 )
-from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step
+from pymc_gphmc.mcmc.hamiltonian import LONGEST_STEP, Dynamics
+from pymc_gphmc.mcmc.kernel import Kernel
 from pymc_gphmc.mcmc.mixture import Mixture
-from pymc_gphmc.mcmc.resampling import Proposal, dequantised, integer_step
+from pymc_gphmc.mcmc.resampling import Proposal, dequantised
 from pymc_gphmc.mcmc.target import State, Target
 
 N_WALKERS = 128
@@ -24,7 +28,6 @@ _JITTER = 2.0
 _MAX_STEPS = 24
 _CRAWLING = 0.5 / _MAX_STEPS  # a step size, in standard deviations
 _MAX_STAGES = 12
-_INTEGER_STEPS = 16
 
 
 def tail_temperature(n_dimensions: int) -> float:
@@ -38,13 +41,22 @@ class Population:
 
     The coordinates outside the mask `continuous` are integers, and have steps of their own.
     The proposal covers those in the mask `joint`, whose integers carry a uniform offset.
+
+    Attributes
+    ----------
+    fitted : Mixture or None
+        The proposal, unless that is a single component with the draws' mean and covariance.
+    owners : ndarray of shape (D,), or None
+        The block that each coordinate belongs to, or -1 for one that they share. Given those
+        that are shared, the blocks are taken to be independent, and so the metric is sparse.
     """
 
     draws: State
     continuous: Array
     joint: Array
     dynamics: Dynamics
-    mixture: Mixture
+    fitted: Mixture | None = None
+    owners: Array | None = None
 
     @classmethod
     def gaussian(
@@ -56,8 +68,17 @@ class Population:
         positions = dequantised(mean + white @ factor.T, joint & ~continuous, rng)
         draws = State(positions, logp - np.sum(white**2, axis=1) / 2, np.zeros_like(positions))
         dynamics = Dynamics(factor, factor.shape[1] ** -0.25, 4, _JITTER)
-        mixture = Mixture.single(mean[joint], _widened(factor, continuous, joint))
-        return cls(draws, continuous, joint, dynamics, mixture)
+        return cls(draws, continuous, joint, dynamics)
+
+    @property
+    def size(self) -> int:
+        """The number of joint coordinates."""
+        return int(self.joint.sum())
+
+    @property
+    def can_resample(self) -> bool:
+        """In many dimensions, no candidate is ever taken."""
+        return self.size <= _MANY
 
     @property
     def mean(self) -> Array:
@@ -67,9 +88,13 @@ class Population:
     @cached_property
     def factor(self) -> Array:
         """A square root of the joint coordinates' covariance."""
-        factor = _widened(self.dynamics.factor, self.continuous, self.joint)
+        factor = _widened(self.dynamics.dense_factor, self.continuous, self.joint)
         is_real = (self.joint == self.continuous).all()
         return factor if is_real else adapted_factor(self.draws.position[:, self.joint], factor)
+
+    @cached_property
+    def mixture(self) -> Mixture:
+        return self.fitted or Mixture.single(self.mean, self.factor)
 
     @property
     def proposal(self) -> Proposal:
@@ -83,7 +108,7 @@ class Population:
     @property
     def most_components(self) -> int:
         """As many as the draws can pin down."""
-        return min(12, 400 // len(self.factor) ** 2)
+        return min(12, 400 // self.size**2)
 
     def distinct(self, n: int, rng: np.random.Generator) -> Array:
         """`n` of the draws' positions, and no draw twice unless there are too few."""
@@ -92,12 +117,12 @@ class Population:
 
     def among(self, mask: Array, rng: np.random.Generator) -> "Population":
         """A population made of some of the draws."""
-        rows, factor = np.flatnonzero(mask), self.dynamics.factor.copy()
+        rows, factor = np.flatnonzero(mask), self.dynamics.dense_factor.copy()
         points = self.draws.position[rows][:, self.continuous]
         factor[self.continuous] = adapted_factor(points, factor[self.continuous])
         draws = self.draws.rows(rng.choice(rows, len(mask)))
-        part = replace(self, draws=draws, dynamics=self.dynamics._replace(factor=factor))
-        return replace(part, mixture=Mixture.single(part.mean, part.factor))
+        dynamics = self.dynamics._replace(factor=factor)
+        return replace(self, draws=draws, dynamics=dynamics, fitted=None)
 
     def joined_by(self, others: State, share: float, rng: np.random.Generator) -> "Population":
         """With a `share` of the draws taken from `others`, and a metric that spans both."""
@@ -121,25 +146,40 @@ class Population:
         self, target: Target, n_sweeps: int, n_components: int, rng: np.random.Generator
     ) -> "Population":
         """Draw `n_sweeps` times from each walker, and refit the moves to those draws."""
-        state, dynamics, sweeps = self.walkers(target, rng), self.dynamics, []
+        state = self.walkers(target, rng)
+        dynamics = self.dynamics
+        kernel = self.kernel(target, n_candidates=2)
+        sweeps = []
         for _ in range(n_sweeps):
-            state, rate = self.sweep(state, target, dynamics, rng)
+            state, outcome = replace(kernel, dynamics=[dynamics]).sweep(state, rng)
+            rate = float(outcome.acceptance_rate.mean())
             step_size = adapted_step_size(dynamics.step_size, rate, TARGET_ACCEPTANCE, gain=1.5)
-            dynamics = dynamics._replace(step_size=step_size)
+            dynamics = dynamics._replace(step_size=min(step_size, LONGEST_STEP))
             sweeps.append(state)
         draws = State(*map(np.concatenate, zip(*sweeps, strict=True)))
-        points, last = draws.position[:, self.continuous], dynamics.factor[self.continuous]
-        factor = np.zeros_like(dynamics.factor)
-        factor[self.continuous] = (
-            fisher_factor(points, draws.force[:, self.continuous], last)
-            if len(last) > _MANY
-            else adapted_factor(points, last)
-        )
-        dynamics = dynamics._replace(factor=factor)
+        dynamics = dynamics._replace(factor=self._metric(draws))
         n_steps = adapted_n_steps(state, target, dynamics, _MAX_STEPS, rng)
-        moved = replace(self, draws=draws, dynamics=dynamics._replace(n_steps=n_steps))
-        mixture = Mixture.fit(draws.position[:, self.joint], moved.factor, n_components)
-        return replace(moved, mixture=mixture)
+        moved = replace(self, draws=draws, dynamics=dynamics._replace(n_steps=n_steps), fitted=None)
+        if n_components <= 1:
+            return moved
+        points = draws.position[:, self.joint]
+        return replace(moved, fitted=Mixture.fit(points, moved.factor, n_components))
+
+    def _metric(self, draws: State) -> Any:
+        """The next factor of the dynamics."""
+        points = draws.position[:, self.continuous]
+        forces = draws.force[:, self.continuous]
+        if self.owners is not None and not self.can_resample:
+            placing = eye_array(len(self.continuous), format="csr")[:, self.continuous]
+            return placing @ arrowhead_factor(points, forces, self.owners[self.continuous])
+        last = self.dynamics.factor[self.continuous]
+        factor = np.zeros_like(self.dynamics.factor)
+        factor[self.continuous] = (
+            adapted_factor(points, last)
+            if self.can_resample
+            else fisher_factor(points, forces, last)
+        )
+        return factor
 
     def polished(self, target: Target, rng: np.random.Generator) -> "Population":
         """Fit the proposal closely, for a target that will not change again.
@@ -156,11 +196,11 @@ class Population:
             # Now that the neck has a component, resampling leaves it only the share that it is due.
             population = population.settled(target, rng, n_components)
             population = population.adapted(target, 16, n_components, rng)
-        hot, heated = population, target.tempered(tail_temperature(len(self.factor)))
+        hot, heated = population, target.tempered(tail_temperature(self.size))
         for n_sweeps in (4, 12):
             hot = hot.adapted(heated, n_sweeps, n_components, rng)
         mixture = Mixture.of([population.mixture, hot.mixture], [0.75, 0.25])
-        return replace(population, mixture=mixture)
+        return replace(population, fitted=mixture)
 
     def walkers(self, target: Target, rng: np.random.Generator) -> State:
         """The walkers under `target`; those stranded far below the others join the others."""
@@ -172,29 +212,11 @@ class Population:
         rescuers = rng.choice(np.flatnonzero(is_safe), len(is_safe))
         return state.rows(np.where(is_safe, np.arange(len(is_safe)), rescuers))
 
-    def sweep(
-        self, state: State, target: Target, dynamics: Dynamics, rng: np.random.Generator
-    ) -> tuple[State, float]:
-        """A `jump` and a trajectory of HMC; also the trajectories' acceptance rate."""
-        position = self.jump(state.position, state.logp, target, rng)
-        state, outcome = hmc_step(target.at(position), target, dynamics, rng)
-        return state, float(outcome.acceptance_rate.mean())
-
-    def jump(
-        self,
-        position: Array,
-        logp: Array,
-        target: Target,
-        rng: np.random.Generator,
-        n_candidates: int = 2,
-    ) -> Array:
-        """The moves that need no gradient: importance resampling, and some integer steps."""
-        if len(self.factor) <= _MANY:  # Beyond that, no candidate is ever taken.
-            start = self.proposal.weigh(position, logp)
-            position, logp, _ = self.proposal.resample(start, n_candidates, target, rng)
-        for column in rng.permutation(np.flatnonzero(~self.continuous))[:_INTEGER_STEPS]:
-            position, logp = integer_step(position, logp, target, column, rng)
-        return position
+    def kernel(self, target: Target, n_candidates: int) -> Kernel:
+        """The moves that suit these walkers."""
+        proposal = self.proposal if self.can_resample else None
+        integers = np.flatnonzero(~self.continuous)
+        return Kernel(target, [self.dynamics], proposal, n_candidates, integers)
 
     @property
     def r_hat(self) -> float:
@@ -205,9 +227,11 @@ class Population:
         return float(np.sqrt(np.max(sweeps.var(axis=(0, 1)) / sweeps.var(axis=0).mean(axis=0))))
 
     def resembles(self, other: "Population") -> bool:
-        change = np.linalg.solve(other.factor, np.c_[self.factor, self.mean - other.mean])
-        stretch = np.linalg.svd(change[:, :-1], compute_uv=False)
-        shift = np.linalg.norm(change[:, -1]) / np.sqrt(len(change))
+        """Whether each coordinate's centre and spread are much the same, and the step size too."""
+        own, others = (each.draws.position[:, self.joint] for each in (self, other))
+        spread = others.std(axis=0) + 1e-300
+        stretch = (own.std(axis=0) + 1e-300) / spread
+        shift = np.sqrt(np.mean(((self.mean - other.mean) / spread) ** 2))
         step = self.dynamics.step_size / other.dynamics.step_size
         return bool(np.abs(np.log([*stretch, step])).max() < np.log(2) and shift < 0.3)
 

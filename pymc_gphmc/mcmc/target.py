@@ -79,6 +79,11 @@ class Target(NamedTuple):
         return self._replace(reshape=reshape)
 
 
+def one_region(positions: Array) -> Array:
+    """The `region_of` each position, where there is but one."""
+    return np.zeros(len(positions), int)
+
+
 def zero_if_undefined(logp: Array) -> Array:
     """Treat a log density of NaN or +inf as zero density."""
     return np.where(logp < np.inf, logp, -np.inf)

@@ -48,8 +48,8 @@ class Factorisation:
         It exists once `bind` has been told the outputs' shapes, which may take a call to learn.
     subject : str
         What is emulated, in words.
-    discrete_inputs : list of str
-        The integer variables that the simulator reads, which must move together with the others.
+    read_variables, discrete_inputs : list of str
+        Those that the simulator reads, and the integers among them, which must move together with the others.
     joint : ndarray of shape (D,)
         A mask of the coordinates that are proposed together: the continuous ones, and those.
     has_simulated_prior : bool
@@ -88,6 +88,7 @@ class Factorisation:
             self.subject += ": " + textwrap.shorten(", ".join(names.outputs), 200)
         self.simulator = GraphSimulator(self.partition, names)
         behind = set(ancestors(self.partition.inputs))
+        self.read_variables = [v.name for v in self.graph.values if v in behind]
         self.discrete_inputs = [
             v.name for v in self.graph.values if v in behind and not v.dtype.startswith("float")
         ]

@@ -12,7 +12,7 @@ from scipy.special import softmax
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array, Seed
 from pymc_gphmc.design.exploration import Exploration
-from pymc_gphmc.mcmc.hamiltonian import Dynamics, launch, leapfrog
+from pymc_gphmc.mcmc.hamiltonian import Dynamics, launch, rotation
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.target import Target
 from pymc_gphmc.model.factorisation import Factorisation
@@ -30,7 +30,7 @@ from pymc_gphmc.surrogate import Surrogate
 _RESOLUTION = 72
 _DEPTHS = [0, 0.5, 1, 2, 4, 8, 16]  # nats
 _PALE_PURPLES = ListedColormap(colormaps["Purples"](np.linspace(0, 0.7, 128)))  # marks stay clear
-_SUBSTEPS = 8  # a chain's own leapfrog steps are too long to draw a curve with
+_SUBSTEPS = 8  # a chain's own steps are too long to draw a curve with
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,8 @@ class _Plane:
         """The plane through the best draw, as wide as the posterior is within it."""
         draws, dynamics = population.draws.position, population.dynamics
         anchor = draws[population.draws.logp.argmax()]
-        covariance, sd = (
-            dynamics.factor @ dynamics.factor.T,
-            np.linalg.norm(dynamics.factor, axis=1),
-        )
+        covariance = dynamics.dense_factor @ dynamics.dense_factor.T
+        sd = np.sqrt(np.diag(covariance))
         precision = np.linalg.inv(covariance + np.diag(sd == 0))
         factor = np.zeros((len(anchor), 2))
         factor[columns] = np.linalg.cholesky(np.linalg.inv(precision[np.ix_(columns, columns)]))
@@ -154,7 +152,7 @@ def _trajectories(plane: _Plane, target: Target, logp: Array, n: int, seed: Seed
     starts = rng.choice(np.concatenate(plane.grid), n, p=softmax(logp.ravel()))
     phases = [launch(target.at(starts), dynamics, rng)[0]]
     for _ in range(dynamics.n_steps):
-        phases.append(leapfrog(phases[-1], target.density, dynamics.factor, dynamics.step_size))
+        phases.append(rotation(phases[-1], target.density, dynamics.factor, dynamics.step_size))
     return np.array([phase.position for phase in phases])
 
 

@@ -1,6 +1,6 @@
 """The surrogate posterior, as a density and walkers in each of its separate modes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,7 +13,7 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.mcmc.hamiltonian import hmc_step
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.population import Population
-from pymc_gphmc.mcmc.target import Target
+from pymc_gphmc.mcmc.target import Target, one_region
 from pymc_gphmc.posterior.density import SurrogateDensity
 from pymc_gphmc.simulator.runs import Runs
 
@@ -35,8 +35,6 @@ class Regions:
         return cls(Mixture.of(parts, np.ones(len(parts))), modes[0].joint)
 
     def __call__(self, positions: Array) -> Array:
-        if len(self.mixture.weights) == 1:
-            return np.zeros(len(positions), dtype=int)
         return self.mixture.joint_logpdf(positions[:, self.columns]).argmax(axis=0)
 
 
@@ -68,8 +66,8 @@ class Approximation:
         return cls(density, kept, np.sort(moved.shares)[::-1])
 
     @cached_property
-    def regions(self) -> Regions:
-        return Regions.around(self.modes)
+    def regions(self) -> Callable[[Array], Array]:
+        return Regions.around(self.modes) if len(self.modes) > 1 else one_region
 
     def thawed(self, runs: Runs) -> "Approximation":
         """With the emulator's uncertainties, given the runs that it was fitted to."""
@@ -143,9 +141,11 @@ class Approximation:
 @own_algebra()
 def separate(walkers: Population, rng: np.random.Generator) -> list[Population]:
     """Divide walkers among the groups of their mixture's components that stand far apart."""
+    if walkers.fitted is None:
+        return [walkers]
     labels = walkers.mixture.joint_logpdf(walkers.draws.position[:, walkers.joint]).argmax(axis=0)
     found, counts = np.unique(labels, return_counts=True)
-    found = found[counts > 2 * len(walkers.factor) + 2]
+    found = found[counts > 2 * walkers.size + 2]
     if len(found) < 2:
         return [walkers]
     parts = [walkers.among(labels == label, rng) for label in found]

@@ -1,23 +1,30 @@
-"""One exact chain: moves on the surrogate, corrected by the true density."""
+"""One exact chain: it swaps with walkers on the surrogate, or makes Rasmussen's move."""
 
 import math
+from collections import deque
 from enum import IntEnum
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
-from pymc_gphmc.mcmc.correction import extend, sweep
-from pymc_gphmc.mcmc.kernel import Prefetched, Transition
+from pymc_gphmc.mcmc.hamiltonian import hmc_step
+from pymc_gphmc.mcmc.kernel import Moves
 from pymc_gphmc.mcmc.resampling import dequantised
+from pymc_gphmc.mcmc.split import Glide
+from pymc_gphmc.mcmc.swap import swap_rate
+from pymc_gphmc.mcmc.target import State, Target
 from pymc_gphmc.model.digests import digest
-from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations, ExactDensity, nudged
+from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations, ExactDensity
 from pymc_gphmc.posterior.proposer import Proposer
 from pymc_gphmc.posterior.tolerance import EstimatedDensity
+from pymc_gphmc.posterior.tuning import Tuning
+from pymc_gphmc.posterior.walkers import Walkers
 from pymc_gphmc.simulator.evaluator import Plan
 
-_MAX_PREFETCHED = 256
+_MAX_STARTS = 50
 
 
 class Draw(NamedTuple):
@@ -25,7 +32,7 @@ class Draw(NamedTuple):
 
     here: Evaluation
     proposal: Evaluation
-    transition: Transition
+    move: Moves  # one row
     surrogate_error: float  # log p - log q at the proposal
     acceptance_rate: float
 
@@ -33,121 +40,186 @@ class Draw(NamedTuple):
 class Use(IntEnum):
     """What a stream of random numbers is for."""
 
-    START, PREFETCH, MOVES, SWEEP = range(4)
+    WALKERS, DRAW = range(2)
 
 
 class Chain:
-    """Exact transitions of the coordinates that `proposer` frees; the others stay as given.
+    """Exact transitions of the coordinates in the mask `free`; the others stay as given.
 
-    A block of draws takes its random numbers from streams named by the seed and the count of
-    moves before it. So blocks can be read from a store, and the next is still what it would
-    have been.
+    Each draw takes its random numbers from a stream named by the seed and the count of draws
+    before it. So moves can be read from a store, and the next is still what it would have been.
 
     Parameters
     ----------
+    width : int
+        How many walkers' calls run at once.
+    is_kicked : bool
+        Whether Rasmussen's move follows the true gradient.
     name : str, optional
-        Identifies the proposer. With it, a store keeps each block's plan before its calls.
-    """
+        Identifies the proposer. With it, a store keeps each move's plan before its calls.
 
-    n_burn_in = 4  # moves, from a draw of the surrogate
+    Attributes
+    ----------
+    paid : list of Evaluation
+        Each that the chain has asked for, until its owner takes them.
+    """
 
     def __init__(
         self,
         proposer: Proposer,
         exact: ExactDensity | EstimatedDensity,
+        free: Array,
         rng: np.random.Generator,
+        *,
+        width: int = 1,
+        is_kicked: bool = False,
         name: str | None = None,
     ) -> None:
-        self.proposer, self.exact, self.n_moves = proposer, exact, 0
-        self._seed, self._name, self._n_starts = rng.integers(2**63, size=2).tolist(), name, 0
-        self._held: bytes | None = None
-        self._known: dict[bytes, Transition] = {}  # the last states, any of which may come back
-        self._is_replaying = False
+        self.paid: list[Evaluation] = []
+        self._kernel = proposer.kernel
+        self._exact = exact
+        self._free = free
+        self._name = name
+        self._seed = rng.integers(2**63, size=2).tolist()
+        self._n_draws = 0
+        self._walkers = Walkers(proposer, width, partial(self._stream, Use.WALKERS))
+        self._called: deque[tuple[Moves, Evaluation]] = deque()
+        self._arrival: tuple[Evaluation, Moves] | None = None  # the last swap that was accepted
+        self._dynamics = [each.holding(~free) for each in self._kernel.dynamics]
+        self._is_noisy = bool(proposer.q.density.noise)
+        error = proposer.error if free.all() else max(proposer.error, 0.5)
+        inner = self._dynamics[0]
+        self.tuning = Tuning(
+            0 if self._is_noisy else error, inner.step_size * inner.n_steps, is_kicked
+        )
 
     def start(self, position: Array, phase: str, *, is_fresh: bool) -> Evaluation:
-        """Evaluate `position` or, if `is_fresh`, take its free coordinates from the surrogate."""
-        self._n_starts += 1
-        key = self._key("start", self._n_starts, is_fresh or [f"{x:.9g}" for x in position])
-        if plan := self._planned(key):
-            position = np.array(plan["position"])
-        elif is_fresh:
-            rng = self._stream(Use.START, self._n_starts)
-            draw = nudged(rng.choice(self.proposer.draws), rng)  # No two chains share a start.
-            position = np.where(self.proposer.free, draw, position)
-        return self._evaluate(key, {"position": position}, Batch(position[None], phase))[0]
-
-    def advance(self, here: Evaluation, n: int, phase: str) -> list[Draw]:
-        """Make a block of `n` draws, or as many as were planned, whose calls can run at once."""
-        key, rng = self._key(self.n_moves, digest(here.position)), self._stream(Use.SWEEP)
-        with own_algebra():
-            self._hold(here.position)
-            stored = self._planned(key)
-            start, moves, index = _block(stored) if stored else self._propose(here.position, n)
-        self.n_moves, self._is_replaying = self.n_moves + len(moves), stored is not None
-        batch = Batch(np.array([move.position for move in moves]), phase)
-        plan = {"states": [start, *moves], "index": index}
-        proposals = self._evaluate(key, plan, batch)
-        pairs = zip((here, *proposals), (start, *moves), strict=True)
-        self._known = {state.position.tobytes(): move for state, move in pairs}
-        errors = [p.logp - move.logp for p, move in zip(proposals, moves, strict=True)]
-        own_error = here.logp - start.logp
-        states = [*proposals[:index], here, *proposals[index:]]
-        visits = sweep(np.array([*errors[:index], own_error, *errors[index:]]), index, rng)
-        rates = [math.exp(min(0.0, error - own_error)) * (error > -math.inf) for error in errors]
-        return list(map(Draw, [states[visit] for visit in visits], proposals, moves, errors, rates))
-
-    def _propose(self, position: Array, n: int) -> tuple[Transition, list[Transition], int]:
-        """The present state, `n` new ones, and where among them the present one belongs."""
-        rng, numbers = self._stream(Use.MOVES), iter(range(self.n_moves, self.n_moves + n))
-
-        def move(start: Transition) -> Transition:
-            return self._kernel.move([start], [self._prefetched(next(numbers), position)], rng)[0]
-
-        if (start := self._known.get(position.tobytes())) is None:
-            continuous = self.exact.factorisation.layout.continuous
-            integers = self.proposer.kernel.proposal.free & ~continuous
-            [start] = self._kernel.stay(dequantised(position[None], integers, rng))
-        elif self._is_replaying:  # A block is exact only if one q weighs all of its states.
-            [start] = self._kernel.stay(start.position[None])
-        return start, *extend(start, move, n, rng)
-
-    def _hold(self, position: Array) -> None:
-        """Change kernels if another step method has moved the coordinates that are not free."""
-        if (held := position[~self.proposer.free].tobytes()) != self._held:
-            self._held, self._kernel, self._known = held, self.proposer.given(position), {}
-            self._ahead: dict[int, list[Prefetched]] = {}
-
-    def _prefetched(self, number: int, position: Array) -> Prefetched:
-        size = (
-            max(32, min(_MAX_PREFETCHED, 2**13 // len(position))) if self.proposer.free.all() else 1
+        """Evaluate `position` or, if `is_fresh` or it has no density, start at a walker."""
+        if not is_fresh:
+            key = self._key("start", [f"{x:.9g}" for x in position])
+            if (here := self._evaluate_one(key, position, phase)).logp > -np.inf:
+                return here
+        for _ in range(_MAX_STARTS):
+            move, here = self._next_walker(position, phase)
+            self._walkers.end_turn(move.position)
+            if here.logp > -np.inf:
+                return here
+        raise ValueError(
+            f"No finite start: the log density was zero at {_MAX_STARTS} draws from the surrogate. "
+            f"Check the starting values of the other variables. Last failure: {here.failure}"
         )
-        load, row = divmod(number, size)
-        if load not in self._ahead:
-            # Not even its rounding may depend on where the chain was when a run resumed.
-            held = np.where(self.proposer.free, self.proposer.draws[0], position)
-            rng = self._stream(Use.PREFETCH, load)
-            self._ahead = {load: self._kernel.prefetch(np.tile(held, (size, 1)), rng)}
-        return self._ahead[load][row]
 
-    def _stream(self, use: Use, number: int | None = None) -> np.random.Generator:
-        place = int(use), self.n_moves if number is None else number
-        return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=place))
+    def advance(self, here: Evaluation, phase: str) -> Draw:
+        """Make one draw. In the phase "tune", the choice of move and its length adapt."""
+        rng = self._stream(Use.DRAW, self._n_draws)
+        self._n_draws += 1
+        move = self._rasmussen if rng.random() < self.tuning.share else self._swap
+        return move(here, phase, rng)
+
+    def _swap(self, here: Evaluation, phase: str, rng: np.random.Generator) -> Draw:
+        """Offer the next walker the chain's free coordinates, in exchange for its own."""
+        move, proposal = self._next_walker(here.position, phase)
+        offered, logq = self._as_walker(here, move, rng)
+        own_error = here.logp - logq
+        error = proposal.logp - float(move.logp)
+        rate = float(swap_rate(own_error, error))
+        if phase == "tune" and not self._is_noisy:
+            self.tuning.see_swap(own_error, error)
+        if not self._free.all():
+            error = proposal.logp - self._logq(np.where(self._free, move.position, here.position))
+        if rng.random() >= rate:
+            self._walkers.end_turn(move.position)
+            return Draw(here, proposal, move, error, rate)
+        self._walkers.end_turn(offered)
+        self._arrival = proposal, move
+        return Draw(proposal, proposal, move, error, rate)
+
+    def _as_walker(
+        self, here: Evaluation, move: Moves, rng: np.random.Generator
+    ) -> tuple[Array, float]:
+        """Where a swap would put the walker that has made `move`, and log q there."""
+        if self._arrival and self._arrival[0] is here and self._free.all():
+            return self._arrival[1].position, float(self._arrival[1].logp)
+        integers = ~self._exact.factorisation.layout.continuous
+        own = dequantised(here.position[None], integers, rng)[0]
+        position = np.where(self._free, own, move.position)
+        logq = self._logq(position)
+        self._arrival = here, move._replace(position=position, logp=np.array(logq))
+        return position, logq
+
+    def _next_walker(self, position: Array, phase: str) -> tuple[Moves, Evaluation]:
+        """Its move, and the true density there with the other coordinates as in `position`."""
+        if not self._called:
+            key = self._key("swaps", self._walkers.n_turns)
+            if plan := self._planned(key):
+                moves = [Moves(*map(np.array, each)) for each in plan["moves"]]
+            else:
+                moves = self._walkers.next_block()
+            positions = np.where(self._free, [move.position for move in moves], position)
+            called = self._evaluate(key, {"moves": moves}, Batch(positions, phase))
+            self._called.extend(zip(moves, called, strict=True))
+        move, proposal = self._called.popleft()
+        position = np.where(self._free, proposal.position, position)
+        if np.array_equal(position, proposal.position):
+            return move, proposal
+        known = self._exact.recall(position, proposal.run)  # Another step method has moved.
+        return move, known or self._evaluate_one(None, position, phase)
+
+    def _rasmussen(self, here: Evaluation, phase: str, rng: np.random.Generator) -> Draw:
+        """A trajectory on the surrogate from the chain's point, which the true density judges."""
+        tuning = self.tuning
+        place = self._n_draws, tuning.n_trajectories, digest(here.position)
+        calls = [here]
+        if tuning.is_kicked and here.run and here.run.jacobian is None:  # It came by a swap.
+            calls = [self._evaluate_one(self._key(*place), here.position, phase, jacobian=True)]
+
+        def true(positions: Array) -> tuple[Array, Array]:
+            key = self._key(*place, len(calls))
+            calls.append(self._evaluate_one(key, positions[0], phase, jacobian=tuning.is_kicked))
+            return np.array([calls[-1].logp]), force(calls[-1])
+
+        def force(evaluation: Evaluation) -> Array:
+            if isinstance(self._exact, ExactDensity) and tuning.is_kicked:
+                return self._exact.gradient(evaluation)[None]
+            return np.full((1, len(here.position)), np.nan)
+
+        start = State(here.position[None], np.array([here.logp]), force(calls[0]))
+        [region] = self._kernel.region_of(start.position)
+        inner = self._dynamics[region]
+        surrogate = own_algebra()(self._kernel.target.density)
+        glide = Glide(surrogate, math.ceil(2 * tuning.step_size / inner.step_size))
+        target = Target(true).confined(self._kernel.region_of, region)
+        end, outcome = hmc_step(start, target, tuning.dynamics(inner), rng, glide)
+        rate = float(outcome.acceptance_rate[0])
+        if phase == "tune":
+            tuning.see_trajectory(rate)
+        proposal = calls[-1]
+        logq = self._logq(proposal.position)
+        move = Moves.of(end, outcome).row(0)._replace(logp=np.array(logq))
+        here = (calls[0] if calls[0].logp == here.logp else here) if end is start else proposal
+        return Draw(here, proposal, move, proposal.logp - logq, rate)
+
+    @own_algebra()
+    def _logq(self, position: Array) -> float:
+        return float(self._kernel.target.logp(position[None])[0])
+
+    def _stream(self, use: Use, number: int) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(use, number)))
 
     def _key(self, *place: Any) -> str | None:
-        return self._name and repr((self._name, Transition._fields, self._seed, place))
+        return self._name and repr((self._name, Moves._fields, self._seed, place))
 
     def _planned(self, key: str | None) -> Plan | None:
-        return self.exact.evaluator.plan(key) if key else None
+        return self._exact.evaluator.plan(key) if key else None
+
+    def _evaluate_one(
+        self, key: str | None, position: Array, phase: str, *, jacobian: bool = False
+    ) -> Evaluation:
+        """At `position`, or at the one that a store has for it, which differs by rounding."""
+        plan = self._planned(key) or {"position": position}
+        return self._evaluate(key, plan, Batch(np.array([plan["position"]]), phase, jacobian))[0]
 
     def _evaluate(self, key: str | None, plan: Plan, batch: Batch) -> Evaluations:
-        if key is None:
-            return self.exact(batch)
-        return self.exact.noting(key, plan)(batch)
-
-
-def _block(plan: Plan) -> tuple[Transition, list[Transition], int]:
-    start, *moves = (
-        Transition._make(np.array(field) if isinstance(field, list) else field for field in state)
-        for state in plan["states"]
-    )
-    return start, moves, plan["index"]
+        evaluations = (self._exact.noting(key, plan) if key else self._exact)(batch)
+        self.paid += evaluations
+        return evaluations

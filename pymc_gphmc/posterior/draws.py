@@ -7,7 +7,6 @@ import numpy as np
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
-from pymc_gphmc.mcmc.nuts import nuts_step
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.target import Target
 from pymc_gphmc.posterior.approximation import Approximation
@@ -51,11 +50,11 @@ def surrogate_draws(
 
 
 def _run(mode: Population, target: Target, n: int, rng: np.random.Generator) -> Draws:
-    position, logp, _ = mode.walkers(target, rng)
+    kernel = mode.kernel(target, n_candidates=8)
+    state = mode.walkers(target, rng)
     sweeps = []
-    for _ in range(math.ceil(n / len(position))):
-        position = mode.jump(position, logp, target, rng, n_candidates=8)
-        position, logp, (kinetic, *rest) = nuts_step(position, target, mode.dynamics, rng)
-        sweeps.append((position, logp, kinetic - logp, *rest))
+    for _ in range(math.ceil(n / len(state.logp))):
+        state, outcome = kernel.sweep(state, rng)
+        sweeps.append((*state[:2], outcome.energy, *outcome[2:]))
     columns = zip(*sweeps, strict=True)
     return Draws(*(np.concatenate(np.stack(column, axis=1))[:n] for column in columns))

@@ -1,19 +1,17 @@
-"""Proposals for exact chains, from a frozen surrogate."""
+"""Proposals for exact draws, from a frozen surrogate."""
 
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+from scipy.special import logsumexp
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
-from pymc_gphmc.mcmc.hamiltonian import Dynamics
-from pymc_gphmc.mcmc.interweaving import Inputs, Interweaving
-from pymc_gphmc.mcmc.kernel import Kernel
+from pymc_gphmc.mcmc.kernel import MAX_SWEEPS, Kernel
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.resampling import Proposal
-from pymc_gphmc.mcmc.target import zero_if_undefined
-from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.mcmc.target import Target, zero_if_undefined
 from pymc_gphmc.posterior.approximation import Approximation
 
 _N_TUNING_DRAWS = 512
@@ -21,80 +19,57 @@ _N_TUNING_DRAWS = 512
 
 @dataclass(frozen=True)
 class Proposer:
-    """The frozen kernel that all chains share, over some coordinates and given the others.
+    """The frozen kernel that all chains share, and the surrogate `q` that its walkers start from.
 
-    Its density is q plus a little of the heavy-tailed proposal: a defensive mixture (Hesterberg
-    1995). So a chain can reach and leave any place that the surrogate has got wrong.
+    Wherever it can resample, its density is q plus a little of the heavy-tailed proposal: a
+    defensive mixture (Hesterberg 1995). So a chain can reach and leave any place that the
+    surrogate has got wrong.
     """
 
-    kernel: Kernel  # on q alone
-    free: Array  # a mask of the coordinates that it moves
-    anchors: Array  # fixed draws from the proposal, which scale it to q
-    draws: Array  # from q
-    defensive_share: float
+    kernel: Kernel
+    q: Approximation
+    error: float  # of q's log density, in nats
 
     @classmethod
     @own_algebra()
-    def tuned(cls, q: Approximation, free: Array, error: float) -> "Proposer":
-        """For a surrogate whose log density is off by `error` nats."""
-        rng, continuous, joint = np.random.default_rng(0), q.modes[0].continuous, q.modes[0].joint
-        mixture = Mixture.of([mode.mixture for mode in q.modes], q.shares + 0.01)
-        proposal = Proposal(mixture.marginal(free[joint]), free & joint)
-        dynamics = [_holding_others(mode.dynamics, free) for mode in q.modes]
+    def tuned(cls, q: Approximation, error: float) -> "Proposer":
+        rng = np.random.default_rng(0)
         draws = q.pooled_draws(_N_TUNING_DRAWS, rng)
-        anchors = proposal.mixture.sample(256 if free.all() else 16, rng)
-        integers = np.flatnonzero(free & ~continuous).tolist()
-        # A chain waits at each lucky estimate. In a tail that costs most, and a wider q eases it.
+        mode = q.modes[0]
         target = q.density.target
-        target = (
-            target.tempered(1 + min(q.density.noise, 1) / (1 + free.sum()))
-            if q.density.noise
-            else target
-        )
-        kernel = Kernel(target, proposal, q.regions, dynamics, integers=integers)
-        if q.density.blocks:
-            movable, factorisation = free & continuous, q.density.factorisation
-            inputs = Inputs(partial(_inputs, factorisation), partial(_pullback, factorisation))
-            sketch, origin = mixture.marginal(movable[joint]), draws.mean(axis=0)
-            kernel = replace(
-                kernel, interweaving=Interweaving.find(inputs, sketch, origin, movable)
-            )
-        # The worse the surrogate, the lower it may be somewhere, and the more defence is worth.
-        untuned = cls(kernel, free, anchors, draws, min(0.03 + error / 2, 0.25))
-        kernel = untuned.given(draws[0]).tuned(draws, rng)
-        # A move of length t changes a smooth error by about t * error, and one nat is borne.
-        share, length = float(np.clip(error - 0.6, 0, 0.9)), 1.5 / np.clip(error, 1, 30)
-        kernel = replace(kernel, short_share=share, short_length=length)
-        return replace(untuned, kernel=replace(kernel, target=target))
+        if noise := q.density.noise:  # A chain waits at each lucky estimate. A wider q eases that.
+            target = target.tempered(1 + min(noise, 1) / (1 + mode.size))
+        proposal = None
+        if mode.can_resample or len(q.modes) > 1:
+            mixture = Mixture.of([each.mixture for each in q.modes], q.shares + 0.01)
+            proposal = Proposal(mixture, mode.joint)
+            # The worse the surrogate, the lower it may be somewhere, and the more defence is worth.
+            level = np.log(min(0.03 + error / 2, 0.25)) + _log_mass(target, proposal, draws, rng)
+            target = target._replace(reshape=partial(_defended, proposal, level))
+        dynamics = [each.dynamics for each in q.modes]
+        n_candidates = 2 * mode.dynamics.n_steps  # These cost about as much as a trajectory.
+        integers = np.flatnonzero(mode.joint & ~mode.continuous)
+        kernel = Kernel(target, dynamics, proposal, n_candidates, integers, q.regions)
+        return cls(kernel.tuned(draws, rng), q, error)
 
-    def given(self, position: Array) -> Kernel:
-        """The kernel that holds the other coordinates where they are in `position`."""
-        target, proposal = self.kernel.target, self.kernel.proposal
-        positions = np.tile(position, (len(self.anchors), 1))
-        positions[:, proposal.free] = self.anchors
-        log_weights = proposal.weigh(positions, target.logp(positions)).log_weight
-        log_mass = max(np.logaddexp.reduce(log_weights) - np.log(len(positions)), -1e10)
+    @property
+    def can_forget(self) -> bool:
+        """Whether a move leaves the walkers independent of where they began."""
+        return self.kernel.n_sweeps < MAX_SWEEPS
 
-        def defended(positions: Array, logp: Array) -> Array:
-            floor = log_mass + np.log(self.defensive_share) + proposal.logpdf(positions)
-            return np.logaddexp(zero_if_undefined(logp), floor)
-
-        return replace(self.kernel, target=target._replace(reshape=defended))
+    def walkers(self, n: int, rng: np.random.Generator) -> Array:
+        """Positions (n, D) from q, which have yet to be moved."""
+        return rng.permutation(self.q.pooled_draws(n, rng))
 
 
-def _inputs(factorisation: Factorisation, positions: Array) -> Array:
-    return factorisation.before(positions)[0]
+def _log_mass(target: Target, proposal: Proposal, draws: Array, rng: np.random.Generator) -> float:
+    """Of `target`, by importance sampling each way. Too high a figure would drown it."""
+    forwards = proposal.candidates(draws, 1, target, rng).log_weight
+    backwards = -proposal.weigh(draws, target.logp(draws)).log_weight
+    log_n = np.log(len(draws))
+    log_mass = min(logsumexp(forwards) - log_n, log_n - logsumexp(backwards[backwards < np.inf]))
+    return max(log_mass, -1e10)
 
 
-def _pullback(factorisation: Factorisation, positions: Array, by_inputs: Array) -> Array:
-    return factorisation.pullback(positions, by_inputs)[1]
-
-
-def _holding_others(dynamics: Dynamics, free: Array) -> Dynamics:
-    """The dynamics with the conditional covariance of the `free` coordinates as its metric."""
-    held = dynamics.factor[~free]
-    n_constraints = int(held.any(axis=1).sum())
-    if not n_constraints:
-        return dynamics
-    axes = np.linalg.qr(held[held.any(axis=1)].T, mode="complete")[0]
-    return dynamics._replace(factor=free[:, None] * dynamics.factor @ axes[:, n_constraints:])
+def _defended(proposal: Proposal, level: float, positions: Array, logp: Array) -> Array:
+    return np.logaddexp(zero_if_undefined(logp), level + proposal.logpdf(positions))

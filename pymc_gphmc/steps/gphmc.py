@@ -3,7 +3,6 @@
 import math
 import uuid
 import warnings
-from collections import deque
 from time import perf_counter
 from typing import Any, ClassVar
 
@@ -18,7 +17,6 @@ from pymc_gphmc.io.replay import StoredEvaluator
 from pymc_gphmc.posterior.chain import Chain, Draw
 from pymc_gphmc.posterior.exact import Batch, Evaluation
 from pymc_gphmc.posterior.proposer import Proposer
-from pymc_gphmc.posterior.split_chain import SplitChain
 from pymc_gphmc.simulator.runs import EMULATED
 from pymc_gphmc.steps.base import COMMON_STATS, TRAJECTORY_STATS, CountingStep, Stats, Vars
 from pymc_gphmc.steps.binding import fitted, relearnt
@@ -26,8 +24,6 @@ from pymc_gphmc.steps.seeds import resumable_rng
 from pymc_gphmc.steps.tolerance import Tolerance
 from pymc_gphmc.steps.watch import Watch
 from pymc_gphmc.surrogate import Surrogate
-
-_MAX_STARTS = 50
 
 
 class GPHMC(CountingStep):
@@ -97,7 +93,7 @@ class GPHMC(CountingStep):
         self._take_discrete_inputs(surrogate, is_allowed=vars is None)
         self._adopt(surrogate)
         if self._costly:
-            self.default_tune_steps = self._chain_type.n_burn_in  # Only PyMC 6 asks.
+            self.default_tune_steps = 4 if surrogate.error < 0.1 else 200  # Only PyMC 6 asks.
         self.start_chain(np.random.default_rng(rng))
 
     def start_chain(self, rng: np.random.Generator) -> None:
@@ -111,7 +107,6 @@ class GPHMC(CountingStep):
             self._adopt(relearnt(self.surrogate))
         super().start_chain(rng)
         self._chain: Chain | None = None
-        self._queue: deque[Draw] = deque()
         self._tolerance.start_chain()
         self._watch.start_chain(rng)
 
@@ -135,13 +130,10 @@ class GPHMC(CountingStep):
         """Freeze the surrogate as it is now: refining it later changes nothing here."""
         self.surrogate, self._exact = surrogate, surrogate.exact
         free = self._exact.factorisation.layout.mask([variable.name for variable in self.vars])
-        self._proposer = Proposer.tuned(surrogate.exploration.q, free, surrogate.error)
+        self._proposer = Proposer.tuned(surrogate.exploration.q, surrogate.error)
         self._watch = Watch(surrogate.exploration)
         self._tolerance.adopt(surrogate, free)
-        # A split chain's calls wait on each other, and other steps could not start from its draws.
-        is_serial = self._tolerance.density is self._exact and self._tolerance.width == 1
-        splits = surrogate.exploration.needs_gradients and is_serial and free.all()
-        self._chain_type = SplitChain if splits else Chain
+        self._width = self._useful_width()
         self._no_failure = np.full(max(1, self._exact.factorisation.simulator.n_inputs), np.nan)
         self._declare_stats()
         self._exact.evaluator.close()  # a chain in another process starts workers of its own
@@ -149,6 +141,21 @@ class GPHMC(CountingStep):
             # PyMC computes the Deterministics at the initial point, to learn their shapes.
             if np.array_equal(evaluation.position, self._exact.factorisation.initial):
                 self._remember(evaluation)
+
+    def _useful_width(self) -> int:
+        """Calls are not known in advance if another step method moves the simulator's inputs."""
+        own = {variable.name for variable in self.vars}
+        if not (others := [n for n in self._exact.factorisation.read_variables if n not in own]):
+            return self._tolerance.width
+        if self._exact.evaluator.width > 1:
+            warnings.warn(
+                "The chains leave all workers but one idle: the simulator reads "
+                f"{verdict.printable(', '.join(others))}, which another step method moves, so each "
+                "call waits for the last. Leave vars out, or run more chains at once with cores=.",
+                GPHMCWarning,
+                stacklevel=4,
+            )
+        return 1
 
     def _declare_stats(self) -> None:
         """PyMC's usual trace reads `stats_dtypes`, and holds a vector only as an object. ZarrTrace
@@ -164,52 +171,43 @@ class GPHMC(CountingStep):
         began = perf_counter()
         if self._chain is None:
             self._chain = self._new_chain()
+        chain = self._chain
         if is_moved:
-            self._queue.clear()
             self._here = self._here and self._tolerance.density.recall(position, self._here.run)
-        if self.tune and not self._is_burning_in(self._chain):
+        if self.tune and self._is_idle(chain):
             return position, self._idle_stats()
-        if not self._queue:
-            # Other step methods change the density after each draw, which would void a block.
-            width = self._tolerance.width if self._free.all() else 1
-            here = self._here or self._start(position, self._chain)
-            self._queue.extend(self._chain.advance(here, width, self._phase))
-            self._paid += [draw.proposal for draw in self._queue]
-        draws = [self._queue.popleft() for _ in range(len(self._queue) if self.tune else 1)]
-        self._arrive(draws[-1].here)
-        return draws[-1].here.position, self._stats(draws[-1], perf_counter() - began)
+        draw = chain.advance(self._here or self._start(position, chain), self._phase)
+        self._paid += chain.paid
+        chain.paid.clear()
+        self._arrive(draw.here)
+        return draw.here.position, self._stats(draw, perf_counter() - began)
 
     def _new_chain(self) -> Chain:
         """Other step methods cannot resume, so beside them a store answers only exact repeats."""
-        evaluator, make = self._exact.evaluator, self._chain_type
-        if not (self._free.all() and isinstance(evaluator, StoredEvaluator)):
-            return make(self._proposer, self._tolerance.density, self.rng)
-        rng = resumable_rng(self.rng, evaluator.store.journal, self._tolerance.name, self._token)
-        return make(self._proposer, self._tolerance.density, rng, self._tolerance.name)
+        evaluator = self._exact.evaluator
+        density = self._tolerance.density
+        rng = self.rng
+        name = None
+        if self._free.all() and isinstance(evaluator, StoredEvaluator):
+            name = self._tolerance.name
+            rng = resumable_rng(rng, evaluator.store.journal, name, self._token)
+        is_kicked = self.surrogate.exploration.uses_jacobian and density is self._exact
+        options: dict[str, Any] = {"width": self._width, "is_kicked": is_kicked, "name": name}
+        return Chain(self._proposer, density, self._free, rng, **options)
 
-    def _is_burning_in(self, chain: Chain) -> bool:
-        """Nothing is left to adapt, so tuning needs few calls, and between them stands still.
+    def _is_idle(self, chain: Chain) -> bool:
+        """Once nothing is left to adapt, tuning stands still, and costs no calls.
 
         Beside other step methods, which do burn in, it moves again at every power of two.
         """
-        if self._free.all():
-            return chain.n_moves < chain.n_burn_in
-        return self._iteration <= chain.n_burn_in or self._iteration.bit_count() == 1
+        return chain.tuning.is_over and (self._free.all() or self._iteration.bit_count() > 1)
 
     def _start(self, position: Array, chain: Chain) -> Evaluation:
         """The point to move from. Only before its first draw may a chain start somewhere else."""
-        if self._iteration > 1:
-            self._paid += self._tolerance.density(Batch(position[None], self._phase))
-            return self._paid[-1]
-        for attempt in range(_MAX_STARTS):
-            start = chain.start(position, self._phase, is_fresh=self.tune or attempt > 0)
-            self._paid.append(start)
-            if start.logp > -np.inf:
-                return start
-        raise ValueError(
-            f"No finite start: the log density was zero at {_MAX_STARTS} draws from the surrogate. "
-            f"Check the starting values of the other variables. Last failure: {start.failure}"
-        )
+        if self._iteration == 1:
+            return chain.start(position, self._phase, is_fresh=self.tune)
+        self._paid += self._tolerance.density(Batch(position[None], self._phase))
+        return self._paid[-1]
 
     def _arrive(self, here: Evaluation) -> None:
         if self._here is None or here.run is not self._here.run:
@@ -228,7 +226,9 @@ class GPHMC(CountingStep):
                 evaluator.store.add_emulated(call)
 
     def _stats(self, draw: Draw, seconds: float) -> Stats:
-        draw, transition, proposal = self._tolerance.see(draw), draw.transition, draw.proposal
+        draw = self._tolerance.see(draw)
+        transition = draw.move
+        proposal = draw.proposal
         refuted = [*verdict.of_tolerance(self._tolerance.tally.bound, self._tolerance.value)]
         return self._tolerance_stats() | {
             "lp": draw.here.logp,

@@ -9,7 +9,7 @@ import pymc as pm
 from pymc_gphmc._arguments import count
 from pymc_gphmc._types import Array, Seed
 from pymc_gphmc.mcmc.adaptation import TARGET_ACCEPTANCE, Metric, Warmup
-from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step
+from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step, leapfrog
 from pymc_gphmc.mcmc.target import State, Target, acceptance_probability
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.exact import Evaluation, ExactDensity
@@ -149,8 +149,7 @@ class HMC(_ReferenceStep):
             warmup.factor, warmup.step_size, self._n_steps or min(n_steps, _MAX_STEPS)
         )
         start = State(here.position[None], np.array([here.logp]), self._exact.gradient(here)[None])
-        with np.errstate(invalid="ignore", over="ignore"):
-            end, outcome = hmc_step(start, Target(self._density), dynamics, self.rng)
+        end, outcome = hmc_step(start, Target(self._density), dynamics, self.rng, leapfrog)
         self._here = here = here if end is start else self._paid[-1]
         if self.tune:
             warmup.learn(here.position, outcome.acceptance_rate[0], TARGET_ACCEPTANCE)
@@ -158,7 +157,7 @@ class HMC(_ReferenceStep):
             "lp": here.logp,
             "acceptance_rate": outcome.acceptance_rate[0],
             "step_size": dynamics.step_size,
-            "n_steps": dynamics.n_steps,
+            "n_steps": outcome.n_steps[0],
             "energy": outcome.energy[0],
             "diverging": outcome.diverging[0],
         }

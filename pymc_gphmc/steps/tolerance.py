@@ -81,4 +81,4 @@ class Tolerance:
         if isinstance(self.density, ExactDensity):
             return draw
         self.tally, logp = self.density.tallied(self.tally, draw.proposal)
-        return draw._replace(surrogate_error=logp - draw.transition.logp)
+        return draw._replace(surrogate_error=logp - float(draw.move.logp))

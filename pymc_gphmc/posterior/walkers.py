@@ -1,0 +1,54 @@
+"""The walkers that one chain swaps with, each in its turn."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from pymc_gphmc._algebra import own_algebra
+from pymc_gphmc._types import Array
+from pymc_gphmc.mcmc.kernel import Moves
+from pymc_gphmc.posterior.proposer import Proposer
+
+
+class Walkers:
+    """They move together, once each has had its turn. So all their calls are known in advance.
+
+    A move is worked out only when it is asked for, since a store may have it already.
+
+    Parameters
+    ----------
+    proposer : Proposer
+    width : int
+        How many calls run at once.
+    stream : callable
+        Gives the random numbers for a move, from the count of turns before it.
+    """
+
+    def __init__(
+        self, proposer: Proposer, width: int, stream: Callable[[int], np.random.Generator]
+    ) -> None:
+        self.n_turns = 0
+        self._kernel = proposer.kernel
+        self._width = width
+        self._stream = stream
+        n = width * math.ceil(proposer.q.modes[0].n_walkers / width)
+        self._starts = proposer.walkers(n, stream(0))
+        self._ends = self._starts.copy()
+        self._moves: Moves | None = None
+
+    @own_algebra()
+    def next_block(self) -> list[Moves]:
+        """The moves of those whose turns come next, and whose calls can run at once."""
+        first = self.n_turns % len(self._starts)
+        if self._moves is None:
+            self._moves = self._kernel.move(self._starts, self._stream(1 + self.n_turns - first))
+        return [*map(self._moves.row, range(first, min(first + self._width, len(self._starts))))]
+
+    def end_turn(self, position: Array) -> None:
+        """Leave the walker whose turn it is at `position`: the chain's, if they have swapped."""
+        self._ends[self.n_turns % len(self._starts)] = position
+        self.n_turns += 1
+        if self.n_turns % len(self._starts) == 0:
+            self._starts = self._ends.copy()
+            self._moves = None
