@@ -15,6 +15,8 @@ import pymc as pm
 from pymc_gphmc._arguments import MAX_AUDIT, count, own_stream
 from pymc_gphmc._types import Array, FilePath, GPHMCWarning, Seed
 from pymc_gphmc.design.prior import Prior
+from pymc_gphmc.design.state import Role
+from pymc_gphmc.exact_batches import exact_draws, exact_trace, walkers_for
 from pymc_gphmc.exploration import check_size
 from pymc_gphmc.io.asked_runs import AskedBatch, AskedRuns, batches_in
 from pymc_gphmc.io.given import given_runs
@@ -24,7 +26,7 @@ from pymc_gphmc.io.tables import NUMBER, SEED, read_table
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.exact import ExactDensity
 from pymc_gphmc.simulator.errors import StoreError
-from pymc_gphmc.simulator.evaluator import Evaluator
+from pymc_gphmc.simulator.evaluator import Evaluator, Plan
 from pymc_gphmc.simulator.names import Names, fits
 from pymc_gphmc.standing import Standing
 from pymc_gphmc.surrogate import Surrogate
@@ -57,12 +59,10 @@ class Campaign:
         self._last: Standing | None = None
 
     def __repr__(self) -> str:
-        return f"<Campaign in {self._store.path.name}. {self._standing().summary}>"
+        return f"<{self._summary()}>"
 
     def _repr_html_(self) -> str:
-        standing = self._standing()
-        summary = html.escape(f"Campaign in {self._store.path.name}. {standing.summary}")
-        return f"<p>{summary}</p>{standing.progress.to_html()}"
+        return f"<p>{html.escape(self._summary())}</p>{self.progress.to_html()}"
 
     @property
     def pending(self) -> pd.DataFrame:
@@ -78,7 +78,7 @@ class Campaign:
         `best_logp` is the highest log density so far, `error` is that of the round's predictions
         in nats, and `verdict` says in a word or two where the campaign then stood.
         """
-        return self._standing().progress
+        return self._standing().progress(self._asked())
 
     @property
     def done(self) -> bool:
@@ -91,19 +91,29 @@ class Campaign:
             warnings.warn(standing.summary, GPHMCWarning, stacklevel=2)
         return standing.verdict == "done"
 
-    def ask(self, n: int) -> pd.DataFrame:
+    def ask(self, n: int, *, exact: bool = False) -> pd.DataFrame:
         """`n` new runs: a column "run" with their numbers, and one for each input.
 
-        A stochastic simulator's runs also get a column "seed", for its random numbers.
+        A stochastic simulator's runs also get a column "seed", for its random numbers. Runs that
+        are `exact` each give a draw to `sample`, and leave the surrogate as it is.
         """
         n = count("n", n, most=MAX_AUDIT)
         while True:
-            standing = self._standing()
-            positions, roles = standing.next_batch(n)
+            asked = self._asked()
+            standing = self._standing(is_frozen=exact)
+            rng = np.random.default_rng([self._seed, len(asked.batches)])
+            walkers: Plan = {}
+            if exact:
+                positions, walkers = walkers_for(standing.exploration, asked, n, rng)
+                roles = np.full(n, Role.TAIL)
+                if standing.verdict != "done":
+                    warnings.warn(standing.expectation, GPHMCWarning, stacklevel=2)
+            else:
+                positions, roles = standing.next_batch(n, rng)
             inputs = self._factorisation.before(positions)[0]
             outcome = {"error": standing.error, "verdict": standing.verdict}
-            asked = standing.asked
-            if asked.note(AskedBatch(inputs, positions, roles, asked.results_name, outcome)):
+            results = standing.asked.results_name
+            if asked.note(AskedBatch(inputs, positions, roles, results, outcome, walkers)):
                 return self._frame(len(asked.inputs) + np.arange(len(inputs)), inputs)
 
     def tell(self, runs: Any) -> None:
@@ -148,6 +158,16 @@ class Campaign:
         surrogate.last_audit = standing.audit
         return surrogate
 
+    def sample(self, *, chains: int = 4, random_seed: Seed = None) -> Any:
+        """Exact draws, one for each run that was asked for with `exact`, shared among `chains`.
+
+        Returns a trace like that of `pymc.sample`. Every such run must have been told.
+        """
+        chains = count("chains", chains)
+        rng = np.random.default_rng(random_seed)
+        draws = exact_draws(self._factorisation, self._asked(), chains, rng)
+        return exact_trace(self._factorisation, self._standing().exploration, draws)
+
     @cached_property
     def _prior(self) -> Prior:
         """Of the model as it is learnt: for a stochastic simulator, by its log-likelihood."""
@@ -156,9 +176,17 @@ class Campaign:
             learnt = Factorisation(learnt.model).compile()
         return Prior.of(learnt, np.random.default_rng(self._seed))
 
-    def _standing(self) -> Standing:
+    def _summary(self) -> str:
+        asked = self._asked()
+        text = f"Campaign in {self._store.path.name}. {self._standing().summary}"
+        if n_exact := sum(len(batch.inputs) for batch in asked.exact_batches):
+            text += f" Of {n_exact} exact runs, sample() waits for {len(asked.missing_exact)}."
+        return text
+
+    def _standing(self, *, is_frozen: bool = True) -> Standing:
         """As the store has it now. Its fit and audit are kept while the store stays the same."""
-        standing = Standing(self._asked(), self._factorisation, self._prior, self._seed)
+        asked = AskedRuns(self._store, self._factorisation.simulator.n_inputs, is_frozen=is_frozen)
+        standing = Standing(asked, self._factorisation, self._prior, self._seed)
         if self._last is None or self._last.name != standing.name:
             self._last = standing
         return self._last

@@ -22,7 +22,7 @@ _NEXT_STEPS = {
     "searching": "It is searching for the posterior: ask() for more runs.",
     "learning": "It has found a posterior, and the fit has yet to pass: ask() for more runs.",
     "blocked": "It is not done, and more runs may not help.",
-    "done": "It is done: draw from surrogate().",
+    "done": "It is done: draw from surrogate(), or ask(n, exact=True) for exact draws.",
 }
 
 
@@ -91,6 +91,16 @@ class Standing:
         return self.state.rounds[-1].error if is_tested else np.nan
 
     @property
+    def expectation(self) -> str:
+        """What an exact batch may come to, if it is asked for too soon."""
+        rounds = self.state.rounds
+        share = f"about {rounds[-1].acceptance:.0%}" if rounds else "an unknown share"
+        return (
+            f"The campaign is not done, so expect an acceptance rate of {share} from these exact "
+            f"runs, and a warning if their draws fall short. {_NEXT_STEPS[self.verdict]}"
+        )
+
+    @property
     def summary(self) -> str:
         """Where the campaign stands, and what to do next."""
         asked = self.asked
@@ -101,9 +111,8 @@ class Standing:
         )
         return f"{text} {self.audit.verdict}" if self.verdict == "blocked" and self.audit else text
 
-    @property
-    def progress(self) -> pd.DataFrame:
-        asked = self.asked
+    def progress(self, asked: AskedRuns) -> pd.DataFrame:
+        """A row for each round of `asked`, which also has the exact ones that are not learnt."""
         told = [asked.told.get(row.tobytes()) for row in asked.inputs]
         logp = {each.position.tobytes(): each.logp for each in self._evaluations}
         positions = [row for batch in asked.batches for row in batch.positions]
@@ -118,16 +127,16 @@ class Standing:
             index=pd.Index(asked.rounds + 1, name="round"),
         )
         rounds = runs.groupby("round").agg(dict.fromkeys(runs, "sum") | {"best_logp": "max"})
-        is_waiting = self._last_round != len(asked.batches) - 1 and len(asked.pending)
+        is_waiting = self._last_round != len(self.asked.batches) - 1 and len(self.asked.pending)
         now = {"error": self.error, "verdict": "waiting" if is_waiting else self.verdict}
         outcomes = [*(batch.outcome for batch in asked.batches), now][1:]
         outcomes = pd.DataFrame(outcomes, rounds.index, ["error", "verdict"])
+        outcomes.loc[[bool(batch.walkers) for batch in asked.batches]] = np.nan, "exact"
         return rounds.assign(best_logp=rounds["best_logp"].cummax()).join(outcomes)
 
-    def next_batch(self, n: int) -> Asked:
+    def next_batch(self, n: int, rng: np.random.Generator) -> Asked:
         """`n` runs, shuffled so that any part of them is a fair sample. None repeats a run."""
         asked = self.asked
-        rng = np.random.default_rng([self._loop.seed, len(asked.batches)])
         pending = self._all_asked.rows(asked.pending)
         loop = replace(self._loop, seed=int(rng.integers(2**62)), width=max(n, LEAST_SCREENED))
         positions, roles = loop.choose(replace(self.state, asked=pending), n)
@@ -156,11 +165,7 @@ class Standing:
         left = {run.inputs.tobytes(): run for run in self.asked.results}
         evaluations = []
         for batch in self.asked.batches:
-            if batch.positions.shape[1] != called.layout.size:
-                continue
-            is_same = np.isclose(called.before(batch.positions)[0], batch.inputs, atol=0).all(
-                axis=1
-            )
+            is_same = batch.is_of(called)
             for position, row in zip(batch.positions[is_same], batch.inputs[is_same], strict=True):
                 if run := left.pop(row.tobytes(), None):
                     evaluations.append(assumed(called, position, run))

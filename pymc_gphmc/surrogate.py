@@ -24,7 +24,7 @@ from pymc_gphmc.io.replay import open_evaluator
 from pymc_gphmc.io.spot_check import spot_check
 from pymc_gphmc.model.binding import as_results, bound_inputs
 from pymc_gphmc.model.factorisation import Emulate, Factorisation
-from pymc_gphmc.model.trace import surrogate_trace
+from pymc_gphmc.model.trace import trace_of
 from pymc_gphmc.posterior.draws import surrogate_draws
 from pymc_gphmc.posterior.emulation import Emulation
 from pymc_gphmc.posterior.exact import ExactDensity
@@ -124,9 +124,8 @@ class Surrogate:
             warnings.warn(message, GPHMCWarning, stacklevel=2)
         drawn = surrogate_draws(q, shape[0] * shape[1], rng)._asdict()
         stats = {name: each.reshape(*shape, *each.shape[1:]) for name, each in drawn.items()}
-        positions = stats.pop("position")
-        factorisation = self.exact.factorisation
-        return surrogate_trace(factorisation, positions, q.density.quantities, stats, attrs)
+        samples = [*map(q.density.quantities, stats.pop("position"))]
+        return trace_of(self.exact.factorisation, samples, stats, attrs)
 
     def log_evidence(self, *, audit: int | None = None, random_seed: Seed = None) -> Evidence:
         """The log marginal likelihood and its standard error.

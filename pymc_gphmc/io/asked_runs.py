@@ -13,6 +13,7 @@ from pymc_gphmc.design.state import Role
 from pymc_gphmc.io.store import Store
 from pymc_gphmc.io.tables import NUMBER, Table
 from pymc_gphmc.model.digests import digest
+from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.simulator.digits import rounding
 from pymc_gphmc.simulator.evaluator import Plan
 from pymc_gphmc.simulator.runs import GIVEN, Run, Runs
@@ -31,6 +32,8 @@ class AskedBatch(NamedTuple):
         Names the results that were known when it was asked for, and so the state that chose it.
     outcome : dict
         The "error" and the "verdict" of the round before, as they then stood.
+    walkers : dict
+        For exact runs, the moves that chose them. Otherwise it is empty.
     """
 
     inputs: Array
@@ -38,6 +41,7 @@ class AskedBatch(NamedTuple):
     roles: Array
     results: str
     outcome: dict[str, Any]
+    walkers: Plan
 
     @classmethod
     def of(cls, plan: Plan) -> "AskedBatch":
@@ -45,7 +49,13 @@ class AskedBatch(NamedTuple):
             roles = np.where(plan["is_typical"], Role.TYPICAL, Role.TAIL)
             plan = plan | {"roles": roles, "results": str(plan["n_known"]), "outcome": {}}
         arrays = (np.array(plan[key]) for key in ("inputs", "positions", "roles"))
-        return cls._make([*arrays, plan["results"], plan["outcome"]])
+        return cls._make([*arrays, plan["results"], plan["outcome"], plan.get("walkers", {})])
+
+    def is_of(self, factorisation: Factorisation) -> Array:
+        """A mask of the runs whose positions give their inputs in this model too."""
+        if self.positions.shape[1] != factorisation.layout.size:
+            return np.zeros(len(self.inputs), bool)
+        return np.isclose(factorisation.before(self.positions)[0], self.inputs, atol=0).all(axis=1)
 
 
 def batches_in(store: Store) -> Iterator[AskedBatch]:
@@ -57,14 +67,20 @@ def batches_in(store: Store) -> Iterator[AskedBatch]:
 
 
 class AskedRuns:
-    """Runs are numbered from 0, in the order in which they were asked for."""
+    """Runs are numbered from 0, in the order in which they were asked for.
 
-    def __init__(self, store: Store, n_inputs: int) -> None:
+    If the surrogate `is_frozen`, the exact batches that came last are left out, with their results.
+    """
+
+    def __init__(self, store: Store, n_inputs: int, *, is_frozen: bool = False) -> None:
         self.store = store
         self.batches = list(batches_in(store))
+        self.told = {run.inputs.tobytes(): run for run in store.all()}
+        while is_frozen and self.batches and self.batches[-1].walkers:
+            for row in self.batches.pop().inputs:
+                self.told.pop(row.tobytes(), None)
         self.inputs = np.concatenate([np.zeros((0, n_inputs)), *(b.inputs for b in self.batches)])
         self.rounds = np.repeat(np.arange(len(self.batches)), [len(b.inputs) for b in self.batches])
-        self.told = {run.inputs.tobytes(): run for run in store.all()}
         self.is_told = np.array([row.tobytes() in self.told for row in self.inputs], bool)
 
     @cached_property
@@ -78,6 +94,17 @@ class AskedRuns:
     @property
     def pending(self) -> Array:
         return np.flatnonzero(~self.is_told & ~self.is_given_up)
+
+    @property
+    def exact_batches(self) -> list[AskedBatch]:
+        return [batch for batch in self.batches if batch.walkers]
+
+    @property
+    def missing_exact(self) -> Array:
+        """The numbers of exact runs that are not told, unless their round was given up whole."""
+        is_exact = np.array([bool(batch.walkers) for batch in self.batches], bool)[self.rounds]
+        is_wanted = np.isin(self.rounds, self.rounds[~self.is_given_up])
+        return np.flatnonzero(is_exact & is_wanted & ~self.is_told)
 
     @cached_property
     def results(self) -> Runs:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.stats import rankdata, zscore
@@ -34,7 +34,7 @@ class Moves(NamedTuple):
         kinetic = outcome.energy + state.logp
         return cls(*state[:2], kinetic, outcome.step_size, outcome.n_steps, outcome.diverging)
 
-    def row(self, index: int) -> "Moves":
+    def rows(self, index: Any) -> "Moves":
         return Moves(*(field[index] for field in self))
 
 

@@ -1,7 +1,7 @@
-"""Positions drawn from a surrogate, as the trace that `pm.sample` would have returned."""
+"""Draws that `pm.sample` did not make, as the trace that it would have returned."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pymc as pm
@@ -13,15 +13,13 @@ from pymc_gphmc._types import Array, GPHMCWarning
 from pymc_gphmc.model.factorisation import Factorisation
 
 
-def surrogate_trace(
+def trace_of(
     factorisation: Factorisation,
-    positions: Array,
-    quantities_at: Callable[[Array], dict[str, Array]],
+    samples: Sequence[dict[str, Array]],
     stats: Mapping[str, Array],
     attrs: Mapping[str, Any],
 ) -> Any:
-    """A trace of `positions` (chain, draw, D), with the variables that `quantities_at` gives."""
-    samples = list(map(quantities_at, positions))
+    """From each chain's `quantities`, and statistics (chain, draw, ...)."""
     if left_out := factorisation.unlearnt:
         warnings.warn(
             f"The trace leaves out {', '.join(left_out)}, which would cost a call for each draw. "
@@ -31,9 +29,9 @@ def surrogate_trace(
         )
     chains = [_chain(factorisation.model, each, index) for index, each in enumerate(samples)]
     trace = pm.to_inference_data(MultiTrace(chains), model=factorisation.model)
-    dims = "chain", "draw"
-    coords = {dim: trace.posterior[dim].values for dim in dims}
-    trace["sample_stats"] = xr.Dataset({k: (dims, v) for k, v in stats.items()}, coords)
+    coords = {dim: trace.posterior[dim].values for dim in ("chain", "draw")}
+    arrays = {k: ([*coords, f"{k}_dim_0"][: v.ndim], v) for k, v in stats.items()}
+    trace["sample_stats"] = xr.Dataset(arrays, coords)
     trace.posterior.attrs.update(attrs)
     return trace
 

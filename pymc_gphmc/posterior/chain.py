@@ -36,6 +36,20 @@ class Draw(NamedTuple):
     surrogate_error: float  # log p - log q at the proposal
     acceptance_rate: float
 
+    def stats(self, n_inputs: int) -> dict[str, Any]:
+        """Its entries in a trace's `sample_stats`."""
+        proposal = self.proposal
+        return {
+            "lp": self.here.logp,
+            "acceptance_rate": self.acceptance_rate,
+            "step_size": self.move.step_size,
+            "n_steps": self.move.n_steps,
+            "energy": self.move.kinetic - self.here.logp,
+            "diverging": self.move.diverging,
+            "surrogate_error": self.surrogate_error,
+            "failed_inputs": proposal.inputs if proposal.failure else np.full(n_inputs, np.nan),
+        }
+
 
 class Use(IntEnum):
     """What a stream of random numbers is for."""
@@ -195,7 +209,7 @@ class Chain:
             tuning.see_trajectory(rate)
         proposal = calls[-1]
         logq = self._logq(proposal.position)
-        move = Moves.of(end, outcome).row(0)._replace(logp=np.array(logq))
+        move = Moves.of(end, outcome).rows(0)._replace(logp=np.array(logq))
         here = (calls[0] if calls[0].logp == here.logp else here) if end is start else proposal
         return Draw(here, proposal, move, proposal.logp - logq, rate)
 

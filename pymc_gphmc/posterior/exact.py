@@ -1,5 +1,6 @@
 """The model's true log density, at the price of one call a point."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.inverse import locate
 from pymc_gphmc.simulator.errors import ResultError
 from pymc_gphmc.simulator.evaluator import Evaluator, Plan
-from pymc_gphmc.simulator.runs import SENTINEL, Run, Runs, suspicion
+from pymc_gphmc.simulator.runs import EMULATED, SENTINEL, Run, Runs, suspicion
 
 
 class Evaluation(NamedTuple):
@@ -135,6 +136,19 @@ class ExactDensity(NamedTuple):
         return sum(self.factorisation.pullback(position, by_outputs @ evaluation.jacobian), direct)[
             0
         ]
+
+
+def call_counts(evaluations: Iterable[Evaluation]) -> dict[str, Any]:
+    """What they cost, as entries of a trace's `sample_stats`."""
+    calls = [each.run for each in evaluations if each.run and each.run.phase != EMULATED]
+    fresh = [call for call in calls if not call.replayed]
+    return {
+        "n_calls": len(fresh),
+        "n_reused": len(calls) - len(fresh),
+        "n_failures": sum(call.failure is not None for call in calls),
+        "n_crashes": sum(call.has_crashed for call in calls),
+        "model_seconds": math.fsum(call.seconds for call in fresh),
+    }
 
 
 def nudged(positions: Array, rng: np.random.Generator) -> Array:

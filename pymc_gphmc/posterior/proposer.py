@@ -1,6 +1,6 @@
 """Proposals for exact draws, from a frozen surrogate."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -32,23 +32,26 @@ class Proposer:
 
     @classmethod
     @own_algebra()
-    def tuned(cls, q: Approximation, error: float) -> "Proposer":
+    def tuned(cls, q: Approximation, error: float, *, moves_all: bool = False) -> "Proposer":
+        """Integers that the simulator does not read stay as they are, unless it `moves_all`."""
         rng = np.random.default_rng(0)
         draws = q.pooled_draws(_N_TUNING_DRAWS, rng)
         mode = q.modes[0]
         target = q.density.target
         if noise := q.density.noise:  # A chain waits at each lucky estimate. A wider q eases that.
             target = target.tempered(1 + min(noise, 1) / (1 + mode.size))
+        moved = mode.joint | moves_all
         proposal = None
         if mode.can_resample or len(q.modes) > 1:
             mixture = Mixture.of([each.mixture for each in q.modes], q.shares + 0.01)
             proposal = Proposal(mixture, mode.joint)
+        if proposal and np.array_equal(moved, mode.joint):
             # The worse the surrogate, the lower it may be somewhere, and the more defence is worth.
             level = np.log(min(0.03 + error / 2, 0.25)) + _log_mass(target, proposal, draws, rng)
             target = target._replace(reshape=partial(_defended, proposal, level))
         dynamics = [each.dynamics for each in q.modes]
         n_candidates = 2 * mode.dynamics.n_steps  # These cost about as much as a trajectory.
-        integers = np.flatnonzero(mode.joint & ~mode.continuous)
+        integers = np.flatnonzero(moved & ~mode.continuous)
         kernel = Kernel(target, dynamics, proposal, n_candidates, integers, q.regions)
         return cls(kernel.tuned(draws, rng), q, error)
 

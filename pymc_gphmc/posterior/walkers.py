@@ -43,7 +43,7 @@ class Walkers:
         first = self.n_turns % len(self._starts)
         if self._moves is None:
             self._moves = self._kernel.move(self._starts, self._stream(1 + self.n_turns - first))
-        return [*map(self._moves.row, range(first, min(first + self._width, len(self._starts))))]
+        return [*map(self._moves.rows, range(first, min(first + self._width, len(self._starts))))]
 
     def end_turn(self, position: Array) -> None:
         """Leave the walker whose turn it is at `position`: the chain's, if they have swapped."""

@@ -16,9 +16,8 @@ from pymc_gphmc._compat import ChainHooks
 from pymc_gphmc._types import Array, GPHMCWarning
 from pymc_gphmc.checks.verdict import printable
 from pymc_gphmc.model.opaque import blackbox_of, opaque_nodes
-from pymc_gphmc.posterior.exact import Batch, Evaluation, ExactDensity
+from pymc_gphmc.posterior.exact import Batch, Evaluation, ExactDensity, call_counts
 from pymc_gphmc.simulator.calls import calls_made_elsewhere
-from pymc_gphmc.simulator.runs import EMULATED
 
 Point = dict[str, Array]
 Stats = dict[str, Any]
@@ -139,18 +138,10 @@ class CountingStep(ChainHooks, BlockedStep):
         return "tune" if self.tune else "sample"
 
     def _call_stats(self) -> Stats:
-        calls = [each.run for each in self._paid if each.run and each.run.phase != EMULATED]
-        fresh = [call for call in calls if not call.replayed]
-        n_calls = len(fresh) + _OTHER_CALLS.take()
-        self._total_calls += n_calls
-        return {
-            "n_calls": n_calls,
-            "total_calls": self._total_calls,
-            "n_reused": len(calls) - len(fresh),
-            "n_failures": sum(call.failure is not None for call in calls),
-            "n_crashes": sum(call.has_crashed for call in calls),
-            "model_seconds": sum(call.seconds for call in fresh),
-        }
+        stats = call_counts(self._paid)
+        stats["n_calls"] += _OTHER_CALLS.take()
+        self._total_calls += stats["n_calls"]
+        return stats | {"total_calls": self._total_calls}
 
     @classmethod
     def _progressbar_config(cls, n_chains: int = 1) -> tuple[list[TextColumn], Stats]:

@@ -227,21 +227,9 @@ class GPHMC(CountingStep):
 
     def _stats(self, draw: Draw, seconds: float) -> Stats:
         draw = self._tolerance.see(draw)
-        transition = draw.move
-        proposal = draw.proposal
         refuted = [*verdict.of_tolerance(self._tolerance.tally.bound, self._tolerance.value)]
-        return self._tolerance_stats() | {
-            "lp": draw.here.logp,
-            "acceptance_rate": draw.acceptance_rate,
-            "step_size": transition.step_size,
-            "n_steps": transition.n_steps,
-            "energy": transition.kinetic - draw.here.logp,
-            "diverging": transition.diverging,
-            "surrogate_error": draw.surrogate_error,
-            "failed_inputs": proposal.inputs if proposal.failure else self._no_failure,
-            "step_seconds": seconds,
-            "warning": self._watch.see(draw, refuted),
-        }
+        own = {"step_seconds": seconds, "warning": self._watch.see(draw, refuted)}
+        return self._tolerance_stats() | draw.stats(self._no_failure.size) | own
 
     def _tolerance_stats(self) -> Stats:
         run = self._here and self._here.run

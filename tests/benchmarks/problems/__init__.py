@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tests.benchmarks.problems import mixtures, posteriordb, regressions
+from tests.benchmarks.problems import bent, mixtures, posteriordb, regressions
 from tests.benchmarks.problems.base import FORMS, Problem
 from tests.benchmarks.problems.heat import Heat
 from tests.benchmarks.problems.saturating import Saturating
@@ -18,7 +18,12 @@ PROBLEMS = {
     "heat": partial(Heat, dimension=12, n_sensors=10, n_times=5),
 }
 
-ON_REQUEST = {"saturating": Saturating}
+ON_REQUEST = {
+    "saturating": Saturating,
+    "hierarchy": bent.Hierarchy,
+    "map": bent.Map,
+    "bananas": bent.Bananas,
+}
 
 POSTERIORS = {
     "lynx_hare": posteriordb.LynxHare,
