@@ -26,10 +26,12 @@ def probes(prior: Prior, state: State, width: int, rng: np.random.Generator) -> 
     """The next calls that look for blocks, while it is open whether there are any."""
     if state.blocks is not None or prior.factorisation.simulator.n_inputs <= FEW_INPUTS:
         return Asked.joined()
-    if not state.probes:
-        return Asked.of(_changed(prior, prior.factorisation.initial, None, width, rng), Role.BLOCKS)
-    tests = _Tests(state.probes.runs.inputs, state.probes.runs.outputs)
-    return Asked.of(_changed(prior, state.probes[0].position, tests, width, rng), Role.BLOCKS)
+    base, tests = prior.factorisation.initial, None
+    if made := state.probes:
+        base, tests = made[0].position, _Tests(made.runs.inputs, made.runs.outputs)
+    # The first fit learns from them too, so they span the prior unless that makes calls fail.
+    reach = 0.5 if state.evaluations.runs.failures else 1.0
+    return Asked.of(base + reach * (_changed(prior, base, tests, width, rng) - base), Role.BLOCKS)
 
 
 def probed(prior: Prior, state: State, runs: Evaluations, rng: np.random.Generator) -> State:
@@ -113,7 +115,7 @@ def _changed(
         share = 1 / (max(tests.n_read, 1) + 1)
         is_pulled = rng.random((max(_N_GROUPS, width), len(base))) < share
         is_pulled &= np.isin(np.arange(len(base)), levers)
-    return np.where(is_pulled, (base + rng.choice(prior.draws, len(is_pulled))) / 2, base)
+    return np.where(is_pulled, rng.choice(prior.draws, len(is_pulled)), base)
 
 
 def _rehearsed(prior: Prior, rng: np.random.Generator) -> list[Block]:

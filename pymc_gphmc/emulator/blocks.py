@@ -4,7 +4,7 @@ One call gives a run to every block at once, so a hundred subjects cost no more 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -34,13 +34,23 @@ class Block(NamedTuple):
     inputs: Array
     outputs: Array
 
-    def of(self, runs: Sequence[Run]) -> Runs:
+    def of(self, runs: Runs) -> Runs:
         """The runs as this block sees them."""
+        view = _View(runs)
+        view.block = self
+        return view
+
+
+class _View(Runs):
+    """It cuts down only the runs that are taken: all of them for every block would take seconds."""
+
+    block: Block
+
+    def take(self, rows: Iterable[int]) -> Runs:
+        inputs, outputs = self.block
         return Runs(
-            Run(run.inputs[self.inputs], run.outputs[self.outputs], (), None, None, 0.0, run.phase)
-            if run.outputs is not None
-            else run
-            for run in runs
+            Run(run.inputs[inputs], run.outputs[outputs], (), None, None, 0.0, run.phase)
+            for run in super().take(rows)
         )
 
 
@@ -61,6 +71,7 @@ class BlockEmulator(Experts):
     ) -> "BlockEmulator":
         good = np.flatnonzero(relevance.logp > -np.inf)[::-1]
         _, by_outputs = relevance.loglik(good, runs.take(good).outputs)
+        inputs = runs.take(good).inputs
         error = min(relevance.error, 3) / math.sqrt(len(blocks))
         experts, tuned = [], dict[int, Hyperparameters]()
         for index, block in enumerate(blocks):
@@ -69,8 +80,10 @@ class BlockEmulator(Experts):
             earlier = last.experts[index].hyper if last else None
             like = earlier if is_tuned else tuned[size]
             most = _RUNS_PER_INPUT * size if is_tuned else len(tuned[size].rows)
-            slopes = by_outputs[:, block.outputs]
-            rows, data = _nearby(own.take(good), slopes, draws, like, error, most)
+            rows, depths = _nearby(inputs[:, block.inputs], draws, like, most)
+            slack = np.hypot(0.01 * np.maximum(depths, 0), 0.03 * error)
+            slopes = by_outputs[np.ix_(rows, block.outputs)]
+            data = TrainingSet(own.take(good[rows]), 0 * slack, slopes, depths, slack, False)
             hyper = _hyperparameters(data, good[rows], draws, like, is_tuned)
             if is_tuned:
                 hyper = tuned[size] = _thinned(hyper, own, draws, _ENOUGH / math.sqrt(len(blocks)))
@@ -149,24 +162,15 @@ def _warps(like: Hyperparameters | None, draws: Array, seen: Array) -> Array:
 
 
 def _nearby(
-    runs: Runs,
-    by_outputs: Array,
-    draws: Array,
-    like: Hyperparameters | None,
-    error: float,
-    most: int,
-) -> tuple[Array, TrainingSet]:
-    """A run's depth is judged by the block's own inputs, as the other blocks swamp its density."""
-    inputs = runs.inputs
+    inputs: Array, draws: Array, like: Hyperparameters | None, most: int
+) -> tuple[Array, Array]:
+    """Rows, and their depths by the block's own inputs, as the other blocks swamp its density."""
     features = InputMap.fit(_warps(like, draws, inputs), draws, inputs)(inputs)
     k = features.shape[1]
     depths = (np.sum(features**2, axis=1) - chi2.isf(1e-3, k)) / 2
     rows = np.argsort(np.maximum(depths, 20), kind="stable")
     rows = rows[: np.clip(np.sum(depths < 20), (k + 1) * (k + 2), most)]
-    slack = np.hypot(0.01 * np.maximum(depths[rows], 0), 0.03 * error)
-    return rows, TrainingSet(
-        runs.take(rows), 0 * slack, by_outputs[rows], depths[rows], slack, False
-    )
+    return rows, depths[rows]
 
 
 def _thinned(hyper: Hyperparameters, runs: Runs, draws: Array, error: float) -> Hyperparameters:
