@@ -132,13 +132,9 @@ class BlockEmulator(Experts):
         log_trust = np.sum([part[1] for part in parts], axis=0)
         return Prediction(outputs, np.full(len(inputs), np.inf), log_trust, pullback)
 
-    def uncertainty(self, inputs: Array) -> tuple[Array, Array]:
-        variance, slope = np.zeros(len(inputs)), np.zeros(inputs.shape)
-        for block, expert in zip(self.blocks, self.experts, strict=True):
-            std, by_inputs = expert.uncertainty(inputs[:, block.inputs])
-            variance += std**2
-            slope[:, block.inputs] += std[:, None] * by_inputs
-        return np.sqrt(variance), slope / np.sqrt(variance + 1e-300)[:, None]
+    def uncertainty(self, inputs: Array) -> Array:
+        pairs = zip(self.blocks, self.experts, strict=True)
+        return np.sqrt(sum(expert.uncertainty(inputs[:, b.inputs]) ** 2 for b, expert in pairs))
 
     @cached_property
     def _stacks(self) -> list[Stack]:
@@ -177,11 +173,7 @@ def _thinned(hyper: Hyperparameters, runs: Runs, draws: Array, error: float) -> 
     """With no more of its newest runs than keep its uncertainty at the `draws` within `error`."""
     for n in np.linspace(0, len(hyper.rows), 7)[2:].astype(int):
         fewer = replace(hyper, rows=hyper.rows[:n], slack=hyper.slack[:n])
-        if (
-            n
-            and np.mean(Expert.conditioned(fewer, runs).uncertainty(draws[-128:])[0] ** 2)
-            < error**2
-        ):
+        if n and np.mean(Expert.conditioned(fewer, runs).uncertainty(draws[-128:]) ** 2) < error**2:
             break
     return fewer
 

@@ -1,6 +1,6 @@
 """The stand-in for a simulator: local experts, and a gate that sends each input to one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -112,13 +112,13 @@ class Emulator(Experts):
             slopes = [part.pullback(by_outputs[rows], on_ceiling[rows]) for rows, part in parts]
             return np.concatenate(slopes)[order]
 
-        outputs, ceiling, log_trust = _joined((part[:3] for _, part in parts), order)
+        columns = zip(*(part[:3] for _, part in parts), strict=True)
+        outputs, ceiling, log_trust = (np.concatenate(column)[order] for column in columns)
         return Prediction(outputs, ceiling, log_trust, pullback)
 
-    def uncertainty(self, inputs: Array) -> tuple[Array, Array]:
+    def uncertainty(self, inputs: Array) -> Array:
         groups, order = self._grouped(inputs)
-        std, slope = _joined((expert.uncertainty(inputs[rows]) for rows, expert in groups), order)
-        return std, slope
+        return np.concatenate([expert.uncertainty(inputs[rows]) for rows, expert in groups])[order]
 
     def spread(self, inputs: Array, runs: Runs) -> Array:
         groups, order = self._grouped(inputs)
@@ -137,10 +137,6 @@ class Emulator(Experts):
         owners = self.owners(inputs)
         groups = [(np.flatnonzero(owners == i), self.experts[i]) for i in np.unique(owners)]
         return groups, np.argsort(np.concatenate([rows for rows, _ in groups]))
-
-
-def _joined(parts: Iterator[tuple[Array, ...]], order: Array) -> list[Array]:
-    return [np.concatenate(column)[order] for column in zip(*parts, strict=True)]
 
 
 def _halves(cloud: Cloud) -> list[Cloud]:

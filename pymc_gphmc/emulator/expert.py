@@ -143,19 +143,14 @@ class Expert:
 
         return Prediction(outputs, hyper.ceiling(features), log_trust, pullback)
 
-    def uncertainty(self, inputs: Array) -> tuple[Array, Array]:
-        """The log-likelihood's standard deviation (B,) in nats, and its gradient (B, d)."""
+    def uncertainty(self, inputs: Array) -> Array:
+        """The log-likelihood's standard deviation (B,) in nats."""
         assert self.gp is not None
-        projection, input_map = self._projected(inputs), self.hyper.input_map
-        std, slope = self.gp.latent_std_and_gradient(
-            np.nan_to_num(projection.features) @ input_map.axes
-        )
+        features = np.nan_to_num(self._projected(inputs).features)
+        std = self.gp.latent_std(features @ self.hyper.input_map.axes)
         if self.hyper.is_in_subspace:  # What lies outside it looks like noise, but is error.
-            std = std + np.sqrt(self.hyper.kernel.k1.k2.noise_level)
-        slope = projection.pullback(slope @ input_map.axes.T, with_trust=False)
-        return nats_per_unit(self.gp) * std, nats_per_unit(self.gp) * input_map.pullback(
-            inputs, slope
-        )
+            std += np.sqrt(self.hyper.kernel.k1.k2.noise_level)
+        return nats_per_unit(self.gp) * std
 
     def spread(self, inputs: Array, runs: Runs) -> Array:
         """Each output's standard deviation (B, m).

@@ -32,10 +32,10 @@ class Projection(NamedTuple):
     def log_trust(self) -> Array:
         return -self.power * np.log(self.overshoot[..., 0])
 
-    def pullback(self, slope: Array, *, with_trust: bool = True) -> Array:
+    def pullback(self, slope: Array) -> Array:
         """The gradient of f + `log_trust` by the features as they were, given the `slope` of f."""
         features, overshoot, radius = self
         if overshoot.max() == 1:
             return slope
-        radial = np.sum(slope * features, axis=-1, keepdims=True) + with_trust * self.power
+        radial = np.sum(slope * features, axis=-1, keepdims=True) + self.power
         return (slope - (overshoot > 1) * radial * features / radius**2) / overshoot

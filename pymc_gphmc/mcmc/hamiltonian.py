@@ -36,6 +36,10 @@ class Dynamics(NamedTuple):
         n_steps = min(math.ceil(2 * length / self.step_size), _MAX_SHORT_STEPS)
         return Dynamics(self.factor, min(2 * length / n_steps, self.step_size), n_steps, 8.0)
 
+    def halved(self) -> "Dynamics":
+        """The same trajectories, in steps of half the size."""
+        return self._replace(step_size=self.step_size / 2, n_steps=2 * self.n_steps)
+
     @property
     def dense_factor(self) -> Array:
         return self.factor.toarray() if isinstance(self.factor, csr_array) else self.factor

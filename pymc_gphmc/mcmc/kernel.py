@@ -17,6 +17,8 @@ MAX_SWEEPS = 64
 _MEMORY = 0.05  # the correlation that a move may leave: an ESS is then too high by a tenth at most
 _MEASURABLE = 0.35  # a correlation well above the largest that chance gives
 _INTEGER_STEPS = 16
+_RARE = 0.003  # a share of trajectories that diverge
+_MOST_HALVINGS = 2
 
 
 class Moves(NamedTuple):
@@ -85,14 +87,19 @@ class Kernel:
         return State(*fields[:3]), Outcome(*fields[3:])
 
     def tuned(self, draws: Array, rng: np.random.Generator) -> "Kernel":
-        """With as many sweeps as it takes to leave `draws` from the target behind, or too many."""
-        state = self.target.at(draws)
-        for n_sweeps in range(1, MAX_SWEEPS // 2):
-            state, _ = self.sweep(state, rng)
-            if (memory := _memory(draws, state.position)) < _MEASURABLE:
+        """With steps that seldom diverge, and enough sweeps to leave the target's `draws` behind."""
+        kernel = self
+        state = start = self.target.at(draws)
+        for _ in range(_MOST_HALVINGS):
+            if kernel.sweep(start, rng)[1].diverging.mean() < _RARE:
                 break
-        needed = n_sweeps * math.log(_MEMORY) / math.log(np.clip(memory, _MEMORY, 0.999))
-        return replace(self, n_sweeps=min(math.ceil(needed), MAX_SWEEPS))
+            kernel = replace(kernel, dynamics=[each.halved() for each in kernel.dynamics])
+        memories = [1.0]
+        while memories[-1] > _MEASURABLE and len(memories) < MAX_SWEEPS // 2:
+            state, _ = kernel.sweep(state, rng)
+            memories.append(_memory(draws, state.position))
+        decay = math.log(np.clip(memories[-1], _MEMORY, 0.999)) / (len(memories) - 1)
+        return replace(kernel, n_sweeps=min(math.ceil(math.log(_MEMORY) / decay), MAX_SWEEPS))
 
 
 def _memory(before: Array, after: Array) -> float:

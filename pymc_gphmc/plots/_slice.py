@@ -160,7 +160,7 @@ def _sigma(exploration: Exploration, grid: Array) -> Array:
     """The uncertainty of the log density."""
     emulator = exploration.thawed().density.emulator
     return np.array(
-        [emulator.uncertainty(exploration.factorisation.before(row)[0])[0] for row in grid]
+        [emulator.uncertainty(exploration.factorisation.before(row)[0]) for row in grid]
     )
 
 

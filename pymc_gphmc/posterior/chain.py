@@ -1,6 +1,5 @@
 """One exact chain: it swaps with walkers on the surrogate, or makes Rasmussen's move."""
 
-import math
 from collections import deque
 from enum import IntEnum
 from functools import partial
@@ -13,14 +12,13 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.mcmc.hamiltonian import hmc_step
 from pymc_gphmc.mcmc.kernel import Moves
 from pymc_gphmc.mcmc.resampling import dequantised
-from pymc_gphmc.mcmc.split import Glide
 from pymc_gphmc.mcmc.swap import swap_rate
 from pymc_gphmc.mcmc.target import State, Target
 from pymc_gphmc.model.digests import digest
 from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations, ExactDensity
 from pymc_gphmc.posterior.proposer import Proposer
 from pymc_gphmc.posterior.tolerance import EstimatedDensity
-from pymc_gphmc.posterior.tuning import Tuning
+from pymc_gphmc.posterior.tuning import KickedTuning, Tuning
 from pymc_gphmc.posterior.walkers import Walkers
 from pymc_gphmc.simulator.evaluator import Plan
 
@@ -102,10 +100,8 @@ class Chain:
         self._dynamics = [each.holding(~free) for each in self._kernel.dynamics]
         self._is_noisy = bool(proposer.q.density.noise)
         error = proposer.error if free.all() else max(proposer.error, 0.5)
-        inner = self._dynamics[0]
-        self.tuning = Tuning(
-            0 if self._is_noisy else error, inner.step_size * inner.n_steps, is_kicked
-        )
+        tuning = KickedTuning if is_kicked else Tuning
+        self.tuning = tuning(0 if self._is_noisy else error, self._dynamics[0])
 
     def start(self, position: Array, phase: str, *, is_fresh: bool) -> Evaluation:
         """Evaluate `position` or, if `is_fresh` or it has no density, start at a walker."""
@@ -127,8 +123,13 @@ class Chain:
         """Make one draw. In the phase "tune", the choice of move and its length adapt."""
         rng = self._stream(Use.DRAW, self._n_draws)
         self._n_draws += 1
-        move = self._rasmussen if rng.random() < self.tuning.share else self._swap
-        return move(here, phase, rng)
+        tuning = self.tuning
+        is_due = phase == "tune" and tuning.share and not tuning.is_over
+        if not (is_due or rng.random() < tuning.share):
+            return self._swap(here, phase, rng)
+        if isinstance(tuning, KickedTuning):
+            return self._kicked(here, tuning, phase, rng)
+        return self._glide(here, phase, rng)
 
     def _swap(self, here: Evaluation, phase: str, rng: np.random.Generator) -> Draw:
         """Offer the next walker the chain's free coordinates, in exchange for its own."""
@@ -137,8 +138,8 @@ class Chain:
         own_error = here.logp - logq
         error = proposal.logp - float(move.logp)
         rate = float(swap_rate(own_error, error))
-        if phase == "tune" and not self._is_noisy:
-            self.tuning.see_swap(own_error, error)
+        if phase == "tune":  # Trajectories cannot help with noise.
+            self.tuning.see_swap(*((0, 0) if self._is_noisy else (own_error, error)))
         if not self._free.all():
             error = proposal.logp - self._logq(np.where(self._free, move.position, here.position))
         if rng.random() >= rate:
@@ -179,39 +180,57 @@ class Chain:
         known = self._exact.recall(position, proposal.run)  # Another step method has moved.
         return move, known or self._evaluate_one(None, position, phase)
 
-    def _rasmussen(self, here: Evaluation, phase: str, rng: np.random.Generator) -> Draw:
-        """A trajectory on the surrogate from the chain's point, which the true density judges."""
-        tuning = self.tuning
-        place = self._n_draws, tuning.n_trajectories, digest(here.position)
-        calls = [here]
-        if tuning.is_kicked and here.run and here.run.jacobian is None:  # It came by a swap.
-            calls = [self._evaluate_one(self._key(*place), here.position, phase, jacobian=True)]
+    def _glide(self, here: Evaluation, phase: str, rng: np.random.Generator) -> Draw:
+        """Rasmussen's move: a swap with a walker that set out from the chain's own point."""
+        with own_algebra():
+            [region] = self._kernel.region_of(here.position[None])
+            target = self._kernel.target.confined(self._kernel.region_of, region)
+            start = target.at(here.position[None])
+            dynamics = self.tuning.dynamics(self._dynamics[region])
+            end, outcome = hmc_step(start, target, dynamics, rng)
+        move = Moves.of(end, outcome).rows(0)
+        own_error = here.logp - float(start.logp[0])
+        if end is start:
+            draw = Draw(here, here, move, own_error, 0.0)
+        else:
+            proposal = self._evaluate_one(self._draw_key(here, 0), move.position, phase)
+            error = proposal.logp - float(move.logp)
+            rate = float(swap_rate(own_error, error))
+            draw = Draw(proposal if rng.random() < rate else here, proposal, move, error, rate)
+        if phase == "tune":
+            self.tuning.see_trajectory(draw.acceptance_rate, [])
+        return draw
 
-        def true(positions: Array) -> tuple[Array, Array]:
-            key = self._key(*place, len(calls))
-            calls.append(self._evaluate_one(key, positions[0], phase, jacobian=tuning.is_kicked))
-            return np.array([calls[-1].logp]), force(calls[-1])
+    def _kicked(
+        self, here: Evaluation, tuning: KickedTuning, phase: str, rng: np.random.Generator
+    ) -> Draw:
+        """The same, but the true gradient kicks the trajectory, at a call for each step."""
+        calls: list[Evaluation] = []
+        states: list[State] = []
 
-        def force(evaluation: Evaluation) -> Array:
-            if isinstance(self._exact, ExactDensity) and tuning.is_kicked:
-                return self._exact.gradient(evaluation)[None]
-            return np.full((1, len(here.position)), np.nan)
+        def note(evaluation: Evaluation) -> State:
+            assert isinstance(self._exact, ExactDensity)
+            force = np.nan_to_num(self._exact.gradient(evaluation))
+            calls.append(evaluation)
+            states.append(State(evaluation.position[None], np.r_[evaluation.logp], force[None]))
+            return states[-1]
 
-        start = State(here.position[None], np.array([here.logp]), force(calls[0]))
-        [region] = self._kernel.region_of(start.position)
-        inner = self._dynamics[region]
-        surrogate = own_algebra()(self._kernel.target.density)
-        glide = Glide(surrogate, math.ceil(2 * tuning.step_size / inner.step_size))
-        target = Target(true).confined(self._kernel.region_of, region)
-        end, outcome = hmc_step(start, target, tuning.dynamics(inner), rng, glide)
+        def call(position: Array) -> Evaluation:
+            key = self._draw_key(here, len(calls))
+            return self._evaluate_one(key, position, phase, jacobian=True)
+
+        has_gradient = here.run is None or here.run.jacobian is not None  # A swap asks for none.
+        start = note(here if has_gradient else call(here.position))
+        target = Target(lambda positions: note(call(positions[0]))[1:])
+        end, outcome = hmc_step(start, target, tuning.dynamics(self._dynamics[0]), rng)
         rate = float(outcome.acceptance_rate[0])
         if phase == "tune":
-            tuning.see_trajectory(rate)
+            tuning.see_trajectory(rate, [start] if end is start else states[1:])
         proposal = calls[-1]
-        logq = self._logq(proposal.position)
-        move = Moves.of(end, outcome).rows(0)._replace(logp=np.array(logq))
-        here = (calls[0] if calls[0].logp == here.logp else here) if end is start else proposal
-        return Draw(here, proposal, move, proposal.logp - logq, rate)
+        move = Moves.of(end, outcome).rows(0)
+        stay = calls[0] if start.logp[0] > -np.inf else here
+        error = proposal.logp - self._logq(proposal.position)
+        return Draw(stay if end is start else proposal, proposal, move, error, rate)
 
     @own_algebra()
     def _logq(self, position: Array) -> float:
@@ -222,6 +241,9 @@ class Chain:
 
     def _key(self, *place: Any) -> str | None:
         return self._name and repr((self._name, Moves._fields, self._seed, place))
+
+    def _draw_key(self, here: Evaluation, n_calls: int) -> str | None:
+        return self._key(self._n_draws, digest(here.position), n_calls)
 
     def _planned(self, key: str | None) -> Plan | None:
         return self._exact.evaluator.plan(key) if key else None

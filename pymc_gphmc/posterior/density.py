@@ -58,6 +58,7 @@ class SurrogateDensity:
     envelope: Envelope
     beta: float = 1.0  # the power of the likelihood
     fitted_beta: float = 1.0  # the one that gave the emulator its units
+    level: float = 0.0  # added to log q
 
     @classmethod
     def fit(
@@ -102,6 +103,12 @@ class SurrogateDensity:
         """With the emulator's uncertainties, given the runs that it was fitted to."""
         return replace(self, emulator=self.emulator.thawed(runs))
 
+    def widened(self, nats: float, draws: Array) -> "SurrogateDensity":
+        """With the likelihood tempered, so that log q changes by about `nats` among its `draws`."""
+        low, middle, high = np.quantile(self.loglik(draws), [0.16, 0.5, 0.84])
+        change = np.fmin(2 * nats / (high - low), 0.5)
+        return replace(self, beta=1 - change, level=change * middle)
+
     @property
     def blocks(self) -> Sequence[Block]:
         return self.emulator.blocks if isinstance(self.emulator, BlockEmulator) else ()
@@ -121,10 +128,11 @@ class SurrogateDensity:
         """The density whose energy is mu - sigma: high where q is high, or is unsure.
 
         In place of the emulator's guards, it falls away where sigma says that nothing is known.
+        Sigma costs far more than mu, so it is paid for only at a trajectory's end.
         """
         assert isinstance(self.emulator, Emulator)
         bold = replace(self, emulator=self.emulator.extrapolating())
-        return Target(partial(_optimistic, bold))
+        return bold.target._replace(reshape=partial(_optimistic, bold))
 
     def outputs(self, positions: Array) -> Array:
         """The simulator's predicted outputs (B, m)."""
@@ -142,7 +150,7 @@ class SurrogateDensity:
 
     def sigma(self, positions: Array) -> Array:
         """The standard deviation (B,) of log q, as the emulator judges it."""
-        sigma, _ = self.emulator.uncertainty(self.factorisation.before(positions)[0])
+        sigma = self.emulator.uncertainty(self.factorisation.before(positions)[0])
         return sigma * self.beta / self.fitted_beta
 
     def value(self, positions: Array) -> Array:
@@ -164,7 +172,7 @@ class SurrogateDensity:
         outputs, ceiling, log_trust, _ = self.emulator.predict(inputs)
         loglik, *_ = self.factorisation.after(positions, outputs)
         loglik = np.minimum(loglik, ceiling / self.fitted_beta)
-        return log_prior + self.beta * loglik + log_trust + self.envelope(positions)[0]
+        return self.level + log_prior + self.beta * loglik + log_trust + self.envelope(positions)[0]
 
     def _value_and_gradient(self, positions: Array) -> tuple[Array, Array]:
         """By the chain rule in reverse."""
@@ -176,7 +184,7 @@ class SurrogateDensity:
         by_inputs = pullback(self.beta * by_outputs, is_capped * self.beta / self.fitted_beta)
         prior, indirect = self.factorisation.pullback(positions, by_inputs)
         gradient = prior + indirect + np.where(is_capped[:, None], 0.0, self.beta * direct) + push
-        return log_prior + self.beta * loglik + log_trust + wall, gradient
+        return self.level + log_prior + self.beta * loglik + log_trust + wall, gradient
 
 
 def _fit_emulator(
@@ -193,11 +201,7 @@ def _fit_emulator(
     return Emulator.fit(runs, relevance, clouds, last if isinstance(last, Emulator) else None)
 
 
-def _optimistic(density: SurrogateDensity, positions: Array) -> tuple[Array, Array]:
-    logp, gradient = density.value_and_gradient(positions)
-    sigma, by_inputs = density.emulator.uncertainty(density.factorisation.before(positions)[0])
-    _, pull = density.factorisation.pullback(positions, by_inputs)
+def _optimistic(density: SurrogateDensity, positions: Array, logp: Array) -> Array:
+    sigma = density.sigma(positions)
     excess = np.maximum(sigma - _MAX_OPTIMISM, 0)
-    bonus = sigma - excess - _MAX_OPTIMISM * np.log1p((excess / _MAX_OPTIMISM) ** 2)
-    slope = (excess == 0) - 2 * excess / (_MAX_OPTIMISM + excess**2 / _MAX_OPTIMISM)
-    return logp + bonus, gradient + slope[:, None] * pull
+    return logp + sigma - excess - _MAX_OPTIMISM * np.log1p((excess / _MAX_OPTIMISM) ** 2)

@@ -33,7 +33,7 @@ class Predictions:
         positions = q.pooled_draws(512, np.random.default_rng(0))
         self.typical = self.density.factorisation.before(positions)[0]
         self._confined = self.density.emulator.confined(runs)
-        self._usual = np.median(self.density.emulator.uncertainty(self.typical[:64])[0])
+        self._usual = np.median(self.density.emulator.uncertainty(self.typical[:64]))
 
     @own_algebra()
     def __call__(self, inputs: Array) -> tuple[Array, Array]:
@@ -55,7 +55,7 @@ class Predictions:
 
     def is_far(self, inputs: Array) -> Array:
         """Whether each row lies beyond the runs that the emulator follows, or in a gap in them."""
-        sigma, _ = self.density.emulator.uncertainty(inputs)
+        sigma = self.density.emulator.uncertainty(inputs)
         is_beyond = self._confined.predict(inputs).log_trust < -1
         return is_beyond | (sigma > max(_UNSURE, 5 * self._usual))
 

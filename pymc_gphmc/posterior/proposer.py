@@ -37,9 +37,9 @@ class Proposer:
         rng = np.random.default_rng(0)
         draws = q.pooled_draws(_N_TUNING_DRAWS, rng)
         mode = q.modes[0]
-        target = q.density.target
-        if noise := q.density.noise:  # A chain waits at each lucky estimate. A wider q eases that.
-            target = target.tempered(1 + min(noise, 1) / (1 + mode.size))
+        # A chain waits wherever q is too low, and at each lucky estimate. A wider q eases both.
+        nats = min(error, error**2) + min(q.density.noise, 1) / 4
+        target = q.density.widened(nats, draws).target
         moved = mode.joint | moves_all
         proposal = None
         if mode.can_resample or len(q.modes) > 1:

@@ -57,7 +57,7 @@ class Checking:
         """Certain beyond the emulator's guards and near failures, where sigma says nothing."""
         emulator = self.density.emulator
         doubt = (
-            self.per_sigma * emulator.uncertainty(inputs)[0] - emulator.predict(inputs).log_trust
+            self.per_sigma * emulator.uncertainty(inputs) - emulator.predict(inputs).log_trust
         )
         return np.fmin(self.least + doubt, 1.0)
 

@@ -1,85 +1,125 @@
-"""How often a chain makes Rasmussen's move in place of a swap, and how far that goes."""
+"""How often a chain makes Rasmussen's move in place of a swap, and how that move runs."""
 
 import math
-from dataclasses import dataclass, field
 
 import numpy as np
-from scipy.special import ndtr
 
-from pymc_gphmc.mcmc.adaptation import TARGET_ACCEPTANCE, adapted_step_size, falling_gain
-from pymc_gphmc.mcmc.hamiltonian import Dynamics
+from pymc_gphmc._algebra import own_algebra
+from pymc_gphmc._types import Array
+from pymc_gphmc.mcmc.adaptation import (
+    TARGET_ACCEPTANCE,
+    adapted_step_size,
+    falling_gain,
+    fisher_factor,
+)
+from pymc_gphmc.mcmc.hamiltonian import LONGEST_STEP, Dynamics
 from pymc_gphmc.mcmc.swap import swap_efficiency
+from pymc_gphmc.mcmc.target import State
 
 _MOST_TRIALS = 100
-_N_TRAJECTORIES = 100
-_BLIND_ACCEPTANCE = 0.3  # With no gradient the move is a random walk on the surrogate's error.
-_MAX_CALLS = 64  # along one trajectory
+_ENOUGH = 0.4  # an efficiency of swaps, to which trajectories would add nothing
+_N_TRAJECTORIES = 240
+_WINDOW = 30  # trajectories
+_JITTER = 3.0
+_QUARTER_TURN = 2.5  # once jitter has shortened it
+_JUMP = 0.35  # one less the autocorrelation, in the slowest coordinate
+_MAX_CALLS = 256  # along one trajectory
 
 
-@dataclass
 class Tuning:
-    """What a chain has seen of its two moves. It learns only while PyMC is tuning.
+    """A chain first tries swaps. If they do badly, it tunes the length of its own trajectories.
+
+    They follow the surrogate, and so are a random walk on its error.
+
+    Parameters
+    ----------
+    error : float
+        What is expected of the surrogate, in nats. The larger it is, the more swaps are tried.
+    dynamics : Dynamics
+        The surrogate's own.
 
     Attributes
     ----------
-    error : float
-        What is expected of the surrogate, in nats. The larger it is, the longer the first trials.
-    length : float
-        Of a trajectory that leaves its start behind, in standard deviations.
-    is_kicked : bool
-        Whether the true density has a gradient.
     share : float
-        Of the draws that are Rasmussen's moves.
-    step_size : float
-        The distance from one call to the next.
+        Of the draws after tuning that are Rasmussen's moves.
     """
 
-    error: float
-    length: float
-    is_kicked: bool
-    share: float = field(init=False)
-    step_size: float = field(init=False)
-    n_trajectories: int = 0
-    _own_errors: list[float] = field(default_factory=list)
-    _errors: list[float] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.share = _share(2 * ndtr(-self.error / math.sqrt(2)))  # if the error is normal
-        self.step_size = self.length / np.clip(self.error, 1, 10)
+    def __init__(self, error: float, dynamics: Dynamics) -> None:
+        self.share = 0.0
+        self.n_trajectories = 0
+        self.length = self._longest = dynamics.step_size * dynamics.n_steps
+        self._n_trials = int(min(4 + 40 * error**2, _MOST_TRIALS))
+        self._errors: list[tuple[float, float]] = []
 
     @property
     def is_over(self) -> bool:
-        """A good surrogate needs four swaps, and a poor one some hundred trajectories."""
-        n_needed = _N_TRAJECTORIES if self.share else 0
-        return self._has_tried_enough and self.n_trajectories >= n_needed
+        is_tried = len(self._errors) >= self._n_trials
+        return is_tried and self.n_trajectories >= self.share * _N_TRAJECTORIES
 
     def dynamics(self, inner: Dynamics) -> Dynamics:
-        """Of Rasmussen's move, given the surrogate's own. A step is a call."""
-        n_steps = math.ceil(self.length / self.step_size) if self.is_kicked else 1
-        # While the step size is unknown, short trajectories teach as much as long ones.
-        n_steps = min(n_steps, _MAX_CALLS, _MAX_CALLS if self.is_over else 4 + self.n_trajectories)
-        return inner._replace(step_size=self.step_size, n_steps=n_steps)
+        """Of Rasmussen's move, given those of the walkers near the chain."""
+        steps = inner.n_steps * self.length / self._longest
+        n_steps = math.ceil(1.5 * steps)  # Finer ones are free, and are rejected less.
+        step_size = inner.step_size * steps / n_steps
+        return Dynamics(inner.factor, step_size, n_steps, _JITTER)
 
     def see_swap(self, own_error: float, error: float) -> None:
-        """Learn from log p - log q at the chain's point, and at a walker that it was offered."""
-        self._own_errors.append(own_error)
-        self._errors.append(error)
-        if self._has_tried_enough:
-            later = self._own_errors[len(self._errors) // 2 :]
-            self.share = _share(swap_efficiency(np.array(later), np.array(self._errors)))
+        """Learn from log p - log q at the chain's point, and at a walker that it was offered.
 
-    def see_trajectory(self, rate: float) -> None:
+        Some swaps always remain, as they alone cross between modes.
+        """
+        self._errors.append((own_error, error))
+        if len(self._errors) == self._n_trials:
+            own, offered = np.transpose(self._errors)
+            efficiency = swap_efficiency(own[len(own) // 2 :], offered)
+            self.share = float(np.clip(2 * (1 - efficiency / _ENOUGH), 0, 0.9))
+
+    def see_trajectory(self, rate: float, visited: list[State]) -> None:
+        """Learn from its acceptance rate, and from the states that took the chain to its point."""
         self.n_trajectories += 1
-        target = TARGET_ACCEPTANCE if self.is_kicked else _BLIND_ACCEPTANCE
-        gain = falling_gain(self.n_trajectories)
-        self.step_size = min(adapted_step_size(self.step_size, rate, target, gain), self.length)
-
-    @property
-    def _has_tried_enough(self) -> bool:
-        n_trials = min(4 + 40 * self.error**2, _MOST_TRIALS)
-        return len(self._errors) >= 4 and len(self._errors) + self.n_trajectories >= int(n_trials)
+        length = adapted_step_size(self.length, rate, 0.45, falling_gain(self.n_trajectories))
+        self.length = min(length, self._longest)
 
 
-def _share(efficiency: float) -> float:
-    """None while swaps do well. Some swaps always remain, as they alone cross between modes."""
-    return float(np.clip(1.25 - 2.5 * efficiency, 0, 0.9))
+class KickedTuning(Tuning):
+    """The same for trajectories that follow the true gradient, at a call for each step.
+
+    A poor surrogate has a poor metric too, so they learn their own.
+    """
+
+    def __init__(self, error: float, dynamics: Dynamics) -> None:
+        super().__init__(error, dynamics)
+        self.length = _QUARTER_TURN
+        self.step_size = dynamics.step_size
+        self._factor = dynamics.dense_factor
+        self._visited: list[State] = []
+
+    def dynamics(self, inner: Dynamics) -> Dynamics:
+        # While the step size is unknown, short trajectories teach as much as long ones.
+        most = min(_MAX_CALLS, 4 + 2 * self.n_trajectories)
+        n_steps = min(math.ceil(self.length / self.step_size), most)
+        return Dynamics(self._factor, self.step_size, n_steps, _JITTER)
+
+    def see_trajectory(self, rate: float, visited: list[State]) -> None:
+        self.n_trajectories += 1
+        self._visited.append(State(*map(np.concatenate, zip(*visited, strict=True))))
+        n_windows, n_since = divmod(self.n_trajectories, _WINDOW)
+        is_last = (n_windows + 2) * _WINDOW > self.share * _N_TRAJECTORIES + _WINDOW / 2
+        gain = falling_gain(1 + n_since + _WINDOW * is_last)
+        step_size = adapted_step_size(self.step_size, rate, TARGET_ACCEPTANCE, gain)
+        self.step_size = min(step_size, LONGEST_STEP)
+        if not (n_since or is_last):
+            self._refit(self._visited[self.n_trajectories // 3 :])
+
+    @own_algebra()
+    def _refit(self, visited: list[State]) -> None:
+        """Fit the metric, and lengthen the trajectories if some coordinate moves too slowly."""
+        positions, _, forces = map(np.concatenate, zip(*visited, strict=True))
+        factor = self._factor
+        white = np.linalg.lstsq(factor, (positions - positions[0]).T)[0].T
+        self._factor = factor @ fisher_factor(white, forces @ factor, np.eye(factor.shape[1]))
+        draws: Array = np.array([each.position[-1, factor.any(axis=1)] for each in visited])
+        jumps = np.mean(np.diff(draws[-2 * _WINDOW :], axis=0) ** 2, axis=0) / 2
+        slowest = np.min((jumps + 1e-300) / (draws.var(axis=0) + 1e-300))
+        length = self.length * np.clip(np.sqrt(_JUMP / slowest), 0.7, 2)
+        self.length = float(np.clip(length, _QUARTER_TURN, _MAX_CALLS * LONGEST_STEP))

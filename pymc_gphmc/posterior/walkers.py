@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -29,10 +30,13 @@ class Walkers:
         self, proposer: Proposer, width: int, stream: Callable[[int], np.random.Generator]
     ) -> None:
         self.n_turns = 0
-        self._kernel = proposer.kernel
         self._width = width
         self._stream = stream
+        self._kernel = proposer.kernel
         n = width * math.ceil(proposer.q.modes[0].n_walkers / width)
+        if not proposer.can_forget:  # Their memory must show at a lag where ArviZ looks.
+            self._kernel = replace(proposer.kernel, n_sweeps=4)
+            n = width
         self._starts = proposer.walkers(n, stream(0))
         self._ends = self._starts.copy()
         self._moves: Moves | None = None

@@ -93,7 +93,7 @@ class GPHMC(CountingStep):
         self._take_discrete_inputs(surrogate, is_allowed=vars is None)
         self._adopt(surrogate)
         if self._costly:
-            self.default_tune_steps = 4 if surrogate.error < 0.1 else 200  # Only PyMC 6 asks.
+            self.default_tune_steps = 4 if surrogate.error < 0.1 else 350  # Only PyMC 6 asks.
         self.start_chain(np.random.default_rng(rng))
 
     def start_chain(self, rng: np.random.Generator) -> None:
