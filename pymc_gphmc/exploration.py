@@ -8,6 +8,7 @@ import pymc as pm
 from pymc_gphmc._arguments import MAX_STARTS, count, own_stream
 from pymc_gphmc._types import FilePath, Seed
 from pymc_gphmc.checks.announcement import announce, log
+from pymc_gphmc.design.structure import FEW_INPUTS, check_dimensions
 from pymc_gphmc.driver import explore_afresh
 from pymc_gphmc.emulator.subspace import MAX_DENSE
 from pymc_gphmc.io.given import distinct_runs, names_in
@@ -22,8 +23,6 @@ from pymc_gphmc.posterior.exact import ExactDensity
 from pymc_gphmc.simulator.runs import Runs
 from pymc_gphmc.surrogate import Surrogate
 
-MAX_INPUTS = 1000
-MAX_PARAMETERS = 1200
 MAX_OUTPUTS = 1_000_000
 
 
@@ -116,28 +115,16 @@ def _given(factorisation: Factorisation, table: Table, max_calls: int | None) ->
 
 
 def check_size(factorisation: Factorisation, max_calls: int | None) -> None:
-    n_inputs, n_parameters = (
-        min(factorisation.simulator.n_inputs, factorisation.layout.size),
-        factorisation.layout.size,
-    )
+    n_inputs = min(factorisation.simulator.n_inputs, factorisation.layout.size)
+    is_one_number = factorisation.output_ndims == [0]
     if not factorisation.layout.continuous.any():
         raise ValueError("The model has no continuous variable. Use PyMC's discrete step methods.")
-    if n_inputs > MAX_INPUTS:
-        raise ValueError(
-            f"GPHMC would have to emulate {factorisation.subject} in {n_inputs} "
-            f"inputs, and the limit is {MAX_INPUTS}. Reduce the simulator's inputs, or use NUTS "
-            "with a gradient."
-        )
-    if n_inputs > MAX_DENSE and _is_one_number(factorisation):
+    check_dimensions(factorisation, has_blocks=n_inputs > FEW_INPUTS and not is_one_number)
+    if n_inputs > MAX_DENSE and is_one_number and not factorisation.offers_jacobian(1):
         raise ValueError(
             f"GPHMC would have to emulate one number in {n_inputs} inputs with no gradient, and "
             f"the limit for that is {MAX_DENSE}. Have the simulator return its predictions, or a "
             "log-likelihood for each subject, or give its gradient."
-        )
-    if n_parameters > MAX_PARAMETERS:
-        raise ValueError(
-            f"The model has {n_parameters} parameters, and the limit is {MAX_PARAMETERS}, as "
-            "the metric is dense. Marginalise some of them, or use NUTS with a gradient."
         )
     if (n_outputs := factorisation.simulator.least_outputs()) > MAX_OUTPUTS:
         raise ValueError(
@@ -149,7 +136,3 @@ def check_size(factorisation: Factorisation, max_calls: int | None) -> None:
             f"max_calls={max_calls} is too small to fit a surrogate in {n_inputs} inputs. Allow "
             f"at least {least}; about {50 * (min(n_inputs, MAX_DENSE) + 2)} is a good budget."
         )
-
-
-def _is_one_number(factorisation: Factorisation) -> bool:
-    return factorisation.output_ndims == [0] and not factorisation.offers_jacobian(1)

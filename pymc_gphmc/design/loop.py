@@ -20,7 +20,7 @@ from pymc_gphmc.design.prior import Prior, is_allowed
 from pymc_gphmc.design.rounds import POOR_ERROR
 from pymc_gphmc.design.state import Asked, Role, Search, State
 from pymc_gphmc.design.stopping import n_to_learn
-from pymc_gphmc.design.structure import probed, probes
+from pymc_gphmc.design.structure import check_dimensions, probed, probes
 from pymc_gphmc.design.verification import checks, verified
 from pymc_gphmc.emulator.subspace import MAX_DENSE
 from pymc_gphmc.posterior.exact import Evaluations
@@ -69,6 +69,8 @@ class Loop:
         if state.best > -np.inf:
             state = verified(self.prior, state, runs)
             state = probed(self.prior, state, runs, rng)
+            may_have_blocks = state.blocks is None or bool(state.blocks)
+            check_dimensions(self.prior.factorisation, has_blocks=may_have_blocks)
         if state.best > -np.inf and state.blocks is not None and not self._n_to_screen(state):
             if self.coarse and state.uses_coarse:
                 state = self.coarse.applied(self.prior, state, rng)

@@ -74,9 +74,9 @@ class Prior:
         return self.factorisation.layout.continuous & ~self.moves.any(axis=0)
 
     def owners(self, blocks: Sequence[Block]) -> Array:
-        """For each coordinate, a number that it shares with all that reach the same `blocks`; or -1.
+        """For each coordinate, a number that it shares with all that reach the same `blocks`.
 
-        That is for one which reaches none, or more than the root of their number.
+        It is -1 for one that reaches none, or more than the root of their number.
         """
         reaches = np.array([self.moves[block.inputs].any(axis=0) for block in blocks])
         counts = reaches.sum(axis=0)

@@ -11,15 +11,32 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.design.prior import Prior
 from pymc_gphmc.design.state import Asked, Role, State
 from pymc_gphmc.emulator.blocks import Block
+from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.exact import Evaluations
 
 FEW_INPUTS = 12
 """With no more inputs than this, blocks would save fewer calls than finding them costs."""
 
+_MAX_INPUTS = 1000
+_MAX_PARAMETERS = 1200
+_MAX_IN_BLOCKS = 5000
 _MAX_BLOCK = 24
 _N_SINGLE = 4
 _N_GROUPS = 16
 _MOST_PROBES = 640
+
+
+def check_dimensions(factorisation: Factorisation, *, has_blocks: bool) -> None:
+    """Refuse a model that is too large. Without blocks, the metric and the emulator are dense."""
+    n_parameters = factorisation.layout.size
+    n_inputs = min(factorisation.simulator.n_inputs, n_parameters)
+    sizes = {"inputs": (n_inputs, _MAX_INPUTS), "parameters": (n_parameters, _MAX_PARAMETERS)}
+    for noun, (size, limit) in sizes.items():
+        if size > (_MAX_IN_BLOCKS if has_blocks else limit):
+            raise ValueError(
+                f"The model has {size} {noun}, and the limit is {limit}, or {_MAX_IN_BLOCKS} for a "
+                "population whose outputs each read a few inputs. Use NUTS with a gradient."
+            )
 
 
 def probes(prior: Prior, state: State, width: int, rng: np.random.Generator) -> Asked:

@@ -49,7 +49,7 @@ class Factorisation:
     subject : str
         What is emulated, in words.
     read_variables, discrete_inputs : list of str
-        Those that the simulator reads, and the integers among them, which must move together with the others.
+        Those that the simulator reads, and the integers among them, which move with the others.
     joint : ndarray of shape (D,)
         A mask of the coordinates that are proposed together: the continuous ones, and those.
     has_simulated_prior : bool

@@ -6,12 +6,7 @@ import numpy as np
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
-from pymc_gphmc.mcmc.adaptation import (
-    TARGET_ACCEPTANCE,
-    adapted_step_size,
-    falling_gain,
-    fisher_factor,
-)
+from pymc_gphmc.mcmc.adaptation import adapted_step_size, falling_gain, fisher_factor
 from pymc_gphmc.mcmc.hamiltonian import LONGEST_STEP, Dynamics
 from pymc_gphmc.mcmc.swap import swap_efficiency
 from pymc_gphmc.mcmc.target import State
@@ -19,9 +14,10 @@ from pymc_gphmc.mcmc.target import State
 _MOST_TRIALS = 100
 _ENOUGH = 0.4  # an efficiency of swaps, to which trajectories would add nothing
 _N_TRAJECTORIES = 240
+_ACCEPTANCE = 0.45
+_KICKED_ACCEPTANCE = 0.85
 _WINDOW = 30  # trajectories
-_JITTER = 3.0
-_QUARTER_TURN = 2.5  # once jitter has shortened it
+_QUARTER_TURN = 2.2  # once jitter has shortened it
 _JUMP = 0.35  # one less the autocorrelation, in the slowest coordinate
 _MAX_CALLS = 256  # along one trajectory
 
@@ -61,7 +57,7 @@ class Tuning:
         steps = inner.n_steps * self.length / self._longest
         n_steps = math.ceil(1.5 * steps)  # Finer ones are free, and are rejected less.
         step_size = inner.step_size * steps / n_steps
-        return Dynamics(inner.factor, step_size, n_steps, _JITTER)
+        return inner._replace(step_size=step_size, n_steps=n_steps)
 
     def see_swap(self, own_error: float, error: float) -> None:
         """Learn from log p - log q at the chain's point, and at a walker that it was offered.
@@ -77,7 +73,8 @@ class Tuning:
     def see_trajectory(self, rate: float, visited: list[State]) -> None:
         """Learn from its acceptance rate, and from the states that took the chain to its point."""
         self.n_trajectories += 1
-        length = adapted_step_size(self.length, rate, 0.45, falling_gain(self.n_trajectories))
+        gain = falling_gain(self.n_trajectories)
+        length = adapted_step_size(self.length, rate, _ACCEPTANCE, gain)
         self.length = min(length, self._longest)
 
 
@@ -98,7 +95,7 @@ class KickedTuning(Tuning):
         # While the step size is unknown, short trajectories teach as much as long ones.
         most = min(_MAX_CALLS, 4 + 2 * self.n_trajectories)
         n_steps = min(math.ceil(self.length / self.step_size), most)
-        return Dynamics(self._factor, self.step_size, n_steps, _JITTER)
+        return inner._replace(factor=self._factor, step_size=self.step_size, n_steps=n_steps)
 
     def see_trajectory(self, rate: float, visited: list[State]) -> None:
         self.n_trajectories += 1
@@ -106,7 +103,7 @@ class KickedTuning(Tuning):
         n_windows, n_since = divmod(self.n_trajectories, _WINDOW)
         is_last = (n_windows + 2) * _WINDOW > self.share * _N_TRAJECTORIES + _WINDOW / 2
         gain = falling_gain(1 + n_since + _WINDOW * is_last)
-        step_size = adapted_step_size(self.step_size, rate, TARGET_ACCEPTANCE, gain)
+        step_size = adapted_step_size(self.step_size, rate, _KICKED_ACCEPTANCE, gain)
         self.step_size = min(step_size, LONGEST_STEP)
         if not (n_since or is_last):
             self._refit(self._visited[self.n_trajectories // 3 :])

@@ -44,11 +44,11 @@ class Hierarchy(Bent):
 class Map(Bent):
     """The states of a noisy sine map."""
 
-    dimension = 20
+    dimension = 40
 
     def conditionals(self, x):
         is_later = np.arange(self.dimension) > 0
-        return is_later * 0.9 * np.sin(1.5 * np.roll(x, 1, axis=-1) + 1), 0.35 + 0 * x
+        return is_later * 0.9 * np.sin(1.5 * np.roll(x, 1, axis=-1) + 1), 0.3 + 0 * x
 
 
 class Bananas(Bent):
