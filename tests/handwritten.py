@@ -49,7 +49,7 @@ class Formula:
         return Prediction(outputs(inputs), no_ceiling, zero(inputs), pullback)
 
     def uncertainty(self, inputs):
-        return self.sigma(inputs), np.zeros_like(inputs)
+        return self.sigma(inputs)
 
     def unfenced(self):
         return self

@@ -22,7 +22,7 @@ from pymc_gphmc.design.state import Asked, Role, Search, State
 from pymc_gphmc.design.stopping import n_to_learn
 from pymc_gphmc.design.structure import check_dimensions, probed, probes
 from pymc_gphmc.design.verification import checks, verified
-from pymc_gphmc.emulator.subspace import MAX_DENSE
+from pymc_gphmc.emulator.subspace import MAX_DENSE, needs_subspace
 from pymc_gphmc.posterior.exact import Evaluations
 
 _WORST_R_HAT = 2.0  # among walkers, each with only a few draws
@@ -213,8 +213,8 @@ class Loop:
         """Local models are too dear in hundreds of inputs, are lost in noise, and need calls."""
         if self.prior.factorisation.simulator.is_stochastic and self.max_calls:
             return self.starts != 1
-        is_wide = state.blocks or self.prior.n_features > MAX_DENSE
-        return bool(is_wide) or not self.max_calls
+        is_wide = needs_subspace(self.prior.n_features, state.n_outputs, state.uses_jacobian)
+        return bool(state.blocks) or is_wide or not self.max_calls
 
     @property
     def _multistart(self) -> Multistart:

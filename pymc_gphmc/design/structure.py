@@ -93,11 +93,13 @@ class _Tests:
         return self.is_same[:n].T.astype(np.float32) @ self.is_moved[:n] == 0
 
     @property
-    def n_read(self) -> float:
-        """How many inputs a typical output reads, from how often it stays as it was."""
-        varies = ~self.is_same.all(axis=0)
-        rates = -np.log1p(-self.is_moved.mean(axis=1).clip(max=0.99))
-        return float(-np.log(self.is_same[:, varies].mean() + 0.02) / rates.mean())
+    def n_read(self) -> int:
+        """How many inputs a typical output most likely reads, from how often it stays as it was."""
+        may_vary = ~self.is_same.all(axis=0) | (len(self) < _N_GROUPS)
+        same = self.is_same[:, may_vary].mean(axis=1)
+        counts = np.arange(1, 2 * _MAX_BLOCK)
+        chances = (1 - self.is_moved.mean(axis=1).clip(1e-9, 0.99)) ** counts[:, None]
+        return int(counts[np.argmax(np.log(chances) @ same + np.log1p(-chances) @ (1 - same))])
 
     def blocks(self) -> list[Block] | None:
         """Empty if outputs read most inputs, and None if it takes more probes to say."""
@@ -129,7 +131,7 @@ def _changed(
     elif len(singles) <= width and len(tests) < len(levers):
         is_pulled = singles
     else:
-        share = 1 / (max(tests.n_read, 1) + 1)
+        share = 1 / (tests.n_read + 1)
         is_pulled = rng.random((max(_N_GROUPS, width), len(base))) < share
         is_pulled &= np.isin(np.arange(len(base)), levers)
     return np.where(is_pulled, rng.choice(prior.draws, len(is_pulled)), base)

@@ -11,7 +11,7 @@ from scipy.stats import zscore
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulator.expert import Expert, Experts, Hyperparameters, Prediction
 from pymc_gphmc.emulator.inputs import InputMap
-from pymc_gphmc.emulator.subspace import MAX_DENSE, train_in_subspace
+from pymc_gphmc.emulator.subspace import needs_subspace, train_in_subspace
 from pymc_gphmc.emulator.training import MAX_POINTS, Cloud, Relevance, train
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.simulator.runs import Runs
@@ -52,7 +52,9 @@ class Emulator(Experts):
 
         A cloud with too many runs for one expert is split, so the cost is linear in the runs.
         """
-        if min(runs.inputs.shape[1], relevance.n_parameters) > MAX_DENSE:
+        n_features = min(runs.inputs.shape[1], relevance.n_parameters)
+        n_outputs = runs.take([relevance.logp.argmax()]).outputs.size
+        if needs_subspace(n_features, n_outputs, relevance.trusts_jacobians):
             return cls([train_in_subspace(runs, relevance, clouds[0])], None)
         gate = Gate.fit([cloud.inputs for cloud in clouds])
         shares = softmax(gate(runs.inputs), axis=0)

@@ -24,8 +24,13 @@ from pymc_gphmc.simulator.runs import Runs
 MAX_DENSE = 64
 """The most inputs in which a Gaussian process is nonlinear: its trend is quadratic in them."""
 
+_MAX_WITH_GRADIENT = 50  # A fit holds only a hundred such runs, and takes a minute over them.
 _MAX_DIRECTIONS = 20
 _N_TUNING = 500
+
+
+def needs_subspace(n_features: int, n_outputs: int, has_gradients: bool) -> bool:
+    return n_features > (_MAX_WITH_GRADIENT if has_gradients and n_outputs == 1 else MAX_DENSE)
 
 
 def train_in_subspace(runs: Runs, relevance: Relevance, cloud: Cloud) -> Expert:

@@ -56,9 +56,7 @@ class Checking:
     def chances(self, inputs: Array) -> Array:
         """Certain beyond the emulator's guards and near failures, where sigma says nothing."""
         emulator = self.density.emulator
-        doubt = (
-            self.per_sigma * emulator.uncertainty(inputs) - emulator.predict(inputs).log_trust
-        )
+        doubt = self.per_sigma * emulator.uncertainty(inputs) - emulator.predict(inputs).log_trust
         return np.fmin(self.least + doubt, 1.0)
 
 

@@ -42,7 +42,6 @@ def fenced(expert):
     return replace(expert, classifier=fit_classifier(features, features.sum(axis=1) < 0.5))
 
 
-@pytest.mark.parametrize("name", ["target", "optimistic"])
 @pytest.mark.parametrize(
     "vary",
     [
@@ -54,11 +53,11 @@ def fenced(expert):
     ],
     ids=["as learnt", "beyond its radius", "under its ceiling", "among failures", "two experts"],
 )
-def test_the_density(fitted, vary, name):
+def test_the_density(fitted, vary):
     density, runs = fitted
     experts = vary(density.emulator.experts[0])
     clouds = np.array_split(runs.inputs[np.argsort(runs.inputs[:, 0])], len(experts))
-    target = getattr(replace(density, emulator=Emulator(experts, Gate.fit(clouds))), name)
+    target = replace(density, emulator=Emulator(experts, Gate.fit(clouds))).target
     positions = np.random.default_rng(1).normal(0, 0.4, (50, 3))
     logp, gradient = target.density(positions)
     assert_allclose(logp, target.logp(positions))
@@ -69,18 +68,13 @@ def test_the_density(fitted, vary, name):
     assert_allclose(gradient[is_smooth], narrow[is_smooth], rtol=3e-3, atol=3e-3)
 
 
-def test_uncertainty_pulls_the_trajectories_of_exploration(fitted):
+def test_exploration_favours_uncertain_places(fitted):
     density, _ = fitted
     centre = [0, -0.2, 0]  # where the guards change nothing
     positions = np.random.default_rng(1).normal(centre, 0.15, (50, 3))
-    inputs = density.factorisation.before
-
-    def sigma(positions):
-        return density.emulator.uncertainty(inputs(positions)[0])[0]
-
-    pull = density.optimistic.density(positions)[1] - density.target.density(positions)[1]
-    assert pull[:, :2].all()
-    assert_allclose(pull, slopes(sigma, positions, 1e-3), atol=0.02 * np.abs(pull).max())
+    bonus = density.optimistic.logp(positions) - density.target.logp(positions)
+    assert bonus.all()
+    assert_allclose(bonus, density.sigma(positions), atol=1e-12)
 
 
 def test_far_from_its_data_the_surrogate_is_low_but_never_zero(fitted):

@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose
 
-from pymc_gphmc import GPHMC, Surrogate, blackbox, report
+from pymc_gphmc import GPHMC, Surrogate, blackbox, explore, report
 from pymc_gphmc.posterior.exact import Batch
 from tests.support import SEED, Counter, assert_moments, calls_made, sample
 
@@ -70,8 +70,25 @@ def test_subjects_with_the_same_arguments_count_as_one_invocation(study):
 
 def test_the_means_of_a_non_centred_population_mix(study):
     means = study.trace.posterior["mean"].values[..., 0]
-    assert study.step._proposer.kernel.interweaving.proposal.free.sum() == 2
     assert az.ess(means) > 0.5 * means.size
+
+
+@pytest.mark.slow
+def test_many_subjects_get_a_sparse_metric_which_is_saved(tmp_path):
+    data = np.random.default_rng(0).normal(0, 0.4, (40, 3))
+    everyone = blackbox(lambda own: own @ DESIGN.T, data.shape)
+    with pm.Model():
+        own = pm.Normal("mean", 0, SPREAD, shape=2) + SPREAD * pm.Normal("z", shape=(40, 2))
+        pm.Normal("y", everyone(own), NOISE, observed=data)
+        explore(rng=SEED, progressbar=False).save(tmp_path / "many.npz")
+        surrogate = Surrogate.load(tmp_path / "many.npz")
+        trace = sample(GPHMC(surrogate=surrogate))
+    assert surrogate.exploration.q.modes[0].dynamics.factor.nnz <= 4 * 82
+    scatter = SPREAD**2 * DESIGN @ DESIGN.T + NOISE**2 * np.eye(3)
+    weights = np.linalg.solve(scatter, DESIGN).T
+    covariance = np.linalg.inv(40 * weights @ DESIGN + np.eye(2) / SPREAD**2)
+    mean = covariance @ weights @ data.sum(axis=0)
+    assert_moments(trace.posterior["mean"], mean, np.sqrt(np.diag(covariance)), min_ess=300)
 
 
 def test_blocks_are_saved(study, tmp_path):

@@ -1,4 +1,4 @@
-"""A density with exact draws, and the test that one step from them is exact and reversible."""
+"""A density with exact draws, and the test that one step from them is exact."""
 
 import inspect
 import textwrap
@@ -17,7 +17,6 @@ PASSES, FAILS = 1e-4, 1e-8
 """An exact step has a p-value above the first, and a broken one must fall below the second."""
 
 FACTOR = np.array([[1.0, 0.0], [0.6, 0.5]])
-BOTH = np.array([True, True])
 
 
 def curved(positions):
@@ -39,12 +38,6 @@ def wrong(positions):
     return -np.sum(white**2, axis=1) / 2, -white / 1.4
 
 
-def lopsided(positions):
-    """A surrogate for `curved` that is too wide, and has far too much mass in one region."""
-    logp, force = curved(positions)
-    return 0.8 * logp + 2 * region_of(positions), 0.8 * force
-
-
 def exact_draws(n, rng):
     x, residual = rng.standard_normal((2, n))
     return np.c_[x, residual + np.sin(x)]
@@ -60,25 +53,20 @@ def region_of(positions):
     return (positions[:, 1] > 0.2).astype(int)
 
 
-def poor_proposal(free=BOTH):
-    """Too narrow, so that resampling and NUTS do not commute and their order shows."""
+def poor_proposal():
+    """Too narrow, and off centre."""
     means, factors = np.array([[0.8, 0.8], [0.5, -0.4]]), 0.35 * np.array([FACTOR, np.eye(2)])
-    return Proposal(Mixture(np.array([0.6, 0.4]), means, factors).marginal(free), free)
+    return Proposal(Mixture(np.array([0.6, 0.4]), means, factors), np.array([True, True]))
 
 
-def build_kernel(density=curved, free=BOTH, **sizes):
+def build_kernel(n_sweeps=1):
     """A slow kernel, since a quick one hides its faults. Its two regions differ in dynamics."""
-    factors = [np.diag(scales)[:, free] for scales in ([1.0, 1.0], [1.5, 0.6])]
-    dynamics = [Dynamics(factors[0], 0.9, 1, 1.2), Dynamics(factors[1], 1.3, 1, 1.2)]
-    return Kernel(Target(density), poor_proposal(free), region_of, dynamics, **sizes)
+    dynamics = [Dynamics(np.eye(2), 0.9, 1, 1.2), Dynamics(np.diag([1.5, 0.6]), 1.3, 1, 1.2)]
+    no_integers = np.zeros(0, int)
+    return Kernel(Target(curved), dynamics, poor_proposal(), 1, no_integers, region_of, n_sweeps)
 
 
-def move_all(kernel, starts, rng):
-    positions = np.array([start.position for start in starts])
-    return kernel.move(starts, kernel.prefetch(positions, rng), rng)
-
-
-def p_value(before, after):
+def p_value(before, after, *, is_reversible):
     """The least p-value for `after` being standard normal, and exchangeable with `before`."""
     assert np.any(before != after, axis=1).mean() > 0.1, "A step that stays put proves nothing."
     p_values = []
@@ -86,7 +74,8 @@ def p_value(before, after):
         (start, mass), (end, _) = cells(before), cells(after)
         counts = np.zeros((len(mass), len(mass)))
         np.add.at(counts, (start, end), 1)
-        p_values += [stats.chisquare(counts.sum(axis=0), len(end) * mass).pvalue, _bowker(counts)]
+        p_values.append(stats.chisquare(counts.sum(axis=0), len(end) * mass).pvalue)
+        p_values += [_bowker(counts)] * is_reversible
     return np.min(p_values)
 
 

@@ -1,10 +1,10 @@
-"""The two properties of leapfrog on which the Metropolis test of a trajectory rests."""
+"""The properties of a step on which the Metropolis test of a trajectory rests."""
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from pymc_gphmc.mcmc.hamiltonian import Phase, energy, leapfrog
+from pymc_gphmc.mcmc.hamiltonian import Phase, energy, rotation
 from tests.mcmc.battery import FACTOR, curved, swirling
 
 
@@ -12,7 +12,7 @@ def flow(points, density, step_size=0.1, n_steps=20):
     """Rows of (position, momentum), moved along their trajectories."""
     phase = Phase(points[:, :2], points[:, 2:], *density(points[:, :2]))
     for _ in range(n_steps):
-        phase = leapfrog(phase, density, FACTOR, step_size)
+        phase = rotation(phase, density, FACTOR, step_size)
     return np.c_[phase.position, phase.momentum]
 
 
@@ -23,13 +23,23 @@ def points():
 
 @pytest.mark.parametrize("density", [curved, swirling])
 class TestForAnyForce:
-    def test_leapfrog_is_reversible(self, points, density):
+    def test_it_is_reversible(self, points, density):
         flip = np.array([1, 1, -1, -1])
         assert_allclose(flow(flow(points, density) * flip, density) * flip, points, atol=1e-10)
 
-    def test_leapfrog_preserves_volume(self, points, density):
+    def test_it_preserves_volume(self, points, density):
         columns = [flow(points + h, density) - flow(points - h, density) for h in 1e-6 * np.eye(4)]
         assert_allclose(np.linalg.det(np.stack(columns, axis=-1) / 2e-6), 1, atol=1e-6)
+
+
+def test_it_is_exact_for_the_normal_of_its_metric(points):
+    whiten = np.linalg.inv(FACTOR)
+
+    def normal(positions):
+        white = positions @ whiten.T
+        return -np.sum(white**2, axis=1) / 2, -white @ whiten
+
+    assert_allclose(flow(points, normal, 2 * np.pi / 5, n_steps=5), points, atol=1e-12)
 
 
 def test_the_energy_error_is_of_second_order(points):

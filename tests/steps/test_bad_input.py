@@ -49,6 +49,16 @@ def test_a_model_past_the_limits(counter, n_inputs, n_cheap, limit):
     assert len(counter) == 0
 
 
+@pytest.mark.parametrize(("n_inputs", "most_calls"), [(1001, 8), (5001, 0)])
+def test_only_a_population_may_be_larger(counter, n_inputs, most_calls):
+    with pm.Model():
+        outputs = Opaque(lambda x: x[:2] + x.sum(), [2], counter=counter)
+        pm.Normal("y", outputs(pm.Normal("x", shape=n_inputs)), observed=[0, 0])
+        with pytest.raises(ValueError, match="limit is 1000, or 5000 for a population"):
+            GPHMC(progressbar=False)
+    assert len(counter) <= most_calls
+
+
 def test_too_many_outputs():
     with pm.Model():
         pm.Potential("loglik", blackbox(pytest.fail, shape=(2000, 2000))(pm.Normal("x")).sum())

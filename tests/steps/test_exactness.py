@@ -1,17 +1,16 @@
 """Exact draws stay exact after a step, however wrong the surrogate is."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from scipy import stats
 
-from pymc_gphmc.posterior import chain
-from tests.factorised import Factorised, Normal
-from tests.handwritten import handwritten, zero
+from pymc_gphmc.posterior.chain import Chain
+from tests.handwritten import handwritten
 from tests.linear import assert_right, linear_factorised, posterior, predict
 from tests.marks import slow
+from tests.mcmc.battery import mutate
 from tests.support import SEED, gphmc, sample
 
 LEVEL = 1e-4
@@ -27,11 +26,16 @@ def wrong(request):
     return misled(*request.param)
 
 
-def one_step_from_exact_draws(step, n=800):
-    """The smallest p-value of three tests of the new draws, and the share of them that moved."""
+def one_step_from_exact_draws(step, share=0.0, n=800):
+    """The smallest p-value of three tests of the new draws, and the share of them that moved.
+
+    Rasmussen's move makes a `share` of them, and swaps make the rest.
+    """
     truth = posterior()
     before = truth.rvs(n, random_state=SEED)
     step.stop_tuning()
+    step.step({"x": truth.mean})
+    step._chain.tuning.share = share
     after = np.array([step.step({"x": x})[0]["x"] for x in before])
     white = np.linalg.solve(np.linalg.cholesky(truth.cov), (after - truth.mean).T)
     tests = [stats.kstest(row, "norm") for row in white]
@@ -39,18 +43,19 @@ def one_step_from_exact_draws(step, n=800):
     return min(test.pvalue for test in tests), np.mean(after != before)
 
 
-@pytest.mark.parametrize("width", [1, *slow(3)])
-def test_exact_draws_stay_exact(wrong, width):
+@pytest.mark.parametrize(("width", "share"), [(1, 0), (1, 1), *slow((3, 0.5))])
+def test_exact_draws_stay_exact(wrong, width, share):
     with ThreadPoolExecutor(1) as thread:
         step = gphmc(wrong, rng=SEED + 1, executor=thread, workers=width)
-        p_value, moved = one_step_from_exact_draws(step)
+        p_value, moved = one_step_from_exact_draws(step, share)
     assert p_value > LEVEL
     assert 0.2 < moved < 0.8
 
 
-def test_the_same_test_catches_a_sampler_that_skips_the_metropolis_test(wrong, monkeypatch):
-    monkeypatch.setattr(chain, "sweep", lambda log_weights, index, rng: [1 - index])
-    p_value, _ = one_step_from_exact_draws(gphmc(wrong, rng=SEED + 1))
+@pytest.mark.parametrize(("move", "share"), [(Chain._swap, 0), (Chain._glide, 1)])
+def test_the_same_test_catches_a_move_that_is_not_judged(wrong, move, share, monkeypatch):
+    mutate(monkeypatch, move, "swap_rate(own_error, error)", "1")
+    p_value, _ = one_step_from_exact_draws(gphmc(wrong, rng=SEED + 1), share)
     assert p_value < LEVEL**2
 
 
@@ -68,18 +73,3 @@ def test_a_surrogate_that_proves_useless_gets_a_warning_that_says_what_to_do(cap
     sample(gphmc(surrogate), 100)
     assert "surrogate is poor" in caplog.text
     assert "max_calls" in caplog.text
-
-
-def test_short_moves_keep_a_chain_going_where_the_surrogate_is_poor():
-    """It knows nothing of ripples in a hundred directions, which leaves an error of two nats."""
-    waves = np.random.default_rng(0).normal(0, 0.7, (100, 12))
-
-    def ripples(x):
-        return 0.3 * np.cos(waves @ x + np.arange(100)).sum()
-
-    step = gphmc(handwritten(Factorised(ripples, Normal(0.0, 1.0), size=12), zero))
-    short = sample(step, 200).sample_stats["acceptance_rate"].mean()
-    step._proposer = replace(step._proposer, kernel=replace(step._proposer.kernel, short_share=0))
-    long = sample(step, 200).sample_stats["acceptance_rate"].mean()
-    assert step.surrogate.error > 1.5
-    assert short > long + 0.1

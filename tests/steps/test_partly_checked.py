@@ -29,10 +29,10 @@ FAULTS = {
         "0.0",
     ),
     "an estimate that is made afresh at each step": (
-        Chain.advance,
-        "own_error = here.logp - start.logp",
-        "[here] = self.exact(Batch(nudged(here.position[None], rng), phase))\n"
-        "    own_error = here.logp - start.logp",
+        Chain._swap,
+        "own_error = here.logp - logq",
+        "[here] = self._exact(Batch(here.position[None] + 1e-9 * rng.normal(), phase))\n"
+        "    own_error = here.logp - logq",
     ),
 }
 
@@ -49,11 +49,12 @@ def run_chain(surrogate, width):
     free = np.ones(1, bool)
     checking = Checking(q.density, log_scale=0.0, least=RARELY, per_sigma=OFTEN - RARELY)
     density = EstimatedDensity(surrogate.exact, checking, free)
-    chain = Chain(Proposer.tuned(q, free, error=0.0), density, np.random.default_rng(SEED))
+    rng = np.random.default_rng(SEED)
+    chain = Chain(Proposer.tuned(q, error=0.0), density, free, rng, width=width)
     here = chain.start(np.zeros(1), "tune", is_fresh=True)
     draws = []
-    for _ in range(N_DRAWS // width):
-        draws += chain.advance(here, width, "sample")
+    for _ in range(N_DRAWS):
+        draws.append(chain.advance(here, "sample"))
         here = draws[-1].here
     is_above = np.array([[draw.here.position[0] > 0 for draw in draws]])
     return is_above, np.array([draw.proposal.run.phase != EMULATED for draw in draws])

@@ -1,16 +1,12 @@
-"""What each of the kernel's two moves is worth."""
+"""What each of the walkers' two moves is worth."""
 
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from unittest.mock import patch
 
-import numpy as np
-
 from pymc_gphmc import GPHMC, explore
 from pymc_gphmc.mcmc.kernel import Kernel
-from pymc_gphmc.mcmc.nuts import Trajectory
-from pymc_gphmc.mcmc.resampling import Proposal, Weighted
 from tests.benchmarks.markdown import paragraph, row, table
 from tests.benchmarks.meter import metered
 from tests.benchmarks.problems import Skewed
@@ -27,33 +23,21 @@ makes 4 x 1,000 draws from that surrogate and is charged for its calls. A move i
 kernel tunes itself, so the other may make up for it. Seconds are those of the sampling alone."""
 
 
-class NoCandidates(Proposal):
-    """Its candidates have no weight, so resampling never takes one."""
-
-    def candidates(self, position, n, target, rng):
-        nothing = np.full(n * len(position), -np.inf)
-        return Weighted(np.tile(position, (n, 1)), nothing, nothing)
-
-
-def without_resampling():
+def crippled(change):
+    """The kernel is changed before it tunes itself."""
     tuned = Kernel.tuned
-
-    def crippled(kernel, *args, **kwargs):
-        return tuned(replace(kernel, proposal=NoCandidates(*kernel.proposal)), *args, **kwargs)
-
-    return patch.object(Kernel, "tuned", crippled)
+    return patch.object(Kernel, "tuned", lambda kernel, *args: tuned(change(kernel), *args))
 
 
-def without_nuts():
-    def stand_still(position, target, dynamics, rng):
-        zeros = np.zeros(len(position))
-        trajectory = Trajectory(zeros, zeros, zeros.astype(int), zeros.astype(bool))
-        return position, target.logp(position), trajectory
-
-    return patch("pymc_gphmc.mcmc.kernel.nuts_step", stand_still)
+def without_hmc(kernel):
+    return replace(kernel, dynamics=[each._replace(step_size=1e-9) for each in kernel.dynamics])
 
 
-VARIANTS = {"both": nullcontext, "NUTS alone": without_resampling, "resampling alone": without_nuts}
+VARIANTS = {
+    "both": nullcontext,
+    "HMC alone": partial(crippled, partial(replace, proposal=None)),
+    "resampling alone": partial(crippled, without_hmc),
+}
 
 
 def run(options):

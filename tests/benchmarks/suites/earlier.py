@@ -12,17 +12,18 @@ from pymc_gphmc import Campaign, explore
 from tests.benchmarks.markdown import paragraph, row, table
 from tests.benchmarks.meter import call, metered
 from tests.benchmarks.running import Runs
-from tests.benchmarks.scoring import GOOD_DISTANCE, distance
+from tests.benchmarks.scoring import GOOD_DISTANCE, distance, score
 
 BATCH = 50
 MOST_ROUNDS = 20
+N_EXACT = 2000
 
 GIVEN = """Default exploration of lynx_hare as a simulator: alone, with 200 runs at reference draws
 widened by half, and with 500 at a Latin hypercube over the prior."""
 
 CAMPAIGN = f"""A campaign in batches of {BATCH}, opened afresh for each round, for up to
 {MOST_ROUNDS} rounds or until it is done. Distance is the largest marginal
-Kolmogorov-Smirnov distance."""
+Kolmogorov-Smirnov distance. ESS and "Right" are of one more round, of {N_EXACT:,} exact runs."""
 
 
 def run(options):
@@ -33,13 +34,15 @@ def run(options):
             runs = Runs(partial(with_runs, problem, inputs), options.seeds)
             row(name, runs.median(lambda each: each[0]), runs.median(lambda each: each[1]))
     paragraph(CAMPAIGN)
-    table("Problem", "Rounds", "Done", "Distance", "On target")
+    table("Problem", "Rounds", "Done", "Distance", "On target", "ESS", "Least ESS", "Right")
     for title, problem in options.problems.items():
         if problem.dimension <= 8:
             runs = Runs(partial(campaign, problem), options.seeds)
             rounds, reached = (runs.median(lambda each, i=i: each[i]) for i in (0, 2))
             on_target = runs.tally(lambda each: each[2] <= GOOD_DISTANCE)
-            row(title, rounds, runs.tally(lambda each: each[1]), reached, on_target)
+            ess = runs.median(lambda each: each[3].ess), min(each[3].ess for each in runs)
+            exact = *ess, runs.tally(lambda each: each[3].is_right)
+            row(title, rounds, runs.tally(lambda each: each[1]), reached, on_target, *exact)
 
 
 def simulated(problem, inputs):
@@ -80,4 +83,9 @@ def campaign(problem, seed):
             current = reopened()
             current.tell(simulated(problem, current.ask(BATCH).drop(columns="run").to_numpy()))
             n_rounds, is_done = n_rounds + 1, current.done
-        return n_rounds, is_done, distance_of(current.surrogate(), problem, seed)
+        reached = distance_of(current.surrogate(), problem, seed)
+        with metered() as usage:
+            asked = reopened().ask(N_EXACT, exact=True)
+            reopened().tell(simulated(problem, asked.drop(columns="run").to_numpy()))
+            draws = reopened().sample(random_seed=seed).posterior["judged"].values
+        return n_rounds, is_done, reached, score(draws, problem.reference.draws, usage)

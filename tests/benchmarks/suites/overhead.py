@@ -19,8 +19,8 @@ included, against DEMetropolisZ's 4 x 20,000 iterations on the same nearly free 
 is a ratio of at most 1 up to 10 parameters, and 2 beyond."""
 
 PREDICTOR = """One point, from 500 training points in 10 dimensions: scikit-learn's `predict` for
-the mean, against the compiled predictor for the mean and its gradient. The target ratio is 30.
-Chains ask for 32 points at a time, which shares out Python's cost of a call."""
+the mean, against our predictor for the mean and its gradient.
+Chains ask for 32 points or more at a time, which shares out Python's cost of a call."""
 
 MORE_DRAWS = """Ten times the draws of the gaussian simulator should take at most ten times as long,
 and no more memory than the trace needs."""
@@ -48,12 +48,12 @@ def whole_runs(options):
 
 def predictor(options):
     paragraph(PREDICTOR)
-    table("scikit-learn (µs)", "Compiled (µs)", "Ratio", "A point among 32 (µs)", "Same mean")
+    table("scikit-learn (µs)", "Ours (µs)", "Ratio", "A point among 32 (µs)", "Same mean")
     runs = Runs(race_predictors, options.seeds)
     row(
         runs.median(lambda each: each["stock"]),
-        runs.median(lambda each: each["compiled"]),
-        runs.median(lambda each: each["stock"] / each["compiled"]),
+        runs.median(lambda each: each["single"]),
+        runs.median(lambda each: each["stock"] / each["single"]),
         runs.median(lambda each: each["batched"]),
         runs.tally(lambda each: each["agree"]),
     )
@@ -65,12 +65,12 @@ def race_predictors(seed):
     y, fixed = np.sin(X).sum(axis=1), {"alpha": 1e-6, "optimizer": None}
     stock = partial(GaussianProcessRegressor(kernel, **fixed).fit(X, y).predict, point)
     ours = GradientGPR(kernel, trend=None, **fixed).fit(X, y).predictor()
-    compiled = partial(ours.mean_and_gradient, point, cotangent)
+    single = partial(ours.mean_and_gradient, point, cotangent)
     batched = partial(ours.mean_and_gradient, rng.normal(size=(32, 10)), np.ones((32, 1)))
     return {
-        "agree": np.allclose(compiled()[0], stock()),
+        "agree": np.allclose(single()[0], stock()),
         "stock": microseconds(stock),
-        "compiled": microseconds(compiled),
+        "single": microseconds(single),
         "batched": microseconds(batched) / 32,
     }
 

@@ -1,6 +1,4 @@
-"""Where the surrogate is poor and the simulator has a gradient, chains follow the gradient."""
-
-from concurrent.futures import ThreadPoolExecutor
+"""Where the surrogate is poor, chains make trajectories of their own."""
 
 import numpy as np
 import pytest
@@ -49,38 +47,28 @@ def moments():
     return first / mass, np.sqrt(second / mass - (first / mass) ** 2)
 
 
-@pytest.mark.parametrize(
-    ("emulator", "has_gradient", "workers", "follows"),
-    [
-        (poor, True, 1, True),
-        (good, True, 1, False),
-        (poor, False, 1, False),
-        (poor, True, 2, False),
-    ],
-    ids=["poor", "good", "poor, with no gradient", "poor, with workers to fill"],
-)
-def test_when_chains_ask_for_gradients(counter, emulator, has_gradient, workers, follows):
-    jacobian = counter.counting(slope) if has_gradient else None
-    surrogate = surrogate_of(loglik, emulator, jacobian=jacobian)
-    with ThreadPoolExecutor(1) as thread:
-        sample(gphmc(surrogate, executor=thread, workers=workers), 5, chains=1)
+@pytest.mark.parametrize(("emulator", "follows"), [(poor, True), (good, False)])
+def test_chains_ask_for_gradients_only_if_swaps_do_badly(counter, emulator, follows):
+    surrogate = surrogate_of(loglik, emulator, jacobian=counter.counting(slope))
+    sample(gphmc(surrogate), 5, tune=110, chains=1)
     assert (len(counter) > 0) == follows
 
 
 @pytest.mark.slow
-def test_draws_are_exact_for_one_call_each(counter):
-    step = gphmc(surrogate_of(counter.counting(loglik), poor, jacobian=slope))
-    trace = sample(step, 3000, tune=100)
+@pytest.mark.parametrize(("jacobian", "n_draws"), [(slope, 1500), (None, 12_000)])
+def test_draws_are_exact_with_a_gradient_or_without(counter, jacobian, n_draws):
+    step = gphmc(surrogate_of(counter.counting(loglik), poor, jacobian=jacobian))
+    trace = sample(step, n_draws, tune=400)
     assert_moments(trace.posterior["x"], *moments())
     assert trace.sample_stats["surrogate_error"].where(np.isfinite).std() > 1
-    assert trace.sample_stats["acceptance_rate"].mean() > 0.5
-    assert len(counter) == calls_made(step, trace) < 40 + 2 * (3000 + 200)
+    assert trace.sample_stats["acceptance_rate"].mean() > 0.3
+    assert len(counter) == calls_made(step, trace)
 
 
 def test_a_store_replays_the_chains(counter, tmp_path):
     surrogate = surrogate_of(counter.counting(loglik), poor, jacobian=slope)
-    first = sample(gphmc(surrogate, store=tmp_path / "run.db"), 10)
+    first = sample(gphmc(surrogate, store=tmp_path / "run.db"), 10, tune=110, chains=1)
     counter.reset()
-    second = sample(gphmc(surrogate, store=tmp_path / "run.db"), 10)
+    second = sample(gphmc(surrogate, store=tmp_path / "run.db"), 10, tune=110, chains=1)
     assert len(counter) == 1  # the check that the simulator is the same
     assert np.array_equal(first.posterior["x"], second.posterior["x"])
