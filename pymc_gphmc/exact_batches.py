@@ -34,18 +34,16 @@ def walkers_for(
     """
     proposer = Proposer.tuned(exploration.polished(rng).q, exploration.error, moves_all=True)
     parts: list[Moves] = []
-    excluded: list[Array] = []
     while sum(len(each.logp) for each in parts) < n:
         settled = proposer.kernel.move(proposer.walkers(_N_WALKERS, rng), rng)
         moves = proposer.kernel.move(settled.position, rng)
-        is_kept = is_allowed(exploration.factorisation, moves.position)
-        parts.append(moves.rows(is_kept))
-        excluded += [*moves.position[~is_kept]]
+        parts.append(moves.rows(is_allowed(exploration.factorisation, moves.position)))
     plan = Moves(*map(np.concatenate, zip(*parts, strict=True))).rows(slice(n))._asdict()
     positions = plan.pop("position")
     earlier = [proposer.kernel.target.logp(each.positions) for each in asked.exact_batches]
     plan["logp"] = np.concatenate([*earlier, plan["logp"]])
-    return positions, plan | {"excluded": excluded[:_N_WALKERS]}
+    around = 3 * moves.position - 2 * moves.position.mean(axis=0)  # to tell if a constraint goes
+    return positions, plan | {"excluded": around[~is_allowed(exploration.factorisation, around)]}
 
 
 def exact_trace(called: Factorisation, exploration: Exploration, chains: list[list[Draw]]) -> Any:

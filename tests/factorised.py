@@ -99,6 +99,7 @@ class Factorised:
 
     subject = "the outputs of function"
     emulate = None
+    read_variables = ("x",)
     discrete_inputs = ()
     unlearnt = ()
     has_simulated_prior = False

@@ -87,7 +87,7 @@ class Kernel:
         return State(*fields[:3]), Outcome(*fields[3:])
 
     def tuned(self, draws: Array, rng: np.random.Generator) -> "Kernel":
-        """With steps that seldom diverge, and enough sweeps to leave the target's `draws` behind."""
+        """With steps that seldom diverge, and enough sweeps to leave `draws` from it behind."""
         kernel = self
         state = start = self.target.at(draws)
         for _ in range(_MOST_HALVINGS):

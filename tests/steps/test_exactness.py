@@ -9,7 +9,6 @@ from scipy import stats
 from pymc_gphmc.posterior.chain import Chain
 from tests.handwritten import handwritten
 from tests.linear import assert_right, linear_factorised, posterior, predict
-from tests.marks import slow
 from tests.mcmc.battery import mutate
 from tests.support import SEED, gphmc, sample
 
@@ -43,7 +42,7 @@ def one_step_from_exact_draws(step, share=0.0, n=800):
     return min(test.pvalue for test in tests), np.mean(after != before)
 
 
-@pytest.mark.parametrize(("width", "share"), [(1, 0), (1, 1), *slow((3, 0.5))])
+@pytest.mark.parametrize(("width", "share"), [(1, 0), (1, 1), pytest.param(3, 0.5, marks=pytest.mark.slow)])
 def test_exact_draws_stay_exact(wrong, width, share):
     with ThreadPoolExecutor(1) as thread:
         step = gphmc(wrong, rng=SEED + 1, executor=thread, workers=width)

@@ -65,8 +65,8 @@ def test_a_chain_is_exact_only_if_it_keeps_its_estimate(is_broken, monkeypatch):
         return -(x[0] ** 2) / 2 + (x[0] > 0) * rng.normal(-1.125, 1.5)
 
     def redrawing(self, here, *arguments):
-        position = nudged(here.position, np.random.default_rng(self.n_moves))
-        return advance(self, self.exact(Batch(position[None], "sample"))[0], *arguments)
+        position = nudged(here.position, np.random.default_rng(self._n_draws))
+        return advance(self, self._exact(Batch(position[None], "sample"))[0], *arguments)
 
     advance = Chain.advance
     monkeypatch.setattr(Chain, "advance", redrawing if is_broken else advance)
