@@ -33,6 +33,9 @@ def walkers_for(
     A chain may come to this batch from any earlier exact run, so that includes log q at those.
     """
     proposer = Proposer.tuned(exploration.polished(rng).q, exploration.error, moves_all=True)
+    if not proposer.can_forget:
+        message = "Walkers mix badly on the surrogate, so these runs are not independent draws from"
+        warnings.warn(f"{message} it. Reparametrise the model.", GPHMCWarning, stacklevel=4)
     parts: list[Moves] = []
     while sum(len(each.logp) for each in parts) < n:
         settled = proposer.kernel.move(proposer.walkers(_N_WALKERS, rng), rng)

@@ -30,6 +30,7 @@ _IMPROVE = (
     "Allow more calls (max_calls=, or refine), have the simulator return predictions in place of "
     "a log-likelihood, or reparametrise the model."
 )
+_RIVALS = "They will follow the true gradient. NUTS or nutpie may then be the better tool."
 
 
 class Finding(NamedTuple):
@@ -116,14 +117,14 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
         extent = f"by about {error:.2g} nats" if error < math.inf else "by an unknown amount"
         if structure := exploration.q.density.emulator.structure:
             extent += f" (it assumes {structure})"
-        yield _poor(extent)
+        yield _poor(extent, _RIVALS if exploration.uses_jacobian else _IMPROVE)
 
 
-def _poor(extent: str) -> Finding:
+def _poor(extent: str, remedy: str = _IMPROVE) -> Finding:
     return Finding(
         "surrogate",
         f"The surrogate is poor: its log density is off {extent}, so exact chains will need many "
-        f"calls for each effective draw. {_IMPROVE}",
+        f"calls for each effective draw. {remedy}",
         is_problem=False,  # Whether the draws suffer is for their ESS, or an audit, to say.
     )
 
@@ -171,6 +172,15 @@ def failing(calls: str, has_crashed: bool, where: str = "") -> Finding:
         "Look at the failures, in surrogate.failures and sample_stats['failed_inputs']. Make the "
         "simulator work there or, if such inputs are impossible, rule them out in the prior.",
         is_problem=has_crashed,
+    )
+
+
+def idle_workers(cause: str) -> Finding:
+    return Finding(
+        "workers",
+        f"The chains leave workers idle: {cause}, so a call must wait for the last one. To fill "
+        "more of them, run more chains at once with cores=.",
+        is_problem=False,
     )
 
 

@@ -194,7 +194,7 @@ class Chain:
             draw = Draw(here, here, move, own_error, 0.0)
         else:
             proposal = self._evaluate_one(self._draw_key(here, 0), move.position, phase)
-            error = proposal.logp - float(move.logp)
+            error = proposal.logp - self._logq(proposal.position)
             rate = float(swap_rate(own_error, error))
             draw = Draw(proposal if rng.random() < rate else here, proposal, move, error, rate)
         if phase == "tune":
@@ -222,13 +222,16 @@ class Chain:
         has_gradient = here.run is None or here.run.jacobian is not None  # A swap asks for none.
         start = note(here if has_gradient else call(here.position))
         target = Target(lambda positions: note(call(positions[0]))[1:])
-        end, outcome = hmc_step(start, target, tuning.dynamics(self._dynamics[0]), rng)
+        dynamics = tuning.dynamics(self._dynamics[0])
+        if start.logp[0] == -np.inf:  # The gradient fails here. No trajectory comes, so none goes.
+            dynamics = dynamics._replace(n_steps=0)
+        end, outcome = hmc_step(start, target, dynamics, rng)
         rate = float(outcome.acceptance_rate[0])
         if phase == "tune":
             tuning.see_trajectory(rate, [start] if end is start else states[1:])
         proposal = calls[-1]
         move = Moves.of(end, outcome).rows(0)
-        stay = calls[0] if start.logp[0] > -np.inf else here
+        stay = calls[0] if dynamics.n_steps else here
         error = proposal.logp - self._logq(proposal.position)
         return Draw(stay if end is start else proposal, proposal, move, error, rate)
 

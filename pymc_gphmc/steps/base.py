@@ -92,8 +92,8 @@ class CountingStep(ChainHooks, BlockedStep):
                 f"To record {printable(', '.join(self._costly))}, PyMC runs the simulator again at "
                 "every draw, tuning included, which at least doubles the cost. Wrap the function "
                 "in pymc_gphmc.blackbox, which remembers its results, or leave those names out "
-                "with pm.sample(var_names=...). Failing that, pass a small tune: GPHMC needs only "
-                "tune=4.",
+                "with pm.sample(var_names=...). Failing that, pass a small tune: a good "
+                "surrogate needs only tune=4.",
                 GPHMCWarning,
                 stacklevel=3,
             )

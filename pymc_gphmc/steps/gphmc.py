@@ -148,13 +148,8 @@ class GPHMC(CountingStep):
         if not (others := [n for n in self._exact.factorisation.read_variables if n not in own]):
             return self._tolerance.width
         if self._exact.evaluator.width > 1:
-            warnings.warn(
-                "The chains leave all workers but one idle: the simulator reads "
-                f"{verdict.printable(', '.join(others))}, which another step method moves, so each "
-                "call waits for the last. Leave vars out, or run more chains at once with cores=.",
-                GPHMCWarning,
-                stacklevel=4,
-            )
+            cause = f"the simulator reads {', '.join(others)}, which vars leaves to another step"
+            warnings.warn(str(verdict.idle_workers(cause)), GPHMCWarning, stacklevel=4)
         return 1
 
     def _declare_stats(self) -> None:
@@ -227,8 +222,10 @@ class GPHMC(CountingStep):
 
     def _stats(self, draw: Draw, seconds: float) -> Stats:
         draw = self._tolerance.see(draw)
-        refuted = [*verdict.of_tolerance(self._tolerance.tally.bound, self._tolerance.value)]
-        own = {"step_seconds": seconds, "warning": self._watch.see(draw, refuted)}
+        findings = [*verdict.of_tolerance(self._tolerance.tally.bound, self._tolerance.value)]
+        if self._chain and self._chain.tuning.share and self._exact.evaluator.width > 1:
+            findings.append(verdict.idle_workers("the surrogate is too poor for swaps alone"))
+        own = {"step_seconds": seconds, "warning": self._watch.see(draw, findings)}
         return self._tolerance_stats() | draw.stats(self._no_failure.size) | own
 
     def _tolerance_stats(self) -> Stats:
