@@ -80,7 +80,7 @@ def exact_draws(
         if proposals[-1].run is None or not (heres or np.isfinite(errors).any()):
             continue  # It was given up, or has nowhere to start from.
         moves = Moves(batch.positions, **walkers | {"logp": walkers["logp"][first:]})
-        heres = heres or [np.argmax(errors + rng.gumbel(size=len(errors))) for _ in range(n_chains)]
+        heres = heres or (errors + rng.gumbel(size=(n_chains, len(errors)))).argmax(axis=1).tolist()
         for row, error in enumerate(errors[first:]):
             chain = len(draws) % n_chains
             rate = float(swap_rate(errors[heres[chain]], error))

@@ -39,6 +39,13 @@ class Exploration(State):
             return self.error > POOR_ERROR
         return self.rounds[-1].acceptance < _POOR_ACCEPTANCE
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether tempering, with all the calls that it wanted, found nothing that q can follow."""
+        search = self.search
+        is_scattered = search.was_tempered and search.is_contested and not search.is_cut_short
+        return is_scattered and self.error == np.inf
+
     def polished(self, rng: np.random.Generator) -> "Exploration":
         """With q frozen, and its proposals fitted closely."""
         return replace(self, q=self.q.polished(rng))

@@ -42,7 +42,7 @@ class Block(NamedTuple):
 
 
 class _View(Runs):
-    """It cuts down only the runs that are taken: all of them for every block would take seconds."""
+    """It cuts down only the good runs that are taken: all, for every block, would take seconds."""
 
     block: Block
 
@@ -51,6 +51,7 @@ class _View(Runs):
         return Runs(
             Run(run.inputs[inputs], run.outputs[outputs], (), None, None, 0.0, run.phase)
             for run in super().take(rows)
+            if run.outputs is not None
         )
 
 

@@ -53,7 +53,7 @@ class Emulator(Experts):
         A cloud with too many runs for one expert is split, so the cost is linear in the runs.
         """
         n_features = min(runs.inputs.shape[1], relevance.n_parameters)
-        n_outputs = runs.take([relevance.logp.argmax()]).outputs.size
+        n_outputs = runs.take([int(relevance.logp.argmax())]).outputs.size
         if needs_subspace(n_features, n_outputs, relevance.trusts_jacobians):
             return cls([train_in_subspace(runs, relevance, clouds[0])], None)
         gate = Gate.fit([cloud.inputs for cloud in clouds])

@@ -67,7 +67,7 @@ class Prior:
         Y, right = columns
         w = self.precision
         a0, a1, a2 = self.polynomial
-        has_gradients = left.any() or right.any()
+        has_gradients = bool(left.any() or right.any())
         f = radial(X, Y, w, self.matern, 2 + has_gradients)
         t = X @ Y.T
         values = self.constant_value * f[0] + a0 + t * (a1 + a2 * t)

@@ -14,7 +14,7 @@ def padded(arrays: Sequence[Array]) -> Array:
     """Stack arrays of different shapes, with zeros after the ends of the smaller."""
     stack = np.zeros((len(arrays), *np.max([each.shape for each in arrays], axis=0).astype(int)))
     for layer, each in enumerate(arrays):
-        stack[layer, *map(slice, each.shape)] = each
+        stack[layer, ...][tuple(map(slice, each.shape))] = each
     return stack
 
 

@@ -55,7 +55,8 @@ class AskedBatch(NamedTuple):
         """A mask of the runs whose positions give their inputs in this model too."""
         if self.positions.shape[1] != factorisation.layout.size:
             return np.zeros(len(self.inputs), bool)
-        return np.isclose(factorisation.before(self.positions)[0], self.inputs, atol=0).all(axis=1)
+        inputs = factorisation.before(self.positions)[0]
+        return _is_within(inputs, self.inputs, 1e-5 * np.abs(self.inputs))
 
 
 def batches_in(store: Store) -> Iterator[AskedBatch]:

@@ -86,6 +86,12 @@ class GPHMC(CountingStep):
         self._tolerance = Tolerance(tolerance, rng)
         if surrogate is None:
             surrogate = explore(self.model, rng=rng, **options)
+            if surrogate.exploration.is_lost:
+                raise ValueError(
+                    "No surrogate could be learnt, so GPHMC would save no calls on this model. "
+                    "Use NUTS or nutpie with a gradient, or else reduce the simulator's inputs. "
+                    "To sample regardless, pass GPHMC(surrogate=explore())."
+                )
             surrogate.limits = {name: options.get(name) for name in ("max_calls", "starts")}
         else:
             surrogate = fitted(surrogate, self.model, options)
@@ -195,7 +201,7 @@ class GPHMC(CountingStep):
 
         Beside other step methods, which do burn in, it moves again at every power of two.
         """
-        return chain.tuning.is_over and (self._free.all() or self._iteration.bit_count() > 1)
+        return chain.tuning.is_over and bool(self._free.all() or self._iteration.bit_count() > 1)
 
     def _start(self, position: Array, chain: Chain) -> Evaluation:
         """The point to move from. Only before its first draw may a chain start somewhere else."""

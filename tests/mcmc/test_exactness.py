@@ -92,7 +92,12 @@ FAULTS = {
     "a wrong resampling weight": ("resampling", Proposal.weigh, "logp - ", "logp - 0.8 * "),
     "lopsided integer steps": ("integers", integer_step, "[-1, 1]", "[-1, -1, 1, 1, 1]"),
     "no confinement to a region": ("sweep", Kernel.sweep, ".confined(self.region_of, region)", ""),
-    "no test of the resampling": ("move", Kernel.sweep, "weigh(position, logp)", "weigh(position, logp - 9)"),
+    "no test of the resampling": (
+        "move",
+        Kernel.sweep,
+        "weigh(position, logp)",
+        "weigh(position, logp - 9)",
+    ),
     "a swap that ignores w(x)": ("swap", swap_rate, "error, own_error)", "error, 0.0)"),
 }
 

@@ -42,7 +42,9 @@ def one_step_from_exact_draws(step, share=0.0, n=800):
     return min(test.pvalue for test in tests), np.mean(after != before)
 
 
-@pytest.mark.parametrize(("width", "share"), [(1, 0), (1, 1), pytest.param(3, 0.5, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("width", "share"), [(1, 0), (1, 1), pytest.param(3, 0.5, marks=pytest.mark.slow)]
+)
 def test_exact_draws_stay_exact(wrong, width, share):
     with ThreadPoolExecutor(1) as thread:
         step = gphmc(wrong, rng=SEED + 1, executor=thread, workers=width)
