@@ -98,10 +98,12 @@ class Chain:
         self._called: deque[tuple[Moves, Evaluation]] = deque()
         self._arrival: tuple[Evaluation, Moves] | None = None  # the last swap that was accepted
         self._dynamics = [each.holding(~free) for each in self._kernel.dynamics]
-        self._is_noisy = bool(proposer.q.density.noise)
         error = proposer.error if free.all() else max(proposer.error, 0.5)
-        tuning = KickedTuning if is_kicked else Tuning
-        self.tuning = tuning(0 if self._is_noisy else error, self._dynamics[0])
+        self.tuning = (KickedTuning if is_kicked else Tuning)(error, self._dynamics[0])
+        if proposer.q.density.noise:  # Trajectories cannot help with that.
+            self.tuning.settle(efficiency=1)
+        elif not proposer.can_forget:
+            self.tuning.settle(efficiency=0)
 
     def start(self, position: Array, phase: str, *, is_fresh: bool) -> Evaluation:
         """Evaluate `position` or, if `is_fresh` or it has no density, start at a walker."""
@@ -138,8 +140,8 @@ class Chain:
         own_error = here.logp - logq
         error = proposal.logp - float(move.logp)
         rate = float(swap_rate(own_error, error))
-        if phase == "tune":  # Trajectories cannot help with noise.
-            self.tuning.see_swap(*((0, 0) if self._is_noisy else (own_error, error)))
+        if phase == "tune":
+            self.tuning.see_swap(own_error, error)
         if not self._free.all():
             error = proposal.logp - self._logq(np.where(self._free, move.position, here.position))
         if rng.random() >= rate:

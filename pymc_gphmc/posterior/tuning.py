@@ -11,6 +11,7 @@ from pymc_gphmc.mcmc.hamiltonian import LONGEST_STEP, Dynamics
 from pymc_gphmc.mcmc.swap import swap_efficiency
 from pymc_gphmc.mcmc.target import State
 
+_LEAST_TRIALS = 4
 _MOST_TRIALS = 100
 _ENOUGH = 0.4  # an efficiency of swaps, to which trajectories would add nothing
 _N_TRAJECTORIES = 240
@@ -44,13 +45,13 @@ class Tuning:
         self.share = 0.0
         self.n_trajectories = 0
         self.length = self._longest = dynamics.step_size * dynamics.n_steps
-        self._n_trials = int(min(4 + 40 * error**2, _MOST_TRIALS))
+        self._n_trials = int(min(_LEAST_TRIALS + 40 * error**2, _MOST_TRIALS))
         self._errors: list[tuple[float, float]] = []
 
     @property
     def is_over(self) -> bool:
-        is_tried = len(self._errors) >= self._n_trials
-        return is_tried and self.n_trajectories >= self.share * _N_TRAJECTORIES
+        n_needed = max(_LEAST_TRIALS - len(self._errors), self.share * _N_TRAJECTORIES)
+        return not self._n_trials and self.n_trajectories >= n_needed
 
     def dynamics(self, inner: Dynamics) -> Dynamics:
         """Of Rasmussen's move, given those of the walkers near the chain."""
@@ -60,15 +61,16 @@ class Tuning:
         return inner._replace(step_size=step_size, n_steps=n_steps)
 
     def see_swap(self, own_error: float, error: float) -> None:
-        """Learn from log p - log q at the chain's point, and at a walker that it was offered.
-
-        Some swaps always remain, as they alone cross between modes.
-        """
+        """Learn from log p - log q at the chain's point, and at a walker that it was offered."""
         self._errors.append((own_error, error))
         if len(self._errors) == self._n_trials:
             own, offered = np.transpose(self._errors)
-            efficiency = swap_efficiency(own[len(own) // 2 :], offered)
-            self.share = float(np.clip(2 * (1 - efficiency / _ENOUGH), 0, 0.9))
+            self.settle(swap_efficiency(own[len(own) // 2 :], offered))
+
+    def settle(self, efficiency: float) -> None:
+        """End the trial of swaps. Some always remain, as they alone cross between modes."""
+        self.share = float(np.clip(2 * (1 - efficiency / _ENOUGH), 0, 0.9))
+        self._n_trials = 0
 
     def see_trajectory(self, rate: float, visited: list[State]) -> None:
         """Learn from its acceptance rate, and from the states that took the chain to its point."""

@@ -62,7 +62,9 @@ def bias_of_a_slow_walker():
     """In standard errors, where the surrogate is off centre and its walkers cannot forget."""
     proposer, new_chain = chain_on(lambda x: x[:, 0], 0.25, np.random.default_rng(SEED))
     assert not proposer.can_forget
-    return abs(standard_errors(draws_of(new_chain(), 12_000), 0.0)[0])
+    chain = new_chain()
+    chain.tuning.share = 0
+    return abs(standard_errors(draws_of(chain, 12_000), 0.0)[0])
 
 
 @pytest.mark.slow
