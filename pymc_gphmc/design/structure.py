@@ -80,8 +80,9 @@ class _Tests:
         self.is_moved = ~np.isclose(inputs[1:], inputs[0], rtol=1e-13, atol=0)
         sizes = np.abs(outputs[1:]) + np.abs(outputs[0]) + 1e-300
         changes = np.nan_to_num(np.abs(outputs[1:] - outputs[0]) / sizes)
-        # One adaptive solver for all subjects disturbs every output a little.
-        quiet = [np.median(row) for row in changes if np.median(row) < 1e-3 * row.max()]
+        # One adaptive solver for all subjects disturbs every output a little. Single probes show it.
+        singles = changes[:_N_SINGLE]
+        quiet = [np.median(row) for row in singles if np.median(row) < 1e-3 * row.max()]
         self.is_sparse = bool(quiet)
         self.is_same = changes <= (100 * np.median(quiet) + 1e-13 if quiet else 0)
 

@@ -174,3 +174,12 @@ def test_failures_near_the_posterior_are_found_with_structure_too(size):
     failed = Evaluations(Evaluation(run.inputs, -np.inf, run) for run in (near, far))
     assert q.density.emulator.structure
     assert replace(sound, q=q).extended(failed).failures_near_posterior() == (near,)
+
+
+def test_blocks_are_found_among_many_subjects_and_however_weakly_outputs_depend_on_them():
+    def uneven(own):
+        return 1 + decay(own) * [1, 1e-5, 1e-5]
+
+    blocks, n_calls = blocks_of(subjects(600, uneven))
+    assert blocks == pairs(600)
+    assert n_calls < 200
