@@ -1,6 +1,7 @@
 """Where to call next: Rasmussen's exploration, by HMC on the energy mu - sigma."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -68,7 +69,10 @@ def acquire(
         return candidates.position[most_informative(covariance, relevance, n)]
 
     n_led = min(n // 2, _RUNS_PER_LEAD * len(leads))
-    found = best(population.walkers(hot, rng), dynamics, n - n_led)
+    # Resampling reaches any mode that the fit has invented, as the chains' walkers would.
+    kernel = replace(population.kernel(hot, n_candidates=2), dynamics=[dynamics], n_sweeps=4)
+    scouts = kernel.move(population.walkers(hot, rng).position, rng)
+    found = best(hot.at(scouts.position), dynamics, n - n_led)
     if not n_led:
         return found
     # A bent tail is a small target for walkers, but one run in it shows where the next ones lie.
