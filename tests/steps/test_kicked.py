@@ -1,5 +1,7 @@
 """Where the surrogate is poor, chains make trajectories of their own."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from scipy import integrate, stats
@@ -72,3 +74,10 @@ def test_a_store_replays_the_chains(counter, tmp_path):
     second = sample(gphmc(surrogate, store=tmp_path / "run.db"), 10, tune=110, chains=1)
     assert len(counter) == 1  # the check that the simulator is the same
     assert np.array_equal(first.posterior["x"], second.posterior["x"])
+
+
+def test_workers_that_these_moves_leave_idle_get_a_warning(caplog):
+    with ThreadPoolExecutor(1) as thread:
+        step = gphmc(surrogate_of(loglik, poor), executor=thread, workers=2)
+        sample(step, 5, tune=110, chains=1)
+    assert "leave workers idle: the surrogate is too poor" in caplog.text

@@ -145,3 +145,22 @@ def test_a_discrete_variable_in_vars_moves_though_the_simulator_does_not_read_it
     shares = softmax(-is_read * (np.arange(5) - 4) ** 2 / 8)
     is_each = trace.posterior["k"].values[..., None] == np.arange(5)
     assert np.abs(standard_errors(is_each, shares)).max() < LIMIT
+
+
+def test_workers_are_used_beside_another_step_unless_that_moves_the_inputs():
+    batches = []
+
+    def predict_many(rows):
+        batches.append(len(rows))
+        return predict(rows)
+
+    with pm.Model() as model:
+        x = pm.Normal("x", 0, 3, shape=2)
+        noise = pm.LogNormal("noise", 0, 0.1)
+        pm.Normal("y", blackbox(predict_many, 3, vectorized=True)(x), noise, observed=DATA)
+    surrogate = handwritten(model, predict)
+    batches.clear()
+    sample(gphmc(surrogate, [x], workers=8), 40, tune=0, chains=1)
+    assert batches.count(8) >= 5
+    with pytest.warns(GPHMCWarning, match="leave workers idle: the simulator reads x"):
+        gphmc(surrogate, [noise], workers=8)
