@@ -34,8 +34,12 @@ def walkers_for(
     """
     proposer = Proposer.tuned(exploration.polished(rng).q, exploration.error, moves_all=True)
     if not proposer.can_forget:
-        message = "Walkers mix badly on the surrogate, so these runs are not independent draws from"
-        warnings.warn(f"{message} it. Reparametrise the model.", GPHMCWarning, stacklevel=4)
+        warnings.warn(
+            "Walkers mix badly on the surrogate, so the ESS of these runs may be overstated. "
+            "Reparametrise the model.",
+            GPHMCWarning,
+            stacklevel=4,
+        )
     parts: list[Moves] = []
     while sum(len(each.logp) for each in parts) < n:
         settled = proposer.kernel.move(proposer.walkers(_N_WALKERS, rng), rng)
@@ -100,8 +104,8 @@ def _check(called: Factorisation, asked: AskedRuns) -> None:
     if missing := [*map(str, asked.missing_exact)]:
         raise ValueError(
             f"{len(missing)} exact runs have not been told, and to leave them out would bias the "
-            f"draws: {', '.join(missing[:50])}{', ...' * (len(missing) > 50)}. Run them, or tell "
-            "one with empty outputs if the simulator cannot finish it."
+            f"draws: {', '.join(missing[:50])}{', ...' * (len(missing) > 50)}. Run them, after "
+            "retry() if they were given up. If the simulator cannot finish one, tell empty outputs."
         )
     for batch in asked.exact_batches:
         excluded = np.array(batch.walkers["excluded"])

@@ -80,7 +80,7 @@ class _Tests:
         self.is_moved = ~np.isclose(inputs[1:], inputs[0], rtol=1e-13, atol=0)
         sizes = np.abs(outputs[1:]) + np.abs(outputs[0]) + 1e-300
         changes = np.nan_to_num(np.abs(outputs[1:] - outputs[0]) / sizes)
-        # One adaptive solver for all subjects disturbs every output a little. Single probes show it.
+        # One adaptive solver for all subjects disturbs every output a little, even in these.
         singles = changes[:_N_SINGLE]
         quiet = [np.median(row) for row in singles if np.median(row) < 1e-3 * row.max()]
         self.is_sparse = bool(quiet)

@@ -45,19 +45,12 @@ class Proposal(NamedTuple):
         This is iterated importance resampling (Andrieu, Doucet and Holenstein 2010): a Gibbs
         step, and so reversible, that crosses between modes as easily as it moves within one.
         """
-        if not n:
-            return start
         candidates = self.candidates(start.position, n, target, rng)
         options = Weighted(*map(np.concatenate, zip(start, candidates, strict=True)))
-        return choose(options, len(start.logp), rng)[0]
-
-
-def choose(options: Weighted, n_walkers: int, rng: np.random.Generator) -> tuple[Weighted, Array]:
-    """One of each walker's options, by weight; also the log of the sum of those weights."""
-    log_weights = options.log_weight.reshape(-1, n_walkers)
-    choice = np.argmax(log_weights + rng.gumbel(size=log_weights.shape), axis=0)
-    rows = choice * n_walkers + np.arange(n_walkers)
-    return Weighted(*(field[rows] for field in options)), np.logaddexp.reduce(log_weights, axis=0)
+        log_weights = options.log_weight.reshape(1 + n, -1)
+        choice = np.argmax(log_weights + rng.gumbel(size=log_weights.shape), axis=0)
+        rows = choice * len(choice) + np.arange(len(choice))
+        return Weighted(*(field[rows] for field in options))
 
 
 def dequantised(position: Array, integers: Array, rng: np.random.Generator) -> Array:

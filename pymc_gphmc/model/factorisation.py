@@ -1,4 +1,4 @@
-"""A model factorised at its expensive part, as compiled functions of flat arrays."""
+"""A model factorised at its expensive part, as functions of flat arrays."""
 
 import math
 import textwrap

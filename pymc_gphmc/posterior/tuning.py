@@ -15,6 +15,7 @@ _LEAST_TRIALS = 4
 _MOST_TRIALS = 100
 _ENOUGH = 0.4  # an efficiency of swaps, to which trajectories would add nothing
 _N_TRAJECTORIES = 240
+LONGEST_TUNING = _MOST_TRIALS + _N_TRAJECTORIES
 _ACCEPTANCE = 0.45
 _KICKED_ACCEPTANCE = 0.85
 _WINDOW = 30  # trajectories

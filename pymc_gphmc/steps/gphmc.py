@@ -12,11 +12,13 @@ from pymc.stats.convergence import SamplerWarning
 
 from pymc_gphmc._types import Array, GPHMCWarning, Seed
 from pymc_gphmc.checks import verdict
+from pymc_gphmc.design.rounds import POOR_ERROR
 from pymc_gphmc.exploration import explore
 from pymc_gphmc.io.replay import StoredEvaluator
 from pymc_gphmc.posterior.chain import Chain, Draw
 from pymc_gphmc.posterior.exact import Batch, Evaluation
 from pymc_gphmc.posterior.proposer import Proposer
+from pymc_gphmc.posterior.tuning import LONGEST_TUNING
 from pymc_gphmc.simulator.runs import EMULATED
 from pymc_gphmc.steps.base import COMMON_STATS, TRAJECTORY_STATS, CountingStep, Stats, Vars
 from pymc_gphmc.steps.binding import fitted, relearnt
@@ -98,8 +100,8 @@ class GPHMC(CountingStep):
         self._token = uuid.uuid4().hex  # shared by this step's copies in other processes
         self._take_discrete_inputs(surrogate, is_allowed=vars is None)
         self._adopt(surrogate)
-        if self._costly:
-            self.default_tune_steps = 4 if surrogate.error < 0.1 else 350  # Only PyMC 6 asks.
+        if self._costly:  # Only PyMC 6 asks.
+            self.default_tune_steps = 4 if surrogate.error < POOR_ERROR else LONGEST_TUNING
         self.start_chain(np.random.default_rng(rng))
 
     def start_chain(self, rng: np.random.Generator) -> None:

@@ -1,10 +1,13 @@
 """Bad input is refused early, with its cause."""
 
+from dataclasses import replace
+
 import numpy as np
 import pymc as pm
 import pytest
 
 from pymc_gphmc import GPHMC, blackbox
+from pymc_gphmc.design.state import Search
 from tests.linear import linear_model
 from tests.support import Opaque
 
@@ -73,3 +76,13 @@ def test_no_finite_start(counter):
         with pytest.raises(ValueError, match=r"No finite start.*Check the data.*initvals"):
             GPHMC(progressbar=False)
     assert len(counter) <= 20
+
+
+def test_a_model_on_which_tempering_is_lost_is_refused(linear, monkeypatch):
+    lost = replace(linear.surrogate.exploration, rounds=(), search=Search(0, False, True))
+    vars(lost)["error"] = np.inf
+    linear.surrogate.exploration = lost
+    monkeypatch.setattr("pymc_gphmc.steps.gphmc.explore", lambda *_, **__: linear.surrogate)
+    with pytest.raises(ValueError, match=r"No surrogate.*NUTS.*surrogate=explore"):
+        GPHMC(model=linear.model)
+    assert GPHMC(model=linear.model, surrogate=linear.surrogate).surrogate.error == np.inf
