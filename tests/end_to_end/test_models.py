@@ -119,7 +119,7 @@ def test_random_predictions_are_integrated_out():
     with pm.Model():
         predicted = blackbox(lambda x, rng: x + rng.normal(0, 0.6), stochastic=True)(pm.Normal("x"))
         pm.Normal("y", predicted, 0.8, observed=1.0)
-        assert_moments(fit(600)["x"], 0.5, 0.5**0.5, min_ess=300)
+        assert_moments(fit(2000)["x"], 0.5, 0.5**0.5, min_ess=300)
 
 
 def test_a_particle_filter_agrees_with_the_kalman_filter():
