@@ -233,7 +233,8 @@ class GPHMC(CountingStep):
         findings = [*verdict.of_tolerance(self._tolerance.tally.bound, self._tolerance.value)]
         if self._chain and self._chain.tuning.share and self._exact.evaluator.width > 1:
             findings.append(verdict.idle_workers("the surrogate is too poor for swaps alone"))
-        own = {"step_seconds": seconds, "warning": self._watch.see(draw, findings)}
+        warning = self._watch.see(draw, findings, is_tuning=self.tune)
+        own = {"step_seconds": seconds, "warning": warning}
         return self._tolerance_stats() | draw.stats(self._no_failure.size) | own
 
     def _tolerance_stats(self) -> Stats:

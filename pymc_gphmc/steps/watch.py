@@ -33,14 +33,16 @@ class Watch:
         self._lp: list[float] = []
         self._errors: list[float] = []
 
-    def see(self, draw: Draw, findings: list[Finding]) -> SamplerWarning | None:
-        self._lp.append(draw.here.logp)
-        self._errors.append(draw.surrogate_error)
+    def see(self, draw: Draw, findings: list[Finding], *, is_tuning: bool) -> SamplerWarning | None:
+        """Tuning tries one move and then another, which would look like a stay and a drift."""
+        if not is_tuning:
+            self._lp.append(draw.here.logp)
+            self._errors.append(draw.surrogate_error)
         n = len(self._lp)
         if (run := draw.proposal.run) and run.failure:
             where = verdict.example(run, self._names)
             findings.append(verdict.failing("A chain's calls", run.has_crashed, where))
-        if n % max(verdict.STUCK, 10 ** (len(str(n)) - 2)) == 0:
+        if n and n % max(verdict.STUCK, 10 ** (len(str(n)) - 2)) == 0:
             findings += verdict.of_chains(
                 np.array([self._lp]), np.array([self._errors]), self._noise
             )
