@@ -32,7 +32,8 @@ def walkers_for(
 
     A chain may come to this batch from any earlier exact run, so that includes log q at those.
     """
-    proposer = Proposer.tuned(exploration.polished(rng).q, exploration.error, moves_all=True)
+    q = exploration.polished(rng).q
+    proposer = Proposer.tuned(q, exploration.error, exploration.acceptance, moves_all=True)
     if not proposer.can_forget:
         warnings.warn(
             "Walkers mix badly on the surrogate, so the ESS of these runs may be overstated. "

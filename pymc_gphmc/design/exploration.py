@@ -34,17 +34,26 @@ class Exploration(State):
         return float(np.sqrt(np.mean(sigma**2)))
 
     @property
+    def acceptance(self) -> float:
+        """Of the last batch's draws, or 0 if there was none."""
+        return self.rounds[-1].acceptance if self.rounds else 0.0
+
+    @property
     def is_poor(self) -> bool:
         if self.noise or not self.rounds:
             return self.error > POOR_ERROR
-        return self.rounds[-1].acceptance < _POOR_ACCEPTANCE
+        return self.acceptance < _POOR_ACCEPTANCE
 
     @property
     def is_lost(self) -> bool:
-        """Whether tempering, with all the calls that it wanted, found nothing that q can follow."""
+        """Whether tempering, with all the calls that it wanted, left q's draws far from any mass.
+
+        A posterior's own draws lie within half a nat of its peak for each parameter.
+        """
         search = self.search
-        is_scattered = search.was_tempered and search.is_contested and not search.is_cut_short
-        return is_scattered and self.error == np.inf
+        if not (search.was_tempered and self.rounds) or search.is_cut_short or self.error < np.inf:
+            return False
+        return bool(-np.inf < np.median(self.rounds[-1].residuals) < -self.q.modes[0].size)
 
     def polished(self, rng: np.random.Generator) -> "Exploration":
         """With q frozen, and its proposals fitted closely."""

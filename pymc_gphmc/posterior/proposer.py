@@ -32,13 +32,19 @@ class Proposer:
 
     @classmethod
     @own_algebra()
-    def tuned(cls, q: Approximation, error: float, *, moves_all: bool = False) -> "Proposer":
-        """Integers that the simulator does not read stay as they are, unless it `moves_all`."""
+    def tuned(
+        cls, q: Approximation, error: float, acceptance: float, *, moves_all: bool = False
+    ) -> "Proposer":
+        """Given the `error` and `acceptance` of q's last batch.
+
+        Integers that the simulator does not read stay as they are, unless it `moves_all`.
+        """
         rng = np.random.default_rng(0)
         draws = q.pooled_draws(_N_TUNING_DRAWS, rng)
         mode = q.modes[0]
-        # A chain waits wherever q is too low, and at each lucky estimate. A wider q eases both.
-        nats = min(error, error**2) + min(q.density.noise, 1) / 4
+        # A chain waits wherever q is too low, and at each lucky estimate. A wider q eases both,
+        # but must not cost more rejections than q has already.
+        nats = min(error, error**2, 1 / (acceptance + 1e-300) - 1) + min(q.density.noise, 1) / 4
         target = q.density.widened(nats, draws).target
         moved = mode.joint | moves_all
         proposal = None

@@ -138,8 +138,9 @@ class GPHMC(CountingStep):
         """Freeze the surrogate as it is now: refining it later changes nothing here."""
         self.surrogate, self._exact = surrogate, surrogate.exact
         free = self._exact.factorisation.layout.mask([variable.name for variable in self.vars])
-        self._proposer = Proposer.tuned(surrogate.exploration.q, surrogate.error)
-        self._watch = Watch(surrogate.exploration)
+        exploration = surrogate.exploration
+        self._proposer = Proposer.tuned(exploration.q, exploration.error, exploration.acceptance)
+        self._watch = Watch(exploration)
         self._tolerance.adopt(surrogate, free)
         self._width = self._useful_width()
         self._no_failure = np.full(max(1, self._exact.factorisation.simulator.n_inputs), np.nan)

@@ -1,5 +1,6 @@
 """Bad input is refused early, with its cause."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ import pymc as pm
 import pytest
 
 from pymc_gphmc import GPHMC, blackbox
+from pymc_gphmc.design.rounds import Round
 from pymc_gphmc.design.state import Search
 from tests.linear import linear_model
 from tests.support import Opaque
@@ -78,11 +80,16 @@ def test_no_finite_start(counter):
     assert len(counter) <= 20
 
 
-def test_a_model_on_which_tempering_is_lost_is_refused(linear, monkeypatch):
-    lost = replace(linear.surrogate.exploration, rounds=(), search=Search(0, False, True))
-    vars(lost)["error"] = np.inf
-    linear.surrogate.exploration = lost
-    monkeypatch.setattr("pymc_gphmc.steps.gphmc.explore", lambda *_, **__: linear.surrogate)
-    with pytest.raises(ValueError, match=r"No surrogate.*NUTS.*surrogate=explore"):
+@pytest.mark.parametrize(("shortfall", "is_refused"), [(500.0, True), (np.inf, False)])
+def test_a_model_on_which_tempering_is_lost_is_refused(linear, monkeypatch, shortfall, is_refused):
+    """A batch of failures, or of estimates that are zero, says nothing against the surrogate."""
+    last = Round(0, np.zeros(8), np.full(8, -shortfall), np.ones(8, bool))
+    surrogate = linear.surrogate
+    surrogate.exploration = replace(
+        surrogate.exploration, rounds=[last], search=Search(0, False, False)
+    )
+    monkeypatch.setattr("pymc_gphmc.steps.gphmc.explore", lambda *_, **__: surrogate)
+    refusal = pytest.raises(ValueError, match=r"No surrogate.*NUTS.*surrogate=explore")
+    with refusal if is_refused else nullcontext():
         GPHMC(model=linear.model)
-    assert GPHMC(model=linear.model, surrogate=linear.surrogate).vars
+    assert GPHMC(model=linear.model, surrogate=surrogate).surrogate.error == np.inf

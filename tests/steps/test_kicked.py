@@ -1,6 +1,7 @@
 """Where the surrogate is poor, chains make trajectories of their own."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -81,3 +82,20 @@ def test_workers_that_these_moves_leave_idle_get_a_warning(caplog):
         step = gphmc(surrogate_of(loglik, poor), executor=thread, workers=2)
         sample(step, 5, tune=110, chains=1)
     assert "leave workers idle: the surrogate is too poor" in caplog.text
+
+
+def test_the_change_of_move_in_tuning_is_not_taken_for_drift(caplog):
+    sample(gphmc(surrogate_of(loglik, lambda x: -2 * good(x))), 5, tune=320, chains=1)
+    assert "may drift" not in caplog.text
+    assert "has not moved" not in caplog.text
+
+
+def test_one_bad_call_in_a_tail_does_not_cost_the_bulk_its_swaps():
+    surrogate = surrogate_of(loglik, good)
+    [last] = surrogate.exploration.rounds
+    is_tail = np.arange(len(last.actual)) == np.argmax(last.actual)
+    last = replace(last, predicted=last.predicted - 12 * is_tail, is_typical=~is_tail)
+    surrogate.exploration = replace(surrogate.exploration, rounds=[last])
+    assert surrogate.error > 1.5
+    trace = sample(gphmc(surrogate), 300, tune=110, chains=1)
+    assert trace.sample_stats["acceptance_rate"].mean() > 0.7

@@ -50,7 +50,7 @@ def run_chain(surrogate, width):
     checking = Checking(q.density, log_scale=0.0, least=RARELY, per_sigma=OFTEN - RARELY)
     density = EstimatedDensity(surrogate.exact, checking, free)
     rng = np.random.default_rng(SEED)
-    chain = Chain(Proposer.tuned(q, error=0.0), density, free, rng, width=width)
+    chain = Chain(Proposer.tuned(q, error=0.0, acceptance=1.0), density, free, rng, width=width)
     here = chain.start(np.zeros(1), "tune", is_fresh=True)
     draws = []
     for _ in range(N_DRAWS):
