@@ -18,12 +18,13 @@ from pymc_gphmc.design.prior import Prior
 from pymc_gphmc.design.state import Role
 from pymc_gphmc.exact_batches import exact_draws, exact_trace, walkers_for
 from pymc_gphmc.exploration import check_size
-from pymc_gphmc.io.asked_runs import AskedBatch, AskedRuns, batches_in
+from pymc_gphmc.io.asked_runs import AskedBatch, AskedRuns, asked_frame, batches_in, matched
 from pymc_gphmc.io.given import given_runs
 from pymc_gphmc.io.store import Store, stored_names
 from pymc_gphmc.io.store_format import UNTOUCHED
-from pymc_gphmc.io.tables import NUMBER, SEED, read_table
+from pymc_gphmc.io.tables import SEED, read_table
 from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.model.starts import point_or_trace
 from pymc_gphmc.posterior.exact import ExactDensity
 from pymc_gphmc.simulator.errors import StoreError
 from pymc_gphmc.simulator.evaluator import Evaluator, Plan
@@ -43,13 +44,24 @@ class Campaign:
         By default the model of the enclosing ``with`` block.
     store : path
         A SQLite file, which is made if it does not exist.
+    initvals : dict or trace, optional
+        As for `explore`.
     rng : int or numpy.random.Generator, optional
         The default is a fixed seed.
     """
 
-    def __init__(self, model: pm.Model | None = None, *, store: FilePath, rng: Seed = None) -> None:
+    def __init__(
+        self,
+        model: pm.Model | None = None,
+        *,
+        store: FilePath,
+        initvals: Any = None,
+        rng: Seed = None,
+    ) -> None:
         earlier = stored_names(store) or Names()
-        self._factorisation = Factorisation(pm.modelcontext(model), like=earlier, as_called=True)
+        self._point, self._trace = point_or_trace(initvals)
+        model = pm.modelcontext(model)
+        self._factorisation = Factorisation(model, None, self._point, earlier, as_called=True)
         check_size(self._factorisation, None)
         simulator = self._factorisation.compile().simulator
         self._store = Store(store, simulator.name, simulator.n_inputs, simulator.data_key)
@@ -129,7 +141,7 @@ class Campaign:
         ignored = [SEED] * simulator.is_stochastic
         table = read_table(runs, names, shapes, may_number=True, ignored=ignored)
         asked = self._asked()
-        told = list(given_runs(self._factorisation, table, asked.matched(table)))
+        told = list(given_runs(self._factorisation, table, matched(table, asked.inputs)))
         self._store.add_all(asked.news(told, table), table.columns)
 
     def give_up(self, runs: int | Iterable[int] | None = None) -> None:
@@ -173,8 +185,8 @@ class Campaign:
         """Of the model as it is learnt: for a stochastic simulator, by its log-likelihood."""
         learnt = self._factorisation
         if learnt.simulator.is_stochastic:
-            learnt = Factorisation(learnt.model).compile()
-        return Prior.of(learnt, np.random.default_rng(self._seed))
+            learnt = Factorisation(learnt.model, initvals=self._point).compile()
+        return Prior.of(learnt, np.random.default_rng(self._seed), self._trace)
 
     def _summary(self) -> str:
         asked = self._asked()
@@ -227,9 +239,8 @@ class Campaign:
     def _asked(self) -> AskedRuns:
         return AskedRuns(self._store, self._factorisation.simulator.n_inputs)
 
-    def _frame(self, numbers: Any, inputs: Array) -> pd.DataFrame:
-        frame = pd.DataFrame(inputs, columns=self._factorisation.simulator.names.input_labels)
-        frame.insert(0, NUMBER, np.array(numbers, int))
+    def _frame(self, numbers: Array, inputs: Array) -> pd.DataFrame:
+        frame = asked_frame(numbers, inputs, self._factorisation.simulator.names)
         if self._factorisation.simulator.is_stochastic:
             frame[SEED] = np.array([zlib.crc32(row.tobytes()) // 2 for row in inputs], int)
         return frame

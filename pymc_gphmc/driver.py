@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from io import BytesIO
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -18,7 +19,7 @@ from pymc_gphmc.design.state import Asked, Role, State
 from pymc_gphmc.io import documents, surrogate_file
 from pymc_gphmc.io.replay import StoredEvaluator
 from pymc_gphmc.io.store_format import UNTOUCHED
-from pymc_gphmc.model.digests import digest
+from pymc_gphmc.model.digests import digest, rough
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.exact import Batch, Evaluations, ExactDensity, located
 from pymc_gphmc.simulator.errors import StoreError
@@ -46,21 +47,21 @@ def explore_afresh(
     progressbar: bool = False,
     known: Sequence[Run] = (),
     n_spent: int = 0,
+    trace: Any = None,
 ) -> Exploration:
     """Explore from the prior, reusing the runs that are `known` or stored.
 
-    `n_spent` calls have gone into checking them.
+    `n_spent` calls have gone into checking them. The `trace` of an earlier study is a hint.
     """
     factorisation = exact.factorisation
     seed = int(rng.integers(2**62))
-    # Rounded, since the last digits depend on the processor.
-    initial = repr([f"{x:.6g}" for x in factorisation.initial.round(12) + 0.0])
+    prior = Prior.of(factorisation, np.random.default_rng(seed), trace)
+    initial = rough(np.append(factorisation.initial, prior.hints[:1]))
     options = repr((max_calls, starts, len(known)))
     given = [run.outputs for run in known if run.phase == GIVEN and not run.failure]
     key, finished = _stored(exact, digest(factorisation.key, initial, seed, options, *given))
     if finished:
         return finished
-    prior = Prior.of(factorisation, np.random.default_rng(seed))
     loop = Loop(prior, seed, math.inf if max_calls is None else max_calls, starts)
     state = State(n_calls=n_spent + factorisation.has_simulated_prior * (max_calls != 0))
     if max_calls != 0 and factorisation.simulator.has_coarse:

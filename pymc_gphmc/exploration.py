@@ -18,7 +18,7 @@ from pymc_gphmc.io.store import stored_names
 from pymc_gphmc.io.tables import Table, read_table
 from pymc_gphmc.model.factorisation import Emulate, Factorisation
 from pymc_gphmc.model.inverse import locate
-from pymc_gphmc.model.starts import Initvals
+from pymc_gphmc.model.starts import point_or_trace
 from pymc_gphmc.posterior.exact import ExactDensity
 from pymc_gphmc.simulator.runs import Runs
 from pymc_gphmc.surrogate import Surrogate
@@ -30,7 +30,7 @@ def explore(
     model: pm.Model | None = None,
     *,
     max_calls: int | None = None,
-    initvals: Initvals | None = None,
+    initvals: Any = None,
     rng: Seed = None,
     progressbar: bool = True,
     emulate: Emulate = None,
@@ -49,9 +49,10 @@ def explore(
     max_calls : int, optional
         A hard cap on calls, which is spent unless the error becomes negligible first. By default
         exploration stops when more calls would not pay for themselves within 4,000 exact draws.
-    initvals : dict or list of dict, optional
+    initvals : dict, list of dict or trace, optional
         Where the first search starts, in the form that `pymc.sample` takes. Of a list with an
-        entry for each chain, the first is used.
+        entry for each chain, the first is used. The trace of an earlier study is matched by
+        variable name, and shortens the search. Either is a hint: other starts are made too.
     rng : int or numpy.random.Generator, optional
         The default is a fixed seed, so that a script gives the same surrogate each time.
     progressbar : bool
@@ -73,7 +74,8 @@ def explore(
     max_calls = count("max_calls", max_calls, least=int(runs is None))
     starts = count("starts", starts, most=MAX_STARTS)
     like = stored_names(store) or (None if runs is None else names_in(runs))
-    factorisation = Factorisation(pm.modelcontext(model), emulate, initvals, like)
+    point, trace = point_or_trace(initvals)
+    factorisation = Factorisation(pm.modelcontext(model), emulate, point, like)
     check_size(factorisation, max_calls or None)
     simulator = factorisation.simulator
     table = None if runs is None else read_table(runs, simulator.names, simulator.declared_shapes())
@@ -90,7 +92,7 @@ def explore(
     if table and isinstance(evaluator, StoredEvaluator):
         evaluator.store.add_all([], table.columns)
     options: dict[str, Any] = {"max_calls": max_calls, "starts": starts, "progressbar": progressbar}
-    return explore_density(exact, rng, known=given, n_spent=n_spent, **options)
+    return explore_density(exact, rng, known=given, n_spent=n_spent, trace=trace, **options)
 
 
 def explore_density(exact: ExactDensity, rng: Seed = None, **options: Any) -> Surrogate:

@@ -3,12 +3,13 @@
 import math
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.checks import advice, verdict
 from pymc_gphmc.checks.costs import Cost, chain_costs, learning_costs
+from pymc_gphmc.checks.misfit import Misfit, PredictiveCheck
 from pymc_gphmc.checks.mixing import Mixing
 from pymc_gphmc.checks.report import Report
 from pymc_gphmc.design.exploration import Exploration
@@ -51,14 +52,18 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
     ess_per_call = mixing.ess / max(1, total.calls + total.reused) if mixing else math.nan
     facts = dict(_chain_facts(mixing, ess_per_call) if mixing else _audit_facts(trace))
     facts |= _tolerance_facts(stats)
+    misfits: list[Misfit] = []
     if surrogate:
-        facts |= [*_surrogate_facts(surrogate, mixing), *_failure_facts(surrogate, costs)]
+        check = PredictiveCheck.of(surrogate.exploration.q, trace)
+        misfits = check.misfits()
+        facts |= [*_fit_facts(check, misfits), *_surrogate_facts(surrogate, mixing)]
+        facts |= _failure_facts(surrogate, costs)
     invocations = _invocations(exploration, total.calls) if exploration else total.calls
     if invocations > total.calls:
         facts["Invocations"] = f"{invocations:,} of the function, in {total.calls:,} calls"
     findings = verdict.of_run(exploration, mixing, stats, trace.posterior.attrs)
     problems = [str(finding) for finding in findings if finding.is_problem]
-    steps = problems[:] or [*advice.on_good_draws(mixing)]
+    steps = [*map(str, misfits), *problems] or [*advice.on_good_draws(mixing)]
     steps += [str(f) for f in findings if not f.is_problem and f.topic != "surrogate"]
     steps += advice.on_noise(exploration.noise if exploration else 0)
     if exploration and not verdict.has_root_cause(findings):
@@ -80,6 +85,7 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
         facts,
         steps,
         problems,
+        [misfit.name for misfit in misfits],
         invocations,
         exploration.n_coarse_calls if exploration else 0,
     )
@@ -159,6 +165,15 @@ def _audit_facts(trace: Any) -> Iterator[Fact]:
         "{audit_pareto_k:.2f}, largest shift of a mean {audit_largest_shift:.2g} sd"
     )
     yield "Audit", ("passed: " if attrs["audit_passed"] else "FAILED: ") + figures.format(**attrs)
+
+
+def _fit_facts(check: PredictiveCheck, misfits: Sequence[Misfit]) -> Iterator[Fact]:
+    if misfits:
+        yield "Fit to the data", "POOR in " + ", ".join(misfit.name for misfit in misfits)
+    elif check.rows:
+        yield "Fit to the data", f"consistent, in {len(check.rows)} series"
+    else:
+        yield "Fit to the data", "not checked"
 
 
 def _surrogate_facts(surrogate: Surrogate, mixing: Mixing | None) -> Iterator[Fact]:

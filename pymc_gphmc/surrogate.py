@@ -27,7 +27,7 @@ from pymc_gphmc.model.factorisation import Emulate, Factorisation
 from pymc_gphmc.model.trace import trace_of
 from pymc_gphmc.posterior.draws import surrogate_draws
 from pymc_gphmc.posterior.emulation import Emulation
-from pymc_gphmc.posterior.exact import ExactDensity
+from pymc_gphmc.posterior.exact import Batch, Evaluations, ExactDensity
 from pymc_gphmc.posterior.prediction import Predictions
 from pymc_gphmc.simulator.emulating import emulating
 from pymc_gphmc.simulator.names import Names
@@ -109,7 +109,7 @@ class Surrogate:
                 f"draws x chains is {shape[0] * shape[1]:,}, and the limit is {MAX_DRAWS:,}. Ask "
                 "for fewer, or call sample() several times."
             )
-        self._check_current()
+        self.check_current()
         rng, q = np.random.default_rng(random_seed), self.exploration.q
         attrs: dict[str, Any] = {"approximate": 1, "audit_passed": 0}
         if audit := (100 * self._may_call if audit is None else audit):
@@ -133,7 +133,7 @@ class Surrogate:
         The surrogate's integral is corrected by `audit` fresh calls. By default the last audit's
         calls are used, or 100 are made if there was none.
         """
-        self._check_current()
+        self.check_current()
         check_proper(self.exact.factorisation.model)
         rng = np.random.default_rng(random_seed)
         result = self.last_audit
@@ -176,11 +176,10 @@ class Surrogate:
     ) -> Self:
         """Learn from the audits' calls and up to `max_calls` more, in place; returns `self`."""
         max_calls = count("max_calls", max_calls, least=0)
-        self._check_current()
+        self.check_current()
         if max_calls != 0 and not self.is_verified:
-            n_calls = self.n_calls
-            self.verify()
-            max_calls = max_calls and max(0, max_calls - (self.n_calls - n_calls))
+            n_calls = self.verify()
+            max_calls = max_calls and max(0, max_calls - n_calls)
         options: dict[str, Any] = {"max_calls": max_calls, "progressbar": progressbar}
         self.exploration = explore_further(self.exact, self.exploration, own_stream(rng), **options)
         self.last_audit = None
@@ -229,8 +228,14 @@ class Surrogate:
         surrogate.last_audit = audit
         return surrogate
 
-    def verify(self) -> None:
-        """Check, for one call, that the simulator still gives the answers that were learnt."""
+    def call(self, batch: Batch, key: str) -> Evaluations:
+        """Make these calls and keep them, unlearnt. A store knows the batch by its `key`."""
+        evaluations = self.exact.noting(f"{identity(self.exploration)} {key}", {})(batch)
+        self.exploration = self.exploration.extended(evaluations)
+        return evaluations
+
+    def verify(self) -> int:
+        """Check that the simulator still gives the answers that were learnt; return the calls."""
         evaluator = self.exact.evaluator
         change, n_calls = spot_check(self.exploration.evaluations.runs, evaluator.unstored())
         if change:
@@ -240,6 +245,7 @@ class Surrogate:
             )
         self.exploration = replace(self.exploration, n_calls=self.n_calls + n_calls)
         self.is_verified = True
+        return n_calls
 
     def _predictions(self) -> Predictions:
         """The emulator's uncertainties take seconds to restore, so they are kept once asked for."""
@@ -248,7 +254,8 @@ class Surrogate:
             self._kept = q, Predictions(q, self.exploration.evaluations.runs)
         return self._kept[1]
 
-    def _check_current(self) -> None:
+    def check_current(self) -> None:
+        """Refuse a model that has changed."""
         if self.exact.factorisation.is_stale():
             raise ValueError(
                 "pm.set_data has changed the model since this surrogate was made. Call explore() "
@@ -262,10 +269,9 @@ class Surrogate:
                 f"audit is {n_calls:,}, and the limit is {MAX_AUDIT:,}. For that many calls, take "
                 "exact draws with pm.sample(step=GPHMC(surrogate=surrogate))."
             )
-        key = f"{identity(self.exploration)} audit {n_calls} {deepcopy(rng).integers(2**62)}"
-        plan = audit_batch(self.exploration.q, n_calls, rng)
-        evaluations = self.exact.noting(key, {})(plan.batch)
-        self.last_audit = judge(self.exploration, plan, evaluations)
-        self.exploration = self.exploration.extended(evaluations)
+        key = f"audit {n_calls} {deepcopy(rng).integers(2**62)}"
+        before = self.exploration
+        plan = audit_batch(before.q, n_calls, rng)
+        self.last_audit = judge(before, plan, self.call(plan.batch, key))
         self._is_audit_fresh = True
         return self.last_audit

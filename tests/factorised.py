@@ -150,6 +150,10 @@ class Factorised:
     def other_starts(self):
         return [] if self.initial is self.centre else [self.centre]
 
+    @property
+    def observed(self):
+        return {}
+
     def is_stale(self):
         return False
 

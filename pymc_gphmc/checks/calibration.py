@@ -9,7 +9,7 @@ from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
 from pymc_gphmc.checks.announcement import log
 from pymc_gphmc.checks.recorded import mispredicted, misrecorded
-from pymc_gphmc.checks.verdict import printable
+from pymc_gphmc.checks.verdict import listed
 from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.design.rounds import PLANNED_DRAWS
 from pymc_gphmc.posterior.draws import surrogate_draws
@@ -49,7 +49,7 @@ def calibrate(
     if not (np.isfinite(log_scale) and (is_alone or variation < tolerance / 2)):
         return None
     if wrong := misrecorded(density, checks, tolerance) + mispredicted(density, checks, tolerance):
-        names = printable(", ".join(wrong[:10]))
+        names = listed(wrong)
         log.info("GPHMC checks every draw: the emulator's %s would miss the tolerance.", names)
         return None
     sigma = density.sigma(checks.positions)

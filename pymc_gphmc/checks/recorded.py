@@ -6,7 +6,7 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.posterior.density import SurrogateDensity
 from pymc_gphmc.posterior.exact import Evaluations
 
-_JITTER = 1e-4  # of an array's largest number: a spread below this may be the solver's own error
+JITTER = 1e-4  # of an array's largest number: a spread below this may be the solver's own error
 
 
 def misrecorded(density: SurrogateDensity, checks: Evaluations, limit: float) -> list[str]:
@@ -40,7 +40,7 @@ def misplacement(true: Array, emulated: Array) -> Array:
     true, emulated = (np.reshape(x, (len(x), x[0].size)).astype(float) for x in (true, emulated))
     known = np.ma.masked_invalid(true)
     sd = known.std(axis=0).filled(0)
-    least = max(0.1 * sd.max(initial=0), _JITTER * np.abs(known.filled(0)).max(initial=0), 1e-300)
+    least = max(0.1 * sd.max(initial=0), JITTER * np.abs(known.filled(0)).max(initial=0), 1e-300)
     shares = np.abs(true - emulated) / np.maximum(sd, least) / np.sqrt(2 * np.pi)
     is_same = np.isclose(true, emulated, rtol=0, atol=0, equal_nan=True)
     return np.mean(~is_same * np.fmin(shares, 1), axis=0)

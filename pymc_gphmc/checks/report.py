@@ -32,8 +32,10 @@ class Report:
         The lines below the table of costs.
     problems : list of str
         All that is known to speak against the draws, each with its remedy, root causes first.
+    misfits : list of str
+        The observed variables that the model cannot fit. They are no fault of the draws.
     advice : list of str
-        What to do next: the problems, and then anything that would save calls or time.
+        What to do next: about misfits, about problems, and then to save calls or time.
     invocations : int
         How often the calls ran the function: a loop over subjects runs it many times in each.
     coarse_calls : int
@@ -49,6 +51,7 @@ class Report:
     facts: dict[str, str]
     advice: list[str]
     problems: list[str]
+    misfits: list[str]
     invocations: int
     coarse_calls: int
 

@@ -24,6 +24,7 @@ STUCK = 50  # draws in a row
 _USELESS_ERROR = 2.0  # nats
 _LEAST_DRIFT = 0.05  # nats
 _MANY_DIVERGENCES = 0.01  # of the draws
+_N_LISTED = 10
 _ROOT_CAUSES = "simulator", "search"
 
 _IMPROVE = (
@@ -47,6 +48,11 @@ class Finding(NamedTuple):
 def printable(text: str) -> str:
     """Names and a solver's messages may hold terminal codes."""
     return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few."""
+    return printable(", ".join(names[:_N_LISTED])) + " and others" * (len(names) > _N_LISTED)
 
 
 def of_run(
@@ -261,7 +267,7 @@ def of_mixing(mixing: Mixing) -> Iterator[Finding]:
     if mixing.unmoved:
         yield Finding(
             "unmoved",
-            f"{', '.join(mixing.unmoved[:10])} never moved, so the chains may be stuck. Check "
+            f"{listed(mixing.unmoved)} never moved, so the chains may be stuck. Check "
             "which step method samples it or, if it can have only that value, make it a constant.",
         )
     if mixing.n_divergences > _MANY_DIVERGENCES * mixing.n_draws:

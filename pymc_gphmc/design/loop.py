@@ -89,7 +89,8 @@ class Loop:
         if not n:
             return Asked.joined()
         rng = self._rng(state, "choose")
-        starts = Asked.of(self._multistart.chosen[: n * (state.q is None)], Role.SCREEN)
+        first = np.array([*self._multistart.chosen, *self.prior.hints])
+        starts = Asked.of(first[: n * (state.q is None)], Role.SCREEN)
         tests = checks(self.prior, state, rng), probes(self.prior, state, self.width, rng)
         asked = self._extended(state, Asked.joined(), Asked.joined(starts, *tests))
         n_left = n - asked.size

@@ -48,9 +48,10 @@ class Multistart:
         """How many more draws from the prior to call before anchors start.
 
         Residuals lead to an optimum from far away, so where rounds are wide or there are earlier
-        runs, a few draws are enough.
+        runs or hints, a few draws are enough.
         """
-        has_more = self.width >= LEAST_SCREENED or len(state.evaluations) > state.n_calls
+        has_runs = len(state.evaluations) > state.n_calls
+        has_more = self.width >= LEAST_SCREENED or has_runs or self.prior.hints.size
         needs_few = state.uses_coarse or (has_more and self._has_residuals(state))
         n_least = self._n_least_screened(state)
         n_to_pass = 0 if self.n_starts else min(self.max_calls / 2, n_least)
@@ -149,7 +150,8 @@ class Multistart:
         if self.n_starts:
             return max(0, self.n_starts + len(self.chosen) - 1 - n_started)
         spent = sum(each.n_calls for each in state.anchors)
-        n_usual = _USUAL_STARTS * (spent < min(_USUAL_CALLS, self.max_calls / 4))
+        is_cheap = spent < min(_USUAL_CALLS, self.max_calls / 4)
+        n_usual = _USUAL_STARTS * (is_cheap and not self.prior.hints.size)
         # Optima may lie along one ridge, so they count only once their walkers could have met.
         is_known = any(each.error < POOR_ERROR for each in state.rounds) or len(state.rounds) > 3
         counted = [

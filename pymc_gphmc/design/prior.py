@@ -1,9 +1,9 @@
 """The prior as the search sees it: draws from it, and the units that they give."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -23,15 +23,30 @@ _FAR = 5.0  # prior deviations: an input that keeps its sign so far out is bound
 
 @dataclass(frozen=True)
 class Prior:
-    """A model, and `draws` (n, D) from its prior that keep to its constraints."""
+    """A model, and `draws` (n, D) from its prior that keep to its constraints.
+
+    Any `hints` (k, D) are draws from an earlier posterior, enough for a linear fit. The first is
+    the most central.
+    """
 
     factorisation: Factorisation
     draws: Array
+    hints: Array = field(default_factory=lambda: np.zeros((0, 0)))
 
     @classmethod
-    def of(cls, factorisation: Factorisation, rng: np.random.Generator) -> Self:
+    def of(cls, factorisation: Factorisation, rng: np.random.Generator, trace: Any = None) -> Self:
         n = max(_N_DRAWS, factorisation.simulator.n_inputs + 64)
-        return cls(factorisation, allowed_draws(factorisation, n, rng))
+        prior = cls(factorisation, allowed_draws(factorisation, n, rng))
+        if trace is None:
+            return prior
+        hints = factorisation.positions_in(trace, prior.draws, rng)
+        hints = np.where(factorisation.joint, hints, factorisation.initial)
+        hints = hints[is_allowed(factorisation, hints)]
+        if not len(hints):
+            return prior
+        white = (hints - np.median(hints, axis=0)) / _spread(hints, 1.0)
+        central = np.argmin(np.sum(white**2, axis=1))
+        return replace(prior, hints=np.roll(hints, -central, axis=0)[: prior.n_features + 4])
 
     @cached_property
     def centre(self) -> Array:
@@ -44,8 +59,9 @@ class Prior:
 
     @cached_property
     def starts(self) -> Array:
-        """`initvals`, and PyMC's own initial point if that is another."""
-        return np.array([self.factorisation.initial, *self.factorisation.other_starts()])
+        """The first hint or `initvals`, and PyMC's own initial point if that is another."""
+        factorisation = self.factorisation
+        return np.array([*self.hints[:1], factorisation.initial, *factorisation.other_starts()])
 
     @cached_property
     def basis(self) -> Array:

@@ -113,11 +113,15 @@ def spread_out(points: Array, n: int) -> Array:
     return points[spread_rows(points, n)]
 
 
-def spread_rows(points: Array, n: int) -> list[int]:
-    """Up to `n` rows: the most central, then each time the furthest from those before."""
-    picks = [int(np.argmin(np.sum(points**2, axis=1)))]
+def spread_rows(points: Array, n: int, n_taken: int = 0) -> list[int]:
+    """Up to `n` rows, each the furthest from those before and from the first `n_taken`.
+
+    With none taken, the most central comes first. If too few differ, the last picks are row 0.
+    """
+    picks = [*range(n_taken)] or [int(np.argmin(np.sum(points**2, axis=1)))]
     gaps = np.full(len(points), np.inf)
-    for _ in range(min(len(points), n) - 1):
-        gaps = np.minimum(gaps, np.sum((points - points[picks[-1]]) ** 2, axis=1))
-        picks.append(int(np.argmax(gaps)))
-    return picks
+    for turn in range(min(len(points), n_taken + n) - 1):
+        gaps = np.minimum(gaps, np.sum((points - points[picks[turn]]) ** 2, axis=1))
+        if turn == len(picks) - 1:
+            picks.append(int(np.argmax(gaps)))
+    return picks[n_taken : n_taken + n]

@@ -175,6 +175,11 @@ def _polynomial(degree: int) -> GradientGPR:
 
 def _leave_one_out(L: Array) -> Array:
     """The matrix from targets to their leave-one-out errors (Rasmussen and Williams, eq. 5.12)."""
-    root = solve_triangular(L, np.eye(len(L)), lower=True)
-    precision = root.T @ root
+    precision = precision_of(L)
     return precision / np.diag(precision)[:, None]
+
+
+def precision_of(L: Array) -> Array:
+    """The inverse of L L'."""
+    root = solve_triangular(L, np.eye(len(L)), lower=True)
+    return root.T @ root

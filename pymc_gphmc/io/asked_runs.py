@@ -2,11 +2,12 @@
 
 import uuid
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import compress, count
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.design.state import Role
@@ -16,6 +17,7 @@ from pymc_gphmc.model.digests import digest
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.simulator.digits import rounding
 from pymc_gphmc.simulator.evaluator import Plan
+from pymc_gphmc.simulator.names import Names
 from pymc_gphmc.simulator.runs import GIVEN, Run, Runs
 
 _CHANCE = 0.01  # that a run of the user's own is taken for one that was asked for
@@ -140,39 +142,6 @@ class AskedRuns:
             self.store.journal.forget(_gave_up(number))
         self.store.retract(self.inputs[numbers])
 
-    def matched(self, table: Table) -> Array:
-        """The inputs of each row with all their digits, if it is a run that was asked for."""
-        if table.numbers is None:
-            assert table.inputs is not None
-            rows = map(self._like, table.inputs, 1.01 * rounding(table.inputs), table.places)
-            return np.reshape(list(rows), table.inputs.shape)
-        is_own = np.isnan(table.numbers) & (table.inputs is not None)
-        is_unknown = ~is_own & ~np.isin(table.numbers, range(len(self.inputs)))
-        for number, place in compress(zip(table.numbers, table.places, strict=True), is_unknown):
-            raise ValueError(f"In {place}, column {NUMBER!r}: run {number:g} was never asked for.")
-        asked = self.inputs[table.numbers[~is_own].astype(int)]
-        if table.inputs is None:
-            return asked
-        inputs = table.inputs.copy()
-        inputs[~is_own] = asked
-        is_same = _is_within(inputs, table.inputs, 1.01 * rounding(table.inputs))
-        for place in compress(table.places, ~is_same):
-            raise ValueError(f"In {place}: this row has other inputs than its run.")
-        return inputs
-
-    def _like(self, inputs: Array, slack: Array, place: str) -> Array:
-        """The run that `inputs` were rounded from, or else they themselves: the user chose them."""
-        fits = self.inputs[_is_within(self.inputs, inputs, slack)]
-        if not len(fits) or (fits == inputs).all(axis=1).any():
-            return inputs
-        coincidences = len(self.inputs) * np.prod(2 * slack / np.maximum(np.abs(inputs), 2 * slack))
-        if len(fits) > 1 or coincidences > _CHANCE:
-            raise ValueError(
-                f"In {place}: this row has too few digits to tell which run it is. Add the column "
-                f"{NUMBER!r}, and leave it empty for a run of your own choosing."
-            )
-        return fits[0]
-
     def news(self, runs: list[Run], table: Table) -> list[Run]:
         """Those of a table's `runs` that add to what was told: new ones, reruns, and more digits.
 
@@ -203,6 +172,48 @@ class AskedRuns:
                 f"call campaign.retry({number}), and tell only the new one."
             )
         return ValueError(f"In {place}: this run of your own was told before, with another result.")
+
+
+def asked_frame(numbers: Array, inputs: Array, names: Names) -> pd.DataFrame:
+    """Runs to make, as the user is handed them."""
+    frame = pd.DataFrame(inputs, columns=names.input_labels)
+    frame.insert(0, NUMBER, numbers)
+    return frame
+
+
+def matched(table: Table, asked: Array) -> Array:
+    """The inputs of each row with all their digits, if it is one of the runs that were `asked`."""
+    if table.numbers is None:
+        assert table.inputs is not None
+        rows = map(partial(_like, asked), table.inputs, 1.01 * rounding(table.inputs), table.places)
+        return np.reshape(list(rows), table.inputs.shape)
+    is_own = np.isnan(table.numbers) & (table.inputs is not None)
+    is_unknown = ~is_own & ~np.isin(table.numbers, range(len(asked)))
+    for number, place in compress(zip(table.numbers, table.places, strict=True), is_unknown):
+        raise ValueError(f"In {place}, column {NUMBER!r}: run {number:g} was never asked for.")
+    numbered = asked[table.numbers[~is_own].astype(int)]
+    if table.inputs is None:
+        return numbered
+    inputs = table.inputs.copy()
+    inputs[~is_own] = numbered
+    is_same = _is_within(inputs, table.inputs, 1.01 * rounding(table.inputs))
+    for place in compress(table.places, ~is_same):
+        raise ValueError(f"In {place}: this row has other inputs than its run.")
+    return inputs
+
+
+def _like(asked: Array, inputs: Array, slack: Array, place: str) -> Array:
+    """The run that `inputs` were rounded from, or else they themselves: the user chose them."""
+    fits = asked[_is_within(asked, inputs, slack)]
+    if not len(fits) or (fits == inputs).all(axis=1).any():
+        return inputs
+    coincidences = len(asked) * np.prod(2 * slack / np.maximum(np.abs(inputs), 2 * slack))
+    if len(fits) > 1 or coincidences > _CHANCE:
+        raise ValueError(
+            f"In {place}: this row has too few digits to tell which run it is. Add the column "
+            f"{NUMBER!r}, and leave it empty for a run of your own choosing."
+        )
+    return fits[0]
 
 
 def _gave_up(number: int) -> str:

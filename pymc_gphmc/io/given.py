@@ -17,12 +17,14 @@ def names_in(source: Any) -> Names:
     return Names(outputs=[""] * getattr(source, "attrs", {}).get("results", 0))
 
 
+def runs_in(table: Table, inputs: Any) -> Runs:
+    pairs = zip(inputs, table.outputs, strict=True)
+    return Runs(Run(x, z, table.shapes, None, None, 0.0, GIVEN, replayed=True) for x, z in pairs)
+
+
 def given_runs(factorisation: Factorisation, table: Table, inputs: Array) -> Runs:
     """Runs whose outputs leave the log-likelihood undefined have failed, as calls would have."""
-    runs = (
-        Run(x, z, table.shapes, None, None, 0.0, GIVEN, replayed=True)
-        for x, z in zip(inputs, table.outputs, strict=True)
-    )
+    runs = runs_in(table, inputs)
     return Runs(reviewed(factorisation, factorisation.initial, run) for run in runs)
 
 

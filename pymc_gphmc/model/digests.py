@@ -22,6 +22,11 @@ def digest(*arrays: Any) -> str:
     return hasher.hexdigest()
 
 
+def rough(numbers: Array) -> str:
+    """A text of the `numbers` without their last digits, which depend on the processor."""
+    return repr([f"{x:.6g}" for x in numbers.round(12).ravel() + 0.0])
+
+
 def data_key(outputs: Iterable[Variable], order: Sequence[str]) -> str:
     """A hash of the constants behind `outputs`, whatever the processor; empty if there are none.
 

@@ -4,7 +4,7 @@ import math
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pymc as pm
@@ -17,12 +17,19 @@ from pymc_gphmc._compat import compile_function
 from pymc_gphmc._types import Array
 from pymc_gphmc.model.batched import Batched
 from pymc_gphmc.model.digests import data_key, digest
+from pymc_gphmc.model.forward import interpreted, positions_in, tolerant
 from pymc_gphmc.model.graph import cut_at, model_graph
 from pymc_gphmc.model.layout import Layout, split
 from pymc_gphmc.model.naming import arranged
 from pymc_gphmc.model.opaque import opaque_nodes
 from pymc_gphmc.model.partition import descendants, partition_graph
-from pymc_gphmc.model.starts import Initvals, initial_point, prior_draws, simulated_variables
+from pymc_gphmc.model.starts import (
+    Initvals,
+    initial_point,
+    prior_draws,
+    simulated_variables,
+    undrawable,
+)
 from pymc_gphmc.model.subgraph import GraphSimulator
 from pymc_gphmc.simulator.names import Names, Shape
 
@@ -150,6 +157,41 @@ class Factorisation:
         return list(named), compile_function([x, z], tensors)
 
     @property
+    def observed(self) -> dict[str, Array]:
+        """The data of each observed variable whose `replicates` need no call.
+
+        One whose density alone reads the simulator may well call it to draw.
+        """
+        outputs = self.partition.outputs
+        costly = descendants(outputs, self.graph.factors).union(ancestors(outputs))
+        pairs = zip(self.graph.replicates.items(), self.graph.likelihoods, strict=False)
+        names = [
+            name
+            for (name, replicate), term in pairs
+            if not opaque_nodes([replicate], outputs)
+            and (term not in costly or not set(outputs).isdisjoint(ancestors([replicate])))
+        ]
+        data = interpreted([], [self.graph.observed[name] for name in names])()
+        return dict(zip(names, data, strict=True))
+
+    def replicates(
+        self, positions: Array, outputs: Iterable[Array], rng: np.random.Generator
+    ) -> dict[str, Array]:
+        """New data (B, ...) like the `observed`, given a row of `outputs` for each position."""
+        data = self.observed
+        x, z, tensors = self._of_position_and_outputs([self.graph.replicates[n] for n in data])
+        functions = [
+            tolerant(interpreted([x, z], [tensor], rng), each.shape)
+            for tensor, each in zip(tensors, data.values(), strict=True)
+        ]
+        rows = ([draw(*row) for draw in functions] for row in zip(positions, outputs, strict=True))
+        return dict(zip(data, map(np.array, zip(*rows, strict=True)), strict=True))
+
+    def positions_in(self, trace: Any, others: Array, rng: np.random.Generator) -> Array:
+        """Positions at draws of a trace, with the rows of `others` for whatever it lacks."""
+        return positions_in(trace, self.model, self.layout, others, rng)
+
+    @property
     def signature(self) -> dict[str, str]:
         """What must match before a surrogate of one model can even be tried on another."""
         variables = zip(self.layout.names, self.layout.shapes, strict=True)
@@ -171,8 +213,19 @@ class Factorisation:
         return is_small and not self.discrete_inputs and self.simulator.offers_jacobian(n_outputs)
 
     def prior_draws(self, n: int, rng: np.random.Generator) -> Array:
-        """Positions (n, D) from the prior, or around `initial` where it cannot be drawn from."""
-        return prior_draws(self.model, self.layout, self.initial, n, rng)
+        """Positions (n, D) from the prior, or around `initial` where it cannot be drawn from.
+
+        Discrete variables keep their initial values.
+        """
+        draws = prior_draws(self.model, self.layout, self.initial, n, rng)
+        centre = np.where(np.isfinite(self.initial), self.initial, 0.0)
+        draws = np.where(np.isfinite(draws), draws, centre + rng.uniform(-1, 1, draws.shape))
+        return np.where(self.layout.continuous, draws, self.initial)
+
+    def true_prior_draws(self, n: int, rng: np.random.Generator) -> Array:
+        """Positions (n, D) from the prior itself, and NaN where it cannot be drawn from."""
+        draws = prior_draws(self.model, self.layout, self.initial, n, rng)
+        return np.where(self.layout.mask(undrawable(self.model)), np.nan, draws)
 
     def other_starts(self) -> list[Array]:
         """PyMC's own initial point, if `initvals` has displaced it and it costs no call."""

@@ -20,6 +20,7 @@ from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.random.type import RandomType
 
 from pymc_gphmc.model.layout import Layout
+from pymc_gphmc.model.opaque import opaque_nodes
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class ModelGraph:
     quantities: dict[str, Variable]  # what a trace holds
     chosen: list[Variable]  # the tensors that the user asked to emulate
     data: list[SharedVariable]  # where the frozen data came from
+    observed: dict[str, Variable]  # each observed variable's data
+    replicates: dict[str, Variable]  # and a random tensor of such data as the model would make
 
     @property
     def factors(self) -> list[Variable]:
@@ -53,9 +56,8 @@ class _Mark(Op):
 def model_graph(model: pm.Model, layout: Layout, chosen: Sequence[Variable] = ()) -> ModelGraph:
     """Build the graph of `model`, and follow the `chosen` tensors of the model into it."""
     with model:  # A CustomDist may call a blackbox only now.
-        factors, quantities = _in_terms_of_values(model, chosen)
-    data = [v for v in graph_inputs(factors) if isinstance(v, SharedVariable)]
-    if any(isinstance(variable.type, RandomType) for variable in data):
+        factors, quantities, replicates = _in_terms_of_values(model, chosen)
+    if is_random(factors):
         raise ValueError(
             "The model's log density is random (pm.Simulator or pm.Minibatch, say), so no "
             "Metropolis test on it is exact. Use pm.sample_smc or pm.fit for this model."
@@ -64,17 +66,38 @@ def model_graph(model: pm.Model, layout: Layout, chosen: Sequence[Variable] = ()
         pt.tensor(name, shape=shape, dtype=dtype)
         for name, shape, dtype in zip(layout.names, layout.shapes, layout.dtypes, strict=True)
     ]
-    outputs = _simplified(factors + quantities, model.value_vars, values, data)
-    outputs, marked = _unmarked(outputs)
+    pairs = zip(model.value_vars, values, strict=True)
+    fixed = {old: old.type.filter_variable(new) for old, new in pairs}
+    data = frozen_data(factors)
+    # To rewrite the replicates as well could change the factors. So only their results go along.
+    opaque = {output for node in opaque_nodes(replicates.values()) for output in node.outputs}
+    results = [v for v in ancestors(replicates.values()) if v in opaque and not is_random([v])]
+    tensors = factors + quantities + results
+    outputs, marked = _unmarked(simplified(graph_replace(tensors, fixed | data, strict=False)))
+    new = dict(zip(tensors, outputs, strict=True))
+    observed = [model.rvs_to_values[model[name]] for name in replicates]
+    fixed |= frozen_data([*replicates.values(), *observed]) | {v: new[v] for v in results}
     names = [variable.name for variable in model.free_RVs + model.deterministics]
     return ModelGraph(
         values=values,
         priors=outputs[: len(model.free_RVs)],
         likelihoods=outputs[len(model.free_RVs) : len(factors)],
-        quantities=dict(zip(names, outputs[len(factors) :], strict=True)),
+        quantities=dict(zip(names, map(new.__getitem__, quantities), strict=True)),
         chosen=marked,
-        data=data,
+        data=list(data),
+        observed=dict(zip(replicates, map(plain, _grafted(observed, fixed)), strict=True)),
+        replicates=dict(zip(replicates, _grafted([*replicates.values()], fixed), strict=True)),
     )
+
+
+def is_random(tensors: Sequence[Variable]) -> bool:
+    return any(isinstance(root.type, RandomType) for root in graph_inputs(tensors))
+
+
+def frozen_data(tensors: Sequence[Variable]) -> dict[SharedVariable, Variable]:
+    """The data behind `tensors`, each with a constant of its present value."""
+    shared = [root for root in graph_inputs(tensors) if isinstance(root, SharedVariable)]
+    return {data: _frozen(data) for data in shared if not isinstance(data.type, RandomType)}
 
 
 def cut_at(tensors: Sequence[Variable], stand_ins: Mapping[Variable, Variable]) -> list[Variable]:
@@ -82,10 +105,17 @@ def cut_at(tensors: Sequence[Variable], stand_ins: Mapping[Variable, Variable]) 
     return clone_replace(list(tensors), stand_ins)
 
 
+def _grafted(tensors: list[Variable], others: Mapping[Variable, Variable]) -> list[Variable]:
+    """`tensors` on top of the `others` themselves, which `cut_at` would copy."""
+    stand_ins = {old: old.type() for old in others}
+    grafts = {stand_ins[old]: new for old, new in others.items()}
+    return graph_replace(cut_at(tensors, stand_ins), grafts, strict=False) if tensors else []
+
+
 def _in_terms_of_values(
     model: pm.Model, chosen: Sequence[Variable]
-) -> tuple[list[Variable], list[Variable]]:
-    """The terms of `model.logp()` and the traced quantities, with `chosen` marked in both."""
+) -> tuple[list[Variable], list[Variable], dict[str, Variable]]:
+    """The terms of `model.logp()`, the traced quantities and the replicates; `chosen` is marked."""
     # PyMC 5 lists an observed variable twice once its posterior predictive has been sampled.
     rvs = list(dict.fromkeys(model.free_RVs + model.observed_RVs))
     originals = rvs + model.potentials + model.deterministics
@@ -97,10 +127,14 @@ def _in_terms_of_values(
         "rvs_to_transforms": {copy[rv]: model.rvs_to_transforms[rv] for rv in rvs},
     }
     others = [copy[v] for v in model.potentials + model.free_RVs + model.deterministics]
-    others = [_plain(tensor) for tensor in replace_rvs_by_values(others, **maps)]
+    others = [plain(tensor) for tensor in replace_rvs_by_values(others, **maps)]
     terms = transformed_conditional_logp([copy[rv] for rv in rvs], **maps)
     terms += others[: len(model.potentials)]
-    return [_plain(term).sum() for term in terms], others[len(model.potentials) :]
+    free = {key: {copy[rv]: each[copy[rv]] for rv in model.free_RVs} for key, each in maps.items()}
+    observed = rvs[len(model.free_RVs) :]
+    drawn = replace_rvs_by_values([copy[rv] for rv in observed], **free)
+    replicates = {rv.name: plain(tensor) for rv, tensor in zip(observed, drawn, strict=True)}
+    return [plain(term).sum() for term in terms], others[len(model.potentials) :], replicates
 
 
 def _viewed(tensor: Variable) -> Variable:
@@ -109,23 +143,13 @@ def _viewed(tensor: Variable) -> Variable:
     return _viewed(tensor.owner.inputs[0]) if is_view else tensor
 
 
-def _plain(tensor: Variable) -> Variable:
+def plain(tensor: Variable) -> Variable:
     """A tensor without the dimension names that `pymc.dims` gives it."""
     return getattr(tensor, "values", tensor)
 
 
-def _simplified(
-    outputs: list[Variable],
-    old_values: list[Variable],
-    values: list[Variable],
-    data: list[SharedVariable],
-) -> list[Variable]:
-    """Fix shapes and data, turn failed parameter checks into -inf, and merge equal nodes."""
-    replacements = {
-        old: old.type.filter_variable(new) for old, new in zip(old_values, values, strict=True)
-    }
-    replacements |= {variable: _frozen(variable) for variable in data}
-    outputs = graph_replace(outputs, replacements, strict=False)
+def simplified(outputs: list[Variable]) -> list[Variable]:
+    """Settle shapes, turn failed parameter checks into -inf, and merge equal nodes."""
     fgraph = FunctionGraph(outputs=outputs, clone=True, copy_inputs=False)
     in2out(local_check_parameter_to_ninf_switch).rewrite(fgraph)
     # Asking for rewrites that are not registered yet would break a later `import pymc.dims`.

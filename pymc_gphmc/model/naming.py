@@ -1,57 +1,60 @@
-"""The names of a partition's inputs and outputs, and the order that earlier runs gave them."""
+"""The names of a cut's inputs and outputs, and the order that earlier runs gave them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from pytensor.graph import Apply, Variable
 
 from pymc_gphmc.model.opaque import blackbox_of, core, op_name, opaque_nodes
-from pymc_gphmc.model.partition import Partition
+from pymc_gphmc.model.partition import Cut
 from pymc_gphmc.simulator.names import Names, distinct
 
+AnyCut = TypeVar("AnyCut", bound=Cut)
 
-def names_of(partition: Partition) -> Names:
+
+def names_of(cut: Cut) -> Names:
     """An input is called after the argument that it is, or else after the model's variable."""
-    nodes = list(filter(blackbox_of, opaque_nodes(partition.outputs, partition.inputs)))
-    last = {output.owner for output in partition.read}
+    nodes = list(filter(blackbox_of, opaque_nodes(cut.outputs, cut.inputs)))
+    last = {output.owner for output in cut.read}
     by_last = _argument_names([node for node in nodes if {node} == last])
     by_any = _argument_names(nodes)
-    inputs = [by_last.get(v) or v.name or by_any.get(v, "input") for v in partition.inputs]
-    outputs = list(map(_key, partition.outputs))
+    inputs = [by_last.get(v) or v.name or by_any.get(v, "input") for v in cut.inputs]
+    outputs = list(map(_key, cut.outputs))
     if any(outputs):
-        pairs = zip(outputs, partition.outputs, strict=True)
+        pairs = zip(outputs, cut.outputs, strict=True)
         outputs = distinct(key or op_name(tensor.owner.op) for key, tensor in pairs)
     arguments = [core(node.op).arguments for node in nodes if set(nodes) == last]
     return Names(
-        inputs=dict(zip(distinct(inputs), partition.input_shapes, strict=True)),
+        inputs=dict(zip(distinct(inputs), cut.input_shapes, strict=True)),
         outputs=outputs,
         arguments=arguments[0].names if len(arguments) == 1 else (),
         is_ordered=all(each.is_ordered for each in arguments),
     )
 
 
-def arranged(partition: Partition, like: Names | None) -> tuple[Partition, Names]:
-    """`partition` and its names, laid out as the runs that are described by `like` are.
+def arranged(cut: AnyCut, like: Names | None) -> tuple[AnyCut, Names]:
+    """`cut` and its names, laid out as the runs that are described by `like` are.
 
     Those may order the same names otherwise, and may lack the results that only other blackboxes
     read. Results that have names are always kept.
     """
-    names = names_of(partition)
+    names = names_of(cut)
     if like is None:
-        return partition, names
-    if not names.has_named_outputs and len(like.outputs) < len(partition.outputs):
-        partition = replace(partition, outputs=partition.read, n_inner=0)
-        names = names_of(partition)
+        return cut, names
+    if not names.has_named_outputs and len(like.outputs) < len(cut.outputs):
+        cut = replace(cut, outputs=cut.read, n_inner=0)
+        names = names_of(cut)
     inputs = order(list(names.inputs), list(like.inputs))
     outputs = order(names.outputs, like.outputs)
-    partition = replace(
-        partition,
-        inputs=[partition.inputs[i] for i in inputs],
-        input_shapes=[partition.input_shapes[i] for i in inputs],
-        outputs=[partition.outputs[i] for i in outputs],
+    cut = replace(
+        cut,
+        inputs=[cut.inputs[i] for i in inputs],
+        input_shapes=[cut.input_shapes[i] for i in inputs],
+        outputs=[cut.outputs[i] for i in outputs],
     )
     listed = list(names.inputs.items())
-    return partition, replace(
+    return cut, replace(
         names,
         inputs=dict(listed[i] for i in inputs),
         outputs=[names.outputs[i] for i in outputs],

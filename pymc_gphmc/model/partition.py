@@ -23,20 +23,26 @@ _MAX_INNER = 10_000  # numbers that pass between blackboxes, and are kept with e
 
 
 @dataclass(frozen=True)
-class Partition:
-    """The two sides of a cut. The log density is `before + after`; only `after` reads outputs."""
+class Cut:
+    """The tensors on either side of a graph's expensive part."""
 
     inputs: list[Variable]
     input_shapes: list[Shape]
     outputs: list[Variable]
-    before: Variable
-    after: Variable
-    subject: str  # what is emulated, in words
-    n_inner: int = 0  # the last outputs, which only other blackboxes read
+    n_inner: int  # the last outputs, which only other blackboxes read
 
     @property
     def read(self) -> list[Variable]:
         return self.outputs[: len(self.outputs) - self.n_inner]
+
+
+@dataclass(frozen=True)
+class Partition(Cut):
+    """A cut through the log density, which is `before + after`. Only `after` reads outputs."""
+
+    before: Variable
+    after: Variable
+    subject: str  # what is emulated, in words
 
 
 class _CannotCut(Exception):
@@ -55,6 +61,21 @@ def partition_graph(
         return _at_outputs(graph, start)
     except _CannotCut as reason:
         return _at_loglik(graph, f"the log-likelihood, as {reason}")
+
+
+def cut_around(
+    values: list[Variable], tensors: list[Variable], chosen: list[Variable], start: Sequence[Array]
+) -> Cut:
+    """Cut out the opaque Ops and `chosen` tensors that lie between the `values` and `tensors`."""
+    nodes = _simulator_nodes(values, tensors)
+    seeds = [output for node in nodes for output in node.outputs] + chosen
+    inside = descendants(seeds, tensors).intersection(ancestors(seeds))
+    outputs = _read_from_outside(inside, tensors)
+    behind = _values_behind(values, outputs)
+    if chosen:
+        return Cut(behind, [value.type.shape for value in behind], outputs, 0)
+    inner = _inner_results(nodes, outputs)
+    return Cut(*_narrow_inputs(values, outputs, inside, start), outputs + inner, len(inner))
 
 
 def descendants(sources: Iterable[Variable], outputs: Sequence[Variable]) -> set[Variable]:
@@ -82,49 +103,46 @@ def _total(terms: Iterable[Variable]) -> Variable:
     return sum(terms, start=pt.constant(0.0, dtype="float64"))
 
 
-def _simulator_nodes(graph: ModelGraph) -> list[Apply]:
-    varying = descendants(graph.values, graph.factors)
-    return [node for node in opaque_nodes(graph.factors) if node.outputs[0] in varying]
+def _simulator_nodes(values: list[Variable], tensors: list[Variable]) -> list[Apply]:
+    varying = descendants(values, tensors)
+    return [node for node in opaque_nodes(tensors) if node.outputs[0] in varying]
 
 
-def _values_behind(graph: ModelGraph, tensors: Sequence[Variable]) -> list[Variable]:
+def _values_behind(values: list[Variable], tensors: Sequence[Variable]) -> list[Variable]:
     behind = set(ancestors(tensors))
-    return [value for value in graph.values if value in behind]
+    return [value for value in values if value in behind]
 
 
 def _at_loglik(graph: ModelGraph, subject: str) -> Partition:
-    simulated = [output for node in _simulator_nodes(graph) for output in node.outputs]
+    nodes = _simulator_nodes(graph.values, graph.factors)
+    simulated = [output for node in nodes for output in node.outputs]
     tainted = descendants(simulated or graph.likelihoods, graph.factors)
     cheap = [f for f in graph.factors if f not in tainted and is_differentiable([f], graph.values)]
     loglik = _total(factor for factor in graph.factors if factor not in cheap)
-    inputs = _values_behind(graph, [loglik])
+    inputs = _values_behind(graph.values, [loglik])
     shapes = [value.type.shape for value in inputs]
-    return Partition(inputs, shapes, [loglik], _total(cheap), loglik, subject)
+    return Partition(inputs, shapes, [loglik], 0, _total(cheap), loglik, subject)
 
 
 def _at_outputs(graph: ModelGraph, start: Sequence[Array]) -> Partition:
-    nodes = _simulator_nodes(graph)
-    seeds = [output for node in nodes for output in node.outputs] + graph.chosen
-    if not seeds:
+    nodes = _simulator_nodes(graph.values, graph.factors)
+    if not (nodes or graph.chosen):
         raise _CannotCut("the model holds no opaque Op")
     if not graph.chosen and any(isinstance(core(node.op), HasInnerGraph) for node in nodes):
         raise _CannotCut("an opaque Op runs inside a scan or another inner graph")
 
-    tainted = descendants(seeds, graph.factors)
-    inside = tainted.intersection(ancestors(seeds))
-    outputs = _read_from_outside(inside, graph.factors)
-    inputs, shapes = _narrow_inputs(graph, outputs, inside, start)
+    cut = cut_around(graph.values, graph.factors, graph.chosen, start)
+    tainted = descendants(cut.read, graph.factors)
     before = _total(factor for factor in graph.factors if factor not in tainted)
     after = _total(factor for factor in graph.factors if factor in tainted)
 
-    stand_ins = [output.type() for output in outputs]
-    [rest] = cut_at([after], dict(zip(outputs, stand_ins, strict=True)))
-    if not is_differentiable([before, rest, *inputs], graph.values + stand_ins):
+    stand_ins = {output: output.type() for output in cut.read}
+    [rest] = cut_at([after], stand_ins)
+    if not is_differentiable([before, rest, *cut.inputs], [*graph.values, *stand_ins.values()]):
         raise _CannotCut("the rest of the model has no gradient")
     names = " and ".join(dict.fromkeys(op_name(node.op) for node in nodes))
     subject = "the chosen tensor" if graph.chosen else f"the outputs of {names}"
-    inner = [] if graph.chosen else _inner_results(nodes, outputs)
-    return Partition(inputs, shapes, outputs + inner, before, after, subject, len(inner))
+    return Partition(**vars(cut), before=before, after=after, subject=subject)
 
 
 def _read_from_outside(inside: Collection[Variable], factors: list[Variable]) -> list[Variable]:
@@ -146,18 +164,21 @@ def _inner_results(nodes: list[Apply], outputs: list[Variable]) -> list[Variable
 
 
 def _narrow_inputs(
-    graph: ModelGraph, outputs: list[Variable], inside: Collection[Variable], start: Sequence[Array]
+    values: list[Variable],
+    outputs: list[Variable],
+    inside: Collection[Variable],
+    start: Sequence[Array],
 ) -> tuple[list[Variable], list[Shape]]:
     """The Ops' varying arguments or, where those are a poor choice, the variables behind them."""
-    values = _values_behind(graph, outputs)
-    upstream = values, [value.type.shape for value in values]
+    behind = _values_behind(values, outputs)
+    upstream = behind, [value.type.shape for value in behind]
     nodes = [node for node in toposort(outputs) if not set(node.outputs).isdisjoint(inside)]
     varying = descendants(values, outputs).difference(inside)
     arguments = list(dict.fromkeys(v for node in nodes for v in node.inputs if v in varying))
-    if graph.chosen or not all(isinstance(v, pt.TensorVariable) for v in arguments):
+    if not all(isinstance(v, pt.TensorVariable) for v in arguments):
         return upstream
     evaluate = pytensor.function(
-        graph.values, [v.shape for v in arguments], mode="FAST_COMPILE", on_unused_input="ignore"
+        values, [v.shape for v in arguments], mode="FAST_COMPILE", on_unused_input="ignore"
     )
     shapes = [tuple(map(int, shape)) for shape in evaluate(*start)]
     # A field of a thousand cells built from ten coefficients is best learnt from the ten, unless

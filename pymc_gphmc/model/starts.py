@@ -8,12 +8,19 @@ import numpy as np
 import pymc as pm
 from pymc.initial_point import make_initial_point_fn
 from pytensor.graph import Variable
+from pytensor.graph.traversal import ancestors
 
 from pymc_gphmc._types import Array
+from pymc_gphmc.model.forward import posterior_of
 from pymc_gphmc.model.layout import Layout
 from pymc_gphmc.model.opaque import opaque_nodes
 
 Initvals = Mapping[Any, Any] | Sequence[Mapping[Any, Any] | None]
+
+
+def point_or_trace(initvals: Any) -> tuple[Initvals | None, Any]:
+    """`initvals` in the second place if it is a trace, and otherwise in the first."""
+    return (initvals, None) if posterior_of(initvals) is None else (None, initvals)
 
 
 def initial_point(model: pm.Model, initvals: Initvals | None) -> dict[str, Array]:
@@ -31,8 +38,8 @@ def _for_first_chain(initvals: Initvals | None) -> dict[Any, Any]:
         return dict[Any, Any](initvals)  # type: ignore[arg-type]
     except (TypeError, ValueError):
         raise TypeError(
-            "initvals must be a dict from variables or their names to values, or a list with one "
-            f"for each chain, not {initvals!r:.80}."
+            "initvals must be a dict from variables or their names to values, a list with one "
+            f"for each chain, or a trace with a posterior, not {initvals!r:.80}."
         ) from None
 
 
@@ -46,12 +53,19 @@ def simulated_variables(model: pm.Model) -> list[Variable]:
     return [rv for rv in model.free_RVs if opaque_nodes([rv])]
 
 
+def undrawable(model: pm.Model) -> list[str]:
+    """The value variables whose prior is flat or costs a call, or has a parent whose prior is."""
+    roots = {*improper_variables(model), *simulated_variables(model)}
+    variables = [rv for rv in model.free_RVs if not roots.isdisjoint(ancestors([rv]))]
+    return [model.rvs_to_values[rv].name for rv in variables]
+
+
 def prior_draws(
     model: pm.Model, layout: Layout, initial: Array, n: int, rng: np.random.Generator
 ) -> Array:
-    """Draw positions (n, D) from the prior, and around `initial` wherever that cannot be done.
+    """Draw positions (n, D) from the prior, with NaN for a variable that cannot be drawn.
 
-    Discrete variables keep their initial values.
+    Its children are drawn as if it had its `initial` value.
     """
     point = layout.unflatten(initial)
     undrawn = improper_variables(model) + simulated_variables(model)
@@ -65,7 +79,4 @@ def prior_draws(
             draws = np.array([layout.flatten(draw(int(s))) for s in rng.integers(2**31, size=n)])
     except NotImplementedError:  # a CustomDist with no `random`
         draws = np.full((n, layout.size), np.nan)
-    centre = np.where(np.isfinite(initial), initial, 0.0)
-    jittered = centre + rng.uniform(-1, 1, draws.shape)
-    draws = np.where(np.isfinite(draws) & ~layout.mask(names), draws, jittered)
-    return np.where(layout.continuous, draws, initial)
+    return np.where(layout.mask(names), np.nan, draws)

@@ -32,7 +32,7 @@ from pymc_gphmc.model.opaque import (
     op_name,
     opaque_nodes,
 )
-from pymc_gphmc.model.partition import Partition, is_differentiable
+from pymc_gphmc.model.partition import Cut, is_differentiable
 from pymc_gphmc.simulator.blackbox_op import BlackBoxOp
 from pymc_gphmc.simulator.calls import Invocation, StandIn, simulating
 from pymc_gphmc.simulator.errors import EvaluationError, StoreError
@@ -43,7 +43,7 @@ _COMPILING = threading.Lock()
 
 
 class GraphSimulator:
-    """Runs the graph between a partition's inputs and outputs. Thread-safe and picklable.
+    """Runs the graph between a cut's inputs and outputs. Thread-safe and picklable.
 
     Attributes
     ----------
@@ -53,15 +53,15 @@ class GraphSimulator:
         Whether the graph invokes blackboxes many times, and holds no other outside code.
     """
 
-    def __init__(self, partition: Partition, names: Names) -> None:
+    def __init__(self, cut: Cut, names: Names) -> None:
         self.names = names
-        self._shapes = partition.input_shapes
+        self._shapes = cut.input_shapes
         self._inputs = [
             pt.tensor(dtype=tensor.dtype, shape=shape)
-            for tensor, shape in zip(partition.inputs, self._shapes, strict=True)
+            for tensor, shape in zip(cut.inputs, self._shapes, strict=True)
         ]
-        stand_ins = list(zip(partition.inputs, self._inputs, strict=True))
-        outputs = graph_replace(partition.outputs, stand_ins, strict=False)
+        stand_ins = list(zip(cut.inputs, self._inputs, strict=True))
+        outputs = graph_replace(cut.outputs, stand_ins, strict=False)
         self._outputs = outputs
         ops = [node.op for node in all_nodes(outputs) if is_opaque(node.op)]
         leaves = [core(op) for op in ops if not isinstance(core(op), HasInnerGraph)]

@@ -10,7 +10,9 @@ except ImportError as error:
 
 from pymc_gphmc.plots._accuracy import learning, predictions
 from pymc_gphmc.plots._coverage import coverage
+from pymc_gphmc.plots._fit import fit
 from pymc_gphmc.plots._pairs import pairs
+from pymc_gphmc.plots._sensitivity import sensitivity
 from pymc_gphmc.plots._slice import landscape
 
-__all__ = ["coverage", "landscape", "learning", "pairs", "predictions"]
+__all__ = ["coverage", "fit", "landscape", "learning", "pairs", "predictions", "sensitivity"]

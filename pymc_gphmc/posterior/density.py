@@ -1,6 +1,6 @@
 """The surrogate density q: the model, with an emulator in the simulator's place."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -138,10 +138,13 @@ class SurrogateDensity:
         """The simulator's predicted outputs (B, m)."""
         return self.emulator.predict(self.factorisation.before(positions)[0]).outputs
 
+    def rows_of_outputs(self, positions: Array) -> Iterator[Array]:
+        """The same, one at a time: all together they may not fit in memory."""
+        return chain.from_iterable(map(self.outputs, self.chunks(positions)))
+
     def quantities(self, positions: Array) -> dict[str, Array]:
         """The trace's variables (B, ...) by name, from the predicted outputs."""
-        outputs = chain.from_iterable(map(self.outputs, self.chunks(positions)))
-        return self.factorisation.quantities(positions, outputs)
+        return self.factorisation.quantities(positions, self.rows_of_outputs(positions))
 
     def loglik(self, positions: Array) -> Array:
         """The factor (B,) of log q that `beta` scales."""

@@ -42,7 +42,8 @@ class Predictions:
         mean = self.density.emulator.predict(inputs).outputs
         sd = self.density.emulator.spread(inputs, self.runs)
         if is_far.any():
-            mean[is_far], sd[is_far] = self._wide.predict(inputs[is_far])
+            mean[is_far] = self._wide.mean(inputs[is_far])
+            sd[is_far] = self._wide.std(inputs[is_far])
         if is_far.mean() > STRAYS:
             warnings.warn(
                 f"{is_far.sum()} of {len(inputs)} inputs lie far from the runs around the "

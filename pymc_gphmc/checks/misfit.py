@@ -1,0 +1,152 @@
+"""Whether the model can fit its data: a posterior predictive check of each observed variable.
+
+The data are compared with replicates from the model itself, so any noise model will do (Gelman,
+Meng and Stern 1996).
+"""
+
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.preprocessing import scale
+
+from pymc_gphmc._algebra import own_algebra
+from pymc_gphmc._types import Array
+from pymc_gphmc.checks.verdict import printable
+from pymc_gphmc.posterior.approximation import Approximation
+from pymc_gphmc.simulator.names import labels
+
+MAX_OBSERVATIONS = 50_000
+_MAX_NUMBERS = 10_000_000  # in all the replicates together
+_N_REPLICATES = 1000
+_FALSE_ALARMS = 0.02  # of all the tests of one model together
+_N_DIRECTIONS = 30
+# How many posterior deviations a refit may move: for other noise, and without a wrong series.
+_SCATTER = 2.0
+_PULL = 30.0
+
+
+class Misfit(NamedTuple):
+    """A series that the model cannot fit, and its `residuals` in predictive deviations."""
+
+    name: str
+    residuals: Array
+
+    def __str__(self) -> str:
+        flat = self.residuals.ravel()
+        run = _heaviest_run(np.atleast_1d(self.residuals))
+        names = labels([printable(self.name)], [self.residuals.shape])
+        where = f"from {names[run[0]]} to {names[run[-1]]}" if run[1:] else f"at {names[run[0]]}"
+        return (
+            f"The model does not fit {printable(self.name)}. It is worst {where}, where the data "
+            f"lie {'above' if flat[run[0]] > 0 else 'below'} its predictions by up to "
+            f"{np.abs(flat[run]).max():.1f} standard deviations. The parameters may be absorbing "
+            "the error, and so be biased and too sure. Look at plots.fit, and then change the "
+            "simulator or the noise model, or add a term for their discrepancy."
+        )
+
+
+class PredictiveCheck(NamedTuple):
+    """For each observed variable its `rows` (1 + n, ...): the data, and then n replicates.
+
+    Those were made at the last n of the `positions`. A replicate that could not be drawn is NaN.
+    """
+
+    rows: dict[str, Array]
+    positions: Array
+
+    @classmethod
+    @own_algebra()
+    def of(cls, q: Approximation, trace: Any = None) -> "PredictiveCheck":
+        """With the emulator's outputs, at draws of the trace or else of q."""
+        rng = np.random.default_rng(0)
+        factorisation = q.density.factorisation
+        data = factorisation.observed
+        size = sum(each.size for each in data.values())
+        if not 0 < size <= MAX_OBSERVATIONS:
+            return cls({}, np.empty(0))
+        positions = rng.permutation(q.pooled_draws(min(_N_REPLICATES, _MAX_NUMBERS // size), rng))
+        if trace is not None:
+            positions = factorisation.positions_in(trace, positions, rng)
+        drawn = factorisation.replicates(positions, q.density.rows_of_outputs(positions), rng)
+        rows = {name: np.r_[data[name][None], drawn[name]] for name in data}
+        kept = {name: each for name, each in rows.items() if np.isnan(each).mean() < 0.5}
+        # The data get a position too, or a refit would favour the replicates that gave its slopes.
+        return cls(kept, np.r_[positions[:1], positions])
+
+    def residuals(self, name: str) -> Array:
+        """The `rows`, in standard deviations of the posterior predictive distribution."""
+        rows = self.rows[name]
+        return np.nan_to_num((rows - np.nanmean(rows, axis=0)) / np.nanstd(rows, axis=0))
+
+    @own_algebra()
+    def misfits(self) -> list[Misfit]:
+        """The series that are to blame, the worst first.
+
+        One wrong series pulls the parameters, and so spoils the fit of the others. Each of those
+        is therefore judged again, as if the parameters had been fitted without it.
+        """
+        blamed: list[Misfit] = []
+        left = {name: self.residuals(name) for name in self.rows}
+        suspects = list(left)
+        level = _FALSE_ALARMS / max(1, 2 * len(left))
+        while left:
+            refitted = self._refitted(left, _PULL if blamed else _SCATTER)
+            suspects = [name for name in suspects if _p_value(refitted[name]) <= level]
+            if not suspects:
+                break
+            alone = [self._refitted({name: left[name]}, _PULL)[name] for name in suspects]
+            worst = suspects.pop(np.argmax(list(map(_score, alone))))
+            blamed.append(Misfit(worst, left.pop(worst)[0]))
+        return blamed
+
+    def _refitted(self, residuals: Mapping[str, Array], freedom: float) -> dict[str, Array]:
+        """What is left of each row, once the parameters are fitted to it by ridge regression.
+
+        The slopes are those that the replicates show, along the posterior's main directions.
+        """
+        rows = np.hstack([each.reshape(len(each), -1) for each in residuals.values()])
+        standard = scale(self.positions)
+        directions = np.linalg.svd(standard, full_matrices=False)[0][:, :_N_DIRECTIONS]
+        slopes = directions.T @ rows / np.sqrt(len(rows))
+        precision = slopes @ slopes.T + np.eye(len(slopes)) / freedom**2
+        rows -= rows @ slopes.T @ np.linalg.solve(precision, slopes)
+        parts = np.split(rows, np.cumsum([each[0].size for each in residuals.values()]), axis=1)
+        pairs = zip(residuals.items(), parts, strict=False)
+        return {name: part.reshape(each.shape) for (name, each), part in pairs}
+
+
+def _discrepancies(residuals: Array) -> Array:
+    """Each row's size, and how far its residuals run in one sign (Durbin and Watson 1950)."""
+
+    def squares(rows: Array) -> Array:
+        return np.sum(rows.reshape(len(rows), -1) ** 2, axis=1)
+
+    steps = sum(squares(np.diff(residuals, axis=axis)) for axis in range(1, residuals.ndim))
+    return np.array([np.sqrt(squares(residuals)), -steps / (squares(residuals) + 1e-300)])
+
+
+def _p_value(residuals: Array) -> float:
+    """The share of replicates that are as discrepant as the data, in the way that fewest are."""
+    data, replicates = np.hsplit(_discrepancies(residuals), [1])
+    return float(np.mean(replicates >= data, axis=1).min())
+
+
+def _score(residuals: Array) -> float:
+    """The data's larger discrepancy, in the replicates' standard deviations."""
+    data, replicates = np.hsplit(_discrepancies(residuals), [1])
+    return float(np.max((data[:, 0] - replicates.mean(axis=1)) / (replicates.std(axis=1) + 1e-300)))
+
+
+def _heaviest_run(residuals: Array) -> list[int]:
+    """The flat indices of the run of one sign, along any axis, with the largest sum of squares."""
+    flat = residuals.ravel()
+    places = np.arange(flat.size).reshape(residuals.shape)
+    runs = [
+        list(run)
+        for axis, length in enumerate(residuals.shape)
+        for line in np.moveaxis(places, axis, -1).reshape(-1, length)
+        for _, run in groupby(line, lambda place: flat[place] > 0)
+    ]
+    return max(runs, key=lambda run: np.sum(flat[run] ** 2))

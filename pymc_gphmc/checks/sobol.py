@@ -1,0 +1,68 @@
+"""Sobol indices of an emulator over draws from the prior, and how far they can be trusted."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+from scipy.sparse.csgraph import connected_components
+
+from pymc_gphmc._algebra import own_algebra
+from pymc_gphmc._types import Array
+from pymc_gphmc.emulator.wide import WideEmulator
+
+_N_REPEATS = 8
+_N_POINTS = 512
+_CHANCE = 5.5  # standard errors of a correlation
+
+
+class Indices(NamedTuple):
+    """Of the first order and total (2, m, d), and the half-widths of their intervals."""
+
+    values: Array
+    margins: Array
+
+
+def dependent_groups(draws: Array) -> Array:
+    """A label (d,) for each input, which those share whose ranks or sizes go together."""
+    n, d = draws.shape
+    ranks = stats.rankdata(draws, axis=0) - (n + 1) / 2
+    with np.errstate(all="ignore"):
+        correlations = np.corrcoef(np.c_[ranks, np.abs(ranks)].T).reshape(2, d, 2, d)
+    return connected_components((np.abs(correlations) > _CHANCE / np.sqrt(n)).any(axis=(0, 2)))[1]
+
+
+@own_algebra()
+def sobol(
+    emulator: WideEmulator,
+    draws: Array,
+    groups: Array,
+    unexplained: Array,
+    rng: np.random.Generator,
+) -> Indices:
+    """The indices of each input's group, over `draws` (n, d) of the inputs.
+
+    A margin has room for the Monte Carlo error, for the emulator's errors as they happen to line
+    up with the input's effect, and for all the share (m,) of variance that it leaves `unexplained`.
+    """
+    parts = np.array_split(draws, _N_REPEATS)
+    repeats = np.array([_estimate(emulator, part, groups, rng) for part in parts])
+    values = repeats.mean(axis=0).clip(0, 1)
+    variance = repeats.var(axis=0, ddof=1) / _N_REPEATS
+    variance += 4 * values * unexplained[:, None] / np.sqrt(len(emulator.runs))
+    return Indices(values, 2 * np.sqrt(variance) + unexplained[:, None])
+
+
+def _estimate(
+    emulator: WideEmulator, draws: Array, groups: Array, rng: np.random.Generator
+) -> Array:
+    """A uniform number for each group picks one of the draws, in the order of its first input."""
+    firsts = np.unique(groups, return_index=True)[1]
+    ordered = np.take_along_axis(draws, draws[:, firsts[groups]].argsort(axis=0), axis=0)
+
+    def outputs(levels: Array) -> Array:
+        rows = (levels[groups].T * len(ordered)).astype(int)
+        return emulator.mean(np.take_along_axis(ordered, rows, axis=0)).T
+
+    uniforms = [stats.uniform()] * len(firsts)
+    result = stats.sobol_indices(func=outputs, n=_N_POINTS, dists=uniforms, rng=rng)
+    return np.reshape([result.first_order, result.total_order], (2, -1, len(firsts)))[..., groups]

@@ -1,0 +1,183 @@
+"""Which inputs the simulator's outputs depend on, and which parameters the data have informed."""
+
+import warnings
+
+import numpy as np
+import xarray as xr
+from scipy.stats import iqr
+
+from pymc_gphmc._arguments import count, own_stream
+from pymc_gphmc._types import Array, GPHMCWarning, Seed
+from pymc_gphmc.checks.sobol import dependent_groups, sobol
+from pymc_gphmc.checks.verdict import listed
+from pymc_gphmc.design.prior import Prior, is_allowed
+from pymc_gphmc.design.screening import is_screened
+from pymc_gphmc.emulator.subspace import MAX_DENSE
+from pymc_gphmc.emulator.wide import MAX_RUNS, WideEmulator, nearest, space_filling
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior.draws import surrogate_draws
+from pymc_gphmc.posterior.exact import Batch
+from pymc_gphmc.simulator.names import distinct, labels
+from pymc_gphmc.simulator.runs import Runs
+from pymc_gphmc.surrogate import Surrogate
+
+_N_DRAWS = 8192
+_MAX_INDICES = 50_000
+_LEAST_SPREAD = 20  # runs
+_LEAST_R2 = 0.8
+_MOST_FAILURES = 0.1  # of the prior
+
+
+def sensitivity(
+    surrogate: Surrogate, *, max_calls: int = 0, random_seed: Seed = None
+) -> xr.Dataset:
+    """Sobol indices of the simulator's outputs over the prior, and what the data have informed.
+
+    The indices are those of an emulator of the runs. Any that the runs cannot support, or that
+    dependent inputs leave undefined, are NaN, and a warning says why.
+
+    Parameters
+    ----------
+    surrogate : Surrogate
+    max_calls : int
+        How many more calls to spread over the prior, in one round. The surrogate keeps them.
+    random_seed : int or numpy.random.Generator, optional
+        The default is a fixed seed.
+
+    Returns
+    -------
+    xarray.Dataset
+        On the dims `output` and `input`: ``first``, the share of an output's variance that an input
+        explains alone; ``total``, the share in which it has any part; their bounds ``first_lower``,
+        ``first_upper``, ``total_lower`` and ``total_upper``; and ``withheld``, the reason for a
+        NaN. On `output`: ``r2``, the emulator's held-out R squared. On `parameter`:
+        ``contraction``, one less the posterior's variance over the prior's.
+    """
+    if not isinstance(surrogate, Surrogate):
+        raise TypeError(
+            "sensitivity needs a Surrogate, such as step.surrogate or campaign.surrogate(), not "
+            f"{type(surrogate).__name__}."
+        )
+    max_calls = count("max_calls", max_calls or 0, least=0, most=MAX_RUNS)
+    surrogate.check_current()
+    rng = own_stream(random_seed)
+    prior, is_drawn = _prior(surrogate, rng)
+    if max_calls:
+        n_calls = max_calls - (0 if surrogate.is_verified else surrogate.verify())
+        rows = space_filling(prior.inputs, _runs(surrogate), n_calls)
+        surrogate.call(Batch(prior.draws[rows], "sensitivity"), f"sensitivity {rows.tolist()}")
+    runs = _runs(surrogate)
+    good = Runs(run for run in runs if not run.failure)
+    emulator = WideEmulator.fit(good, MAX_RUNS // 2 + max_calls // 2)
+    variance = emulator.mean(prior.inputs[: _N_DRAWS // 4]).var(axis=0)
+    with np.errstate(all="ignore"):
+        unexplained = emulator.error(prior.inputs[: _N_DRAWS // 4]) ** 2 / variance
+    groups = dependent_groups(prior.inputs)
+    reasons = _reasons(prior, runs, groups, unexplained)
+    values, margins = sobol(emulator, prior.inputs, groups, unexplained, rng)
+    values[:, reasons != ""] = np.nan
+    dims = "output", "input"
+    variables = {
+        f"{order}{suffix}": (dims, np.clip(value + sign * margin, 0, 1))
+        for order, value, margin in zip(("first", "total"), values, margins, strict=True)
+        for suffix, sign in (("", 0), ("_lower", -1), ("_upper", 1))
+    }
+    posterior = surrogate_draws(surrogate.exploration.q, _N_DRAWS, rng).position
+    contraction = np.where(is_drawn, _contraction(prior.draws, posterior), np.nan)
+    result = xr.Dataset(variables, _coordinates(prior.factorisation)).assign(
+        withheld=(dims, reasons),
+        r2=("output", 1 - unexplained),
+        contraction=("parameter", contraction),
+    )
+    _warn_of_withheld(result["withheld"])
+    return result
+
+
+def _runs(surrogate: Surrogate) -> Runs:
+    """Those that tell of their inputs: a job that was lost does not."""
+    return Runs(run for run in surrogate.exploration.evaluations.real.runs if not run.is_lost)
+
+
+def _prior(surrogate: Surrogate, rng: np.random.Generator) -> tuple[Prior, Array]:
+    """Draws that keep to the constraints, and a mask of the coordinates that could be drawn."""
+    factorisation = surrogate.exact.factorisation
+    n_inputs = factorisation.simulator.n_inputs
+    n_indices = n_inputs * surrogate.exploration.n_outputs
+    if not 0 < n_inputs <= MAX_DENSE or n_indices > _MAX_INDICES:
+        raise ValueError(
+            f"The simulator has {n_inputs} inputs, and {n_indices:,} pairs of an input and an "
+            f"output. The limits of sensitivity are {MAX_DENSE} and {_MAX_INDICES:,}."
+        )
+    draws = factorisation.true_prior_draws(_N_DRAWS, rng)
+    is_drawn = np.isfinite(draws).any(axis=0)
+    layout = factorisation.layout
+    if names := [
+        name for name in factorisation.read_variables if not is_drawn[layout.mask([name])].all()
+    ]:
+        raise ValueError(
+            f"Sobol indices are over the prior, and that of {', '.join(names)} cannot be drawn "
+            "from: it is flat, has no `random`, or depends on the simulator. Give a proper one."
+        )
+    draws = np.where(is_drawn, draws, factorisation.initial)
+    draws = draws[is_allowed(factorisation, draws)]
+    if len(draws) < _N_DRAWS / 16:
+        raise ValueError(
+            f"The model's constraints allow only {len(draws)} of {_N_DRAWS} draws from the prior, "
+            "too few for Sobol indices. Build the constraints into the priors."
+        )
+    return Prior(factorisation, draws), is_drawn
+
+
+def _reasons(prior: Prior, runs: Runs, groups: Array, unexplained: Array) -> Array:
+    """Why each index (m, d) is withheld; empty if it is not."""
+    unknown = np.full(len(unexplained), np.nan)
+    outputs = np.array([unknown if run.failure else run.outputs for run in runs])
+    weights = np.bincount(nearest(prior.inputs, runs.inputs), minlength=len(runs))
+    failures = weights @ ~np.isfinite(outputs) / weights.sum()
+    is_constant = np.fmax.reduce(outputs) == np.fmin.reduce(outputs)
+    more = "Allow more with max_calls."
+    causes = {
+        "The input depends on another under the prior, so it has no share of its own.": (
+            np.bincount(groups)[groups] > 1
+        ),
+        f"Too few of the runs are spread over the prior. {more}": (
+            is_screened(prior, runs.inputs).sum() < _LEAST_SPREAD
+        ),
+        f"The simulator fails over more than {_MOST_FAILURES:.0%} of the prior. Narrow it.": (
+            failures[:, None] > _MOST_FAILURES
+        ),
+        "The output is the same in every run.": is_constant[:, None],
+        f"The runs leave the held-out R squared under {_LEAST_R2}. {more}": (
+            ~(unexplained[:, None] < 1 - _LEAST_R2)
+        ),
+    }
+    return np.select([*causes.values()], [*causes], "").astype(object)
+
+
+def _contraction(prior: Array, posterior: Array) -> Array:
+    """Central intervals stand for standard deviations, which a heavy tail does not have."""
+    before, after = (iqr(draws, axis=0, rng=(5, 95)) for draws in (prior, posterior))
+    with np.errstate(all="ignore"):
+        return 1 - (after / before) ** 2
+
+
+def _coordinates(factorisation: Factorisation) -> dict[str, list[str]]:
+    names = factorisation.simulator.names
+    shapes = factorisation.output_shapes or ()
+    unnamed = labels(distinct(["y"] * len(shapes)), shapes)
+    return {
+        "output": names.output_labels(shapes) or unnamed,
+        "input": names.input_labels,
+        "parameter": labels(
+            [rv.name for rv in factorisation.model.free_RVs], factorisation.layout.shapes
+        ),
+    }
+
+
+def _warn_of_withheld(reasons: xr.DataArray) -> None:
+    for reason in filter(None, np.unique(reasons)):
+        is_withheld = reasons == reason
+        dim = "input" if is_withheld.all("output").any() and not is_withheld.all() else "output"
+        names = [*is_withheld[dim].values[is_withheld.any({*reasons.dims} - {dim})]]
+        message = f"The indices of {listed(names)} are withheld. {reason}"
+        warnings.warn(message, GPHMCWarning, stacklevel=3)
