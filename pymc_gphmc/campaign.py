@@ -21,7 +21,7 @@ from pymc_gphmc.exploration import check_size
 from pymc_gphmc.io.asked_runs import AskedBatch, AskedRuns, asked_frame, batches_in, matched
 from pymc_gphmc.io.given import given_runs
 from pymc_gphmc.io.store import Store, stored_names
-from pymc_gphmc.io.store_format import UNTOUCHED
+from pymc_gphmc.io.store_format import CHANGED
 from pymc_gphmc.io.tables import SEED, read_table
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.starts import point_or_trace
@@ -36,7 +36,8 @@ from pymc_gphmc.surrogate import Surrogate
 class Campaign:
     """Ask where to run a simulator, run it however you like, and tell the results.
 
-    All its state is in the store, so each step can be made by another process, days later.
+    All its state is in the store, so each step can be made by another process, days later. As soon
+    as the runs show that the model cannot fit its data, `ask` and `done` warn of it.
 
     Parameters
     ----------
@@ -69,6 +70,7 @@ class Campaign:
         self._store.adopt(simulator.names)
         self._seed = int(own_stream(rng).integers(2**62))
         self._last: Standing | None = None
+        self._blamed: set[str] = set()
 
     def __repr__(self) -> str:
         return f"<{self._summary()}>"
@@ -101,6 +103,7 @@ class Campaign:
         standing = self._standing()
         if standing.verdict == "blocked":
             warnings.warn(standing.summary, GPHMCWarning, stacklevel=2)
+        self._warn_of_misfits(standing)
         return standing.verdict == "done"
 
     def ask(self, n: int, *, exact: bool = False) -> pd.DataFrame:
@@ -113,6 +116,7 @@ class Campaign:
         while True:
             asked = self._asked()
             standing = self._standing(is_frozen=exact)
+            self._warn_of_misfits(standing)
             rng = np.random.default_rng([self._seed, len(asked.batches)])
             walkers: Plan = {}
             if exact:
@@ -188,6 +192,13 @@ class Campaign:
             learnt = Factorisation(learnt.model, initvals=self._point).compile()
         return Prior.of(learnt, np.random.default_rng(self._seed), self._trace)
 
+    def _warn_of_misfits(self, standing: Standing) -> None:
+        """Once for each series."""
+        for misfit in standing.misfits:
+            if misfit.name not in self._blamed:
+                self._blamed.add(misfit.name)
+                warnings.warn(str(misfit), GPHMCWarning, stacklevel=3)
+
     def _summary(self) -> str:
         asked = self._asked()
         text = f"Campaign in {self._store.path.name}. {self._standing().summary}"
@@ -220,7 +231,7 @@ class Campaign:
         else:
             return
         raise StoreError(
-            f"The store {self._store.path} belongs to another simulator, with {change}. {UNTOUCHED}"
+            f"The store {self._store.path} belongs to another simulator, with {change}. {CHANGED}"
         )
 
     def _is_reordered(self) -> bool:

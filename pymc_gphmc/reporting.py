@@ -54,7 +54,7 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
     facts |= _tolerance_facts(stats)
     misfits: list[Misfit] = []
     if surrogate:
-        check = PredictiveCheck.of(surrogate.exploration.q, trace)
+        check = PredictiveCheck.of(surrogate.exploration, trace)
         misfits = check.misfits()
         facts |= [*_fit_facts(check, misfits), *_surrogate_facts(surrogate, mixing)]
         facts |= _failure_facts(surrogate, costs)
@@ -67,7 +67,7 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
     steps += [str(f) for f in findings if not f.is_problem and f.topic != "surrogate"]
     steps += advice.on_noise(exploration.noise if exploration else 0)
     if exploration and not verdict.has_root_cause(findings):
-        steps += advice.on_surrogate(mixing, exploration) if mixing else []
+        steps += advice.on_surrogate(mixing, exploration) if mixing and not misfits else []
         steps += [*advice.on_modes(exploration), *advice.on_time(costs, n_workers)]
     facts = {
         label: "\n".join(map(verdict.printable, fact.split("\n"))) for label, fact in facts.items()
@@ -170,6 +170,8 @@ def _audit_facts(trace: Any) -> Iterator[Fact]:
 def _fit_facts(check: PredictiveCheck, misfits: Sequence[Misfit]) -> Iterator[Fact]:
     if misfits:
         yield "Fit to the data", "POOR in " + ", ".join(misfit.name for misfit in misfits)
+    elif check.headroom > 1 and check.suspects():
+        yield "Fit to the data", "poor so far, but the search or the surrogate may be to blame"
     elif check.rows:
         yield "Fit to the data", f"consistent, in {len(check.rows)} series"
     else:

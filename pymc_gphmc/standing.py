@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pymc_gphmc.checks.audit import MIN_AUDIT, Audit, audit_batch, judge
+from pymc_gphmc.checks.misfit import Misfit, PredictiveCheck
 from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.design.loop import Loop
 from pymc_gphmc.design.prior import Prior
@@ -53,7 +54,7 @@ class Standing:
 
     @cached_property
     def exploration(self) -> Exploration:
-        if len(self._evaluations.good) <= self._loop.prior.n_features + 2:
+        if not self._has_enough:
             raise ValueError("Too few good runs have been told to fit a surrogate. Ask for more.")
         return self._loop.result(self.state)
 
@@ -72,6 +73,11 @@ class Standing:
         plan = audit_batch(before.q, len(answers), np.random.default_rng(self._loop.seed))
         plan = plan._replace(batch=Batch(answers.positions, "audit"), is_typical=is_typical)
         return judge(Exploration(**vars(before)), plan, answers).of(self.exploration)
+
+    @cached_property
+    def misfits(self) -> list[Misfit]:
+        can_tell = self._has_enough and self.state.headroom < np.inf and self._called.observed
+        return PredictiveCheck.of(self.exploration).misfits() if can_tell else []
 
     @cached_property
     def verdict(self) -> str:
@@ -109,7 +115,9 @@ class Standing:
             f"Round {len(asked.batches)}: {len(asked.told)} runs told, {len(asked.pending)} "
             f"pending. {_NEXT_STEPS['waiting' if is_waiting else self.verdict]}"
         )
-        return f"{text} {self.audit.verdict}" if self.verdict == "blocked" and self.audit else text
+        if self.verdict == "blocked" and self.audit:
+            text += f" {self.audit.verdict}"
+        return " ".join([text, *map(str, self.misfits)])
 
     def progress(self, asked: AskedRuns) -> pd.DataFrame:
         """A row for each round of `asked`, which also has the exact ones that are not learnt."""
@@ -146,6 +154,10 @@ class Standing:
                 positions[row] = self._called.layout.rounded(nudged(positions[row][None], rng))[0]
             earlier.add(inputs.tobytes())
         return Asked(positions, roles).rows(rng.permutation(len(roles)))
+
+    @property
+    def _has_enough(self) -> bool:
+        return len(self._evaluations.good) > self._loop.prior.n_features + 2
 
     @cached_property
     def _last_round(self) -> int | None:

@@ -5,6 +5,7 @@ import warnings
 
 from pymc_gphmc._types import GPHMCWarning
 from pymc_gphmc.checks import verdict
+from pymc_gphmc.checks.misfit import PredictiveCheck
 from pymc_gphmc.design.exploration import Exploration
 
 log = logging.getLogger("pymc.gphmc")
@@ -19,5 +20,8 @@ def announce(exploration: Exploration) -> None:
         log.info("GPHMC found %s.", structure)
     if failures := exploration.evaluations.runs.failures:
         log.info("%d calls failed; see `Surrogate.failures`.", len(failures))
-    for finding in verdict.of_exploration(exploration):
+    findings = list(verdict.of_exploration(exploration))
+    asks_for_calls = any(finding.topic in ("search", "surrogate") for finding in findings)
+    misfits = PredictiveCheck.of(exploration).misfits() if asks_for_calls else []
+    for finding in *misfits, *findings:
         warnings.warn(str(finding), GPHMCWarning, stacklevel=3)

@@ -8,7 +8,10 @@ import numpy as np
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.exact import Evaluation, assumed
 
-_REMEDY = "Explore this model afresh; with store=, calls of an unchanged simulator are reused."
+_REMEDY = (
+    "Explore this model afresh: initvals=trace starts from the old posterior, and store= reuses "
+    "the calls of an unchanged simulator."
+)
 
 
 def check_signature(signature: dict[str, Any], factorisation: Factorisation) -> None:
@@ -36,7 +39,10 @@ def density_change(evaluations: Sequence[Evaluation], factorisation: Factorisati
     size = np.abs([old.inputs for old in best]).max(initial=0)
     for old in best:
         [inputs], _ = factorisation.before(old.position[None])
-        logp = assumed(factorisation, old.position, old.run).logp
+        try:
+            logp = assumed(factorisation, old.position, old.run).logp
+        except (AssertionError, TypeError, ValueError):  # PyTensor's words for a wrong shape
+            return "the simulator's old results are not of the shapes that the model now reads"
         precision = 1e-6 if old.run and old.run.is_exact else 1e-3  # A table may have three digits.
         is_same = np.allclose(inputs, old.inputs, rtol=10 * precision, atol=precision * size)
         if not (is_same and np.isclose(logp, old.logp, rtol=1e-6, atol=1e-4)):

@@ -14,7 +14,7 @@ from sklearn.preprocessing import scale
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
 from pymc_gphmc.checks.verdict import printable
-from pymc_gphmc.posterior.approximation import Approximation
+from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.simulator.names import labels
 
 MAX_OBSERVATIONS = 50_000
@@ -25,6 +25,7 @@ _N_DIRECTIONS = 30
 # How many posterior deviations a refit may move: for other noise, and without a wrong series.
 _SCATTER = 2.0
 _PULL = 30.0
+_MARGIN = 5.0  # by which a misfit must exceed the search's headroom
 
 
 class Misfit(NamedTuple):
@@ -42,8 +43,9 @@ class Misfit(NamedTuple):
             f"The model does not fit {printable(self.name)}. It is worst {where}, where the data "
             f"lie {'above' if flat[run[0]] > 0 else 'below'} its predictions by up to "
             f"{np.abs(flat[run]).max():.1f} standard deviations. The parameters may be absorbing "
-            "the error, and so be biased and too sure. Look at plots.fit, and then change the "
-            "simulator or the noise model, or add a term for their discrepancy."
+            "the error, and so be biased and too sure. Before you spend more calls, look at "
+            "plots.fit, and check the data, the simulator and the noise model, or add a term for "
+            "their discrepancy."
         )
 
 
@@ -51,21 +53,24 @@ class PredictiveCheck(NamedTuple):
     """For each observed variable its `rows` (1 + n, ...): the data, and then n replicates.
 
     Those were made at the last n of the `positions`. A replicate that could not be drawn is NaN.
+    The `headroom` is the exploration's.
     """
 
     rows: dict[str, Array]
     positions: Array
+    headroom: float
 
     @classmethod
     @own_algebra()
-    def of(cls, q: Approximation, trace: Any = None) -> "PredictiveCheck":
+    def of(cls, exploration: Exploration, trace: Any = None) -> "PredictiveCheck":
         """With the emulator's outputs, at draws of the trace or else of q."""
         rng = np.random.default_rng(0)
-        factorisation = q.density.factorisation
+        q = exploration.q
+        factorisation = exploration.factorisation
         data = factorisation.observed
         size = sum(each.size for each in data.values())
         if not 0 < size <= MAX_OBSERVATIONS:
-            return cls({}, np.empty(0))
+            return cls({}, np.empty(0), 0.0)
         positions = rng.permutation(q.pooled_draws(min(_N_REPLICATES, _MAX_NUMBERS // size), rng))
         if trace is not None:
             positions = factorisation.positions_in(trace, positions, rng)
@@ -73,22 +78,29 @@ class PredictiveCheck(NamedTuple):
         rows = {name: np.r_[data[name][None], drawn[name]] for name in data}
         kept = {name: each for name, each in rows.items() if np.isnan(each).mean() < 0.5}
         # The data get a position too, or a refit would favour the replicates that gave its slopes.
-        return cls(kept, np.r_[positions[:1], positions])
+        return cls(kept, np.r_[positions[:1], positions], exploration.headroom)
 
     def residuals(self, name: str) -> Array:
-        """The `rows`, in standard deviations of the posterior predictive distribution."""
-        rows = self.rows[name]
-        return np.nan_to_num((rows - np.nanmean(rows, axis=0)) / np.nanstd(rows, axis=0))
+        """The data's, in standard deviations of the posterior predictive distribution."""
+        return _standardised(self.rows[name], self.rows[name][1:])[0]
+
+    def misfits(self) -> list[Misfit]:
+        """The `suspects` that lack far more nats than the search may yet find."""
+        return [
+            each
+            for each in self.suspects()
+            if self.headroom < max(1, np.sum(each.residuals**2 - 1) / 2 / _MARGIN)
+        ]
 
     @own_algebra()
-    def misfits(self) -> list[Misfit]:
+    def suspects(self) -> list[Misfit]:
         """The series that are to blame, the worst first.
 
         One wrong series pulls the parameters, and so spoils the fit of the others. Each of those
         is therefore judged again, as if the parameters had been fitted without it.
         """
         blamed: list[Misfit] = []
-        left = {name: self.residuals(name) for name in self.rows}
+        left = {name: _standardised(rows, rows) for name, rows in self.rows.items()}
         suspects = list(left)
         level = _FALSE_ALARMS / max(1, 2 * len(left))
         while left:
@@ -98,7 +110,8 @@ class PredictiveCheck(NamedTuple):
                 break
             alone = [self._refitted({name: left[name]}, _PULL)[name] for name in suspects]
             worst = suspects.pop(np.argmax(list(map(_score, alone))))
-            blamed.append(Misfit(worst, left.pop(worst)[0]))
+            blamed.append(Misfit(worst, self.residuals(worst)))
+            del left[worst]
         return blamed
 
     def _refitted(self, residuals: Mapping[str, Array], freedom: float) -> dict[str, Array]:
@@ -115,6 +128,14 @@ class PredictiveCheck(NamedTuple):
         parts = np.split(rows, np.cumsum([each[0].size for each in residuals.values()]), axis=1)
         pairs = zip(residuals.items(), parts, strict=False)
         return {name: part.reshape(each.shape) for (name, each), part in pairs}
+
+
+@np.errstate(all="ignore")
+def _standardised(rows: Array, reference: Array) -> Array:
+    """In the units of the `reference` or, where that never varies, in those of the `rows`."""
+    sd = np.nanstd(reference, axis=0)
+    sd = np.where(sd > 0, sd, np.nanstd(rows, axis=0))
+    return np.nan_to_num((rows - np.nanmean(reference, axis=0)) / sd)
 
 
 def _discrepancies(residuals: Array) -> Array:

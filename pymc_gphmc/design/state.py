@@ -137,6 +137,16 @@ class State:
         return float(self.evaluations.real.logp.max(initial=-np.inf))
 
     @property
+    def headroom(self) -> float:
+        """By about how many nats the best fit may yet rise, or q be mistaken about it."""
+        if self.search.was_tempered and self.search.is_cut_short:
+            return np.inf
+        best = max(self.anchors, key=lambda each: each.centre.logp, default=None)
+        gain = best.gain if best and best.is_climbing else 0.0
+        errors = np.abs(self.rounds[-1].residuals) if self.rounds else [0.0]
+        return gain + float(np.median(np.nan_to_num(errors, posinf=0)))
+
+    @property
     def is_cold(self) -> bool:
         """Whether there is a q, and it is no longer tempered."""
         return self.q is not None and self.q.density.beta == 1

@@ -11,6 +11,7 @@ import numpy as np
 from pymc_gphmc._types import Array, FilePath
 from pymc_gphmc.io.spot_check import N_COMPARED, spot_check
 from pymc_gphmc.io.store import Store
+from pymc_gphmc.io.store_format import CHANGED
 from pymc_gphmc.simulator.errors import StoreError
 from pymc_gphmc.simulator.evaluator import Evaluator, Plan, Review
 from pymc_gphmc.simulator.runs import Run, Simulator
@@ -32,8 +33,7 @@ def open_evaluator(
     opened = Store(store, simulator.name, simulator.n_inputs, getattr(simulator, "data_key", ""))
     if change := spot_check(opened.latest(N_COMPARED), evaluator).change:
         raise StoreError(
-            f"The simulator has changed since it filled {opened.path}: {change}\nThe file was "
-            "left as it is: restore the simulator and its data, or give store= a new path."
+            f"The simulator has changed since it filled {opened.path}: {change}\n{CHANGED}"
         )
     opened.adopt(simulator.names)
     if remember_later := getattr(simulator, "remember_later", None):

@@ -12,7 +12,7 @@ from typing import Any
 from pymc_gphmc._types import Array, FilePath
 from pymc_gphmc.io import store_format
 from pymc_gphmc.io.journal import Journal
-from pymc_gphmc.io.store_format import COLUMNS, UNTOUCHED, access, decode, encode, pack
+from pymc_gphmc.io.store_format import CHANGED, COLUMNS, access, decode, encode, pack
 from pymc_gphmc.simulator.errors import StoreError
 from pymc_gphmc.simulator.names import Names
 from pymc_gphmc.simulator.runs import EMULATED, RETRACTED, Run
@@ -181,7 +181,7 @@ class Store:
         if stored != (name, n_inputs):
             raise StoreError(
                 f"{self.path} belongs to another simulator: {stored[0]!r} with {stored[1]} "
-                f"inputs, not {name!r} with {n_inputs}. {UNTOUCHED}"
+                f"inputs, not {name!r} with {n_inputs}. {CHANGED}"
             )
 
 

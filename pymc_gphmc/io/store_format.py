@@ -63,6 +63,10 @@ SCHEMA = (
 )
 COLUMNS = "phase, seconds, failure, shapes, checksum, inputs, outputs, jacobian"
 UNTOUCHED = "The file was left as it is: restore it, or give store= a new path."
+CHANGED = (
+    "The file was left as it is: restore the simulator and its data, or give store= a new path. "
+    "A changed study can start from the old posterior, with initvals=trace."
+)
 
 
 def pack(array: Array | None) -> bytes | None:

@@ -38,7 +38,7 @@ def fit(
     -------
     ndarray of matplotlib.axes.Axes, of shape (2, n)
     """
-    check = PredictiveCheck.of(surrogate.exploration.q, trace)
+    check = PredictiveCheck.of(surrogate.exploration, trace)
     blamed = [misfit.name for misfit in check.misfits()]
     names = [var_names] if isinstance(var_names, str) else var_names
     names = names or list(dict.fromkeys([*blamed, *check.rows]))[:_MAX_SERIES]
@@ -62,8 +62,7 @@ def fit(
         above.set_title(name + " does not fit" * (name in blamed), size="medium", parse_math=False)
         below.axhspan(-2, 2, color="0.92")
         below.axhline(0, color="0.6", linewidth=1)
-        with np.errstate(invalid="ignore"):
-            below.plot(places, check.residuals(name)[0].ravel(), ".-", color=colour, linewidth=0.6)
+        below.plot(places, check.residuals(name).ravel(), ".-", color=colour, linewidth=0.6)
         below.set_xlabel("observation")
     grid[0, 0].legend(fontsize="small")
     grid[1, 0].set_ylabel("residual (standard deviations)")
