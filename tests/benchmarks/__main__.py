@@ -10,7 +10,6 @@ from importlib import import_module, metadata
 from pathlib import Path
 from time import perf_counter
 
-from tests.benchmarks.approximations import PEERS
 from tests.benchmarks.markdown import heading, paragraph
 from tests.benchmarks.problems import (
     DEFAULTS,
@@ -26,14 +25,11 @@ from tests.benchmarks.samplers import SAMPLERS
 COMMAND = "python -m tests.benchmarks"
 SUITES = (
     "exact",
-    "approximate",
     "audit",
     "evidence",
     "scaling",
     "large",
     "cluster",
-    "overhead",
-    "ablation",
     "wells",
     "population",
     "tolerance",
@@ -44,19 +40,23 @@ SUITES = (
     "trust",
     "calibration",
     "resume",
+    "misfit",
+    "forecast",
+    "sensitivity",
+    "changed",
 )
-PACKAGES = "pymc-gphmc pymc pytensor numpy scipy scikit-learn numba emcee nutpie pyvbmc gpry dask"
+PACKAGES = "pymc-gphmc pymc pytensor numpy scipy scikit-learn numba emcee nutpie dask cantera"
 
 
 def parse(arguments):
     parser = argparse.ArgumentParser(COMMAND, description=__doc__)
-    add, samplers = parser.add_argument, [*SAMPLERS, *PEERS]
+    add = parser.add_argument
     add("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}; by default all")
     add("--seeds", nargs="+", type=int, default=[1, 2, 3], help="by default 1 2 3")
     built_in = PROBLEMS | ON_REQUEST
     names = f"any of {', '.join(built_in)}; with --posteriordb also {', '.join(POSTERIORS)}"
     add("--problems", nargs="+", help=names)
-    add("--samplers", nargs="+", choices=samplers, default=samplers)
+    add("--samplers", nargs="+", choices=SAMPLERS, default=list(SAMPLERS))
     add("--forms", nargs="+", choices=FORMS, default=FORMS, help="the forms that GPHMC is given")
     add("--posteriordb", metavar="FOLDER", help="a copy of posteriordb, to add its posteriors")
     add("--inputs", nargs="+", type=int, default=[2, 5, 10, 20, 50], help="the sizes in scaling")

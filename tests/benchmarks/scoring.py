@@ -80,13 +80,3 @@ def distance(draws, reference):
     """The largest Kolmogorov-Smirnov distance between marginals. Both are (draw, quantity)."""
     pairs = zip(draws.T, reference.T, strict=True)
     return float(np.max([stats.ks_2samp(*pair, method="asymp").statistic for pair in pairs]))
-
-
-def fewest_calls(curve):
-    """The calls from which a `curve` of (calls, distance) stays good; infinite if it ends badly."""
-    fewest = math.inf
-    for calls, reached in reversed(curve):
-        if not reached <= GOOD_DISTANCE:
-            break
-        fewest = calls
-    return fewest

@@ -10,7 +10,7 @@ import numpy as np
 import pymc as pm
 from scipy.integrate import odeint
 
-from pymc_gphmc import blackbox
+from pymc_gphmc import blackbox, explore
 from tests.benchmarks.meter import call
 
 
@@ -47,6 +47,15 @@ class Study:
 
     def observe(self, name, mean, data):
         pm.Normal(f"observed_{name}", mean, self.noise[name], observed=data)
+
+    def case(self, seed, wrong=None):
+        """Two sets of data, from one draw of the inputs."""
+        rng = np.random.default_rng(seed)
+        [truth] = self.draw_inputs(1, rng)
+        return [self.data(truth, condition, rng, wrong) for condition in self.conditions[:2]]
+
+    def inputs_of(self, trace):
+        return np.transpose([trace.posterior[name].values.ravel() for name in self.inputs])
 
     def model(self, *data_sets):
         """The model of one set of data or of two, each under its own condition."""
@@ -174,6 +183,12 @@ class Outbreak(Study):
 
     def observe(self, name, mean, data):
         pm.Poisson(f"observed_{name}", mean, observed=data)
+
+
+def fitted(model, seed, **options):
+    """A surrogate, and 4 x 250 of its draws."""
+    surrogate = explore(model, rng=seed, progressbar=False, **options)
+    return surrogate, surrogate.sample(250, audit=0, random_seed=seed)
 
 
 STUDIES = {"storm": Storm(), "combustion": Combustion(), "outbreak": Outbreak()}

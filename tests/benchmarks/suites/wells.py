@@ -26,10 +26,10 @@ def run(options):
     row(len(runs) + len(runs.failures), *verdicts(runs), runs.median(lambda each: each[2]))
 
 
-def measure(seed):
+def measure(seed, start=lambda wells: wells.initvals):
     wells = Wells(seed)
     with wells.model():
-        step = GPHMC(initvals=wells.initvals, rng=seed, progressbar=False)
+        step = GPHMC(initvals=start(wells), rng=seed, progressbar=False)
         trace = sample(step, 250, chains=4, random_seed=seed)
     draws, masses = trace.posterior["x"].values, wells.masses
     ess = min(float(az.ess(column)) for column in np.moveaxis(draws, -1, 0))
