@@ -28,12 +28,12 @@ from pymc_gphmc.model.layout import join, split
 from pymc_gphmc.model.opaque import opaque_nodes
 from pymc_gphmc.model.scenario import Scenario
 from pymc_gphmc.simulator.evaluator import Evaluator
-from pymc_gphmc.simulator.names import Shape
+from pymc_gphmc.simulator.names import Shape, labels
 from pymc_gphmc.simulator.runs import Runs
 
 _CALLS_PER_INPUT = 10
 _LEAST_CALLS = 20  # by default
-_POOR = 0.2  # posterior standard deviations
+_POOR = 0.1  # posterior standard deviations
 _PHASE = "forecast"
 
 
@@ -111,11 +111,14 @@ def forecast(
     errors = emulator.error(scenario.inputs) / _spread(outputs, shapes)
     _warn_if_poor(errors, scenario, shapes)
     sizes = posterior.sizes["chain"], posterior.sizes["draw"]
-    variables = scenario.variables(outputs, shapes, rng)
+    variables = _variables(scenario, outputs, shapes, rng)
     arrays = {name: each.reshape(*sizes, *each.shape[1:]) for name, each in variables.items()}
     result = pm.predictions_to_inference_data(arrays, model=model)
     coords = {dim: posterior[dim].values for dim in ("chain", "draw")}
-    coords |= {"emulated": scenario.labels(shapes), "held_out_error": ("emulated", errors)}
+    coords |= {
+        "emulated": labels(scenario.result_names, shapes),
+        "held_out_error": ("emulated", errors),
+    }
     result.predictions.coords.update(coords)
     result.predictions.attrs.update(approximate=1, n_runs=len(known))
     return result
@@ -182,6 +185,20 @@ def _good(runs: Runs, scenario: Scenario) -> Runs:
     return runs.take(np.flatnonzero(is_good))
 
 
+def _variables(
+    scenario: Scenario, outputs: Array, shapes: Sequence[Shape], rng: np.random.Generator
+) -> dict[str, Array]:
+    """The calls are paid for by now, so the simulator's results outlive any fault of the model."""
+    results = scenario.results(outputs, shapes)
+    try:
+        return scenario.variables([*results.values()], rng)
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        message = f"The forecast has only the simulator's results, as the model raised: {cause}"
+        warnings.warn(printable(message), GPHMCWarning, stacklevel=3)
+        return results
+
+
 def _spread(outputs: Array, shapes: Sequence[Shape]) -> Array:
     """Each output's standard deviation, but no less than a solver's error in its result may be."""
     known = np.ma.masked_invalid(outputs)
@@ -191,13 +208,13 @@ def _spread(outputs: Array, shapes: Sequence[Shape]) -> Array:
 
 
 def _warn_if_poor(errors: Array, scenario: Scenario, shapes: Sequence[Shape]) -> None:
-    labels = scenario.labels(shapes)
+    names = labels(scenario.result_names, shapes)
     readers = scenario.readers(shapes)
     if poor := [i for i in np.argsort(-errors) if errors[i] > _POOR and readers[i]]:
         variables = ", ".join(dict.fromkeys(name for i in poor for name in readers[i]))
         message = (
             f"The forecast of {variables} is poor. The emulator's held-out error, in posterior "
-            f"standard deviations, is {listed([f'{errors[i]:.2g} for {labels[i]}' for i in poor])}."
+            f"standard deviations, is {listed([f'{errors[i]:.2g} for {names[i]}' for i in poor])}."
             " Raise max_calls or, if the output has a threshold, have the simulator return the "
             "smooth quantity behind it, and apply the threshold in the model."
         )

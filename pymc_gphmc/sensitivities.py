@@ -82,7 +82,8 @@ def sensitivity(
         for order, value, margin in zip(("first", "total"), values, margins, strict=True)
         for suffix, sign in (("", 0), ("_lower", -1), ("_upper", 1))
     }
-    posterior = surrogate_draws(surrogate.exploration.q, _N_DRAWS, rng).position
+    walkers = surrogate_draws(surrogate.exploration.q, _N_DRAWS, rng)
+    posterior = prior.factorisation.layout.rounded(walkers.position)
     contraction = np.where(is_drawn, _contraction(prior.draws, posterior), np.nan)
     result = xr.Dataset(variables, _coordinates(prior.factorisation)).assign(
         withheld=(dims, reasons),

@@ -7,6 +7,8 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.simulator.runs import Run
 
+_LATER = "audit", "sensitivity"
+
 
 class Cost(NamedTuple):
     """One phase's account. A figure that the run did not record is None.
@@ -45,12 +47,12 @@ class Cost(NamedTuple):
 
 def learning_costs(exploration: Exploration, n_workers: int) -> dict[str, Cost]:
     """The phases that made the surrogate. One clock runs through search and exploration."""
-    phases: dict[str, list[Run]] = {"search": [], "exploration": [], "audit": []}
-    names = {"search": "search", "check": "search", "audit": "audit"}
+    phases: dict[str, list[Run]] = {name: [] for name in ("search", "exploration", *_LATER)}
+    names = {"check": "search"} | {name: name for name in phases}
     for run in exploration.evaluations.runs:
         if run.is_exact:
             phases[names.get(run.phase, "exploration")].append(run)
-    search, learning, audit = map(Cost.of, phases.values())
+    search, learning, *_ = map(Cost.of, phases.values())
     # A few checks, such as that of a loaded surrogate's simulator, are counted but not kept.
     checks = max(0, exploration.n_calls - sum(map(len, phases.values())))
     if not any(phases.values()):  # A campaign's calls were all made elsewhere.
@@ -63,7 +65,7 @@ def learning_costs(exploration: Exploration, n_workers: int) -> dict[str, Cost]:
             sampler_seconds=_rest(exploration.seconds, in_model, n_workers)
         ),
     }
-    return costs | {"audit": audit} if phases["audit"] else costs
+    return costs | {name: Cost.of(phases[name]) for name in _LATER if phases[name]}
 
 
 def chain_costs(stats: Mapping[str, Array], n_workers: int) -> dict[str, Cost]:

@@ -42,14 +42,16 @@ def sobol(
     """The indices of each input's group, over `draws` (n, d) of the inputs.
 
     A margin has room for the Monte Carlo error, for the emulator's errors as they happen to line
-    up with the input's effect, and for all the share (m,) of variance that it leaves `unexplained`.
+    up with the input's effect, for all the share (m,) of variance that it leaves `unexplained`, and
+    for the share that one run in a heavy tail may carry.
     """
     parts = np.array_split(draws, _N_REPEATS)
     repeats = np.array([_estimate(emulator, part, groups, rng) for part in parts])
     values = repeats.mean(axis=0).clip(0, 1)
     variance = repeats.var(axis=0, ddof=1) / _N_REPEATS
     variance += 4 * values * unexplained[:, None] / np.sqrt(len(emulator.runs))
-    return Indices(values, 2 * np.sqrt(variance) + unexplained[:, None])
+    tails = np.abs(stats.kurtosis(emulator.mean(draws))) / len(emulator.runs)
+    return Indices(values, 2 * np.sqrt(variance) + (unexplained + tails)[:, None])
 
 
 def _estimate(

@@ -18,7 +18,7 @@ from pymc_gphmc.model.naming import arranged
 from pymc_gphmc.model.opaque import op_name, opaque_nodes
 from pymc_gphmc.model.partition import cut_around
 from pymc_gphmc.model.subgraph import GraphSimulator
-from pymc_gphmc.simulator.names import Names, Shape, distinct, fits, labels
+from pymc_gphmc.simulator.names import Names, Shape, distinct, fits
 
 
 class Scenario:
@@ -65,21 +65,23 @@ class Scenario:
         parts = forward(self._cut.inputs, self._draws, rng)
         self.inputs = np.hstack([part.reshape(len(part), -1) for part in parts], dtype=float)
 
-    def variables(
-        self, outputs: Array, shapes: Sequence[Shape], rng: np.random.Generator
-    ) -> dict[str, Array]:
-        """Each variable's values (n, ...), given the `outputs` (n, m) at every draw."""
-        results = [outputs[:, each] for each in split(np.arange(outputs.shape[1]), shapes)]
+    @property
+    def result_names(self) -> list[str]:
+        """A result of the simulator that has no name takes its variable's, or its function's."""
+        variables = {tensor: name for name, tensor in self._variables.items()}
+        results = zip(self.simulator.names.outputs, self._cut.outputs, strict=True)
+        return distinct(name or variables.get(v) or op_name(v.owner.op) for name, v in results)
+
+    def results(self, outputs: Array, shapes: Sequence[Shape]) -> dict[str, Array]:
+        """The simulator's results (n, ...) by name, from its `outputs` (n, m) at every draw."""
+        columns = split(np.arange(outputs.shape[1]), shapes)
+        return dict(zip(self.result_names, (outputs[:, each] for each in columns), strict=True))
+
+    def variables(self, results: Sequence[Array], rng: np.random.Generator) -> dict[str, Array]:
+        """Each variable's values (n, ...), given those `results`."""
         given = self._draws | dict(zip(self._cut.outputs, results, strict=True))
         arrays = forward([*self._variables.values()], given, rng)
         return dict(zip(self._variables, arrays, strict=True))
-
-    def labels(self, shapes: Sequence[Shape]) -> list[str]:
-        """One for each output. A result with no name takes its variable's, or its function's."""
-        variables = {tensor: name for name, tensor in self._variables.items()}
-        results = zip(self.simulator.names.outputs, self._cut.outputs, strict=True)
-        names = [name or variables.get(v) or op_name(v.owner.op) for name, v in results]
-        return labels(distinct(names), shapes)
 
     def readers(self, shapes: Sequence[Shape]) -> list[list[str]]:
         """For each output, the names of the variables that are computed from its result."""
