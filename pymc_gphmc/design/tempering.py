@@ -88,7 +88,8 @@ def _resampled(
     """The walkers, weighted to the next power of the likelihood; and that power."""
     draws = walkers.draws
     loglik = zero_if_undefined(density.loglik(draws.position))
-    beta = next_beta(loglik, density.beta)
+    # Where the emulator's ceiling makes the likelihood level, the weights would allow any step.
+    beta = min(next_beta(loglik, density.beta), _COOLING_PER_FIT * density.beta)
     if loglik.max() > -np.inf:
         weights = softmax(np.where(loglik > -np.inf, (beta - density.beta) * loglik, -np.inf))
         draws = draws.rows(rng.choice(len(weights), len(weights), p=weights))

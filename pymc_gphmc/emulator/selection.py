@@ -75,6 +75,8 @@ def choose_warps(
     All inputs are changed together and then, if fits are cheap, one at a time.
     """
     warps, plausible = scales.warps, plausible_kinds(cloud, data.runs.inputs)
+    # These inputs are unconstrained, and tempered walkers could not get past a logarithm's zero.
+    plausible[LOGARITHM] &= not data.is_noisy
     if not plausible[1:].any():
         return warps
     input_map, output_map = data.maps(scales, cloud)
