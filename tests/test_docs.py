@@ -68,7 +68,7 @@ def run(source):
 
 PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 PAGES = {name: page for name, page in PAGES.items() if examples(page)}
-OWN_MODELS = {"batch-queues", "many-inputs", "simulators", "stochastic"}
+OWN_MODELS = {"after-the-fit", "batch-queues", "many-inputs", "simulators", "stochastic"}
 NEED_SETTING_UP = {"outside-programs", "store-format"}
 
 

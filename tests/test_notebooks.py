@@ -16,6 +16,7 @@ from tests.support import ROOT
 
 SMALL = {
     "batch-queue": "DRAWS, MOST_ROUNDS = 30, 1",
+    "combustion": "DRAWS, MAX_CALLS = 30, 60",
     "expensive-pde": "CELLS, DRAWS, WORKERS = 5, 20, 1",
     "how-it-works": "MH_DRAWS, HMC_DRAWS, GPHMC_DRAWS = 100, 5, 50",
     "population": "SUBJECTS, DRAWS = 5, 30",

@@ -151,7 +151,8 @@ class Multistart:
             return max(0, self.n_starts + len(self.chosen) - 1 - n_started)
         spent = sum(each.n_calls for each in state.anchors)
         is_cheap = spent < min(_USUAL_CALLS, self.max_calls / 4)
-        n_usual = _USUAL_STARTS * (is_cheap and not self.prior.hints.size)
+        is_as_hinted = self.prior.hints.size and len(optima.heavy(state.anchors)) <= 1
+        n_usual = _USUAL_STARTS * (is_cheap and not is_as_hinted)
         # Optima may lie along one ridge, so they count only once their walkers could have met.
         is_known = any(each.error < POOR_ERROR for each in state.rounds) or len(state.rounds) > 3
         counted = [
