@@ -1,6 +1,7 @@
 """What many tests share: counting calls from outside the package, and judging draws."""
 
 import os
+import warnings
 from pathlib import Path
 
 import arviz as az
@@ -91,6 +92,12 @@ def free_draws(surrogate, n=250):
     """Positions (4, n, D) from the surrogate itself, with no audit and no trace."""
     drawn = surrogate_draws(surrogate.exploration.q, 4 * n, np.random.default_rng(SEED))
     return drawn.position.reshape(4, n, -1)
+
+
+def unaudited(surrogate):
+    """A trace from the surrogate itself, for no call and with no warning."""
+    with warnings.catch_warnings(action="ignore"):
+        return surrogate.sample(100, audit=0, random_seed=SEED)
 
 
 def audited(surrogate, n_calls):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 from scipy.sparse.csgraph import connected_components
+from sklearn.preprocessing import StandardScaler
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
@@ -50,7 +51,8 @@ def sobol(
     values = repeats.mean(axis=0).clip(0, 1)
     variance = repeats.var(axis=0, ddof=1) / _N_REPEATS
     variance += 4 * values * unexplained[:, None] / np.sqrt(len(emulator.runs))
-    tails = np.abs(stats.kurtosis(emulator.mean(draws))) / len(emulator.runs)
+    kurtosis = np.mean(StandardScaler().fit_transform(emulator.mean(draws)) ** 4, axis=0)
+    tails = np.maximum(kurtosis - 3, 0) / len(emulator.runs)
     return Indices(values, 2 * np.sqrt(variance) + (unexplained + tails)[:, None])
 
 

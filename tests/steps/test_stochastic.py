@@ -118,3 +118,16 @@ def test_an_estimate_of_zero_is_no_failure(zero, caplog):
     assert result.total.failures == 0
     assert "cut off" not in caplog.text + str(result)
     assert audited(surrogate, 300).passed
+
+
+@pytest.mark.slow
+def test_tempering_carries_a_log_scale_past_zero():
+    """Under the wide prior of the means, the log of the data's scale starts out well above zero."""
+
+    def estimate(x, rng):
+        squares = 0.15**2 + x[1:] @ x[1:]
+        return -100 * (x[0] + squares * np.exp(-2 * x[0]) / 2) + rng.normal(-0.5, 1)
+
+    prior = Normal(np.array([1.0, 0, 0, 0, 0]), np.array([1.5, 10, 10, 10, 10]))
+    surrogate = explored(Factorised(estimate, prior, size=5, stochastic=True))
+    assert free_draws(surrogate)[..., 0].mean() == pytest.approx(np.log(0.15), abs=0.1)

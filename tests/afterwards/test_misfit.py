@@ -1,0 +1,134 @@
+"""Two series are straight lines in the same two inputs. A wave or an offset spoils one."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pymc as pm
+import pytest
+
+from pymc_gphmc import Campaign, GPHMCWarning, blackbox, explore, plots, report
+from pymc_gphmc.checks.misfit import PredictiveCheck
+from pymc_gphmc.design.state import NOT_BEGUN
+from tests.handwritten import handwritten
+from tests.support import SEED, unaudited
+
+TIMES = np.linspace(-1, 1, 30)
+DESIGN = np.r_[np.c_[TIMES**0, TIMES], np.c_[TIMES, TIMES**0]]
+WAVE = np.sin(7 * TIMES)
+NOISE = np.random.default_rng(3).standard_normal((2, 30))
+
+
+def lines(x):
+    return x @ DESIGN.T
+
+
+def normal(name, mean, errors):
+    pm.Normal(name, mean, 0.1, observed=0.1 * errors)
+
+
+def counts(name, mean, errors):
+    pm.Poisson(name, 100 * pm.math.exp(mean), observed=np.rint(100 + 10 * errors))
+
+
+def unknown_noise(name, mean, errors):
+    pm.Normal(name, mean, pm.LogNormal(f"sd_{name}", -2, 1), observed=0.1 * errors)
+
+
+def two_series(error, observe=normal, function=lines):
+    with pm.Model() as model:
+        means = blackbox(function, 60)(pm.Normal("x", shape=2))
+        observe("flow", means[:30], NOISE[0])
+        observe("depth", means[30:], NOISE[1] + error)
+    return model
+
+
+def reported(model):
+    surrogate = handwritten(model, lines)
+    return report(unaudited(surrogate), surrogate)
+
+
+@pytest.mark.parametrize("observe", [normal, counts, unknown_noise])
+def test_only_the_wrong_series_is_named(observe):
+    assert reported(two_series(3 * WAVE, observe)).misfits == ["depth"]
+
+
+def test_a_right_model_is_left_in_peace():
+    result = reported(two_series(0))
+    assert not result.misfits
+    assert result.facts["Fit to the data"] == "consistent, in 2 series"
+
+
+def test_a_series_that_pulls_the_parameters_takes_all_the_blame():
+    assert reported(two_series(8 * (TIMES > 0.3))).misfits == ["depth"]
+
+
+def test_the_report_says_where_for_no_call_and_stays_ok(counter, figures):
+    bump = 40 * (np.abs(np.arange(30) - 21) < 2)
+    surrogate = handwritten(two_series(bump, function=counter.counting(lines)), lines)
+    trace = surrogate.sample(100, audit=30, random_seed=SEED)
+    counter.reset()
+    result = report(trace, surrogate)
+    assert result.ok
+    assert "from depth[20] to depth[22], where the data lie above" in result.advice[0]
+    assert "absorbing" in result.advice[0]
+    assert "POOR in depth" in repr(result)
+    assert "The audit passed, so" not in repr(result)
+    [above, _], [below, _] = plots.fit(trace, surrogate)
+    assert above.get_title() == "depth does not fit"
+    assert 30 < below.lines[-1].get_ydata()[21] < 45
+    assert not len(counter)
+
+
+def test_few_right_models_are_accused_and_most_wrong_ones():
+    """The replicates are those of the exact posterior, in NumPy."""
+    rng = np.random.default_rng(SEED)
+    covariance = np.linalg.inv(DESIGN.T @ DESIGN)
+
+    def is_accused(error):
+        data = rng.standard_normal(60) + np.r_[0 * TIMES, error]
+        positions = rng.multivariate_normal(covariance @ DESIGN.T @ data, covariance, 501)
+        rows = np.r_[[data], rng.normal(lines(positions[1:]))]
+        series = dict(zip("ab", np.hsplit(rows, 2), strict=True))
+        return bool(PredictiveCheck(series, positions, 0.0).misfits())
+
+    assert sum(is_accused(0 * WAVE) for _ in range(100)) <= 8  # 2 are expected
+    assert sum(is_accused(3 * WAVE) for _ in range(20)) == 20
+
+
+def test_a_search_that_has_not_arrived_accuses_nobody():
+    surrogate = handwritten(two_series(3 * WAVE), lines)
+    surrogate.exploration = replace(surrogate.exploration, search=NOT_BEGUN)
+    result = report(unaudited(surrogate), surrogate)
+    assert not result.misfits
+    assert result.facts["Fit to the data"].startswith("poor so far")
+
+
+def test_a_potential_is_not_checked():
+    with pm.Model() as model:
+        pm.Potential("loglik", blackbox(lambda x: -(x**2))(pm.Normal("x")))
+    surrogate = handwritten(model, lambda x: -(x**2))
+    trace = unaudited(surrogate)
+    assert report(trace, surrogate).facts["Fit to the data"] == "not checked"
+    with pytest.raises(ValueError, match="observed variable"):
+        plots.fit(trace, surrogate)
+
+
+def test_a_hopeless_model_hears_that_before_it_is_asked_for_more_calls():
+    with pytest.warns(GPHMCWarning) as caught:
+        explore(two_series(30 * WAVE), max_calls=40, rng=SEED, progressbar=False)
+    assert "does not fit depth" in str(caught[0].message)
+    assert "max_calls" in str(caught[1].message)
+
+
+def test_a_campaign_warns_once_and_before_it_is_done(tmp_path):
+    campaign = Campaign(two_series(3 * WAVE), store=tmp_path / "run.db", rng=SEED)
+    with warnings.catch_warnings(record=True, action="always", category=GPHMCWarning) as caught:
+        while not caught:
+            inputs = campaign.ask(30).drop(columns="run").values
+            campaign.tell((inputs, lines(inputs)))
+            assert len(campaign.progress) < 4
+        assert "does not fit depth" in repr(campaign)
+        campaign.ask(1)
+    assert "done" not in list(campaign.progress["verdict"][:-2])
+    assert ["does not fit depth" in str(each.message) for each in caught] == [True]
