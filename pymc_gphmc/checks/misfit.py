@@ -9,6 +9,8 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
+from scipy.stats import rankdata
 from sklearn.preprocessing import scale
 
 from pymc_gphmc._algebra import own_algebra
@@ -97,19 +99,22 @@ class PredictiveCheck(NamedTuple):
         """The series that are to blame, the worst first.
 
         One wrong series pulls the parameters, and so spoils the fit of the others. Each of those
-        is therefore judged again, as if the parameters had been fitted without it.
+        is therefore judged again, as if the parameters had been fitted without it. Normal scores
+        see through a noise with heavy tails, but are too far from linear for that.
         """
         blamed: list[Misfit] = []
         left = {name: _standardised(rows, rows) for name, rows in self.rows.items()}
+        scores = {name: _normal_scores(rows) for name, rows in left.items()}
         suspects = list(left)
-        level = _FALSE_ALARMS / max(1, 2 * len(left))
+        limit = -ndtri(_FALSE_ALARMS / max(1, 4 * len(left)))
         while left:
-            refitted = self._refitted(left, _PULL if blamed else _SCATTER)
-            suspects = [name for name in suspects if _p_value(refitted[name]) <= level]
+            views = [(left, _PULL)] if blamed else [(left, _SCATTER), (scores, _SCATTER)]
+            refits = [self._refitted(*view) for view in views]
+            suspects = [n for n in suspects if any(_surprise(each[n]) > limit for each in refits)]
             if not suspects:
                 break
             alone = [self._refitted({name: left[name]}, _PULL)[name] for name in suspects]
-            worst = suspects.pop(np.argmax(list(map(_score, alone))))
+            worst = suspects.pop(np.argmax(list(map(_surprise, alone))))
             blamed.append(Misfit(worst, self.residuals(worst)))
             del left[worst]
         return blamed
@@ -138,6 +143,10 @@ def _standardised(rows: Array, reference: Array) -> Array:
     return np.nan_to_num((rows - np.nanmean(reference, axis=0)) / sd)
 
 
+def _normal_scores(rows: Array) -> Array:
+    return ndtri((rankdata(rows, axis=0) - 0.5) / len(rows))
+
+
 def _discrepancies(residuals: Array) -> Array:
     """Each row's size, and how far its residuals run in one sign (Durbin and Watson 1950)."""
 
@@ -148,16 +157,14 @@ def _discrepancies(residuals: Array) -> Array:
     return np.array([np.sqrt(squares(residuals)), -steps / (squares(residuals) + 1e-300)])
 
 
-def _p_value(residuals: Array) -> float:
-    """The share of replicates that are as discrepant as the data, in the way that fewest are."""
-    data, replicates = np.hsplit(_discrepancies(residuals), [1])
-    return float(np.mean(replicates >= data, axis=1).min())
+def _surprise(residuals: Array) -> float:
+    """The data's larger discrepancy, as a normal deviate.
 
-
-def _score(residuals: Array) -> float:
-    """The data's larger discrepancy, in the replicates' standard deviations."""
+    Its rank among the replicates' bounds that. Beyond them all, their mean and spread must serve.
+    """
     data, replicates = np.hsplit(_discrepancies(residuals), [1])
-    return float(np.max((data[:, 0] - replicates.mean(axis=1)) / (replicates.std(axis=1) + 1e-300)))
+    deviates = (data[:, 0] - replicates.mean(axis=1)) / (replicates.std(axis=1) + 1e-300)
+    return float(np.minimum(deviates, -ndtri(np.mean(replicates >= data, axis=1))).max())
 
 
 def _heaviest_run(residuals: Array) -> list[int]:

@@ -52,7 +52,7 @@ def sobol(
     variance = repeats.var(axis=0, ddof=1) / _N_REPEATS
     variance += 4 * values * unexplained[:, None] / np.sqrt(len(emulator.runs))
     kurtosis = np.mean(StandardScaler().fit_transform(emulator.mean(draws)) ** 4, axis=0)
-    tails = np.maximum(kurtosis - 3, 0) / len(emulator.runs)
+    tails = np.abs(kurtosis - 3) / len(emulator.runs)
     return Indices(values, 2 * np.sqrt(variance) + (unexplained + tails)[:, None])
 
 

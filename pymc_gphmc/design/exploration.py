@@ -77,13 +77,12 @@ class Exploration(State):
         if not (failed := Evaluations(each for each in self.evaluations.real if each.failure)):
             return Runs()
         density = replace(self.q.density, emulator=self.q.density.emulator.unfenced())
-        edge = min(np.quantile(mode.draws.logp, 0.001) for mode in self.q.modes) - 2
-        return failed.runs.take(np.flatnonzero(density.value(failed.positions) > edge))
+        return failed.runs.take(np.flatnonzero(density.value(failed.positions) > self._edge))
 
     @own_algebra()
     def has_pattern(self, lost: Runs) -> bool:
         """Whether the `lost` runs lie apart from those that worked near the posterior."""
-        edge = min(np.quantile(mode.draws.logp, 0.001) for mode in self.q.modes) - 2
+        edge = self._edge
         good = Evaluations(each for each in self.evaluations.real if each.logp > edge).runs
         inputs = Runs([*good, *lost]).inputs
         features = InputMap.fit(np.zeros(inputs.shape[1], int), inputs, inputs)(inputs)
@@ -99,3 +98,8 @@ class Exploration(State):
         """With more runs on record, which are paid for but not yet learnt."""
         n_calls = self.n_calls + len(evaluations.runs)
         return replace(self, evaluations=self.evaluations.extended(evaluations), n_calls=n_calls)
+
+    @property
+    def _edge(self) -> float:
+        """The log density below which a run is no longer near the posterior."""
+        return min(np.quantile(mode.draws.logp, 0.001) for mode in self.q.modes) - 2

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.emulator.inputs import spread_out
+from pymc_gphmc.emulator.inputs import spread_rows
 
 _MAX_ANCHORS = 96
 _N_PROBES = 256
@@ -37,9 +37,8 @@ class Ceiling:
     ) -> "Ceiling":
         """Bound the `values` (n,) seen at `features` (n, k), out to where `uncertainty` is wild."""
         margin = 2 + 2 * float(values.max() - np.quantile(values, 0.9))
-        level = cls(
-            spread_out(features, _MAX_ANCHORS), float(values.max()) + margin, 1.0, margin + 5
-        )
+        anchors = features[spread_rows(features, _MAX_ANCHORS)]
+        level = cls(anchors, float(values.max()) + margin, 1.0, margin + 5)
         rng = np.random.default_rng(0)
         shape = _N_PROBES, features.shape[1]
         scales = np.geomspace(0.02, 1, _N_PROBES)[:, None] * radius / np.sqrt(shape[1])

@@ -13,7 +13,7 @@ from scipy.special import betaln, expit, log_expit, softmax
 from sklearn.gaussian_process.kernels import RBF
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.emulator.inputs import spread_out
+from pymc_gphmc.emulator.inputs import spread_rows
 from pymc_gphmc.emulator.probit import fit_probit
 from pymc_gphmc.gp import Predictor
 
@@ -33,7 +33,7 @@ def fit_classifier(
     """The committee of the shape with the most evidence, or None if failures show no pattern."""
     if is_good.all() or not is_good.any():
         return None
-    centres = spread_out(features, _N_CENTRES)
+    centres = features[spread_rows(features, _N_CENTRES)]
     fits = [_fit(features, is_good, centres, *shape) for shape in _SHAPES]
     evidence, committee = max(fits, key=itemgetter(0))
     n_good = is_good.sum()

@@ -108,11 +108,6 @@ class InputMap:
         return colour / self.warp.slope(inputs)[..., None]
 
 
-def spread_out(points: Array, n: int) -> Array:
-    """The `points` at their `spread_rows`."""
-    return points[spread_rows(points, n)]
-
-
 def spread_rows(points: Array, n: int, n_taken: int = 0) -> list[int]:
     """Up to `n` rows, each the furthest from those before and from the first `n_taken`.
 

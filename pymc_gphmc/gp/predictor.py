@@ -85,13 +85,8 @@ class Predictor(NamedTuple):
         """Return the mean (B, r) at X (B, d)."""
         return self(X)[0]
 
-    def mean_and_gradient(self, X: Array, cotangent: Array) -> tuple[Array, Array]:
-        """Return the mean (B, r) and the gradient (B, d) of sum(cotangent * mean) by X (B, d)."""
-        mean, pullback = self(X)
-        return mean, pullback(cotangent)
-
     def __call__(self, X: Array) -> tuple[Array, Callable[[Array], Array]]:
-        """Return the mean, and the map from a cotangent to that gradient."""
+        """Return the mean, and a map from a cotangent to the gradient (B, d) of their product."""
         *stack, m, size, r = self.slopes.shape
         X = np.where(np.isfinite(X), X, np.nan)
         f = radial(X, self.centres, self.precision, self.matern, 3 if m else 2)

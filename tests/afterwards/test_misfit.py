@@ -35,6 +35,10 @@ def unknown_noise(name, mean, errors):
     pm.Normal(name, mean, pm.LogNormal(f"sd_{name}", -2, 1), observed=0.1 * errors)
 
 
+def heavy_tails(name, mean, errors):
+    pm.Cauchy(name, mean, 0.04, observed=0.1 * errors)
+
+
 def two_series(error, observe=normal, function=lines):
     with pm.Model() as model:
         means = blackbox(function, 60)(pm.Normal("x", shape=2))
@@ -48,7 +52,7 @@ def reported(model):
     return report(unaudited(surrogate), surrogate)
 
 
-@pytest.mark.parametrize("observe", [normal, counts, unknown_noise])
+@pytest.mark.parametrize("observe", [normal, counts, unknown_noise, heavy_tails])
 def test_only_the_wrong_series_is_named(observe):
     assert reported(two_series(3 * WAVE, observe)).misfits == ["depth"]
 

@@ -101,6 +101,7 @@ def test_predictor_equals_the_posterior_mean(case):
     posterior = Posterior.condition(prior, data)
     expected = posterior.mean(X, gradients=True)
     cotangent = np.ones(expected[:, 0].shape)
-    mean, gradient = Predictor.from_posterior(posterior).mean_and_gradient(X, cotangent)
+    mean, pullback = Predictor.from_posterior(posterior)(X)
+    gradient = pullback(cotangent)
     assert_allclose(mean, expected[:, 0], atol=1e-9)
     assert_allclose(gradient, expected[:, 1:].sum(axis=-1), atol=1e-9)

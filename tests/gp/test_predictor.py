@@ -18,7 +18,8 @@ def test_equals_predict(kernel, problem, trend, queries):
     jacobian = gp.predict_gradient(X).reshape(*expected.shape, -1)
     cotangent = np.random.default_rng(2).normal(size=expected.shape)
 
-    mean, gradient = predictor.mean_and_gradient(X, cotangent)
+    mean, pullback = predictor(X)
+    gradient = pullback(cotangent)
     assert_allclose(predictor.mean(X), expected, atol=1e-11, strict=True)
     assert_allclose(mean, expected, atol=1e-11, strict=True)
     assert_allclose(gradient, np.einsum("br,brd->bd", cotangent, jacobian), atol=1e-11, strict=True)
@@ -30,7 +31,7 @@ def test_only_non_finite_rows_give_nan(kernel, problem, trend, queries):
     predictor = GradientGPR(kernel, trend=trend, optimizer=None).fit(*problem.rows()).predictor()
     queries[:4, 1] = np.nan, np.inf, -np.inf, 1e30
     mean = predictor.mean(queries)
-    for result in [mean, *predictor.mean_and_gradient(queries, np.ones_like(mean))]:
+    for result in mean, predictor(queries)[1](np.ones_like(mean)):
         assert np.isnan(result[:3]).all()
         assert np.isfinite(result[3:]).all()
 
@@ -46,7 +47,8 @@ def test_expansion_reproduces_a_kernel_regression(queries, differences):
     X = np.random.default_rng(0).normal(size=(60, 3))
     ridge = KernelRidge(kernel="rbf", gamma=0.3).fit(X, np.sin(X[:, :2]))
     predictor = Predictor.from_expansion(X, ridge.dual_coef_, (2 * ridge.gamma) ** -0.5)
-    mean, gradient = predictor.mean_and_gradient(queries, np.ones((5, 2)))
+    mean, pullback = predictor(queries)
+    gradient = pullback(np.ones((5, 2)))
     assert_allclose(mean, ridge.predict(queries))
     assert_allclose(gradient, differences(lambda x: ridge.predict(x).sum(1), queries), atol=1e-8)
 
