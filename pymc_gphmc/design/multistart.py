@@ -9,13 +9,13 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.design import optima, screening, trust_region
 from pymc_gphmc.design.anchor import Anchor, Ground, Stage
 from pymc_gphmc.design.local_model import has_residuals
+from pymc_gphmc.design.optima import LEAST_STARTS
 from pymc_gphmc.design.prior import Prior
 from pymc_gphmc.design.rounds import POOR_ERROR
 from pymc_gphmc.design.screening import LEAST_SCREENED, N_SCREENED
 from pymc_gphmc.design.state import Asked, Search, State
 from pymc_gphmc.posterior.exact import Evaluations
 
-_LEAST_STARTS = 5
 _USUAL_STARTS = 16
 _STARTS_ON_RUGGED_PLATEAUS = 32
 _USUAL_CALLS = 300  # Starts that are not needed go on while they have cost fewer than this.
@@ -141,7 +141,7 @@ class Multistart:
         firsts = optima.first_arrivals(anchors, state.q)
         w = len(firsts)
         is_hard = self._is_on_plateau(state) and optima.is_rugged(state.anchors)
-        n_least = _STARTS_ON_RUGGED_PLATEAUS if is_hard else _LEAST_STARTS
+        n_least = _STARTS_ON_RUGGED_PLATEAUS if is_hard else LEAST_STARTS
         return max(n_least, 2 * max(firsts, default=0) + 2, w * (w + 1) + w + 2)
 
     def _n_due(self, state: State) -> int:
@@ -159,7 +159,7 @@ class Multistart:
             replace(each, stage=Stage.ENDED) if each.stage != Stage.SEEDED or not is_known else each
             for each in state.anchors
         ]
-        n_needed = self._n_needed(state, counted) if spent < _MOST_CALLS else _LEAST_STARTS
+        n_needed = self._n_needed(state, counted) if spent < _MOST_CALLS else LEAST_STARTS
         height = max(each.centre.logp for each in state.anchors)
         return max(
             n_usual - n_started, n_needed - n_started, state.best > height + screening.HIGHER
@@ -211,12 +211,12 @@ class Multistart:
     def _summary(self, state: State, is_explained: bool) -> Search:
         n_ended = _n_started([each for each in state.anchors if not each.is_running])
         best = max(state.anchors, key=lambda each: each.centre.logp)
-        is_wide = is_explained or n_ended >= (self.n_starts or _LEAST_STARTS)
+        is_wide = is_explained or n_ended >= (self.n_starts or LEAST_STARTS)
         n_needed = self._n_needed(state, state.anchors)
         return Search(
             n_starts=max(1, n_ended),
             is_cut_short=best.is_climbing or not (is_wide and self.is_screened(state)),
-            is_contested=n_needed > max(n_ended, _LEAST_STARTS) and not is_explained,
+            is_contested=n_needed > max(n_ended, LEAST_STARTS) and not is_explained,
         )
 
     def _neighbours(self, anchors: Sequence[Anchor]) -> list[Anchor]:

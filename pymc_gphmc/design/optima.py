@@ -11,6 +11,7 @@ from pymc_gphmc.design.trust_region import at_top
 from pymc_gphmc.posterior.approximation import Approximation
 
 NEGLIGIBLE_LOG_MASS = 12.0
+LEAST_STARTS = 5
 _HORIZON = 10  # steps, within which an anchor must be set to catch up with the best
 _NEAR_THE_TOP = 1.2  # nats
 _SAME = 3.0  # nats, or pooled standard deviations
@@ -71,6 +72,16 @@ def is_rugged(anchors: Sequence[Anchor]) -> bool:
     height = max(each.centre.logp for each in anchors)
     stalled = [each for each in anchors if each.stage == Stage.SEEDED or each.pace < 1]
     return any(_depth(each, height) > 0 for each in stalled)
+
+
+def headroom(anchors: Sequence[Anchor]) -> float:
+    """How far an unfinished search may yet rise above its best anchor.
+
+    That has its own local model's word. But its height means little until others have reached it.
+    """
+    leaders = sorted(anchors, key=lambda each: -each.centre.logp)[:LEAST_STARTS]
+    best, last = leaders[0], leaders[-1]
+    return np.inf if is_rugged(anchors) else best.gain + best.centre.logp - last.centre.logp
 
 
 def _reach(anchor: Anchor, anchors: Sequence[Anchor]) -> float:

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from pymc_gphmc._types import Array
+from pymc_gphmc.design import optima
 from pymc_gphmc.design.anchor import Anchor
 from pymc_gphmc.design.rounds import Round
 from pymc_gphmc.emulator.blocks import Block
@@ -141,8 +142,7 @@ class State:
         """By about how many nats the best fit may yet rise, or q be mistaken about it."""
         if self.search.was_tempered and self.search.is_cut_short:
             return np.inf
-        best = max(self.anchors, key=lambda each: each.centre.logp, default=None)
-        gain = best.gain if best and best.is_climbing else 0.0
+        gain = optima.headroom(self.anchors) if self.anchors and self.search.is_cut_short else 0.0
         errors = np.abs(self.rounds[-1].residuals) if self.rounds else [0.0]
         return gain + float(np.median(np.nan_to_num(errors, posinf=0)))
 
