@@ -110,7 +110,7 @@ def _prior(surrogate: Surrogate, rng: np.random.Generator) -> tuple[Prior, Array
             f"output. The limits of sensitivity are {MAX_DENSE} and {_MAX_INDICES:,}."
         )
     draws = factorisation.true_prior_draws(_N_DRAWS, rng)
-    is_drawn = np.isfinite(draws).any(axis=0)
+    is_drawn = np.isfinite(draws).sum(axis=0) > 0
     layout = factorisation.layout
     if names := [
         name for name in factorisation.read_variables if not is_drawn[layout.mask([name])].all()

@@ -41,11 +41,13 @@ def cooled(prior: Prior, state: State, rng: np.random.Generator) -> Approximatio
         emulator = last.emulator.untuned() if last else None
         last = fit(prior, state, [walkers.draws], emulator, 1.0, beta)
         walkers = _moved(walkers, last, rng)
-        while is_sure and beta < min(1.0, _COOLING_PER_FIT * last.fitted_beta):
+        while is_sure and beta < _coldest(last):
             walkers, beta = _resampled(walkers, last, rng)
             last = replace(last, beta=beta)
             walkers = _moved(walkers, last, rng)
             is_sure = _is_sure(walkers, last)
+        # Refitted to colder walkers with no new calls, a log-likelihood's emulator loses modes.
+        is_sure &= not prior.factorisation.simulator.is_stochastic
     if beta < 1:
         return Approximation(last, [walkers], np.ones(1))
     return refit(prior, state, separate(walkers, rng), last.emulator.untuned(), None, rng)
@@ -89,11 +91,17 @@ def _resampled(
     draws = walkers.draws
     loglik = zero_if_undefined(density.loglik(draws.position))
     # Where the emulator's ceiling makes the likelihood level, the weights would allow any step.
-    beta = min(next_beta(loglik, density.beta), _COOLING_PER_FIT * density.beta)
+    beta = min(next_beta(loglik, density.beta), _coldest(density))
     if loglik.max() > -np.inf:
         weights = softmax(np.where(loglik > -np.inf, (beta - density.beta) * loglik, -np.inf))
         draws = draws.rows(rng.choice(len(weights), len(weights), p=weights))
-    return replace(walkers, draws=draws), min(1.0, max(beta, _LEAST_COOLING * density.beta))
+    beta = max(beta, _LEAST_COOLING * density.beta)
+    return replace(walkers, draws=draws), min(beta, _coldest(density))
+
+
+def _coldest(density: SurrogateDensity) -> float:
+    """The largest power of the likelihood for which its fit may serve."""
+    return min(1.0, _COOLING_PER_FIT * density.fitted_beta)
 
 
 def _moved(walkers: Population, density: SurrogateDensity, rng: np.random.Generator) -> Population:

@@ -131,3 +131,15 @@ def test_tempering_carries_a_log_scale_past_zero():
     prior = Normal(np.array([1.0, 0, 0, 0, 0]), np.array([1.5, 10, 10, 10, 10]))
     surrogate = explored(Factorised(estimate, prior, size=5, stochastic=True))
     assert free_draws(surrogate)[..., 0].mean() == pytest.approx(np.log(0.15), abs=0.1)
+
+
+@pytest.mark.slow
+def test_tempering_keeps_the_lighter_of_two_modes():
+    """Cooling that outruns the calls loses it one time in three."""
+
+    def estimate(x, rng):
+        misses = (x[0] ** 2 - 4) / 0.4, (x[1] - x[0] / 2) / 0.2
+        return -np.sum(np.square(misses)) / 2 + rng.normal(-0.5, 1)
+
+    model = Factorised(estimate, Normal(np.array([0.6, 0.0]), 1.5), stochastic=True)
+    assert [explored(model, rng=6 * SEED + k).n_modes for k in range(6)] == [2] * 6
