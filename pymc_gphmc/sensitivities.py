@@ -59,7 +59,6 @@ def sensitivity(
             f"{type(surrogate).__name__}."
         )
     max_calls = count("max_calls", max_calls or 0, least=0, most=MAX_RUNS)
-    surrogate.check_current()
     rng = own_stream(random_seed)
     prior, is_drawn = _prior(surrogate, rng)
     if max_calls:

@@ -109,7 +109,7 @@ class Surrogate:
                 f"draws x chains is {shape[0] * shape[1]:,}, and the limit is {MAX_DRAWS:,}. Ask "
                 "for fewer, or call sample() several times."
             )
-        self.check_current()
+        self._check_current()
         rng, q = np.random.default_rng(random_seed), self.exploration.q
         attrs: dict[str, Any] = {"approximate": 1, "audit_passed": 0}
         if audit := (100 * self._may_call if audit is None else audit):
@@ -133,7 +133,7 @@ class Surrogate:
         The surrogate's integral is corrected by `audit` fresh calls. By default the last audit's
         calls are used, or 100 are made if there was none.
         """
-        self.check_current()
+        self._check_current()
         check_proper(self.exact.factorisation.model)
         rng = np.random.default_rng(random_seed)
         result = self.last_audit
@@ -176,7 +176,7 @@ class Surrogate:
     ) -> Self:
         """Learn from the audits' calls and up to `max_calls` more, in place; returns `self`."""
         max_calls = count("max_calls", max_calls, least=0)
-        self.check_current()
+        self._check_current()
         if max_calls != 0 and not self.is_verified:
             n_calls = self.verify()
             max_calls = max_calls and max(0, max_calls - n_calls)
@@ -254,8 +254,7 @@ class Surrogate:
             self._kept = q, Predictions(q, self.exploration.evaluations.runs)
         return self._kept[1]
 
-    def check_current(self) -> None:
-        """Refuse a model that has changed."""
+    def _check_current(self) -> None:
         if self.exact.factorisation.is_stale():
             raise ValueError(
                 "pm.set_data has changed the model since this surrogate was made. Call explore() "

@@ -104,6 +104,7 @@ class Factorisation:
         self.output_ndims = [output.ndim for output in self.partition.outputs]
         self.output_shapes: tuple[Shape, ...] | None = None
         self._model_as_factorised = self._model_digest()
+        self._priors_as_factorised = self._prior_digest()
         self._position = pt.tensor("position", dtype="float64", shape=(self.layout.size,))
 
     def compile(self) -> "Factorisation":
@@ -224,6 +225,11 @@ class Factorisation:
 
     def true_prior_draws(self, n: int, rng: np.random.Generator) -> Array:
         """Positions (n, D) from the prior itself, and NaN where it cannot be drawn from."""
+        if self._prior_digest() != self._priors_as_factorised:
+            raise ValueError(
+                "The model has other priors, or a new free variable, since this surrogate was "
+                "made. Explore again, or make such changes in another copy of the model."
+            )
         draws = prior_draws(self.model, self.layout, self.initial, n, rng)
         return np.where(self.layout.mask(undrawable(self.model)), np.nan, draws)
 
@@ -262,6 +268,12 @@ class Factorisation:
     def _model_digest(self) -> str:
         terms = {variable.name for variable in self.model.basic_RVs + self.model.potentials}
         return digest(*sorted(terms), *(data.get_value() for data in self.graph.data))
+
+    def _prior_digest(self) -> str:
+        rvs = self.model.free_RVs
+        behind = set(ancestors(rvs))
+        data = (each.get_value() for each in self.graph.data if each in behind)
+        return digest(*(rv.name for rv in rvs), *data)
 
 
 def _slopes_by_position(inputs: Sequence[Variable], costs: Sequence[Variable]) -> list[Variable]:

@@ -68,3 +68,17 @@ def test_runs_in_the_posterior_alone_support_nothing():
 def test_a_flat_prior_is_refused():
     with pytest.raises(ValueError, match="that of x cannot be drawn"):
         sensitivity(surrogate_of(lambda: pm.Normal("z", shape=3) + pm.Flat("x")))
+
+
+def test_a_forecasts_new_data_leave_the_indices_alone_and_new_priors_are_refused():
+    with pm.Model() as model:
+        x = pm.Normal("x", 0, pm.Data("sd", 1.0), shape=2)
+        total = blackbox(np.dot)(x, pm.Data("weights", [1.0, 2.0]))
+        pm.Normal("y", total, observed=0.0)
+        surrogate = handwritten(model, lambda x: x @ [1.0, 2.0])
+        pm.set_data({"weights": [2.0, 1.0]})
+        indices = sensitivity(surrogate, max_calls=20)
+        assert np.allclose(indices["total"], [[0.2, 0.8]], atol=0.03)
+        pm.set_data({"sd": 2.0})
+        with pytest.raises(ValueError, match="other priors"):
+            sensitivity(surrogate)
