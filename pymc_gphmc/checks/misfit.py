@@ -22,7 +22,7 @@ from pymc_gphmc.simulator.names import labels
 MAX_OBSERVATIONS = 50_000
 _MAX_NUMBERS = 10_000_000  # in all the replicates together
 _N_REPLICATES = 1000
-_FALSE_ALARMS = 0.02  # of all the tests of one model together
+_FALSE_ALARMS = 0.04  # at most, of all the tests of one model together
 _N_DIRECTIONS = 30
 # How many posterior deviations a refit may move: for other noise, and without a wrong series.
 _SCATTER = 2.0
@@ -151,10 +151,11 @@ def _discrepancies(residuals: Array) -> Array:
     """Each row's size, and how far its residuals run in one sign (Durbin and Watson 1950)."""
 
     def squares(rows: Array) -> Array:
-        return np.sum(rows.reshape(len(rows), -1) ** 2, axis=1)
+        return np.sum(rows.reshape(len(rows), -1) ** 2, axis=1) + 1e-300
 
     steps = sum(squares(np.diff(residuals, axis=axis)) for axis in range(1, residuals.ndim))
-    return np.array([np.sqrt(squares(residuals)), -steps / (squares(residuals) + 1e-300)])
+    sizes = squares(residuals)
+    return np.array([np.sqrt(sizes), np.log(sizes / steps) if residuals[0].size > 1 else 0 * sizes])
 
 
 def _surprise(residuals: Array) -> float:

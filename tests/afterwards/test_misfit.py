@@ -96,7 +96,7 @@ def test_few_right_models_are_accused_and_most_wrong_ones():
         series = dict(zip("ab", np.hsplit(rows, 2), strict=True))
         return bool(PredictiveCheck(series, positions, 0.0).misfits())
 
-    assert sum(is_accused(0 * WAVE) for _ in range(100)) <= 8  # 2 are expected
+    assert sum(is_accused(0 * WAVE) for _ in range(100)) <= 8  # at most 4 are expected
     assert sum(is_accused(3 * WAVE) for _ in range(20)) == 20
 
 
