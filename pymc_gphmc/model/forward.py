@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+from pymc.pytensorf import find_rng_nodes
+from pytensor import shared
 from pytensor.compile.mode import Mode
 from pytensor.graph import Variable
 
@@ -19,10 +21,16 @@ from pymc_gphmc.simulator.names import Shape, fits
 def interpreted(
     inputs: Sequence[Variable], outputs: Sequence[Variable], rng: np.random.Generator | None = None
 ) -> Any:
-    """A function whose random variables are drawn afresh in every call."""
+    """A function whose random variables are drawn afresh in every call.
+
+    It has generators of its own, as PyMC would reseed those of the user's model.
+    """
+    own = {each: shared(np.random.default_rng(0)) for each in find_rng_nodes(outputs)}
     options = {"mode": Mode("py", "fast_compile"), "on_unused_input": "ignore"}
     seed = rng and int(rng.integers(2**62))
-    return pm.compile(list(inputs), list(outputs), seed, allow_input_downcast=True, **options)
+    return pm.compile(
+        list(inputs), cut_at(outputs, own), seed, allow_input_downcast=True, **options
+    )
 
 
 def tolerant(function: Any, shape: Shape) -> Callable[..., Array]:

@@ -136,3 +136,14 @@ def test_a_campaign_warns_once_and_before_it_is_done(tmp_path):
         campaign.ask(1)
     assert "done" not in list(campaign.progress["verdict"][:-2])
     assert ["does not fit depth" in str(each.message) for each in caught] == [True]
+
+
+def test_the_models_own_random_numbers_are_left_alone():
+    model = two_series(0)
+    draw = pm.compile([], model["flow"], random_seed=1)
+    surrogate = handwritten(model, lines)
+    noises = []
+    for _ in range(2):
+        PredictiveCheck.of(surrogate.exploration)
+        noises.append(np.diff(draw(), 2))
+    assert not np.allclose(*noises)
