@@ -146,7 +146,8 @@ class Expert:
     def uncertainty(self, inputs: Array) -> Array:
         """The log-likelihood's standard deviation (B,) in nats."""
         assert self.gp is not None
-        features = np.nan_to_num(self._projected(inputs).features)
+        # A trajectory that diverges may end at inputs that have overflowed.
+        features = np.nan_to_num(self._projected(inputs).features, posinf=0, neginf=0)
         std = self.gp.latent_std(features @ self.hyper.input_map.axes)
         if self.hyper.is_in_subspace:  # What lies outside it looks like noise, but is error.
             std += np.sqrt(self.hyper.kernel.k1.k2.noise_level)

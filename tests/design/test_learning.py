@@ -7,7 +7,7 @@ import pytest
 
 from pymc_gphmc.design import learning
 from pymc_gphmc.emulator import emulator
-from tests.factorised import Factorised, Normal, explored
+from tests.factorised import Factorised, Normal, explored, fitted_to_prior
 from tests.linear import assert_right_draws, linear_factorised, predict
 from tests.support import audited, calls_made, free_draws, gphmc, sample
 
@@ -74,3 +74,13 @@ def test_a_starved_surrogate_is_refined_and_then_gives_exact_draws(counter):
     trace = sample(step, 100)
     assert len(counter) == calls_made(step, trace)
     assert trace.sample_stats["acceptance_rate"].mean() > 0.85
+
+
+def test_an_input_that_has_overflowed_stops_nothing():
+    density, _ = fitted_to_prior(linear_factorised(), 20)
+    [expert] = density.emulator.experts
+    mixing = np.array([[2.0, 2.0], [2.0, -2.0]])
+    turned = replace(expert.hyper.input_map, whiten=mixing, axes=mixing)
+    expert = replace(expert, hyper=replace(expert.hyper, input_map=turned))
+    with np.errstate(all="ignore"):
+        assert np.isfinite(expert.uncertainty(np.full((1, 2), np.inf)))
