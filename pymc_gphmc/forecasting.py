@@ -202,7 +202,7 @@ def _variables(
 def _spread(outputs: Array, shapes: Sequence[Shape]) -> Array:
     """Each output's standard deviation, but no less than a solver's error in its result may be."""
     known = np.ma.masked_invalid(outputs)
-    sizes = split(np.abs(known).max(axis=0).filled(0), shapes)
+    sizes = split(np.abs(known.filled(0)).max(axis=0), shapes)
     least = join(np.full_like(each, JITTER * each.max(initial=1e-290)) for each in sizes)
     return np.maximum(known.std(axis=0).filled(0), least)
 
