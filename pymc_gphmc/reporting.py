@@ -170,7 +170,7 @@ def _audit_facts(trace: Any) -> Iterator[Fact]:
 def _fit_facts(check: PredictiveCheck, misfits: Sequence[Misfit]) -> Iterator[Fact]:
     if misfits:
         yield "Fit to the data", "POOR in " + ", ".join(misfit.name for misfit in misfits)
-    elif check.headroom > 1 and check.suspects():
+    elif check.headroom > 1 and check.suspects:
         yield "Fit to the data", "poor so far, but the search or the surrogate may be to blame"
     elif check.rows:
         yield "Fit to the data", f"consistent, in {len(check.rows)} series"

@@ -5,6 +5,8 @@ Meng and Stern 1996).
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -51,7 +53,8 @@ class Misfit(NamedTuple):
         )
 
 
-class PredictiveCheck(NamedTuple):
+@dataclass(frozen=True)
+class PredictiveCheck:
     """For each observed variable its `rows` (1 + n, ...): the data, and then n replicates.
 
     Those were made at the last n of the `positions`. A replicate that could not be drawn is NaN.
@@ -90,10 +93,11 @@ class PredictiveCheck(NamedTuple):
         """The `suspects` that lack far more nats than the search may yet find."""
         return [
             each
-            for each in self.suspects()
+            for each in self.suspects
             if self.headroom < max(1, np.sum(each.residuals**2 - 1) / 2 / _MARGIN)
         ]
 
+    @cached_property
     @own_algebra()
     def suspects(self) -> list[Misfit]:
         """The series that are to blame, the worst first.
@@ -119,15 +123,18 @@ class PredictiveCheck(NamedTuple):
             del left[worst]
         return blamed
 
+    @cached_property
+    def _directions(self) -> Array:
+        """Where each row lies (1 + n, k) along the posterior's main directions."""
+        return np.linalg.svd(scale(self.positions), full_matrices=False)[0][:, :_N_DIRECTIONS]
+
     def _refitted(self, residuals: Mapping[str, Array], freedom: float) -> dict[str, Array]:
         """What is left of each row, once the parameters are fitted to it by ridge regression.
 
-        The slopes are those that the replicates show, along the posterior's main directions.
+        The slopes are those that the replicates show, along the `_directions`.
         """
         rows = np.hstack([each.reshape(len(each), -1) for each in residuals.values()])
-        standard = scale(self.positions)
-        directions = np.linalg.svd(standard, full_matrices=False)[0][:, :_N_DIRECTIONS]
-        slopes = directions.T @ rows / np.sqrt(len(rows))
+        slopes = self._directions.T @ rows / np.sqrt(len(rows))
         precision = slopes @ slopes.T + np.eye(len(slopes)) / freedom**2
         rows -= rows @ slopes.T @ np.linalg.solve(precision, slopes)
         parts = np.split(rows, np.cumsum([each[0].size for each in residuals.values()]), axis=1)
