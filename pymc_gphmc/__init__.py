@@ -1,6 +1,6 @@
 """Exact Bayesian inference for expensive likelihoods: Gaussian-process HMC for PyMC."""
 
-from pymc_gphmc._types import GPHMCWarning
+from pymc_gphmc._warning import GPHMCWarning
 from pymc_gphmc.campaign import Campaign
 from pymc_gphmc.exploration import explore
 from pymc_gphmc.forecasting import forecast

@@ -1,4 +1,4 @@
-"""The types and the warning category that every part of the package shares."""
+"""The types that every part of the package shares."""
 
 from os import PathLike
 from typing import Any
@@ -9,7 +9,3 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 FilePath = str | PathLike[str]
 Seed = int | np.random.SeedSequence | np.random.Generator | None
-
-
-class GPHMCWarning(UserWarning):
-    """Something that bears on how far a result can be trusted, or on what it costs."""

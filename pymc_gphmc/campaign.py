@@ -1,7 +1,6 @@
 """Exploration by batches, for a simulator that Python never calls."""
 
 import html
-import warnings
 import zlib
 from collections.abc import Iterable
 from dataclasses import replace
@@ -13,7 +12,8 @@ import pandas as pd
 import pymc as pm
 
 from pymc_gphmc._arguments import MAX_AUDIT, count, own_stream
-from pymc_gphmc._types import Array, FilePath, GPHMCWarning, Seed
+from pymc_gphmc._types import Array, FilePath, Seed
+from pymc_gphmc._warning import warn
 from pymc_gphmc.design.prior import Prior
 from pymc_gphmc.design.state import Role
 from pymc_gphmc.exact_batches import exact_draws, exact_trace, walkers_for
@@ -102,7 +102,7 @@ class Campaign:
         """
         standing = self._standing()
         if standing.verdict == "blocked":
-            warnings.warn(standing.summary, GPHMCWarning, stacklevel=2)
+            warn(standing.summary)
         self._warn_of_misfits(standing)
         return standing.verdict == "done"
 
@@ -123,7 +123,7 @@ class Campaign:
                 positions, walkers = walkers_for(standing.exploration, asked, n, rng)
                 roles = np.full(n, Role.TAIL)
                 if standing.verdict != "done":
-                    warnings.warn(standing.expectation, GPHMCWarning, stacklevel=2)
+                    warn(standing.expectation)
             else:
                 positions, roles = standing.next_batch(n, rng)
             inputs = self._factorisation.before(positions)[0]
@@ -197,7 +197,7 @@ class Campaign:
         for misfit in standing.misfits:
             if misfit.name not in self._blamed:
                 self._blamed.add(misfit.name)
-                warnings.warn(str(misfit), GPHMCWarning, stacklevel=3)
+                warn(misfit)
 
     def _summary(self) -> str:
         asked = self._asked()

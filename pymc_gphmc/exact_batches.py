@@ -1,12 +1,12 @@
 """Exact chains on a batch queue: walkers that are each offered once, and are all called at once."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 
 from pymc_gphmc._algebra import own_algebra
-from pymc_gphmc._types import Array, GPHMCWarning
+from pymc_gphmc._types import Array
+from pymc_gphmc._warning import warn
 from pymc_gphmc.checks import verdict
 from pymc_gphmc.checks.mixing import Mixing
 from pymc_gphmc.design.exploration import Exploration
@@ -35,11 +35,9 @@ def walkers_for(
     q = exploration.polished(rng).q
     proposer = Proposer.tuned(q, exploration.error, exploration.acceptance, moves_all=True)
     if not proposer.can_forget:
-        warnings.warn(
+        warn(
             "Walkers mix badly on the surrogate, so the ESS of these runs may be overstated. "
-            "Reparametrise the model.",
-            GPHMCWarning,
-            stacklevel=4,
+            "Reparametrise the model."
         )
     parts: list[Moves] = []
     while sum(len(each.logp) for each in parts) < n:
@@ -64,7 +62,7 @@ def exact_trace(called: Factorisation, exploration: Exploration, chains: list[li
     called.simulator.remember_later(lambda: (run for each in visited for run in each.runs))
     free = {v.name: np.array([each[v.name] for each in samples]) for v in called.model.free_RVs}
     for finding in verdict.of_run(exploration, Mixing.of(free, stats, exploration.q), stats, {}):
-        warnings.warn(str(finding), GPHMCWarning, stacklevel=3)
+        warn(finding)
     return trace_of(called, samples, stats, {})
 
 

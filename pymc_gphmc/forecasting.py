@@ -1,6 +1,5 @@
 """From a trace to predictions under new conditions, for a few calls."""
 
-import warnings
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from contextlib import closing
@@ -11,7 +10,8 @@ import numpy as np
 import pymc as pm
 
 from pymc_gphmc._arguments import count, own_stream
-from pymc_gphmc._types import Array, FilePath, GPHMCWarning, Seed
+from pymc_gphmc._types import Array, FilePath, Seed
+from pymc_gphmc._warning import warn
 from pymc_gphmc.checks.announcement import log
 from pymc_gphmc.checks.recorded import JITTER
 from pymc_gphmc.checks.verdict import example, listed, printable
@@ -181,7 +181,7 @@ def _good(runs: Runs, scenario: Scenario) -> Runs:
         raise ValueError(printable(f"A forecast needs {n_least} good runs at other inputs. {news}"))
     if not is_good.all():
         news += " The forecast at such draws is emulated from the other runs, and may be wrong."
-        warnings.warn(printable(news), GPHMCWarning, stacklevel=3)
+        warn(printable(news))
     return runs.take(np.flatnonzero(is_good))
 
 
@@ -195,7 +195,7 @@ def _variables(
     except Exception as error:
         cause = str(error).partition("\n")[0]
         message = f"The forecast has only the simulator's results, as the model raised: {cause}"
-        warnings.warn(printable(message), GPHMCWarning, stacklevel=3)
+        warn(printable(message))
         return results
 
 
@@ -218,4 +218,4 @@ def _warn_if_poor(errors: Array, scenario: Scenario, shapes: Sequence[Shape]) ->
             " Raise max_calls or, if the output has a threshold, have the simulator return the "
             "smooth quantity behind it, and apply the threshold in the model."
         )
-        warnings.warn(printable(message), GPHMCWarning, stacklevel=3)
+        warn(printable(message))

@@ -1,13 +1,12 @@
 """Which inputs the simulator's outputs depend on, and which parameters the data have informed."""
 
-import warnings
-
 import numpy as np
 import xarray as xr
 from scipy.stats import iqr
 
 from pymc_gphmc._arguments import count, own_stream
-from pymc_gphmc._types import Array, GPHMCWarning, Seed
+from pymc_gphmc._types import Array, Seed
+from pymc_gphmc._warning import warn
 from pymc_gphmc.checks.sobol import dependent_groups, sobol
 from pymc_gphmc.checks.verdict import listed
 from pymc_gphmc.design.prior import Prior, is_allowed
@@ -180,4 +179,4 @@ def _warn_of_withheld(reasons: xr.DataArray) -> None:
         dim = "input" if is_withheld.all("output").any() and not is_withheld.all() else "output"
         names = [*is_withheld[dim].values[is_withheld.any({*reasons.dims} - {dim})]]
         message = f"The indices of {listed(names)} are withheld. {reason}"
-        warnings.warn(message, GPHMCWarning, stacklevel=3)
+        warn(message)

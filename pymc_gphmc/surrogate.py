@@ -1,6 +1,5 @@
 """What `explore` returns, and all that a user can do with it."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import contextmanager
@@ -12,7 +11,8 @@ import numpy as np
 import pymc as pm
 
 from pymc_gphmc._arguments import MAX_AUDIT, MAX_DRAWS, count, own_stream
-from pymc_gphmc._types import FilePath, GPHMCWarning, Seed
+from pymc_gphmc._types import FilePath, Seed
+from pymc_gphmc._warning import warn
 from pymc_gphmc.checks import matching
 from pymc_gphmc.checks.announcement import announce
 from pymc_gphmc.checks.audit import MIN_AUDIT, Audit, audit_batch, judge
@@ -121,7 +121,7 @@ class Surrogate:
                 "audit_verdict", "They were not audited, so their error is unknown."
             )
             message = f"These draws are approximate and should not be trusted. {verdict}"
-            warnings.warn(message, GPHMCWarning, stacklevel=2)
+            warn(message)
         drawn = surrogate_draws(q, shape[0] * shape[1], rng)._asdict()
         stats = {name: each.reshape(*shape, *each.shape[1:]) for name, each in drawn.items()}
         samples = [*map(q.density.quantities, stats.pop("position"))]
@@ -143,7 +143,7 @@ class Surrogate:
             self.verify()
         if not result.passed:
             message = f"This evidence and its error should not be trusted. {result.verdict}"
-            warnings.warn(message, GPHMCWarning, stacklevel=2)
+            warn(message)
         return log_evidence(self.exploration.q, result, rng)
 
     def predict(self, /, *inputs: Any, **named: Any) -> tuple[Any, Any]:

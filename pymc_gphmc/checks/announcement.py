@@ -1,9 +1,8 @@
 """Say what exploration found, and warn of its findings."""
 
 import logging
-import warnings
 
-from pymc_gphmc._types import GPHMCWarning
+from pymc_gphmc._warning import warn
 from pymc_gphmc.checks import verdict
 from pymc_gphmc.checks.misfit import PredictiveCheck
 from pymc_gphmc.design.exploration import Exploration
@@ -24,4 +23,4 @@ def announce(exploration: Exploration) -> None:
     asks_for_calls = any(finding.topic in ("search", "surrogate") for finding in findings)
     misfits = PredictiveCheck.of(exploration).misfits() if asks_for_calls else []
     for finding in *misfits, *findings:
-        warnings.warn(str(finding), GPHMCWarning, stacklevel=3)
+        warn(finding)

@@ -2,7 +2,6 @@
 
 import csv
 import re
-import warnings
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from pymc_gphmc._types import GPHMCWarning
+from pymc_gphmc._warning import warn
 
 _COMMENT = re.compile(r"^\s*[#%]+(?!N/A|[A-Z/0]+[!?]) *")  # A spreadsheet's #DIV/0! is a cell.
 _BLANK_OR_RULE = re.compile(r"\s*|\s*[|:+]*[-=]{3}[-=:|+\s]*")
@@ -165,7 +164,7 @@ def _whole(
         is_short = any(cells) and len(cells) < least
         if is_short and is_last and number == max(rows):
             message = f"Line {number} of {path}, its last line, was cut short, and is not used."
-            warnings.warn(message, GPHMCWarning, stacklevel=1)
+            warn(message)
         elif is_short or any(cells[width:]):
             raise ValueError(
                 f"In line {number} of {path}: there are {len(cells)} cells, and the header has "

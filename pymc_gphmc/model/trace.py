@@ -1,6 +1,5 @@
 """Draws that `pm.sample` did not make, as the trace that it would have returned."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,8 @@ import xarray as xr
 from pymc.backends import NDArray
 from pymc.backends.base import MultiTrace
 
-from pymc_gphmc._types import Array, GPHMCWarning
+from pymc_gphmc._types import Array
+from pymc_gphmc._warning import warn
 from pymc_gphmc.model.factorisation import Factorisation
 
 
@@ -21,11 +21,9 @@ def trace_of(
 ) -> Any:
     """From each chain's `quantities`, and statistics (chain, draw, ...)."""
     if left_out := factorisation.unlearnt:
-        warnings.warn(
+        warn(
             f"The trace leaves out {', '.join(left_out)}, which would cost a call for each draw. "
-            "Use pm.compute_deterministics on a few of the draws.",
-            GPHMCWarning,
-            stacklevel=3,
+            "Use pm.compute_deterministics on a few of the draws."
         )
     chains = [_chain(factorisation.model, each, index) for index, each in enumerate(samples)]
     trace = pm.to_inference_data(MultiTrace(chains), model=factorisation.model)

@@ -1,13 +1,13 @@
 """Answer a model's blackboxes from its emulator, for the checks that follow a fit."""
 
-import warnings
 from functools import cached_property
 
 import numpy as np
 from scipy.optimize import least_squares
 
 from pymc_gphmc._algebra import own_algebra
-from pymc_gphmc._types import Array, GPHMCWarning
+from pymc_gphmc._types import Array
+from pymc_gphmc._warning import warn
 from pymc_gphmc.model.sites import NOWHERE, find_sites, flat, site_arguments
 from pymc_gphmc.posterior.prediction import STRAYS, Predictions
 from pymc_gphmc.simulator.calls import Invocation
@@ -155,9 +155,7 @@ class Emulation:
         self._n_far += int(is_far)
         if is_far and self._n_far > STRAYS * self._n_seen:
             self._has_warned = True
-            warnings.warn(
+            warn(
                 f"The inputs {inputs} are far from the runs, so the emulator's answers may be "
-                "badly wrong. It is good where the posterior lies, and not at prior draws.",
-                GPHMCWarning,
-                stacklevel=1,
+                "badly wrong. It is good where the posterior lies, and not at prior draws."
             )

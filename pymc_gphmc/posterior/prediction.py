@@ -1,12 +1,12 @@
 """A simulator's outputs at any inputs, with standard deviations, for no call."""
 
-import warnings
 from functools import cached_property
 
 import numpy as np
 
 from pymc_gphmc._algebra import own_algebra
-from pymc_gphmc._types import Array, GPHMCWarning
+from pymc_gphmc._types import Array
+from pymc_gphmc._warning import warn
 from pymc_gphmc.emulator.wide import WideEmulator
 from pymc_gphmc.posterior.approximation import Approximation
 from pymc_gphmc.simulator.runs import Runs
@@ -45,12 +45,10 @@ class Predictions:
             mean[is_far] = self._wide.mean(inputs[is_far])
             sd[is_far] = self._wide.std(inputs[is_far])
         if is_far.mean() > STRAYS:
-            warnings.warn(
+            warn(
                 f"{is_far.sum()} of {len(inputs)} inputs lie far from the runs around the "
                 "posterior. They are predicted from the few runs that were made elsewhere, so the "
-                "error may be well above sd. Check them against the simulator.",
-                GPHMCWarning,
-                stacklevel=4,
+                "error may be well above sd. Check them against the simulator."
             )
         return mean, sd
 

@@ -3,13 +3,12 @@
 import os
 import sqlite3
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from time import monotonic
 
-from pymc_gphmc._types import GPHMCWarning
+from pymc_gphmc._warning import warn
 
 QUIET_SECONDS = 5.0
 PATIENT_SECONDS = 600.0
@@ -44,11 +43,9 @@ def transaction(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connecti
                 is_busy = error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY
                 if not is_busy or monotonic() - began > PATIENT_SECONDS:
                     raise
-            warnings.warn(
+            warn(
                 f"Waiting for a lock on the store {path}, for up to {PATIENT_SECONDS / 60:g} "
-                f"minutes. {LOCK_ADVICE}",
-                GPHMCWarning,
-                stacklevel=1,
+                f"minutes. {LOCK_ADVICE}"
             )
         yield db
 

@@ -8,7 +8,6 @@ import shutil
 import sqlite3
 import tempfile
 import uuid
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
@@ -17,7 +16,8 @@ from pathlib import Path
 import numpy as np
 from loky.backend import resource_tracker
 
-from pymc_gphmc._types import Array, GPHMCWarning
+from pymc_gphmc._types import Array
+from pymc_gphmc._warning import warn
 from pymc_gphmc.simulator.database import FILE_LOCK, close_scratch_files, scratch_transaction
 
 CAPACITY = 2**29
@@ -188,10 +188,8 @@ def _scratch_file(owner: int) -> Path:
 
 
 def _warn_of(error: sqlite3.Error, path: Path) -> None:
-    warnings.warn(
+    warn(
         f"Results cannot be kept in {path} ({error}), so Deterministics will call the simulator "
         "again. Point TMPDIR at a local disk with free space: a cluster's shared file system may "
-        "have no working locks.",
-        GPHMCWarning,
-        stacklevel=1,
+        "have no working locks."
     )

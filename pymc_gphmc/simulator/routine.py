@@ -1,6 +1,5 @@
 """A user's function, and how it is called."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor
 from functools import partial
@@ -8,7 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from pymc_gphmc._types import Array, GPHMCWarning
+from pymc_gphmc._types import Array
+from pymc_gphmc._warning import warn
 from pymc_gphmc.simulator.calls import current_call
 from pymc_gphmc.simulator.child import attempt
 from pymc_gphmc.simulator.errors import EvaluationError, ResultError
@@ -74,12 +74,10 @@ class Routine:
         self._failures_left -= 1
         if not self._warned:
             self._warned = True
-            warnings.warn(
+            warn(
                 f"{self.name} failed, so its result is NaN there and wherever else it fails. NUTS "
                 "and Metropolis reject such points; Slice and SMC do not, so for them catch the "
-                f"failure and return a value of zero density. The cause: {describe(error)}",
-                GPHMCWarning,
-                stacklevel=1,
+                f"failure and return a value of zero density. The cause: {describe(error)}"
             )
 
     def _isolated(self, positional: Sequence[Array], named: dict[str, Any]) -> Any:

@@ -1,6 +1,5 @@
 """What every step method here owes to `pm.sample`."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
@@ -13,7 +12,8 @@ from rich.progress import TextColumn
 from rich.table import Column
 
 from pymc_gphmc._compat import ChainHooks
-from pymc_gphmc._types import Array, GPHMCWarning
+from pymc_gphmc._types import Array
+from pymc_gphmc._warning import warn
 from pymc_gphmc.checks.verdict import printable
 from pymc_gphmc.model.opaque import blackbox_of, opaque_nodes
 from pymc_gphmc.posterior.exact import Batch, Evaluation, ExactDensity, call_counts
@@ -88,14 +88,12 @@ class CountingStep(ChainHooks, BlockedStep):
             )
         self._costly = _costly_deterministics(self.model)
         if self._costly:
-            warnings.warn(
+            warn(
                 f"To record {printable(', '.join(self._costly))}, PyMC runs the simulator again at "
                 "every draw, tuning included, which at least doubles the cost. Wrap the function "
                 "in pymc_gphmc.blackbox, which remembers its results, or leave those names out "
                 "with pm.sample(var_names=...). Failing that, pass a small tune: a good "
-                "surrogate needs only tune=4.",
-                GPHMCWarning,
-                stacklevel=3,
+                "surrogate needs only tune=4."
             )
 
     def __getnewargs_ex__(self) -> tuple[tuple[Any, ...], dict[str, Any]]:

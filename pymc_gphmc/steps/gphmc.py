@@ -2,7 +2,6 @@
 
 import math
 import uuid
-import warnings
 from time import perf_counter
 from typing import Any, ClassVar
 
@@ -10,7 +9,8 @@ import numpy as np
 import pymc as pm
 from pymc.stats.convergence import SamplerWarning
 
-from pymc_gphmc._types import Array, GPHMCWarning, Seed
+from pymc_gphmc._types import Array, Seed
+from pymc_gphmc._warning import warn
 from pymc_gphmc.checks import verdict
 from pymc_gphmc.design.rounds import POOR_ERROR
 from pymc_gphmc.exploration import explore
@@ -106,11 +106,9 @@ class GPHMC(CountingStep):
 
     def start_chain(self, rng: np.random.Generator) -> None:
         if self._exact.factorisation.is_stale():
-            warnings.warn(
+            warn(
                 "pm.set_data or a new variable has changed the model, so GPHMC explores again, and "
-                "with cores > 1 does so in every chain. Build a new GPHMC() to explore once.",
-                GPHMCWarning,
-                stacklevel=2,
+                "with cores > 1 does so in every chain. Build a new GPHMC() to explore once."
             )
             self._adopt(relearnt(self.surrogate))
         super().start_chain(rng)
@@ -126,12 +124,10 @@ class GPHMC(CountingStep):
         if is_allowed:
             self.vars += left
         elif left:
-            warnings.warn(
+            warn(
                 f"The simulator reads {verdict.printable(', '.join(v.name for v in left))}, which "
                 "vars leaves to another step method. That one pays for its own calls, and sticks "
-                "wherever a continuous variable would have to move too. Leave vars out.",
-                GPHMCWarning,
-                stacklevel=3,
+                "wherever a continuous variable would have to move too. Leave vars out."
             )
 
     def _adopt(self, surrogate: Surrogate) -> None:
@@ -158,7 +154,7 @@ class GPHMC(CountingStep):
             return self._tolerance.width
         if self._exact.evaluator.width > 1:
             cause = f"the simulator reads {', '.join(others)}, which vars leaves to another step"
-            warnings.warn(str(verdict.idle_workers(cause)), GPHMCWarning, stacklevel=4)
+            warn(verdict.idle_workers(cause))
         return 1
 
     def _declare_stats(self) -> None:

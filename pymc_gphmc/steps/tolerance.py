@@ -1,6 +1,5 @@
 """What a step keeps in order to check only some of its proposals."""
 
-import warnings
 from copy import deepcopy
 from numbers import Real
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from pymc_gphmc._arguments import own_stream
-from pymc_gphmc._types import Array, GPHMCWarning, Seed
+from pymc_gphmc._types import Array, Seed
+from pymc_gphmc._warning import warn
 from pymc_gphmc.checks.calibration import calibrate, calibration_batch
 from pymc_gphmc.checks.verdict import printable
 from pymc_gphmc.driver import identity
@@ -65,12 +65,10 @@ class Tolerance:
             # Blocks are long enough for their few checks to fill the workers.
             self.width = max(1, min(int((self.width - 1) / checking.least / 2), _LONGEST_BLOCK))
             if names := exact.factorisation.unlearnt:
-                warnings.warn(
+                warn(
                     f"The emulator cannot give {printable(', '.join(names))}, so PyMC calls the "
                     "simulator to record it at every draw, and the tolerance saves nothing. Leave "
-                    "it out with pm.sample(var_names=...).",
-                    GPHMCWarning,
-                    stacklevel=4,
+                    "it out with pm.sample(var_names=...)."
                 )
 
     def start_chain(self) -> None:

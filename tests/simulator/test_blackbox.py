@@ -19,7 +19,7 @@ import pytensor.tensor as pt
 import pytest
 from pytensor.gradient import NullTypeGradError
 
-from pymc_gphmc._types import GPHMCWarning
+from pymc_gphmc._warning import GPHMCWarning
 from pymc_gphmc.simulator import memo
 from pymc_gphmc.simulator.blackbox import blackbox
 from pymc_gphmc.simulator.calls import calls_made_elsewhere, simulating
