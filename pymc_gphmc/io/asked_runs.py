@@ -174,9 +174,11 @@ class AskedRuns:
         return ValueError(f"In {place}: this run of your own was told before, with another result.")
 
 
-def asked_frame(numbers: Array, inputs: Array, names: Names) -> pd.DataFrame:
-    """Runs to make, as the user is handed them."""
-    frame = pd.DataFrame(inputs, columns=names.input_labels)
+def asked_frame(
+    numbers: Array, inputs: Array, names: Names, *, labels: bool = False
+) -> pd.DataFrame:
+    """Runs to make, as the user is handed them. Columns hold positions, or the model's `labels`."""
+    frame = pd.DataFrame(inputs, columns=(names if labels else names.by_position).input_labels)
     frame.insert(0, NUMBER, numbers)
     return frame
 

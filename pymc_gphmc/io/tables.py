@@ -106,7 +106,7 @@ def _by_order(numbers: Numbers, size: int | None) -> list[int]:
 def _input_places(numbers: Numbers, names: Names, *, is_pair: bool, is_numbered: bool) -> list[int]:
     """The columns of the inputs; none if the table `is_numbered`, and names no input."""
     header = numbers.header
-    wanted = names.input_labels
+    wanted = names.by_position.input_labels
     if is_pair and (numbers.is_bare or (len(header.names) == len(wanted) == 1 and not is_numbered)):
         if not names.is_ordered:
             raise ValueError(

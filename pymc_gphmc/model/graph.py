@@ -19,6 +19,7 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.random.type import RandomType
 
+from pymc_gphmc.model.coords import Labelled, labelled_tensors
 from pymc_gphmc.model.layout import Layout
 from pymc_gphmc.model.opaque import opaque_nodes
 
@@ -35,6 +36,7 @@ class ModelGraph:
     data: list[SharedVariable]  # where the frozen data came from
     observed: dict[str, Variable]  # each observed variable's data
     replicates: dict[str, Variable]  # and a random tensor of such data as the model would make
+    labelled: Labelled  # the quantities and replicates that have coords
 
     @property
     def factors(self) -> list[Variable]:
@@ -63,7 +65,7 @@ def model_graph(model: pm.Model, layout: Layout, chosen: Sequence[Variable] = ()
             "Metropolis test on it is exact. Use pm.sample_smc or pm.fit for this model."
         )
     values = [
-        pt.tensor(name, shape=shape, dtype=dtype)
+        pt.TensorType(dtype, shape)(name)  # pt.tensor takes a name such as U10 for a dtype.
         for name, shape, dtype in zip(layout.names, layout.shapes, layout.dtypes, strict=True)
     ]
     pairs = zip(model.value_vars, values, strict=True)
@@ -78,15 +80,18 @@ def model_graph(model: pm.Model, layout: Layout, chosen: Sequence[Variable] = ()
     observed = [model.rvs_to_values[model[name]] for name in replicates]
     fixed |= frozen_data([*replicates.values(), *observed]) | {v: new[v] for v in results}
     names = [variable.name for variable in model.free_RVs + model.deterministics]
+    traced = dict(zip(names, map(new.__getitem__, quantities), strict=True))
+    replicates = dict(zip(replicates, _grafted([*replicates.values()], fixed), strict=True))
     return ModelGraph(
         values=values,
         priors=outputs[: len(model.free_RVs)],
         likelihoods=outputs[len(model.free_RVs) : len(factors)],
-        quantities=dict(zip(names, map(new.__getitem__, quantities), strict=True)),
+        quantities=traced,
         chosen=marked,
         data=list(data),
         observed=dict(zip(replicates, map(plain, _grafted(observed, fixed)), strict=True)),
-        replicates=dict(zip(replicates, _grafted([*replicates.values()], fixed), strict=True)),
+        replicates=replicates,
+        labelled=labelled_tensors(model, traced | replicates),
     )
 
 

@@ -1,14 +1,15 @@
 """The names of a cut's inputs and outputs, and the order that earlier runs gave them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from pytensor.graph import Apply, Variable
 
+from pymc_gphmc.model.coords import Labelled, tensor_coords
 from pymc_gphmc.model.opaque import blackbox_of, core, op_name, opaque_nodes
 from pymc_gphmc.model.partition import Cut
-from pymc_gphmc.simulator.names import Names, distinct
+from pymc_gphmc.simulator.names import Coords, Names, distinct
 
 AnyCut = TypeVar("AnyCut", bound=Cut)
 
@@ -25,11 +26,16 @@ def names_of(cut: Cut) -> Names:
         pairs = zip(outputs, cut.outputs, strict=True)
         outputs = distinct(key or op_name(tensor.owner.op) for key, tensor in pairs)
     arguments = [core(node.op).arguments for node in nodes if set(nodes) == last]
-    return Names(
+    names = Names(
         inputs=dict(zip(distinct(inputs), cut.input_shapes, strict=True)),
         outputs=outputs,
         arguments=arguments[0].names if len(arguments) == 1 else (),
         is_ordered=all(each.is_ordered for each in arguments),
+    )
+    return replace(
+        names,
+        input_coords=_coords(names.inputs, cut.inputs, cut.labelled),
+        output_coords=_coords(names.results, cut.outputs, cut.labelled),
     )
 
 
@@ -75,6 +81,11 @@ def arguments_in_order(node: Apply, earlier: Sequence[str]) -> list[Variable]:
     if not (op := blackbox_of(node)):
         return node.inputs
     return [node.inputs[i] for i in order(op.arguments.names, earlier)]
+
+
+def _coords(names: Iterable[str], tensors: list[Variable], labelled: Labelled) -> dict[str, Coords]:
+    pairs = zip(names, tensors, strict=True)
+    return {name: coords for name, v in pairs if any(coords := tensor_coords(v, labelled))}
 
 
 def _argument_names(nodes: Sequence[Apply]) -> dict[Variable, str]:

@@ -5,7 +5,7 @@ position --cheap--> inputs --EXPENSIVE--> outputs --cheap--> log density
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import pytensor
 import pytensor.tensor as pt
@@ -15,6 +15,7 @@ from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import ancestors, toposort
 
 from pymc_gphmc._types import Array
+from pymc_gphmc.model.coords import Labelled
 from pymc_gphmc.model.graph import ModelGraph, cut_at
 from pymc_gphmc.model.opaque import blackbox_of, core, is_stochastic, op_name, opaque_nodes
 from pymc_gphmc.simulator.names import Shape
@@ -30,6 +31,7 @@ class Cut:
     input_shapes: list[Shape]
     outputs: list[Variable]
     n_inner: int  # the last outputs, which only other blackboxes read
+    labelled: Labelled = field(default_factory=dict, kw_only=True)
 
     @property
     def read(self) -> list[Variable]:
@@ -121,7 +123,9 @@ def _at_loglik(graph: ModelGraph, subject: str) -> Partition:
     loglik = _total(factor for factor in graph.factors if factor not in cheap)
     inputs = _values_behind(graph.values, [loglik])
     shapes = [value.type.shape for value in inputs]
-    return Partition(inputs, shapes, [loglik], 0, _total(cheap), loglik, subject)
+    return Partition(
+        inputs, shapes, [loglik], 0, _total(cheap), loglik, subject, labelled=graph.labelled
+    )
 
 
 def _at_outputs(graph: ModelGraph, start: Sequence[Array]) -> Partition:
@@ -142,6 +146,7 @@ def _at_outputs(graph: ModelGraph, start: Sequence[Array]) -> Partition:
         raise _CannotCut("the rest of the model has no gradient")
     names = " and ".join(dict.fromkeys(op_name(node.op) for node in nodes))
     subject = "the chosen tensor" if graph.chosen else f"the outputs of {names}"
+    cut = replace(cut, labelled=graph.labelled)
     return Partition(**vars(cut), before=before, after=after, subject=subject)
 
 

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
-
-import numpy as np
 
 Shape = tuple[int, ...]
 Lengths = tuple[int | None, ...]  # a shape in which None is any length
+Coords = Sequence[Sequence[str]]  # an array's labels along each axis; empty where it has none
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Names:
         For outputs with no names, the columns that the first table gave them.
     is_ordered : bool
         Whether the user has declared the order of the inputs.
+    input_coords, output_coords : mapping of str to coords
+        The model's labels, for those of the `inputs` and of the `results` that have any.
     """
 
     inputs: Mapping[str, Shape] = field(default_factory=dict)
@@ -33,6 +35,8 @@ class Names:
     arguments: Sequence[str] = ()
     columns: Sequence[str] = ()
     is_ordered: bool = True
+    input_coords: Mapping[str, Coords] = field(default_factory=dict)
+    output_coords: Mapping[str, Coords] = field(default_factory=dict)
 
     @classmethod
     def of(cls, document: Mapping[str, Any]) -> "Names":
@@ -54,21 +58,42 @@ class Names:
         return any(self.outputs)
 
     @property
+    def results(self) -> Sequence[str]:
+        """The names of the outputs or, if they have none, `y`, `y.1` and so on."""
+        return self.outputs if self.has_named_outputs else distinct("y" for _ in self.outputs)
+
+    @property
+    def by_position(self) -> "Names":
+        """The same names with no coords, so that every label holds a position."""
+        return replace(self, input_coords={}, output_coords={})
+
+    @property
     def input_labels(self) -> list[str]:
-        return labels(self.inputs, self.inputs.values())
+        return labels(self.inputs, self.inputs.values(), self.input_coords)
 
     def output_labels(self, shapes: Sequence[Shape]) -> list[str]:
-        """A label for each output, given the results' `shapes`; none if they have no names."""
-        return labels(self.outputs, shapes) if self.has_named_outputs else list(self.columns)
+        """A label for each output, given the results' `shapes`; none if nothing names them."""
+        if self.has_named_outputs or (self.output_coords and not self.columns):
+            return labels(self.results, shapes, self.output_coords) if shapes else []
+        return list(self.columns)
 
 
-def labels(names: Iterable[str], shapes: Iterable[Shape]) -> list[str]:
-    """A label for each number in some arrays, such as `width`, `depth[0]` or `grid[0,1]`."""
-    return [
-        f"{name}[{','.join(map(str, index))}]" if index else name
-        for name, shape in zip(names, shapes, strict=True)
-        for index in np.ndindex(*shape)
-    ]
+def labels(
+    names: Iterable[str], shapes: Iterable[Shape], coords: Mapping[str, Coords] | None = None
+) -> list[str]:
+    """A label for each number in some arrays, such as `width`, `grid[0,1]` or `head[north, 3]`."""
+    found = []
+    for name, shape in zip(names, shapes, strict=True):
+        axes = axis_labels(shape, (coords or {}).get(name, ()))
+        comma = "," if axes == axis_labels(shape) else ", "
+        found += [f"{name}[{comma.join(index)}]" if index else name for index in product(*axes)]
+    return found
+
+
+def axis_labels(shape: Shape, coords: Coords = ()) -> list[list[str]]:
+    """The labels along each axis: its `coords` if they have its length, and else its positions."""
+    pairs = zip(shape, coords if len(coords) == len(shape) else [()] * len(shape), strict=True)
+    return [[*map(str, texts if len(texts) == n else range(n))] for n, texts in pairs]
 
 
 def fits(shape: Shape, lengths: Lengths) -> bool:
