@@ -1,6 +1,7 @@
 """From inputs back to positions, to reuse runs made under another prior or noise model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from pymc_gphmc.simulator.digits import rounding
 from pymc_gphmc.simulator.runs import Run
 
 _FEW = 64
+_N_LEVELS = 32  # on either side of an integer's value
 
 
 @own_algebra()
@@ -28,7 +30,12 @@ def locate(
     def misses(rows: Array, trial: Array) -> Array:
         return np.nan_to_num((wanted[rows] - factorisation.before(trial)[0]) / scale, nan=1e100)
 
-    for _ in range(40):
+    integers = np.flatnonzero(factorisation.joint & ~factorisation.layout.continuous)
+    for attempt in range(40):
+        for column in integers if attempt % 10 == 0 else ():
+            positions[pending] = _at_best_level(
+                factorisation, positions[pending], column, partial(misses, pending)
+            )
         miss = misses(pending, positions[pending])
         is_far = np.abs(miss).max(axis=1) > 1e-12
         pending, miss = pending[is_far], miss[is_far]
@@ -46,6 +53,27 @@ def locate(
     allowed = 1e-6 + lost * [not run.is_exact for run in runs]
     is_found = np.abs(misses(np.arange(len(wanted)), positions)).max(axis=1) < allowed
     return [(positions[i], runs[i]) for i in np.flatnonzero(is_found).tolist()]
+
+
+def _at_best_level(
+    factorisation: Factorisation, positions: Array, column: int, misses: Callable[[Array], Array]
+) -> Array:
+    """`positions` with the allowed value in an integer `column` that leaves the least miss.
+
+    No slope leads there. The values nearby are all tried, and so is the one that a secant gives.
+    """
+    unit = np.eye(1, positions.shape[1], column)
+    miss = misses(positions)
+    slope = miss - misses(positions + unit)
+    secant = np.nan_to_num(np.sum(slope * miss, axis=1) / np.sum(slope**2, axis=1))
+    best, least = positions, np.full(len(positions), np.inf)
+    for shift in np.rint(secant)[:, None], *sorted(range(-_N_LEVELS, _N_LEVELS + 1), key=abs):
+        trial = positions + shift * unit
+        squares = np.sum(misses(trial) ** 2, axis=1)
+        is_closer = (squares < least) & np.isfinite(factorisation.before(trial)[1])
+        best = np.where(is_closer[:, None], trial, best)
+        least = np.where(is_closer, squares, least)
+    return best
 
 
 def _slopes(factorisation: Factorisation, positions: Array, scale: Array) -> Array:
