@@ -1,6 +1,7 @@
 """Short SQLite transactions that are safe among threads and across a fork."""
 
 import os
+import re
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -53,6 +54,7 @@ def transaction(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connecti
 def _begin(db: sqlite3.Connection, write: bool) -> None:
     """Take every lock that the transaction will need, so that nothing later waits in silence."""
     db.execute(f"PRAGMA synchronous = {SYNCHRONOUS}")
+    db.execute("PRAGMA fullfsync = ON")  # On macOS, a plain sync stops at the drive's cache.
     db.execute("BEGIN EXCLUSIVE" if write else "BEGIN")
     db.execute("PRAGMA schema_version")
 
@@ -81,8 +83,11 @@ def close_scratch_files() -> None:
 
 def _connect(path: Path, patience: float) -> sqlite3.Connection:
     """Connect to a file, and wait up to `patience` seconds for other processes' locks on it."""
-    uri = f"{path.as_uri()}?mode=rw"
-    return sqlite3.connect(uri, patience, isolation_level=None, check_same_thread=False, uri=True)
+    # SQLite refuses a URI with a host, so the server of a Windows share goes into the path.
+    uri = re.sub("^file://(?!/)", "file:////", path.as_uri())
+    return sqlite3.connect(
+        f"{uri}?mode=rw", timeout=patience, isolation_level=None, check_same_thread=False, uri=True
+    )
 
 
 def _before_fork() -> None:

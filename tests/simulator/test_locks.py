@@ -1,14 +1,16 @@
-"""A lock that does not come is explained, and soon."""
+"""A store on other file systems. A lock that does not come is explained, and soon."""
 
 import sqlite3
 import threading
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from pymc_gphmc import EvaluationError, GPHMCWarning, blackbox, read_store
 from pymc_gphmc.io.store import Store
 from pymc_gphmc.simulator import database, memo
+from tests.marks import posix
 
 
 @pytest.fixture
@@ -28,7 +30,7 @@ def test_a_wait_says_what_it_is_for_and_then_goes_on(holder, path, monkeypatch):
         said.append(message)
         threading.Thread(target=holder.rollback).start()
 
-    monkeypatch.setattr(database.warnings, "warn", release)
+    monkeypatch.setattr(database, "warn", release)
     assert read_store(path).sizes["call"] == 0
     assert f"Waiting for a lock on the store {path}" in said[0]
     assert "local disk" in said[0]
@@ -40,6 +42,21 @@ def test_a_wait_in_vain_ends_with_the_remedy(path, monkeypatch):
     monkeypatch.setattr(database, "PATIENT_SECONDS", 0.05)
     with pytest.raises(EvaluationError, match=r"is locked.*no working locks.*local disk"):
         read_store(path)
+
+
+@posix
+def test_a_store_on_a_windows_share_opens(path):
+    """Here the first folder plays the server, as //tmp/run.db is /tmp/run.db."""
+    Store(path, "square", 1, "")
+    share = SimpleNamespace(as_uri=lambda: path.as_uri().replace("file:///", "file://"))
+    with database.transaction(share) as db:
+        assert db.execute("SELECT count(*) FROM calls").fetchone() == (0,)
+
+
+def test_a_commit_asks_macos_to_flush_the_drive(path):
+    path.touch()
+    with database.transaction(path, write=True) as db:
+        assert db.execute("PRAGMA fullfsync").fetchone() == (1,)
 
 
 @pytest.fixture
