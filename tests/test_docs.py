@@ -16,7 +16,7 @@ import requests
 import pymc_gphmc
 from pymc_gphmc import GPHMC, GPHMCWarning, Surrogate
 from pymc_gphmc.io.store import Store
-from pymc_gphmc.simulator.runs import Run
+from pymc_gphmc.simulator.runs import Run, describe
 from tests.linear import assert_right
 from tests.support import ROOT
 
@@ -24,6 +24,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("figures")]
 
 SOLVER = """#!/bin/sh
 exec awk 'NR == 1 {a = $1} NR == 2 {b = $1} END {
+    if (a > 500) exit 143
     if (a > 5) {print "diverged" > "/dev/stderr"; exit 1}
     printf "%.17g\\n%.17g\\n%.17g\\n", a + b / 2, 2 * b, a - b > "output.txt"
 }' input.txt
@@ -44,6 +45,10 @@ class Forward(umbridge.Model):
         [[a, b]] = parameters
         return [[a + b / 2, 2 * b, a - b]]
 
+class Undefined(Forward):
+    def __call__(self, parameters, config):
+        return [[float("nan"), float("-inf"), float("inf")]]
+
 class Likelihood(Forward):
     def get_output_sizes(self, config): return [1]
     def __call__(self, parameters, config):
@@ -53,7 +58,8 @@ class Likelihood(Forward):
 listener = socket.create_server(("127.0.0.1", 0))
 print(listener.getsockname()[1], flush=True)
 web.run_app = partial(web.run_app, sock=listener, print=None)  # It would listen on every address.
-umbridge.serve_models([Forward("forward"), Likelihood("likelihood")], port=None)
+models = [Forward("forward"), Undefined("undefined"), Likelihood("likelihood")]
+umbridge.serve_models(models, port=None)
 """
 
 
@@ -147,20 +153,30 @@ def test_the_page_on_outside_programs(tmp_path, monkeypatch):
                 with pytest.warns(GPHMCWarning, match="gradient of UmbridgeOp raised"):
                     step = GPHMC(starts=2)
                 assert_right(pm.sample(step=step, random_seed=1))
+            with monkeypatch.context() as patch:
+                request = {"name": "undefined", "input": [[0, 0]]}
+                response = requests.post(f"http://127.0.0.1:{port}/Evaluate", json=request)
+                patch.setattr(requests, "post", Mock(return_value=response))
+                outputs = names["ask_server"](np.zeros(2))
+            assert np.array_equal(outputs, [np.nan, -np.inf, np.inf], equal_nan=True)
         finally:
             server.kill()
     for trace in "from_files", "from_server", "from_op":
         assert_right(names[trace])
     with pytest.raises(RuntimeError, match="diverged"):
         names["run_solver"]([6.0, 0.0])
+    with pytest.raises(RuntimeError) as caught:
+        names["run_solver"]([600.0, 0.0])
+    assert describe(caught.value).startswith("killed from outside")
     with pytest.raises(names["EvaluationError"], match="server is down"):
         names["calibrate"](names["blackbox"](names["ask_server"], shape=3))
     response = requests.Response()
     response.status_code = 200
-    response.raw = BytesIO(b'{"output": [[1.5, null, NaN]]}')  # From the C++ and Python servers.
+    response.raw = BytesIO(b'{"output": [[1.5, null, NaN]]}')  # From C++ and older Python servers.
     monkeypatch.setattr(requests, "post", Mock(return_value=response))
     assert np.array_equal(names["ask_server"](np.zeros(2)), [1.5, np.nan, np.nan], equal_nan=True)
     for status, error in (
+        (200, names["EvaluationError"]),  # with no JSON in it
         (503, names["EvaluationError"]),
         (429, names["EvaluationError"]),
         (500, RuntimeError),

@@ -20,6 +20,12 @@ from typing import Any
 MAX_CAUSE = 500
 MAX_TRACEBACK = 10_000
 
+KILLED = "killed from outside"
+"""How a failure begins that says nothing about the inputs."""
+
+# SIGKILL and SIGTERM, as Python reports them and as a shell does.
+_EXIT_STATUSES_OF_KILLS = (-9, -15, 128 + 9, 128 + 15)
+
 
 def follow(parent: int) -> None:
     """Arrange to die with `parent`, even after `kill -9`, along with any programs started here."""
@@ -29,8 +35,11 @@ def follow(parent: int) -> None:
             time.sleep(0.2)
         os.killpg(os.getpid(), signal.SIGKILL)  # The group made below, and never another.
 
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)  # A solver that prompts must not wait for an answer.
     if os.name == "posix":
-        os.setpgid(0, 0)  # Also keeps Ctrl-C from looking like a crash of the simulator.
+        # With no terminal, Ctrl-C cannot look like a crash, nor `stty` suspend the simulator.
+        os.setsid()
         threading.Thread(target=watch, daemon=True).start()
         # A program that inherited the pipes to the parent would hide a crash for as long as it ran.
         with suppress(OSError):
@@ -72,8 +81,21 @@ def attempt(function: Callable[..., Any], args: Any, named: Any) -> tuple[Any, s
 def format_failure(error: BaseException) -> str:
     """Return a one-line cause, then the traceback."""
     cause = f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")
+    if (status := _exit_status(error)) in _EXIT_STATUSES_OF_KILLS:
+        cause = f"{KILLED}, with exit status {status}"
     details = "".join(traceback.format_exception(error))
     return f"{_cut(cause, MAX_CAUSE)}\n{_cut(details, MAX_TRACEBACK)}"
+
+
+def _exit_status(error: BaseException | None) -> int | None:
+    """That of the program whose end led to `error`, as a `CalledProcessError` holds it."""
+    seen = []
+    while error is not None and error not in seen:
+        if hasattr(error, "returncode"):
+            return error.returncode
+        seen.append(error)
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def _cut(text: str, limit: int) -> str:

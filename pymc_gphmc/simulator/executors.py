@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import re
 import threading
 import uuid
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -13,7 +12,7 @@ from typing import Any, Protocol
 from pymc_gphmc._arguments import MAX_WORKERS, count
 from pymc_gphmc._types import Array
 from pymc_gphmc.simulator.errors import WorkerError
-from pymc_gphmc.simulator.gather import gather
+from pymc_gphmc.simulator.gather import call_here, gather
 from pymc_gphmc.simulator.processes import Processes, serialize
 from pymc_gphmc.simulator.relay import Relay
 from pymc_gphmc.simulator.runs import Finished, Run, Simulator, call_simulator
@@ -64,7 +63,7 @@ class Serial(Runner):
 
     def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
         for index in range(len(points)):
-            yield index, call_simulator(self.simulator, points[index], phase, jacobian)
+            yield index, call_here(self.simulator, points[index], phase, jacobian)
 
 
 class Vectorised(Runner):
@@ -142,14 +141,9 @@ def simulate(
     if isinstance(simulator, bytes):
         with _LOADING:
             simulator = _load(simulator)
-    run = call_simulator(simulator, point, phase, jacobian)
-    # A queue ends a job by signalling all its processes, and the solver may be the first to go.
-    if _TERMINATED.search(run.failure or ""):
-        raise InterruptedError(run.failure)
-    return run
+    return call_simulator(simulator, point, phase, jacobian)
 
 
-_TERMINATED = re.compile(r"SIGTERM|exit status 143\b")
 _LOADING = threading.Lock()
 
 

@@ -1,4 +1,4 @@
-"""Collect a batch of futures as they finish, and resubmit those whose worker was lost."""
+"""Collect a batch of futures as they finish, and repeat those whose worker or solver was lost."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from queue import SimpleQueue
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.simulator.errors import EvaluationError, WorkerError
-from pymc_gphmc.simulator.runs import Finished, Run
+from pymc_gphmc.simulator.runs import Finished, Run, Simulator, call_simulator
 
 ATTEMPTS = 3
 
@@ -49,6 +49,16 @@ def gather(submit: Callable[[Array], Future[Run]], points: Array) -> Finished:
         raise _gave_up(points[index], loss) from loss
 
 
+def call_here(simulator: Simulator, point: Array, phase: str, jacobian: bool) -> Run:
+    """One call in this thread, with as many attempts as it would have on an executor."""
+    for _ in range(ATTEMPTS):
+        try:
+            return call_simulator(simulator, point, phase, jacobian)
+        except InterruptedError as error:
+            loss = error
+    raise _gave_up(point, loss) from loss
+
+
 def _submitted(submit: Callable[[Array], Future[Run]], point: Array) -> Future[Run]:
     """Submit `point`, treating an executor that refuses like one that loses the call."""
     try:
@@ -66,6 +76,12 @@ def _loss(future: Future[Run]) -> BaseException | None:
 
 
 def _gave_up(point: Array, loss: BaseException) -> WorkerError:
+    if isinstance(loss, InterruptedError):
+        return WorkerError(
+            f"The call at {point} was lost {ATTEMPTS} times, last {loss}\n"
+            "Give the solver more memory or time. If those inputs should have zero density, catch "
+            "the error and return NaN. With store=, finished calls are not repeated."
+        )
     return WorkerError(
         f"The executor lost or refused the call at {point} {ATTEMPTS} times, last with "
         f"{type(loss).__name__}: {loss}\n"

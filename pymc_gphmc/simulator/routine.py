@@ -10,7 +10,7 @@ import numpy as np
 from pymc_gphmc._types import Array
 from pymc_gphmc._warning import warn
 from pymc_gphmc.simulator.calls import current_call
-from pymc_gphmc.simulator.child import attempt
+from pymc_gphmc.simulator.child import KILLED, attempt
 from pymc_gphmc.simulator.errors import EvaluationError, ResultError
 from pymc_gphmc.simulator.processes import Processes, check_picklable
 from pymc_gphmc.simulator.runs import CallFailed, describe
@@ -86,7 +86,9 @@ class Routine:
         except TimeoutError:
             failure = f"timeout after {self.timeout:g} s"
         except BrokenExecutor as error:
-            failure = f"process died\n{error}"
+            # loky gives the exit status only in words. A crash in native code is never a SIGTERM.
+            cause = KILLED if "SIGTERM(-15)" in str(error) else "process died"
+            failure = f"{cause}\n{error}"
         except EvaluationError:
             raise
         except Exception as error:

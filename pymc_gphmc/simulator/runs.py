@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.simulator.child import format_failure
+from pymc_gphmc.simulator.child import KILLED, format_failure
 from pymc_gphmc.simulator.errors import EvaluationError
 from pymc_gphmc.simulator.names import Names
 
@@ -132,7 +132,10 @@ Finished = Generator[tuple[int, Run], None, None]
 
 
 def call_simulator(simulator: Simulator, inputs: Array, phase: str, jacobian: bool) -> Run:
-    """Call `simulator` once. Exceptions become failures, except an `EvaluationError`."""
+    """Call `simulator` once. Exceptions become failures, except an `EvaluationError`.
+
+    Raises `InterruptedError` if its program was killed, as by a queue or for lack of memory.
+    """
     start = time.perf_counter()
     try:
         parts, derivatives = simulator(inputs.copy(), jacobian)
@@ -141,7 +144,9 @@ def call_simulator(simulator: Simulator, inputs: Array, phase: str, jacobian: bo
         error.__notes__ = [note for note in getattr(error, "__notes__", []) if _without_hints(note)]
         raise
     except Exception as error:
-        return Run(inputs, None, (), None, describe(error), time.perf_counter() - start, phase)
+        if (failure := describe(error)).startswith(KILLED):
+            raise InterruptedError(failure) from None
+        return Run(inputs, None, (), None, failure, time.perf_counter() - start, phase)
     seconds = time.perf_counter() - start
     outputs = np.concatenate(parts, axis=None, dtype=np.float64)
     if derivatives is not None:

@@ -11,7 +11,8 @@ import numpy as np
 from pymc_gphmc._types import Array
 from pymc_gphmc.simulator.calls import Invocation, prepared
 from pymc_gphmc.simulator.errors import EvaluationError
-from pymc_gphmc.simulator.runs import Finished, call_simulator
+from pymc_gphmc.simulator.gather import call_here
+from pymc_gphmc.simulator.runs import Finished
 
 
 def run_together(simulator: Any, points: Array, phase: str, jacobian: bool, width: int) -> Finished:
@@ -22,7 +23,7 @@ def run_together(simulator: Any, points: Array, phase: str, jacobian: bool, widt
         seconds = (time.perf_counter() - began) / len(chunk)
         for index, point in enumerate(chunk, first):
             with prepared(results):
-                run = call_simulator(simulator, point, phase, jacobian)
+                run = call_here(simulator, point, phase, jacobian)
             yield index, replace(run, seconds=run.seconds + seconds)
 
 
