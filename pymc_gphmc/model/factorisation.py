@@ -20,6 +20,7 @@ from pymc_gphmc.model.digests import data_key, digest
 from pymc_gphmc.model.forward import interpreted, positions_in, tolerant
 from pymc_gphmc.model.graph import cut_at, model_graph
 from pymc_gphmc.model.layout import Layout, split
+from pymc_gphmc.model.levels import categorical_variables
 from pymc_gphmc.model.naming import arranged
 from pymc_gphmc.model.opaque import opaque_nodes
 from pymc_gphmc.model.partition import descendants, partition_graph
@@ -59,6 +60,8 @@ class Factorisation:
         Those that the simulator reads, and the integers among them, which move with the others.
     joint : ndarray of shape (D,)
         A mask of the coordinates that are proposed together: the continuous ones, and those.
+    categorical : ndarray of shape (D,)
+        A mask of the coordinates that are labels, and have no order.
     has_simulated_prior : bool
         Whether a prior depends on the simulator, so that an initial point costs a call.
     """
@@ -100,6 +103,7 @@ class Factorisation:
             v.name for v in self.graph.values if v in behind and not v.dtype.startswith("float")
         ]
         self.joint = self.layout.continuous | self.layout.mask(self.discrete_inputs)
+        self.categorical = self.layout.mask(categorical_variables(model))
         self.has_simulated_prior = bool(simulated_variables(model))
         self.output_ndims = [output.ndim for output in self.partition.outputs]
         self.output_shapes: tuple[Shape, ...] | None = None
@@ -216,12 +220,12 @@ class Factorisation:
     def prior_draws(self, n: int, rng: np.random.Generator) -> Array:
         """Positions (n, D) from the prior, or around `initial` where it cannot be drawn from.
 
-        Discrete variables keep their initial values.
+        Discrete variables that the simulator does not read keep their initial values.
         """
         draws = prior_draws(self.model, self.layout, self.initial, n, rng)
         centre = np.where(np.isfinite(self.initial), self.initial, 0.0)
         draws = np.where(np.isfinite(draws), draws, centre + rng.uniform(-1, 1, draws.shape))
-        return np.where(self.layout.continuous, draws, self.initial)
+        return np.where(self.joint, self.layout.rounded(draws), self.initial)
 
     def true_prior_draws(self, n: int, rng: np.random.Generator) -> Array:
         """Positions (n, D) from the prior itself, and NaN where it cannot be drawn from."""
