@@ -2,7 +2,6 @@
 
 import html
 import zlib
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -18,11 +17,12 @@ from pymc_gphmc.design.prior import Prior
 from pymc_gphmc.design.state import Role
 from pymc_gphmc.exact_batches import exact_draws, exact_trace, walkers_for
 from pymc_gphmc.exploration import check_size
-from pymc_gphmc.io.asked_runs import AskedBatch, AskedRuns, asked_frame, batches_in, matched
-from pymc_gphmc.io.given import given_runs
+from pymc_gphmc.io.asked_runs import AskedBatch, AskedRuns, asked_frame, batch_key, batches_in
+from pymc_gphmc.io.selection import RecentTables
 from pymc_gphmc.io.store import Store, stored_names
 from pymc_gphmc.io.store_format import CHANGED
-from pymc_gphmc.io.tables import SEED, read_table
+from pymc_gphmc.io.tables import NUMBER, SEED
+from pymc_gphmc.io.telling import Teller, told_shapes
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.starts import point_or_trace
 from pymc_gphmc.posterior.exact import ExactDensity
@@ -68,6 +68,8 @@ class Campaign:
         self._store = Store(store, simulator.name, simulator.n_inputs, simulator.data_key)
         self._check_simulator(earlier)
         self._store.adopt(simulator.names)
+        self._teller = Teller(self._store, self._factorisation)
+        self._recent = RecentTables(simulator.names.spare(NUMBER))
         self._seed = int(own_stream(rng).integers(2**62))
         self._last: Standing | None = None
         self._blamed: set[str] = set()
@@ -80,9 +82,13 @@ class Campaign:
 
     @property
     def pending(self) -> pd.DataFrame:
-        """The runs that were asked for, and have been neither told nor given up."""
+        """The runs that were asked for, and have been neither told nor given up.
+
+        They have the columns that the last `ask` gave.
+        """
         asked = self._asked()
-        return self._frame(asked.pending, asked.inputs[asked.pending])
+        labels = any(batch.is_labelled for batch in asked.batches[-1:])
+        return self._frame(asked.pending, asked.inputs[asked.pending], labels)
 
     @property
     def progress(self) -> pd.DataFrame:
@@ -106,11 +112,12 @@ class Campaign:
         self._warn_of_misfits(standing)
         return standing.verdict == "done"
 
-    def ask(self, n: int, *, exact: bool = False) -> pd.DataFrame:
+    def ask(self, n: int, *, exact: bool = False, labels: bool = False) -> pd.DataFrame:
         """`n` new runs: a column "run" with their numbers, and one for each input.
 
         A stochastic simulator's runs also get a column "seed", for its random numbers. Runs that
-        are `exact` each give a draw to `sample`, and leave the surrogate as it is.
+        are `exact` each give a draw to `sample`, and leave the surrogate as it is. With `labels`,
+        the columns have the model's coords, as in `k[sand]`, in place of positions, as in `k[0]`.
         """
         n = count("n", n, most=MAX_AUDIT)
         while True:
@@ -129,8 +136,8 @@ class Campaign:
             inputs = self._factorisation.before(positions)[0]
             outcome = {"error": standing.error, "verdict": standing.verdict}
             results = standing.asked.results_name
-            if asked.note(AskedBatch(inputs, positions, roles, results, outcome, walkers)):
-                return self._frame(len(asked.inputs) + np.arange(len(inputs)), inputs)
+            if asked.note(AskedBatch(inputs, positions, roles, results, outcome, walkers, labels)):
+                return self._frame(len(asked.inputs) + np.arange(len(inputs)), inputs, labels)
 
     def tell(self, runs: Any) -> None:
         """Keep results, in any form that `explore` takes as `runs`: all of them, or else none.
@@ -138,31 +145,28 @@ class Campaign:
         A row is known by its run number or by its inputs. Empty or NaN outputs are a failure,
         which a later result replaces.
         """
-        simulator = self._factorisation.simulator
-        stored = stored_names(self._store.path) or Names()  # Another process may have told first.
-        names = replace(simulator.names, columns=stored.columns)
-        shapes = self._told_shapes() or simulator.declared_shapes()
-        ignored = [SEED] * simulator.is_stochastic
-        table = read_table(runs, names, shapes, may_number=True, ignored=ignored)
-        asked = self._asked()
-        told = list(given_runs(self._factorisation, table, matched(table, asked.inputs)))
-        self._store.add_all(asked.news(told, table), table.columns)
+        table = self._teller.tell(runs)
+        unknown = np.full(len(table.outputs), np.nan)
+        self._recent.add(runs, unknown if table.numbers is None else table.numbers)
 
-    def give_up(self, runs: int | Iterable[int] | None = None) -> None:
-        """Stop waiting for these run numbers, by default all. They can still be told later.
+    def give_up(self, runs: Any = None) -> None:
+        """Stop waiting for these runs, by default all. They can still be told later.
 
+        They are run numbers, rows of a table, or a mask of a table that was asked for or told.
         If such runs gather in one part of the posterior, the campaign is not `done`.
         """
         asked = self._asked()
-        asked.give_up(_numbers(asked.pending if runs is None else runs, asked))
+        asked.give_up(
+            self._recent.numbers(asked.pending if runs is None else runs, len(asked.inputs))
+        )
 
-    def retry(self, runs: int | Iterable[int]) -> None:
-        """Retract whatever was told of these run numbers, and make them `pending` again.
+    def retry(self, runs: Any) -> None:
+        """Retract whatever was told of these runs, and make them `pending` again.
 
-        The store keeps what was retracted.
+        They are given as for `give_up`. The store keeps what was retracted.
         """
         asked = self._asked()
-        asked.retry(_numbers(runs, asked))
+        asked.retry(self._recent.numbers(runs, len(asked.inputs)))
 
     def surrogate(self) -> Surrogate:
         """A fit to every run so far. Its `last_audit` is the last batch, as it was predicted."""
@@ -219,15 +223,26 @@ class Campaign:
         simulator = self._factorisation.simulator
         names = simulator.names
         shapes = simulator.declared_shapes()
-        told = self._told_shapes()
+        told = told_shapes(self._store)
+        is_used = self._store.latest(1) or self._store.journal.plan(batch_key(0))
+        coords = self._store.journal.coords()
+        coords = coords if told else replace(coords, output_coords={})
         if earlier.inputs and earlier.inputs != names.inputs:
-            change = f"the inputs {earlier.input_labels[:20]}, not {names.input_labels[:20]}"
+            change = (
+                f"the inputs {earlier.input_labels[:20]}, not {names.by_position.input_labels[:20]}"
+            )
         elif not earlier.inputs and self._is_reordered():
             change = "its arguments in another order. Open it once as they were first written"
         elif told and earlier.has_named_outputs and earlier.outputs != names.outputs:
             change = f"the results {earlier.outputs}, not {names.outputs}"
         elif told and not (len(told) == len(shapes) and all(map(fits, told, shapes))):
             change = f"results of the shapes {told}, not {shapes}"
+        elif is_used and (relabelling := names.relabelling(coords)):
+            raise StoreError(
+                f"The store {self._store.path} has other coords: {relabelling}. The file was left "
+                "as it is. Restore the coords or, if they are only in another order, give store= "
+                "a new path and tell that campaign read_store of the old one, which goes by label."
+            )
         else:
             return
         raise StoreError(
@@ -243,22 +258,14 @@ class Campaign:
         is_permuted = np.allclose(np.sort(inputs), np.sort(batch.inputs), atol=0)
         return is_permuted and not np.allclose(inputs, batch.inputs, atol=0)
 
-    def _told_shapes(self) -> tuple[tuple[int, ...], ...]:
-        """Those of the results so far; empty if there are none."""
-        return next((run.shapes for run in self._store.latest(1)), ())
-
     def _asked(self) -> AskedRuns:
         return AskedRuns(self._store, self._factorisation.simulator.n_inputs)
 
-    def _frame(self, numbers: Array, inputs: Array) -> pd.DataFrame:
-        frame = asked_frame(numbers, inputs, self._factorisation.simulator.names)
-        if self._factorisation.simulator.is_stochastic:
-            frame[SEED] = np.array([zlib.crc32(row.tobytes()) // 2 for row in inputs], int)
+    def _frame(self, numbers: Array, inputs: Array, labels: bool) -> pd.DataFrame:
+        simulator = self._factorisation.simulator
+        frame = asked_frame(numbers, inputs, simulator.names, labels=labels)
+        if simulator.is_stochastic:
+            seeds = [zlib.crc32(row.tobytes()) // 2 for row in inputs]
+            frame[simulator.names.spare(SEED)] = np.array(seeds, int)
+        self._recent.add(frame, numbers)
         return frame
-
-
-def _numbers(runs: int | Iterable[int], asked: AskedRuns) -> list[int]:
-    numbers = [*runs] if isinstance(runs, Iterable) else [runs]
-    if unknown := [number for number in numbers if number not in range(len(asked.inputs))]:
-        raise ValueError(f"Run {unknown[0]!r} was never asked for.")
-    return list(map(int, numbers))

@@ -36,6 +36,8 @@ class AskedBatch(NamedTuple):
         The "error" and the "verdict" of the round before, as they then stood.
     walkers : dict
         For exact runs, the moves that chose them. Otherwise it is empty.
+    is_labelled : bool
+        Whether its columns were asked for with the model's labels.
     """
 
     inputs: Array
@@ -44,6 +46,7 @@ class AskedBatch(NamedTuple):
     results: str
     outcome: dict[str, Any]
     walkers: Plan
+    is_labelled: bool = False
 
     @classmethod
     def of(cls, plan: Plan) -> "AskedBatch":
@@ -51,7 +54,8 @@ class AskedBatch(NamedTuple):
             roles = np.where(plan["is_typical"], Role.TYPICAL, Role.TAIL)
             plan = plan | {"roles": roles, "results": str(plan["n_known"]), "outcome": {}}
         arrays = (np.array(plan[key]) for key in ("inputs", "positions", "roles"))
-        return cls._make([*arrays, plan["results"], plan["outcome"], plan.get("walkers", {})])
+        optional = plan.get("walkers", {}), plan.get("is_labelled", False)
+        return cls._make([*arrays, plan["results"], plan["outcome"], *optional])
 
     def is_of(self, factorisation: Factorisation) -> Array:
         """A mask of the runs whose positions give their inputs in this model too."""
@@ -61,10 +65,14 @@ class AskedBatch(NamedTuple):
         return _is_within(inputs, self.inputs, 1e-5 * np.abs(self.inputs))
 
 
+def batch_key(number: int) -> str:
+    return f"campaign {number}"
+
+
 def batches_in(store: Store) -> Iterator[AskedBatch]:
     """The batches that were asked for, oldest first."""
     for number in count():
-        if not (plan := store.journal.plan(f"campaign {number}")):
+        if not (plan := store.journal.plan(batch_key(number))):
             return
         yield AskedBatch.of(plan)
 
@@ -77,8 +85,9 @@ class AskedRuns:
 
     def __init__(self, store: Store, n_inputs: int, *, is_frozen: bool = False) -> None:
         self.store = store
-        self.batches = list(batches_in(store))
-        self.told = {run.inputs.tobytes(): run for run in store.all()}
+        with store.transaction():
+            self.batches = list(batches_in(store))
+            self.told = {run.inputs.tobytes(): run for run in store.all()}
         while is_frozen and self.batches and self.batches[-1].walkers:
             for row in self.batches.pop().inputs:
                 self.told.pop(row.tobytes(), None)
@@ -90,8 +99,9 @@ class AskedRuns:
     def is_given_up(self) -> Array:
         """A mask of the runs that are no longer waited for."""
         is_given_up = np.zeros_like(self.is_told)
-        for number in np.flatnonzero(~self.is_told).tolist():
-            is_given_up[number] = bool(self.store.journal.plan(_gave_up(number)))
+        with self.store.transaction():
+            for number in np.flatnonzero(~self.is_told).tolist():
+                is_given_up[number] = bool(self.store.journal.plan(_gave_up(number)))
         return is_given_up
 
     @property
@@ -127,51 +137,22 @@ class AskedRuns:
 
     def note(self, batch: AskedBatch) -> bool:
         """False if another process has just noted a batch, and so taken these numbers."""
-        key = f"campaign {len(self.batches)}"
+        key = batch_key(len(self.batches))
         plan = batch._asdict() | {"asker": uuid.uuid4().hex}
         self.store.journal.note(key, plan, batch.inputs)
         return (self.store.journal.plan(key) or {}).get("asker") == plan["asker"]
 
     def give_up(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
-            self.store.journal.note(_gave_up(number), {"given_up": True}, np.zeros(0))
+        with self.store.transaction(write=True):
+            for number in numbers:
+                self.store.journal.note(_gave_up(number), {"given_up": True}, np.zeros(0))
 
     def retry(self, numbers: list[int]) -> None:
         """Make these runs pending again."""
-        for number in numbers:
-            self.store.journal.forget(_gave_up(number))
-        self.store.retract(self.inputs[numbers])
-
-    def news(self, runs: list[Run], table: Table) -> list[Run]:
-        """Those of a table's `runs` that add to what was told: new ones, reruns, and more digits.
-
-        A run that was told with other outputs, before or earlier in the table, is refused.
-        """
-        news: dict[bytes, Run] = {}
-        good = Runs(run for run in self.told.values() if run.outputs is not None)
-        old_slack = dict(zip(map(id, good), rounding(good.outputs) if good else (), strict=True))
-        for run, place, slack in zip(runs, table.places, rounding(table.outputs), strict=True):
-            key = run.inputs.tobytes()
-            old = news.get(key) or self.told.get(key)
-            if old is None or (old.outputs is None and run.outputs is not None):
-                news[key] = run
-            if old is None or old.outputs is None or run.outputs is None:
-                continue  # A result outweighs a failure, whichever came first.
-            own = np.maximum(old_slack.get(id(old), 0), rounding(old.outputs[None], fewest=3)[0])
-            allowed = 1.01 * (slack + own) + 1e-12 * np.abs(run.outputs)
-            if np.any(np.abs(old.outputs - run.outputs) > allowed):
-                raise self._conflict(run, place)
-            if np.any(slack < own) and not np.array_equal(old.outputs, run.outputs, equal_nan=True):
-                news[key] = run
-        return list(news.values())
-
-    def _conflict(self, run: Run, place: str) -> ValueError:
-        for number in np.flatnonzero((self.inputs == run.inputs).all(axis=1)):
-            return ValueError(
-                f"In {place}: run {number} was told before, with another result. To replace that, "
-                f"call campaign.retry({number}), and tell only the new one."
-            )
-        return ValueError(f"In {place}: this run of your own was told before, with another result.")
+        with self.store.transaction(write=True):
+            for number in numbers:
+                self.store.journal.forget(_gave_up(number))
+            self.store.retract(self.inputs[numbers])
 
 
 def asked_frame(
@@ -179,7 +160,7 @@ def asked_frame(
 ) -> pd.DataFrame:
     """Runs to make, as the user is handed them. Columns hold positions, or the model's `labels`."""
     frame = pd.DataFrame(inputs, columns=(names if labels else names.by_position).input_labels)
-    frame.insert(0, NUMBER, numbers)
+    frame.insert(0, names.spare(NUMBER), numbers)
     return frame
 
 
@@ -190,7 +171,8 @@ def matched(table: Table, asked: Array) -> Array:
         rows = map(partial(_like, asked), table.inputs, 1.01 * rounding(table.inputs), table.places)
         return np.reshape(list(rows), table.inputs.shape)
     is_own = np.isnan(table.numbers) & (table.inputs is not None)
-    is_unknown = ~is_own & ~np.isin(table.numbers, range(len(asked)))
+    is_whole = table.numbers == np.abs(table.numbers.round())
+    is_unknown = ~is_own & ~(is_whole & (table.numbers < len(asked)))
     for number, place in compress(zip(table.numbers, table.places, strict=True), is_unknown):
         raise ValueError(f"In {place}, column {NUMBER!r}: run {number:g} was never asked for.")
     numbered = asked[table.numbers[~is_own].astype(int)]

@@ -2,14 +2,20 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.simulator.names import Lengths, fits, labels
+from pymc_gphmc.simulator.names import Coords, Lengths, axis_labels, fits, labels, plain_label
+
+Found = tuple[list[int], tuple[int, ...]]  # an array's columns, and its shape
+
+_FORMS = "{0}[{1}]", "{0}({1})", "{0}_{1}", "{0}.{1}", "{0}{1}", "{1}"  # of a name and a label
 
 
 class Header:
@@ -20,21 +26,98 @@ class Header:
         self.source = source
         self._places = defaultdict(list)
         for place, name in enumerate(self.names):
-            self._places[name.lower()].append(place)
+            self._places[_folded(name)].append(place)
 
     def find(self, label: str) -> int | None:
         """The place of the column called `label`, if there is one."""
-        places = self._places.get(_key(label).lower(), [])
+        return self._only(self._places.get(_folded(_key(label)), []), label)
+
+    def _only(self, places: list[int], label: str) -> int | None:
         places = [place for place in places if self.names[place] == _key(label)] or places
         if len(places) > 1:
             raise ValueError(f"The header of {self.source} has two columns called {label!r}.")
         return places[0] if places else None
 
-    def places(self, name: str, lengths: Lengths) -> tuple[list[int], tuple[int, ...]]:
+    def places(self, name: str, lengths: Lengths, coords: Coords = ()) -> Found:
         """The columns of an array and its shape, in which the table decides any length of None.
 
-        They are `name[0]`, `name[1]` and so on, or are numbered as in `name1`, `name_0`, `name.1`.
+        They go by its `coords`, or else by position. Integers that could be either are refused.
         """
+        if not any(coords):
+            return self._by_position(name, lengths)
+        axes = _axes(lengths, coords)
+        shape = tuple(map(len, axes))
+        by_label = self._by_label(name, axes)
+        try:
+            found = self._by_position(name, lengths)
+        except ValueError:
+            if by_label.count(None) == len(by_label):
+                raise
+            if None in by_label:
+                missing = labels([name], [shape], {name: coords})[by_label.index(None)]
+                raise self.error(f"has no column {missing!r}") from None
+        else:
+            self.check_order(_key(name), found[0], lengths, coords)
+            if None in by_label or not by_label:
+                return found
+        return by_label, shape
+
+    def check_order(
+        self, name: str | None, places: list[int], lengths: Lengths, coords: Coords
+    ) -> None:
+        """Refuse columns taken by position if, read as labels, they would be in another order.
+
+        Positions from 0 are in no doubt unless all the labels are there too.
+        """
+        first = self.names[places[0]]
+        name = name or re.sub(r"[\[(]?[\d,._]*[\])]?$", "", first)
+        by_label = self._by_label(name, _axes(lengths, coords))
+        moved = {ours for ours, theirs in zip(by_label, places, strict=False) if ours != theirs}
+        if None not in by_label or any(_numbers(first[len(name) :])):
+            for place in sorted(moved.intersection(places)):
+                raise self.error(
+                    f"has a column {self.names[place]!r} whose number could be a label or a "
+                    f"position. To mean a label, name the dimension, as in {name}[site=1]; to mean "
+                    "positions, pass a pair of arrays"
+                )
+
+    def stem(self, places: Iterable[int], lengths: Lengths, coords: Coords) -> str | None:
+        """The `head` of `head[north]`, if some of the columns at `places` hold such `coords`."""
+        texts = {plain_label(",".join(index)) for index in product(*_axes(lengths, coords))}
+        is_numeric = not any(re.search("[a-z]|\\d-", text) for text in texts)
+        stems: Counter[str] = Counter()
+        for name in (plain_label(self.names[place]) for place in places):
+            marks = re.finditer(r"^|\[" if is_numeric else r"^|[\[(._]", name)
+            stems.update(
+                name[: m.start()]
+                for m in marks
+                if texts & {name[m.end() :], name[m.end() :].rstrip("])")}
+            )
+        most = max(stems.values(), default=0)
+        best = [stem for stem in stems if stems[stem] == most]
+        if not best or (is_numeric and most < len(texts)):
+            return None
+        if len(best) > 1 and "y" not in best:
+            raise self.error(f"has labelled columns of {' and '.join(best)}. Call the outputs y")
+        return "y" if "y" in best else best[0]
+
+    @cached_property
+    def _plain(self) -> dict[str, list[int]]:
+        places = defaultdict(list)
+        for place, name in enumerate(self.names):
+            places[plain_label(name)].append(place)
+        return places
+
+    def _by_label(self, name: str, axes: Coords) -> list[Any]:
+        """The column of each label, or None, in the form of which the table has most."""
+        readings = []
+        for form in _FORMS:
+            wanted = [form.format(name, ",".join(index)) for index in product(*axes)]
+            readings.append([self._only(self._plain.get(plain_label(x), []), x) for x in wanted])
+        return min(readings, key=lambda places: places.count(None))
+
+    def _by_position(self, name: str, lengths: Lengths) -> Found:
+        """Columns such as `name[0]`, `name[1]`, or numbered as in `name1`, `name_0`, `name.1`."""
         shape: Any = tuple(length or 1 for length in lengths)
         if None not in lengths:
             places: Any = [self.find(label) for label in labels([name], [shape])]
@@ -100,11 +183,21 @@ def _key(name: Any) -> str:
     return re.sub(r"\s", "", str(name))
 
 
+def _axes(lengths: Lengths, coords: Coords) -> Coords:
+    shape = tuple(n or len(texts) for n, texts in zip(lengths, coords, strict=True))
+    return axis_labels(shape, coords)
+
+
+def _folded(name: str) -> str:
+    """A header that begins with a name such as `%clay` is read as a comment, and loses its mark."""
+    return name.lower().lstrip("#%")
+
+
 def _numbers(name: str, pattern: str = r"(?:(?<![a-zA-Z\d])-)?\d+(?:\.\d+)?") -> tuple[Any, ...]:
     return tuple(map(float, re.findall(pattern, name)))
 
 
-def _grid(family: dict[int, tuple[int, ...]]) -> tuple[list[int], tuple[int, ...]] | None:
+def _grid(family: dict[int, tuple[int, ...]]) -> Found | None:
     """The places in order, and their shape, if the numbers index a whole array from 0 or from 1."""
     if len({len(index) for index in family.values()}) != 1 or not all(family.values()):
         return None

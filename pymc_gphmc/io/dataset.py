@@ -1,14 +1,17 @@
 """A store as an xarray dataset."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from pymc_gphmc._types import Array, FilePath
+from pymc_gphmc.io.journal import Journal
 from pymc_gphmc.io.store_format import COLUMNS, access, check_header, decode, read_names, version
 from pymc_gphmc.simulator.names import Names
 from pymc_gphmc.simulator.runs import Run
@@ -29,7 +32,8 @@ def read_store(path: FilePath) -> xr.Dataset:
         (call, output; NaN if the call failed), ``failure`` (empty if it did not), ``phase``,
         ``seconds``, the flags ``repeat`` and ``asked_jacobian``, and ``data_key``, a hash of any
         data that the simulator was given. The coordinates ``input`` and ``output`` hold labels
-        such as ``"width"`` and ``"depth[0]"``, where those have names.
+        such as ``"width"`` and ``"depth[weir]"``, where those have names. If the model has coords,
+        ``input_position`` and ``output_position`` hold the likes of ``"depth[0]"``.
     """
     path = Path(path).expanduser().absolute()
     check_header(path)
@@ -43,6 +47,8 @@ def read_store(path: FilePath) -> xr.Dataset:
             rows = [
                 (row[:3], row[3], decode(row[4:])) for row in db.execute(f"{query} ORDER BY id")
             ]
+        if len(keys := {row[1] for row in rows}) == 1:
+            names = names.with_coords(Journal(path, *keys).coords())
     ids, repeat, asked_jacobian = np.array([row[0] for row in rows], dtype=int).reshape(-1, 3).T
     calls = [row[2] for row in rows]
     outputs, output_labels = _outputs(calls, names)
@@ -57,14 +63,20 @@ def read_store(path: FilePath) -> xr.Dataset:
         "data_key": ("call", np.array([row[1] for row in rows], dtype=object)),
     }
     labels = {"input": names.input_labels, "output": output_labels}
-    coords = {"call": ids} | {dim: each for dim, each in labels.items() if each}
+    coords: dict[str, Any] = {"call": ids} | {dim: each for dim, each in labels.items() if each}
+    if names.input_coords:
+        coords["input_position"] = "input", names.by_position.input_labels
+    if names.output_coords and len({call.shapes for call in calls} - {()}) == 1:
+        positions = _outputs(calls, replace(names.by_position, outputs=names.results))[1]
+        coords["output_position"] = "output", positions
     return xr.Dataset(variables, coords, attrs={"simulator": name, "results": len(names.outputs)})
 
 
 def _outputs(calls: Sequence[Run], names: Names) -> tuple[Array, list[str]]:
     """The outputs and their labels, if they have any. Other data may have given other shapes."""
     shapes = dict.fromkeys(call.shapes for call in calls if call.shapes)
-    if not (names.has_named_outputs and all(len(each) == len(names.outputs) for each in shapes)):
+    is_named = names.has_named_outputs or (names.output_coords and len(shapes) == 1)
+    if not (is_named and all(len(each) == len(names.outputs) for each in shapes)):
         table = _stack([call.outputs for call in calls], len(names.columns))
         return table, list(names.columns) if len(names.columns) == table.shape[1] else []
     labels = {each: names.output_labels(each) for each in shapes}

@@ -15,6 +15,7 @@ _COMMENT = re.compile(r"^\s*[#%]+(?!N/A|[A-Z/0]+[!?]) *")  # A spreadsheet's #DI
 _BLANK_OR_RULE = re.compile(r"\s*|\s*[|:+]*[-=]{3}[-=:|+\s]*")
 _NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?[.,]?\d[-+.,\dEeDd]*|nan")
 _MAX_TITLE = 1000  # lines above the header
+_SHIELD = {ord(each): 0xE000 + ord(each) for each in "\t;|, "}  # to Unicode's private use area
 
 
 class Cells(NamedTuple):
@@ -29,23 +30,32 @@ class Cells(NamedTuple):
 
 def read_cells(path: Path, names: Sequence[str]) -> Cells:
     """The cells below the line that holds the `names`. With no header, columns are numbered."""
-    lines = path.read_text("utf-8-sig", errors="replace").split("\n")
+    lines = _shielded(path.read_text("utf-8-sig", errors="replace"), names).split("\n")
     if "\0" in lines[0]:
         raise ValueError(
             f"{path} is not text in UTF-8. If it is a workbook, save it as CSV or pass "
             "pandas.read_excel(path); for another encoding, pass pandas.read_csv(path, encoding=)."
         )
-    start = _find_header(lines, names, path)
+    start = _find_header(lines, [name.translate(_SHIELD) for name in names], path)
     is_bare = all(map(_NUMBER.fullmatch, _split(lines[start])))
     later = [] if is_bare else _later_headers(lines, start, path)
     edges = [start, *later, len(lines)]
     frames = [_part(lines, top, end, path, is_bare=is_bare) for top, end in pairwise(edges)]
     frame = pd.concat(frames)
+    if not is_bare:
+        frame.columns = frame.columns.str.translate({new: old for old, new in _SHIELD.items()})
     places = [f"line {number} of {path}" for number in frame.index]
     is_open = len(lines) in frame.index
     if has_index := [*frame.columns[:1]] == [""]:
         frame.index = pd.Index(frame.iloc[:, 0])
     return Cells(frame, str(path), places, has_index, is_open)
+
+
+def _shielded(text: str, names: Sequence[str]) -> str:
+    """`text`, with stand-ins for the delimiters within `names` and within an element's brackets."""
+    odd = sorted((name for name in names if name != name.translate(_SHIELD)), key=len, reverse=True)
+    pattern = "|".join([*map(re.escape, odd), r"\[(?<=\w\[)[^][\n]*]"])
+    return re.sub(pattern, lambda match: match[0].translate(_SHIELD), text)
 
 
 def _is_row(line: str) -> bool:
@@ -75,13 +85,13 @@ def _find_header(lines: Sequence[str], names: Sequence[str], path: Path) -> int:
     rows = [place for place, line in enumerate(lines[:_MAX_TITLE]) if _is_row(line)]
     merits: dict[int, tuple[bool, int, bool]] = {}
     for place, line in enumerate(lines[:_MAX_TITLE]):
+        if merits and _is_row(line) and _is_mostly_numbers(_split(line)):
+            break
         if found := set(pattern.findall(line)):
             below = next((lines[row] for row in rows if row > place), "")
             cells = _split(below, _delimiter(line if _is_row(line) else below))
             fits = abs(len(cells) - len(_split(line))) < 2 and any(map(_NUMBER.fullmatch, cells))
             merits[place] = fits, len(found), _is_row(line)
-        elif merits and _is_row(line) and _is_mostly_numbers(_split(line)):
-            break
     if not merits:
         return rows[0] if rows else 0
     best = max(merits, key=merits.__getitem__)

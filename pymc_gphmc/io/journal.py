@@ -12,6 +12,7 @@ import numpy as np
 from pymc_gphmc._types import Array
 from pymc_gphmc.io.store_format import access, pack, version
 from pymc_gphmc.simulator.evaluator import Plan
+from pymc_gphmc.simulator.names import Names
 
 _MAX_BLOB = 999_000_000  # SQLite's limit on a row
 
@@ -27,6 +28,26 @@ class Journal:
         with access(self.path) as db:
             entry = _entry(db, self._name(key)) if version(db) > 1 else None
         return entry and json.loads(entry[0])
+
+    def inputs(self, key: str) -> Array | None:
+        """Those of a plan, flat."""
+        with access(self.path) as db:
+            entry = _entry(db, self._name(key))
+        return entry and np.frombuffer(entry[1], "<f8")
+
+    def coords(self) -> Names:
+        """The names with the coords that the model had when it last opened the store."""
+        return Names.of(self.plan("coords") or Names().document())
+
+    def keep_coords(self, names: Names) -> None:
+        """Add those of `names`. They are kept by `data_key`, as other data may have other sites."""
+        old = self.coords()
+        inputs = {**old.input_coords, **names.input_coords}
+        outputs = {**old.output_coords, **names.output_coords}
+        if inputs or outputs:
+            self.forget("coords")
+            plan = Names(input_coords=inputs, output_coords=outputs).document()
+            self.note("coords", plan, np.zeros(0))
 
     def note(self, key: str, plan: Plan, inputs: Array) -> Array:
         """Commit a plan and its inputs, unless `key` has one. Return the inputs on record, flat."""

@@ -1,13 +1,14 @@
 """The numbers in a table's cells, however they were written."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from pymc_gphmc._types import Array
+from pymc_gphmc._warning import warn
 from pymc_gphmc.io.columns import Header
 from pymc_gphmc.io.delimited import Cells
 from pymc_gphmc.simulator.runs import SENTINEL
@@ -44,6 +45,13 @@ class Numbers(NamedTuple):
     def is_blank(self) -> Array:
         """For each row, whether all its cells are empty."""
         return np.all(np.isnan(self.values) & ~self.is_text, axis=1)
+
+    @property
+    def has_units(self) -> bool:
+        """Whether the first row holds no number, but words above the numbers of the next."""
+        if len(self.values) < 2 or not np.isnan(self.values[0]).all():
+            return False
+        return bool(np.any(self.is_text[0] & ~np.isnan(self.values[1])))
 
     def holds_remarks(self, place: int) -> bool:
         """Whether a column has text and no numbers, not even such as 4,852 that cannot be read."""
@@ -101,13 +109,35 @@ class Numbers(NamedTuple):
         return ValueError(f"In {where}: {str(frame.iat[row, place])!r:.40} {cause}")
 
 
-def without_fills(outputs: Array) -> Array:
-    """`outputs`, with NaN for a code such as -9999 that lies far outside the other numbers."""
-    is_constant = (outputs == outputs[:, :1]).all(axis=1, keepdims=True) & (outputs.shape[1] > 1)
-    is_code = np.isin(np.abs(outputs), _NINES) | (is_constant & (outputs >= -SENTINEL))
-    others = np.abs(outputs[~is_code & np.isfinite(outputs)])
-    is_far = np.abs(outputs) > 10 * others.max(initial=0)
-    return np.where(is_code & is_far & np.isfinite(outputs), np.nan, outputs)
+def without_fills(outputs: Array, earlier: Callable[[], Iterable[Array]] = tuple) -> Array:
+    """`outputs`, with NaN for a code such as -9999 that lies far outside its output's other values.
+
+    Those include the `earlier` runs' outputs, which are fetched only if there is such a code.
+    """
+    is_code = _is_code(outputs)
+    if not is_code.any():
+        return outputs
+    runs = np.vstack([outputs, *(row for row in earlier() if len(row) == outputs.shape[1])])
+    largest = np.fmax.reduce(np.where(_is_code(runs) | np.isinf(runs), np.nan, np.abs(runs)))
+    # Where an output has had no other value, a lone 999.9 may well be real.
+    is_suspect = (outputs < 0) | _is_constant(outputs)
+    unknown = np.where(is_suspect, np.nanmax([0, *largest]), np.inf)
+    is_fill = is_code & (np.abs(outputs) > 10 * np.where(np.isnan(largest), unknown, largest))
+    for code in np.unique(outputs[is_fill & ~is_suspect]):
+        warn(
+            f"The output {code:.15g} is taken for a missing value, as it is over ten times as "
+            "large as in any other run. If it is real, give it again with runs that are like it."
+        )
+    return np.where(is_fill, np.nan, outputs)
+
+
+def _is_code(outputs: Array) -> Array:
+    is_huge = _is_constant(outputs) & (outputs >= -SENTINEL) & np.isfinite(outputs)
+    return np.isin(np.abs(outputs), _NINES) | is_huge
+
+
+def _is_constant(outputs: Array) -> Array:
+    return (outputs == outputs[:, :1]).all(axis=1, keepdims=True) & (outputs.shape[1] > 1)
 
 
 def _tail(cell: str) -> str:
@@ -116,7 +146,7 @@ def _tail(cell: str) -> str:
 
 
 def _parsed(cells: Array) -> tuple[Array, Array]:
-    """The numbers, and which cells are neither numbers nor missing. Fortran writes D for E."""
+    """The numbers, and which cells are neither numbers nor missing."""
     text = pd.Series([*map(str, cells.flat)], dtype=object)
     text = text.str.strip().str.lower().str.replace("\N{MINUS SIGN}", "-")
     is_missing = text.isin(_MISSING)
@@ -124,7 +154,8 @@ def _parsed(cells: Array) -> tuple[Array, Array]:
     marks = text[~is_grouped].str.extract(r"^[-+]?\d*([.,])\d+(?:[de][-+]?\d+)?$")[0]
     if set(marks.dropna()) == {","}:
         text = text.str.replace(".", "?").str.replace(",", ".")
-    text = text.str.replace("d", "e")
+    # Fortran writes D for E, and no letter at all before an exponent of three digits.
+    text = text.str.replace("d", "e").str.replace(r"(\.\d+)([-+]\d{3})$", r"\1e\2", regex=True)
     is_number = pd.to_numeric(text, errors="coerce").notna()
     # Unlike a cast, to_numeric does not round correctly.
     values = text.where(is_number, "nan").to_numpy(object).astype(float)

@@ -3,11 +3,13 @@
 import json
 import sqlite3
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from pymc_gphmc._types import Array, FilePath
 from pymc_gphmc.io import store_format
@@ -57,6 +59,23 @@ class Store:
         self._check_integrity()
         self._check_simulator(name, n_inputs)
 
+    def transaction(self, *, write: bool = False) -> AbstractContextManager[Any]:
+        """A block in which all reads see one state of the file, and all writes count or none do."""
+        return access(self.path, write=write)
+
+    def columns(self) -> Sequence[str]:
+        """Those that the first table gave to outputs with no names."""
+        with access(self.path) as db:
+            return (store_format.read_names(db) or Names()).columns
+
+    def outputs(self) -> list[Array]:
+        """Those of every call that succeeded."""
+        with access(self.path) as db:
+            query = (
+                "SELECT outputs FROM calls WHERE data_key = ? AND repeat >= 0 AND outputs NOTNULL"
+            )
+            return [np.frombuffer(blob, "<f8") for (blob,) in db.execute(query, (self.data_key,))]
+
     def adopt(self, names: Names) -> None:
         """Bring the format up to date, and give the calls these `names` unless they have some."""
         with access(self.path, write=True) as db:
@@ -64,7 +83,8 @@ class Store:
             earlier = store_format.read_names(db)
             has_results = db.execute("SELECT 1 FROM calls WHERE failure IS NULL").fetchone()
             if not (earlier and earlier.inputs and has_results):
-                _write_names(db, names)
+                _write_names(db, names.by_position)
+            self.journal.keep_coords(names)
 
     def find(self, inputs: Array, jacobian: bool, repeat: int) -> Run | None:
         """Return the stored answer to a request, if there is one."""

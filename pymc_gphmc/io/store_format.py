@@ -4,6 +4,7 @@ import json
 import re
 import sqlite3
 import struct
+import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -67,6 +68,7 @@ CHANGED = (
     "The file was left as it is: restore the simulator and its data, or give store= a new path. "
     "A changed study can start from the old posterior, with initvals=trace."
 )
+_OPEN = threading.local()  # each thread's open transactions, by path
 
 
 def pack(array: Array | None) -> bytes | None:
@@ -146,12 +148,18 @@ def read_names(db: sqlite3.Connection) -> Names | None:
 
 @contextmanager
 def access(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connection]:
-    """One transaction on a store, with SQLite's errors explained."""
+    """One transaction on a store, with SQLite's errors explained. One inside it is part of it."""
+    opened = vars(_OPEN)
+    if str(path) in opened:
+        yield opened[str(path)]
+        return
     try:
-        with transaction(path, write=write) as db:
-            yield db
+        with transaction(path, write=write) as opened[str(path)]:
+            yield opened[str(path)]
     except sqlite3.DatabaseError as error:
         raise StoreError(f"The store {path} {_explain(error)}") from error
+    finally:
+        opened.pop(str(path), None)
 
 
 def _explain(error: sqlite3.DatabaseError) -> str:

@@ -1,8 +1,11 @@
 """A table of runs as users have it: a frame, a file, a pair of those or of arrays, or a store."""
 
 import math
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import compress
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,9 +15,11 @@ import pandas as pd
 import xarray as xr
 
 from pymc_gphmc._types import Array
+from pymc_gphmc.io.columns import Header
 from pymc_gphmc.io.delimited import Cells, read_cells
 from pymc_gphmc.io.numbers import Numbers, without_fills
-from pymc_gphmc.simulator.names import Lengths, Names, labels
+from pymc_gphmc.io.pairing import matching_rows
+from pymc_gphmc.simulator.names import Coords, Lengths, Names, labels, plain_label
 
 NUMBER = "run"
 SEED = "seed"
@@ -53,39 +58,45 @@ def read_table(
     *,
     may_number: bool = False,
     ignored: Sequence[str] = (),
+    earlier: Callable[[], Iterable[Array]] = tuple,
 ) -> Table:
     """The runs of a simulator with these `names`, and with results of these `shapes`.
 
     If it `may_number` its runs, a table needs no inputs. The `ignored` columns hold no outputs.
+    A fill value is also judged against the outputs of `earlier` runs.
     """
     if isinstance(source, xr.Dataset) and {"inputs", "outputs"} <= set(source):
-        source = _stored_pair(source, names)
+        source, names = _stored_pair(source, names)
     if isinstance(source, str | PathLike | pd.DataFrame):
-        left = right = Numbers.of(_cells(source, names, "the table"))
+        whole = Numbers.of(_cells(source, names, "the table"))
+        left = right = whole.rows(np.arange(whole.has_units, len(whole.values)))
     elif isinstance(source, tuple | list) and len(source) == 2:
-        left = Numbers.of(_cells(source[0], names, "the inputs"))
-        right = Numbers.of(_cells(source[1], names, "the outputs"))
+        left = Numbers.of(_cells(source[0], names, "the inputs", names.input_coords))
+        right = Numbers.of(_cells(source[1], names, "the outputs", names.output_coords))
     else:
         raise TypeError(
             "Runs must be a pair (inputs, outputs), a pandas DataFrame, the path of a CSV file or "
             f"what read_store returns, not {type(source).__name__}."
         )
     is_pair = left is not right
-    run = left.header.find(NUMBER) if may_number and NUMBER not in names.inputs else None
+    number = names.spare(NUMBER)
+    run = left.header.find(number) if may_number else None
+    if run is not None and left.header.names[run] in (*names.inputs, *names.outputs):
+        run = None  # It is a variable's, whose name differs in case alone.
     inputs = _input_places(left, names, is_pair=is_pair, is_numbered=run is not None)
     taken = left.header.names if is_pair else [left.header.names[place] for place in inputs]
-    taken = [*taken, *ignored]
+    taken = [*taken, *ignored, number]
     outputs, shapes, columns = _output_places(right, names, shapes, taken, is_pair=is_pair)
     for place, count in Counter(inputs if is_pair else inputs + outputs).items():
         if count > 1:
             raise left.header.error(f"has one column {left.header.names[place]!r} for two numbers")
-    left = left.rows(_matching_rows(left, right)) if is_pair else left
+    left = left.rows(matching_rows(left, right, number, inputs, outputs)) if is_pair else left
     filled = np.flatnonzero(~(left.is_blank & right.is_blank))
     left = left.rows(filled)
     right = right.rows(filled)
     return Table(
         inputs=left.take(inputs, is_required=True) if inputs else None,
-        outputs=without_fills(right.take(outputs)),
+        outputs=without_fills(right.take(outputs), earlier),
         shapes=shapes,
         numbers=None if run is None else left.take([run])[:, 0],
         places=right.cells.places,
@@ -106,7 +117,7 @@ def _by_order(numbers: Numbers, size: int | None) -> list[int]:
 def _input_places(numbers: Numbers, names: Names, *, is_pair: bool, is_numbered: bool) -> list[int]:
     """The columns of the inputs; none if the table `is_numbered`, and names no input."""
     header = numbers.header
-    wanted = names.by_position.input_labels
+    wanted = names.input_labels
     if is_pair and (numbers.is_bare or (len(header.names) == len(wanted) == 1 and not is_numbered)):
         if not names.is_ordered:
             raise ValueError(
@@ -120,11 +131,25 @@ def _input_places(numbers: Numbers, names: Names, *, is_pair: bool, is_numbered:
             "and the outputs), or pass a pair (inputs, outputs)."
         )
     try:
-        return [place for each in names.inputs.items() for place in header.places(*each)[0]]
+        return _places(header, names.inputs, names.inputs.values(), names.input_coords)[0]
     except ValueError:
-        if is_numbered and all(header.find(label) is None for label in wanted):
+        positions = names.by_position.input_labels
+        found = np.array(
+            [[header.find(x) is not None for x in each] for each in (wanted, positions)]
+        )
+        # `ask` itself writes integers that could be labels or positions. Its run numbers suffice.
+        if is_numbered and (not found.any() or (wanted != positions and found.all(axis=1).any())):
             return []
         raise
+
+
+def _places(
+    header: Header, names: Iterable[str], shapes: Iterable[Lengths], coords: Mapping[str, Coords]
+) -> tuple[list[int], Any]:
+    """The columns of some arrays, and their shapes."""
+    pairs = zip(names, shapes, strict=True)
+    found = [header.places(name, shape, coords.get(name, ())) for name, shape in pairs]
+    return [place for places, _ in found for place in places], tuple(shape for _, shape in found)
 
 
 def _output_places(
@@ -134,35 +159,39 @@ def _output_places(
     header = numbers.header
     is_open = any(None in shape for shape in shapes)
     size = None if is_open else sum(map(math.prod, shapes))
+    known = {name.lower() for name in (*taken, *_BOOKKEEPING)}
+    free = [
+        place
+        for place, name in enumerate(header.names)
+        if not (name.lower() in known or name.startswith("Unnamed:"))
+    ]
+    coords = names.output_coords.get("y", ()) if len(shapes) == 1 else ()
     columns = []
     if numbers.is_bare or (is_pair and len(header.names) == size == 1):
         places = _by_order(numbers, size)
     elif names.has_named_outputs:
-        parts, shapes = zip(*map(header.places, names.outputs, shapes), strict=True)
-        return [place for part in parts for place in part], shapes, []
+        return *_places(header, names.outputs, shapes, names.output_coords), []
+    elif coords and (stem := header.stem(free, shapes[0], coords)) is not None:
+        return *_places(header, [stem], shapes, {stem: coords}), []
     elif names.columns:
         if missing := [column for column in names.columns if header.find(column) is None]:
             raise header.error(f"has no column {missing[0]!r}, which the first table had")
         places = [header.places(column, ())[0][0] for column in names.columns]
     else:
-        known = {name.lower() for name in (*taken, *_BOOKKEEPING)}
         values = np.where(numbers.is_text, 0, numbers.values)
-        others = {
-            place: values[:, place]
-            for place, name in enumerate(header.names)
-            if not (name.lower() in known or name.startswith("Unnamed:"))
-            and not numbers.holds_remarks(place)
-        }
+        others = {place: values[:, place] for place in free if not numbers.holds_remarks(place)}
         columns = [header.names[place] for place in header.unnamed_outputs(others, size)]
         places = [header.places(column, ())[0][0] for column in columns]
+        if coords:
+            header.check_order(None, places, shapes[0], coords)
     if is_open and [*map(len, shapes)] != [1]:
         raise ValueError("To take runs from a table, declare the shape of the simulator's result.")
     return places, ((len(places),),) if is_open else tuple(shapes), columns
 
 
-def _cells(source: Any, names: Names, role: str) -> Cells:
+def _cells(source: Any, names: Names, role: str, coords: Mapping[str, Coords] = {}) -> Cells:
     """A file, a frame, a dict of arrays or an array, with a row for each run."""
-    known = [NUMBER, *names.inputs, *filter(None, names.outputs), *names.columns]
+    known = [names.spare(NUMBER), *names.inputs, *filter(None, names.outputs), *names.columns]
     if isinstance(source, str | PathLike):
         return read_cells(Path(source).expanduser(), known)
     if isinstance(source, pd.DataFrame | pd.Series):
@@ -171,53 +200,55 @@ def _cells(source: Any, names: Names, role: str) -> Cells:
             frame = frame.assign(**{name: frame.index.get_level_values(name)})
         return Cells(frame, role, [f"row {label} of {role}" for label in frame.index], True)
     try:
-        parts = source.values() if isinstance(source, Mapping) else [source]
-        arrays = [np.atleast_1d(np.asarray(part, float)) for part in parts]
+        parts = source if isinstance(source, Mapping) else {next(iter(coords), ""): source}
+        arrays = [_in_order(part, coords.get(name, ())) for name, part in parts.items()]
         frame = pd.DataFrame(np.hstack([a.reshape(len(a), math.prod(a.shape[1:])) for a in arrays]))
     except (TypeError, ValueError) as error:
         raise ValueError(f"In {role}: these must be arrays of numbers: {error}") from None
     if isinstance(source, Mapping):
-        frame.columns = pd.Index(labels(source, [array.shape[1:] for array in arrays]))
+        frame.columns = _as_labels(labels(source, [a.shape[1:] for a in arrays], coords), coords)
     return Cells(frame, role, [f"row {row} of {role}" for row in frame.index])
 
 
-def _matching_rows(inputs: Numbers, outputs: Numbers) -> Array:
-    """The row of `inputs` for each of `outputs`. Only numbered runs may lack their outputs."""
-    ours, theirs = _keys(inputs, outputs)
-    if ours.equals(theirs):
-        return np.arange(len(ours))
-    is_complete = ours.name == NUMBER or (theirs.is_unique and len(theirs) == len(ours))
-    if is_complete and ours.is_unique and theirs.isin(ours).all():
-        return ours.get_indexer(theirs)
-    raise ValueError(
-        f"The {len(ours)} rows of {inputs.cells.source} and the {len(theirs)} of "
-        f"{outputs.cells.source} do not match by their {ours.name or 'index'}. Each of the pair "
-        "needs a row for every run."
+def _in_order(part: Any, coords: Coords) -> Array:
+    """An array with a row for each run. Axes that have the labels of `coords` take their order."""
+    array = np.atleast_1d(np.asarray(part, float))
+    if isinstance(part, pd.DataFrame | xr.DataArray) and array.ndim == len(coords) + 1:
+        part = xr.DataArray(part)
+        for axis, texts in enumerate(coords, start=1):
+            index = part.indexes.get(part.dims[axis], pd.RangeIndex(0))
+            own = pd.Index([plain_label(str(label)) for label in index])
+            places = own.get_indexer([*map(plain_label, texts)])
+            if np.any(places >= 0) and not isinstance(index, pd.RangeIndex):
+                if np.any(places < 0):
+                    raise ValueError(f"the label {texts[places.argmin()]!r} is missing.")
+                array = array.take(places, axis)
+    return array
+
+
+def _as_labels(columns: Iterable[str], coords: Mapping[str, Coords]) -> pd.Index:
+    """Columns of arrays that have `coords`, spelt so that no integer can pass for a position."""
+    return pd.Index(
+        re.sub(r"\[(?=\d)", "[=", each) if each.partition("[")[0] in coords else each
+        for each in map(str, columns)
     )
 
 
-def _keys(inputs: Numbers, outputs: Numbers) -> list[pd.Index]:
-    """What the rows of each are known by: a column of both, their index, or their order."""
-    pair = inputs, outputs
-    shared = [] if inputs.is_bare else sorted(set(inputs.header.names) & set(outputs.header.names))
-    for name in [NUMBER, *filter(None, shared)]:
-        places = [each.header.find(name) for each in pair]
-        if None not in places:
-            keys = [pd.Index(x.values[:, i], name=name) for x, i in zip(pair, places, strict=True)]
-            if name == NUMBER or (keys[0].is_unique and set(keys[0]) == set(keys[1])):
-                return keys
-    if inputs.cells.has_index and outputs.cells.has_index:
-        return [each.cells.frame.index.map(str).rename(None) for each in pair]
-    return [pd.RangeIndex(len(each.values)) for each in pair]
+def _stored_pair(calls: xr.Dataset, names: Names) -> tuple[Any, Names]:
+    """The inputs and the outputs of a store, and the names to read them by.
 
-
-def _stored_pair(calls: xr.Dataset, names: Names) -> tuple[Any, Any]:
-    """The inputs and the outputs of a store: with their labels, if the model knows any of them."""
+    They go by the coords if both the store and the model have them, and else by position.
+    """
     calls = calls.isel(call=~calls["repeat"].values) if "repeat" in calls else calls
-
-    def part(name: str, known: Any) -> Any:
-        frame = calls[name].to_pandas()
-        is_known = any(str(label).partition("[")[0] in known for label in frame.columns)
-        return frame if is_known else frame.to_numpy()
-
-    return part("inputs", names.inputs), part("outputs", names.outputs)
+    pair = []
+    for dim, known in ("input", names.inputs), ("output", names.outputs):
+        frame = calls[f"{dim}s"].to_pandas()
+        positions = calls.coords.get(f"{dim}_position", frame.columns).values
+        stems = [str(label).partition("[")[0] for label in frame.columns]
+        labelled = {*compress(stems, positions != frame.columns)}
+        coords = {k: v for k, v in getattr(names, f"{dim}_coords").items() if k in labelled}
+        names = replace(names, **{f"{dim}_coords": coords})  # type: ignore[arg-type]
+        columns = np.where(np.isin(stems, [*coords]), frame.columns, positions)
+        frame.columns = _as_labels(columns, coords)
+        pair.append(frame if set(stems) & {*known, *coords} else frame.to_numpy())
+    return pair, names

@@ -19,9 +19,9 @@ def rounding(table: Array, fewest: int = 1) -> Array:
     for n in range(13, 0, -1):
         scaled = table / 10 ** (orders + 1 - n)
         digits[np.abs(scaled - np.rint(scaled)) <= 2e-15 * np.abs(scaled)] = n
-    significant = 10 ** (orders + 1 - np.maximum(digits.max(axis=0), fewest))
-    decimal = np.where(table == 0, np.inf, 10 ** (orders + 1 - digits)).min(axis=0)
-    decimal = np.minimum(decimal, 10 ** (orders.max(axis=0) + 1 - fewest))
+    significant = 10 ** (orders + 1 - np.maximum(digits.max(axis=0, initial=0), fewest))
+    decimal = np.where(table == 0, np.inf, 10 ** (orders + 1 - digits)).min(axis=0, initial=np.inf)
+    decimal = np.minimum(decimal, 10 ** (orders.max(axis=0, initial=-np.inf) + 1 - fewest))
     is_single = (table == table.astype(np.float32)).all(axis=0)
     return np.maximum(
         np.maximum(significant * (table != 0), decimal) / 2, 1e-7 * is_single * np.abs(table)

@@ -1,5 +1,6 @@
 """What a simulator's inputs and outputs are called, in tables, stores, reports and plots."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,8 @@ from typing import Any
 Shape = tuple[int, ...]
 Lengths = tuple[int | None, ...]  # a shape in which None is any length
 Coords = Sequence[Sequence[str]]  # an array's labels along each axis; empty where it has none
+
+_COORDS = "input_coords", "output_coords"
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,8 @@ class Names:
     def of(cls, document: Mapping[str, Any]) -> "Names":
         """Undo `document`."""
         inputs = {name: tuple(shape) for name, shape in document["inputs"]}
-        return cls(inputs, document["outputs"], document["arguments"], document["columns"])
+        lists = (document[key] for key in ("outputs", "arguments", "columns"))
+        return cls(inputs, *lists, **{key: document.get(key, {}) for key in _COORDS})
 
     def document(self) -> dict[str, Any]:
         """The names as files hold them."""
@@ -51,7 +55,7 @@ class Names:
             "outputs": self.outputs,
             "arguments": self.arguments,
             "columns": self.columns,
-        }
+        } | {key: getattr(self, key) for key in _COORDS if getattr(self, key)}
 
     @property
     def has_named_outputs(self) -> bool:
@@ -65,7 +69,10 @@ class Names:
     @property
     def by_position(self) -> "Names":
         """The same names with no coords, so that every label holds a position."""
-        return replace(self, input_coords={}, output_coords={})
+        return self.with_coords(Names())
+
+    def with_coords(self, other: "Names") -> "Names":
+        return replace(self, input_coords=other.input_coords, output_coords=other.output_coords)
 
     @property
     def input_labels(self) -> list[str]:
@@ -73,9 +80,23 @@ class Names:
 
     def output_labels(self, shapes: Sequence[Shape]) -> list[str]:
         """A label for each output, given the results' `shapes`; none if nothing names them."""
-        if self.has_named_outputs or (self.output_coords and not self.columns):
+        if self.has_named_outputs or self.output_coords:
             return labels(self.results, shapes, self.output_coords) if shapes else []
         return list(self.columns)
+
+    def relabelling(self, earlier: "Names") -> str | None:
+        """The first of the `earlier` coords that now has another label in its place, in words."""
+        for key in _COORDS:
+            for name, coords in getattr(earlier, key).items():
+                for axes in zip(coords, getattr(self, key).get(name, ()), strict=False):
+                    for old, new in zip(*axes, strict=False):
+                        if plain_label(old) != plain_label(new):
+                            return f"{name}[{old}] where the model has {name}[{new}]"
+        return None
+
+    def spare(self, column: str) -> str:
+        """A name for one more `column` in a table: `run_` for `run`, if a scalar is so called."""
+        return self.spare(f"{column}_") if column in (*self.input_labels, *self.outputs) else column
 
 
 def labels(
@@ -94,6 +115,13 @@ def axis_labels(shape: Shape, coords: Coords = ()) -> list[list[str]]:
     """The labels along each axis: its `coords` if they have its length, and else its positions."""
     pairs = zip(shape, coords if len(coords) == len(shape) else [()] * len(shape), strict=True)
     return [[*map(str, texts if len(texts) == n else range(n))] for n, texts in pairs]
+
+
+def plain_label(label: str) -> str:
+    """One spelling for a label's dates and decimals, without the `well=` of `head[well=2]`."""
+    label = re.sub(r"(?<=[\[,])\w*=|\s", "", label.lower())
+    label = re.sub(r"(\d{4}-\d\d-\d\d)t?([\d:.]*)", lambda m: m[1] + m[2].rstrip("0:."), label)
+    return re.sub(r"(?<![^\[,])-?\d+\.\d+(?![^],])", lambda m: f"{float(m[0]):.12g}", label)
 
 
 def fits(shape: Shape, lengths: Lengths) -> bool:

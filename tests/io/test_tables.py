@@ -74,6 +74,7 @@ FORMS = {
     "a comment as long as the header": "# x was varied by hand\n" + SPACED,
     "empty cells between spaces": CLEAN.replace(",", " "),
     "trailing commas": CLEAN.replace("5\n", "5,\n"),
+    "units": CLEAN.replace("c\n", "c\nm,-,m3/s,m,m\n"),
     "joined": CLEAN.replace("\n0.75,4.5", "\nx[1],x[0],a,b,c\n4.5,0.75"),
     "joined savetxt": "# " + SPACED.replace("\n0.75 4.5", "\n# x[1] x[0] a b c\n4.5 0.75"),
     "a code for failure": CLEAN.replace(",,,", ",-9999,-9999,-9999"),
@@ -294,3 +295,54 @@ def test_the_digits_that_were_written_bound_the_loss(style):
     written = np.char.mod(style, exact).astype(float)
     assert (np.abs(written - exact) <= 1.001 * rounding(written)).all()
     assert_allclose(np.max(np.abs(written - exact) / rounding(written)), 1, atol=0.2)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"member": ["9", "10", "base"]},
+        {"run": ["wet", "dry", "mean"]},
+        {"case": ["a", "a", "b"], "repeat": [1, 2, 1]},
+        {"job": [7, 8, 9], "host": "node7"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("form", ["frames", "files", "an index"])
+def test_a_pair_is_matched_by_any_key(keys, form):
+    left = LEFT.assign(**keys).iloc[SHUFFLE].reset_index(drop=True)
+    right = RIGHT.assign(**keys).rename(columns=str.upper)
+    if form == "files":
+        left, right = saved(left.to_csv(index=False), "in"), saved(right.to_csv(index=False), "out")
+    assert_whole(named((left.set_index([*keys]) if form == "an index" else left, right)))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({"job": [7, 8, 9]}, {"job": [8, 7, 10]}),
+        ({"job": ["a", "b", "c"]}, {"job": ["b", "a", "a"]}),
+        ({"job": ["a", "a", "b"]}, {"job": ["a", "b", "a"]}),
+        ({"job": ["m1", "m2", "m3"]}, {"job": [3, 2, 1]}),
+        ({"job": [7, 8, 9], "row": [0, 1, 2]}, {"job": [9, 8, 7], "row": [0, 1, 2]}),
+        ({}, {"slope": [4.5, 3.2, -2.2]}),
+    ],
+)
+def test_a_pair_whose_key_disagrees_is_not_matched_by_order(ours, theirs):
+    with pytest.raises(ValueError, match=r"do not match by their (job|row|slope)"):
+        named((LEFT.assign(**ours), RIGHT.assign(**theirs)))
+
+
+def test_a_pair_may_share_a_measurement_and_repeat_its_inputs_rounded():
+    right = RIGHT.assign(seconds=[60.5, 71.5, 9.5], slope=[-2.2, 3.2, 4.5])
+    assert_whole(named((LEFT.assign(seconds=[0.1, 0.3, 0.2]), right)))
+
+
+def test_fortran_leaves_the_letter_out_of_a_long_exponent():
+    table = unnamed(saved(SPACED.replace("30.5", "0.305+102").replace("0.004", "-.4000-200")))
+    assert table.outputs[0].tolist() == [0.305e102, -0.4e-200, 7.25]
+
+
+def test_a_fill_value_is_judged_against_its_own_output():
+    table = unnamed(saved(CLEAN.replace("30.5", "250000").replace("0.004", "-999")))
+    assert_array_equal(table.outputs[0], [250000, np.nan, 7.25])
+    assert unnamed(with_outputs(a=999.9, b=1.5, c=0.2)).outputs.tolist() == [[999.9, 1.5, 0.2]]
