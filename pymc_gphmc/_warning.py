@@ -1,10 +1,11 @@
 """The package's warnings, which point at the user's own line."""
 
 import inspect
+import sys
 import warnings
 
 # The frames that can lie between a user's call and ours.
-_LIBRARIES = {"pymc_gphmc", "pymc", "pytensor", "numba", "numpy", "contextlib", "functools"}
+_LIBRARIES = {"pymc_gphmc", "pymc", "pytensor", "numba", "numpy", "scipy", *sys.stdlib_module_names}
 
 
 class GPHMCWarning(UserWarning):
