@@ -7,7 +7,7 @@ Meng and Stern 1996).
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import compress, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,12 +19,12 @@ from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
 from pymc_gphmc.checks.verdict import printable
 from pymc_gphmc.design.exploration import Exploration
-from pymc_gphmc.simulator.names import labels
+from pymc_gphmc.model.series import Series
 
 MAX_OBSERVATIONS = 50_000
 _MAX_NUMBERS = 10_000_000  # in all the replicates together
 _N_REPLICATES = 1000
-_FALSE_ALARMS = 0.04  # at most, of all the tests of one model together
+_FALSE_ALARMS = 0.04  # at most, shared by two discrepancies of residuals and two of normal scores
 _N_DIRECTIONS = 30
 # How many posterior deviations a refit may move: for other noise, and without a wrong series.
 _SCATTER = 2.0
@@ -35,33 +35,40 @@ _MARGIN = 5.0  # by which a misfit must exceed the search's headroom
 class Misfit(NamedTuple):
     """A series that the model cannot fit, and its `residuals` in predictive deviations."""
 
-    name: str
+    series: Series
     residuals: Array
 
+    @property
+    def name(self) -> str:
+        return self.series.name
+
     def __str__(self) -> str:
-        flat = self.residuals.ravel()
-        run = _heaviest_run(np.atleast_1d(self.residuals))
-        names = labels([printable(self.name)], [self.residuals.shape])
-        where = f"from {names[run[0]]} to {names[run[-1]]}" if run[1:] else f"at {names[run[0]]}"
-        return (
-            f"The model does not fit {printable(self.name)}. It is worst {where}, where the data "
-            f"lie {'above' if flat[run[0]] > 0 else 'below'} its predictions by up to "
-            f"{np.abs(flat[run]).max():.1f} standard deviations. The parameters may be absorbing "
-            "the error, and so be biased and too sure. Before you spend more calls, look at "
-            "plots.fit, and check the data, the simulator and the noise model, or add a term for "
-            "their discrepancy."
+        stretch = _worst_stretch(self.residuals, self.series)
+        peak = stretch[np.abs(self.residuals[stretch]).argmax()]
+        first, last, worst = self.series.labels[[stretch[0], stretch[-1], peak]]
+        size = f"{abs(self.residuals[peak]):.1f} standard deviations"
+        where = f"at {worst}"
+        if len(stretch) > 1:
+            where, size = f"from {first} to {last}", f"up to {size}, {where}"
+        return printable(
+            f"The model does not fit {self.name}. It is worst {where}, where the data lie "
+            f"{'above' if self.residuals[peak] > 0 else 'below'} its predictions by {size}. The "
+            "parameters may be absorbing the error, and so be biased and too sure. Before you "
+            "spend more calls, check those data, the simulator and the noise model, or add a term "
+            "for their discrepancy."
         )
 
 
 @dataclass(frozen=True)
 class PredictiveCheck:
-    """For each observed variable its `rows` (1 + n, ...): the data, and then n replicates.
+    """For each observed variable its `rows` (1 + n, size): the data, and then n replicates.
 
     Those were made at the last n of the `positions`. A replicate that could not be drawn is NaN.
     The `headroom` is the exploration's.
     """
 
     rows: dict[str, Array]
+    series: dict[str, Series]
     positions: Array
     headroom: float
 
@@ -75,15 +82,20 @@ class PredictiveCheck:
         data = factorisation.observed
         size = sum(each.size for each in data.values())
         if not 0 < size <= MAX_OBSERVATIONS:
-            return cls({}, np.empty(0), 0.0)
+            return cls({}, {}, np.empty(0), 0.0)
         positions = rng.permutation(q.pooled_draws(min(_N_REPLICATES, _MAX_NUMBERS // size), rng))
         if trace is not None:
             positions = factorisation.positions_in(trace, positions, rng)
         drawn = factorisation.replicates(positions, q.density.rows_of_outputs(positions), rng)
-        rows = {name: np.r_[data[name][None], drawn[name]] for name in data}
+        rows = {
+            name: np.r_[[each.ravel()], drawn[name].reshape(-1, each.size)]
+            for name, each in data.items()
+            if each.size
+        }
         kept = {name: each for name, each in rows.items() if np.isnan(each).mean() < 0.5}
+        series = {name: Series.of(factorisation.model, name, data[name].shape) for name in kept}
         # The data get a position too, or a refit would favour the replicates that gave its slopes.
-        return cls(kept, np.r_[positions[:1], positions], exploration.headroom)
+        return cls(kept, series, np.r_[positions[:1], positions], exploration.headroom)
 
     def residuals(self, name: str) -> Array:
         """The data's, in standard deviations of the posterior predictive distribution."""
@@ -109,19 +121,32 @@ class PredictiveCheck:
         blamed: list[Misfit] = []
         left = {name: _standardised(rows, rows) for name, rows in self.rows.items()}
         scores = {name: _normal_scores(rows) for name, rows in left.items()}
-        suspects = list(left)
-        limit = -ndtri(_FALSE_ALARMS / max(1, 4 * len(left)))
-        while left:
-            views = [(left, _PULL)] if blamed else [(left, _SCATTER), (scores, _SCATTER)]
-            refits = [self._refitted(*view) for view in views]
-            suspects = [n for n in suspects if any(_surprise(each[n]) > limit for each in refits)]
-            if not suspects:
-                break
-            alone = [self._refitted({name: left[name]}, _PULL)[name] for name in suspects]
-            worst = suspects.pop(np.argmax(list(map(_surprise, alone))))
-            blamed.append(Misfit(worst, self.residuals(worst)))
+        suspects = self._rejected(left, _SCATTER) | self._rejected(scores, _SCATTER)
+        alone = {name: self._tests({name: left[name]}, _PULL)[0].max() for name in suspects}
+        while suspects:
+            worst = max(sorted(suspects), key=alone.__getitem__)
+            blamed.append(Misfit(self.series[worst], self.residuals(worst)))
+            suspects.remove(worst)
             del left[worst]
+            suspects &= self._rejected(left, _PULL)
         return blamed
+
+    def _rejected(self, residuals: Mapping[str, Array], freedom: float) -> set[str]:
+        """The series with a discrepancy that few replicates reach in any series at all.
+
+        To compare with the largest holds the level however many series there are, and whatever
+        the shape of the discrepancies' tails (Westfall and Young 1993).
+        """
+        if not residuals:
+            return set()
+        tests = self._tests(residuals, freedom)
+        limits = np.quantile(tests.max(axis=1), 1 - _FALSE_ALARMS / 4, axis=0, method="higher")
+        return set(compress(residuals, (tests[0] > limits).any(axis=1)))
+
+    def _tests(self, residuals: Mapping[str, Array], freedom: float) -> Array:
+        """The `_discrepancies` (1 + n, series, 2) of what a refit leaves."""
+        refitted = self._refitted(residuals, freedom).items()
+        return np.stack([_discrepancies(rows, self.series[name]) for name, rows in refitted], 1)
 
     @cached_property
     def _directions(self) -> Array:
@@ -133,13 +158,12 @@ class PredictiveCheck:
 
         The slopes are those that the replicates show, along the `_directions`.
         """
-        rows = np.hstack([each.reshape(len(each), -1) for each in residuals.values()])
+        rows = np.hstack([*residuals.values()])
         slopes = self._directions.T @ rows / np.sqrt(len(rows))
         precision = slopes @ slopes.T + np.eye(len(slopes)) / freedom**2
         rows -= rows @ slopes.T @ np.linalg.solve(precision, slopes)
         parts = np.split(rows, np.cumsum([each[0].size for each in residuals.values()]), axis=1)
-        pairs = zip(residuals.items(), parts, strict=False)
-        return {name: part.reshape(each.shape) for (name, each), part in pairs}
+        return dict(zip(residuals, parts, strict=False))
 
 
 @np.errstate(all="ignore")
@@ -154,35 +178,26 @@ def _normal_scores(rows: Array) -> Array:
     return ndtri((rankdata(rows, axis=0) - 0.5) / len(rows))
 
 
-def _discrepancies(residuals: Array) -> Array:
-    """Each row's size, and how far its residuals run in one sign (Durbin and Watson 1950)."""
+def _discrepancies(residuals: Array, series: Series) -> Array:
+    """Each row's size, and how far its residuals run in one sign (Durbin and Watson 1950).
 
-    def squares(rows: Array) -> Array:
-        return np.sum(rows.reshape(len(rows), -1) ** 2, axis=1) + 1e-300
-
-    steps = sum(squares(np.diff(residuals, axis=axis)) for axis in range(1, residuals.ndim))
-    sizes = squares(residuals)
-    return np.array([np.sqrt(sizes), np.log(sizes / steps) if residuals[0].size > 1 else 0 * sizes])
-
-
-def _surprise(residuals: Array) -> float:
-    """The data's larger discrepancy, as a normal deviate.
-
-    Its rank among the replicates' bounds that. Beyond them all, their mean and spread must serve.
+    Both are standardised over the rows, so that series can be compared.
     """
-    data, replicates = np.hsplit(_discrepancies(residuals), [1])
-    deviates = (data[:, 0] - replicates.mean(axis=1)) / (replicates.std(axis=1) + 1e-300)
-    return float(np.minimum(deviates, -ndtri(np.mean(replicates >= data, axis=1))).max())
+    earlier, later = series.neighbours
+    sizes = np.sum(residuals**2, axis=1) + 1e-300
+    steps = np.sum((residuals[:, later] - residuals[:, earlier]) ** 2, axis=1) + 1e-300
+    both = np.c_[np.sqrt(sizes), np.log(sizes / steps) if len(later) else 0 * sizes]
+    return _standardised(both, both)
 
 
-def _heaviest_run(residuals: Array) -> list[int]:
-    """The flat indices of the run of one sign, along any axis, with the largest sum of squares."""
-    flat = residuals.ravel()
-    places = np.arange(flat.size).reshape(residuals.shape)
+def _worst_stretch(residuals: Array, series: Series) -> Array:
+    """The indices of the run of one sign with the largest sum of squares, less its shallow ends."""
     runs = [
         list(run)
-        for axis, length in enumerate(residuals.shape)
-        for line in np.moveaxis(places, axis, -1).reshape(-1, length)
-        for _, run in groupby(line, lambda place: flat[place] > 0)
+        for sequence in series.sequences
+        for _, run in groupby(sequence, lambda index: residuals[index] > 0)
     ]
-    return max(runs, key=lambda run: np.sum(flat[run] ** 2))
+    run = np.array(max(runs, key=lambda run: np.sum(residuals[run] ** 2)))
+    depths = np.abs(residuals[run])
+    deep = np.flatnonzero(depths >= depths.max() / 2)
+    return run[deep[0] : deep[-1] + 1]

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.checks.misfit import MAX_OBSERVATIONS, PredictiveCheck
+from pymc_gphmc.model.series import Series
 from pymc_gphmc.plots._canvas import BLUE, RED, axes_for
 from pymc_gphmc.surrogate import Surrogate
 
 _MAX_SERIES = 6
+_MAX_TICKS = 30
 
 
 def fit(
@@ -22,8 +25,10 @@ def fit(
 ) -> Array:
     """Each observed variable among its posterior predictive bands, above its residuals.
 
-    The predictions are the emulator's. A series that `report` names as a misfit is drawn in red,
-    and one with several axes is flattened.
+    The predictions are the emulator's. A series that `report` names as a misfit is drawn in red.
+
+    A series is drawn against its coordinate of times or numbers, or else its positions, with a line
+    for each place along its other axes. Categories are labelled, and are never joined.
 
     Parameters
     ----------
@@ -40,30 +45,75 @@ def fit(
     """
     check = PredictiveCheck.of(surrogate.exploration, trace)
     blamed = [misfit.name for misfit in check.misfits()]
+    keys = {series.name: key for key, series in check.series.items()}
     names = [var_names] if isinstance(var_names, str) else var_names
-    names = names or list(dict.fromkeys([*blamed, *check.rows]))[:_MAX_SERIES]
-    if not names or not check.rows.keys() >= set(names):
+    names = names or list(dict.fromkeys([*blamed, *keys]))[:_MAX_SERIES]
+    chosen = [keys.get(name, name) for name in names]
+    if not chosen or not check.rows.keys() >= set(chosen):
         raise ValueError(
-            f"The series that can be plotted are {list(check.rows)}. That takes an observed "
+            f"The series that can be plotted are {list(keys)}. That takes an observed "
             "variable whose distribution PyMC can draw from, a surrogate of predictions and not of "
             f"a log-likelihood, and at most {MAX_OBSERVATIONS:,} observations."
         )
     grid = axes_for(axes, (2, len(names)), (1 + 4 * len(names), 5))
-    for name, (above, below) in zip(names, grid.T, strict=True):
-        rows = check.rows[name].reshape(len(check.positions), -1)
-        places = np.arange(rows.shape[1])
-        colour = RED if name in blamed else "black"
-        for share in 0.9, 0.5:
-            band = np.nanquantile(rows[1:], [0.5 - share / 2, 0.5 + share / 2], axis=0)
-            above.fill_between(
-                places, *band, color=BLUE, alpha=0.7 - share / 2, label=f"{share:.0%}"
-            )
-        above.plot(places, rows[0], ".", color=colour, label="data")
+    for key, (above, below) in zip(chosen, grid.T, strict=True):
+        name = check.series[key].name
         above.set_title(name + " does not fit" * (name in blamed), size="medium", parse_math=False)
-        below.axhspan(-2, 2, color="0.92")
-        below.axhline(0, color="0.6", linewidth=1)
-        below.plot(places, check.residuals(name).ravel(), ".-", color=colour, linewidth=0.6)
-        below.set_xlabel("observation")
+        _draw(check, key, RED if name in blamed else "black", above, below)
     grid[0, 0].legend(fontsize="small")
     grid[1, 0].set_ylabel("residual (standard deviations)")
     return grid
+
+
+def _draw(check: PredictiveCheck, key: str, colour: str, above: Any, below: Any) -> None:
+    series, rows, residuals = check.series[key], check.rows[key], check.residuals(key)
+    x, lines = _lay_out(series, below)
+    lone = np.setdiff1d(range(len(x)), np.concatenate([[], *lines]))
+    for share in 0.9, 0.5:
+        band = np.nanquantile(rows[1:], [0.5 - share / 2, 0.5 + share / 2], axis=0)
+        style = {"color": BLUE, "alpha": 0.7 - share / 2}
+        marks = [above.fill_between(x[line], *band[:, line], **style) for line in lines]
+        if len(lone):
+            marks.append(above.vlines(x[lone], *band[:, lone], linewidth=5, **style))
+        marks[0].set_label(f"{share:.0%}")
+    above.plot(x, rows[0], ".", color=colour, label="data")
+    below.axhspan(-2, 2, color="0.92")
+    below.axhline(0, color="0.6", linewidth=1)
+    for line in lines:
+        below.plot(x[line], residuals[line], color=colour, linewidth=0.6)
+    below.plot(x, residuals, ".", color=colour)
+    if len(lines) > 1:
+        worst = np.abs(residuals).argmax()
+        point = x[worst], residuals[worst]
+        label = series.labels[worst]
+        below.annotate(label, point, size="x-small", ha="center", va="bottom", parse_math=False)
+    below.margins(y=0.1)
+    above.set_xlim(below.get_xlim())
+    above.tick_params(bottom=False, labelbottom=False)
+
+
+def _lay_out(series: Series, ax: Any) -> tuple[Array, list[Array]]:
+    """Where each number goes along `ax`, and the indices of lines to join. It labels `ax`."""
+    ordered = {
+        axis: scale
+        for axis, scale in enumerate(series.scales)
+        if scale is not None and scale.size > 1
+    }
+    if not ordered:
+        x = np.arange(len(labels := series.labels))
+        ticks = x[:: 1 + (len(x) - 1) // _MAX_TICKS]
+        texts = [label[len(series.name) + 1 : -1] for label in labels[ticks]]
+        ax.set_xticks(ticks, texts, rotation=90, size="small", parse_math=False)
+        ax.set_xlabel(", ".join(filter(None, series.dims)), parse_math=False)
+        return x, []
+    axis = max(ordered, key=lambda axis: (ordered[axis].dtype.kind in "mM", len(ordered[axis])))
+    scale, title = ordered[axis], series.dims[axis] or "observation"
+    if scale.dtype.kind == "m":
+        scale, title = scale / np.timedelta64(1, "h"), f"{title} (hours)"
+    if scale.dtype.kind == "M":
+        ax.xaxis.set_major_locator(locator := AutoDateLocator(minticks=3, maxticks=7))
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+    ax.set_xlabel(title, parse_math=False)
+    lines = [line[line >= 0] for line in series.lines(axis) if np.sum(line >= 0) > 1]
+    has_ties = len(np.unique(scale)) < len(scale)
+    return scale[np.nonzero(series.is_seen)[axis]], [] if has_ties else lines

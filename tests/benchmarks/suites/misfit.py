@@ -2,7 +2,10 @@
 
 from functools import partial
 
-from pymc_gphmc import report
+import numpy as np
+import pymc as pm
+
+from pymc_gphmc import blackbox, report
 from tests.benchmarks.markdown import paragraph, row, table
 from tests.benchmarks.problems.studies import STUDIES, fitted
 from tests.benchmarks.running import Runs
@@ -12,7 +15,9 @@ N_RUNS = 34
 METHOD = """Each run draws the inputs from the prior and data from them, explores with the defaults,
 and reports on the surrogate's draws. In a wrong model, one of the two series also has a sine wave
 of about two periods, whose height is three noise standard deviations. The targets are that at most
-5% of the right models are accused, and that the wrong series alone is named in 95% of the rest."""
+5% of the right models are accused, and that the wrong series alone is named in 95% of the rest.
+The last study is a linear model with 100 series of five points, of which the wrong one is too high
+by three deviations."""
 
 
 def run(options):
@@ -20,9 +25,10 @@ def run(options):
     table("Study", "Right models accused", "Wrong series named", "The other series named")
     first = 1000 * options.seeds[0]
     n_runs = options.runs or N_RUNS
-    for title, study in STUDIES.items():
-        right = Runs(partial(named, study, False), range(first, first + n_runs))
-        wrong = Runs(partial(named, study, True), range(first + n_runs, first + 2 * n_runs))
+    trials = {title: partial(named, study) for title, study in STUDIES.items()}
+    for title, trial in (trials | {"100 short series": named_among_many}).items():
+        right = Runs(partial(trial, False), range(first, first + n_runs))
+        wrong = Runs(partial(trial, True), range(first + n_runs, first + 2 * n_runs))
         row(title, right.tally(any), wrong.tally(lambda x: x[0]), wrong.tally(lambda x: x[1]))
 
 
@@ -33,3 +39,18 @@ def named(study, is_wrong, seed):
     surrogate, trace = fitted(study.model(data), seed)
     misfits = report(trace, surrogate).misfits
     return [f"observed_{name}" in misfits for name in series]
+
+
+def named_among_many(is_wrong, seed):
+    """Whether the report names the series that may be wrong, and any of 99 others."""
+    rng = np.random.default_rng(seed)
+    design = rng.standard_normal((100, 5, 3))
+    data = rng.normal(design @ rng.standard_normal(3))
+    data[0] += 3 * is_wrong
+    with pm.Model() as model:
+        means = blackbox(lambda x: design @ x, (100, 5))(pm.Normal("x", shape=3))
+        for number, series in enumerate(data):
+            pm.Normal(f"y{number}", means[number], observed=series)
+    surrogate, trace = fitted(model, seed)
+    misfits = set(report(trace, surrogate).misfits)
+    return ["y0" in misfits, bool(misfits - {"y0"})]
