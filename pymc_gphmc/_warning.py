@@ -2,10 +2,11 @@
 
 import inspect
 import sys
+import traceback
 import warnings
 
-# The frames that can lie between a user's call and ours.
-_LIBRARIES = {"pymc_gphmc", "pymc", "pytensor", "numba", "numpy", "scipy", *sys.stdlib_module_names}
+_ENTRIES = {"pymc_gphmc", "pymc", "pytensor"}
+_WRAPPERS = {"numpy", "scipy", *sys.stdlib_module_names}  # decorators, `with` and optimisers
 
 
 class GPHMCWarning(UserWarning):
@@ -13,12 +14,10 @@ class GPHMCWarning(UserWarning):
 
 
 def warn(message: object) -> None:
-    """Give a `GPHMCWarning`, as from the innermost caller that is no library's."""
-    level, frame = 1, inspect.currentframe()
-    while frame and frame.f_back and _is_library(frame.f_globals.get("__name__", "")):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(str(message), GPHMCWarning, stacklevel=level)
-
-
-def _is_library(module: str) -> bool:
-    return module.partition(".")[0] in _LIBRARIES
+    """Give a `GPHMCWarning`, as from the line that entered this package, PyMC or PyTensor."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames]
+    depth = 1 + max(depth for depth, package in enumerate(packages) if package in _ENTRIES)
+    while depth < len(packages) and packages[depth] in _WRAPPERS:
+        depth += 1
+    warnings.warn(str(message), GPHMCWarning, stacklevel=min(depth + 1, len(packages)))
