@@ -35,6 +35,7 @@ def shown_calls(surrogate: Surrogate) -> tuple[Evaluations, Array]:
 
 
 def element_names(name: str, shape: tuple[int, ...]) -> list[str]:
+    """By position, as an element can also be chosen where the model has coords."""
     return [f"{name}{list(index) or ''}" for index in np.ndindex(shape)]
 
 

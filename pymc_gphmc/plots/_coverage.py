@@ -11,6 +11,7 @@ from pymc_gphmc.plots._canvas import BLUE, axes_for
 from pymc_gphmc.surrogate import Surrogate
 
 _LEVEL, _MOST = 0.9, 100
+_MOST_LABELS = 30
 
 
 def coverage(surrogate: Surrogate, *, ax: Axes | None = None) -> Axes:
@@ -44,7 +45,10 @@ def coverage(surrogate: Surrogate, *, ax: Axes | None = None) -> Axes:
     axes.plot(shares, "o", color=BLUE, markersize=4)
     axes.set(xlabel="output", ylabel="share within the 90% interval", ylim=(0, 1.03))
     names = density.factorisation.simulator.names
-    if names.has_named_outputs:
+    if names.output_coords and len(shares) <= _MOST_LABELS:
+        labels = names.output_labels(held[0].shapes)
+        axes.set_xticks(range(len(labels)), labels, rotation=90, parse_math=False)
+    elif names.has_named_outputs:
         edges = np.cumsum([0, *map(math.prod, held[0].shapes)]) - 0.5
         axes.set_xticks((edges[:-1] + edges[1:]) / 2, names.outputs, parse_math=False)
         axes.vlines(edges[1:-1], 0, 1.03, color="0.7", linewidth=0.8)

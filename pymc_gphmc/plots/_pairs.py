@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from pymc_gphmc._types import Array
+from pymc_gphmc.model.coords import variable_labels
 from pymc_gphmc.plots._canvas import (
     BLUE,
     CALLS,
@@ -26,6 +27,7 @@ class _Column(NamedTuple):
     """One scalar's values: in the draws, at the training calls and at the failed ones."""
 
     label: str
+    position: str
     draws: Array
     trained: Array
     failed: Array
@@ -52,7 +54,8 @@ def pairs(
         Exact or approximate.
     surrogate : Surrogate
     var_names : str or list of str, optional
-        Variables, or elements such as ``"theta[0]"``. By default the first six free scalars.
+        Variables, or elements by label or position, such as ``"k[sand]"`` or ``"k[0]"``. By default
+        the first six free scalars.
     axes : array of matplotlib.axes.Axes, optional
         Of shape (n, n), for n scalars.
 
@@ -114,10 +117,12 @@ def _columns(
         if name not in trace.posterior:
             continue
         draws = trace.posterior[name].values.reshape(-1, values[0].size).astype(float)
-        labels, at_calls = element_names(name, values.shape[1:]), values.reshape(len(seen), -1)
+        shape, at_calls = values.shape[1:], values.reshape(len(seen), -1)
+        labels = variable_labels(density.factorisation.model, name, shape)
+        names = zip(labels, element_names(name, shape), strict=True)
         variables[name] = [
-            _Column(label, x, at[~is_failed], np.r_[at[is_failed], _along(at, inputs, in_chains)])
-            for label, x, at in zip(labels, draws.T, at_calls.T, strict=True)
+            _Column(*each, x, at[~is_failed], np.r_[at[is_failed], _along(at, inputs, in_chains)])
+            for each, x, at in zip(names, draws.T, at_calls.T, strict=True)
         ]
     if var_names is None:
         free = [rv.name for rv in density.factorisation.model.free_RVs if rv.name in variables]
@@ -126,7 +131,8 @@ def _columns(
 
 
 def _chosen(variables: dict[str, list[_Column]], names: Sequence[str]) -> list[_Column]:
-    choices = {c.label: [c] for columns in variables.values() for c in columns} | variables
+    columns = [column for each in variables.values() for column in each]
+    choices = {c.position: [c] for c in columns} | {c.label: [c] for c in columns} | variables
     if not names or not choices.keys() >= set(names):
         raise ValueError(
             f"Cannot plot {list(names)}. The trace and the surrogate share {list(variables)}: "

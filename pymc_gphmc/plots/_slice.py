@@ -15,6 +15,7 @@ from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, launch, rotation
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.target import Target
+from pymc_gphmc.model.coords import variable_labels
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.plots._canvas import (
     CALLS,
@@ -83,7 +84,7 @@ def landscape(
     ----------
     surrogate : Surrogate
     x, y : str, optional
-        Continuous scalars, such as ``"beta"`` or ``"theta[0]"``. By default the first two.
+        Continuous scalars, as ``"beta"``, ``"k[sand]"`` or ``"k[0]"``. By default the first two.
     mode : int
         Which of the modes to slice, counting from 0.
     n_trajectories : int
@@ -123,9 +124,10 @@ def _coordinates(
 ) -> tuple[list[int], list[str]]:
     """The two columns of a position that `x` and `y` name, and their labels."""
     rv_names = {value.name: rv.name for value, rv in factorisation.model.values_to_rvs.items()}
-    labels, names = [], []
+    labels, names, positions = [], [], []
     for value, shape in zip(factorisation.layout.names, factorisation.layout.shapes, strict=True):
-        elements = element_names(rv_names[value], shape)
+        elements = variable_labels(factorisation.model, rv_names[value], shape)
+        positions += element_names(rv_names[value], shape)
         names += elements
         labels += [e if value == rv_names[value] else f"{e}, unconstrained" for e in elements]
     choices = [
@@ -133,6 +135,8 @@ def _coordinates(
         for name, is_real in zip(names, factorisation.layout.continuous, strict=True)
         if is_real
     ]
+    aliases = dict(zip(positions, names, strict=True))
+    x, y = (aliases.get(each, each) if each and each not in names else each for each in (x, y))
     defaults = (name for name in choices if name not in (x, y))
     x, y = x or next(defaults, None), y or next(defaults, None)
     if x == y or x not in choices or y not in choices:

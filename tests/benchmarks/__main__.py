@@ -36,6 +36,7 @@ SUITES = (
     "spoiled",
     "noisy",
     "earlier",
+    "telling",
     "prediction",
     "trust",
     "calibration",

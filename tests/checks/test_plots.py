@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pymc as pm
 import pytest
 from scipy.stats import norm
 
-from pymc_gphmc import plots
+from pymc_gphmc import blackbox, explore, plots
+from tests.support import SEED
 
 pytestmark = pytest.mark.usefixtures("figures")
 
@@ -118,3 +120,17 @@ def test_without_matplotlib_the_error_says_what_to_install(monkeypatch):
     monkeypatch.delitem(sys.modules, "pymc_gphmc.plots")
     with pytest.raises(ImportError, match="pip install matplotlib"):
         importlib.import_module("pymc_gphmc.plots")
+
+
+def test_plots_show_the_models_labels_and_take_positions_too():
+    with pm.Model(coords={"soil": ["silt", "peat"], "gauge": ["weir", "mill"]}):
+        flow = blackbox(lambda drag: drag.cumsum(), 2)(pm.Normal("drag", dims="soil"))
+        pm.Normal("seen", flow, 0.5, observed=[0.2, 0.4], dims="gauge")
+        surrogate = explore(starts=1, progressbar=False)
+    trace = surrogate.sample(20, chains=2, random_seed=SEED)
+    grid = plots.pairs(trace, surrogate, var_names=["drag[1]", "drag[silt]"])
+    assert [ax.get_xlabel() for ax in grid[-1]] == ["drag[peat]", "drag[silt]"]
+    left, _ = plots.landscape(surrogate, "drag[1]", n_trajectories=0)
+    assert (left.get_xlabel(), left.get_ylabel()) == ("drag[peat]", "drag[silt]")
+    ticks = plots.coverage(surrogate).get_xticklabels()
+    assert [tick.get_text() for tick in ticks] == ["y[weir]", "y[mill]"]
