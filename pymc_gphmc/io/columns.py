@@ -51,11 +51,12 @@ class Header:
         try:
             found = self._by_position(name, lengths)
         except ValueError:
-            if by_label.count(None) == len(by_label):
+            if not by_label:
                 raise
             if None in by_label:
                 missing = labels([name], [shape], {name: coords})[by_label.index(None)]
-                raise self.error(f"has no column {missing!r}") from None
+                cause = f"has no column {missing!r}, nor one for each position in the shape {shape}"
+                raise self.error(cause) from None
         else:
             self.check_order(_key(name), found[0], lengths, coords)
             if None in by_label or not by_label:

@@ -65,10 +65,14 @@ def read_store(path: FilePath) -> xr.Dataset:
     labels = {"input": names.input_labels, "output": output_labels}
     coords: dict[str, Any] = {"call": ids} | {dim: each for dim, each in labels.items() if each}
     if names.input_coords:
-        coords["input_position"] = "input", names.by_position.input_labels
+        coords["input_position"] = (
+            "input",
+            names.by_position.input_labels,
+            {"labelled": [*names.input_coords]},
+        )
     if names.output_coords and len({call.shapes for call in calls} - {()}) == 1:
         positions = _outputs(calls, replace(names.by_position, outputs=names.results))[1]
-        coords["output_position"] = "output", positions
+        coords["output_position"] = "output", positions, {"labelled": [*names.output_coords]}
     return xr.Dataset(variables, coords, attrs={"simulator": name, "results": len(names.outputs)})
 
 

@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import compress
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -226,12 +225,10 @@ def _in_order(part: Any, coords: Coords) -> Array:
     return array
 
 
-def _as_labels(columns: Iterable[str], coords: Mapping[str, Coords]) -> pd.Index:
-    """Columns of arrays that have `coords`, spelt so that no integer can pass for a position."""
-    return pd.Index(
-        re.sub(r"\[(?=\d)", "[=", each) if each.partition("[")[0] in coords else each
-        for each in map(str, columns)
-    )
+def _as_labels(columns: Iterable[str], labelled: Iterable[str]) -> pd.Index:
+    """`columns`, spelt so that no integer of the `labelled` arrays can pass for a position."""
+    stems = "|".join(re.escape(f"{name}[") for name in labelled) or "(?!)"
+    return pd.Index(re.sub(rf"^({stems})(?=\d)", r"\1=", str(column)) for column in columns)
 
 
 def _stored_pair(calls: xr.Dataset, names: Names) -> tuple[Any, Names]:
@@ -240,15 +237,19 @@ def _stored_pair(calls: xr.Dataset, names: Names) -> tuple[Any, Names]:
     They go by the coords if both the store and the model have them, and else by position.
     """
     calls = calls.isel(call=~calls["repeat"].values) if "repeat" in calls else calls
-    pair = []
-    for dim, known in ("input", names.inputs), ("output", names.outputs):
+    pair, coords = [], []
+    sides = (
+        ("input", names.inputs, names.input_coords),
+        ("output", names.outputs, names.output_coords),
+    )
+    for dim, known, ours in sides:
         frame = calls[f"{dim}s"].to_pandas()
-        positions = calls.coords.get(f"{dim}_position", frame.columns).values
-        stems = [str(label).partition("[")[0] for label in frame.columns]
-        labelled = {*compress(stems, positions != frame.columns)}
-        coords = {k: v for k, v in getattr(names, f"{dim}_coords").items() if k in labelled}
-        names = replace(names, **{f"{dim}_coords": coords})  # type: ignore[arg-type]
-        columns = np.where(np.isin(stems, [*coords]), frame.columns, positions)
-        frame.columns = _as_labels(columns, coords)
-        pair.append(frame if set(stems) & {*known, *coords} else frame.to_numpy())
-    return pair, names
+        positions = calls.coords.get(f"{dim}_position", calls[dim])
+        stems = [re.sub(r"\[[\d,]+]$", "", str(each)) for each in positions.values]
+        theirs = positions.attrs.get("labelled", ()) if ours else ()
+        labelled = [name for name in theirs if name in ours or name not in known]
+        columns = np.where(np.isin(stems, labelled), frame.columns, positions)
+        frame.columns = _as_labels(columns, labelled)
+        pair.append(frame if labelled or set(stems) & set(known) else frame.to_numpy())
+        coords.append({name: ours[name] for name in ours if name in labelled or name not in stems})
+    return pair, replace(names, input_coords=coords[0], output_coords=coords[1])

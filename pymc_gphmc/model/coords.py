@@ -20,6 +20,9 @@ from pymc_gphmc.simulator.names import Coords, Shape, labels
 Labelled = Mapping[Variable, Coords]
 
 _KEEP_AXES = (Elemwise, ViewOp, SpecifyShape, CheckAndRaise, Alloc)
+# Those of pymc.dims go by name, as importing them changes PyTensor's rewrites.
+_OF_DIMS = "XElemwise", "XRV", "Transpose"
+_CONVERSIONS = "XTensorFromTensor", "TensorFromXTensor"
 _RANDOM = RandomVariable, SymbolicRandomVariable
 
 
@@ -83,7 +86,15 @@ def _sources(tensor: Variable, axis: int) -> set[tuple[Variable, int]]:
         if each in found:
             continue
         found.add(each)
-        if node and isinstance(node.op, DimShuffle) and node.op.new_order[axis] != "x":
+        kind = node and type(node.op).__name__
+        if kind in _CONVERSIONS:
+            waiting.append((node.inputs[0], axis))
+        elif kind in _OF_DIMS:
+            dim = tensor.type.dims[axis]
+            waiting += [
+                (v, v.dims.index(dim)) for v in node.inputs if dim in getattr(v, "dims", ())
+            ]
+        elif node and isinstance(node.op, DimShuffle) and node.op.new_order[axis] != "x":
             waiting.append((node.inputs[0], node.op.new_order[axis]))
         elif node and isinstance(node.op, (*_KEEP_AXES, *_RANDOM)):
             alike = [v for v in node.inputs if getattr(v.type, "ndim", None) == tensor.ndim]

@@ -95,7 +95,7 @@ class Names:
         return None
 
     def spare(self, column: str) -> str:
-        """A name for one more `column` in a table: `run_` for `run`, if a scalar is so called."""
+        """A name for one more `column` in a table: `run_` for `run`, if that is taken."""
         return self.spare(f"{column}_") if column in (*self.input_labels, *self.outputs) else column
 
 

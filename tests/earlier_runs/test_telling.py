@@ -69,6 +69,15 @@ def test_a_batch_can_be_told_back_whatever_integers_label_it(labels):
     np.testing.assert_array_equal(read_store("new.db")["inputs"], batch.iloc[:, [2, 1]])
 
 
+def test_labels_that_equal_their_positions_still_move_with_their_runs():
+    campaign = river(soils=[0, 1])
+    campaign.tell((batch := campaign.ask(2)).assign(weir=1.0, mill=2.0))
+    river(soils=[1, 0], gauges=GAUGES[::-1], path="new.db", shape=2).tell(read_store("river.db"))
+    calls = read_store("new.db")
+    np.testing.assert_array_equal(calls["inputs"], batch.iloc[:, [2, 1]])
+    assert calls["outputs"][0].values.tolist() == [2, 1]
+
+
 @pytest.mark.parametrize("name", ["run", "seed", "long", "k,v"])
 def test_an_input_may_have_any_name(name):
     campaign = scalar(name, stochastic=True)

@@ -86,3 +86,14 @@ def test_axes_follow_a_transpose():
 
 def test_the_variables_behind_a_log_likelihood_keep_their_labels():
     assert names_of(gauged, emulate="loglik").input_labels == ["log_drag[silt]", "log_drag[peat]"]
+
+
+@pytest.mark.filterwarnings("ignore:.*experimental")
+def test_a_model_written_with_pymc_dims_has_labels_too():
+    dims = pytest.importorskip("pymc.dims")
+
+    def observe(flow):
+        mean, seen = (dims.as_xtensor(each, dims=("gauge",)) for each in (flow, SEEN))
+        dims.Normal("seen", 2 * mean, observed=seen)
+
+    assert names_of(observe).output_labels([(3,)]) == GAUGES
