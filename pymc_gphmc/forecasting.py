@@ -8,32 +8,44 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+from sklearn.decomposition import PCA
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from pymc_gphmc._arguments import count, own_stream
 from pymc_gphmc._types import Array, FilePath, Seed
 from pymc_gphmc._warning import warn
 from pymc_gphmc.checks.announcement import log
-from pymc_gphmc.checks.recorded import JITTER
+from pymc_gphmc.checks.forecast import (
+    POOR,
+    doubts,
+    gaps,
+    relative_error,
+    smallest_probability,
+    variable_errors,
+)
 from pymc_gphmc.checks.verdict import example, listed, printable
+from pymc_gphmc.emulator.coverage import CALLS_PER_INPUT, Levels
+from pymc_gphmc.emulator.outputs import imputed
 from pymc_gphmc.emulator.subspace import MAX_DENSE
-from pymc_gphmc.emulator.wide import MAX_RUNS, WideEmulator, space_filling
-from pymc_gphmc.io.asked_runs import asked_frame, matched
-from pymc_gphmc.io.given import names_in, runs_in
+from pymc_gphmc.emulator.versions import Versions
+from pymc_gphmc.emulator.wide import MAX_RUNS
+from pymc_gphmc.io.asked_draws import AskedDraws
+from pymc_gphmc.io.asked_runs import asked_frame
+from pymc_gphmc.io.given import names_in
 from pymc_gphmc.io.replay import open_evaluator
+from pymc_gphmc.io.spot_check import change_at_extremes
 from pymc_gphmc.io.store import stored_names
-from pymc_gphmc.io.tables import read_table
-from pymc_gphmc.model.digests import rough
+from pymc_gphmc.model.digests import digest
 from pymc_gphmc.model.forward import posterior_of
-from pymc_gphmc.model.layout import join, split
+from pymc_gphmc.model.layout import join
 from pymc_gphmc.model.opaque import opaque_nodes
 from pymc_gphmc.model.scenario import Scenario
 from pymc_gphmc.simulator.evaluator import Evaluator
-from pymc_gphmc.simulator.names import Shape, labels
-from pymc_gphmc.simulator.runs import Runs
+from pymc_gphmc.simulator.runs import SENTINEL, Runs
 
-_CALLS_PER_INPUT = 10
 _LEAST_CALLS = 20  # by default
-_POOR = 0.1  # posterior standard deviations
+_FEW_FAILURES = 0.25  # of the runs
 _PHASE = "forecast"
 
 
@@ -49,17 +61,18 @@ def forecast(
     workers: int | None = None,
     runs: Any = None,
     ask: bool = False,
+    labels: bool = False,
 ) -> Any:
     """Predict variables that depend on a simulator under new conditions, at every draw of a trace.
 
     The simulator is called at a few draws, in one round, and is emulated at the others. **The
-    result is approximate**: it carries the emulator's uncertainty, and a warning names any output
-    that is emulated poorly.
+    result is approximate**: it carries the emulator's uncertainty, and a warning names any variable
+    that is emulated poorly, and whatever else the runs leave unknown.
 
     Parameters
     ----------
     trace : InferenceData or DataTree
-        Its variables are matched with the model's by name.
+        Its variables are matched with the model's by name, and their values by label.
     model : pymc.Model, optional
         With the new conditions: a blackbox that was added after the fit, or new ``pm.Data``. By
         default the model of the enclosing ``with`` block.
@@ -67,9 +80,10 @@ def forecast(
         Deterministics or random variables. By default those that depend on a simulator and are not
         in the trace or, if there are none, all that depend on one.
     max_calls : int, optional
-        By default ten for each of the simulator's inputs and at least 20, or none beside `runs`.
+        By default ten for each of the simulator's inputs, or for each level of a categorical one,
+        and at least 20; or none beside `runs`.
     random_seed : int or numpy.random.Generator, optional
-        The default is a fixed seed, so that a script asks for the same calls each time.
+        The default is a fixed seed.
     store, executor, workers
         As for `explore`.
     runs : (inputs, outputs), DataFrame or path, optional
@@ -77,12 +91,16 @@ def forecast(
     ask : bool
         Make no call, and return a DataFrame of the `max_calls` runs to make: a column "run" with
         their numbers, and one for each input.
+    labels : bool
+        Name those columns by the model's coords, as in ``k[sand]``, and not by position.
 
     Returns
     -------
     InferenceData or DataTree
         With a group `predictions`. Its coordinate ``held_out_error`` has, for each of the
-        simulator's outputs, the emulator's error in posterior standard deviations.
+        simulator's outputs, the emulator's error in posterior standard deviations. Each variable
+        has its own largest in an attribute of that name. The group's attribute
+        ``smallest_probability`` is that of the rarest event which the runs can rule out.
     """
     model = pm.modelcontext(model)
     if (posterior := posterior_of(trace)) is None:
@@ -92,35 +110,45 @@ def forecast(
     scenario = Scenario(model, _chosen(model, trace, var_names), trace, like, rng)
     if unfitted := printable(", ".join(rv.name for rv in scenario.unfitted)):
         log.info("The trace lacks %s, which the forecast draws from the prior.", unfitted)
-    n_calls = _n_calls(max_calls, scenario, has_runs=runs is not None and not ask)
-    known = Runs() if runs is None else _given(runs, scenario)
-    order = rng.permutation(len(scenario.inputs))
-    candidates = scenario.inputs[order]
-    if ask:
-        rows = space_filling(candidates, known, n_calls)
-        return asked_frame(order[rows], candidates[rows], scenario.simulator.names)
-    if n_calls:
-        evaluator = open_evaluator(
-            scenario.simulator, store=store, executor=executor, workers=workers
+    if scenario.outdated:
+        warn(
+            f"The priors of {listed(scenario.outdated)} read other pm.Data than in the fit, so the "
+            "forecast draws them afresh. To keep their fitted draws, pass trace.posterior."
         )
-        with closing(evaluator):
-            known = _extended(known, evaluator, candidates, n_calls)
-    emulator = WideEmulator.fit(_good(known, scenario), MAX_RUNS)
-    shapes = emulator.runs[0].shapes
-    outputs = emulator.draws(scenario.inputs, rng)
-    errors = emulator.error(scenario.inputs) / _spread(outputs, shapes)
-    _warn_if_poor(errors, scenario, shapes)
-    sizes = posterior.sizes["chain"], posterior.sizes["draw"]
-    variables = _variables(scenario, outputs, shapes, rng)
+    simulator, levels = scenario.simulator, Levels.of(scenario.inputs, scenario.is_nominal)
+    n_calls = _n_calls(max_calls, scenario, levels, has_runs=runs is not None, ask=ask)
+    asked = AskedDraws(simulator, scenario.inputs, levels)
+    known = Runs() if runs is None else _reviewed(asked.read(runs), scenario)
+    if ask:
+        rows = np.sort(asked.next(n_calls, known))
+        return asked_frame(asked.numbers[rows], asked.inputs[rows], simulator.names, labels=labels)
+    if n_calls:
+        options: dict[str, Any] = {"store": store, "executor": executor, "workers": workers}
+        with closing(open_evaluator(simulator, recheck=_PHASE, **options)) as evaluator:
+            known = _extended(known, evaluator, asked, n_calls)
+    elif missing := [*map(str, asked.missing(known))]:
+        warn(
+            f"Runs that were asked for are missing, such as {listed(missing)}. If the slow ones "
+            "were lost, the forecast lacks what made them slow. ask=True beside runs= asks again."
+        )
+    good = _good(known, scenario, n_least=min(simulator.n_inputs + 3, len(asked.inputs)))
+    outputs, variables, errors = _emulated(scenario, good, levels, rng)
+    for doubt in *doubts(scenario, good, levels, errors), *gaps(scenario, known.inputs, levels):
+        warn(printable(doubt))
+    sizes, shapes = (posterior.sizes["chain"], posterior.sizes["draw"]), good[0].shapes
     arrays = {name: each.reshape(*sizes, *each.shape[1:]) for name, each in variables.items()}
     result = pm.predictions_to_inference_data(arrays, model=model)
     coords = {dim: posterior[dim].values for dim in ("chain", "draw")}
     coords |= {
-        "emulated": labels(scenario.result_names, shapes),
-        "held_out_error": ("emulated", errors),
+        "emulated": scenario.output_labels(shapes),
+        "held_out_error": ("emulated", join(_result_errors(scenario, outputs, good).values())),
     }
-    result.predictions.coords.update(coords)
-    result.predictions.attrs.update(approximate=1, n_runs=len(known))
+    predictions = result.predictions
+    predictions.coords.update(coords)
+    probability = smallest_probability(scenario, good, levels)
+    predictions.attrs.update(approximate=1, n_runs=len(known), smallest_probability=probability)
+    for name, error in errors.items():
+        predictions[name].attrs["held_out_error"] = error
     return result
 
 
@@ -140,7 +168,9 @@ def _chosen(model: pm.Model, trace: Any, var_names: str | Sequence[str] | None) 
     return names
 
 
-def _n_calls(max_calls: int | None, scenario: Scenario, *, has_runs: bool) -> int:
+def _n_calls(
+    max_calls: int | None, scenario: Scenario, levels: Levels, *, has_runs: bool, ask: bool
+) -> int:
     n_inputs = scenario.simulator.n_inputs
     if n_inputs > MAX_DENSE:
         raise ValueError(
@@ -148,74 +178,100 @@ def _n_calls(max_calls: int | None, scenario: Scenario, *, has_runs: bool) -> in
             "pm.sample_posterior_predictive on a thinned trace, at a call for each draw."
         )
     if max_calls is None:
-        return 0 if has_runs else max(_CALLS_PER_INPUT * n_inputs, _LEAST_CALLS)
+        n_features = levels.encoded(scenario.inputs[:1]).size
+        n_calls = min(max(CALLS_PER_INPUT * n_features, _LEAST_CALLS), MAX_RUNS)
+        return 0 if has_runs and not ask else n_calls
     return count("max_calls", max_calls, 0 if has_runs else n_inputs + 3, MAX_RUNS)
 
 
-def _given(runs: Any, scenario: Scenario) -> Runs:
-    """A run's number is that of its draw."""
-    simulator = scenario.simulator
-    table = read_table(runs, simulator.names, simulator.declared_shapes(), may_number=True)
-    return runs_in(
-        table, table.inputs if table.numbers is None else matched(table, scenario.inputs)
-    )
-
-
-def _extended(known: Runs, evaluator: Evaluator, candidates: Array, n_calls: int) -> Runs:
-    """With the stored runs of other forecasts, and new ones at some of the `candidates`."""
-    key = f"forecast {n_calls} {len(known)} {rough(candidates[:8])}"
+def _extended(known: Runs, evaluator: Evaluator, asked: AskedDraws, n_calls: int) -> Runs:
+    """With the stored runs of other forecasts, and new ones."""
+    if change := change_at_extremes(known, evaluator.unstored()):
+        raise ValueError(
+            f"The runs do not come from {evaluator.simulator.name} as it is now: {change} "
+            "Check their units and the order of the outputs, or leave runs= out."
+        )
+    key = f"forecast {n_calls} {len(known)} {digest(asked.numbers[:8])}"
     known = Runs([*known, *(run for run in evaluator.inherit(key) if run.phase == _PHASE)])
-    inputs = candidates[space_filling(candidates, known, n_calls)]
+    inputs = asked.inputs[asked.next(n_calls, known)]
     return Runs([*known, *evaluator.noting(key, {}).evaluate(inputs, _PHASE)])
 
 
-def _good(runs: Runs, scenario: Scenario) -> Runs:
-    """Those with any finite output. The others are warned of."""
-    is_good = np.array([run.outputs is not None and np.isfinite(run.outputs).any() for run in runs])
-    simulator = scenario.simulator
-    news = f"{len(runs) - is_good.sum()} of the {len(runs)} runs of {simulator.name} failed."
-    if not is_good.all():
-        run = runs[is_good.argmin()]
-        news += example(replace(run, failure=run.failure or "NaN"), simulator.names)
-    if is_good.sum() < (n_least := simulator.n_inputs + 3):
+def _good(runs: Runs, scenario: Scenario, n_least: int) -> Runs:
+    """Those that have not failed. The others are warned of."""
+    runs = _reviewed(runs, scenario)
+    simulator, good = scenario.simulator, Runs(run for run in runs if not run.failure)
+    news = f"{len(runs.failures)} of the {len(runs)} runs of {simulator.name} failed."
+    news += example(runs.failures[0], simulator.names) if runs.failures else ""
+    if len(good) < n_least:
         raise ValueError(printable(f"A forecast needs {n_least} good runs at other inputs. {news}"))
-    if not is_good.all():
+    if runs.failures:
         news += " The forecast at such draws is emulated from the other runs, and may be wrong."
         warn(printable(news))
-    return runs.take(np.flatnonzero(is_good))
+    return good
 
 
-def _variables(
-    scenario: Scenario, outputs: Array, shapes: Sequence[Shape], rng: np.random.Generator
-) -> dict[str, Array]:
-    """The calls are paid for by now, so the simulator's results outlive any fault of the model."""
-    results = scenario.results(outputs, shapes)
+def _reviewed(runs: Runs, scenario: Scenario) -> Runs:
+    """`runs`, of which those have failed that lack an output, or have a fill value for it.
+
+    An output that is not read, or that many runs lack, may well be undefined on purpose.
+    """
+    if not (returned := Runs(run for run in runs if not run.failure)):
+        return runs
+    sizes, is_read = np.abs(returned.outputs), scenario.is_read(returned[0].shapes)
+    lacks = ~np.isfinite(sizes)
+    usual = np.max(sizes, axis=0, where=sizes < -SENTINEL, initial=-1)
+    is_fill = (sizes >= np.maximum(-SENTINEL, 1e6 * usual)) & (usual >= 0) & is_read & ~lacks
+    is_blank = lacks.all(axis=1)
+    has_gap = lacks[:, is_read & ~lacks.all(axis=0)].any(axis=1) & ~is_blank
+    causes = np.select(
+        [is_fill.any(axis=1), is_blank | has_gap & (has_gap.mean() <= _FEW_FAILURES)],
+        ["a fill value", "NaN"],
+        "",
+    )
+    pairs = zip(returned, causes, strict=True)
+    return Runs([*runs.failures, *(replace(run, failure=cause or None) for run, cause in pairs)])
+
+
+def _emulated(
+    scenario: Scenario, runs: Runs, levels: Levels, rng: np.random.Generator
+) -> tuple[Versions, dict[str, Array], dict[str, float]]:
+    """The outputs, the variables, and the error of each variable.
+
+    The calls are paid for by now, so the simulator's results outlive any fault of the model.
+    """
+    outputs, shapes = Versions.of(runs, scenario.inputs, levels, rng), runs[0].shapes
     try:
-        return scenario.variables([*results.values()], rng)
+        errors = variable_errors(scenario, outputs, runs)
+        if max(errors.values()) > POOR and outputs.mean.shape[1] > 1:
+            # A small difference of outputs is a principal component, and gets a kernel to itself.
+            basis = make_pipeline(StandardScaler(), PCA(svd_solver="full"))
+            other = Versions.of(runs, scenario.inputs, levels, rng, basis)
+            its_errors = variable_errors(scenario, other, runs)
+            old, new = np.array([[*errors.values()], [*its_errors.values()]])
+            if new.max() < max(old.max() / 2, POOR) and np.all(new <= np.maximum(old, POOR)):
+                outputs, errors = other, its_errors
+        allowed = _with_usual_signs(outputs.random, imputed(runs.outputs))
+        return outputs, scenario.variables(outputs.random, allowed, shapes, rng), errors
     except Exception as error:
         cause = str(error).partition("\n")[0]
         message = f"The forecast has only the simulator's results, as the model raised: {cause}"
         warn(printable(message))
-        return results
+        errors = {
+            k: each.max(initial=0) for k, each in _result_errors(scenario, outputs, runs).items()
+        }
+        return outputs, scenario.results(outputs.random, shapes), errors
 
 
-def _spread(outputs: Array, shapes: Sequence[Shape]) -> Array:
-    """Each output's standard deviation, but no less than a solver's error in its result may be."""
-    known = np.ma.masked_invalid(outputs)
-    sizes = split(np.abs(known.filled(0)).max(axis=0), shapes)
-    least = join(np.full_like(each, JITTER * each.max(initial=1e-290)) for each in sizes)
-    return np.maximum(known.std(axis=0).filled(0), least)
+def _with_usual_signs(outputs: Array, seen: Array) -> Array:
+    """`outputs`, but positive and under one wherever all those `seen` are."""
+    low, high = seen.min(axis=0), seen.max(axis=0)
+    outputs = np.where((low >= 0) & (outputs < 0), low / 2, outputs)
+    return np.where((high <= 1) & (outputs > 1), (1 + high) / 2, outputs)
 
 
-def _warn_if_poor(errors: Array, scenario: Scenario, shapes: Sequence[Shape]) -> None:
-    names = labels(scenario.result_names, shapes)
-    readers = scenario.readers(shapes)
-    if poor := [i for i in np.argsort(-errors) if errors[i] > _POOR and readers[i]]:
-        variables = ", ".join(dict.fromkeys(name for i in poor for name in readers[i]))
-        message = (
-            f"The forecast of {variables} is poor. The emulator's held-out error, in posterior "
-            f"standard deviations, is {listed([f'{errors[i]:.2g} for {names[i]}' for i in poor])}."
-            " Raise max_calls or, if the output has a threshold, have the simulator return the "
-            "smooth quantity behind it, and apply the threshold in the model."
-        )
-        warn(printable(message))
+def _result_errors(scenario: Scenario, outputs: Versions, runs: Runs) -> dict[str, Array]:
+    results = [scenario.results(each, runs[0].shapes) for each in outputs]
+    return {
+        name: relative_error(Versions(*(each[name] for each in results))) for name in results[0]
+    }

@@ -2,21 +2,23 @@
 
 import numpy as np
 import xarray as xr
-from scipy.stats import iqr
 
 from pymc_gphmc._arguments import count, own_stream
 from pymc_gphmc._types import Array, Seed
 from pymc_gphmc._warning import warn
-from pymc_gphmc.checks.sobol import dependent_groups, sobol
+from pymc_gphmc.checks.sobol import LEVEL, sobol
 from pymc_gphmc.checks.verdict import listed
 from pymc_gphmc.design.prior import Prior, is_allowed
 from pymc_gphmc.design.screening import is_screened
+from pymc_gphmc.emulator.coverage import Levels, nearest, space_filling
 from pymc_gphmc.emulator.subspace import MAX_DENSE
-from pymc_gphmc.emulator.wide import MAX_RUNS, WideEmulator, nearest, space_filling
+from pymc_gphmc.emulator.wide import MAX_RUNS, WideEmulator, is_constant
 from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.model.levels import categorical_variables, nominal_inputs
+from pymc_gphmc.model.priors import dependent_groups, parameters, true_draws
 from pymc_gphmc.posterior.draws import surrogate_draws
 from pymc_gphmc.posterior.exact import Batch
-from pymc_gphmc.simulator.names import distinct, labels
+from pymc_gphmc.simulator.names import labels
 from pymc_gphmc.simulator.runs import Runs
 from pymc_gphmc.surrogate import Surrogate
 
@@ -47,10 +49,11 @@ def sensitivity(
     -------
     xarray.Dataset
         On the dims `output` and `input`: ``first``, the share of an output's variance that an input
-        explains alone; ``total``, the share in which it has any part; their bounds ``first_lower``,
-        ``first_upper``, ``total_lower`` and ``total_upper``; and ``withheld``, the reason for a
-        NaN. On `output`: ``r2``, the emulator's held-out R squared. On `parameter`:
-        ``contraction``, one less the posterior's variance over the prior's.
+        explains alone; ``total``, the share in which it has any part; their 95% intervals,
+        ``first_lower``, ``first_upper``, ``total_lower`` and ``total_upper``; and ``withheld``, the
+        reason for a NaN. On `output`: ``r2``, the emulator's held-out R squared. On `parameter`:
+        ``contraction``, one less the posterior's variance over the prior's, on the scale of the
+        prior's quantiles.
     """
     if not isinstance(surrogate, Surrogate):
         raise TypeError(
@@ -59,34 +62,38 @@ def sensitivity(
         )
     max_calls = count("max_calls", max_calls or 0, least=0, most=MAX_RUNS)
     rng = own_stream(random_seed)
-    prior, is_drawn = _prior(surrogate, rng)
+    factorisation = surrogate.exact.factorisation
+    prior, groups = _prior(surrogate, rng)
+    before, parameter_labels, variables = parameters(factorisation, prior.draws)
+    is_category = np.isin(variables, categorical_variables(factorisation.model))
+    levels = Levels.of(prior.inputs, nominal_inputs(prior.inputs, before[:, is_category]))
     if max_calls:
         n_calls = max_calls - (0 if surrogate.is_verified else surrogate.verify())
-        rows = space_filling(prior.inputs, _runs(surrogate), n_calls)
+        rows = space_filling(prior.inputs, _runs(surrogate).inputs, n_calls, levels)
         surrogate.call(Batch(prior.draws[rows], "sensitivity"), f"sensitivity {rows.tolist()}")
     runs = _runs(surrogate)
     good = Runs(run for run in runs if not run.failure)
-    emulator = WideEmulator.fit(good, MAX_RUNS // 2 + max_calls // 2)
-    variance = emulator.mean(prior.inputs[: _N_DRAWS // 4]).var(axis=0)
+    emulator = WideEmulator.fit(good, levels, MAX_RUNS // 2 + max_calls // 2)
+    some = prior.inputs[: _N_DRAWS // 4]
     with np.errstate(all="ignore"):
-        unexplained = emulator.error(prior.inputs[: _N_DRAWS // 4]) ** 2 / variance
-    groups = dependent_groups(prior.inputs)
-    reasons = _reasons(prior, runs, groups, unexplained)
+        unexplained = emulator.error(some) ** 2 / emulator.mean(some).var(axis=0)
+    unexplained[is_constant(good.outputs)] = np.nan
+    reasons = _reasons(prior, runs, levels, groups, unexplained)
     values, margins = sobol(emulator, prior.inputs, groups, unexplained, rng)
     values[:, reasons != ""] = np.nan
     dims = "output", "input"
-    variables = {
+    indices = {
         f"{order}{suffix}": (dims, np.clip(value + sign * margin, 0, 1))
         for order, value, margin in zip(("first", "total"), values, margins, strict=True)
         for suffix, sign in (("", 0), ("_lower", -1), ("_upper", 1))
     }
     walkers = surrogate_draws(surrogate.exploration.q, _N_DRAWS, rng)
-    posterior = prior.factorisation.layout.rounded(walkers.position)
-    contraction = np.where(is_drawn, _contraction(prior.draws, posterior), np.nan)
-    result = xr.Dataset(variables, _coordinates(prior.factorisation)).assign(
+    after = parameters(factorisation, walkers.position)[0]
+    coords = _coordinates(factorisation) | {"parameter": parameter_labels}
+    result = xr.Dataset(indices, coords, {"interval_level": LEVEL}).assign(
         withheld=(dims, reasons),
         r2=("output", 1 - unexplained),
-        contraction=("parameter", contraction),
+        contraction=("parameter", [*map(_contraction, before.T, after.T, is_category)]),
     )
     _warn_of_withheld(result["withheld"])
     return result
@@ -98,7 +105,7 @@ def _runs(surrogate: Surrogate) -> Runs:
 
 
 def _prior(surrogate: Surrogate, rng: np.random.Generator) -> tuple[Prior, Array]:
-    """Draws that keep to the constraints, and a mask of the coordinates that could be drawn."""
+    """Draws that keep to the constraints, and the groups of dependent inputs."""
     factorisation = surrogate.exact.factorisation
     n_inputs = factorisation.simulator.n_inputs
     n_indices = n_inputs * surrogate.exploration.n_outputs
@@ -107,7 +114,7 @@ def _prior(surrogate: Surrogate, rng: np.random.Generator) -> tuple[Prior, Array
             f"The simulator has {n_inputs} inputs, and {n_indices:,} pairs of an input and an "
             f"output. The limits of sensitivity are {MAX_DENSE} and {_MAX_INDICES:,}."
         )
-    draws = factorisation.true_prior_draws(_N_DRAWS, rng)
+    draws = true_draws(factorisation, _N_DRAWS, rng)
     is_drawn = np.isfinite(draws).sum(axis=0) > 0
     layout = factorisation.layout
     if names := [
@@ -118,22 +125,25 @@ def _prior(surrogate: Surrogate, rng: np.random.Generator) -> tuple[Prior, Array
             "from: it is flat, has no `random`, or depends on the simulator. Give a proper one."
         )
     draws = np.where(is_drawn, draws, factorisation.initial)
-    draws = draws[is_allowed(factorisation, draws)]
-    if len(draws) < _N_DRAWS / 16:
+    is_kept = is_allowed(factorisation, draws)
+    if is_kept.sum() < _N_DRAWS / 16:
         raise ValueError(
-            f"The model's constraints allow only {len(draws)} of {_N_DRAWS} draws from the prior, "
-            "too few for Sobol indices. Build the constraints into the priors."
+            f"The model's constraints allow only {is_kept.sum()} of {_N_DRAWS} draws from the "
+            "prior, too few for Sobol indices. Build the constraints into the priors."
         )
-    return Prior(factorisation, draws), is_drawn
+    others = np.r_[draws[~is_kept], draws[is_kept][::-1]]
+    groups = dependent_groups(factorisation, draws[is_kept], others)
+    return Prior(factorisation, draws[is_kept]), groups
 
 
-def _reasons(prior: Prior, runs: Runs, groups: Array, unexplained: Array) -> Array:
+def _reasons(prior: Prior, runs: Runs, levels: Levels, groups: Array, unexplained: Array) -> Array:
     """Why each index (m, d) is withheld; empty if it is not."""
     unknown = np.full(len(unexplained), np.nan)
     outputs = np.array([unknown if run.failure else run.outputs for run in runs])
-    weights = np.bincount(nearest(prior.inputs, runs.inputs), minlength=len(runs))
+    weights = np.bincount(nearest(prior.inputs, runs.inputs, levels), minlength=len(runs))
     failures = weights @ ~np.isfinite(outputs) / weights.sum()
-    is_constant = np.fmax.reduce(outputs) == np.fmin.reduce(outputs)
+    good = runs.inputs[np.isfinite(outputs).any(axis=1)]
+    untried = levels.untried(good, prior.factorisation.simulator.names.input_labels)
     more = "Allow more with max_calls."
     causes = {
         "The input depends on another under the prior, so it has no share of its own.": (
@@ -145,7 +155,8 @@ def _reasons(prior: Prior, runs: Runs, groups: Array, unexplained: Array) -> Arr
         f"The simulator fails over more than {_MOST_FAILURES:.0%} of the prior. Narrow it.": (
             failures[:, None] > _MOST_FAILURES
         ),
-        "The output is the same in every run.": is_constant[:, None],
+        f"No good run has {listed(untried)}. {more}": bool(untried),
+        "The output is the same in every run, but for rounding.": is_constant(outputs)[:, None],
         f"The runs leave the held-out R squared under {_LEAST_R2}. {more}": (
             ~(unexplained[:, None] < 1 - _LEAST_R2)
         ),
@@ -153,24 +164,28 @@ def _reasons(prior: Prior, runs: Runs, groups: Array, unexplained: Array) -> Arr
     return np.select([*causes.values()], [*causes], "").astype(object)
 
 
-def _contraction(prior: Array, posterior: Array) -> Array:
-    """Central intervals stand for standard deviations, which a heavy tail does not have."""
-    before, after = (iqr(draws, axis=0, rng=(5, 95)) for draws in (prior, posterior))
-    with np.errstate(all="ignore"):
-        return 1 - (after / before) ** 2
+def _contraction(prior: Array, posterior: Array, is_category: bool) -> float:
+    """One less the ratio of the variances of the draws' quantiles under the `prior`.
+
+    Categories have no quantiles, so their indicators' variances are summed (Gini's impurity).
+    """
+    if not np.ptp(prior) > 0:  # It could not be drawn.
+        return np.nan
+    ordered = np.sort(prior)
+
+    def variance(draws: Array) -> float:
+        if is_category:
+            return 1 - np.sum((np.unique(draws, return_counts=True)[1] / len(draws)) ** 2)
+        return np.var(ordered.searchsorted(draws, "left") + ordered.searchsorted(draws, "right"))
+
+    return 1 - variance(posterior) / variance(prior)
 
 
 def _coordinates(factorisation: Factorisation) -> dict[str, list[str]]:
     names = factorisation.simulator.names
     shapes = factorisation.output_shapes or ()
-    unnamed = labels(distinct(["y"] * len(shapes)), shapes)
-    return {
-        "output": names.output_labels(shapes) or unnamed,
-        "input": names.input_labels,
-        "parameter": labels(
-            [rv.name for rv in factorisation.model.free_RVs], factorisation.layout.shapes
-        ),
-    }
+    outputs = names.output_labels(shapes) or labels(names.results, shapes)
+    return {"output": outputs, "input": names.input_labels}
 
 
 def _warn_of_withheld(reasons: xr.DataArray) -> None:

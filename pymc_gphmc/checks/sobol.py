@@ -4,16 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
-from scipy.sparse.csgraph import connected_components
 from sklearn.preprocessing import StandardScaler
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulator.wide import WideEmulator
 
+LEVEL = 0.95
 _N_REPEATS = 8
 _N_POINTS = 512
-_CHANCE = 5.5  # standard errors of a correlation
 
 
 class Indices(NamedTuple):
@@ -21,15 +20,6 @@ class Indices(NamedTuple):
 
     values: Array
     margins: Array
-
-
-def dependent_groups(draws: Array) -> Array:
-    """A label (d,) for each input, which those share whose ranks or sizes go together."""
-    n, d = draws.shape
-    ranks = stats.rankdata(draws, axis=0) - (n + 1) / 2
-    with np.errstate(all="ignore"):
-        correlations = np.corrcoef(np.c_[ranks, np.abs(ranks)].T).reshape(2, d, 2, d)
-    return connected_components((np.abs(correlations) > _CHANCE / np.sqrt(n)).any(axis=(0, 2)))[1]
 
 
 @own_algebra()
@@ -53,20 +43,21 @@ def sobol(
     variance += 4 * values * unexplained[:, None] / np.sqrt(len(emulator.runs))
     kurtosis = np.mean(StandardScaler().fit_transform(emulator.mean(draws)) ** 4, axis=0)
     tails = np.abs(kurtosis - 3) / len(emulator.runs)
-    return Indices(values, 2 * np.sqrt(variance) + (unexplained + tails)[:, None])
+    sampling = stats.t.ppf((1 + LEVEL) / 2, _N_REPEATS - 1) * np.sqrt(variance)
+    return Indices(values, sampling + (unexplained + tails)[:, None])
 
 
 def _estimate(
     emulator: WideEmulator, draws: Array, groups: Array, rng: np.random.Generator
 ) -> Array:
     """A uniform number for each group picks one of the draws, in the order of its first input."""
-    firsts = np.unique(groups, return_index=True)[1]
+    _, firsts, groups = np.unique(groups, return_index=True, return_inverse=True)
     ordered = np.take_along_axis(draws, draws[:, firsts[groups]].argsort(axis=0), axis=0)
 
     def outputs(levels: Array) -> Array:
         rows = (levels[groups].T * len(ordered)).astype(int)
         return emulator.mean(np.take_along_axis(ordered, rows, axis=0)).T
 
-    uniforms = [stats.uniform()] * len(firsts)
+    uniforms = [stats.uniform()] * max(len(firsts), 2)  # SciPy fails on a single index.
     result = stats.sobol_indices(func=outputs, n=_N_POINTS, dists=uniforms, rng=rng)
-    return np.reshape([result.first_order, result.total_order], (2, -1, len(firsts)))[..., groups]
+    return np.reshape([result.first_order, result.total_order], (2, -1, len(uniforms)))[..., groups]

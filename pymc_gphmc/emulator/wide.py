@@ -11,23 +11,23 @@ from functools import cached_property
 
 import numpy as np
 from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
-from sklearn.metrics import pairwise_distances_argmin
 from sklearn.preprocessing import StandardScaler
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
-from pymc_gphmc.emulator.inputs import LOGARITHM, InputMap, plausible_kinds, spread_rows
+from pymc_gphmc.emulator.coverage import Levels, logarithms, nearest
+from pymc_gphmc.emulator.inputs import InputMap, spread_rows
 from pymc_gphmc.emulator.outputs import imputed
 from pymc_gphmc.emulator.selection import precision_of
 from pymc_gphmc.emulator.subspace import MAX_DENSE
 from pymc_gphmc.gp import GradientGPR
+from pymc_gphmc.simulator.digits import rounding
 from pymc_gphmc.simulator.runs import Runs
 
 MAX_RUNS = 1000
 _N_TUNING_RUNS = 200
 _N_TUNING_OUTPUTS = 100
 _N_KERNELS = 8  # along the outputs, and as many again for the results
-_N_CANDIDATES = 8  # for each call: with many more, the calls would all lie in the far tails
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Regression:
         y = scaler.transform(outputs)
         first = slice(max(_N_TUNING_RUNS, 2 * inputs.shape[1]))
         some = y[first, :: 1 + y.shape[1] // _N_TUNING_OUTPUTS]
-        logs = _logs(inputs)
+        logs = logarithms(inputs)
         maps = [InputMap.standardising(kinds, inputs) for kinds in (logs, 0 * logs)]
         fits = [(_tuned(each(inputs[first]), some), each) for each in maps[: 1 + logs.any()]]
         tuned, input_map = max(fits, key=lambda fit: fit[0].log_marginal_likelihood_value_)
@@ -76,31 +76,42 @@ class WideEmulator:
     """Neighbouring outputs share a regression, so that a rough one spoils few of the others."""
 
     runs: Runs
+    levels: Levels
     parts: Sequence[Regression]
 
     @classmethod
     @own_algebra()
-    def fit(cls, runs: Runs, n_runs: int = _N_TUNING_RUNS) -> "WideEmulator":
+    def fit(cls, runs: Runs, levels: Levels, n_runs: int = _N_TUNING_RUNS) -> "WideEmulator":
         """Learn from about `n_runs` good `runs`, spread out so that no crowd of them rules."""
-        n_inputs = runs.inputs.shape[1]
-        rows = spread_rows(_features(runs.inputs), max(n_runs, 2 * n_inputs))
-        runs = runs.take(dict.fromkeys(rows))
+        inputs = levels.encoded(runs.inputs)
+        n_inputs = inputs.shape[1]
+        features = InputMap.standardising(logarithms(inputs), inputs)(inputs)
+        rows = [*dict.fromkeys(spread_rows(features, max(n_runs, 2 * n_inputs)))]
+        runs = runs.take(rows)
         outputs = imputed(runs.outputs)
+        outputs = np.where(is_constant(outputs), outputs[0], outputs)
         ends = np.cumsum(list(map(math.prod, runs[0].shapes)))
         even = np.linspace(0, ends[-1], 1 + _N_KERNELS).astype(int)
         edges = np.union1d(even, ends[:: 1 + len(ends) // _N_KERNELS])[1:-1]
         groups = np.hsplit(outputs, edges if n_inputs <= MAX_DENSE else 1)
-        return cls(runs, [Regression.fit(runs.inputs, group) for group in groups])
+        return cls(runs, levels, [Regression.fit(inputs[rows], group) for group in groups])
 
     def mean(self, inputs: Array) -> Array:
         """The outputs (B, m)."""
+        inputs = self.levels.encoded(inputs)
         return np.hstack([part.mean(inputs) for part in self.parts])
 
     def std(self, inputs: Array) -> Array:
         """Their standard deviations (B, m)."""
+        inputs = self.levels.encoded(inputs)
         sizes = [np.sqrt(np.mean(part.deviates**2, axis=0)) for part in self.parts]
         pairs = zip(self.parts, sizes, strict=True)
         return np.hstack([part.std(inputs) * size for part, size in pairs])
+
+    def errors_like(self, inputs: Array, rows: Array) -> Array:
+        """Errors (B, m) of the size of `std`, each like that of the held-out run in `rows` (B,)."""
+        inputs = self.levels.encoded(inputs)
+        return np.hstack([part.std(inputs) * part.deviates[rows] for part in self.parts])
 
     @own_algebra()
     def error(self, inputs: Array) -> Array:
@@ -108,48 +119,26 @@ class WideEmulator:
 
         The run that is nearest to an input stands for it, and is held out of the fit.
         """
-        weights = np.bincount(nearest(inputs, self.runs.inputs), minlength=len(self.runs))
+        rows = nearest(inputs, self.runs.inputs, self.levels)
+        weights = np.bincount(rows, minlength=len(self.runs))
         errors = np.hstack([part.deviates * part.held_out_std for part in self.parts])
         expected = np.mean(self.std(inputs) ** 2, axis=0)
         return np.sqrt(np.maximum(weights @ errors**2 / len(inputs), expected))
 
-    @own_algebra()
-    def draws(self, inputs: Array, rng: np.random.Generator) -> Array:
-        """The `mean`, with errors like those of a random held-out run, so correlated as they are.
 
-        An output stays positive, and under one too, if it was in every run. It is NaN wherever it
-        was not finite in the nearest.
-        """
-        rows = rng.integers(len(self.runs), size=len(inputs))
-        errors = np.hstack([part.std(inputs) * part.deviates[rows] for part in self.parts])
-        draws = self.mean(inputs) + rng.choice([-1, 1], (len(inputs), 1)) * errors
-        low, high = np.quantile(imputed(self.runs.outputs), [0, 1], axis=0)
-        top = np.where((low >= 0) & (high <= 1), (1 + high) / 2, np.inf)
-        draws = draws.clip(np.where(low >= 0, low / 2, -np.inf), top)
-        is_finite = np.isfinite(self.runs.outputs)[nearest(inputs, self.runs.inputs)]
-        return np.where(is_finite, draws, np.nan)
+@np.errstate(all="ignore")
+def is_constant(outputs: Array) -> Array:
+    """A mask (m,) of the `outputs` (n, m) that vary by rounding at most.
 
-
-def space_filling(candidates: Array, known: Runs, n: int) -> Array:
-    """Up to `n` rows of the shuffled inputs `candidates`, apart from each other and the `known`."""
-    inputs = np.array([*known.inputs, *candidates[: 1 + _N_CANDIDATES * n]])
-    rows = np.array([*dict.fromkeys(spread_rows(_features(inputs), n, len(known)))], int)
-    return rows[rows >= len(known)] - len(known)
-
-
-def nearest(inputs: Array, others: Array) -> Array:
-    """For each row of `inputs`, that of `others` which is nearest, in the units of the `inputs`."""
-    features = InputMap.standardising(_logs(np.r_[inputs, others]), inputs)
-    return pairwise_distances_argmin(features(inputs), features(others))
-
-
-def _features(inputs: Array) -> Array:
-    """The `inputs` (n, d), logged where they keep their sign, and standardised."""
-    return InputMap.standardising(_logs(inputs), inputs)(inputs)
-
-
-def _logs(inputs: Array) -> Array:
-    return LOGARITHM * plausible_kinds(inputs, inputs)[LOGARITHM]
+    That is in the last of six digits or more or, as in the residual of a balance, by a few
+    multiples of a tiny power of two.
+    """
+    outputs = imputed(outputs)
+    span, size = np.ptp(outputs, axis=0), np.abs(outputs).max(axis=0)
+    last_digit = rounding(outputs, fewest=6).max(axis=0)
+    is_coarse = np.all(outputs % 2 ** np.floor(np.log2(span / 32)) == 0, axis=0)
+    is_residual = is_coarse & (span < 2e-6 * np.maximum(size, 1))
+    return is_residual | (span <= np.minimum(1e-12 * size + 5 * last_digit, 1e-4 * size))
 
 
 def _tuned(features: Array, y: Array) -> GradientGPR:

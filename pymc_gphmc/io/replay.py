@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from pymc_gphmc._types import Array, FilePath
-from pymc_gphmc.io.spot_check import N_COMPARED, spot_check
-from pymc_gphmc.io.store import Store
+from pymc_gphmc.io.spot_check import N_COMPARED, change_at_extremes, spot_check
+from pymc_gphmc.io.store import INHERITED, Store
 from pymc_gphmc.io.store_format import CHANGED
 from pymc_gphmc.simulator.errors import StoreError
 from pymc_gphmc.simulator.evaluator import Evaluator, Plan, Review
@@ -21,17 +21,22 @@ Request = tuple[bytes, int]
 
 
 def open_evaluator(
-    simulator: Simulator, *, store: FilePath | None = None, **options: Any
+    simulator: Simulator, *, store: FilePath | None = None, recheck: str = "", **options: Any
 ) -> Evaluator:
     """An evaluator with `Evaluator`'s options, and a store if one is named.
 
     If the store holds runs, one is repeated now, to check that the simulator has not changed.
+    So are the most extreme runs of the phase `recheck`.
     """
     evaluator = Evaluator(simulator, **options)
     if store is None:
         return evaluator
     opened = Store(store, simulator.name, simulator.n_inputs, getattr(simulator, "data_key", ""))
-    if change := spot_check(opened.latest(N_COMPARED), evaluator).change:
+    change = spot_check(opened.latest(N_COMPARED), evaluator).change
+    if recheck and not change:
+        runs = [run for run in opened.latest(INHERITED) if run.phase == recheck]
+        change = change_at_extremes(runs, evaluator)
+    if change:
         raise StoreError(
             f"The simulator has changed since it filled {opened.path}: {change}\n{CHANGED}"
         )

@@ -1,5 +1,6 @@
 """Tell, from one call, whether a simulator is still the one that made some runs."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from pymc_gphmc.simulator.runs import Run, Runs, suspicion
 N_COMPARED = 50
 """How many of the latest runs give each output its scale."""
 
+_N_EXTREMES = 4
 _NOISY_CALLS = 5
 _FALSE_ALARMS = 0.001  # of each of the two tests for noise
 
@@ -54,6 +56,25 @@ def spot_check(runs: Sequence[Run], evaluator: Evaluator) -> SpotCheck:
         if _is_noise(before, answers, tolerance):
             return SpotCheck(None, len(answers))
     return SpotCheck(f"at the input {before.inputs} {change}", len(answers))
+
+
+def change_at_extremes(runs: Sequence[Run], evaluator: Evaluator) -> str | None:
+    """Describe any change in the few runs that have most of the outputs' highs and lows.
+
+    That is where a limit or a threshold shows, which one scenario has and the next has not.
+    """
+    good = Runs(run for run in runs if not run.failure)
+    if not good:
+        return None
+    outputs = _finite(good.outputs)
+    sizes = [math.prod(shape) for shape in good[0].shapes]
+    weights = (np.ptp(outputs, axis=0) > 0) / np.repeat(sizes, sizes)
+    votes = np.bincount(np.r_[outputs.argmax(axis=0), outputs.argmin(axis=0)], np.tile(weights, 2))
+    for row in np.argsort(-votes)[: np.clip(np.count_nonzero(votes), 1, _N_EXTREMES)]:
+        change, n_calls = spot_check([*good, good[row]], evaluator)
+        if change or n_calls == _NOISY_CALLS:
+            return change
+    return None
 
 
 def _nudged(inputs: Array, times: int) -> Array:

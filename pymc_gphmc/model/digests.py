@@ -1,6 +1,7 @@
 """Hashes of the numbers in a graph."""
 
 import hashlib
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -25,6 +26,12 @@ def digest(*arrays: Any) -> str:
 def rough(numbers: Array) -> str:
     """A text of the `numbers` without their last digits, which depend on the processor."""
     return repr([f"{x:.6g}" for x in numbers.round(12).ravel() + 0.0])
+
+
+def run_numbers(inputs: Array, key: str) -> Array:
+    """A hash (n,) of nine digits for each row of `inputs` under a `key`, whatever the processor."""
+    hashes = [zlib.crc32(key.encode() + row.tobytes()) for row in _rounded(inputs)]
+    return 10**8 + np.array(hashes) % (9 * 10**8)
 
 
 def data_key(outputs: Iterable[Variable], order: Sequence[str]) -> str:

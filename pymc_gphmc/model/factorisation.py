@@ -18,19 +18,13 @@ from pymc_gphmc._types import Array
 from pymc_gphmc.model.batched import Batched
 from pymc_gphmc.model.digests import data_key, digest
 from pymc_gphmc.model.forward import interpreted, positions_in, tolerant
-from pymc_gphmc.model.graph import cut_at, model_graph
+from pymc_gphmc.model.graph import cut_at, frozen_data, model_graph
 from pymc_gphmc.model.layout import Layout, split
 from pymc_gphmc.model.levels import categorical_variables
 from pymc_gphmc.model.naming import arranged
 from pymc_gphmc.model.opaque import opaque_nodes
 from pymc_gphmc.model.partition import descendants, partition_graph
-from pymc_gphmc.model.starts import (
-    Initvals,
-    initial_point,
-    prior_draws,
-    simulated_variables,
-    undrawable,
-)
+from pymc_gphmc.model.starts import Initvals, initial_point, prior_draws, simulated_variables
 from pymc_gphmc.model.subgraph import GraphSimulator
 from pymc_gphmc.simulator.names import Names, Shape
 
@@ -62,6 +56,8 @@ class Factorisation:
         A mask of the coordinates that are proposed together: the continuous ones, and those.
     categorical : ndarray of shape (D,)
         A mask of the coordinates that are labels, and have no order.
+    free_rvs, prior_data : list, dict
+        The free variables and the data in their priors, as they were before any later change.
     has_simulated_prior : bool
         Whether a prior depends on the simulator, so that an initial point costs a call.
     """
@@ -108,7 +104,7 @@ class Factorisation:
         self.output_ndims = [output.ndim for output in self.partition.outputs]
         self.output_shapes: tuple[Shape, ...] | None = None
         self._model_as_factorised = self._model_digest()
-        self._priors_as_factorised = self._prior_digest()
+        self.free_rvs, self.prior_data = [*model.free_RVs], frozen_data(model.free_RVs)
         self._position = pt.tensor("position", dtype="float64", shape=(self.layout.size,))
 
     def compile(self) -> "Factorisation":
@@ -227,15 +223,12 @@ class Factorisation:
         draws = np.where(np.isfinite(draws), draws, centre + rng.uniform(-1, 1, draws.shape))
         return np.where(self.joint, self.layout.rounded(draws), self.initial)
 
-    def true_prior_draws(self, n: int, rng: np.random.Generator) -> Array:
-        """Positions (n, D) from the prior itself, and NaN where it cannot be drawn from."""
-        if self._prior_digest() != self._priors_as_factorised:
-            raise ValueError(
-                "The model has other priors, or a new free variable, since this surrogate was "
-                "made. Explore again, or make such changes in another copy of the model."
-            )
-        draws = prior_draws(self.model, self.layout, self.initial, n, rng)
-        return np.where(self.layout.mask(undrawable(self.model)), np.nan, draws)
+    def function_of(self, tensors: list[Variable]) -> Batched:
+        """Some cheap `tensors` of the graph, as a function of positions (B, D)."""
+        x, tensors = self._position, self._of_position(tensors)
+        return Batched(
+            [x], tensors, [each.shape for each in interpreted([x], tensors)(self.initial)]
+        )
 
     def other_starts(self) -> list[Array]:
         """PyMC's own initial point, if `initvals` has displaced it and it costs no call."""
@@ -272,12 +265,6 @@ class Factorisation:
     def _model_digest(self) -> str:
         terms = {variable.name for variable in self.model.basic_RVs + self.model.potentials}
         return digest(*sorted(terms), *(data.get_value() for data in self.graph.data))
-
-    def _prior_digest(self) -> str:
-        rvs = self.model.free_RVs
-        behind = set(ancestors(rvs))
-        data = (each.get_value() for each in self.graph.data if each in behind)
-        return digest(*(rv.name for rv in rvs), *data)
 
 
 def _slopes_by_position(inputs: Sequence[Variable], costs: Sequence[Variable]) -> list[Variable]:

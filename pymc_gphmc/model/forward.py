@@ -5,7 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
+import xarray as xr
 from pymc.pytensorf import find_rng_nodes
 from pytensor import shared
 from pytensor.compile.mode import Mode
@@ -48,9 +50,16 @@ def forward(
     tensors: Sequence[Variable], given: Mapping[Variable, Array], rng: np.random.Generator
 ) -> list[Array]:
     """The values (n, ...) of `tensors`, at each of n values of the variables that are `given`."""
+    rows = map(row_function(tensors, given, rng), *given.values())
+    return list(map(np.array, zip(*rows, strict=True)))
+
+
+def row_function(
+    tensors: Sequence[Variable], given: Iterable[Variable], rng: np.random.Generator
+) -> Any:
+    """A function from one value of each variable that is `given` to those of `tensors`."""
     stand_ins = {variable: variable.type() for variable in given}
-    function = interpreted([*stand_ins.values()], cut_at([*map(plain, tensors)], stand_ins), rng)
-    return list(map(np.array, zip(*map(function, *given.values()), strict=True)))
+    return interpreted([*stand_ins.values()], cut_at([*map(plain, tensors)], stand_ins), rng)
 
 
 def posterior_of(trace: Any) -> Any:
@@ -59,15 +68,50 @@ def posterior_of(trace: Any) -> Any:
     return posterior if {"chain", "draw"} <= set(getattr(posterior, "dims", ())) else None
 
 
-def draws_of(variables: Iterable[Variable], trace: Any) -> dict[Variable, Array]:
-    """The draws (n, ...) of those `variables` that the trace has by name, chain after chain."""
+def draws_of(model: pm.Model, trace: Any) -> dict[Variable, Array]:
+    """The draws (n, ...) of the free variables that the trace has by name, chain after chain."""
     posterior = posterior_of(trace)
-    arrays = {
-        variable: posterior[variable.name].transpose("chain", "draw", ...).values
-        for variable in variables
-        if variable.name in posterior.data_vars
+    return {
+        rv: np.concatenate(by_label(posterior[rv.name].transpose("chain", "draw", ...), model))
+        for rv in model.free_RVs
+        if rv.name in posterior.data_vars
     }
-    return {variable: np.concatenate(array) for variable, array in arrays.items()}
+
+
+def by_label(array: xr.DataArray, model: pm.Model) -> Array:
+    """The values of a trace's `array`, in the order of its variable's dims and coords in `model`.
+
+    An axis goes by position unless both have labels for it, and the array has all of the model's.
+    """
+    array = _transposed(array, model)
+    for dim, places in _places(array, model).items():
+        array = array if -1 in places else array.isel({dim: places})
+    return array.values
+
+
+def lacks_labels(array: xr.DataArray, model: pm.Model) -> list[str]:
+    """The dims of a trace's `array` along which its variable in `model` has other labels."""
+    return [
+        dim for dim, places in _places(_transposed(array, model), model).items() if -1 in places
+    ]
+
+
+def _transposed(array: xr.DataArray, model: pm.Model) -> xr.DataArray:
+    dims = model.named_vars_to_dims.get(array.name, ())
+    return array.transpose(..., *dims) if set(dims) <= set(array.dims) else array
+
+
+def _places(array: xr.DataArray, model: pm.Model) -> dict[str, Array]:
+    """Where each of the model's labels lies along the array's axis; -1 if it is not there."""
+    places: dict[str, Array] = {}
+    dims = model.named_vars_to_dims.get(array.name, ())
+    for own, dim in zip(reversed(array.dims), reversed(dims), strict=False):
+        ours, theirs = array.get_index(own), pd.Index(model.coords.get(dim) or ())
+        if len(theirs) and not ours.equals(theirs):
+            found = ours.get_indexer(theirs) if ours.is_unique else np.array([-1])
+            is_unlabelled = ours.equals(pd.RangeIndex(len(ours))) and (own != dim or max(found) < 0)
+            places |= {} if is_unlabelled else {str(own): found}
+    return places
 
 
 def positions_in(
@@ -78,10 +122,10 @@ def positions_in(
     The rows of `others` (n, D) fill in any variable that it lacks, or has in another shape, and
     any value that the prior now rules out.
     """
-    draws = draws_of(model.free_RVs, trace)
+    draws = draws_of(model, trace)
     draws = {rv: each for rv, each in draws.items() if fits(each.shape[1:], rv.type.shape)}
     rows = np.resize(rng.permutation(len(next(iter(draws.values()), ()))), len(others))
-    values = {model.rvs_to_values[rv].name: _transformed(rv, model) for rv in draws}
+    values = {model.rvs_to_values[rv].name: transformed(rv, model) for rv in draws}
     values = {name: value for name, value in values.items() if not opaque_nodes([value], draws)}
     with np.errstate(all="ignore"):
         arrays = values and forward([*values.values()], {v: draws[v][rows] for v in draws}, rng)
@@ -97,6 +141,7 @@ def positions_in(
     return np.where(np.isfinite(positions), positions, others)
 
 
-def _transformed(rv: Variable, model: pm.Model) -> Variable:
+def transformed(rv: Variable, model: pm.Model) -> Variable:
+    """A free variable on its unconstrained scale."""
     transform = model.rvs_to_transforms[rv]
     return transform.forward(rv, *rv.owner.inputs) if transform else rv

@@ -1,6 +1,8 @@
 """Variables of a model under new conditions, cut at the simulator that they depend on."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,16 +11,26 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.type import RandomType
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.model.forward import draws_of, forward
+from pymc_gphmc.model.coords import labelled_tensors
+from pymc_gphmc.model.forward import (
+    by_label,
+    draws_of,
+    forward,
+    lacks_labels,
+    posterior_of,
+    row_function,
+)
 from pymc_gphmc.model.graph import cut_at, frozen_data, plain, simplified
 from pymc_gphmc.model.layout import split
+from pymc_gphmc.model.levels import categorical_variables, nominal_inputs
 from pymc_gphmc.model.naming import arranged
 from pymc_gphmc.model.opaque import op_name, opaque_nodes
-from pymc_gphmc.model.partition import cut_around
+from pymc_gphmc.model.partition import cut_around, descendants
 from pymc_gphmc.model.subgraph import GraphSimulator
-from pymc_gphmc.simulator.names import Names, Shape, distinct, fits
+from pymc_gphmc.simulator.names import Names, Shape, distinct, fits, labels
 
 
 class Scenario:
@@ -28,9 +40,13 @@ class Scenario:
     ----------
     simulator : GraphSimulator
     inputs : ndarray of shape (n, d)
-        Its inputs at each draw.
+        Its inputs at each draw. Those that have no order are in the mask `is_nominal`.
     unfitted : list of Variable
         The random variables that it reads and the trace lacks. They are drawn once, given the rest.
+    outdated : list of str
+        Those that count as lacking, since the data in their priors are no longer the trace's.
+    judged_for : list of (str, bool)
+        For each of the `judged` tensors, the name of its variable and whether it has steps.
     """
 
     def __init__(
@@ -41,18 +57,23 @@ class Scenario:
         like: Names | None,
         rng: np.random.Generator,
     ) -> None:
+        self.names = names
         tensors = [plain(model[name]) for name in names]
-        draws = draws_of(model.free_RVs, trace)
+        draws = _fitted(model, tensors, trace)
+        outdated = descendants(_changed_data(model, trace), [*draws])
+        draws, fitted = {rv: each for rv, each in draws.items() if rv not in outdated}, draws
+        needed = set(ancestors(tensors, draws))
+        self.outdated = [rv.name for rv in fitted if rv in needed and rv in outdated]
         nodes = opaque_nodes(tensors, draws)
         read = set(ancestors([tensor for node in nodes for tensor in node.inputs], draws))
         self.unfitted = [rv for rv in model.basic_RVs if rv in read and rv not in draws]
         _check(draws, self.unfitted, names, is_simulated=not read.isdisjoint(model.basic_RVs))
         if self.unfitted:
-            draws |= zip(self.unfitted, forward(self.unfitted, draws, rng), strict=True)
-        values = {
-            rv: pt.tensor(rv.name, shape=each.shape[1:], dtype=rv.dtype)
-            for rv, each in draws.items()
-        }
+            posterior = posterior_of(trace)
+            n_draws = posterior.sizes["chain"] * posterior.sizes["draw"]
+            given = draws or {pt.lscalar(): np.arange(n_draws)}
+            draws |= zip(self.unfitted, forward(self.unfitted, given, rng), strict=True)
+        values = {rv: pt.TensorType(rv.dtype, x.shape[1:])(rv.name) for rv, x in draws.items()}
         self._draws = dict(zip(values.values(), draws.values(), strict=True))
         fixed = {rv: rv.type.filter_variable(value) for rv, value in values.items()}
         tensors = cut_at(tensors, stand_ins := {rv: rv.type() for rv in draws})
@@ -60,10 +81,18 @@ class Scenario:
         tensors = simplified(graph_replace(tensors, fixed, strict=False))
         self._variables = dict(zip(names, tensors, strict=True))
         first = [each[0].astype(rv.dtype) for rv, each in draws.items()]
-        self._cut, arrangement = arranged(cut_around([*self._draws], tensors, [], first), like)
+        labelled = labelled_tensors(model, {v.name: v for v in self._draws} | self._variables)
+        cut = replace(cut_around([*self._draws], tensors, [], first), labelled=labelled)
+        self._cut, arrangement = arranged(cut, like)
         self.simulator = GraphSimulator(self._cut, arrangement)
-        parts = forward(self._cut.inputs, self._draws, rng)
-        self.inputs = np.hstack([part.reshape(len(part), -1) for part in parts], dtype=float)
+        self.inputs = _in_rows(forward(self._cut.inputs, self._draws, rng))
+        categories = [each for rv, each in draws.items() if rv.name in categorical_variables(model)]
+        self.is_nominal = nominal_inputs(self.inputs, _in_rows([self.inputs[:, :0], *categories]))
+        self._judged, self.judged_for = [], []
+        for name, variable in self._variables.items():
+            for tensor, is_step in _before_noise(variable, self._cut.outputs):
+                self._judged.append(tensor)
+                self.judged_for.append((name, is_step))
 
     @property
     def result_names(self) -> list[str]:
@@ -72,23 +101,97 @@ class Scenario:
         results = zip(self.simulator.names.outputs, self._cut.outputs, strict=True)
         return distinct(name or variables.get(v) or op_name(v.owner.op) for name, v in results)
 
+    def output_labels(self, shapes: Sequence[Shape]) -> list[str]:
+        names = self.simulator.names
+        coords = (names.output_coords.get(result, ()) for result in names.results)
+        return labels(self.result_names, shapes, dict(zip(self.result_names, coords, strict=True)))
+
+    def is_read(self, shapes: Sequence[Shape]) -> Array:
+        """A mask (m,) of the outputs in those results that some variable is computed from."""
+        behind = set(ancestors(self._variables.values(), self._cut.outputs))
+        return np.repeat([v in behind for v in self._cut.outputs], [*map(math.prod, shapes)])
+
     def results(self, outputs: Array, shapes: Sequence[Shape]) -> dict[str, Array]:
         """The simulator's results (n, ...) by name, from its `outputs` (n, m) at every draw."""
         columns = split(np.arange(outputs.shape[1]), shapes)
         return dict(zip(self.result_names, (outputs[:, each] for each in columns), strict=True))
 
-    def variables(self, results: Sequence[Array], rng: np.random.Generator) -> dict[str, Array]:
-        """Each variable's values (n, ...), given those `results`."""
-        given = self._draws | dict(zip(self._cut.outputs, results, strict=True))
-        arrays = forward([*self._variables.values()], given, rng)
-        return dict(zip(self._variables, arrays, strict=True))
+    def judged(self, outputs: Array, shapes: Sequence[Shape]) -> list[Array]:
+        """The values (n, ...) through which errors in the `outputs` reach the variables."""
+        results = zip(self._cut.outputs, self.results(outputs, shapes).values(), strict=True)
+        return forward(self._judged, self._draws | dict(results), np.random.default_rng(0))
 
-    def readers(self, shapes: Sequence[Shape]) -> list[list[str]]:
-        """For each output, the names of the variables that are computed from its result."""
-        outputs = self._cut.outputs
-        behind = {name: set(ancestors([v], outputs)) for name, v in self._variables.items()}
-        names = [[name for name in behind if result in behind[name]] for result in outputs]
-        return [each for each, shape in zip(names, shapes, strict=True) for _ in np.ndindex(shape)]
+    def variables(
+        self, outputs: Array, allowed: Array, shapes: Sequence[Shape], rng: np.random.Generator
+    ) -> dict[str, Array]:
+        """Each variable's values (n, ...), given the `outputs`.
+
+        An output that the model refuses, as it would a negative rate, is `allowed` instead.
+        """
+        function = row_function(
+            [*self._variables.values()], [*self._draws, *self._cut.outputs], rng
+        )
+
+        def at(row: int, z: Array) -> list[Array]:
+            return function(*(each[row] for each in self._draws.values()), *split(z, shapes))
+
+        outputs = outputs.copy()
+        excess = np.nan_to_num(np.abs(outputs - allowed))
+        for column in np.flatnonzero(excess.any(axis=0)):
+            probe = allowed[row := excess[:, column].argmax()].copy()
+            probe[column] = outputs[row, column]
+            try:
+                at(row, probe)
+            except ValueError:
+                outputs[:, column] = allowed[:, column]
+        arrays = zip(*map(at, range(len(outputs)), outputs), strict=True)
+        return dict(zip(self._variables, map(np.array, arrays), strict=True))
+
+
+def _in_rows(arrays: Sequence[Array]) -> Array:
+    return np.hstack([each.reshape(len(each), each[0].size) for each in arrays], dtype=float)
+
+
+def _fitted(model: pm.Model, tensors: list[Variable], trace: Any) -> dict[Variable, Array]:
+    """The trace's draws, which must have the model's labels wherever the `tensors` read them."""
+    if not (draws := draws_of(model, trace)):
+        raise ValueError("The trace has none of the model's free variables. They go by name.")
+    for rv in draws.keys() & {*ancestors(tensors, draws)}:
+        if dims := lacks_labels(posterior_of(trace)[rv.name], model):
+            raise ValueError(
+                f"The model has labels along {dims[0]!r} that {rv.name} lacks in the trace. For "
+                "new values, give the model a variable with another name."
+            )
+    return draws
+
+
+def _changed_data(model: pm.Model, trace: Any) -> list[Variable]:
+    """The `pm.Data` in the model's priors that the trace has recorded with other values."""
+    recorded = getattr(trace, "constant_data", {})
+    changed = []
+    for data in {*model.data_vars} & {*ancestors(model.free_RVs)}:
+        if data.name in recorded:
+            old, new = by_label(recorded[data.name], model).ravel(), np.ravel(data.get_value())
+            if old.size != new.size or not np.allclose(old, new, 1e-6, 0, equal_nan=True):
+                changed.append(data)
+    return changed
+
+
+def _before_noise(variable: Variable, outputs: list[Variable]) -> list[tuple[Variable, bool]]:
+    """The variable or, if it is drawn given the `outputs`, the parameters of that draw.
+
+    Each comes with whether it has steps, which a comparison or a whole number on its way makes.
+    """
+    behind = [*ancestors([variable], outputs)]
+    simulated = descendants(outputs, [variable]).intersection(behind)
+    computed = simulated.difference(outputs)
+    drawn = (v for v in computed if any(isinstance(u.type, RandomType) for u in v.owner.inputs))
+    noisy = descendants(drawn, [variable])
+    read = {variable, *(v for each in noisy for v in each.owner.inputs)} & simulated - noisy
+    tensors = [v for v in behind if v in simulated and hasattr(v.type, "dtype")]
+    whole = (v for v in tensors if not v.type.dtype.startswith("float"))
+    steps = descendants(whole, [variable])
+    return [(v, v in steps) for v in tensors if v in read]
 
 
 def _check(
@@ -98,8 +201,6 @@ def _check(
     *,
     is_simulated: bool,
 ) -> None:
-    if not draws:
-        raise ValueError("The trace has none of the model's free variables. They go by name.")
     for rv, each in draws.items():
         if not fits(each.shape[1:], rv.type.shape):
             raise ValueError(

@@ -7,7 +7,9 @@ import numpy as np
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
 from pymc_gphmc._warning import warn
+from pymc_gphmc.emulator.coverage import Levels
 from pymc_gphmc.emulator.wide import WideEmulator
+from pymc_gphmc.model.levels import nominal_inputs
 from pymc_gphmc.posterior.approximation import Approximation
 from pymc_gphmc.simulator.runs import Runs
 
@@ -30,8 +32,8 @@ class Predictions:
     def __init__(self, q: Approximation, runs: Runs) -> None:
         self.density = q.density.thawed(runs)
         self.runs = runs
-        positions = q.pooled_draws(512, np.random.default_rng(0))
-        self.typical = self.density.factorisation.before(positions)[0]
+        self._positions = q.pooled_draws(512, np.random.default_rng(0))
+        self.typical = self.density.factorisation.before(self._positions)[0]
         self._confined = self.density.emulator.confined(runs)
         self._usual = np.median(self.density.emulator.uncertainty(self.typical[:64]))
 
@@ -60,4 +62,12 @@ class Predictions:
 
     @cached_property
     def _wide(self) -> WideEmulator:
-        return WideEmulator.fit(Runs(run for run in self.runs if run.is_real and not run.failure))
+        runs = Runs(run for run in self.runs if run.is_real and not run.failure)
+        factorisation = self.density.factorisation
+        is_category = factorisation.categorical
+        positions = self._positions.copy()  # The posterior may well have settled on one level.
+        positions[:, is_category] = np.random.default_rng(0).integers(
+            2, size=(512, is_category.sum())
+        )
+        is_nominal = nominal_inputs(factorisation.before(positions)[0], positions[:, is_category])
+        return WideEmulator.fit(runs, Levels.of(runs.inputs, is_nominal))

@@ -1,8 +1,12 @@
 import numpy as np
 import pymc as pm
 import pytest
+from scipy import stats
 
 from pymc_gphmc import GPHMCWarning, blackbox, plots, report, sensitivity
+from pymc_gphmc.emulator.wide import is_constant
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.model.priors import dependent_groups, true_draws
 from tests.handwritten import handwritten
 from tests.linear import DESIGN, posterior
 from tests.support import SEED, unaudited
@@ -28,8 +32,10 @@ def test_a_linear_simulator_needs_no_more_calls(linear, figures):
     for order in "first", "total":
         assert indices[order].dims == ("output", "input")
         assert np.allclose(indices[order], shares, atol=0.02)
+        assert (indices[f"{order}_upper"] - indices[f"{order}_lower"]).max() < 0.08
     assert np.allclose(indices["r2"], 1, atol=1e-3)
-    assert np.allclose(indices["contraction"], 1 - np.diag(posterior().cov) / 9, atol=0.02)
+    quantiles = stats.norm(0, 3).cdf(posterior().rvs(20_000, random_state=SEED))
+    assert np.allclose(indices["contraction"], 1 - 12 * quantiles.var(axis=0), atol=0.02)
     assert np.allclose(plots.sensitivity(indices).flat[0].images[0].get_array().T, indices["total"])
 
 
@@ -43,9 +49,32 @@ def test_an_interaction_is_in_the_totals_alone(counter):
     mixed = indices.sel(output="depth[1]")
     for order, true in ("first", [0.5, 0, 0]), ("total", [0.5, 0.5, 0.5]):
         assert np.allclose(mixed[order], true, atol=0.05)
-        assert np.all((mixed[f"{order}_lower"] <= true) & (true <= mixed[f"{order}_upper"]))
     assert indices["total"].sel(output="depth[2]").isnull().all()
     assert abs(indices["contraction"].sel(parameter="x[2]")) < 0.15
+
+
+def test_intervals_hold_their_level_and_are_no_wider_than_they_need_be():
+    """Each output is `a . x + b x[0] x[1]`, so the variance of each term is its weight squared."""
+    rng = np.random.default_rng(SEED)
+    a, b = rng.normal(size=(3, 16)), rng.normal(size=16)
+
+    def mixtures(x):
+        return x @ a + b * x[..., :1] * x[..., 1:2]
+
+    with pm.Model() as model:
+        pm.Normal("y", blackbox(mixtures, 16)(pm.Normal("x", shape=3))[0], observed=0.0)
+    indices = sensitivity(handwritten(model, mixtures), max_calls=40, random_seed=SEED)
+    true = (
+        np.array([a.T**2, a.T**2 + np.outer(b**2, [1, 1, 0])]) / (np.sum(a**2, 0) + b**2)[:, None]
+    )
+    lower, upper = (
+        indices[[f"first{suffix}", f"total{suffix}"]].to_array().values
+        for suffix in ("_lower", "_upper")
+    )
+    assert indices.attrs["interval_level"] == 0.95
+    assert np.mean((lower <= true) & (true <= upper)) > 0.95 - 3 * np.sqrt(0.95 * 0.05 / true.size)
+
+    assert np.mean(upper - lower) < 0.1
 
 
 def test_dependent_inputs_have_no_index_and_the_others_keep_theirs():
@@ -70,15 +99,107 @@ def test_a_flat_prior_is_refused():
         sensitivity(surrogate_of(lambda: pm.Normal("z", shape=3) + pm.Flat("x")))
 
 
-def test_a_forecasts_new_data_leave_the_indices_alone_and_new_priors_are_refused():
-    with pm.Model() as model:
-        x = pm.Normal("x", 0, pm.Data("sd", 1.0), shape=2)
+def test_what_a_forecast_does_to_the_model_leaves_the_indices_alone(counter):
+    with pm.Model(coords={"soil": ["sand", "clay"]}) as model:
+        x = pm.Normal("x", 0, pm.Data("sd", [1.0, 1.0]), dims="soil")
         total = blackbox(np.dot)(x, pm.Data("weights", [1.0, 2.0]))
         pm.Normal("y", total, observed=0.0)
         surrogate = handwritten(model, lambda x: x @ [1.0, 2.0])
-        pm.set_data({"weights": [2.0, 1.0]})
+        pm.set_data({"weights": [2.0, 1.0], "sd": [5.0, 1.0]})
+        pm.Normal("later", blackbox(counter.counting(np.sum), ())(x * pm.Normal("rain")))
         indices = sensitivity(surrogate, max_calls=20)
-        assert np.allclose(indices["total"], [[0.2, 0.8]], atol=0.03)
-        pm.set_data({"sd": 2.0})
-        with pytest.raises(ValueError, match="other priors"):
-            sensitivity(surrogate)
+    assert not len(counter)
+    assert np.allclose(indices["total"], [[0.2, 0.8]], atol=0.03)
+    assert indices["parameter"].values.tolist() == ["x[sand]", "x[clay]"]
+    assert [label[-6:] for label in indices["input"].values] == ["[sand]", "[clay]"]
+
+
+def test_a_parameter_that_is_pushed_to_its_bound_has_contracted():
+    with pm.Model() as model:
+        pm.Normal("y", blackbox(np.negative, 1)(pm.Uniform("x", shape=1)), 0.05, observed=[0.05])
+    indices = sensitivity(handwritten(model, np.negative), max_calls=30)
+    assert indices["contraction"].item() > 0.98
+    assert indices["total"].item() == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.slow
+def test_a_category_has_no_order_and_needs_a_run_at_each_level():
+    effects = np.array([0.0, 2.0, -2.0, 0.0, 1.0, -1.0])
+
+    def response(x):
+        return x[..., :1] + effects[np.rint(x[..., 1:]).astype(int).clip(0, 5)]
+
+    with pm.Model() as model:
+        x = pm.math.stack([pm.Normal("a"), pm.Categorical("law", np.ones(6) / 6)])
+        pm.Normal("y", blackbox(response, 1)(x), 0.1, observed=[0.0])
+        pm.Normal("seen", model["law"], 0.01, observed=0)
+    surrogate = handwritten(model, response, centres=[np.zeros(2)])
+    with pytest.warns(GPHMCWarning, match="withheld"):
+        assert sensitivity(surrogate, max_calls=2)["total"].isnull().all()
+    indices = sensitivity(surrogate, max_calls=40)
+    assert np.allclose(indices["first"], [[3 / 8, 5 / 8]], atol=0.03)
+    assert indices["contraction"].sel(parameter="law") == 1
+
+
+def test_rounding_is_told_from_a_small_or_a_coarse_signal():
+    x = np.random.default_rng(SEED).normal(size=60)
+    total = (763.0 + x) + x**2 - x - x**2
+    written = np.round(763.0005 + 1e-6 * x, 3)
+    rounding = total, total - 763, written, np.float32(7.3) * np.float32(x) / np.float32(x)
+    signals = 1e-30 * x, 1e9 + x, x > 0, 1e-9 * (x > 0), np.rint(5000 + x), np.float32(300 + x / 99)
+    assert is_constant(np.transpose(rounding)).all()
+    assert not is_constant(np.transpose(signals)).any()
+
+
+def siblings():
+    return pm.Normal("pair", pm.Normal("parent", 0, 0.01), shape=2), pm.Normal("c")
+
+
+def parents():
+    a, b, c = (pm.Normal(name) for name in "abc")
+    pm.Normal("child", a + b + c)
+    return a, b, c
+
+
+def constrained():
+    a, b, c = (pm.Normal(name) for name in "abc")
+    pm.Potential("rarely_binding", pm.math.switch(a + b < 4, 0, -np.inf))
+    return a, b, c
+
+
+def boxed():
+    x = pm.Normal("x", shape=3)
+    pm.Potential("each_alone", pm.math.switch(x > -1, 0, -np.inf))
+    return [x]
+
+
+def mixed():
+    x = pm.LogNormal("x", shape=3)
+    return x[0], x[1] + 1e-3 * x[0], x[2]
+
+
+@pytest.mark.parametrize(
+    ("prior", "n_groups"),
+    [
+        (lambda: [pm.MvNormal("x", 0, [[1, 1e-3, 0], [1e-3, 1, 0], [0, 0, 1]])], 2),
+        (lambda: [pm.MvNormal("x", np.zeros(3), np.diag([1e-6, 1, 1e6]))], 3),
+        (lambda: [pm.MvStudentT("x", 30, mu=np.zeros(3), scale=np.eye(3))], 1),
+        (lambda: [pm.Dirichlet("x", np.ones(3))], 1),
+        (siblings, 2),
+        (parents, 3),
+        (constrained, 2),
+        (boxed, 3),
+        (mixed, 2),
+    ],
+)
+def test_dependence_is_read_from_the_model(prior, n_groups):
+    with pm.Model() as model:
+        x = pm.math.concatenate([each.ravel() for each in prior()])
+        pm.Normal("y", blackbox(np.sum, ())(x), observed=0.0)
+    factorisation = Factorisation(model).compile()
+    draws = true_draws(factorisation, 2000, np.random.default_rng(SEED))
+    is_allowed = np.isfinite(factorisation.before(draws)[1])
+    others = np.r_[draws[~is_allowed], draws[::-1]]
+    groups = dependent_groups(factorisation, draws[is_allowed], others)
+    assert len(set(groups)) == n_groups
+    assert (groups[0] == groups[1]) == (n_groups < 3)

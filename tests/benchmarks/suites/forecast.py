@@ -44,8 +44,7 @@ def measure(study, seed):
     true = study.outputs(study.inputs_of(trace), study.conditions[2])
     errors = np.abs(draws - true) / true.std(axis=0)
     low, high = np.quantile(draws, [0.05, 0.95], axis=0)
-    # A draw adds an error like the emulator's own to the emulator's.
-    claims = predicted["held_out_error"].values / np.sqrt(np.mean(errors**2, axis=0) / 2)
+    claims = predicted["held_out_error"].values / np.sqrt(np.mean(errors**2, axis=0))
     covered = np.mean((low <= true) & (true <= high))
     worst = np.median(errors, axis=0).max()
     return Outcome(usage.calls, np.median(errors), worst, covered, np.median(claims))

@@ -20,7 +20,8 @@ compared with scipy.stats.sobol_indices on the simulator itself, twice from {10 
 and for the function of Ishigami and Homma (1990) with their closed form. An output has no reference
 if the two differ by over {AGREEMENT}. Its error is that of its worst input. The targets from 200
 calls are 0.04, and 0.05 for Ishigami's. Covered is the share of the true indices inside their
-intervals. Each figure is over all the seeds' outputs."""
+95% intervals, and width is the median over an output's inputs. Each figure is over all the
+seeds' outputs."""
 
 
 def run(options):
@@ -34,6 +35,7 @@ def run(options):
         "Median error",
         "Largest error",
         "Covered",
+        "Median width",
     )
     cases = {"ishigami": (ishigami_model, ISHIGAMI_TOTALS)}
     for title, study in STUDIES.items():
@@ -41,20 +43,29 @@ def run(options):
     for title, case in cases.items():
         for name, plan in PLANS.items():
             runs = Runs(partial(measure, *case, *plan), options.seeds)
-            errors, covered, is_withheld = map(np.concatenate, zip(*runs, strict=True))
+            errors, covered, widths, is_withheld = map(np.concatenate, zip(*runs, strict=True))
             n_unknown = len(runs) * np.isnan(case[1]).any(axis=1).sum()
             is_given = np.isfinite(errors)
             figures = np.nanmedian(errors), np.nanmax(errors), covered[is_given].mean()
-            row(title, name, len(errors), n_unknown, is_withheld.sum(), *figures)
+            row(
+                title,
+                name,
+                len(errors),
+                n_unknown,
+                is_withheld.sum(),
+                *figures,
+                np.nanmedian(widths),
+            )
 
 
 def measure(build, true, n_exploring, n_more, seed):
-    """For each output its error, the share of its intervals that hold, and if it is withheld."""
+    """For each output its error, its intervals' coverage and width, and whether it is withheld."""
     surrogate = explore(build(seed), max_calls=n_exploring, rng=seed, progressbar=False)
     indices = sensitivity(surrogate, max_calls=n_more, random_seed=seed)
     is_covered = (indices["total_lower"] <= true) & (true <= indices["total_upper"])
     errors = np.abs(indices["total"].values - true).max(axis=1)
-    return errors, is_covered.mean("input").values, indices["total"].isnull().any("input").values
+    widths = (indices["total_upper"] - indices["total_lower"]).median("input").values
+    return errors, is_covered.mean("input").values, widths, np.isnan(widths)
 
 
 def totals(study):

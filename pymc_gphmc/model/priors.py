@@ -1,0 +1,92 @@
+"""The priors as they were when a model was factorised: their draws, and what they tie together."""
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.graph.traversal import ancestors
+from scipy.sparse.csgraph import connected_components
+
+from pymc_gphmc._types import Array
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.model.forward import interpreted, tolerant, transformed
+from pymc_gphmc.model.graph import cut_at, plain
+from pymc_gphmc.model.opaque import opaque_nodes
+from pymc_gphmc.model.starts import undrawable
+from pymc_gphmc.simulator.names import labels
+
+_N_PAIRS = 256  # of draws, at most
+_N_SWAPS = 100_000
+
+
+@np.errstate(all="ignore")
+def true_draws(factorisation: Factorisation, n: int, rng: np.random.Generator) -> Array:
+    """Positions (n, D) from the priors themselves, and NaN where they cannot be drawn from."""
+    model, layout = factorisation.model, factorisation.layout
+    rvs = dict(zip(layout.names, factorisation.free_rvs, strict=True))
+    names = sorted(rvs.keys() - undrawable(model), key=layout.names.index)
+    parts = [plain(transformed(rvs[name], model)).ravel() for name in names]
+    flat = cut_at([pt.concatenate([pt.zeros(0), *parts])], factorisation.prior_data)
+    is_drawn = layout.mask(names)
+    draw = tolerant(interpreted([], flat, rng), (is_drawn.sum(),))
+    draws = np.full((n, layout.size), np.nan)
+    draws[:, is_drawn] = [draw() for _ in range(n)]
+    return draws
+
+
+def parameters(factorisation: Factorisation, positions: Array) -> tuple[Array, list[str], Array]:
+    """The free variables' numbers (n, k) as a trace has them, their labels, and their variables.
+
+    One that would cost a call, as the simulator gives its bounds, stays on its unconstrained scale.
+    """
+    graph = factorisation.graph
+    tensors = {}
+    for rv, value in zip(factorisation.free_rvs, graph.values, strict=True):
+        tensor = graph.quantities[rv.name]
+        tensors[rv.name] = value if opaque_nodes([tensor]) else tensor
+    arrays = factorisation.function_of([*tensors.values()])(positions)
+    coords = {name: graph.labelled.get(tensor, ()) for name, tensor in tensors.items()}
+    return (
+        np.hstack([each.reshape(len(each), -1) for each in arrays]),
+        labels(tensors, [each.shape[1:] for each in arrays], coords),
+        np.repeat([*tensors], [each[0].size for each in arrays]),
+    )
+
+
+@np.errstate(all="ignore")
+def dependent_groups(factorisation: Factorisation, draws: Array, others: Array) -> Array:
+    """A number (d,) for each input, which those share that depend on each other under the prior.
+
+    They do if they read one coordinate, or two that the log density ties together: the effect of
+    changing one then depends on the other. Coordinates are changed from allowed `draws` to
+    `others`, in which any that a constraint rules out should come first.
+    """
+    graph, layout = factorisation.graph, factorisation.layout
+    priors = dict(zip(graph.values, graph.priors, strict=True))
+    potentials = graph.likelihoods[len(graph.observed) :]
+    cheap = set(ancestors([factorisation.partition.before]))
+    terms = [term for term in potentials if term in cheap]
+    read = priors.keys() & {*ancestors([*factorisation.partition.inputs, *terms])}
+    for value in reversed(graph.values):  # Children come after their parents.
+        if value in read and priors[value] in cheap:
+            terms.append(priors[value])
+            read |= priors.keys() & {*ancestors([priors[value]])}
+    density = factorisation.function_of([pt.sum(terms)])
+    swaps = np.eye(layout.size, dtype=bool)[layout.mask([value.name for value in read])]
+    n = np.clip(_N_SWAPS // len(swaps) ** 2, 1, _N_PAIRS)
+    draws, others = draws[:n], others[:n]
+    precision = np.sqrt(np.finfo(pytensor.config.floatX).eps)
+
+    def logp(masks: Array) -> Array:
+        positions = np.where(masks[:, None], others, draws).reshape(-1, layout.size)
+        return np.nan_to_num(density(positions)[0], nan=-np.inf, neginf=-np.inf).reshape(-1, n)
+
+    unchanged, alone = density(draws)[0], logp(swaps)
+    is_tied = [
+        ~np.isclose(logp(swaps | swap) + unchanged, alone + own, precision, precision).all(axis=1)
+        for swap, own in zip(swaps, alone, strict=True)
+    ]
+    inputs = factorisation.before(draws)[0]
+    changed = (factorisation.before(np.where(swap, others, draws))[0] for swap in swaps)
+    moves = np.array([np.any(abs(each - inputs) > 1e-13 * abs(inputs), axis=0) for each in changed])
+    links = np.block([[np.array(is_tied), moves], [moves.T, np.eye(moves.shape[1])]])
+    return connected_components(links)[1][len(swaps) :]
