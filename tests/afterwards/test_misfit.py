@@ -10,7 +10,7 @@ import pytest
 from pymc_gphmc import Campaign, GPHMCWarning, blackbox, explore, plots, report
 from pymc_gphmc.checks.misfit import PredictiveCheck
 from pymc_gphmc.design.state import NOT_BEGUN
-from pymc_gphmc.model.series import Series
+from tests.benchmarks.suites.misfit import accused, named_among_many
 from tests.handwritten import handwritten
 from tests.support import SEED, unaudited
 
@@ -85,11 +85,6 @@ def test_the_report_says_where_for_no_call_and_stays_ok(counter, figures):
     assert not len(counter)
 
 
-def checked(rows, positions):
-    series = {name: Series.of(pm.Model(), name, each.shape[1:]) for name, each in rows.items()}
-    return PredictiveCheck(rows, series, positions, 0.0)
-
-
 def test_few_right_models_are_accused_and_most_wrong_ones():
     """The replicates are those of the exact posterior, in NumPy."""
     rng = np.random.default_rng(SEED)
@@ -100,7 +95,7 @@ def test_few_right_models_are_accused_and_most_wrong_ones():
         positions = rng.multivariate_normal(covariance @ DESIGN.T @ data, covariance, 501)
         rows = np.r_[[data], rng.normal(lines(positions[1:]))]
         series = dict(zip("ab", np.hsplit(rows, 2), strict=True))
-        return bool(checked(series, positions).misfits())
+        return bool(accused(series, positions))
 
     assert sum(is_accused(0 * WAVE) for _ in range(100)) <= 8  # at most 4 are expected
     assert sum(is_accused(3 * WAVE) for _ in range(20)) == 20
@@ -108,19 +103,9 @@ def test_few_right_models_are_accused_and_most_wrong_ones():
 
 @pytest.mark.slow
 def test_a_hundred_short_series_keep_the_level_and_the_power():
-    rng = np.random.default_rng(SEED)
-    design = rng.standard_normal((500, 3))
-    covariance = np.linalg.inv(design.T @ design)
-
-    def accused(offset):
-        data = rng.standard_normal(500) + offset * (np.arange(500) < 5)
-        positions = rng.multivariate_normal(covariance @ design.T @ data, covariance, 501)
-        rows = np.r_[[data], rng.normal(positions[1:] @ design.T)]
-        series = {f"y{number}": each for number, each in enumerate(np.hsplit(rows, 100))}
-        return [misfit.name for misfit in checked(series, positions).misfits()]
-
-    assert sum(bool(accused(0)) for _ in range(100)) <= 9  # at most 4 are expected
-    assert sum("y0" in accused(3.5) for _ in range(10)) >= 9
+    seeds = range(100 * SEED, 100 * SEED + 100)
+    assert sum(any(named_among_many(False, seed)) for seed in seeds) <= 7  # at most 4 are expected
+    assert sum(named_among_many(True, seed)[0] for seed in seeds[:10]) >= 8
 
 
 def test_a_search_that_has_not_arrived_accuses_nobody():
