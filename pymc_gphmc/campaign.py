@@ -15,7 +15,7 @@ from pymc_gphmc._types import Array, FilePath, Seed
 from pymc_gphmc._warning import warn
 from pymc_gphmc.design.prior import Prior
 from pymc_gphmc.design.state import Role
-from pymc_gphmc.exact_batches import exact_draws, exact_trace, walkers_for
+from pymc_gphmc.exact_batches import check_told, exact_trace, walkers_for
 from pymc_gphmc.exploration import check_size
 from pymc_gphmc.io.asked_runs import AskedBatch, AskedRuns, asked_frame, batch_key, batches_in
 from pymc_gphmc.io.selection import RecentTables
@@ -104,10 +104,10 @@ class Campaign:
     def done(self) -> bool:
         """Whether the draws of `surrogate()` pass: their `audit_passed`, and their report's `ok`.
 
-        If the fit is good and something else speaks against them, a warning says what.
+        A warning says if the fit has stalled, or is good and something else speaks against them.
         """
         standing = self._standing()
-        if standing.verdict == "blocked":
+        if standing.verdict in ("blocked", "stalled"):
             warn(standing.summary)
         self._warn_of_misfits(standing)
         return standing.verdict == "done"
@@ -127,7 +127,7 @@ class Campaign:
             rng = np.random.default_rng([self._seed, len(asked.batches)])
             walkers: Plan = {}
             if exact:
-                positions, walkers = walkers_for(standing.exploration, asked, n, rng)
+                positions, walkers = walkers_for(standing.polished, asked, n, rng)
                 roles = np.full(n, Role.TAIL)
                 if standing.verdict != "done":
                     warn(standing.expectation)
@@ -169,12 +169,12 @@ class Campaign:
         asked.retry(self._recent.numbers(runs, len(asked.inputs)))
 
     def surrogate(self) -> Surrogate:
-        """A fit to every run so far. Its `last_audit` is the last batch, as it was predicted."""
+        """A fit to every run so far. Its `last_audit` is the last runs, as predicted."""
         standing = self._standing()
-        exploration = standing.exploration.polished(np.random.default_rng(self._seed))
+        exploration = standing.polished
         factorisation = exploration.factorisation
         exact = ExactDensity(factorisation, Evaluator(factorisation.simulator))
-        surrogate = Surrogate(exploration, exact, is_verified=False, may_call=False)
+        surrogate = Surrogate(exploration, exact, is_verified=False)
         surrogate.last_audit = standing.audit
         return surrogate
 
@@ -185,8 +185,9 @@ class Campaign:
         """
         chains = count("chains", chains)
         rng = np.random.default_rng(random_seed)
-        draws = exact_draws(self._factorisation, self._asked(), chains, rng)
-        return exact_trace(self._factorisation, self._standing().exploration, draws)
+        asked = self._asked()
+        check_told(asked)
+        return exact_trace(self._factorisation, self._standing().polished, asked, chains, rng)
 
     @cached_property
     def _prior(self) -> Prior:

@@ -26,8 +26,8 @@ from pymc_gphmc.simulator.errors import StoreError
 from pymc_gphmc.simulator.evaluator import Evaluator
 from pymc_gphmc.simulator.runs import GIVEN, Run
 
-_METHOD = 4  # A release that asks for other calls must inherit the stored ones, not replay them.
-_RESULT = 3  # A finished surrogate serves every release, so that its chains can go on.
+_METHOD = 5  # A release that asks for other calls must inherit the stored ones, not replay them.
+_RESULT = 3  # A finished surrogate serves every release, so that it is not paid for again.
 _MAX_ERRORS = 20
 _MAX_FAILURES = 400  # Draws find a region that holds 1% of the prior, 98 times in 100.
 
@@ -64,6 +64,9 @@ def explore_afresh(
         return finished
     loop = Loop(prior, seed, math.inf if max_calls is None else max_calls, starts)
     state = State(n_calls=n_spent + factorisation.has_simulated_prior * (max_calls != 0))
+    state = replace(
+        state, may_call=not any(b.is_absent for b in factorisation.simulator.blackboxes)
+    )
     if max_calls != 0 and factorisation.simulator.has_coarse:
         loop, state = _with_coarse(loop, state)
     runs = located(
@@ -112,7 +115,7 @@ def _stored(exact: ExactDensity, key: str) -> tuple[str, Exploration | None]:
         if not (file := evaluator.store.journal.surrogate(key)):
             return key, None
         if state := thawed(file, exact.factorisation, f"A surrogate in {evaluator.store.path}"):
-            return key, Exploration(**vars(state))
+            return key, Exploration.finished(state)
 
 
 def _carry_out(
@@ -138,6 +141,8 @@ def _carry_out(
             if plan:
                 asked = Asked(np.array(plan["positions"]), np.array(plan["roles"]))
             _check_start(exact.factorisation, state, is_over=not asked.size)
+            if not asked.size:
+                exploration, asked, state = loop.finish(state)
             stage = "Exploring" if state.rounds else "Searching"
             progress.update(task, description=stage, completed=state.n_calls, found=_news(state))
             if not asked.size:
@@ -150,7 +155,6 @@ def _carry_out(
             state = replace(state, asked=asked, n_calls=state.n_calls + len(runs))
             runs, state = _without_raising_gradient(exact, runs, state, loop.max_calls)
         progress.update(task, description="Explored", total=state.n_calls)
-    exploration = loop.result(state).polished(np.random.default_rng(loop.seed))
     exploration = replace(exploration, seconds=state.seconds + perf_counter() - began)
     if isinstance(evaluator, StoredEvaluator):
         evaluator.store.journal.keep_surrogate(key, frozen(exploration, exact.factorisation))

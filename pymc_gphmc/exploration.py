@@ -11,6 +11,7 @@ from pymc_gphmc.checks.announcement import announce, log
 from pymc_gphmc.design.structure import FEW_INPUTS, check_dimensions
 from pymc_gphmc.driver import explore_afresh
 from pymc_gphmc.emulator.subspace import MAX_DENSE
+from pymc_gphmc.io.dataset import handing_back
 from pymc_gphmc.io.given import distinct_runs, names_in
 from pymc_gphmc.io.replay import StoredEvaluator, open_evaluator
 from pymc_gphmc.io.spot_check import spot_check
@@ -52,7 +53,7 @@ def explore(
     initvals : dict, list of dict or trace, optional
         Where the first search starts, in the form that `pymc.sample` takes. Of a list with an
         entry for each chain, the first is used. The trace of an earlier study is matched by
-        variable name, and shortens the search. Either is a hint: other starts are made too.
+        variable name. Either is a hint, and the search is as wide as without it.
     rng : int or numpy.random.Generator, optional
         The default is a fixed seed, so that a script gives the same surrogate each time.
     progressbar : bool
@@ -97,8 +98,9 @@ def explore(
 
 def explore_density(exact: ExactDensity, rng: Seed = None, **options: Any) -> Surrogate:
     """A surrogate for a model that is factorised already, with `explore_afresh`'s options."""
-    exploration = explore_afresh(exact, own_stream(rng), **options)
-    announce(exploration)
+    with handing_back(exact.evaluator):
+        exploration = explore_afresh(exact, own_stream(rng), **options)
+        announce(exploration)
     return Surrogate(exploration, exact)
 
 

@@ -11,6 +11,7 @@ from pymc_gphmc.checks import advice, verdict
 from pymc_gphmc.checks.costs import Cost, chain_costs, learning_costs
 from pymc_gphmc.checks.misfit import Misfit, PredictiveCheck
 from pymc_gphmc.checks.mixing import Mixing
+from pymc_gphmc.checks.remedies import Remedies
 from pymc_gphmc.checks.report import Report
 from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.posterior.tolerance import CONDITION, CONFIDENCE
@@ -41,7 +42,7 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
     stats = _arrays(getattr(trace, "sample_stats", None))
     is_approximate = _check(trace, stats, surrogate)
     n_workers = surrogate.exact.evaluator.width if surrogate else 1
-    costs = learning_costs(surrogate.exploration, n_workers) if surrogate else {}
+    costs = learning_costs(surrogate.exploration, n_workers, stats) if surrogate else {}
     costs |= {} if is_approximate else chain_costs(stats, n_workers)
     total = Cost.total(costs)
     exploration = surrogate.exploration if surrogate else None
@@ -63,12 +64,14 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
         facts["Invocations"] = f"{invocations:,} of the function, in {total.calls:,} calls"
     findings = verdict.of_run(exploration, mixing, stats, trace.posterior.attrs)
     problems = [str(finding) for finding in findings if finding.is_problem]
-    steps = [*map(str, misfits), *problems] or [*advice.on_good_draws(mixing)]
+    remedies = Remedies.of(may_call=exploration is None or exploration.may_call)
+    steps = [*map(str, misfits), *problems] or [*advice.on_good_draws(mixing, remedies)]
     steps += [str(f) for f in findings if not f.is_problem and f.topic != "surrogate"]
     steps += advice.on_noise(exploration.noise if exploration else 0)
     if exploration and not verdict.has_root_cause(findings):
         steps += advice.on_surrogate(mixing, exploration) if mixing and not misfits else []
-        steps += [*advice.on_modes(exploration), *advice.on_time(costs, n_workers)]
+        steps += advice.on_modes(exploration)
+        steps += advice.on_time(costs, n_workers) if exploration.may_call else []
     facts = {
         label: "\n".join(map(verdict.printable, fact.split("\n"))) for label, fact in facts.items()
     }

@@ -9,7 +9,7 @@ from pymc_gphmc._warning import warn
 from pymc_gphmc.checks.sobol import LEVEL, sobol
 from pymc_gphmc.checks.verdict import listed
 from pymc_gphmc.design.prior import Prior, is_allowed
-from pymc_gphmc.design.screening import is_screened
+from pymc_gphmc.design.screening import coverage
 from pymc_gphmc.emulator.coverage import Levels, nearest, space_filling
 from pymc_gphmc.emulator.subspace import MAX_DENSE
 from pymc_gphmc.emulator.wide import MAX_RUNS, WideEmulator, is_constant
@@ -150,7 +150,7 @@ def _reasons(prior: Prior, runs: Runs, levels: Levels, groups: Array, unexplaine
             np.bincount(groups)[groups] > 1
         ),
         f"Too few of the runs are spread over the prior. {more}": (
-            is_screened(prior, runs.inputs).sum() < _LEAST_SPREAD
+            np.median(coverage(prior, runs.inputs)) < _LEAST_SPREAD
         ),
         f"The simulator fails over more than {_MOST_FAILURES:.0%} of the prior. Narrow it.": (
             failures[:, None] > _MOST_FAILURES

@@ -6,22 +6,30 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from pymc_gphmc.checks.audit import MIN_AUDIT, Audit, audit_batch, judge
+from pymc_gphmc._types import Array
+from pymc_gphmc.checks.audit import Audit, audit_batch, judge
 from pymc_gphmc.checks.misfit import Misfit, PredictiveCheck
 from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.design.loop import Loop
 from pymc_gphmc.design.prior import Prior
 from pymc_gphmc.design.screening import LEAST_SCREENED
 from pymc_gphmc.design.state import Asked, State
+from pymc_gphmc.design.stopping import is_level
 from pymc_gphmc.driver import frozen, thawed
 from pymc_gphmc.io.asked_runs import AskedRuns
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations, assumed, located, nudged
 
+_LEAST_AUDIT = 25  # runs, as fewer give no Pareto k
 _NEXT_STEPS = {
     "waiting": "Run the pending runs and tell() their results, or give_up() on them.",
     "searching": "It is searching for the posterior: ask() for more runs.",
     "learning": "It has found a posterior, and the fit has yet to pass: ask() for more runs.",
+    "stalled": (
+        "It has stalled: the error of its fit has ceased to fall, and more runs may not help. "
+        "Check that the simulator is neither noisy nor rough, that its outputs are written with "
+        "enough digits, and that none are mixed up. ask(n, exact=True) gives exact draws even so."
+    ),
     "blocked": "It is not done, and more runs may not help.",
     "done": "It is done: draw from surrogate(), or ask(n, exact=True) for exact draws.",
 }
@@ -37,6 +45,7 @@ class Standing:
         self.asked = asked
         self.name = asked.results_name, len(asked.batches), asked.pending.tolist()
         self._called = called
+        self._polished_name = f"{asked.results_name} polished"
         width = len(asked.batches[-1].inputs) if asked.batches else 0
         self._loop = Loop(prior, seed, width=max(width, LEAST_SCREENED))
 
@@ -44,12 +53,11 @@ class Standing:
     def state(self) -> State:
         """The state that has learnt every result, from the one that chose the last batch."""
         if stored := self._stored(self.asked.results_name):
-            return stored
+            return replace(stored, may_call=False, n_batches=len(self.asked.batches))
         state = self._before(len(self.asked.batches) - 1)
         state = self._loop.learn(self._evaluations, state)
         if state.best > -np.inf:
-            file = frozen(state, self._loop.prior.factorisation)
-            self.asked.store.journal.keep_surrogate(self._key(self.asked.results_name), file)
+            self._keep(self.asked.results_name, state)
         return state
 
     @cached_property
@@ -59,20 +67,29 @@ class Standing:
         return self._loop.result(self.state)
 
     @cached_property
+    def polished(self) -> Exploration:
+        """With its draws checked. The store keeps it, so all processes have the same verdict."""
+        if stored := self._stored(self._polished_name):
+            return replace(Exploration.finished(stored), n_batches=len(self.asked.batches))
+        exploration = self.exploration.polished(np.random.default_rng(self._loop.seed))
+        self._keep(self._polished_name, exploration)
+        return exploration
+
+    @cached_property
     def audit(self) -> Audit | None:
-        """By the last batch of which most is told, if that tested the surrogate as it is now."""
-        if not self.state.is_tested or self._last_round is None:
+        """Of the surrogate that chose the first of the `_audited` runs, which has seen none."""
+        if not self._audited:
             return None
-        before = self._before(self._last_round)
-        batch = self.asked.batches[self._last_round]
-        asked = Asked(batch.positions, batch.roles)
-        answers, is_typical = asked.tests(self._evaluations)
-        n_least = np.clip(0.4 * asked.size, MIN_AUDIT, 2 * MIN_AUDIT)  # The search had the rest.
-        if before.q is None or not is_typical.any() or len(answers) < n_least:
+        first, answers, is_typical = self._audited
+        before = self._before(first)
+        if before.q is None or not before.is_cold:
             return None
         plan = audit_batch(before.q, len(answers), np.random.default_rng(self._loop.seed))
         plan = plan._replace(batch=Batch(answers.positions, "audit"), is_typical=is_typical)
-        return judge(Exploration(**vars(before)), plan, answers).of(self.exploration)
+        audit = judge(Exploration(**vars(before)), plan, answers)
+        if not audit.is_accurate:
+            return audit.of(self.exploration)
+        return audit.of(self.polished) if self.polished.is_tested else None
 
     @cached_property
     def misfits(self) -> list[Misfit]:
@@ -87,7 +104,7 @@ class Standing:
         last = self.state.rounds[-1:]
         is_hopeless = last and last[0].acceptance < 0.5 and not last[0].noise  # Audits take time.
         if is_hopeless or self.audit is None or not self.audit.is_accurate:
-            return "learning"
+            return "stalled" if is_level(self.state.rounds) else "learning"
         return "done" if self.audit.passed else "blocked"
 
     @property
@@ -117,6 +134,10 @@ class Standing:
         )
         if self.verdict == "blocked" and self.audit:
             text += f" {self.audit.verdict}"
+            if self.audit.strays and self._audited:
+                strays = self._audited[1].positions[self.audit.strays]
+                numbers = (self._all_asked.positions[:, None] == strays).all(axis=2).any(axis=1)
+                text += f" To run those again, use retry({np.flatnonzero(numbers).tolist()})."
         return " ".join([text, *map(str, self.misfits)])
 
     def progress(self, asked: AskedRuns) -> pd.DataFrame:
@@ -147,7 +168,12 @@ class Standing:
         asked = self.asked
         pending = self._all_asked.rows(asked.pending)
         loop = replace(self._loop, seed=int(rng.integers(2**62)), width=max(n, LEAST_SCREENED))
-        positions, roles = loop.choose(replace(self.state, asked=pending), n)
+        polished = self._stored(self._polished_name)
+        state = Exploration.finished(polished).reopened(self.state, rng) if polished else self.state
+        chosen = loop.choose(replace(state, asked=pending), n)
+        positions, roles = chosen.rows(
+            np.resize(np.arange(chosen.size), n)
+        )  # Walkers may be stuck.
         earlier = {row.tobytes() for row in asked.inputs} | asked.told.keys()
         for row, inputs in enumerate(self._called.before(positions)[0]):
             if inputs.tobytes() in earlier:
@@ -164,6 +190,23 @@ class Standing:
         """The last of which at least half is told."""
         counts = pd.Series(self.asked.is_told).groupby(self.asked.rounds).mean()
         return max(counts.index[counts >= 0.5], default=None)
+
+    @cached_property
+    def _audited(self) -> tuple[int, Evaluations, Array] | None:
+        """The latest rounds that hold enough tests of a surrogate, if the last tested this one.
+
+        They are given by the first one's index, their answers, and a mask of q's plain draws.
+        """
+        if not self.state.is_tested or self._last_round is None:
+            return None
+        for first in range(self._last_round, -1, -1):
+            numbers = (first <= self.asked.rounds) & (self.asked.rounds <= self._last_round)
+            answers, is_typical = self._all_asked.rows(numbers).tests(self._evaluations)
+            if not is_typical.any():
+                break
+            if len(answers) >= _LEAST_AUDIT:
+                return first, answers, is_typical
+        return None
 
     @cached_property
     def _all_asked(self) -> Asked:
@@ -212,6 +255,7 @@ class Standing:
         )
         is_its_own = bool(state.evaluations) or len(self.asked.batches) == 1
         asked = self._all_asked.rows(is_new & is_its_own)
+        state = replace(state, may_call=False, n_batches=len(self.asked.batches))
         return replace(state, asked=asked, n_calls=len(self.asked.told))
 
     def _stored(self, results_name: str) -> State | None:
@@ -219,6 +263,10 @@ class Standing:
         file = store.journal.surrogate(self._key(results_name))
         factorisation = self._loop.prior.factorisation
         return thawed(file, factorisation, f"A surrogate in {store.path}") if file else None
+
+    def _keep(self, results_name: str, state: State) -> None:
+        file = frozen(state, self._loop.prior.factorisation)
+        self.asked.store.journal.keep_surrogate(self._key(results_name), file)
 
     def _key(self, results_name: str) -> str:
         return f"campaign {self._called.key} {results_name}"

@@ -17,9 +17,11 @@ from pymc_gphmc.checks import matching
 from pymc_gphmc.checks.announcement import announce
 from pymc_gphmc.checks.audit import MIN_AUDIT, Audit, audit_batch, judge
 from pymc_gphmc.checks.evidence import Evidence, check_proper, log_evidence
+from pymc_gphmc.checks.verdict import of_walkers
 from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.driver import explore_further, identity
 from pymc_gphmc.io import documents, surrogate_file
+from pymc_gphmc.io.dataset import handing_back
 from pymc_gphmc.io.replay import open_evaluator
 from pymc_gphmc.io.spot_check import spot_check
 from pymc_gphmc.model.binding import as_results, bound_inputs
@@ -50,12 +52,11 @@ class Surrogate:
         *,
         limits: Mapping[str, Any] | None = None,
         is_verified: bool = True,
-        may_call: bool = True,
     ) -> None:
         self.exploration, self.exact, self.is_verified = exploration, exact, is_verified
         self.limits = dict(limits or {})  # `max_calls` and `starts`, for exploring again
-        simulator = exact.factorisation.simulator
-        self._may_call = may_call and not any(box.is_absent for box in simulator.blackboxes)
+        is_absent = any(box.is_absent for box in exact.factorisation.simulator.blackboxes)
+        self._may_call = exploration.may_call and not is_absent
         self._kept: tuple[Any, Any] = None, None
         self.last_audit: Audit | None = None
         self._is_audit_fresh = False  # One from a file may be that of an earlier simulator.
@@ -181,14 +182,16 @@ class Surrogate:
             n_calls = self.verify()
             max_calls = max_calls and max(0, max_calls - n_calls)
         options: dict[str, Any] = {"max_calls": max_calls, "progressbar": progressbar}
-        self.exploration = explore_further(self.exact, self.exploration, own_stream(rng), **options)
+        with handing_back(self.exact.evaluator):
+            further = explore_further(self.exact, self.exploration, own_stream(rng), **options)
+        self.exploration = further
         self.last_audit = None
         announce(self.exploration)
         return self
 
     def save(self, path: FilePath) -> None:
         """Write the surrogate, all its calls and its audit to one file, which holds no code."""
-        audit = {"audit": self.last_audit and asdict(self.last_audit), "may_call": self._may_call}
+        audit = {"audit": self.last_audit and asdict(self.last_audit)}
         document = documents.describe(self.exploration, self.exact.factorisation)
         surrogate_file.write(document | audit, path)
 
@@ -217,14 +220,21 @@ class Surrogate:
         )
         with surrogate_file.blaming(path, KeyError):
             matching.check_signature(signature, factorisation)
+        change = factorisation.simulator.names.relabelling(names)
+        if change and not saved["may_call"]:  # Otherwise a call will show whether it matters.
+            raise ValueError(
+                f"The surrogate does not fit this model: it has {change}. Restore the coords."
+            )
         matching.check_density(runs, factorisation.compile())
         with surrogate_file.blaming(path, LookupError, TypeError, ValueError):
-            exploration = Exploration(**vars(documents.rebuild(saved, factorisation)))
+            exploration = Exploration.finished(documents.rebuild(saved, factorisation))
+        for finding in of_walkers(exploration):  # An older file is checked only now.
+            warn(finding)
         evaluator = open_evaluator(
             factorisation.simulator, store=store, executor=executor, workers=workers
         )
         exact = ExactDensity(factorisation, evaluator)
-        surrogate = cls(exploration, exact, is_verified=False, may_call=saved["may_call"])
+        surrogate = cls(exploration, exact, is_verified=False)
         surrogate.last_audit = audit
         return surrogate
 

@@ -113,6 +113,7 @@ class Factorised:
         self.initial = self.centre if initial is None else np.array(initial, dtype=float)
         self.layout = Layout.of({"x": self.initial})
         self.joint = self.layout.continuous
+        self.categorical = ~self.joint
         self.output_ndims = [1 if likelihood else 0]
         self.output_shapes = None
         self.signature = {"variables": f"x[{size}]", "simulator": f"function with {size} inputs"}

@@ -17,6 +17,7 @@ from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.approximation import Approximation
 from pymc_gphmc.posterior.density import Envelope, SurrogateDensity
 from pymc_gphmc.posterior.exact import Batch
+from pymc_gphmc.posterior.polishing import polished
 from tests.factorised import exact_density
 from tests.support import SEED, slopes
 
@@ -35,6 +36,7 @@ class Formula:
     sigma: Callable = zero
     noise: float = 0.0
     structure: str | None = None
+    gradient: Callable | None = None  # of a single output, where differences would be slow
 
     row_size = 1
 
@@ -43,6 +45,8 @@ class Formula:
             return self.function(rows).reshape(len(rows), -1)
 
         def pullback(by_outputs, on_ceiling):
+            if self.gradient:
+                return by_outputs * self.gradient(inputs)
             return slopes(lambda rows: np.sum(by_outputs * outputs(rows), axis=1), inputs)
 
         no_ceiling = np.full(len(inputs), np.inf)
@@ -101,11 +105,11 @@ def handwritten(model, function, *, centres=None, store=None, **options):
 
 def _settled(factorisation, emulator, centres, rng):
     size = factorisation.layout.size
-    no_wall = Envelope(np.zeros(size), np.full(size, np.inf))
+    no_wall = Envelope(np.zeros(size), np.full(size, np.inf), np.zeros((0, 2), int))
     density = SurrogateDensity(factorisation, emulator, no_wall)
     factor = 0.1 * np.eye(size)[:, factorisation.layout.continuous]
     modes = [
         Population.gaussian(np.array(centre), 0.0, factor, factorisation.joint, rng)
         for centre in centres
     ]
-    return Approximation.settled(density, modes, rng, is_trusted=False).polished(rng)
+    return polished(Approximation.settled(density, modes, rng, is_trusted=False), rng)

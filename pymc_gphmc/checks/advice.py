@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from pymc_gphmc.checks.costs import Cost
 from pymc_gphmc.checks.mixing import Mixing
+from pymc_gphmc.checks.remedies import Remedies
 from pymc_gphmc.design.exploration import Exploration
 
 _LOW_ACCEPTANCE = 0.6
@@ -12,11 +13,11 @@ _BEST_NOISE = 0.92  # nats, for independent proposals (Pitt et al. 2012)
 _LONG_RUN = 600  # seconds
 
 
-def on_good_draws(mixing: Mixing | None) -> Iterator[str]:
+def on_good_draws(mixing: Mixing | None, remedies: Remedies) -> Iterator[str]:
     if mixing is None:
         yield (
-            "The audit passed, so these draws are a close approximation. Exact ones cost a call "
-            "each: pm.sample(step=GPHMC(surrogate=surrogate))."
+            "The audit passed, so these draws are a close approximation. For a call each, you can "
+            f"{remedies.draw_exactly}."
         )
     elif math.isnan(mixing.r_hat):
         yield "The ESS is enough, but one chain gives no R-hat. Run several to compare them."
@@ -36,10 +37,10 @@ def on_noise(noise: float) -> Iterator[str]:
 def on_surrogate(mixing: Mixing, exploration: Exploration) -> Iterator[str]:
     is_low = mixing.acceptance_rate < _LOW_ACCEPTANCE and not exploration.noise
     if is_low and not mixing.error < 0.3:
+        remedies = Remedies.of(may_call=exploration.may_call)
         yield (
             f"Improve the surrogate: only {mixing.acceptance_rate:.0%} of the proposals were "
-            "accepted. Call surrogate.refine(max_calls=...), and sample again with "
-            "GPHMC(surrogate=surrogate)."
+            f"accepted. Before you sample again, {remedies.spend}."
         )
         if exploration.factorisation.output_shapes == ((),):
             yield (
@@ -51,9 +52,11 @@ def on_surrogate(mixing: Mixing, exploration: Exploration) -> Iterator[str]:
 def on_modes(exploration: Exploration) -> Iterator[str]:
     if exploration.search.was_tempered:
         return
+    wider = f"explore with starts={max(20, 3 * exploration.search.n_starts)}"
+    remedy = wider if exploration.may_call else "tell() the campaign some runs there"
     yield (
         "R-hat cannot reveal a mode that the search missed, as all chains share one surrogate. "
-        f"If you suspect one, explore with starts={max(20, 3 * exploration.search.n_starts)}."
+        f"If you suspect one, {remedy}."
     )
 
 

@@ -1,6 +1,6 @@
 """Judge the surrogate's own draws against a few fresh calls."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -13,17 +13,19 @@ from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._compat import pareto_k
 from pymc_gphmc._types import Array
 from pymc_gphmc.checks.bridge import log_bridge
-from pymc_gphmc.checks.recorded import misrecorded
+from pymc_gphmc.checks.recorded import misrecorded, strays
+from pymc_gphmc.checks.remedies import Remedies
 from pymc_gphmc.checks.verdict import of_exploration, printable
 from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.mcmc.population import tail_temperature
 from pymc_gphmc.posterior.approximation import Approximation
-from pymc_gphmc.posterior.draws import N_WEIGHING, surrogate_draws
+from pymc_gphmc.posterior.draws import heated_draws, surrogate_draws
 from pymc_gphmc.posterior.exact import Batch, Evaluations
 
 MIN_AUDIT = 10
 _TAIL_SHARE = 0.3
 _POOL = 2000
+_N_WEIGHING = 20_000
 _MAX_DISTANCE = 0.07
 
 
@@ -55,6 +57,10 @@ class Audit:
         The trace's variables whose emulated values are far from the simulator's.
     problems : list of str
         What else speaks against the draws, however well q fits.
+    strays : list of int
+        The points whose outputs are far off, although those of the rest were predicted well.
+    may_call : bool
+        False if the calls were made elsewhere, as in a campaign.
     """
 
     predicted: Array
@@ -70,6 +76,8 @@ class Audit:
     log_ratio_error: float
     misrecorded: list[str]
     problems: list[str]
+    strays: list[int] = field(default_factory=list)
+    may_call: bool = True
 
     @property
     def largest_shift(self) -> float:
@@ -84,7 +92,7 @@ class Audit:
     @property
     def passed(self) -> bool:
         """The one verdict on approximate draws: a trace, its report and a campaign all give it."""
-        return self.is_accurate and not (self.problems or self.misrecorded)
+        return self.is_accurate and not (self.problems or self.misrecorded or self.strays)
 
     @property
     def verdict(self) -> str:
@@ -95,6 +103,13 @@ class Audit:
             f"{self.largest_shift:.2g} standard deviations"
         )
         problems = list(self.problems)
+        remedies = Remedies.of(may_call=self.may_call)
+        if self.strays:
+            problems.append(
+                f"The outputs of {len(self.strays)} of its runs disagree with those around them. "
+                "Check that no jobs have mixed up their files. If the simulator does jump there, "
+                f"{remedies.spend}."
+            )
         if self.misrecorded:
             problems.append(
                 f"The emulator predicts {printable(', '.join(self.misrecorded))} badly. Leave that "
@@ -105,15 +120,15 @@ class Audit:
             return f"The audit failed. {' '.join(problems)} Apart from that, {fit}: {figures}."
         if not self.is_accurate:
             return (
-                f"The audit failed: {figures}. Spend more calls with surrogate.refine(), or take "
-                "exact draws with pm.sample(step=GPHMC(surrogate=surrogate))."
+                f"The audit failed: {figures}. You can {remedies.spend}; or "
+                f"{remedies.draw_exactly}."
             )
         return f"The audit passed: {figures}."
 
     def of(self, exploration: Exploration) -> "Audit":
         """The same, for draws from an `exploration` that holds its calls too."""
         problems = [str(each) for each in of_exploration(exploration) if each.is_problem]
-        return replace(self, problems=problems)
+        return replace(self, problems=problems, may_call=exploration.may_call)
 
     def attrs(self) -> dict[str, Any]:
         """The figures, as attributes that netCDF can hold."""
@@ -149,11 +164,11 @@ def audit_batch(q: Approximation, n_calls: int, rng: np.random.Generator) -> Pla
     Half of the latter are shared equally among the modes, as one may be light only by mistake.
     """
     temperature = tail_temperature(q.density.factorisation.layout.size)
-    own, n = q.weighed(N_WEIGHING, rng, temperature).shares, max(_POOL, n_calls)
+    own, n = q.weighed(_N_WEIGHING, rng, temperature).shares, max(_POOL, n_calls)
     shares = (own + 1 / len(own)) / 2
     pools = [
         surrogate_draws(q, n, rng).position,
-        surrogate_draws(q, n, rng, temperature, shares).position,
+        heated_draws(q, n, temperature, shares, rng),
     ]
     is_typical = np.arange(n_calls) >= round(_TAIL_SHARE * n_calls)
     picks = [rng.choice(pool, n_calls, replace=False) for pool in pools]
@@ -182,7 +197,10 @@ def judge(exploration: Exploration, plan: Plan, evaluations: Evaluations) -> Aud
         figures = _figures(to_q, _denoised(errors, evaluations, noise), values) | unbiased
     typical = Evaluations(compress(evaluations, plan.is_typical))
     wrong = [] if noise else misrecorded(density, typical, limit=2 * _MAX_DISTANCE)
-    audit = Audit(predicted, actual, plan.is_typical, misrecorded=wrong, problems=[], **figures)
+    astray = [] if noise else np.flatnonzero(plan.is_typical)[strays(density, typical)].tolist()
+    audit = Audit(
+        predicted, actual, plan.is_typical, misrecorded=wrong, strays=astray, problems=[], **figures
+    )
     return audit.of(exploration.extended(evaluations))
 
 

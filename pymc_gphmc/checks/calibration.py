@@ -28,7 +28,7 @@ def calibration_batch(
     n = max(_FEWEST, math.ceil(_CHECKS / tolerance))
     if n > PLANNED_DRAWS / 2 or exploration.error > _HOPELESS or exploration.noise:
         return None
-    return Batch(surrogate_draws(exploration.q, 4 * n, rng).position[::4], "audit")
+    return Batch(surrogate_draws(exploration.q, n, rng).position, "audit")
 
 
 @own_algebra()

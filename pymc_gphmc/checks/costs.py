@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from pymc_gphmc._types import Array
 from pymc_gphmc.design.exploration import Exploration
 from pymc_gphmc.simulator.runs import Run
@@ -45,8 +47,13 @@ class Cost(NamedTuple):
         return cls._make(sum(column) if column else None for column in columns)
 
 
-def learning_costs(exploration: Exploration, n_workers: int) -> dict[str, Cost]:
-    """The phases that made the surrogate. One clock runs through search and exploration."""
+def learning_costs(
+    exploration: Exploration, n_workers: int, stats: Mapping[str, Array]
+) -> dict[str, Cost]:
+    """The phases that made the surrogate. One clock runs through search and exploration.
+
+    A campaign's exact runs that it has learnt are left to the chains with these `stats`.
+    """
     phases: dict[str, list[Run]] = {name: [] for name in ("search", "exploration", *_LATER)}
     names = {"check": "search"} | {name: name for name in phases}
     for run in exploration.evaluations.runs:
@@ -56,8 +63,11 @@ def learning_costs(exploration: Exploration, n_workers: int) -> dict[str, Cost]:
     # A few checks, such as that of a loaded surrogate's simulator, are counted but not kept.
     checks = max(0, exploration.n_calls - sum(map(len, phases.values())))
     if not any(phases.values()):  # A campaign's calls were all made elsewhere.
+        is_learnt = stats.get("round", np.inf) <= exploration.n_batches
+        n_calls = exploration.n_calls - int(np.sum(is_learnt))
         n_failures = len(exploration.evaluations.runs.failures)
-        return {"exploration": Cost(exploration.n_calls, failures=n_failures)}
+        n_failures -= int(np.sum(is_learnt * stats.get("n_failures", 0)))
+        return {"exploration": Cost(n_calls, failures=n_failures)}
     in_model = (search.model_seconds or 0) + (learning.model_seconds or 0)
     costs = {
         "search": search._replace(calls=search.calls + checks),

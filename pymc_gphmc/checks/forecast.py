@@ -54,13 +54,20 @@ def variable_errors(scenario: Scenario, outputs: Versions, runs: Runs) -> dict[s
 def smallest_probability(scenario: Scenario, runs: Runs, levels: Levels) -> float:
     """That of an event which random runs would have met with 95% certainty: the rule of three.
 
-    Each run is weighted by the draws nearest to it, and counts as in Kish's effective size.
+    Each run is weighted by the draws nearest to it, and counts as in Kish's effective size. Nor
+    can the runs rule out one that lies beyond them all.
     """
     draws = scenario.inputs
     rows = nearest(draws, runs.inputs, levels)
     weights = np.bincount(rows) / len(draws)
     is_unknown = np.any(runs.inputs[rows] != draws, axis=1) | scenario.simulator.is_stochastic
-    return float(is_unknown.mean() * (1 - 0.05 ** np.sum(weights**2)))
+    unmet = is_unknown.mean() * (1 - 0.05 ** np.sum(weights**2))
+    return float(max(unmet, _beyond(draws, runs.inputs).sum(axis=0).max()))
+
+
+def _beyond(draws: Array, tried: Array) -> Array:
+    """The shares (2, d) of the `draws` that lie below, and above, all the inputs `tried`."""
+    return np.mean([draws < tried.min(axis=0), draws > tried.max(axis=0)], axis=1)
 
 
 def doubts(
@@ -101,8 +108,7 @@ def doubts(
 def gaps(scenario: Scenario, tried: Array, levels: Levels) -> Iterator[str]:
     """A message if some draws have a level, or many a value, beyond the inputs `tried`."""
     names, draws = scenario.simulator.names.input_labels, scenario.inputs
-    sides = draws < tried.min(axis=0), draws > tried.max(axis=0)
-    beyond = np.mean(sides, axis=1).max(axis=0)
+    beyond = _beyond(draws, tried).max(axis=0)
     more = "so the forecast there is a guess. Add runs, with max_calls or ask=True beside runs=."
     if untried := levels.untried(tried, names):
         yield f"No run has {listed(untried)}, {more}"

@@ -7,6 +7,9 @@ from pymc_gphmc.posterior.density import SurrogateDensity
 from pymc_gphmc.posterior.exact import Evaluations
 
 JITTER = 1e-4  # of an array's largest number: a spread below this may be the solver's own error
+_LEAST_COMPARED = 6
+_STRAY = 10.0  # times the usual error
+_HARMLESS = 0.3  # nats
 
 
 def misrecorded(density: SurrogateDensity, checks: Evaluations, limit: float) -> list[str]:
@@ -29,6 +32,28 @@ def mispredicted(density: SurrogateDensity, checks: Evaluations, limit: float) -
     labels = density.factorisation.simulator.names.output_labels(checks.runs[0].shapes)
     columns = np.flatnonzero(is_unread)[shares > limit]
     return [labels[column] if labels else f"output {column}" for column in columns]
+
+
+def strays(density: SurrogateDensity, checks: Evaluations) -> Array:
+    """The rows of `checks` whose outputs are far off, although the rest are predicted well.
+
+    A run with another's outputs has a usual log density, and so the weights would hardly see it.
+    One with next to none counts only if it was told. Each output counts as far as the likelihood
+    reads it.
+    """
+    rows = np.flatnonzero(checks.logp > -np.inf)
+    if len(rows) < _LEAST_COMPARED:
+        return rows[:0]
+    positions, true = checks.good.positions, checks.good.runs.outputs
+    emulated = density.outputs(positions)
+    slopes = np.nan_to_num(density.factorisation.after(positions, emulated)[2])
+    weights = np.sqrt(np.mean(slopes**2, axis=0))
+    errors = np.linalg.norm(np.nan_to_num(true - emulated) * weights, axis=1)
+    spread = np.linalg.norm(np.nan_to_num(emulated.std(axis=0)) * weights)
+    is_stray = errors > max(_STRAY * np.median(errors), spread / 3, _HARMLESS)
+    is_told = np.array([not run.is_exact for run in checks.good.runs])
+    is_usual = checks.good.logp > np.median(checks.good.logp) - 10
+    return rows[is_stray & (is_usual | is_told)]
 
 
 def misplacement(true: Array, emulated: Array) -> Array:

@@ -13,8 +13,8 @@ import numpy as np
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.checks.mixing import Mixing, spread
+from pymc_gphmc.checks.remedies import Remedies
 from pymc_gphmc.design.exploration import Exploration
-from pymc_gphmc.design.state import Search
 from pymc_gphmc.posterior.tolerance import CONDITION
 from pymc_gphmc.simulator.names import Names
 from pymc_gphmc.simulator.runs import Run, Runs
@@ -27,10 +27,6 @@ _MANY_DIVERGENCES = 0.01  # of the draws
 _N_LISTED = 10
 _ROOT_CAUSES = "simulator", "search"
 
-_IMPROVE = (
-    "Allow more calls (max_calls=, or refine), have the simulator return predictions in place of "
-    "a log-likelihood, or reparametrise the model."
-)
 _RIVALS = "They will follow the true gradient. NUTS or nutpie may then be the better tool."
 
 
@@ -63,9 +59,9 @@ def of_run(
 ) -> list[Finding]:
     """Everything about one trace, which is approximate if it has no `mixing`; one to a topic."""
     findings = list(of_exploration(exploration)) if exploration else []
-    if mixing and "surrogate_error" in stats and stats["surrogate_error"].ndim == 2:
-        noise = exploration.noise if exploration else 0
-        findings += of_chains(_lp(stats), stats["surrogate_error"], noise)
+    remedies = Remedies.of(may_call=exploration is None or exploration.may_call)
+    if mixing and exploration and "surrogate_error" in stats and stats["surrogate_error"].ndim == 2:
+        findings += of_chains(_lp(stats), stats["surrogate_error"], exploration, stats.get("round"))
     if "error_bound" in stats:
         tolerance = float(stats["tolerance"].max())
         findings += of_tolerance(error_bound(stats), tolerance)
@@ -78,7 +74,7 @@ def of_run(
     findings.sort(key=lambda finding: finding.topic not in _ROOT_CAUSES)
     if has_root_cause(findings):  # More draws, or exact ones, would be wasted.
         return findings
-    return [*findings, *(of_mixing(mixing) if mixing else _of_audit(attrs))]
+    return [*findings, *(of_mixing(mixing) if mixing else _of_audit(attrs, remedies))]
 
 
 def has_root_cause(findings: Sequence[Finding]) -> bool:
@@ -86,7 +82,7 @@ def has_root_cause(findings: Sequence[Finding]) -> bool:
 
 
 def of_exploration(exploration: Exploration) -> Iterator[Finding]:
-    name, search = exploration.factorisation.simulator.name, exploration.search
+    name = exploration.factorisation.simulator.name
     if exploration.randomness:
         yield Finding(
             "simulator",
@@ -94,22 +90,8 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
             "for a function that always gives the same answer. If it is random on purpose, declare "
             "that with blackbox(..., stochastic=True); otherwise remove its randomness or drift.",
         )
-    if search.was_tempered:
-        yield from _of_tempering(search)
-    elif search.is_cut_short:
-        yield Finding(
-            "search",
-            "Too few calls cut the search short: it was not wide enough to rule out a better mode "
-            "elsewhere. Allow more, with a larger max_calls, refine or another round. If you know "
-            "that the posterior has one mode, explore with starts=1.",
-        )
-    elif search.is_contested:
-        yield Finding(
-            "search",
-            f"The model has several local optima, and the search ended after {search.n_starts} "
-            "starts, too few to rule out more. It may have missed the best mode. "
-            "Explore with a larger max_calls or more starts.",
-        )
+    yield from _of_search(exploration)
+    yield from of_walkers(exploration)
     yield from _of_failures(exploration)
     if fault := exploration.gradient_fault:
         yield Finding(
@@ -123,10 +105,49 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
         extent = f"by about {error:.2g} nats" if error < math.inf else "by an unknown amount"
         if structure := exploration.q.density.emulator.structure:
             extent += f" (it assumes {structure})"
-        yield _poor(extent, _RIVALS if exploration.uses_jacobian else _IMPROVE)
+        yield _poor(extent, _RIVALS if exploration.uses_jacobian else _improve(exploration))
 
 
-def _poor(extent: str, remedy: str = _IMPROVE) -> Finding:
+def _of_search(exploration: Exploration) -> Iterator[Finding]:
+    search, remedies = exploration.search, Remedies.of(may_call=exploration.may_call)
+    if search.was_tempered and search.is_cut_short:
+        yield Finding(
+            "search",
+            "The calls ran out on the way from the prior to the posterior, so the surrogate may "
+            f"lie in the wrong place. To go on, {remedies.spend}.",
+        )
+    elif search.is_cut_short:
+        yield Finding(
+            "search",
+            "Too few calls cut the search short: it was too narrow to rule out a better mode "
+            f"elsewhere. To widen it, {remedies.spend}."
+            + " If you know that there is one mode, explore with starts=1."
+            * exploration.may_call,
+        )
+    elif search.is_unscreened:
+        yield Finding(
+            "search",
+            "The runs leave out much of the prior, so the search was too narrow to rule out a "
+            f"better mode there. To widen it, {remedies.spend}. If you know that there is one "
+            "mode, explore with starts=1.",
+        )
+    elif search.is_contested:
+        yield Finding(
+            "search",
+            f"The model has several local optima, and the search ended after {search.n_starts} "
+            "starts, too few to rule out more. It may have missed the best mode. "
+            f"To go on, {remedies.search}.",
+        )
+
+
+def _improve(exploration: Exploration) -> str:
+    return (
+        f"To improve it, {Remedies.of(may_call=exploration.may_call).spend}. Or have the simulator "
+        "return predictions in place of a log-likelihood, or reparametrise the model."
+    )
+
+
+def _poor(extent: str, remedy: str) -> Finding:
     return Finding(
         "surrogate",
         f"The surrogate is poor: its log density is off {extent}, so exact chains will need many "
@@ -135,20 +156,18 @@ def _poor(extent: str, remedy: str = _IMPROVE) -> Finding:
     )
 
 
-def _of_tempering(search: Search) -> Iterator[Finding]:
-    if search.is_cut_short:
-        yield Finding(
-            "search",
-            "The calls ran out on the way from the prior to the posterior, so the surrogate may "
-            "lie in the wrong place. Allow more, with a larger max_calls or with refine.",
-        )
-    elif search.is_contested:
-        yield Finding(
-            "search",
-            "Walkers on the surrogate disagree: the posterior has separate modes or a funnel, "
-            "which chains in so many dimensions do not cross. Remove the symmetry with the priors, "
-            "or reparametrise the model.",
-        )
+def of_walkers(exploration: Exploration) -> Iterator[Finding]:
+    if not (convergence := exploration.q.convergence) or convergence.has_passed:
+        return
+    yield Finding(
+        "walkers",
+        "The draws on the surrogate have not converged, so they may be biased and their ESS too "
+        f"high. Independent populations of walkers still had a nested R-hat of "
+        f"{convergence.r_hat:.2f}, and an autocorrelation of {convergence.autocorrelation:.2f}. "
+        "The posterior may be a very thin bent ridge or a funnel, or have modes that walkers do "
+        "not cross. Reparametrise the model, so that what the data fix is a parameter of its own, "
+        "or remove a symmetry with the priors.",
+    )
 
 
 def _of_failures(exploration: Exploration) -> Iterator[Finding]:
@@ -197,9 +216,16 @@ def example(run: Run, names: Names) -> str:
     return f" One, at {textwrap.shorten(', '.join(inputs), 300)}: {cause}."
 
 
-def of_chains(lp: Array, errors: Array, noise: float) -> Iterator[Finding]:
-    """From the true log density of the draws, and the surrogate's error; both (chain, draw)."""
-    if _drifts(errors):
+def of_chains(
+    lp: Array, errors: Array, exploration: Exploration, rounds: Array | None = None
+) -> Iterator[Finding]:
+    """From the true log density of the draws, and the surrogate's error; both (chain, draw).
+
+    Each of a campaign's `rounds` may have had another surrogate.
+    """
+    noise = exploration.noise
+    rounds = np.zeros(lp.shape) if rounds is None else rounds
+    if any(_drifts(errors[:, (rounds == each).all(axis=0)]) for each in np.unique(rounds)):
         yield Finding(
             "simulator",
             "The surrogate's error changed in the course of the run, although the surrogate is "
@@ -207,7 +233,7 @@ def of_chains(lp: Array, errors: Array, noise: float) -> Iterator[Finding]:
         )
     known = errors[np.isfinite(errors)]
     if known.size and not noise and (error := np.median(np.abs(known))) > _USELESS_ERROR:
-        yield _poor(f"by about {error:.2g} nats at the chains' proposals")
+        yield _poor(f"by about {error:.2g} nats at the chains' proposals", _improve(exploration))
     longest = max(_stays(lp))
     # A chain also waits at each lucky estimate of a stochastic simulator.
     if longest >= STUCK * math.exp(1.5 * min(noise, 1) ** 2):
@@ -215,7 +241,7 @@ def of_chains(lp: Array, errors: Array, noise: float) -> Iterator[Finding]:
             f"the log-likelihood's noise of {noise:.2g} nats is too much. Use more particles."
             if noise > 1
             else "the surrogate is poor there, far below the true density, so that part of the "
-            f"posterior is badly sampled. {_IMPROVE}"
+            f"posterior is badly sampled. {_improve(exploration)}"
         )
         yield Finding("stuck", f"A chain has not moved for {longest} draws: {cause}")
 
@@ -289,12 +315,12 @@ def of_mixing(mixing: Mixing) -> Iterator[Finding]:
         yield Finding("mixing", f"Draw more: the chains still disagree (R-hat {mixing.r_hat:.3f}).")
 
 
-def _of_audit(attrs: Mapping[str, Any]) -> Iterator[Finding]:
+def _of_audit(attrs: Mapping[str, Any], remedies: Remedies) -> Iterator[Finding]:
     if "audit_verdict" not in attrs:
         yield Finding(
             "audit",
             "Do not rely on these draws yet: they were not audited, so their error is unknown. "
-            "Use surrogate.sample(audit=100).",
+            f"To learn it, {remedies.audit}.",
         )
     elif not attrs["audit_passed"]:
         yield Finding("audit", f"Do not rely on these draws. {attrs['audit_verdict']}")

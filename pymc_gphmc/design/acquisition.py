@@ -7,6 +7,7 @@ import numpy as np
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.emulator.emulator import Emulator
+from pymc_gphmc.mcmc.annealing import is_thin, populations
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step
 from pymc_gphmc.mcmc.population import Population, tail_temperature
 from pymc_gphmc.mcmc.target import State
@@ -69,10 +70,13 @@ def acquire(
         return candidates.position[most_informative(covariance, relevance, n)]
 
     n_led = min(n // 2, _RUNS_PER_LEAD * len(leads))
-    # Resampling reaches any mode that the fit has invented, as the chains' walkers would.
-    kernel = replace(population.kernel(hot, n_candidates=2), dynamics=[dynamics], n_sweeps=4)
-    scouts = kernel.move(population.walkers(hot, rng).position, rng)
-    found = best(hot.at(scouts.position), dynamics, n - n_led)
+    if is_thin(population):  # Only annealing takes scouts to its ends, and beyond the guards.
+        path = replace(q, density=q.density.bold).path(mode)
+        scouts = populations(population, path, rng).position[::2]
+    else:  # Resampling reaches any mode that the fit has invented, as the chains' walkers would.
+        kernel = replace(population.kernel(hot, n_candidates=2), dynamics=[dynamics], n_sweeps=4)
+        scouts = kernel.move(population.walkers(hot, rng).position, rng).position
+    found = best(hot.at(scouts), dynamics, n - n_led)
     if not n_led:
         return found
     # A bent tail is a small target for walkers, but one run in it shows where the next ones lie.

@@ -67,6 +67,8 @@ class Anchor:
         How often the width has been measured.
     n_calls, n_around : int
         How many calls it took to climb, and how many have since been drawn around it.
+    is_neighbour : bool
+        Whether it tries another level of an integer beside an optimum, and so is no new start.
     """
 
     start: Array
@@ -83,6 +85,7 @@ class Anchor:
     n_widths: int = 0
     n_calls: int = 0
     n_around: int = 0
+    is_neighbour: bool = False
 
     @classmethod
     def at(cls, position: Array, prior: Prior) -> Self:

@@ -10,9 +10,11 @@ from pymc_gphmc.design.rounds import POOR_ERROR
 from pymc_gphmc.design.state import State
 from pymc_gphmc.emulator.classifier import fit_classifier
 from pymc_gphmc.emulator.inputs import InputMap
+from pymc_gphmc.mcmc.annealing import N_PARTICLES
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.approximation import Approximation
 from pymc_gphmc.posterior.exact import Evaluations
+from pymc_gphmc.posterior.polishing import polished
 from pymc_gphmc.simulator.runs import Runs
 
 _POOR_ACCEPTANCE = 0.3
@@ -23,6 +25,13 @@ class Exploration(State):
     """A state of the loop whose surrogate is ready to be drawn from."""
 
     q: Approximation
+
+    @classmethod
+    def finished(cls, state: State) -> "Exploration":
+        """That of a stored state. One from before draws were checked is `polished` now."""
+        exploration = cls(**vars(state))
+        is_checked = exploration.q.convergence is not None
+        return exploration if is_checked else exploration.polished(np.random.default_rng(0))
 
     @cached_property
     def error(self) -> float:
@@ -56,8 +65,20 @@ class Exploration(State):
         return bool(-np.inf < np.median(self.rounds[-1].residuals) < -self.q.modes[0].size)
 
     def polished(self, rng: np.random.Generator) -> "Exploration":
-        """With q frozen, and its proposals fitted closely."""
-        return replace(self, q=self.q.polished(rng))
+        """With q frozen, its moves fitted closely, and its draws checked.
+
+        Those may come upon ground, real or invented, from which no test of q was drawn.
+        """
+        q = polished(self.q, rng, is_trusted=not self.is_poor)
+        is_tested = self.is_tested and not self.q.lacks(q.walkers(N_PARTICLES, rng))
+        return replace(self, q=q, is_tested=is_tested)
+
+    def reopened(self, state: State, rng: np.random.Generator) -> State:
+        """The `state` of which this was `polished`, ready to test any new ground."""
+        if state.q is None or self.is_tested or not state.is_tested:
+            return state
+        q = state.q.following(self.q.walkers(N_PARTICLES, rng), rng)
+        return replace(state, q=q, is_tested=False)
 
     def thawed(self) -> Approximation:
         """q with the emulator's uncertainties."""

@@ -83,9 +83,8 @@ def learnt(
     is_tested = bool(test or state.is_tested) and not seeds
     if old and rounds and is_tested:
         draws = q.pooled_draws(512, rng)
-        is_tested = rounds[-1].supports(
-            q.density.target.logp(draws) - old.density.target.logp(draws)
-        )
+        gains = q.density.target.logp(draws) - old.density.target.logp(draws)
+        is_tested = rounds[-1].supports(gains) and not old.lacks(draws)
     return replace(state, q=q, anchors=anchors, rounds=rounds, is_tested=is_tested)
 
 

@@ -82,8 +82,10 @@ class LocalModel:
 
     def __call__(self, steps: Array) -> tuple[Array, Array]:
         """The log density (B,) and its gradient (B, k) after `steps` (B, k)."""
+        return self.at(self.positions(steps))
+
+    def at(self, positions: Array) -> tuple[Array, Array]:
         prior = self.prior
-        positions = self.positions(steps)
         inputs, log_prior = prior.factorisation.before(positions)
         offsets = prior.features(inputs) - prior.features(self.centre.inputs)
         change = self.change(offsets)
@@ -113,6 +115,16 @@ class LocalModel:
         """A root (D, k) of the covariance at `step`: flat directions get a few times `radius`."""
         _, curvatures, axes = self.linearised().expand(step)
         return self.prior.basis @ axes / np.sqrt(curvatures + 0.1 / max(1.0, radius) ** 2)
+
+    def best_level(self) -> tuple[Array, float]:
+        """The best position that differs in one ordered integer alone, and its gain."""
+        here = self.centre.position
+        others = self.prior.other_levels(here)
+        others = others[(others == here)[:, self.prior.factorisation.categorical].all(axis=1)]
+        if not len(others):
+            return here, -np.inf
+        logp = self.at(others)[0]
+        return others[logp.argmax()], float(logp.max() - self.centre.logp)
 
     def best_step(self, radius: float) -> tuple[Array, float]:
         """The best step of at most `radius` that damped Newton iterations find, and its gain."""

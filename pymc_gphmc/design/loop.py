@@ -18,6 +18,7 @@ from pymc_gphmc.design.multifidelity import Coarse
 from pymc_gphmc.design.multistart import Multistart
 from pymc_gphmc.design.prior import Prior, is_allowed
 from pymc_gphmc.design.rounds import POOR_ERROR
+from pymc_gphmc.design.screening import LEAST_SCREENED
 from pymc_gphmc.design.state import Asked, Role, Search, State
 from pymc_gphmc.design.stopping import n_to_learn
 from pymc_gphmc.design.structure import check_dimensions, probed, probes
@@ -25,7 +26,6 @@ from pymc_gphmc.design.verification import checks, verified
 from pymc_gphmc.emulator.subspace import MAX_DENSE, needs_subspace
 from pymc_gphmc.posterior.exact import Evaluations
 
-_WORST_R_HAT = 2.0  # among walkers, each with only a few draws
 _MAX_REFILLS = 100
 
 
@@ -69,6 +69,8 @@ class Loop:
         if state.best > -np.inf:
             state = verified(self.prior, state, runs)
             state = probed(self.prior, state, runs, rng)
+            if state.blocks is None and not self.max_calls:  # No probe can be made.
+                state = replace(state, blocks=(), probes=Evaluations())
             may_have_blocks = state.blocks is None or bool(state.blocks)
             check_dimensions(self.prior.factorisation, has_blocks=may_have_blocks)
         if state.best > -np.inf and state.blocks is not None and not self._n_to_screen(state):
@@ -78,6 +80,8 @@ class Loop:
                 state = self._cooled(state, rng)
             else:
                 state = self._refitted(self._searched(state, runs), runs, rng)
+                if not (state.search.has_settled or self._n_searching(state)):
+                    state = self._searched(state, Evaluations())  # A good fit frees the budget.
         return replace(state, asked=Asked.joined())
 
     @own_algebra()
@@ -91,16 +95,18 @@ class Loop:
         rng = self._rng(state, "choose")
         first = np.array([*self._multistart.chosen, *self.prior.hints])
         starts = Asked.of(first[: n * (state.q is None)], Role.SCREEN)
-        tests = checks(self.prior, state, rng), probes(self.prior, state, self.width, rng)
+        tests = self._checks(state), probes(self.prior, state, self.width, rng)
         asked = self._extended(state, Asked.joined(), Asked.joined(starts, *tests))
         n_left = n - asked.size
         if state.anchors and n_left > 0 and (n_searching := self._n_searching(state)):
             n_searching = min(n_left, max(n_searching, n_left // 2)) if state.q else n_left
             asked = self._extended(state, asked, self._multistart.asked(state, n_searching, rng))
         draw = learning.from_q if state.q else screening.from_prior
-        for _ in range(_MAX_REFILLS):
+        for n_refills in range(_MAX_REFILLS):
             if asked.size >= n:
                 break
+            if n_refills and state.q:  # Its walkers' draws may all have been called.
+                state = replace(state, q=state.q.moved(rng))
             awaiting = replace(state, asked=Asked.joined(state.asked, asked))
             asked = self._extended(state, asked, draw(self.prior, awaiting, n - asked.size, rng))
         return asked.rows(slice(n))
@@ -114,9 +120,17 @@ class Loop:
             else 1
         )
         if n:
-            n += checks(self.prior, state, self._rng(state, "choose")).size
+            n += self._checks(state).size
             n = self.width * max(1, round(n / self.width))
         return int(max(0, min(n, self.max_calls - state.n_calls)))
+
+    def finish(self, state: State) -> tuple[Exploration, Asked, State]:
+        """The polished result; and, as in `propose`, any calls that should test it first."""
+        rng = self._rng(state, "finish")
+        exploration = self.result(state).polished(rng)
+        state = exploration.reopened(state, rng)
+        asked = self.choose(state, self.n_useful(state))
+        return exploration, asked, replace(state, asked=asked)
 
     def is_searching(self, state: State) -> bool:
         """Whether calls are still wanted to find the posterior."""
@@ -129,15 +143,14 @@ class Loop:
         search = state.search
         if self.is_searching(state) and self.max_calls:
             search = search._replace(is_cut_short=True)
+        if search.was_tempered and not (state.uses_coarse or self.starts):
+            is_unscreened = screening.is_unscreened(self.prior, state.evaluations.runs.inputs)
+            search = search._replace(is_unscreened=is_unscreened)
         if state.q is None and state.anchors:
             seeds = self._multistart.seeds(state, is_over=True)
             state = learning.learnt(self.prior, state, seeds, None, rng)
         while state.q is None or not state.is_cold:
             state = replace(state, q=tempering.cooled(self.prior, state, rng))
-        if search.was_tempered:
-            search = search._replace(
-                is_contested=max(m.r_hat for m in state.q.modes) > _WORST_R_HAT
-            )
         return replace(Exploration(**vars(state)), search=search)
 
     def _searched(self, state: State, runs: Evaluations) -> State:
@@ -192,12 +205,18 @@ class Loop:
             seen.add(position.tobytes())
         return Asked.joined(asked, more.rows(is_new))
 
+    def _checks(self, state: State) -> Asked:
+        is_frugal = state.best > -np.inf and not self._multistart.n_spare(state)
+        return checks(self.prior, state, self._rng(state, "check"), is_frugal=is_frugal)
+
     def _n_to_screen(self, state: State) -> int:
         if state.q or state.anchors:
             return 0
         if self._is_tempered(state):
-            n_wanted = max(2 * tempering.batch_size(self.prior, state), screening.LEAST_SCREENED)
-            return max(0, int(min(n_wanted, self.max_calls / 4)) - len(state.evaluations))
+            n_wanted = max(2 * tempering.batch_size(self.prior, state), LEAST_SCREENED)
+            lacking = screening.lacking(self.prior, state.evaluations.runs.inputs, LEAST_SCREENED)
+            n = max(n_wanted - len(state.evaluations), len(lacking))
+            return int(max(0, min(n, self.max_calls / 4 - state.n_calls)))
         return self._multistart.n_to_screen(state)
 
     def _n_searching(self, state: State) -> int:

@@ -23,6 +23,7 @@ _MOST_CALLS = 4000
 _N_AROUND = 64
 _OPEN = 0.25  # of the prior's width
 _LEAST_WIDTH = 24  # calls, so that anchors learn from each other's even where calls run in turn
+_GOOD_ERROR = 0.1  # nats
 _SHARE = 0.85  # of the budget: whatever happens, the rest is left for learning
 
 
@@ -44,24 +45,36 @@ class Multistart:
         """How many more calls the budget leaves to the search."""
         return max(0.0, _SHARE * self.max_calls - state.n_calls)
 
+    def n_spare(self, state: State) -> float:
+        """How many more calls may widen the search. A budget buys one good fit first."""
+        d = self.prior.n_features
+        has_fit = any(each.error < _GOOD_ERROR for each in state.rounds[-1:])
+        n_reserved = 0 if has_fit else (d + 2) * (12 + d if self._is_bare(state) else 8)
+        return max(0.0, min(self.n_allowed(state), self.max_calls - n_reserved - state.n_calls))
+
     def n_to_screen(self, state: State) -> int:
         """How many more draws from the prior to call before anchors start.
 
-        Residuals lead to an optimum from far away, so where rounds are wide or there are earlier
-        runs or hints, a few draws are enough.
+        Residuals lead to an optimum from far away, so where rounds are wide a few draws are enough.
         """
-        has_runs = len(state.evaluations) > state.n_calls
-        has_more = self.width >= LEAST_SCREENED or has_runs or self.prior.hints.size
-        needs_few = state.uses_coarse or (has_more and self._has_residuals(state))
+        if self.n_starts == 1:
+            return 0
+        is_wide = self.width >= LEAST_SCREENED
+        needs_few = state.uses_coarse or (is_wide and self._has_residuals(state))
         n_least = self._n_least_screened(state)
         n_to_pass = 0 if self.n_starts else min(self.max_calls / 2, n_least)
         n_affordable = max(self.max_calls / 4, n_to_pass)
-        n_wanted = min(n_least if needs_few else N_SCREENED, n_affordable)
-        return max(0, int(n_wanted) - self._n_screened(state)) if self.n_starts != 1 else 0
+        n_wanted = int(min(n_least if needs_few else N_SCREENED, n_affordable))
+        return int(min(self._n_unscreened(state.evaluations, n_wanted), self.n_spare(state)))
 
     def is_screened(self, state: State) -> bool:
-        """Whether enough of the prior has been seen to speak of modes elsewhere."""
-        return bool(self.n_starts) or self._n_screened(state) >= self._n_least_screened(state)
+        """Whether enough of the prior has been seen to speak of modes elsewhere.
+
+        A search that has once been wide enough stays so, though `refine` has other draws.
+        """
+        if self.n_starts or not state.search.is_cut_short:
+            return True
+        return not self._n_unscreened(state.evaluations, self._n_least_screened(state))
 
     def n_wanted(self, state: State) -> int:
         """The least number of calls with which all anchors can go on, and feed a regression."""
@@ -107,20 +120,26 @@ class Multistart:
             for index, anchor in enumerate(anchors)
         ]
         # A log-likelihood's optimum is dear, and is needless if the one start is in the posterior.
-        if self.n_starts == 1 and not state.anchors and anchors[0].stage == Stage.DIFFERENCES:
+        is_dear = anchors[0].stage == Stage.DIFFERENCES and not state.uses_jacobian
+        if self.n_starts == 1 and not state.anchors and is_dear:
             anchors = [replace(anchors[0], stage=Stage.WIDTH)]
+        if self.n_allowed(state) < 2 * self.prior.n_features:  # A first fit needs the width.
+            best = max(anchors, key=lambda each: each.centre.logp)
+            if best.stage == Stage.STEP and len(best.path) > 1:
+                anchors = [trust_region.at_top(a, ground) if a is best else a for a in anchors]
         anchors = optima.pruned(anchors, ground, state.q)
         state = replace(state, anchors=anchors + self._neighbours(anchors))
         n_due = self._n_due(state)
         known = [optima.widened(each, state.q) for each in anchors]
         starts = screening.ranked_starts(self.prior, state.evaluations, known) if n_due else []
         n_free = self._n_at_once(state) - sum(each.is_running for each in state.anchors)
+        n_affordable = max(self.n_spare(state), not _n_started(state.anchors))
         new = [
             trust_region.begun(Anchor.at(start.position, self.prior), start, ground)
-            for start in starts[: max(0, min(n_free, n_due)) * (self.n_allowed(state) >= 1)]
+            for start in starts[: int(max(0, min(n_free, n_due, n_affordable)))]
         ]
         state = replace(state, anchors=[*state.anchors, *new])
-        is_explained = n_due > 0 and not starts and not self._n_lacking(state, is_free=True)
+        is_explained = n_due > 0 and not starts and not self._n_missing(state)
         return replace(state, search=self._summary(state, is_explained))
 
     def seeds(self, state: State, *, is_over: bool) -> list[Anchor]:
@@ -151,8 +170,7 @@ class Multistart:
             return max(0, self.n_starts + len(self.chosen) - 1 - n_started)
         spent = sum(each.n_calls for each in state.anchors)
         is_cheap = spent < min(_USUAL_CALLS, self.max_calls / 4)
-        is_as_hinted = self.prior.hints.size and len(optima.heavy(state.anchors)) <= 1
-        n_usual = _USUAL_STARTS * (is_cheap and not is_as_hinted)
+        n_usual = _USUAL_STARTS * is_cheap
         # Optima may lie along one ridge, so they count only once their walkers could have met.
         is_known = any(each.error < POOR_ERROR for each in state.rounds) or len(state.rounds) > 3
         counted = [
@@ -189,61 +207,60 @@ class Multistart:
         n_made = optima.heavy(state.anchors)[0].n_around
         return max(_N_AROUND - n_made, n_spare * optima.is_rugged(state.anchors))
 
-    def _n_lacking(self, state: State, *, is_free: bool = False) -> int:
-        """How many more draws from the prior it takes to fill the screen, and for each start."""
-        if (
-            self.n_starts
-            or not state.anchors
-            or not (is_free or state.n_calls < self.max_calls / 2)
-        ):
+    def _n_lacking(self, state: State) -> int:
+        """How many more draws from the prior to call now, beside the anchors."""
+        return int(min(self._n_missing(state), self.n_spare(state))) if state.anchors else 0
+
+    def _n_missing(self, state: State) -> int:
+        """How many more draws it takes to fill the screen, and to have good ones to start from."""
+        if self.n_starts or not state.search.is_cut_short:
             return 0
-        n_screened = self._n_screened(state)
-        good = state.evaluations.good
-        n_wanted = (
-            _USUAL_STARTS
-            // 2
-            * n_screened
-            // screening.is_screened(self.prior, good.runs.inputs).sum()
-        )
-        n_wanted = max(n_wanted, self._n_least_screened(state))
-        return max(0, min(n_wanted, N_SCREENED) - n_screened)
+        n_least = self._n_least_screened(state)
+        n_made = n_least - self._n_unscreened(state.evaluations, n_least)
+        n_good = n_least - self._n_unscreened(state.evaluations.good, n_least)
+        n_wanted = np.clip(_USUAL_STARTS // 2 * n_made // max(1, n_good), n_least, N_SCREENED)
+        return self._n_unscreened(state.evaluations, n_wanted)
 
     def _summary(self, state: State, is_explained: bool) -> Search:
         n_ended = _n_started([each for each in state.anchors if not each.is_running])
         best = max(state.anchors, key=lambda each: each.centre.logp)
         is_wide = is_explained or n_ended >= (self.n_starts or LEAST_STARTS)
         n_needed = self._n_needed(state, state.anchors)
+        is_open = best.is_climbing or any(a.is_neighbour and a.is_running for a in state.anchors)
         return Search(
             n_starts=max(1, n_ended),
-            is_cut_short=best.is_climbing or not (is_wide and self.is_screened(state)),
+            is_cut_short=is_open or not (is_wide and self.is_screened(state)),
             is_contested=n_needed > max(n_ended, LEAST_STARTS) and not is_explained,
         )
 
     def _neighbours(self, anchors: Sequence[Anchor]) -> list[Anchor]:
-        """Starts beside each heavy optimum, one step along each integer input."""
+        """Anchors beside each heavy optimum, at the levels of integers that none has had."""
         factorisation = self.prior.factorisation
         is_integer = factorisation.joint & ~factorisation.layout.continuous
-        units = np.eye(len(is_integer))[is_integer]
-        known = {tuple(each.start[is_integer]) for each in anchors}
+        known = {tuple(each.centre.position[is_integer]) for each in anchors}
         positions = {
             tuple(position[is_integer]): position
-            for peak in optima.heavy(anchors)
-            for position in peak.centre.position + np.r_[units, -units]
+            for peak in optima.heavy(anchors)[::-1]
+            for position in self.prior.other_levels(peak.centre.position)
         }
-        return [Anchor.at(x, self.prior) for key, x in positions.items() if key not in known]
+        new = [position for levels, position in positions.items() if levels not in known]
+        return [replace(Anchor.at(position, self.prior), is_neighbour=True) for position in new]
 
     def _n_at_once(self, state: State) -> int:
         """As many anchors as a round can feed."""
-        is_bare = not (self._has_residuals(state) or state.uses_jacobian)
         width = max(self.width, min(_LEAST_WIDTH, self.max_calls / 12))
-        return max(1, int(width // (3 + is_bare * self.prior.n_features)))
+        return max(1, int(width // (3 + self._is_bare(state) * self.prior.n_features)))
 
     def _n_least_screened(self, state: State) -> int:
         """A log-likelihood shows nothing of a mode from outside its basin, and needs more."""
         return LEAST_SCREENED * (1 if state.uses_coarse or self._has_residuals(state) else 3)
 
-    def _n_screened(self, state: State) -> int:
-        return int(screening.is_screened(self.prior, state.evaluations.runs.inputs).sum())
+    def _n_unscreened(self, evaluations: Evaluations, n: int) -> int:
+        return len(screening.lacking(self.prior, evaluations.runs.inputs, n))
+
+    def _is_bare(self, state: State) -> bool:
+        """Whether a call gives a log-likelihood and nothing else."""
+        return not (self._has_residuals(state) or state.uses_jacobian)
 
     def _has_residuals(self, state: State) -> bool:
         return has_residuals(self.prior, state.evaluations.good[0])
@@ -254,4 +271,5 @@ class Multistart:
 
 def _n_started(anchors: Sequence[Anchor]) -> int:
     """But for starts at which there was no density."""
-    return sum(each.centre.run is not None or each.is_running for each in anchors)
+    starts = (each for each in anchors if not each.is_neighbour)
+    return sum(each.centre.run is not None or each.is_running for each in starts)

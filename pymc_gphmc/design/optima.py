@@ -59,7 +59,8 @@ def first_arrivals(anchors: Sequence[Anchor], q: Approximation | None) -> list[i
     """
     firsts: dict[int, int] = {}
     for rank, peak in enumerate(heavy(anchors)):
-        first = next(i for i, each in enumerate(anchors) if _leads_to(each, peak))
+        index = next(i for i, each in enumerate(anchors) if _leads_to(each, peak))
+        first = sum(not each.is_neighbour for each in anchors[:index])
         mode = (
             q.regions(peak.centre.position[None])[0] if q and peak.stage == Stage.SEEDED else ~rank
         )
@@ -72,16 +73,6 @@ def is_rugged(anchors: Sequence[Anchor]) -> bool:
     height = max(each.centre.logp for each in anchors)
     stalled = [each for each in anchors if each.stage == Stage.SEEDED or each.pace < 1]
     return any(_depth(each, height) > 0 for each in stalled)
-
-
-def headroom(anchors: Sequence[Anchor]) -> float:
-    """How far an unfinished search may yet rise above its best anchor.
-
-    That has its own local model's word. But its height means little until others have reached it.
-    """
-    leaders = sorted(anchors, key=lambda each: -each.centre.logp)[:LEAST_STARTS]
-    best, last = leaders[0], leaders[-1]
-    return np.inf if is_rugged(anchors) else best.gain + best.centre.logp - last.centre.logp
 
 
 def _reach(anchor: Anchor, anchors: Sequence[Anchor]) -> float:

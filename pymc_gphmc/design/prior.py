@@ -18,6 +18,8 @@ from pymc_gphmc.model.factorisation import Factorisation
 _N_DRAWS = 400
 _N_REDRAWS = 10
 _N_ROWS = 256
+_FEW_LEVELS = 16
+_MOST_LEVELS = 256
 _FAR = 5.0  # prior deviations: an input that keeps its sign so far out is bounded by zero
 
 
@@ -100,6 +102,21 @@ class Prior:
         links = csr_array(reaches & is_own)
         _, groups = connected_components(links.T @ links)
         return np.where(is_own, groups, -1)
+
+    def other_levels(self, position: Array) -> Array:
+        """Positions (n, D) that differ from this one in a single integer that the simulator reads.
+
+        They have every level of one with few levels or with no order, and else the next two.
+        """
+        factorisation = self.factorisation
+        steps = np.setdiff1d(np.arange(-_MOST_LEVELS, _MOST_LEVELS + 1), 0)
+        others = [np.zeros((0, len(position)))]
+        for column in np.flatnonzero(factorisation.joint & ~factorisation.layout.continuous):
+            line = position + np.outer(steps, np.arange(len(position)) == column)
+            is_level = is_allowed(factorisation, line)
+            tries_all = factorisation.categorical[column] or is_level.sum() < _FEW_LEVELS
+            others.append(line[is_level & (tries_all | (np.abs(steps) == 1))])
+        return np.concatenate(others)
 
     def features(self, inputs: Array) -> Array:
         """The `inputs` (B, d) in prior deviations; logged, where they cannot change sign."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from scipy.spatial.distance import cdist
+from sklearn.tree import DecisionTreeClassifier
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.design.anchor import Anchor
@@ -16,6 +17,8 @@ from pymc_gphmc.posterior.exact import Evaluation, Evaluations
 N_SCREENED = 128  # A basin with 5% of the prior holds one of them, 999 times in 1,000.
 LEAST_SCREENED = 30  # One with 10% holds one of these, 19 times in 20.
 HIGHER = 2.0  # nats above every anchor, at which a run becomes a start of its own
+_N_COMPARED = 512  # draws from the prior, with which runs are compared
+_SIGNIFICANT = 7.0  # nats, and the log of the number of inputs, that a split must gain
 _N_BEST = 400
 _CELL = 0.1  # prior deviations
 _DIFFERENCES = 0.05  # prior deviations, within which runs are an anchor's own and no new starts
@@ -25,15 +28,39 @@ _FAR = 8.0  # standard deviations
 _N_PROFILING_STEPS = 16
 
 
-def is_screened(prior: Prior, inputs: Array) -> Array:
-    """A mask of the prior's first draws that need no call, as one of `inputs` can stand for them.
+def coverage(prior: Prior, inputs: Array) -> Array:
+    """Around each of the prior's draws, how large a sample from it would be as dense as `inputs`.
 
-    Each stands for the draw that is nearest to it, so earlier runs count as far as they spread.
+    A decision tree divides the prior wherever it can tell the two apart. So runs count for the
+    part that they cover, and many in one place make up for none in another.
     """
-    draws = prior.inputs[:N_SCREENED]
-    return np.isin(
-        _distances(prior, draws).argmin(axis=1), _distances(prior, inputs).argmin(axis=1)
+    draws = prior.inputs[:_N_COMPARED]
+    points = np.nan_to_num(prior.features(np.r_[draws, inputs])).clip(-1e30, 1e30)
+    is_run = np.arange(len(points)) >= len(draws)
+    least_bits = np.log2(np.exp(_SIGNIFICANT) * points.shape[1]) / len(points)
+    tree = DecisionTreeClassifier(
+        criterion="entropy", min_impurity_decrease=least_bits, random_state=0
     )
+    leaves = tree.fit(points, is_run).apply(points)
+    own = leaves[~is_run]
+    return len(draws) * np.bincount(leaves, is_run)[own] / np.bincount(own)[own]
+
+
+def lacking(prior: Prior, inputs: Array, n: int) -> Array:
+    """Those of the prior's first `n` draws, by number, that still need a call beside `inputs`.
+
+    Other runs can stand for them where they are twice as dense, as a small gap goes unseen.
+    """
+    gaps = _distances(prior, inputs)[:, :n].min(axis=0, initial=np.inf)
+    rows = np.flatnonzero(gaps > 1e-6)
+    return rows[2 * (rows + 1) > coverage(prior, inputs)[rows]] if len(rows) else rows
+
+
+def is_unscreened(prior: Prior, inputs: Array) -> bool:
+    """Whether `inputs` leave much of the prior far thinner in runs than the least screening."""
+    if not len(lacking(prior, inputs, LEAST_SCREENED)):
+        return False
+    return bool(np.quantile(coverage(prior, inputs), 0.15) < LEAST_SCREENED / 2)
 
 
 def _distances(prior: Prior, inputs: Array) -> Array:
@@ -51,7 +78,7 @@ def from_prior(prior: Prior, state: State, n: int, rng: np.random.Generator) -> 
     seen = np.reshape(
         [*state.evaluations.positions, *state.asked.positions], (-1, len(prior.centre))
     )
-    draws = prior.draws[:N_SCREENED][~is_screened(prior, factorisation.before(seen)[0])][:n]
+    draws = prior.draws[lacking(prior, factorisation.before(seen)[0], N_SCREENED)[:n]]
     if len(draws) < n:
         draws = np.r_[draws, allowed_draws(factorisation, n - len(draws), rng)]
     runs = state.evaluations.runs

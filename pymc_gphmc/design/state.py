@@ -8,7 +8,6 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.design import optima
 from pymc_gphmc.design.anchor import Anchor
 from pymc_gphmc.design.rounds import Round
 from pymc_gphmc.emulator.blocks import Block
@@ -80,6 +79,11 @@ class Search(NamedTuple):
     n_starts: int  # none if walkers were tempered from the prior instead
     is_cut_short: bool  # before it was wide enough to show that there is no other mode
     is_contested: bool  # while starts were still finding new modes
+    is_unscreened: bool = False  # if walkers were tempered on runs that leave out part of the prior
+
+    @property
+    def has_settled(self) -> bool:
+        return not (self.is_cut_short or self.is_contested or self.is_unscreened)
 
     @property
     def was_tempered(self) -> bool:
@@ -113,6 +117,10 @@ class State:
         None until it is known whether there are any.
     gradient_fault, randomness : str or None
         What was seen, if the simulator's gradient was dropped or its answers did not repeat.
+    may_call : bool
+        False if the runs are made elsewhere, as in a campaign.
+    n_batches : int
+        How many of a campaign's batches `n_calls` covers.
     """
 
     evaluations: Evaluations = field(default_factory=Evaluations)
@@ -131,6 +139,8 @@ class State:
     n_calls: int = 0
     n_coarse_calls: int = 0
     seconds: float = 0.0
+    may_call: bool = True
+    n_batches: int = 0
 
     @property
     def best(self) -> float:
@@ -139,12 +149,11 @@ class State:
 
     @property
     def headroom(self) -> float:
-        """By about how many nats the best fit may yet rise, or q be mistaken about it."""
-        if self.search.was_tempered and self.search.is_cut_short:
+        """By about how many nats the best fit may lie above q's: any, until the search settles."""
+        if not self.search.has_settled:
             return np.inf
-        gain = optima.headroom(self.anchors) if self.anchors and self.search.is_cut_short else 0.0
         errors = np.abs(self.rounds[-1].residuals) if self.rounds else [0.0]
-        return gain + float(np.median(np.nan_to_num(errors, posinf=0)))
+        return float(np.median(np.nan_to_num(errors, posinf=0)))
 
     @property
     def is_cold(self) -> bool:

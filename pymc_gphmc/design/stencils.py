@@ -9,9 +9,9 @@ from scipy.stats import chi2
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.design.anchor import Anchor, Ground, Stage
-from pymc_gphmc.design.local_model import by_outputs
+from pymc_gphmc.design.local_model import by_outputs, jacobian_slopes
 from pymc_gphmc.design.prior import Prior, input_slopes, is_allowed
-from pymc_gphmc.posterior.exact import Evaluations, assumed
+from pymc_gphmc.posterior.exact import Evaluations, assumed, true_gradient
 from pymc_gphmc.simulator.runs import Runs
 
 _DIFFERENCE = 0.02  # in local standard deviations: wide enough to step over a solver's noise
@@ -21,7 +21,7 @@ _ABOVE_NOISE = 8.0  # nats
 def looked_up(anchor: Anchor, ground: Ground) -> tuple[Evaluations, Array]:
     """The stencil's evaluations so far, and the positions (B, D) that are still to be called."""
     prior = ground.prior
-    stencil = prior.factorisation.layout.rounded(_stencil(anchor, prior))
+    stencil = prior.factorisation.layout.rounded(_stencil(anchor, ground))
     inputs = prior.factorisation.before(np.r_[stencil, [anchor.centre.position]])[0]
     features, centre = np.split(prior.features(inputs), [-1])
     distances = cdist(features, prior.features(ground.runs.inputs))
@@ -37,6 +37,8 @@ def looked_up(anchor: Anchor, ground: Ground) -> tuple[Evaluations, Array]:
 
 def gradient(anchor: Anchor, differences: Evaluations, prior: Prior) -> Array:
     """The log-likelihood's gradient (d,) by the features; zero where a difference failed."""
+    if len(differences) == 1 and differences[0].jacobian is not None:
+        return jacobian_slopes(prior, differences[0]) @ by_outputs(prior, anchor.centre)
     runs = Evaluations([anchor.centre, *differences.good]).runs
     features = prior.features(runs.inputs)
     values = np.nan_to_num(runs.outputs, posinf=0, neginf=0) @ by_outputs(prior, anchor.centre)
@@ -50,7 +52,11 @@ def measured(anchor: Anchor, answers: Evaluations, prior: Prior) -> tuple[Array,
     noise that cannot be tested.
     """
     axes = _felt_axes(anchor, prior)
-    falls = anchor.centre.logp - answers.logp.reshape(2, len(axes))
+    falls = anchor.centre.logp - answers.logp
+    if len(falls) < 2 * len(axes):  # The gradient gives the other side.
+        rises = np.sqrt(2 * _fall(prior)) * axes @ true_gradient(prior.factorisation, anchor.centre)
+        falls = np.r_[falls, falls + 2 * rises]
+    falls = falls.reshape(2, len(axes))
     # Failure on one side says nothing of the other, and a gentle side may be another mode.
     least, most = np.sort(np.abs(falls), axis=0)
     most = np.where(most < np.inf, most, 4 * least)
@@ -76,16 +82,21 @@ def n_near(anchor: Anchor, runs: Runs, prior: Prior) -> int:
     return len(np.unique(np.rint(4 * near), axis=0))
 
 
-def _stencil(anchor: Anchor, prior: Prior) -> Array:
-    here = anchor.centre.position
+def _stencil(anchor: Anchor, ground: Ground) -> Array:
+    """A gradient spares half of the first width's calls, and all but one of the differences."""
+    prior, centre = ground.prior, anchor.centre
     if anchor.stage == Stage.VISIT:
-        return here[None]
+        return centre.position[None]
     axes = _felt_axes(anchor, prior)
     if anchor.stage == Stage.WIDTH:
-        return here + np.sqrt(2 * _fall(prior)) * np.r_[axes, -axes]
+        is_one_sided = ground.uses_jacobian and centre.jacobian is not None and not anchor.n_widths
+        steps = axes if is_one_sided else np.r_[axes, -axes]
+        return centre.position + np.sqrt(2 * _fall(prior)) * steps
     lengths = np.linalg.norm(np.linalg.lstsq(prior.basis, axes.T)[0], axis=0)
     side = (-1) ** len(anchor.path)  # The simulator may fail on one of them.
-    return here + side * _DIFFERENCE * np.minimum(1, anchor.radius / lengths)[:, None] * axes
+    steps = side * _DIFFERENCE * np.minimum(1, anchor.radius / lengths)[:, None] * axes
+    was_not_asked = ground.uses_jacobian and centre.run and centre.run.jacobian is None
+    return centre.position + (steps[:1] if was_not_asked else steps)
 
 
 def _felt_axes(anchor: Anchor, prior: Prior) -> Array:

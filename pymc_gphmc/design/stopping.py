@@ -57,6 +57,12 @@ def is_hopeless(rounds: Sequence[Round]) -> bool:
     return n_spent > PLANNED_DRAWS / 8 and all(each.error > 3 for each in rounds[-3:])
 
 
+def is_level(rounds: Sequence[Round]) -> bool:
+    """Whether the error has ceased to fall."""
+    errors = [each.error for each in rounds]
+    return len(errors) >= 7 and bool(np.median(errors[-3:]) >= 0.8 * np.median(errors[-7:-4]))
+
+
 def would_pay(rounds: Sequence[Round], n_learnt: int, n_draws: float) -> bool:
     """Whether more learning would save more calls among `n_draws` than it costs.
 
@@ -67,8 +73,7 @@ def would_pay(rounds: Sequence[Round], n_learnt: int, n_draws: float) -> bool:
     # One small batch can be lucky.
     forecast = max(last / 1.5, rounds[-2].waste / 4) if len(rounds) > 1 else 4 * last
     errors = [each.error for each in rounds]
-    is_level = len(errors) >= 7 and np.median(errors[-3:]) > 0.8 * np.median(errors[-7:-4])
-    has_stalled = is_level and max(errors[-3:]) < 2
+    has_stalled = is_level(rounds) and max(errors[-3:]) < 2
     # A call far above all predictions has found something new, and that is no stall.
     is_news = any(each.surprise > 3 for each in rounds[-2:])
     is_wasteful = forecast > max(_NEGLIGIBLE_WASTE, n_learnt / (n_learnt + n_draws))

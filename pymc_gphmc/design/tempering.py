@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import softmax
 
-from pymc_gphmc._types import Array
 from pymc_gphmc.design.learning import fit, refit
 from pymc_gphmc.design.prior import Prior
 from pymc_gphmc.design.state import State
 from pymc_gphmc.emulator.subspace import MAX_DENSE
+from pymc_gphmc.mcmc.annealing import next_beta
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.target import State as Draws
 from pymc_gphmc.mcmc.target import zero_if_undefined
@@ -61,15 +61,6 @@ def batch_size(prior: Prior, state: State) -> int:
     if prior.factorisation.simulator.is_stochastic:
         return d * d // 2 + 2 * d + 16  # A log-likelihood's trend is quadratic.
     return d // 2 if d > MAX_DENSE else 2 * d + 8
-
-
-def next_beta(loglik: Array, beta: float) -> float:
-    """The largest power of the likelihood, up to 1, at which half of the draws stay effective."""
-    loglik = loglik[loglik > -np.inf]
-    for step in (1 - beta) * np.geomspace(1, 1e-30, 300):
-        if not loglik.size or np.sum(softmax(step * loglik) ** 2) < 2 / len(loglik):
-            break
-    return min(1.0, beta + step)
 
 
 def _from_prior(prior: Prior, state: State, rng: np.random.Generator) -> tuple[Population, float]:

@@ -116,7 +116,16 @@ def _trials(anchor: Anchor, n: int, ground: Ground, rng: np.random.Generator) ->
         if gain > 0 and (index == 0 or len(anchor.path)):
             jitter[0] = 0
         trials.append(step + (jitter * widths) @ axes.T)
-    return model.positions(np.concatenate(trials))
+    positions = model.positions(np.concatenate(trials))
+    level, gain = _other_level(anchor, model)
+    return np.r_[level[None], positions[:-1]] if gain > _NEGLIGIBLE_GAIN else positions
+
+
+def _other_level(anchor: Anchor, model: LocalModel) -> tuple[Array, float]:
+    """A step of an integer, which only a regression can foresee. A neighbour keeps to its level."""
+    if anchor.is_neighbour or len(anchor.path):
+        return anchor.centre.position, -np.inf
+    return model.best_level()
 
 
 def _stepped(anchor: Anchor, trials: Evaluations, ground: Ground) -> Anchor:
@@ -124,6 +133,7 @@ def _stepped(anchor: Anchor, trials: Evaluations, ground: Ground) -> Anchor:
     prior = ground.prior
     steps = np.linalg.lstsq(prior.basis, (trials.positions - anchor.centre.position).T)[0]
     lengths = np.linalg.norm(steps, axis=0)
+    lengths[lengths == 0] = anchor.radius  # Only an integer has moved.
     best = trials[trials.logp.argmax()]
     heights = *anchor.heights, max(best.logp, anchor.centre.logp)
     if best.logp <= anchor.centre.logp:
@@ -169,6 +179,7 @@ def _judged(anchor: Anchor, ground: Ground) -> Anchor:
         gain = max(gain, anchor.heights[-1] - anchor.heights[-2])
     else:
         goal = model.positions(step)
+        gain = max(gain, _other_level(anchor, model)[1])
     anchor = replace(anchor, stage=Stage.STEP, factor=factor, goal=goal, gain=gain)
     has_stalled = anchor.pace < _NEGLIGIBLE_GAIN / 5 or len(anchor.heights) > _MAX_STEPS
     return at_top(anchor, ground) if gain < _NEGLIGIBLE_GAIN or has_stalled else anchor

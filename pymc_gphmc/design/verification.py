@@ -14,11 +14,11 @@ _STEP_SIZES = 1e-2, 1e-5
 _N_PROBES = 3
 
 
-def checks(prior: Prior, state: State, rng: np.random.Generator) -> Asked:
+def checks(prior: Prior, state: State, rng: np.random.Generator, *, is_frugal: bool) -> Asked:
     """The calls that test the simulator, whenever the runs have doubled and when learning begins.
 
     The run that is repeated is a new one each time, and early, on the posterior's flank if it can
-    be: there the density feels the least drift.
+    be: there the density feels the least drift. A loop that `is_frugal` tests the gradient once.
     """
     real = state.evaluations.real
     own = Evaluations(real[max(0, len(real) - state.n_calls) :]).good
@@ -35,7 +35,7 @@ def checks(prior: Prior, state: State, rng: np.random.Generator) -> Asked:
     _, labels, counts = np.unique(own.positions, axis=0, return_inverse=True, return_counts=True)
     n_made = counts[labels.ravel()]
     repeat = Asked.of(own[np.argmax(on_flank - 2 * n_made)].position[None], Role.REPEAT)
-    if not state.uses_jacobian:
+    if not state.uses_jacobian or (is_frugal and last):
         return repeat
     best = max(state.anchors, key=lambda each: each.centre.logp, default=None)
     factor = best.factor if best else prior.basis

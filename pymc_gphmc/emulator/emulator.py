@@ -59,7 +59,8 @@ class Emulator(Experts):
         gate = Gate.fit([cloud.inputs for cloud in clouds])
         shares = softmax(gate(runs.inputs), axis=0)
         owners = shares.argmax(axis=0)
-        served = np.unique(owners[relevance.logp > -np.inf])
+        good = np.setdiff1d(np.flatnonzero(relevance.logp > -np.inf), relevance.foreign)
+        served = np.unique(owners[good])
         if len(served) < len(clouds):
             return cls.fit(runs, relevance, [clouds[i] for i in served], last)
         is_deep = relevance.logp < relevance.logp.max() - relevance.n_parameters - 20
@@ -71,6 +72,7 @@ class Emulator(Experts):
         for index, cloud in enumerate(clouds):
             before = last.hyper_around(cloud) if last else None
             rows = np.flatnonzero(shares[index] >= np.minimum(_OVERLAP, shares.max(axis=0)))
+            rows = np.setdiff1d(rows, relevance.foreign)
             experts.append(train(runs, relevance, rows, owners == index, cloud, before))
         return cls(experts, gate)
 

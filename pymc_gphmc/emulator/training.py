@@ -48,6 +48,8 @@ class Relevance(NamedTuple):
     error : float
         The last fit's, in nats, on new runs.
     trusts_jacobians, is_noisy : bool
+    foreign : ndarray
+        The rows of runs in categories that the posterior lacks, which would only mislead.
     """
 
     log_prior: Array
@@ -57,6 +59,7 @@ class Relevance(NamedTuple):
     error: float
     trusts_jacobians: bool
     is_noisy: bool = False
+    foreign: Array = np.zeros(0, int)
 
 
 def train(

@@ -29,6 +29,7 @@ class Versions(NamedTuple):
 
         A draw that was run has its own. One is not finite where that of the nearest run is not.
         Nor does it get a random error where both lie on a plateau, such as that of no spill.
+        An output that is a whole number in every run is one at every draw.
         """
         seen, rows = runs.outputs, nearest(draws, runs.inputs, levels)
         real = seen[rows]
@@ -45,7 +46,9 @@ class Versions(NamedTuple):
         mean, nearby, random = outputs
         is_flat = _on_plateau(seen)[rows] & (abs(mean - real) < 3 * np.std(random - mean, axis=0))
         random = np.where(is_flat, real, random)
-        return cls._make(np.where(is_real, real, each) for each in (mean, nearby, random))
+        is_count = np.all((seen == np.rint(seen)) | np.isnan(seen), axis=0)
+        outputs = [np.where(is_count, np.rint(each), each) for each in (mean, nearby, random)]
+        return cls._make(np.where(is_real, real, each) for each in outputs)
 
 
 def _on_plateau(outputs: Array) -> Array:

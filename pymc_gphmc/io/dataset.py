@@ -1,6 +1,7 @@
 """A store as an xarray dataset."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -13,8 +14,9 @@ import xarray as xr
 from pymc_gphmc._types import Array, FilePath
 from pymc_gphmc.io.journal import Journal
 from pymc_gphmc.io.store_format import COLUMNS, access, check_header, decode, read_names, version
+from pymc_gphmc.simulator.evaluator import Evaluator
 from pymc_gphmc.simulator.names import Names
-from pymc_gphmc.simulator.runs import Run
+from pymc_gphmc.simulator.runs import Run, Simulator
 
 
 def read_store(path: FilePath) -> xr.Dataset:
@@ -50,7 +52,41 @@ def read_store(path: FilePath) -> xr.Dataset:
         if len(keys := {row[1] for row in rows}) == 1:
             names = names.with_coords(Journal(path, *keys).coords())
     ids, repeat, asked_jacobian = np.array([row[0] for row in rows], dtype=int).reshape(-1, 3).T
-    calls = [row[2] for row in rows]
+    return (
+        dataset_of([row[2] for row in rows], names, name, n_inputs)
+        .assign_coords(call=ids)
+        .assign(
+            repeat=("call", repeat > 0),
+            asked_jacobian=("call", asked_jacobian > 0),
+            data_key=("call", np.array([row[1] for row in rows], dtype=object)),
+        )
+    )
+
+
+@contextmanager
+def handing_back(evaluator: Evaluator) -> Iterator[None]:
+    """Any error that ends this block holds the calls that were made within it."""
+    with evaluator.recording() as paid:
+        try:
+            yield
+        except BaseException as error:
+            hand_back(error, paid, evaluator.simulator)
+            raise
+
+
+def hand_back(error: BaseException, runs: Sequence[Run], simulator: Simulator) -> None:
+    """Give `error` the `runs` that were paid for before it, in a form that ``runs=`` takes."""
+    if runs:
+        table = dataset_of(runs, simulator.names, simulator.name, simulator.n_inputs)
+        vars(error)["runs"] = table
+        error.add_note(
+            f"The {len(runs)} calls so far are in this error's attribute `runs`, which explore "
+            "takes as runs=. If it was not caught, an interactive session has it as sys.last_value."
+        )
+
+
+def dataset_of(calls: Sequence[Run], names: Names, name: str, n_inputs: int) -> xr.Dataset:
+    """The `calls` of the simulator with this `name`."""
     outputs, output_labels = _outputs(calls, names)
     variables = {
         "inputs": (("call", "input"), _stack([call.inputs for call in calls], n_inputs)),
@@ -58,12 +94,9 @@ def read_store(path: FilePath) -> xr.Dataset:
         "failure": ("call", np.array([call.failure or "" for call in calls], dtype=object)),
         "phase": ("call", np.array([call.phase for call in calls], dtype=str)),
         "seconds": ("call", np.array([call.seconds for call in calls], dtype=float)),
-        "repeat": ("call", repeat > 0),
-        "asked_jacobian": ("call", asked_jacobian > 0),
-        "data_key": ("call", np.array([row[1] for row in rows], dtype=object)),
     }
     labels = {"input": names.input_labels, "output": output_labels}
-    coords: dict[str, Any] = {"call": ids} | {dim: each for dim, each in labels.items() if each}
+    coords: dict[str, Any] = {dim: each for dim, each in labels.items() if each}
     if names.input_coords:
         coords["input_position"] = (
             "input",

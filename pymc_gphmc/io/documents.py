@@ -15,6 +15,8 @@ from pymc_gphmc.design.state import Search, State
 from pymc_gphmc.emulator.blocks import Block
 from pymc_gphmc.io.emulators import MIXTURE, describe_emulator, rebuild_emulator
 from pymc_gphmc.io.surrogate_file import Document, fields, keys
+from pymc_gphmc.mcmc.annealing import Ladder, Rung
+from pymc_gphmc.mcmc.convergence import Convergence
 from pymc_gphmc.mcmc.hamiltonian import Dynamics
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.population import Population
@@ -26,10 +28,22 @@ from pymc_gphmc.posterior.density import Envelope, SurrogateDensity
 from pymc_gphmc.posterior.exact import Evaluation, Evaluations
 from pymc_gphmc.simulator.runs import Run, Runs
 
-_ACCOUNT = "n_calls", "seconds", "uses_jacobian", "gradient_fault", "randomness", "n_coarse_calls"
+_ACCOUNT = (
+    "n_calls",
+    "seconds",
+    "uses_jacobian",
+    "gradient_fault",
+    "randomness",
+    "n_coarse_calls",
+    "may_call",
+    "n_batches",
+)
+_CONVERGENCE = "walkers", "n_sweeps", "autocorrelation", "r_hat"
 _ROUND = "n_calls", "predicted", "actual", "is_typical", "noise", "sigma"
-_SEARCH = "n_starts", "is_cut_short", "is_contested"
-_ENVELOPE = "centre", "half_width"
+_LADDER = "beta", "walkers", "thinning"
+_DYNAMICS = "factor", "step_size", "n_steps", "jitter"
+_SEARCH = "n_starts", "is_cut_short", "is_contested", "is_unscreened"
+_ENVELOPE = "centre", "half_width", "categories"
 _POWERS = "beta", "fitted_beta"
 _ANCHOR = (
     "start",
@@ -43,6 +57,7 @@ _ANCHOR = (
     "n_widths",
     "n_calls",
     "n_around",
+    "is_neighbour",
 )
 _BLOCK = "inputs", "outputs"
 _SPARSE = "data", "indices", "indptr", "shape"
@@ -70,7 +85,9 @@ def describe(state: State, factorisation: Factorisation) -> Document:
     return document | {
         "emulator": describe_emulator(q.density.emulator),
         "envelope": fields(q.density.envelope, _ENVELOPE),
-        "modes": list(map(_describe_mode, q.modes, q.shares)),
+        "modes": [_describe_mode(m) | {"share": s} for m, s in zip(q.modes, q.shares, strict=True)],
+        "convergence": q.convergence and fields(q.convergence, _CONVERGENCE),
+        "ladder": q.ladder and _describe_ladder(q.ladder),
         **fields(q.density, _POWERS),
     }
 
@@ -124,7 +141,10 @@ def _approximation(
         envelope = Envelope(**keys(document["envelope"], _ENVELOPE))
         density = SurrogateDensity(factorisation, emulator, envelope, **keys(document, _POWERS))
     density = replace(density, emulator=density.emulator.frozen())
-    return Approximation(density, modes, np.array([entry["share"] for entry in document["modes"]]))
+    shares = np.array([entry["share"] for entry in document["modes"]])
+    check = document["convergence"] and Convergence(**keys(document["convergence"], _CONVERGENCE))
+    ladder = document["ladder"] and _ladder(document["ladder"], factorisation)
+    return Approximation(density, modes, shares, check, ladder)
 
 
 def _fitted(
@@ -176,14 +196,27 @@ def _anchor(entry: Document, evaluations: Evaluations) -> Anchor:
     )
 
 
-def _describe_mode(mode: Population, share: float) -> Document:
+def _describe_ladder(ladder: Ladder) -> Document:
+    return fields(ladder, _LADDER) | {
+        "modes": list(map(_describe_mode, ladder.modes)),
+        "rungs": [{"beta": beta} | fields(dynamics, _DYNAMICS) for beta, dynamics in ladder.rungs],
+    }
+
+
+def _ladder(entry: Document, factorisation: Factorisation) -> Ladder:
+    modes = [_mode(each, factorisation) for each in entry["modes"]]
+    rungs = [Rung(each["beta"], Dynamics(**keys(each, _DYNAMICS))) for each in entry["rungs"]]
+    return Ladder(modes=modes, rungs=rungs, **keys(entry, _LADDER))
+
+
+def _describe_mode(mode: Population) -> Document:
     factor = mode.dynamics.factor
     return {
-        "share": share,
         "draws": mode.draws.position,
         "logp": mode.draws.logp,
         "metric": fields(factor, _SPARSE) if isinstance(factor, csr_array) else factor,
         "owners": mode.owners,
+        "blocked": mode.blocked,
         **fields(mode.dynamics, ("step_size", "n_steps", "jitter")),
         "proposal": mode.fitted and fields(mode.fitted, MIXTURE),
     }
@@ -197,7 +230,9 @@ def _mode(entry: Document, factorisation: Factorisation) -> Population:
     proposal = entry["proposal"] and Mixture(**keys(entry["proposal"], MIXTURE))
     continuous = factorisation.layout.continuous
     joint = factorisation.joint
-    mode = Population(draws, continuous, joint, dynamics, proposal, entry["owners"])
+    mode = Population(
+        draws, continuous, joint, dynamics, proposal, entry["owners"], entry["blocked"]
+    )
     if not proposal or proposal.means.shape[1] == joint.sum():
         return mode
     # The proposals of version 1 left out the integers that the simulator reads.

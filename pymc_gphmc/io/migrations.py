@@ -55,6 +55,26 @@ def from_version_4(document: dict[str, Any]) -> dict[str, Any]:
     return document | {"modes": [each | {"owners": None} for each in document["modes"]]}
 
 
+def from_version_5(document: dict[str, Any]) -> dict[str, Any]:
+    """Version 5 held no check of the draws on q, and a store's states had no `may_call`."""
+    return (
+        {"may_call": True}
+        | document
+        | {
+            "convergence": None,
+            "ladder": None,
+            "modes": [each | {"blocked": 0.0} for each in document["modes"]],
+            "envelope": document.get("envelope", {}) | {"categories": np.zeros((0, 2), int)},
+            "search": document["search"] | {"is_unscreened": False},
+            "anchors": [each | {"is_neighbour": False} for each in document["anchors"]],
+            "n_batches": 0,
+        }
+    )
+
+
+MIGRATIONS = from_version_2, from_version_3, from_version_4, from_version_5
+
+
 def _unpooled(value: Any, pools: dict[str, Array], taken: dict[str, int]) -> Any:
     """Each array is the next values in the pool of its dtype, in the order of the document."""
     if isinstance(value, list):

@@ -51,11 +51,11 @@ def _columns(table: Numbers) -> pd.DataFrame:
     for each in Numbers.of(table.cells._replace(frame=levels)), table:
         for place, name in enumerate([] if each.is_bare else each.header.names):
             cells = each.values[:, place]
-            if np.isnan(cells).any():
-                texts = np.where(
-                    each.is_text[:, place], each.cells.frame.iloc[:, place].map(str), ""
-                )
-                cells = np.where(np.isnan(cells), texts, cells.astype(object))
+            is_inexact = np.abs(cells) > 2**53  # Long keys would share their floats.
+            if (is_wordy := np.isnan(cells) | is_inexact).any():
+                is_text = each.is_text[:, place] | is_inexact
+                texts = np.where(is_text, each.cells.frame.iloc[:, place].map(str), "")
+                cells = np.where(is_wordy, texts, cells.astype(object))
             columns[name.lower()] = cells
     columns.pop("", None)
     return pd.DataFrame(columns, pd.RangeIndex(len(frame)))

@@ -91,7 +91,7 @@ class StoredEvaluator(Evaluator):
                 answers[point, nth] = review(row, replace(stored, phase=phase))
         missing = [request for request in dict.fromkeys(requests) if request not in answers]
         points = np.array([np.frombuffer(point) for point, _ in missing])
-        with closing(self._runner.run(points, phase, jacobian)) as finished:
+        with closing(self._run(points, phase, jacobian)) as finished:
             for index, call in finished:
                 run = review(requests.index(missing[index]), call)
                 answers[missing[index]] = store.add(run, jacobian, repeat=missing[index][1])

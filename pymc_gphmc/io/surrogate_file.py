@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from pymc_gphmc._types import Array, FilePath
-from pymc_gphmc.io.migrations import from_version_1, from_version_2, from_version_3, from_version_4
+from pymc_gphmc.io.migrations import MIGRATIONS, from_version_1
 
-FORMAT, VERSION = "pymc_gphmc surrogate", 5
+FORMAT, VERSION = "pymc_gphmc surrogate", 6
 
 Document = dict[str, Any]
 """Nested dictionaries and lists, of numbers, text and arrays."""
@@ -73,7 +73,7 @@ def parse(file: BinaryIO, name: FilePath) -> Document:
         version = document["version"]
         if version == 1:
             document = from_version_1(document, arrays)
-        for migrate in (from_version_2, from_version_3, from_version_4)[max(0, version - 2) :]:
+        for migrate in MIGRATIONS[max(0, version - 2) :]:
             document = migrate(document)
         if version <= VERSION:
             return document

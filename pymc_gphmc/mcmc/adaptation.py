@@ -60,6 +60,19 @@ def fisher_factor(draws: Array, forces: Array, factor: Array) -> Array:
     return factor * scales + (factor * scales) @ span @ change @ span.T
 
 
+def force_factor(forces: Array, last: Array, widest: Array) -> Array:
+    """A root (D, k) of the inverse of the forces' covariance, hardly wider than `widest` (D, k).
+
+    In this metric a few steps cross a bent ridge and every straight direction alike, but go nowhere
+    along the ridge. The `last` such root says which forces are outliers.
+    """
+    forces = np.nan_to_num(forces, posinf=0, neginf=0).clip(-1e100, 1e100)
+    lengths = np.linalg.norm(forces @ last, axis=1, keepdims=True) + 1e-300
+    white = np.minimum(1, 5 * np.median(lengths) / lengths) * forces @ widest
+    sizes, axes = np.linalg.eigh(white.T @ white / len(white))
+    return widest @ axes / np.sqrt(np.maximum(sizes, 0.5))
+
+
 def arrowhead_factor(draws: Array, forces: Array, owners: Array) -> csr_array:
     """Like `adapted_factor`, but sparse: each block is regressed on the shared coordinates alone.
 

@@ -1,24 +1,15 @@
 """The kernel that moves walkers on the surrogate, all at once, until they forget their starts."""
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.stats import rankdata, zscore
 
 from pymc_gphmc._types import Array
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, Outcome, hmc_step
 from pymc_gphmc.mcmc.resampling import Proposal, integer_step
 from pymc_gphmc.mcmc.target import State, Target, one_region
-
-MAX_SWEEPS = 64
-_MEMORY = 0.05  # the correlation that a move may leave: an ESS is then too high by a tenth at most
-_MEASURABLE = 0.35  # a correlation well above the largest that chance gives
-_INTEGER_STEPS = 16
-_RARE = 0.003  # a share of trajectories that diverge
-_MOST_HALVINGS = 2
 
 
 class Moves(NamedTuple):
@@ -46,6 +37,7 @@ class Kernel:
 
     Each part leaves `target` invariant. `region_of` says which of the `dynamics` apply at a
     position. A trajectory that ends in another region is rejected; resampling crosses between them.
+    Where sweeps would not be enough, a move begins with new draws from a `source`.
     """
 
     target: Target
@@ -55,22 +47,24 @@ class Kernel:
     integers: Array  # the columns that take steps of their own
     region_of: Callable[[Array], Array] = one_region
     n_sweeps: int = 1
+    source: Callable[[int, np.random.Generator], Array] | None = None
 
     def move(self, positions: Array, rng: np.random.Generator) -> Moves:
         """Make `n_sweeps` from each of the positions (B, D)."""
-        state = self.target.at(positions)
+        state = self.target.at(self.source(len(positions), rng) if self.source else positions)
         n_steps = np.zeros(len(positions), int)
         for _ in range(self.n_sweeps):
             state, outcome = self.sweep(state, rng)
             n_steps += outcome.n_steps
-        return Moves.of(state, outcome._replace(n_steps=n_steps))
+        diverging = outcome.diverging & (self.source is None)  # Its draws need no trajectory.
+        return Moves.of(state, outcome._replace(n_steps=n_steps, diverging=diverging))
 
     def sweep(self, state: State, rng: np.random.Generator) -> tuple[State, Outcome]:
         position, logp, _ = state
         if self.proposal:
             start = self.proposal.weigh(position, logp)
             position, logp, _ = self.proposal.resample(start, self.n_candidates, self.target, rng)
-        for column in rng.permutation(self.integers)[:_INTEGER_STEPS]:
+        for column in rng.permutation(self.integers):
             position, logp = integer_step(position, logp, self.target, column, rng)
         if position is not state.position:
             state = self.target.at(position)
@@ -86,25 +80,14 @@ class Kernel:
         fields = [np.concatenate(column)[order] for column in zip(*parts, strict=True)]
         return State(*fields[:3]), Outcome(*fields[3:])
 
-    def tuned(self, draws: Array, rng: np.random.Generator) -> "Kernel":
-        """With steps that seldom diverge, and enough sweeps to leave `draws` from it behind."""
-        kernel = self
-        state = start = self.target.at(draws)
-        for _ in range(_MOST_HALVINGS):
-            if kernel.sweep(start, rng)[1].diverging.mean() < _RARE:
-                break
-            kernel = replace(kernel, dynamics=[each.halved() for each in kernel.dynamics])
-        memories = [1.0]
-        while memories[-1] > _MEASURABLE and len(memories) < MAX_SWEEPS // 2:
-            state, _ = kernel.sweep(state, rng)
-            memories.append(_memory(draws, state.position))
-        decay = math.log(np.clip(memories[-1], _MEMORY, 0.999)) / (len(memories) - 1)
-        return replace(kernel, n_sweeps=min(math.ceil(math.log(_MEMORY) / decay), MAX_SWEEPS))
+    def run(self, positions: Array, n: int, rng: np.random.Generator) -> Moves:
+        """Move the walkers again and again, until they have made `n` draws together.
 
-
-def _memory(before: Array, after: Array) -> float:
-    """The largest correlation of any coordinate's rank, or of how far out in a tail that lies."""
-    is_moved = (before != after).any(axis=0)
-    ranks = zscore(rankdata([before[:, is_moved], after[:, is_moved]], axis=1), axis=1)
-    features = np.concatenate([ranks, zscore(ranks**4, axis=1)], axis=2)
-    return float(np.fmax.reduce(features.prod(axis=0).mean(axis=0), initial=not is_moved.any()))
+        Related draws stand together, so that any memory shows in their ESS.
+        """
+        moves = [self.move(positions, rng)]
+        while len(moves) * len(positions) < n:
+            moves.append(self.move(moves[-1].position, rng))
+        axis = 0 if self.source else 1
+        fields = (np.stack(field, axis) for field in zip(*moves, strict=True))
+        return Moves(*(field.reshape(-1, *field.shape[2:])[:n] for field in fields))

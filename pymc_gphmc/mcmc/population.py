@@ -16,7 +16,7 @@ from pymc_gphmc.mcmc.adaptation import (
     arrowhead_factor,
     fisher_factor,
 )
-from pymc_gphmc.mcmc.hamiltonian import LONGEST_STEP, Dynamics
+from pymc_gphmc.mcmc.hamiltonian import LONGEST_STEP, Dynamics, hmc_step
 from pymc_gphmc.mcmc.kernel import Kernel
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.resampling import Proposal, dequantised
@@ -26,8 +26,11 @@ N_WALKERS = 128
 _MANY = 64  # dimensions, in which draws alone no longer pin down a dense metric
 _JITTER = 2.0
 _MAX_STEPS = 24
+_INTEGER_STEPS = 16
 _CRAWLING = 0.5 / _MAX_STEPS  # a step size, in standard deviations
 _MAX_STAGES = 12
+_MOST_HALVINGS = 2
+_RARE = 0.003  # a share of the trajectories
 
 
 def tail_temperature(n_dimensions: int) -> float:
@@ -49,6 +52,8 @@ class Population:
     owners : ndarray of shape (D,), or None
         The block that each coordinate belongs to, or -1 for one that they share. Given those
         that are shared, the blocks are taken to be independent, and so the metric is sparse.
+    blocked : float
+        The share of the last trajectories that had no chance, as where a ridge bends too sharply.
     """
 
     draws: State
@@ -57,6 +62,7 @@ class Population:
     dynamics: Dynamics
     fitted: Mixture | None = None
     owners: Array | None = None
+    blocked: float = 0.0
 
     @classmethod
     def gaussian(
@@ -131,6 +137,11 @@ class Population:
         draws = others.where(rng.random(n) < share, self.draws)
         return replace(self, draws=draws).among(np.ones(n, bool), rng)
 
+    def at(self, draws: State, target: Target, rng: np.random.Generator) -> "Population":
+        """Begin again from other `draws` of `target`, which may reach further."""
+        mode = replace(self, draws=draws).among(np.ones(len(draws.logp), bool), rng)
+        return mode.adapted(target, 4, 1, rng).adapted(target, 8, 1, rng)
+
     def settled(
         self, target: Target, rng: np.random.Generator, n_components: int = 1
     ) -> "Population":
@@ -145,21 +156,27 @@ class Population:
     def adapted(
         self, target: Target, n_sweeps: int, n_components: int, rng: np.random.Generator
     ) -> "Population":
-        """Draw `n_sweeps` times from each walker, and refit the moves to those draws."""
+        """Draw `n_sweeps` times from each walker, and refit the moves."""
         state = self.walkers(target, rng)
         dynamics = self.dynamics
         kernel = self.kernel(target, n_candidates=2)
-        sweeps = []
+        sweeps, blocked = [], []
         for _ in range(n_sweeps):
-            state, outcome = replace(kernel, dynamics=[dynamics]).sweep(state, rng)
+            integers = rng.permutation(kernel.integers)[:_INTEGER_STEPS]
+            state, outcome = replace(kernel, dynamics=[dynamics], integers=integers).sweep(
+                state, rng
+            )
             rate = float(outcome.acceptance_rate.mean())
             step_size = adapted_step_size(dynamics.step_size, rate, TARGET_ACCEPTANCE, gain=1.5)
             dynamics = dynamics._replace(step_size=min(step_size, LONGEST_STEP))
             sweeps.append(state)
+            rates = outcome.acceptance_rate
+            blocked.append(np.mean(outcome.diverging | ((rates > 0) & (rates < 1e-4))))
         draws = State(*map(np.concatenate, zip(*sweeps, strict=True)))
         dynamics = dynamics._replace(factor=self._metric(draws))
         n_steps = adapted_n_steps(state, target, dynamics, _MAX_STEPS, rng)
         moved = replace(self, draws=draws, dynamics=dynamics._replace(n_steps=n_steps), fitted=None)
+        moved = replace(moved, blocked=float(np.mean(blocked[n_sweeps // 2 :])))
         if n_components <= 1:
             return moved
         points = draws.position[:, self.joint]
@@ -190,7 +207,7 @@ class Population:
         n_components = self.most_components
         population = self.adapted(target, 16, n_components, rng)
         if n_components <= 1:
-            return population
+            return population.stabilised(target, rng)
         if population.dynamics.step_size < _CRAWLING:
             # A funnel peaks in its neck, where walkers stay and shrink the step for all the others.
             # Now that the neck has a component, resampling leaves it only the share that it is due.
@@ -200,7 +217,16 @@ class Population:
         for n_sweeps in (4, 12):
             hot = hot.adapted(heated, n_sweeps, n_components, rng)
         mixture = Mixture.of([population.mixture, hot.mixture], [0.75, 0.25])
-        return replace(population, fitted=mixture)
+        return replace(population, fitted=mixture).stabilised(target, rng)
+
+    def stabilised(self, target: Target, rng: np.random.Generator) -> "Population":
+        """With shorter steps, if trajectories diverge: walkers cannot enter where they do."""
+        start, dynamics = target.at(self.distinct(4 * self.n_walkers, rng)), self.dynamics
+        for _ in range(_MOST_HALVINGS):
+            if hmc_step(start, target, dynamics, rng)[1].diverging.mean() < _RARE:
+                break
+            dynamics = dynamics.halved()
+        return replace(self, dynamics=dynamics)
 
     def walkers(self, target: Target, rng: np.random.Generator) -> State:
         """The walkers under `target`; those stranded far below the others join the others."""
@@ -217,14 +243,6 @@ class Population:
         proposal = self.proposal if self.can_resample else None
         integers = np.flatnonzero(~self.continuous)
         return Kernel(target, [self.dynamics], proposal, n_candidates, integers)
-
-    @property
-    def r_hat(self) -> float:
-        """The largest in any coordinate, over the walkers' last sweeps."""
-        sweeps = self.draws.position[:, self.continuous].reshape(
-            -1, self.n_walkers, self.continuous.sum()
-        )
-        return float(np.sqrt(np.max(sweeps.var(axis=(0, 1)) / sweeps.var(axis=0).mean(axis=0))))
 
     def resembles(self, other: "Population") -> bool:
         """Whether each coordinate's centre and spread are much the same, and the step size too."""

@@ -30,7 +30,7 @@ def locate(
     def misses(rows: Array, trial: Array) -> Array:
         return np.nan_to_num((wanted[rows] - factorisation.before(trial)[0]) / scale, nan=1e100)
 
-    integers = np.flatnonzero(factorisation.joint & ~factorisation.layout.continuous)
+    integers = np.flatnonzero(factorisation.joint & ~factorisation.layout.continuous).tolist()
     for attempt in range(40):
         for column in integers if attempt % 10 == 0 else ():
             positions[pending] = _at_best_level(

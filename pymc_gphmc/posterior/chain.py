@@ -15,7 +15,7 @@ from pymc_gphmc.mcmc.resampling import dequantised
 from pymc_gphmc.mcmc.swap import swap_rate
 from pymc_gphmc.mcmc.target import State, Target
 from pymc_gphmc.model.digests import digest
-from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations, ExactDensity
+from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations, ExactDensity, true_gradient
 from pymc_gphmc.posterior.proposer import Proposer
 from pymc_gphmc.posterior.tolerance import EstimatedDensity
 from pymc_gphmc.posterior.tuning import KickedTuning, Tuning
@@ -102,7 +102,7 @@ class Chain:
         self.tuning = (KickedTuning if is_kicked else Tuning)(error, self._dynamics[0])
         if proposer.q.density.noise:  # Trajectories cannot help with that.
             self.tuning.settle(efficiency=1)
-        elif not proposer.can_forget:
+        elif not proposer.q.can_forget:
             self.tuning.settle(efficiency=0)
 
     def start(self, position: Array, phase: str, *, is_fresh: bool) -> Evaluation:
@@ -211,8 +211,7 @@ class Chain:
         states: list[State] = []
 
         def note(evaluation: Evaluation) -> State:
-            assert isinstance(self._exact, ExactDensity)
-            force = np.nan_to_num(self._exact.gradient(evaluation))
+            force = np.nan_to_num(true_gradient(self._exact.factorisation, evaluation))
             calls.append(evaluation)
             states.append(State(evaluation.position[None], np.r_[evaluation.logp], force[None]))
             return states[-1]

@@ -29,26 +29,43 @@ class Envelope(NamedTuple):
 
     The emulator's own tails are heavy in its inputs, and a transform or a flat prior can make
     them improper. Nothing that PyMC's transforms do outgrows this wall.
+
+    A category tells nothing of its neighbours. So q is also walled off from every one that no such
+    draw or run has: `categories` (n, 2) lists the rest, each by its coordinate and its value.
     """
 
     centre: Array
     half_width: Array
+    categories: Array
 
     @classmethod
-    def around(cls, draws: Sequence[State], positions: Array, logp: Array) -> "Envelope":
+    def around(
+        cls, draws: Sequence[State], positions: Array, logp: Array, categorical: Array
+    ) -> "Envelope":
         good = positions[logp > logp.max() - positions.shape[1] - 10]
         bulks = [np.quantile(each.position, [0.01, 0.99], axis=0) for each in draws]
         points = np.concatenate([good, *bulks])
         width = np.ptp(points, axis=0)
+        visited = np.rint(np.concatenate([good, *(each.position for each in draws)]))
+        pairs = [
+            (i, value) for i in np.flatnonzero(categorical) for value in np.unique(visited[:, i])
+        ]
+        centre = (points.max(axis=0) + points.min(axis=0)) / 2
         return cls(
-            (points.max(axis=0) + points.min(axis=0)) / 2, 3 * np.where(width > 0, width, np.inf)
+            centre, 3 * np.where(width > 0, width, np.inf), np.reshape(pairs, (-1, 2)).astype(int)
         )
 
     def __call__(self, positions: Array) -> tuple[Array, Array]:
         """The log of a factor (B,) that is 1 inside, and its gradient."""
         white = (positions - self.centre) / self.half_width
         excess = white - np.clip(white, -1, 1)
-        return -_WALL / 2 * np.einsum("bd,bd->b", excess, excess), -_WALL * excess / self.half_width
+        depth = np.einsum("bd,bd->b", excess, excess) / 2 + self.n_closed(positions)
+        return -_WALL * depth, -_WALL * excess / self.half_width
+
+    def n_closed(self, positions: Array) -> Array:
+        """How many of each position's categories (B,) are walled off."""
+        columns, values = self.categories.T
+        return len(set(columns)) - np.sum(np.rint(positions[:, columns]) == values, axis=1)
 
 
 @dataclass(frozen=True)
@@ -59,6 +76,7 @@ class SurrogateDensity:
     beta: float = 1.0  # the power of the likelihood
     fitted_beta: float = 1.0  # the one that gave the emulator its units
     level: float = 0.0  # added to log q
+    power: float = 1.0  # of all that the emulator adds to the prior, its guards included
 
     @classmethod
     def fit(
@@ -86,6 +104,8 @@ class SurrogateDensity:
         log_prior, size = factorisation.before(positions)[1], factorisation.layout.size
         tempered = zero_if_undefined(log_prior + beta * (evaluations.logp - log_prior))
         logp = evaluations.logp if beta == 1 else tempered
+        categorical = factorisation.categorical & factorisation.joint
+        envelope = Envelope.around(draws, positions, logp, categorical)
         relevance = Relevance(
             log_prior,
             logp,
@@ -94,10 +114,11 @@ class SurrogateDensity:
             error,
             trusts_jacobians,
             factorisation.simulator.is_stochastic,
+            np.flatnonzero(envelope.n_closed(positions)),
         )
         clouds = list(map(cloud, draws))
         emulator = _fit_emulator(evaluations.runs, relevance, clouds, last, blocks)
-        return cls(factorisation, emulator, Envelope.around(draws, positions, logp), beta, beta)
+        return cls(factorisation, emulator, envelope, beta, beta)
 
     def thawed(self, runs: Runs) -> "SurrogateDensity":
         """With the emulator's uncertainties, given the runs that it was fitted to."""
@@ -123,6 +144,16 @@ class SurrogateDensity:
         """q, whose energy is Rasmussen's mu."""
         return Target(self.value_and_gradient, value=self.value)
 
+    def tempered(self, power: float) -> Target:
+        """A path from the prior to q. The guards yield too, or they would keep a ridge thin."""
+        return replace(self, power=power).target
+
+    @property
+    def bold(self) -> "SurrogateDensity":
+        """With the emulator's guards much further out."""
+        assert isinstance(self.emulator, Emulator)
+        return replace(self, emulator=self.emulator.extrapolating())
+
     @property
     def optimistic(self) -> Target:
         """The density whose energy is mu - sigma: high where q is high, or is unsure.
@@ -130,8 +161,7 @@ class SurrogateDensity:
         In place of the emulator's guards, it falls away where sigma says that nothing is known.
         Sigma costs far more than mu, so it is paid for only at a trajectory's end.
         """
-        assert isinstance(self.emulator, Emulator)
-        bold = replace(self, emulator=self.emulator.extrapolating())
+        bold = self.bold
         return bold.target._replace(reshape=partial(_optimistic, bold))
 
     def outputs(self, positions: Array) -> Array:
@@ -175,7 +205,8 @@ class SurrogateDensity:
         outputs, ceiling, log_trust, _ = self.emulator.predict(inputs)
         loglik, *_ = self.factorisation.after(positions, outputs)
         loglik = np.minimum(loglik, ceiling / self.fitted_beta)
-        return self.level + log_prior + self.beta * loglik + log_trust + self.envelope(positions)[0]
+        emulated = self.power * (self.beta * loglik + log_trust)
+        return self.level + log_prior + emulated + self.envelope(positions)[0]
 
     def _value_and_gradient(self, positions: Array) -> tuple[Array, Array]:
         """By the chain rule in reverse."""
@@ -186,8 +217,9 @@ class SurrogateDensity:
         is_capped, loglik = loglik > ceiling, np.minimum(loglik, ceiling)
         by_inputs = pullback(self.beta * by_outputs, is_capped * self.beta / self.fitted_beta)
         prior, indirect = self.factorisation.pullback(positions, by_inputs)
-        gradient = prior + indirect + np.where(is_capped[:, None], 0.0, self.beta * direct) + push
-        return self.level + log_prior + self.beta * loglik + log_trust + wall, gradient
+        slope = indirect + np.where(is_capped[:, None], 0.0, self.beta * direct)
+        emulated = self.power * (self.beta * loglik + log_trust)
+        return self.level + log_prior + emulated + wall, prior + self.power * slope + push
 
 
 def _fit_emulator(

@@ -1,21 +1,17 @@
 """Many draws from the surrogate itself, which cost no calls."""
 
-import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
-from pymc_gphmc.mcmc.population import Population
-from pymc_gphmc.mcmc.target import Target
 from pymc_gphmc.posterior.approximation import Approximation
-
-N_WEIGHING = 20_000
 
 
 class Draws(NamedTuple):
-    """Positions (n, D), their log density, and the statistics of the trajectory behind each."""
+    """Positions (n, D), their log density, and the statistics of the trajectories behind each."""
 
     position: Array
     lp: Array
@@ -26,35 +22,23 @@ class Draws(NamedTuple):
 
 
 @own_algebra()
-def surrogate_draws(
-    q: Approximation,
-    n: int,
-    rng: np.random.Generator,
-    temperature: float = 1.0,
-    shares: Array | None = None,
-) -> Draws:
-    """Draws from q ** (1 / temperature), each walker's in a run of their own.
+def surrogate_draws(q: Approximation, n: int, rng: np.random.Generator) -> Draws:
+    """Draws that are independent, if q `has_converged`."""
+    kernel = q.kernel if q.can_forget else replace(q.kernel, n_sweeps=1)
+    walkers = q.walkers(min(n, 2 * q.modes[0].n_walkers), rng)
+    moves = kernel.run(walkers, n, rng)
+    return Draws(*moves._replace(kinetic=moves.kinetic - moves.logp))
 
-    The modes get their own mass, unless other `shares` are given.
-    """
-    shares = q.weighed(N_WEIGHING, rng, temperature).shares if shares is None else shares
-    labels = rng.choice(len(q.modes), n, p=shares)
+
+@own_algebra()
+def heated_draws(
+    q: Approximation, n: int, temperature: float, shares: Array, rng: np.random.Generator
+) -> Array:
+    """Positions (n, D) from q ** (1 / `temperature`), with these `shares` for its modes."""
     parts = []
-    for index, count in zip(*np.unique(labels, return_counts=True), strict=True):
-        mode, target = q.modes[index], q.within(index).tempered(temperature)
-        parts.append(
-            _run(mode if temperature == 1 else mode.settled(target, rng), target, count, rng)
-        )
-    order = np.argsort(np.argsort(labels, kind="stable"))
-    return Draws(*(np.concatenate(column)[order] for column in zip(*parts, strict=True)))
-
-
-def _run(mode: Population, target: Target, n: int, rng: np.random.Generator) -> Draws:
-    kernel = mode.kernel(target, n_candidates=8)
-    state = mode.walkers(target, rng)
-    sweeps = []
-    for _ in range(math.ceil(n / len(state.logp))):
-        state, outcome = kernel.sweep(state, rng)
-        sweeps.append((*state[:2], outcome.energy, *outcome[2:]))
-    columns = zip(*sweeps, strict=True)
-    return Draws(*(np.concatenate(np.stack(column, axis=1))[:n] for column in columns))
+    for index, count in enumerate(rng.multinomial(n, shares)):
+        target = q.within(index).tempered(temperature)
+        mode = q.modes[index].settled(target, rng)
+        kernel = mode.kernel(target, n_candidates=8)
+        parts.append(kernel.run(mode.walkers(target, rng).position, count, rng).position)
+    return np.concatenate(parts)

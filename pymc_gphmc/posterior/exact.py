@@ -127,15 +127,14 @@ class ExactDensity(NamedTuple):
             return None
         return _completed(self.factorisation, position, before, run)
 
-    def gradient(self, evaluation: Evaluation) -> Array:
-        """The true gradient by the chain rule; NaN unless the run gave a Jacobian."""
-        position = evaluation.position[None]
-        if evaluation.jacobian is None:
-            return np.full(position.size, np.nan)
-        _, direct, by_outputs = self.factorisation.after(position, evaluation.outputs[None])
-        return sum(self.factorisation.pullback(position, by_outputs @ evaluation.jacobian), direct)[
-            0
-        ]
+
+def true_gradient(factorisation: Factorisation, evaluation: Evaluation) -> Array:
+    """Of the log density, by the chain rule; NaN unless the run gave a Jacobian."""
+    position = evaluation.position[None]
+    if evaluation.jacobian is None:
+        return np.full(position.size, np.nan)
+    _, direct, by_outputs = factorisation.after(position, evaluation.outputs[None])
+    return sum(factorisation.pullback(position, by_outputs @ evaluation.jacobian), direct)[0]
 
 
 def call_counts(evaluations: Iterable[Evaluation]) -> dict[str, Any]:

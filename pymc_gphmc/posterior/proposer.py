@@ -1,6 +1,6 @@
 """Proposals for exact draws, from a frozen surrogate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -8,8 +8,7 @@ from scipy.special import logsumexp
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
-from pymc_gphmc.mcmc.kernel import MAX_SWEEPS, Kernel
-from pymc_gphmc.mcmc.mixture import Mixture
+from pymc_gphmc.mcmc.kernel import Kernel
 from pymc_gphmc.mcmc.resampling import Proposal
 from pymc_gphmc.mcmc.target import Target, zero_if_undefined
 from pymc_gphmc.posterior.approximation import Approximation
@@ -39,6 +38,8 @@ class Proposer:
 
         Integers that the simulator does not read stay as they are, unless it `moves_all`.
         """
+        if q.ladder:  # It leads to q, and to no other density.
+            return cls(q.kernel, q, error)
         rng = np.random.default_rng(0)
         draws = q.pooled_draws(_N_TUNING_DRAWS, rng)
         mode = q.modes[0]
@@ -46,29 +47,15 @@ class Proposer:
         # but must not cost more rejections than q has already.
         nats = min(error, error**2, 1 / (acceptance + 1e-300) - 1) + min(q.density.noise, 1) / 4
         target = q.density.widened(nats, draws).target
+        kernel = q.kernel
         moved = mode.joint | moves_all
-        proposal = None
-        if mode.can_resample or len(q.modes) > 1:
-            mixture = Mixture.of([each.mixture for each in q.modes], q.shares + 0.01)
-            proposal = Proposal(mixture, mode.joint)
+        proposal = kernel.proposal
         if proposal and np.array_equal(moved, mode.joint):
             # The worse the surrogate, the lower it may be somewhere, and the more defence is worth.
             level = np.log(min(0.03 + error / 2, 0.25)) + _log_mass(target, proposal, draws, rng)
             target = target._replace(reshape=partial(_defended, proposal, level))
-        dynamics = [each.dynamics for each in q.modes]
-        n_candidates = 2 * mode.dynamics.n_steps  # These cost about as much as a trajectory.
         integers = np.flatnonzero(moved & ~mode.continuous)
-        kernel = Kernel(target, dynamics, proposal, n_candidates, integers, q.regions)
-        return cls(kernel.tuned(draws, rng), q, error)
-
-    @property
-    def can_forget(self) -> bool:
-        """Whether a move leaves the walkers independent of where they began."""
-        return self.kernel.n_sweeps < MAX_SWEEPS
-
-    def walkers(self, n: int, rng: np.random.Generator) -> Array:
-        """Positions (n, D) from q, which have yet to be moved."""
-        return rng.permutation(self.q.pooled_draws(n, rng))
+        return cls(replace(kernel, target=target, integers=integers), q, error)
 
 
 def _log_mass(target: Target, proposal: Proposal, draws: Array, rng: np.random.Generator) -> float:

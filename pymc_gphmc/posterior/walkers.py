@@ -34,10 +34,10 @@ class Walkers:
         self._stream = stream
         self._kernel = proposer.kernel
         n = width * math.ceil(proposer.q.modes[0].n_walkers / width)
-        if not proposer.can_forget:  # Their memory must show at a lag where ArviZ looks.
-            self._kernel = replace(proposer.kernel, n_sweeps=4)
+        if not proposer.q.can_forget:  # Their memory must show at a lag where ArviZ looks.
+            self._kernel = replace(proposer.kernel, n_sweeps=min(4, self._kernel.n_sweeps))
             n = width
-        self._starts = proposer.walkers(n, stream(0))
+        self._starts = proposer.q.walkers(n, stream(0))
         self._ends = self._starts.copy()
         self._moves: Moves | None = None
 

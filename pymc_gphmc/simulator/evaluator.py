@@ -1,7 +1,8 @@
 """The one road to the expensive function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Executor
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,7 @@ class Evaluator:
         self.simulator = simulator
         self._runner = choose_runner(simulator, executor, workers)
         self.width = self._runner.width
+        self._records: list[list[Run]] = []
 
     def evaluate(
         self,
@@ -69,6 +71,15 @@ class Evaluator:
             )
         return self._answer(points, phase, jacobian, np.broadcast_to(repeat, len(points)), review)
 
+    @contextmanager
+    def recording(self) -> Iterator[list[Run]]:
+        """A list that takes each call within the block as it ends, also if its batch never does."""
+        self._records.append([])
+        try:
+            yield self._records[-1]
+        finally:
+            self._records.pop()
+
     def inherit(self, key: str) -> list[Run]:
         """The runs that earlier explorations left for the one called `key`."""
         return []
@@ -99,5 +110,14 @@ class Evaluator:
     def _answer(
         self, points: Array, phase: str, jacobian: bool, repeat: Array, review: Review
     ) -> list[Run]:
-        runs = dict(self._runner.run(points, phase, jacobian))
+        runs = dict(self._run(points, phase, jacobian))
         return [review(index, runs[index]) for index in range(len(points))]
+
+    def _run(
+        self, points: Array, phase: str, jacobian: bool
+    ) -> Generator[tuple[int, Run], None, None]:
+        with closing(self._runner.run(points, phase, jacobian)) as finished:
+            for index, run in finished:
+                for record in self._records:
+                    record.append(run)
+                yield index, run

@@ -14,6 +14,7 @@ from pymc_gphmc._warning import warn
 from pymc_gphmc.checks import verdict
 from pymc_gphmc.design.rounds import POOR_ERROR
 from pymc_gphmc.exploration import explore
+from pymc_gphmc.io.dataset import hand_back
 from pymc_gphmc.io.replay import StoredEvaluator
 from pymc_gphmc.posterior.chain import Chain, Draw
 from pymc_gphmc.posterior.exact import Batch, Evaluation
@@ -89,11 +90,14 @@ class GPHMC(CountingStep):
         if surrogate is None:
             surrogate = explore(self.model, rng=rng, **options)
             if surrogate.exploration.is_lost:
-                raise ValueError(
+                error = ValueError(
                     "No surrogate could be learnt, so GPHMC would save no calls on this model. "
                     "Use NUTS or nutpie with a gradient, or else reduce the simulator's inputs. "
                     "To sample regardless, pass GPHMC(surrogate=explore())."
                 )
+                runs = surrogate.exploration.evaluations.real.runs
+                hand_back(error, runs, surrogate.exact.factorisation.simulator)
+                raise error
             surrogate.limits = {name: options.get(name) for name in ("max_calls", "starts")}
         else:
             surrogate = fitted(surrogate, self.model, options)

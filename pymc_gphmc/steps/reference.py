@@ -12,7 +12,7 @@ from pymc_gphmc.mcmc.adaptation import TARGET_ACCEPTANCE, Metric, Warmup
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step, leapfrog
 from pymc_gphmc.mcmc.target import State, Target, acceptance_probability
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.exact import Evaluation, ExactDensity
+from pymc_gphmc.posterior.exact import Evaluation, ExactDensity, true_gradient
 from pymc_gphmc.simulator.evaluator import Evaluator
 from pymc_gphmc.steps.base import COMMON_STATS, TRAJECTORY_STATS, CountingStep, Stats, Vars
 
@@ -148,7 +148,8 @@ class HMC(_ReferenceStep):
         dynamics = Dynamics(
             warmup.factor, warmup.step_size, self._n_steps or min(n_steps, _MAX_STEPS)
         )
-        start = State(here.position[None], np.array([here.logp]), self._exact.gradient(here)[None])
+        force = true_gradient(self._exact.factorisation, here)
+        start = State(here.position[None], np.array([here.logp]), force[None])
         end, outcome = hmc_step(start, Target(self._density), dynamics, self.rng, leapfrog)
         self._here = here = here if end is start else self._paid[-1]
         if self.tune:
@@ -164,4 +165,5 @@ class HMC(_ReferenceStep):
 
     def _density(self, positions: Array) -> tuple[Array, Array]:
         evaluation = self._evaluate(positions[0], jacobian=True)
-        return np.array([evaluation.logp]), self._exact.gradient(evaluation)[None]
+        force = true_gradient(self._exact.factorisation, evaluation)
+        return np.array([evaluation.logp]), force[None]

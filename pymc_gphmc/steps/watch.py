@@ -22,7 +22,7 @@ class Watch:
     """
 
     def __init__(self, exploration: Exploration) -> None:
-        self._noise = exploration.noise
+        self._exploration = exploration
         self._names = exploration.factorisation.simulator.names
         self._said = {finding.topic for finding in verdict.of_exploration(exploration)}
         self._folder = Path(tempfile.mkdtemp(prefix="pymc_gphmc-"))
@@ -44,7 +44,7 @@ class Watch:
             findings.append(verdict.failing("A chain's calls", run.has_crashed, where))
         if n and n % max(verdict.STUCK, 10 ** (len(str(n)) - 2)) == 0:
             findings += verdict.of_chains(
-                np.array([self._lp]), np.array([self._errors]), self._noise
+                np.array([self._lp]), np.array([self._errors]), self._exploration
             )
         new = next(filter(self._claim, findings), None)
         return new and SamplerWarning(WarningType.BAD_ACCEPTANCE, str(new), "warn")

@@ -9,6 +9,7 @@ import xarray as xr
 
 from pymc_gphmc import GPHMC, Campaign, blackbox, explore
 from pymc_gphmc.design.prior import Prior
+from pymc_gphmc.design.screening import N_SCREENED
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.simulator.errors import StoreError
 from tests.linear import assert_right_draws, posterior, predict, traced_model
@@ -24,10 +25,9 @@ OLD = trace_of(x=posterior().rvs(200, random_state=0))
 
 
 @pytest.mark.parametrize("offset", [0, 6], ids=["near", "misleading"])
-def test_a_trace_saves_calls_and_leaves_the_posterior_right(linear, counter, offset):
-    model = traced_model(counter.counting(predict))
-    surrogate = explore(model, initvals=OLD + offset, rng=SEED, progressbar=False)
-    assert len(counter) < 0.7 * linear.surrogate.n_calls
+def test_a_trace_leaves_the_search_as_wide_and_the_posterior_right(offset):
+    surrogate = explore(traced_model(), initvals=OLD + offset, rng=SEED, progressbar=False)
+    assert surrogate.n_calls > N_SCREENED
     assert_right_draws(free_draws(surrogate))
 
 

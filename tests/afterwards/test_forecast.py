@@ -54,6 +54,19 @@ def test_every_draw_gets_a_value_from_ten_calls_an_input(counter):
     assert predictions["emulated"].values.tolist() == ["left[2.0]", "left[3.0]"]
 
 
+def test_a_count_is_forecast_as_a_count():
+    result = forecast(TRACE, later(lambda *inputs: np.rint(1000 * decay(*inputs))), max_calls=40)
+    counts, true = result.predictions["left"].values, np.rint(1000 * TRUE)
+    assert np.mean(counts == true) > 0.4
+
+
+def test_no_event_is_ruled_out_that_may_lie_beyond_the_runs():
+    is_run = np.quantile(RATE, 0.92) > RATE
+    inputs = np.c_[AMOUNT[is_run], RATE[is_run]]
+    result = forecast(TRACE, later(None), runs=(inputs, TRUE[is_run]))
+    assert result.predictions.attrs["smallest_probability"] >= 1 - is_run.mean() - 1e-9
+
+
 def test_a_blackbox_that_is_added_is_the_only_one_called(counter):
     with later(counter.counting(decay)) as model:
         pm.Deterministic("product", blackbox(np.multiply)(model["amount"], model["rate"]))

@@ -126,23 +126,22 @@ def test_a_potential_is_not_checked():
         plots.fit(trace, surrogate)
 
 
-def test_a_hopeless_model_hears_that_before_it_is_asked_for_more_calls():
-    with pytest.warns(GPHMCWarning) as caught:
+def test_a_narrow_search_does_not_blame_the_model():
+    with pytest.warns(GPHMCWarning, match="cut the search short") as caught:
         explore(two_series(30 * WAVE), max_calls=40, rng=SEED, progressbar=False)
-    assert "does not fit depth" in str(caught[0].message)
-    assert "max_calls" in str(caught[1].message)
+    assert not any("does not fit" in str(each.message) for each in caught)
 
 
-def test_a_campaign_warns_once_and_before_it_is_done(tmp_path):
+def test_a_campaign_warns_once_as_soon_as_its_search_has_settled(tmp_path):
     campaign = Campaign(two_series(3 * WAVE), store=tmp_path / "run.db", rng=SEED)
     with warnings.catch_warnings(record=True, action="always", category=GPHMCWarning) as caught:
         while not caught:
             inputs = campaign.ask(30).drop(columns="run").values
             campaign.tell((inputs, lines(inputs)))
-            assert len(campaign.progress) < 4
+            assert set(campaign.progress["verdict"][:-2]) <= {"searching"}
         assert "does not fit depth" in repr(campaign)
         campaign.ask(1)
-    assert "done" not in list(campaign.progress["verdict"][:-2])
+    assert campaign.progress["verdict"].iloc[-3] != "searching"
     assert ["does not fit depth" in str(each.message) for each in caught] == [True]
 
 

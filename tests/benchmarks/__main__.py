@@ -25,12 +25,14 @@ from tests.benchmarks.samplers import SAMPLERS
 COMMAND = "python -m tests.benchmarks"
 SUITES = (
     "exact",
+    "paper",
     "audit",
     "evidence",
     "scaling",
     "large",
     "cluster",
     "wells",
+    "ridges",
     "population",
     "tolerance",
     "spoiled",

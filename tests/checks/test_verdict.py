@@ -64,7 +64,7 @@ def test_nothing_speaks_against_a_sound_run(sound):
         ({"search": CUT_SHORT}, "search", "cut the search short", True),
         ({"search": Search(5, False, True)}, "search", "ended after 5 starts", True),
         ({"search": Search(0, True, False)}, "search", "ran out on the way", True),
-        ({"search": Search(0, False, True)}, "search", "Walkers on the surrogate disagree", True),
+        ({"search": Search(0, False, False, True)}, "search", "leave out much of", True),
         ({"gradient_fault": "is zero"}, "gradient", "gradient of function is zero", False),
         ({"rounds": []}, "surrogate", "off by an unknown amount", False),
     ],
@@ -173,11 +173,11 @@ def test_with_a_tolerance_the_places_where_chains_wait_must_be_settled(sound, st
     ("noise", "longest_allowed", "cause"),
     [(0.0, 49, "surrogate is poor there"), (1.0, 224, "poor there"), (2.0, 224, "more particles")],
 )
-def test_a_chain_may_stand_still_for_longer_under_noise(noise, longest_allowed, cause):
+def test_a_chain_may_stand_still_for_longer_under_noise(sound, noise, longest_allowed, cause):
     def findings(n_still):
         lp = stats_of()["lp"]
         lp[1, 100 : 100 + n_still] = -1
-        return list(verdict.of_chains(lp, 0 * lp, noise))
+        return list(verdict.of_chains(lp, 0 * lp, with_emulator(sound, noise=noise)))
 
     assert findings(longest_allowed) == []
     [finding] = findings(longest_allowed + 1)
@@ -214,11 +214,18 @@ def test_a_large_error_at_the_proposals_is_named_unless_it_is_noise(sound, error
         (0.0, 0.06, 1, 200, True),
     ],
 )
-def test_drift_is_a_change_beyond_the_errors_own_spread(spread, shift, growth, n_draws, drifts):
+def test_drift_is_a_change_beyond_the_errors_own_spread(
+    sound, spread, shift, growth, n_draws, drifts
+):
     errors = spread * np.resize([-1.0, 0.0, 1.0], (2, n_draws))
     errors[1, n_draws // 2 :] = shift + growth * errors[1, n_draws // 2 :]
-    findings = verdict.of_chains(stats_of()["lp"][:, :n_draws], errors, noise=0.0)
+    findings = verdict.of_chains(stats_of()["lp"][:, :n_draws], errors, sound)
     assert topics(findings) == ["simulator"] * drifts
+
+
+def test_a_new_surrogate_in_a_campaigns_next_round_is_no_drift(sound):
+    rounds = np.repeat([[4, 7]] * 2, 250, axis=1)
+    assert not [*verdict.of_chains(stats_of()["lp"], rounds / 5, sound, rounds)]
 
 
 @pytest.mark.parametrize(("last", "expected"), [(0.015, []), (0.017, ["tolerance"])])

@@ -30,7 +30,8 @@ def test_one_start_is_enough_for_a_log_likelihood(start, max_calls):
     )
     surrogate = explored(correlated, starts=1, max_calls=max_calls)
     n_searched = sum(run.phase == "search" for run in surrogate.exploration.evaluations.runs)
-    assert (n_searched <= 1 + 4 * 6 + 7 * 8 // 2) == (start < 1)
+    # With no climb, it takes the start, the width twice along six axes, and a quadratic's 28 terms.
+    assert (n_searched <= 1 + 2 * 2 * 6 + 28) == (start < 1)
     assert_moments(free_draws(surrogate), 0.0, 0.1)
 
 

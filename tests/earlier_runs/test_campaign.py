@@ -28,7 +28,7 @@ def reopened(folder):
 
 @pytest.mark.slow
 def test_a_campaign_ends_in_an_audited_surrogate(tmp_path):
-    for _ in range(5):
+    for _ in range(6):
         if (campaign := reopened(tmp_path)).done:
             break
         results = answered(campaign.ask(30)).sample(frac=1, random_state=0)
@@ -38,7 +38,7 @@ def test_a_campaign_ends_in_an_audited_surrogate(tmp_path):
     surrogate = campaign.surrogate()
     trace = surrogate.sample(300, random_seed=SEED)
     assert_right(trace)
-    assert trace.posterior.attrs["audit_calls"] >= 12
+    assert trace.posterior.attrs["audit_calls"] >= 25  # the least that gives a Pareto k
     assert report(trace, surrogate).ok
     with pytest.raises(EvaluationError, match="no function"):
         surrogate.sample(10, audit=10)

@@ -21,7 +21,7 @@ from tests.support import SEED, Counter, gphmc, sample
 def fitted(tmp_path_factory):
     counter = Counter(tmp_path_factory.mktemp("fit") / "counter")
     model = model_of(blackbox(counted(counter), 3))
-    surrogate = explore(model, runs=table(60).round(5), max_calls=0)
+    surrogate = explore(model, runs=table(60).round(5), max_calls=0, starts=1)
     assert len(counter) == 0
     return model, surrogate, counter
 

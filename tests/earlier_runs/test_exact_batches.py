@@ -43,7 +43,10 @@ def test_the_draws_are_right_and_need_no_further_call(done, campaign):
     assert_right(trace)
     assert trace.posterior["predicted"].shape == (4, 300, 3)
     assert "approximate" not in trace.posterior.attrs
-    assert set(trace.sample_stats.data_vars) == set(GPHMC.stats_dtypes_shapes) - {"warning"}
+    assert set(trace.sample_stats.data_vars) == set(GPHMC.stats_dtypes_shapes) ^ {
+        "warning",
+        "round",
+    }
     result = report(trace, campaign.surrogate())
     assert result.ok
     assert result.total.calls == n_learnt + 1200
@@ -65,6 +68,7 @@ def test_a_second_batch_lengthens_the_chains_even_after_more_learning(campaign):
     trace = campaign.sample(random_seed=SEED)
     assert np.array_equal(trace.posterior["rate"][:, :300], first)
     assert trace.posterior.sizes["draw"] == 400
+    assert report(trace, campaign.surrogate()).total.calls == n_learnt + 1640
     assert_right(trace)
 
 
@@ -79,8 +83,16 @@ def test_missing_runs_are_named_and_failed_ones_are_rejections(campaign):
     with pytest.warns(GPHMCWarning, match="2 of the chains' calls failed"):
         found = campaign.sample().sample_stats
     assert found["n_failures"].sum() == 2
-    assert np.all(found["acceptance_rate"][:2, 0] == 0)
-    assert np.array_equal(found["failed_inputs"][:2, 0], results[["amount", "rate"]][:2])
+    assert np.all(found["acceptance_rate"][0, :2] == 0)
+    assert np.array_equal(found["failed_inputs"][0, :2], results[["amount", "rate"]][:2])
+
+
+def test_wrong_outputs_in_a_tail_are_named(campaign):
+    results = answered(campaign.pending)
+    results.loc[results["rate"] > results["rate"].quantile(0.9), OUTPUTS] = 0.0
+    campaign.tell(results)
+    with pytest.warns(GPHMCWarning, match=r"outputs of \d+ exact runs disagree.*retry"):
+        campaign.sample(random_seed=SEED)
 
 
 def test_a_batch_that_is_given_up_whole_is_left_out(campaign):
@@ -132,5 +144,5 @@ def largest_error(trace):
 @pytest.mark.filterwarnings("ignore::pymc_gphmc.GPHMCWarning")
 def test_the_draws_are_exact_on_a_wrong_surrogate_unless_swaps_go_untested(misled, monkeypatch):
     assert largest_error(misled.sample(random_seed=SEED)) < LIMIT
-    mutate(monkeypatch, exact_batches.exact_draws, "< rate", "< 1")
+    mutate(monkeypatch, exact_batches._chains, "< rate", "< 1")
     assert largest_error(misled.sample(random_seed=SEED)) > LIMIT

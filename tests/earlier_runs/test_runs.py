@@ -77,7 +77,7 @@ def test_a_coarse_model_saves_calls_and_both_kinds_are_counted(counter, tmp_path
         trace = sample(step)
     result = report(trace, step.surrogate)
     assert_right(trace)
-    assert step.surrogate.n_calls < 90
+    assert step.surrogate.n_calls < explore(model_of(), rng=SEED).n_calls / 2
     assert trace.sample_stats["acceptance_rate"].mean() > 0.9
     assert (result.total.calls, result.coarse_calls) == (len(counter), len(cheap))
     step.surrogate.save(tmp_path / "fit.npz")

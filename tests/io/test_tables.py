@@ -332,6 +332,12 @@ def test_a_pair_whose_key_disagrees_is_not_matched_by_order(ours, theirs):
         named((LEFT.assign(**ours), RIGHT.assign(**theirs)))
 
 
+def test_keys_that_are_too_long_for_a_float_stay_apart():
+    keys = {"job": 2**60 + np.arange(3)}
+    left = LEFT.assign(**keys).iloc[SHUFFLE].reset_index(drop=True)
+    assert_whole(named((left, RIGHT.assign(**keys))))
+
+
 def test_a_pair_may_share_a_measurement_and_repeat_its_inputs_rounded():
     right = RIGHT.assign(seconds=[60.5, 71.5, 9.5], slope=[-2.2, 3.2, 4.5])
     assert_whole(named((LEFT.assign(seconds=[0.1, 0.3, 0.2]), right)))

@@ -166,7 +166,8 @@ def test_a_changed_run_reuses_the_stored_calls(counter, tmp_path, filled, change
     afresh = len(counter)
     counter.reset()
     _, trace = fit(model, 150, seed=seed, max_calls=None, store=store)
-    assert len(counter) - trace.sample_stats["total_calls"][:, -1].sum() < afresh / 2
+    share = 0.5 if "noise" in change else 0.8  # Other draws from the prior count for half at most.
+    assert len(counter) - trace.sample_stats["total_calls"][:, -1].sum() < share * afresh
     assert_exact(trace, **change)
 
 

@@ -38,7 +38,7 @@ FORMAT_2 = Path(__file__).with_name("format_2")
 pytestmark = pytest.mark.filterwarnings("ignore:.*calls? failed:pymc_gphmc.GPHMCWarning")
 
 
-@pytest.fixture(params=["format_1", "format_2"])
+@pytest.fixture(params=["format_1", "format_2", "format_3"])
 def folder(request):
     return Path(__file__).with_name(request.param)
 
@@ -146,11 +146,12 @@ def test_runs_that_lack_what_one_blackbox_handed_to_another_are_used(counter, tm
     assert len(counter) <= 21
 
 
-def test_a_campaign_is_still_done_and_goes_on_with_its_pending_runs(tmp_path):
-    store = shutil.copy(FORMAT_2 / "campaign.sqlite", tmp_path)
+@pytest.mark.parametrize("folder", ["format_2", "format_3"], indirect=True)
+def test_a_campaign_is_still_done_and_goes_on_with_its_pending_runs(folder, tmp_path):
+    store = shutil.copy(folder / "campaign.sqlite", tmp_path)
     before = read_store(store)
     campaign = Campaign(queued_model(), store=store)
-    pd.testing.assert_frame_equal(campaign.pending, pd.read_csv(FORMAT_2 / "pending.csv"))
+    pd.testing.assert_frame_equal(campaign.pending, pd.read_csv(folder / "pending.csv"))
     if pm.__version__.startswith("5."):  # Fits are kept by the model's graph, as PyMC 5 wrote it.
         assert campaign.done
     campaign.tell(queued_results(campaign.pending))
@@ -170,7 +171,7 @@ def test_a_campaign_that_kept_no_names_refuses_its_keywords_in_another_order(tmp
 
 
 @pytest.mark.slow
-def test_a_campaign_takes_a_store_of_either_format(store):
+def test_a_campaign_takes_a_store_of_any_format(store):
     with pytest.warns(GPHMCWarning, match="not audited"):
         trace = Campaign(bend_model(), store=store).surrogate().sample(100, random_seed=1)
     assert_moments(trace.posterior["x"], *quadrature("bend")[:2])

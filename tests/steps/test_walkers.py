@@ -1,9 +1,12 @@
 """A walker's memory shows only when its turn comes again, a lag at which ArviZ does not look."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats
 
+from pymc_gphmc.mcmc.convergence import converge
 from pymc_gphmc.mcmc.hamiltonian import Dynamics
 from pymc_gphmc.mcmc.kernel import Kernel
 from pymc_gphmc.posterior.chain import Chain
@@ -24,12 +27,13 @@ def chain_on(emulator, step_size, rng):
     q = surrogate.exploration.q
     dynamics = Dynamics(np.eye(SIZE), step_size, 1)
     kernel = Kernel(q.density.target, [dynamics], None, 0, np.zeros(0, int))
-    proposer = Proposer(kernel.tuned(q.pooled_draws(512, rng), rng), q, error=0.0)
+    q = replace(q, convergence=converge(kernel, q.walkers(512, rng), rng))
+    proposer = Proposer(replace(kernel, n_sweeps=q.convergence.n_sweeps), q, error=0.0)
     return proposer, lambda: Chain(proposer, surrogate.exact, np.ones(SIZE, bool), rng)
 
 
-def draws_of(chain, n):
-    visited = [chain.start(np.zeros(SIZE), "tune", is_fresh=True)]
+def draws_of(chain, n, size=SIZE):
+    visited = [chain.start(np.zeros(size), "tune", is_fresh=True)]
     for _ in range(n):
         visited.append(chain.advance(visited[-1], "sample").here)
     return np.array([[each.position for each in visited[1:]]])
@@ -61,7 +65,7 @@ def test_the_same_test_catches_walkers_that_remember(fault, monkeypatch):
 def bias_of_a_slow_walker():
     """In standard errors, where the surrogate is off centre and its walkers cannot forget."""
     proposer, new_chain = chain_on(lambda x: x[:, 0], 0.25, np.random.default_rng(SEED))
-    assert not proposer.can_forget
+    assert not proposer.q.can_forget
     chain = new_chain()
     chain.tuning.share = 0
     return abs(standard_errors(draws_of(chain, 12_000), 0.0)[0])

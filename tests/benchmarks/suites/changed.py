@@ -17,7 +17,7 @@ N_MIXTURES = 60
 SECOND = """A second set of data joins the first, and is explored with the defaults: alone, with
 initvals= the first set's trace, and with the trace of another draw of the inputs. Distance is the
 largest Kolmogorov-Smirnov distance of 10,000 draws from those of the run with no trace, on the
-worst seed. The target is 0.7 of the calls."""
+worst seed."""
 
 WELLS = "The runs of the suite `wells`, each with a trace that lies in the lightest well alone."
 
