@@ -93,7 +93,7 @@ def arrowhead_factor(draws: Array, forces: Array, owners: Array) -> csr_array:
         slopes[own] = np.linalg.lstsq(design, x[:, own])[0][: shared.shape[1]].T
         roots.append(_root(x[:, own] - shared @ slopes[own].T))
     order = np.argsort(np.argsort(owners, kind="stable"))
-    local = block_diag([np.zeros((is_shared.sum(), 0)), *roots], format="csr")[order]
+    local = block_diag([csr_array((is_shared.sum(), 0)), *roots], format="csr")[order]
     return csr_array(hstack([csr_array(slopes @ _root(shared)), local]))
 
 
