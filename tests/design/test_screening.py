@@ -79,6 +79,7 @@ def test_anchors_step_along_counts_to_modes_that_no_draw_has():
     assert [np.mean(m == each) for each in levels] == pytest.approx(masses / masses.sum(), abs=0.06)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pymc_gphmc.GPHMCWarning")
 def test_the_papers_case_gives_130_independent_draws_from_200_calls():
     calls, ess, _ = np.transpose([paper.measure(5 * SEED + i) for i in range(5)])

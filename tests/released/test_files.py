@@ -147,13 +147,13 @@ def test_runs_that_lack_what_one_blackbox_handed_to_another_are_used(counter, tm
 
 
 @pytest.mark.parametrize("folder", ["format_2", "format_3"], indirect=True)
-def test_a_campaign_is_still_done_and_goes_on_with_its_pending_runs(folder, tmp_path):
+def test_a_campaign_is_judged_again_and_goes_on_with_its_pending_runs(folder, tmp_path):
     store = shutil.copy(folder / "campaign.sqlite", tmp_path)
     before = read_store(store)
     campaign = Campaign(queued_model(), store=store)
     pd.testing.assert_frame_equal(campaign.pending, pd.read_csv(folder / "pending.csv"))
     if pm.__version__.startswith("5."):  # Fits are kept by the model's graph, as PyMC 5 wrote it.
-        assert campaign.done
+        assert campaign.done == (folder == FORMAT_2)  # The other's audit has only 20 runs.
     campaign.tell(queued_results(campaign.pending))
     after = read_store(store)
     assert campaign.pending.empty

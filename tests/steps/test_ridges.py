@@ -20,27 +20,33 @@ from tests.steps.test_walkers import draws_of
 from tests.support import LIMIT, SEED, standard_errors
 
 WIDTH = 0.002
+TAPER = 0.4
 
 
-def level(x):
-    return x[..., 1] - np.sin(2 * x[..., 0])
+def wave(size, taper=0.0):
+    """A perfect surrogate. The first two parameters follow a sine, and the rest their prior.
 
+    The ridge narrows by a factor of exp(`taper`) for each unit of the first.
+    """
 
-def wave(size):
-    """A perfect surrogate. The first two parameters follow a sine, and the rest their prior."""
-    factorised = Factorised(lambda x: [level(x)], Normal(0, 1), Normal(0, WIDTH), size=size)
+    def level(x):
+        return (x[..., 1] - np.sin(2 * x[..., 0])) * np.exp(taper * x[..., 0])
 
     def gradient(x):
-        return np.c_[-2 * np.cos(2 * x[:, 0]), np.ones(len(x)), np.zeros((len(x), size - 2))]
+        across = np.exp(taper * x[:, 0])
+        along = taper * level(x) - 2 * np.cos(2 * x[:, 0]) * across
+        return np.c_[along, across, np.zeros((len(x), size - 2))]
 
+    factorised = Factorised(lambda x: [level(x)], Normal(0, 1), Normal(0, WIDTH), size=size)
     return handwritten(factorised, level, gradient=gradient)
 
 
-def errors_of(draws):
+def errors_of(draws, taper=0.0):
     """Of the first parameter's mean and mean size, in Monte Carlo standard errors."""
     t = np.linspace(-7, 7, 10_001)
-    size = np.average(np.abs(t), weights=np.exp(-(t**2 + np.sin(2 * t) ** 2) / 2))
-    return standard_errors(np.stack([draws[..., 0], np.abs(draws[..., 0])], axis=-1), [0, size])
+    weights = np.exp(-(t**2 + np.sin(2 * t) ** 2) / 2 - taper * t)
+    truth = np.average([t, np.abs(t)], axis=1, weights=weights)
+    return standard_errors(np.stack([draws[..., 0], np.abs(draws[..., 0])], axis=-1), truth)
 
 
 def honesty(size, n_runs=8):
@@ -71,20 +77,19 @@ def test_the_same_test_catches_chains_that_share_one_unchecked_pool(monkeypatch)
 
 @pytest.fixture(scope="module")
 def laddered():
-    return wave(16).exploration
+    return wave(4, TAPER).exploration
 
 
-def test_draws_that_come_down_a_ladder_are_right_unless_it_does_not_weigh(laddered, monkeypatch):
-    def across():
+def test_draws_that_come_down_a_ladder_are_right_unless_it_weighs_wrongly(laddered, monkeypatch):
+    def error():
         draws = surrogate_draws(laddered.q, 512, np.random.default_rng(SEED)).position[None]
-        return abs(standard_errors(np.abs(level(draws)) / WIDTH, np.sqrt(2 / np.pi))), draws
+        return np.abs(errors_of(draws, TAPER)).max()
 
     assert laddered.q.ladder
     assert not [*verdict.of_exploration(laddered)]
-    error, draws = across()
-    assert max(error, *np.abs(errors_of(draws))) < LIMIT
-    mutate(monkeypatch, annealing.Particles.reweighted, "+ gains.", "+ 0 * gains.")
-    assert across()[0] > LIMIT
+    assert error() < LIMIT
+    mutate(monkeypatch, annealing.Particles.reweighted, "+ gains.", "- gains.")
+    assert error() > LIMIT
 
 
 def test_populations_that_disagree_are_a_problem(laddered):

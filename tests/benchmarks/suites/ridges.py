@@ -1,26 +1,33 @@
 """Whether thin bent ridges are sampled rightly, or else the verdict says so."""
 
+from functools import partial
+
 import numpy as np
 
 from pymc_gphmc import GPHMC, report
 from tests.benchmarks.markdown import paragraph, row, table
 from tests.benchmarks.meter import metered
 from tests.benchmarks.problems.ridges import Ridge
-from tests.benchmarks.running import Runs
+from tests.benchmarks.running import Runs, isolated
 from tests.benchmarks.scoring import RIGHT, VERDICTS, score, verdicts
 from tests.support import sample
 
 N_RIDGES = 20
 
 METHOD = """Random ridges in 2 to 30 parameters, as simulators. A run makes 4 x 500 draws, and is
-judged on the two parameters along the ridge and on their distance apart."""
+judged on the two parameters along the ridge and on their distance apart. One that passes the time
+limit counts as an error."""
 
 
 def run(options):
     paragraph(METHOD, RIGHT)
     table("Runs", *VERDICTS, "Median ESS/call", "Median own time (s)", "Longest")
     first = 1000 * options.seeds[0]
-    runs = Runs(measure, range(first, first + (options.runs or N_RIDGES)))
+    runs = Runs(
+        partial(isolated, measure, time_limit=options.time_limit),
+        range(first, first + (options.runs or N_RIDGES)),
+    )
+    runs[:] = [result for result, _ in runs]
     _, _, rates, seconds = np.transpose(runs)
     row(
         len(runs) + len(runs.failures),
