@@ -37,7 +37,7 @@ def relative_error(versions: Versions, *, is_step: bool = False) -> Array:
         spread = np.maximum(abs(drawn - drawn.mean(axis=0)).mean(axis=0), unsure)
     spread = np.maximum(spread.filled(0), JITTER * abs(drawn.data).max(initial=1e-290))
     is_undefined = np.any(is_finite[2] != is_finite[0], axis=0)
-    nearby, random = error.filled(0)
+    nearby, random = np.ma.filled(error, 0)
     return np.where(is_undefined, np.inf, np.hypot(np.maximum(nearby, random), random) / spread)
 
 

@@ -138,7 +138,7 @@ class Scenario:
         outputs = outputs.copy()
         excess = np.nan_to_num(np.abs(outputs - allowed))
         for column in np.flatnonzero(excess.any(axis=0)):
-            probe = allowed[row := excess[:, column].argmax()].copy()
+            probe = allowed[row := int(excess[:, column].argmax())].copy()
             probe[column] = outputs[row, column]
             try:
                 at(row, probe)
