@@ -99,8 +99,8 @@ class Emulator(Experts):
             self, experts=[replace(e, hyper=replace(e.hyper, n_selected=0)) for e in self.experts]
         )
 
-    def extrapolating(self) -> "Emulator":
-        return replace(self, experts=[expert.extrapolating() for expert in self.experts])
+    def extrapolating(self, factor: float) -> "Emulator":
+        return replace(self, experts=[expert.extrapolating(factor) for expert in self.experts])
 
     def owners(self, inputs: Array) -> Array:
         """The expert (B,) that answers for each input."""

@@ -19,8 +19,6 @@ from pymc_gphmc.emulator.trend import Trend
 from pymc_gphmc.gp import GradientGPR, Predictor
 from pymc_gphmc.simulator.runs import Runs
 
-_BOLDNESS = 4
-
 
 class Prediction(NamedTuple):
     """What an emulator says at B inputs.
@@ -114,10 +112,10 @@ class Expert:
         radius = np.linalg.norm(features, axis=1).max(initial=chi.isf(1e-4, features.shape[1]))
         return replace(self, hyper=replace(self.hyper, radius=min(radius, self.hyper.radius)))
 
-    def extrapolating(self) -> "Expert":
-        """With guards that stand much further out, to find out whether they stand too close."""
-        ceiling = replace(self.hyper.ceiling, reach=_BOLDNESS * self.hyper.ceiling.reach)
-        hyper = replace(self.hyper, radius=_BOLDNESS * self.hyper.radius, ceiling=ceiling)
+    def extrapolating(self, factor: float) -> "Expert":
+        """With guards that stand further out, by this `factor`."""
+        ceiling = replace(self.hyper.ceiling, reach=factor * self.hyper.ceiling.reach)
+        hyper = replace(self.hyper, radius=factor * self.hyper.radius, ceiling=ceiling)
         return replace(self, hyper=hyper)
 
     def predict(self, inputs: Array) -> Prediction:

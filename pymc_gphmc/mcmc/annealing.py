@@ -30,7 +30,7 @@ _MAX_RUNGS = 300
 _KEPT = 0.95  # the share of the particles that a rung leaves effective
 
 Path = Callable[[float], Target]
-"""From a power beta to a density whose log is linear in it: the target at 1, and wider below."""
+"""From a power beta to a density: the target at 1, and wider below."""
 
 
 class Rung(NamedTuple):
@@ -137,7 +137,7 @@ def heated(
 ) -> tuple[Sequence[Population], float]:
     """The modes at a power that is one level below `beta`, and more until each is round."""
     for _ in range(max_levels):
-        energies = _energies(paths[0], modes[0].draws.position[-modes[0].n_walkers :])
+        energies = _energies(paths[0], beta, modes[0].draws.position[-modes[0].n_walkers :])
         beta /= 1 + 2 / np.fmax(beta * np.std(energies[np.isfinite(energies)]), 0.5)
         pairs = zip(modes, paths, strict=True)
         modes = [mode.adapted(path(beta), 4, 1, rng) for mode, path in pairs]
@@ -154,7 +154,7 @@ def descent(
     dynamics = hot.dynamics._replace(step_size=0.7, n_steps=3, jitter=3.0)
     rungs: list[Rung] = []
     while beta < 1:
-        energies = _energies(path, particles.state.position[::4])
+        energies = _energies(path, beta, particles.state.position[::4])
         least = beta ** (1 - 1 / (_MAX_RUNGS - len(rungs)))
         beta = max(least, next_beta(energies, beta, _KEPT))
         particles = particles.reweighted(path(beta), rng)
@@ -182,7 +182,7 @@ def next_beta(loglik: Array, beta: float, kept: float = 0.5) -> float:
 
 
 @np.errstate(invalid="ignore")
-def _energies(path: Path, positions: Array) -> Array:
+def _energies(path: Path, beta: float, positions: Array) -> Array:
     """The slope (n,) of the log density by beta."""
-    slopes = 2 * (path(1.0).logp(positions) - path(0.5).logp(positions))
+    slopes = (path(beta).logp(positions) - path(0.9 * beta).logp(positions)) / (0.1 * beta)
     return np.nan_to_num(slopes, nan=-np.inf, neginf=-np.inf)

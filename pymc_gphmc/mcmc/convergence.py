@@ -79,7 +79,8 @@ def converge_cooled(
     Their autocorrelation is that between relatives, and the ladder thins by more than its lag. They
     are a quarter of the size of those that make the draws, and so disagree more.
     """
-    for n_left in reversed(range(_N_LENGTHS)):
+    attempts = []
+    for _ in range(_N_LENGTHS):
         starts = np.concatenate([hot.move(ladder.walkers, rng).position for _ in range(4)])
         state = ladder.cooled(path, starts, N_POPULATIONS, rng)
         features = _features(state)
@@ -89,10 +90,11 @@ def converge_cooled(
                 break
         walkers = state.position[:: len(starts) // N_PARTICLES]
         result = Convergence(walkers, hot.n_sweeps, autocorrelation, nested_r_hat(features))
-        if result.has_passed or not n_left:
-            break
+        if result.has_passed:
+            return replace(ladder, thinning=lag + min(lag, 3)), result
+        attempts.append((ladder, result))
         ladder = ladder.lengthened()
-    return replace(ladder, thinning=lag + min(lag, 3)), result
+    return attempts[0]  # The verdict is not ok, so the draws are not worth more time.
 
 
 def nested_r_hat(features: Array) -> float:

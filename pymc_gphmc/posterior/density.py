@@ -22,6 +22,7 @@ AnyEmulator = Emulator | BlockEmulator
 
 _MAX_OPTIMISM = 3.0  # nats: more uncertainty than this is no further attraction
 _WALL = 100.0
+_BOLDNESS = 4
 
 
 class Envelope(NamedTuple):
@@ -145,14 +146,20 @@ class SurrogateDensity:
         return Target(self.value_and_gradient, value=self.value)
 
     def tempered(self, power: float) -> Target:
-        """A path from the prior to q. The guards yield too, or they would keep a ridge thin."""
-        return replace(self, power=power).target
+        """A path from the prior to q.
+
+        The guards widen as a normal would, or q would be a spike on a plateau that cooling loses.
+        """
+        emulator = self.emulator
+        if isinstance(emulator, Emulator):
+            emulator = emulator.extrapolating(power**-0.5)
+        return replace(self, emulator=emulator, power=power).target
 
     @property
     def bold(self) -> "SurrogateDensity":
-        """With the emulator's guards much further out."""
+        """With the emulator's guards much further out, to find out whether they stand too close."""
         assert isinstance(self.emulator, Emulator)
-        return replace(self, emulator=self.emulator.extrapolating())
+        return replace(self, emulator=self.emulator.extrapolating(_BOLDNESS))
 
     @property
     def optimistic(self) -> Target:
