@@ -85,17 +85,19 @@ class Ladder:
     def draws(self, hot: Kernel, path: Path, n: int, rng: np.random.Generator) -> Array:
         """Positions (n, D) from new populations. Any that are related stand together."""
         n_populations = math.ceil(n * self.thinning / N_PARTICLES)
-        starts = [hot.move(self.walkers, rng).position for _ in range(n_populations)]
-        positions = self.cooled(path, np.concatenate(starts), n_populations, rng).position
+        positions = self.cooled(hot, path, n_populations, n_populations, rng).position
         return positions[((np.arange(n) + rng.random()) * len(positions) / n).astype(int)]
 
     def cooled(
-        self, path: Path, positions: Array, n_populations: int, rng: np.random.Generator
+        self, hot: Kernel, path: Path, n_moves: int, n_populations: int, rng: np.random.Generator
     ) -> State:
-        particles = Particles.at(path(self.beta), positions, n_populations)
+        """The ends of `n_moves` of the walkers, shared among populations and brought down to 1."""
+        starts = [hot.move(self.walkers, rng).position for _ in range(n_moves)]
+        particles = Particles.at(path(self.beta), np.concatenate(starts), n_populations)
         for beta, dynamics in self.rungs:
-            particles = particles.reweighted(path(beta), rng)
-            state, _ = hmc_step(particles.state, path(beta), dynamics, rng)
+            target = path(beta)
+            particles = particles.reweighted(target, rng)
+            state, _ = hmc_step(particles.state, target, dynamics, rng)
             particles = particles._replace(state=state)
         return particles.resampled(rng).state
 
@@ -157,12 +159,13 @@ def descent(
         energies = _energies(path, beta, particles.state.position[::4])
         least = beta ** (1 - 1 / (_MAX_RUNGS - len(rungs)))
         beta = max(least, next_beta(energies, beta, _KEPT))
-        particles = particles.reweighted(path(beta), rng)
+        target = path(beta)
+        particles = particles.reweighted(target, rng)
         if hot.can_resample:
             factor = force_factor(particles.state.force, dynamics.factor, hot.dynamics.factor)
             dynamics = dynamics._replace(factor=factor)
         rungs.append(Rung(beta, dynamics))
-        state, outcome = hmc_step(particles.state, path(beta), dynamics, rng)
+        state, outcome = hmc_step(particles.state, target, dynamics, rng)
         particles = particles._replace(state=state)
         rate = float(outcome.acceptance_rate.mean())
         step_size = adapted_step_size(dynamics.step_size, rate, TARGET_ACCEPTANCE, gain=1.5)

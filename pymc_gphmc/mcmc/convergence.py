@@ -7,13 +7,14 @@ import numpy as np
 from scipy.stats import rankdata, zscore
 
 from pymc_gphmc._types import Array
-from pymc_gphmc.mcmc.annealing import N_PARTICLES, N_POPULATIONS, Ladder, Path
+from pymc_gphmc.mcmc.annealing import N_POPULATIONS, Ladder, Path
 from pymc_gphmc.mcmc.kernel import Kernel
 from pymc_gphmc.mcmc.target import State
 
 MAX_SWEEPS = 64
 _MOST_THINNING = 16
 _N_LENGTHS = 3
+_N_MOVES = 4  # of a ladder's walkers, which the populations share
 _WORST_R_HAT = 1.05  # Populations of this size that agree perfectly give 1.016.
 _WORST_AUTOCORRELATION = 0.08  # ArviZ cannot see it, so a standard error may be 8% too low.
 
@@ -81,14 +82,13 @@ def converge_cooled(
     """
     attempts = []
     for _ in range(_N_LENGTHS):
-        starts = np.concatenate([hot.move(ladder.walkers, rng).position for _ in range(4)])
-        state = ladder.cooled(path, starts, N_POPULATIONS, rng)
+        state = ladder.cooled(hot, path, _N_MOVES, N_POPULATIONS, rng)
         features = _features(state)
         for lag in range(1, _MOST_THINNING + 1):
             autocorrelation = float(np.mean(features[lag:] * features[:-lag], axis=0).max())
             if autocorrelation < _WORST_AUTOCORRELATION:
                 break
-        walkers = state.position[:: len(starts) // N_PARTICLES]
+        walkers = state.position[::_N_MOVES]
         result = Convergence(walkers, hot.n_sweeps, autocorrelation, nested_r_hat(features))
         if result.has_passed:
             return replace(ladder, thinning=lag + min(lag, 3)), result

@@ -14,8 +14,6 @@ DIVERGENCE = 1000.0
 """The energy error beyond which a trajectory is reported as divergent, as in Stan and PyMC."""
 LONGEST_STEP = 2.0
 """Once jitter has shortened it, about the quarter turn that leaves a normal's draw behind."""
-QUARTER_TURN = 2.2
-"""The same for a whole trajectory of shorter steps."""
 _MAX_SHORT_STEPS = 16
 
 

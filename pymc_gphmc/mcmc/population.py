@@ -166,11 +166,11 @@ class Population:
             state, outcome = replace(kernel, dynamics=[dynamics], integers=integers).sweep(
                 state, rng
             )
-            rate = float(outcome.acceptance_rate.mean())
+            rates = outcome.acceptance_rate
+            rate = float(rates.mean())
             step_size = adapted_step_size(dynamics.step_size, rate, TARGET_ACCEPTANCE, gain=1.5)
             dynamics = dynamics._replace(step_size=min(step_size, LONGEST_STEP))
             sweeps.append(state)
-            rates = outcome.acceptance_rate
             blocked.append(np.mean(outcome.diverging | ((rates > 0) & (rates < 1e-4))))
         draws = State(*map(np.concatenate, zip(*sweeps, strict=True)))
         dynamics = dynamics._replace(factor=self._metric(draws))

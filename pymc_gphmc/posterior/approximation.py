@@ -10,12 +10,7 @@ from scipy.special import logsumexp, softmax
 
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
-from pymc_gphmc.mcmc.annealing import (
-    Ladder,
-    Path,
-    is_thin,
-    populations,
-)
+from pymc_gphmc.mcmc.annealing import Ladder, Path, is_thin, populations
 from pymc_gphmc.mcmc.convergence import Convergence
 from pymc_gphmc.mcmc.hamiltonian import hmc_step
 from pymc_gphmc.mcmc.kernel import Kernel
@@ -220,8 +215,7 @@ class Approximation:
             return np.ones((1, 1))
         target, counts = self.density.target, []
         for mode in self.modes:
-            start = target.at(mode.draws.position[-512:])
-            end, _ = hmc_step(start, target, mode.dynamics, rng)
+            end, _ = hmc_step(target.at(mode.draws.position[-512:]), target, mode.dynamics, rng)
             counts.append(np.bincount(self.regions(end.position), minlength=len(self.modes)))
         return np.array(counts) / np.sum(counts, axis=1, keepdims=True)
 

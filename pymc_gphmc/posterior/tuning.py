@@ -7,7 +7,7 @@ import numpy as np
 from pymc_gphmc._algebra import own_algebra
 from pymc_gphmc._types import Array
 from pymc_gphmc.mcmc.adaptation import adapted_step_size, falling_gain, fisher_factor
-from pymc_gphmc.mcmc.hamiltonian import LONGEST_STEP, QUARTER_TURN, Dynamics
+from pymc_gphmc.mcmc.hamiltonian import LONGEST_STEP, Dynamics
 from pymc_gphmc.mcmc.swap import swap_efficiency
 from pymc_gphmc.mcmc.target import State
 
@@ -19,6 +19,7 @@ LONGEST_TUNING = _MOST_TRIALS + _N_TRAJECTORIES
 _ACCEPTANCE = 0.45
 _KICKED_ACCEPTANCE = 0.85
 _WINDOW = 30  # trajectories
+_QUARTER_TURN = 2.2  # once jitter has shortened it
 _JUMP = 0.35  # one less the autocorrelation, in the slowest coordinate
 _MAX_CALLS = 256  # along one trajectory
 
@@ -88,7 +89,7 @@ class KickedTuning(Tuning):
 
     def __init__(self, error: float, dynamics: Dynamics) -> None:
         super().__init__(error, dynamics)
-        self.length = QUARTER_TURN
+        self.length = _QUARTER_TURN
         self.step_size = dynamics.step_size
         self._factor = dynamics.dense_factor
         self._visited: list[State] = []
@@ -121,4 +122,4 @@ class KickedTuning(Tuning):
         jumps = np.mean(np.diff(draws[-2 * _WINDOW :], axis=0) ** 2, axis=0) / 2
         slowest = np.min((jumps + 1e-300) / (draws.var(axis=0) + 1e-300))
         length = self.length * np.clip(np.sqrt(_JUMP / slowest), 0.7, 2)
-        self.length = float(np.clip(length, QUARTER_TURN, _MAX_CALLS * LONGEST_STEP))
+        self.length = float(np.clip(length, _QUARTER_TURN, _MAX_CALLS * LONGEST_STEP))
