@@ -10,7 +10,7 @@ import pymc as pm
 from scipy.integrate import odeint
 
 from pymc_gphmc import GPHMC, blackbox
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 
 BOYS = 763
 IN_BED = [3, 8, 26, 76, 225, 298, 258, 233, 189, 128, 68, 29, 14, 4]  # on days 1 to 14

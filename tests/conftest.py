@@ -56,7 +56,7 @@ def interpreted(request, users_backend):
 @pytest.fixture(scope="session")
 def users_synchronous():
     """How long SQLite waits for the disk, as that is before `no_needless_waits`."""
-    from pymc_gphmc.simulator import database
+    from pymc_gphmc.runs.store import database
 
     return database.SYNCHRONOUS
 
@@ -65,7 +65,7 @@ def users_synchronous():
 def no_needless_waits(users_synchronous):
     import arviz
 
-    from pymc_gphmc.simulator import database
+    from pymc_gphmc.runs.store import database
 
     gc.freeze()  # The collector would search PyMC's modules again and again.
     if hasattr(arviz, "Numba"):  # ArviZ 0 compiles its statistics, for seconds.

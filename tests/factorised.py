@@ -9,15 +9,15 @@ from functools import cached_property
 import numpy as np
 import pymc as pm
 
-from pymc_gphmc.exploration import explore_density
-from pymc_gphmc.io.replay import open_evaluator
+from pymc_gphmc.api.explore import explore_density
+from pymc_gphmc.blackboxes.streams import generator
+from pymc_gphmc.execution.stored_evaluator import open_evaluator
 from pymc_gphmc.mcmc.target import State
 from pymc_gphmc.model.digests import digest
 from pymc_gphmc.model.layout import Layout
-from pymc_gphmc.posterior.density import SurrogateDensity
-from pymc_gphmc.posterior.exact import Batch, ExactDensity
-from pymc_gphmc.simulator.names import Names
-from pymc_gphmc.simulator.streams import generator
+from pymc_gphmc.posterior.surrogate_density import SurrogateDensity
+from pymc_gphmc.posterior.true_density import Batch, ExactDensity
+from pymc_gphmc.runs.names import Names
 from tests.support import SEED
 
 

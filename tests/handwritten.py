@@ -8,16 +8,16 @@ import numpy as np
 import pymc as pm
 
 from pymc_gphmc import Surrogate
-from pymc_gphmc.design.exploration import Exploration
-from pymc_gphmc.design.rounds import Round
-from pymc_gphmc.design.state import Search
 from pymc_gphmc.emulator.expert import Prediction
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.approximation import Approximation
-from pymc_gphmc.posterior.density import Envelope, SurrogateDensity
-from pymc_gphmc.posterior.exact import Batch
-from pymc_gphmc.posterior.polishing import polished
+from pymc_gphmc.posterior.finalisation import polished
+from pymc_gphmc.posterior.surrogate_density import Envelope, SurrogateDensity
+from pymc_gphmc.posterior.surrogate_posterior import Approximation
+from pymc_gphmc.posterior.true_density import Batch
+from pymc_gphmc.state.exploration import Exploration
+from pymc_gphmc.state.loop_state import Search
+from pymc_gphmc.state.validation import Round
 from tests.factorised import exact_density
 from tests.support import SEED, slopes
 

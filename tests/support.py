@@ -11,7 +11,7 @@ import pytensor.tensor as pt
 from pytensor.graph import Apply, Op
 
 from pymc_gphmc import GPHMC
-from pymc_gphmc._compat import Differentiable
+from pymc_gphmc.common.compat import Differentiable
 from pymc_gphmc.posterior.draws import surrogate_draws
 
 ROOT = Path(__file__).parents[1]

@@ -15,8 +15,8 @@ import requests
 
 import pymc_gphmc
 from pymc_gphmc import GPHMC, GPHMCWarning, Surrogate
-from pymc_gphmc.io.store import Store
-from pymc_gphmc.simulator.runs import Run, describe
+from pymc_gphmc.runs.run import Run, describe
+from pymc_gphmc.runs.store.store import Store
 from tests.linear import assert_right
 from tests.support import ROOT
 

@@ -104,5 +104,5 @@ def test_through_scipy_and_compiled_code():
 def test_a_deprecation_on_one_of_our_lines_fails_the_tests():
     with pytest.raises(DeprecationWarning):
         warnings.warn_explicit(
-            "old", DeprecationWarning, "x.py", 1, "pymc_gphmc.simulator.database"
+            "old", DeprecationWarning, "x.py", 1, "pymc_gphmc.runs.store.database"
         )

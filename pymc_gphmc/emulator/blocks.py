@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import chi, chi2
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.ceiling import Ceiling
 from pymc_gphmc.emulator.expert import Expert, Experts, Hyperparameters, Prediction
 from pymc_gphmc.emulator.inputs import InputMap, plausible_kinds
@@ -21,7 +21,7 @@ from pymc_gphmc.emulator.selection import select
 from pymc_gphmc.emulator.stack import Stack
 from pymc_gphmc.emulator.training import Cloud, Relevance
 from pymc_gphmc.emulator.training_set import Scales, TrainingSet
-from pymc_gphmc.simulator.runs import Run, Runs
+from pymc_gphmc.runs.run import Run, Runs
 
 _N_TUNED = 4  # Blocks are alike, so the others borrow the scales and the kernel of one of these.
 _RUNS_PER_INPUT = 60

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.inputs import spread_rows
 
 _MAX_ANCHORS = 96

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import betaln, expit, log_expit, softmax
 from sklearn.gaussian_process.kernels import RBF
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.inputs import spread_rows
 from pymc_gphmc.emulator.probit import fit_probit
 from pymc_gphmc.gp import Predictor

@@ -8,13 +8,13 @@ from scipy.linalg import block_diag
 from scipy.special import softmax
 from scipy.stats import zscore
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.expert import Expert, Experts, Hyperparameters, Prediction
 from pymc_gphmc.emulator.inputs import InputMap
 from pymc_gphmc.emulator.subspace import needs_subspace, train_in_subspace
 from pymc_gphmc.emulator.training import MAX_POINTS, Cloud, Relevance, train
 from pymc_gphmc.mcmc.mixture import Mixture
-from pymc_gphmc.simulator.runs import Runs
+from pymc_gphmc.runs.run import Runs
 
 _OVERLAP = 0.1  # an expert also learns from the runs for which it is this much responsible
 

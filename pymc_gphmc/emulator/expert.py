@@ -8,7 +8,7 @@ import numpy as np
 from scipy.stats import chi
 from sklearn.gaussian_process.kernels import Kernel
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.ceiling import Ceiling
 from pymc_gphmc.emulator.classifier import fit_classifier, log_chance, log_chance_gradient
 from pymc_gphmc.emulator.inputs import InputMap
@@ -17,7 +17,7 @@ from pymc_gphmc.emulator.sphere import Projection
 from pymc_gphmc.emulator.training_set import regress
 from pymc_gphmc.emulator.trend import Trend
 from pymc_gphmc.gp import GradientGPR, Predictor
-from pymc_gphmc.simulator.runs import Runs
+from pymc_gphmc.runs.run import Runs
 
 
 class Prediction(NamedTuple):

@@ -5,7 +5,7 @@ from scipy.linalg import cho_solve
 from scipy.special import logsumexp
 from sklearn.linear_model import GammaRegressor
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.gp import GradientGPR
 
 _LARGEST = 2.5  # nats: with more noise, a few hundred runs say nothing of the mean's upper tail

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, logit
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 
 IDENTITY, LOG, LOGIT = range(3)
 MOST_NUMBERS = 2**21  # of outputs that are worked on at once, as each step makes copies

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 from scipy.special import erfcx, log_ndtr
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 
 _N_SWEEPS = 30
 _DAMPING = 0.5  # All rows are updated at once, so a full step would overshoot.

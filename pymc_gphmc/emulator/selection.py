@@ -9,7 +9,7 @@ from sklearn.base import clone
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel, Kernel, Matern, WhiteKernel
 from sklearn.utils import gen_batches
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.inputs import LOGARITHM, InputMap, plausible_kinds
 from pymc_gphmc.emulator.outputs import MOST_NUMBERS, Link, OutputMap, possible_kinds
 from pymc_gphmc.emulator.training_set import Scales, TrainingSet

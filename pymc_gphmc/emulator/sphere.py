@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 
 
 class Projection(NamedTuple):

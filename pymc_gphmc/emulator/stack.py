@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_array
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.expert import Expert
 from pymc_gphmc.emulator.inputs import Warp
 from pymc_gphmc.emulator.sphere import Projection

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 from sklearn.linear_model import RidgeCV
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.ceiling import Ceiling
 from pymc_gphmc.emulator.expert import Expert, Hyperparameters
 from pymc_gphmc.emulator.inputs import LOGARITHM, InputMap, plausible_kinds
@@ -19,7 +19,7 @@ from pymc_gphmc.emulator.training import MAX_POINTS, Cloud, Relevance
 from pymc_gphmc.emulator.training_set import TrainingSet
 from pymc_gphmc.emulator.trend import Trend
 from pymc_gphmc.gp import GradientGPR
-from pymc_gphmc.simulator.runs import Runs
+from pymc_gphmc.runs.run import Runs
 
 MAX_DENSE = 64
 """The most inputs in which a Gaussian process is nonlinear: its trend is quadratic in them."""

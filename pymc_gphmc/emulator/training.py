@@ -9,7 +9,7 @@ from scipy.stats import chi, chi2
 from sklearn.base import clone
 from sklearn.gaussian_process.kernels import Kernel
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.ceiling import Ceiling
 from pymc_gphmc.emulator.expert import Expert, Hyperparameters, nats_per_unit
 from pymc_gphmc.emulator.inputs import InputMap, plausible_kinds
@@ -18,7 +18,7 @@ from pymc_gphmc.emulator.outputs import OutputMap
 from pymc_gphmc.emulator.selection import select
 from pymc_gphmc.emulator.training_set import Scales, TrainingSet
 from pymc_gphmc.gp import GradientGPR
-from pymc_gphmc.simulator.runs import Runs
+from pymc_gphmc.runs.run import Runs
 
 MAX_POINTS = 2500
 MAX_OBSERVATIONS = 5000  # values and gradient entries: a covariance matrix of 200 MB

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.inputs import InputMap
 from pymc_gphmc.emulator.outputs import MOST_NUMBERS, OutputMap, imputed
 from pymc_gphmc.emulator.trend import Trend
 from pymc_gphmc.gp import GradientGPR
-from pymc_gphmc.simulator.runs import Runs
+from pymc_gphmc.runs.run import Runs
 
 
 class Scales(NamedTuple):

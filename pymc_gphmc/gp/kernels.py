@@ -18,7 +18,7 @@ from sklearn.gaussian_process.kernels import (
     WhiteKernel,
 )
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.gp.covariance import Prior
 
 TREND_TERMS = {None: 0, "constant": 1, "linear": 2, "quadratic": 3}

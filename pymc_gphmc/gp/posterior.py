@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.linalg import LinAlgError, blas, cho_solve, lapack
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.gp.covariance import Prior, Sites
 
 # Fractions of the diagonal added to it. The first is always there, so that the marginal

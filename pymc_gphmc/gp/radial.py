@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 
 
 def _cached(function: Callable[..., Any]) -> Any:

@@ -11,7 +11,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import Kernel
 from sklearn.utils.validation import check_scalar, validate_data
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.gp.kernels import TREND_TERMS, Parametrization, latent_kernel, starting_kernel
 from pymc_gphmc.gp.marginal_likelihood import Loss, descend
 from pymc_gphmc.gp.posterior import Observations, Posterior

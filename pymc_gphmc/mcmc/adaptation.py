@@ -6,7 +6,7 @@ import numpy as np
 from scipy.sparse import block_diag, csr_array, hstack
 from sklearn.covariance import oas
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, launch, rotation
 from pymc_gphmc.mcmc.target import State, Target
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import softmax
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.adaptation import TARGET_ACCEPTANCE, adapted_step_size, force_factor
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step
 from pymc_gphmc.mcmc.kernel import Kernel

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import rankdata, zscore
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.annealing import N_POPULATIONS, Ladder, Path
 from pymc_gphmc.mcmc.kernel import Kernel
 from pymc_gphmc.mcmc.target import State

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, Outcome, hmc_step
 from pymc_gphmc.mcmc.resampling import Proposal, integer_step
 from pymc_gphmc.mcmc.target import State, Target, one_region

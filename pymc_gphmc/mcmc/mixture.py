@@ -10,7 +10,7 @@ from scipy.special import gammaln
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 
 DEGREES_OF_FREEDOM = 6.0
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import eye_array
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.adaptation import (
     TARGET_ACCEPTANCE,
     adapted_factor,

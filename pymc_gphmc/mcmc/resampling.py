@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.target import Target, acceptance_probability
 

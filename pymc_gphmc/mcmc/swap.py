@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.target import acceptance_probability
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 
 Density = Callable[[Array], tuple[Array, Array]]
 """Positions (B, D) -> log density (B,) and its gradient (B, D)."""

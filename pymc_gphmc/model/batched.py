@@ -12,10 +12,10 @@ from pymc.logprob.utils import ParameterValueError
 from pytensor.graph import Variable
 from pytensor.graph.replace import vectorize_graph
 
-from pymc_gphmc._compat import compile_function
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.compat import compile_function
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.numpy_function import NumPyFunction
-from pymc_gphmc.simulator.names import Shape
+from pymc_gphmc.runs.names import Shape
 
 Finish = Callable[[Sequence[Variable], Sequence[Variable]], Sequence[Variable]]
 """From inputs and outputs, of one row or of many, to the results. It is where gradients are taken,

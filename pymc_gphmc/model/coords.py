@@ -15,7 +15,7 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
-from pymc_gphmc.simulator.names import Coords, Shape, labels
+from pymc_gphmc.runs.names import Coords, Shape, labels
 
 Labelled = Mapping[Variable, Coords]
 

@@ -9,7 +9,7 @@ import numpy as np
 from pytensor.graph import Constant, Variable
 from scipy import sparse
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.naming import arguments_in_order
 from pymc_gphmc.model.opaque import all_nodes, is_opaque
 

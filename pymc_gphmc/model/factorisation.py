@@ -13,8 +13,8 @@ from pytensor.graph import Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 
-from pymc_gphmc._compat import compile_function
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.compat import compile_function
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.batched import Batched
 from pymc_gphmc.model.digests import data_key, digest
 from pymc_gphmc.model.forward import interpreted, positions_in, tolerant
@@ -26,7 +26,7 @@ from pymc_gphmc.model.opaque import opaque_nodes
 from pymc_gphmc.model.partition import descendants, partition_graph
 from pymc_gphmc.model.starts import Initvals, initial_point, prior_draws, simulated_variables
 from pymc_gphmc.model.subgraph import GraphSimulator
-from pymc_gphmc.simulator.names import Names, Shape
+from pymc_gphmc.runs.names import Names, Shape
 
 Emulate: TypeAlias = str | Variable | Sequence[str | Variable] | None
 

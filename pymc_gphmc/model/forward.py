@@ -13,11 +13,11 @@ from pytensor import shared
 from pytensor.compile.mode import Mode
 from pytensor.graph import Variable
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.graph import cut_at, plain
 from pymc_gphmc.model.layout import Layout
 from pymc_gphmc.model.opaque import opaque_nodes
-from pymc_gphmc.simulator.names import Shape, fits
+from pymc_gphmc.runs.names import Shape, fits
 
 
 def interpreted(

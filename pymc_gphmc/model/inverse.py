@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from pymc_gphmc._algebra import own_algebra
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.simulator.digits import rounding
-from pymc_gphmc.simulator.runs import Run
+from pymc_gphmc.runs.digits import rounding
+from pymc_gphmc.runs.run import Run
 
 _FEW = 64
 _N_LEVELS = 32  # on either side of an integer's value

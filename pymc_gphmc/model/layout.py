@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pymc_gphmc._types import Array
-from pymc_gphmc.simulator.names import Shape
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.runs.names import Shape
 
 
 def split(flat: Any, shapes: Sequence[Shape]) -> list[Any]:

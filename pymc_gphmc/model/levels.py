@@ -3,7 +3,7 @@
 import numpy as np
 import pymc as pm
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 
 
 def categorical_variables(model: pm.Model) -> list[str]:

@@ -9,7 +9,7 @@ from pytensor.graph import Apply, Variable
 from pymc_gphmc.model.coords import Labelled, tensor_coords
 from pymc_gphmc.model.opaque import blackbox_of, core, op_name, opaque_nodes
 from pymc_gphmc.model.partition import Cut
-from pymc_gphmc.simulator.names import Coords, Names, distinct
+from pymc_gphmc.runs.names import Coords, Names, distinct
 
 AnyCut = TypeVar("AnyCut", bound=Cut)
 

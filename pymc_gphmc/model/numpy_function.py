@@ -17,7 +17,7 @@ from pytensor.graph.op import HasInnerGraph
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 
 _UNNAMED: dict[str, Callable[..., Array]] = {
     "Add": lambda *terms: reduce(np.add, terms),

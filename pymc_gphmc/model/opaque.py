@@ -10,7 +10,7 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.random.op import RandomVariable
 
-from pymc_gphmc.simulator.blackbox_op import BlackBoxOp
+from pymc_gphmc.blackboxes.blackbox_op import BlackBoxOp
 
 _TRANSPARENT_PACKAGES = {"pytensor", "pymc", "pymc_extras"}
 

@@ -14,11 +14,11 @@ from pytensor.graph import Apply, Variable
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import ancestors, toposort
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.coords import Labelled
 from pymc_gphmc.model.graph import ModelGraph, cut_at
 from pymc_gphmc.model.opaque import blackbox_of, core, is_stochastic, op_name, opaque_nodes
-from pymc_gphmc.simulator.names import Shape
+from pymc_gphmc.runs.names import Shape
 
 _MAX_INNER = 10_000  # numbers that pass between blackboxes, and are kept with every call
 

@@ -6,13 +6,13 @@ import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors
 from scipy.sparse.csgraph import connected_components
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.forward import interpreted, tolerant, transformed
 from pymc_gphmc.model.graph import cut_at, plain
 from pymc_gphmc.model.opaque import opaque_nodes
 from pymc_gphmc.model.starts import undrawable
-from pymc_gphmc.simulator.names import labels
+from pymc_gphmc.runs.names import labels
 
 _N_PAIRS = 256  # of draws, at most
 _N_SWAPS = 100_000

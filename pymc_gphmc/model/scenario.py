@@ -13,7 +13,7 @@ from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.coords import labelled_tensors
 from pymc_gphmc.model.forward import (
     by_label,
@@ -30,7 +30,7 @@ from pymc_gphmc.model.naming import arranged
 from pymc_gphmc.model.opaque import op_name, opaque_nodes
 from pymc_gphmc.model.partition import cut_around, descendants
 from pymc_gphmc.model.subgraph import GraphSimulator
-from pymc_gphmc.simulator.names import Names, Shape, distinct, fits, labels
+from pymc_gphmc.runs.names import Names, Shape, distinct, fits, labels
 
 
 class Scenario:

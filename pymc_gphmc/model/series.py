@@ -9,9 +9,9 @@ import pymc as pm
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.subtensor import AdvancedIncSubtensor
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.coords import variable_coords
-from pymc_gphmc.simulator.names import Coords, Shape, labels
+from pymc_gphmc.runs.names import Coords, Shape, labels
 
 
 @dataclass(frozen=True)

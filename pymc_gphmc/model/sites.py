@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.blackboxes.blackbox_op import BlackBoxOp
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.execution.invocations import Invocation
 from pymc_gphmc.model.subgraph import GraphSimulator
-from pymc_gphmc.simulator.blackbox_op import BlackBoxOp
-from pymc_gphmc.simulator.calls import Invocation
 
 NOWHERE = -1
 

@@ -10,7 +10,7 @@ from pymc.initial_point import make_initial_point_fn
 from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.forward import posterior_of
 from pymc_gphmc.model.layout import Layout
 from pymc_gphmc.model.opaque import opaque_nodes

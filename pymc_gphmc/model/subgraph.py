@@ -18,8 +18,11 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.link.c.op import COp
 from pytensor.tensor.blockwise import Blockwise
 
-from pymc_gphmc._compat import compile_function
-from pymc_gphmc._types import Array
+from pymc_gphmc.blackboxes.blackbox_op import BlackBoxOp
+from pymc_gphmc.common.compat import compile_function
+from pymc_gphmc.common.errors import EvaluationError, StoreError
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.execution.invocations import Invocation, StandIn, simulating
 from pymc_gphmc.model.digests import data_key
 from pymc_gphmc.model.graph import cut_at
 from pymc_gphmc.model.layout import split
@@ -33,11 +36,8 @@ from pymc_gphmc.model.opaque import (
     opaque_nodes,
 )
 from pymc_gphmc.model.partition import Cut, is_differentiable
-from pymc_gphmc.simulator.blackbox_op import BlackBoxOp
-from pymc_gphmc.simulator.calls import Invocation, StandIn, simulating
-from pymc_gphmc.simulator.errors import EvaluationError, StoreError
-from pymc_gphmc.simulator.names import Names, Shape
-from pymc_gphmc.simulator.runs import Run
+from pymc_gphmc.runs.names import Names, Shape
+from pymc_gphmc.runs.run import Run
 
 _COMPILING = threading.Lock()
 

@@ -8,8 +8,8 @@ import xarray as xr
 from pymc.backends import NDArray
 from pymc.backends.base import MultiTrace
 
-from pymc_gphmc._types import Array
-from pymc_gphmc._warning import warn
+from pymc_gphmc.common.messages import warn
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.factorisation import Factorisation
 
 

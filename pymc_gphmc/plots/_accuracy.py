@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.axes import Axes
 
-from pymc_gphmc.campaign import Campaign
-from pymc_gphmc.design.rounds import POOR_ERROR, Round
+from pymc_gphmc.api.campaign.campaign import Campaign
+from pymc_gphmc.api.surrogate import Surrogate
 from pymc_gphmc.plots._canvas import BLUE, FAILURES, ORANGE, axes_for, padded
-from pymc_gphmc.surrogate import Surrogate
+from pymc_gphmc.state.validation import POOR_ERROR, Round
 
 _ROUNDING = 1e-12
 

@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy.stats import binom, norm
 
-from pymc_gphmc._algebra import own_algebra
+from pymc_gphmc.api.surrogate import Surrogate
+from pymc_gphmc.common.arithmetic import own_algebra
 from pymc_gphmc.plots._canvas import BLUE, axes_for
-from pymc_gphmc.surrogate import Surrogate
 
 _LEVEL, _MOST = 0.9, 100
 _MOST_LABELS = 30

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
-from pymc_gphmc._types import Array
-from pymc_gphmc.checks.misfit import MAX_OBSERVATIONS, PredictiveCheck
+from pymc_gphmc.api.surrogate import Surrogate
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.diagnostics.predictive_check import MAX_OBSERVATIONS, PredictiveCheck
 from pymc_gphmc.model.series import Series
 from pymc_gphmc.plots._canvas import BLUE, RED, axes_for
-from pymc_gphmc.surrogate import Surrogate
 
 _MAX_SERIES = 6
 _MAX_TICKS = 30

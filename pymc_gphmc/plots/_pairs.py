@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
-from pymc_gphmc._types import Array
+from pymc_gphmc.api.surrogate import Surrogate
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.coords import variable_labels
 from pymc_gphmc.plots._canvas import (
     BLUE,
@@ -17,7 +18,6 @@ from pymc_gphmc.plots._canvas import (
     padded,
     shown_calls,
 )
-from pymc_gphmc.surrogate import Surrogate
 
 _MAX_COLUMNS = 6
 _MAX_DOTS = 2000

@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, LogNorm
 from scipy.special import softmax
 
-from pymc_gphmc._algebra import own_algebra
-from pymc_gphmc._types import Array, Seed
-from pymc_gphmc.design.exploration import Exploration
+from pymc_gphmc.api.surrogate import Surrogate
+from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.types import Array, Seed
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, launch, rotation
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.target import Target
@@ -26,7 +26,7 @@ from pymc_gphmc.plots._canvas import (
     padded,
     shown_calls,
 )
-from pymc_gphmc.surrogate import Surrogate
+from pymc_gphmc.state.exploration import Exploration
 
 _RESOLUTION = 72
 _DEPTHS = [0, 0.5, 1, 2, 4, 8, 16]  # nats

@@ -1,1 +1,1 @@
-"""The true density p, the surrogate density q, and draws from each."""
+"""The true density p, the surrogate density q, and draws from q."""

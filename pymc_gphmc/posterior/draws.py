@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_gphmc._algebra import own_algebra
-from pymc_gphmc._types import Array
-from pymc_gphmc.posterior.approximation import Approximation
+from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.posterior.surrogate_posterior import Approximation
 
 
 class Draws(NamedTuple):

@@ -5,13 +5,13 @@ from functools import cached_property
 import numpy as np
 from scipy.optimize import least_squares
 
-from pymc_gphmc._algebra import own_algebra
-from pymc_gphmc._types import Array
-from pymc_gphmc._warning import warn
+from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.errors import EvaluationError
+from pymc_gphmc.common.messages import warn
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.execution.invocations import Invocation
 from pymc_gphmc.model.sites import NOWHERE, find_sites, flat, site_arguments
 from pymc_gphmc.posterior.prediction import STRAYS, Predictions
-from pymc_gphmc.simulator.calls import Invocation
-from pymc_gphmc.simulator.errors import EvaluationError
 
 
 class Emulation:

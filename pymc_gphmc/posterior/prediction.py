@@ -4,14 +4,14 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_gphmc._algebra import own_algebra
-from pymc_gphmc._types import Array
-from pymc_gphmc._warning import warn
-from pymc_gphmc.emulator.coverage import Levels
-from pymc_gphmc.emulator.wide import WideEmulator
+from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.messages import warn
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.emulator.global_emulator import WideEmulator
+from pymc_gphmc.emulator.space_filling import Levels
 from pymc_gphmc.model.levels import nominal_inputs
-from pymc_gphmc.posterior.approximation import Approximation
-from pymc_gphmc.simulator.runs import Runs
+from pymc_gphmc.posterior.surrogate_posterior import Approximation
+from pymc_gphmc.runs.run import Runs
 
 STRAYS = 0.05
 """The share of far inputs that is let pass: any posterior has a few in its tails."""

@@ -8,10 +8,10 @@ import pytest
 import xarray as xr
 
 from pymc_gphmc import GPHMC, Campaign, blackbox, explore
-from pymc_gphmc.design.prior import Prior
-from pymc_gphmc.design.screening import N_SCREENED
+from pymc_gphmc.common.errors import StoreError
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.simulator.errors import StoreError
+from pymc_gphmc.search.screening import N_SCREENED
+from pymc_gphmc.state.prior import Prior
 from tests.linear import assert_right_draws, posterior, predict, traced_model
 from tests.support import SEED, free_draws
 

@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 
 from pymc_gphmc import GPHMCWarning, blackbox, forecast, read_store
-from pymc_gphmc.simulator.errors import StoreError
+from pymc_gphmc.common.errors import StoreError
 from tests.support import SEED
 
 pytestmark = pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")

@@ -8,8 +8,8 @@ import pymc as pm
 import pytest
 
 from pymc_gphmc import Campaign, GPHMCWarning, blackbox, explore, plots, report
-from pymc_gphmc.checks.misfit import PredictiveCheck
-from pymc_gphmc.design.state import NOT_BEGUN
+from pymc_gphmc.diagnostics.predictive_check import PredictiveCheck
+from pymc_gphmc.state.loop_state import NOT_BEGUN
 from tests.benchmarks.suites.misfit import accused, named_among_many
 from tests.handwritten import handwritten
 from tests.support import SEED, unaudited

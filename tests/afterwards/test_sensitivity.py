@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 from pymc_gphmc import GPHMCWarning, blackbox, plots, report, sensitivity
-from pymc_gphmc.emulator.wide import is_constant
+from pymc_gphmc.emulator.global_emulator import is_constant
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.priors import dependent_groups, true_draws
 from tests.handwritten import handwritten

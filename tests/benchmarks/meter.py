@@ -9,7 +9,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import Apply, Op
 
-from pymc_gphmc._compat import Differentiable
+from pymc_gphmc.common.compat import Differentiable
 
 
 @dataclass

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from scipy.stats import genpareto, norm
 
-from pymc_gphmc._compat import pareto_k
-from pymc_gphmc.checks.audit import audit_batch
-from pymc_gphmc.design.state import Search
+from pymc_gphmc.common.compat import pareto_k
+from pymc_gphmc.diagnostics.audit import audit_batch
 from pymc_gphmc.mcmc.population import tail_temperature
+from pymc_gphmc.state.loop_state import Search
 from tests.factorised import Factorised, Normal
 from tests.handwritten import handwritten, zero
 from tests.support import LIMIT, SEED, assert_moments, audited

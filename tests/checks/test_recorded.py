@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pymc_gphmc.checks.recorded import misplacement
+from pymc_gphmc.diagnostics.output_errors import misplacement
 
 TRUE, ERRORS = np.random.default_rng(0).normal(size=(2, 100_000))
 

@@ -9,7 +9,7 @@ import pytest
 from rich.console import Console
 
 from pymc_gphmc import GPHMC, GPHMCWarning, MetropolisHastings, Surrogate, report
-from pymc_gphmc.design.exploration import Exploration
+from pymc_gphmc.state.exploration import Exploration
 
 QUICK = {"tune": 10, "chains": 2, "cores": 1, "random_seed": 2, "progressbar": False}
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pymc_gphmc.checks import verdict
-from pymc_gphmc.checks.mixing import Mixing
-from pymc_gphmc.design.state import Search
-from pymc_gphmc.posterior.exact import Evaluation, Evaluations
-from pymc_gphmc.simulator.runs import Run
+from pymc_gphmc.diagnostics import verdict
+from pymc_gphmc.diagnostics.mixing import Mixing
+from pymc_gphmc.posterior.true_density import Evaluation, Evaluations
+from pymc_gphmc.runs.run import Run
+from pymc_gphmc.state.loop_state import Search
 from tests.handwritten import handwritten
 from tests.linear import linear_factorised, predict
 

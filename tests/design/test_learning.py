@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pymc_gphmc.design import learning
 from pymc_gphmc.emulator import emulator
+from pymc_gphmc.learning import fitting
 from tests.factorised import Factorised, Normal, explored, fitted_to_prior
 from tests.linear import assert_right_draws, linear_factorised, predict
 from tests.support import audited, calls_made, free_draws, gphmc, sample
@@ -18,7 +18,7 @@ def quartic(height=5000, prior=1.0):
 
 @pytest.mark.slow
 def test_walkers_in_an_invented_mode_do_not_set_the_next_fits_scales(monkeypatch):
-    refit, centres = learning.refit, []
+    refit, centres = fitting.refit, []
 
     def astray_at_first(prior, state, modes, *arguments):
         centres.append(modes[0].mean)
@@ -28,7 +28,7 @@ def test_walkers_in_an_invented_mode_do_not_set_the_next_fits_scales(monkeypatch
         draws = q.modes[0].draws._replace(position=q.modes[0].draws.position + 3)
         return replace(q, modes=[replace(q.modes[0], draws=draws)])
 
-    monkeypatch.setattr(learning, "refit", astray_at_first)
+    monkeypatch.setattr(fitting, "refit", astray_at_first)
     surrogate = explored(quartic(height=500, prior=5.0))
     assert len(centres) > 2
     assert np.abs(centres).max() < 0.1
@@ -37,7 +37,7 @@ def test_walkers_in_an_invented_mode_do_not_set_the_next_fits_scales(monkeypatch
 
 @pytest.mark.slow
 def test_a_fit_that_fails_falls_back_on_the_last_good_one(monkeypatch):
-    refit, n_fits = learning.refit, []
+    refit, n_fits = fitting.refit, []
 
     def failing_later(*arguments):
         n_fits.append(1)
@@ -45,7 +45,7 @@ def test_a_fit_that_fails_falls_back_on_the_last_good_one(monkeypatch):
             raise np.linalg.LinAlgError
         return refit(*arguments)
 
-    monkeypatch.setattr(learning, "refit", failing_later)
+    monkeypatch.setattr(fitting, "refit", failing_later)
     surrogate = explored(linear_factorised())
     assert len(n_fits) > 1
     assert_right_draws(free_draws(surrogate))

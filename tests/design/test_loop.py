@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pymc_gphmc.design import learning
-from pymc_gphmc.design.loop import Loop
-from pymc_gphmc.design.prior import Prior
-from pymc_gphmc.design.state import Asked, Role, State
-from pymc_gphmc.driver import frozen, thawed
-from pymc_gphmc.posterior.exact import Batch, Evaluations
+from pymc_gphmc.api.driver import frozen, thawed
+from pymc_gphmc.learning import fitting
+from pymc_gphmc.learning.loop import Loop
+from pymc_gphmc.posterior.true_density import Batch, Evaluations
+from pymc_gphmc.state.loop_state import Asked, Role, State
+from pymc_gphmc.state.prior import Prior
 from tests.factorised import Factorised, Normal, exact_density
 from tests.support import SEED, assert_moments
 
@@ -69,7 +69,7 @@ def test_a_few_draws_that_fill_up_a_batch_of_the_search_are_no_test(linear):
 
     def test_beside(role):
         asked = Asked(runs.positions, np.array([role, *[Role.TYPICAL] * 3]))
-        return learning.tested(state.q, replace(state, asked=asked), runs)
+        return fitting.tested(state.q, replace(state, asked=asked), runs)
 
     assert test_beside(0) is None
     assert len(test_beside(Role.TAIL).actual) == 4

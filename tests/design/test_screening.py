@@ -7,10 +7,10 @@ from scipy.special import softmax
 from scipy.stats import poisson
 
 from pymc_gphmc import GPHMCWarning, blackbox, explore
-from pymc_gphmc.design import screening
-from pymc_gphmc.design.prior import Prior
-from pymc_gphmc.posterior.exact import Batch
-from pymc_gphmc.simulator.errors import ResultError
+from pymc_gphmc.common.errors import ResultError
+from pymc_gphmc.posterior.true_density import Batch
+from pymc_gphmc.search import screening
+from pymc_gphmc.state.prior import Prior
 from tests.benchmarks.suites import paper
 from tests.factorised import Factorised, Normal, exact_density, explored
 from tests.linear import linear_factorised, predict, traced_model

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from pymc_gphmc import GPHMCWarning
-from pymc_gphmc.design.anchor import Anchor
-from pymc_gphmc.design.local_model import Spline, regressed
-from pymc_gphmc.design.prior import Prior
-from pymc_gphmc.design.screening import ranked_starts
-from pymc_gphmc.posterior.exact import Batch
+from pymc_gphmc.posterior.true_density import Batch
+from pymc_gphmc.search.local_model import Spline, regressed
+from pymc_gphmc.search.screening import ranked_starts
+from pymc_gphmc.state.local_search import Anchor
+from pymc_gphmc.state.prior import Prior
 from tests.benchmarks.problems.wells import PRIOR_SD, Wells
 from tests.factorised import Factorised, Normal, exact_density, explored
 from tests.linear import linear_factorised, predict

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from pymc_gphmc.design.rounds import Round
-from pymc_gphmc.design.stopping import would_pay
+from pymc_gphmc.learning.stopping import would_pay
+from pymc_gphmc.state.validation import Round
 from tests.support import SEED
 
 

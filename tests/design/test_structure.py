@@ -9,15 +9,15 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pymc_gphmc import GPHMC, blackbox, explore, report
-from pymc_gphmc.design import structure
-from pymc_gphmc.design.exploration import Exploration
-from pymc_gphmc.design.prior import Prior
-from pymc_gphmc.design.state import State
-from pymc_gphmc.driver import frozen, thawed
+from pymc_gphmc.api.driver import frozen, thawed
 from pymc_gphmc.emulator.blocks import Block
+from pymc_gphmc.learning import structure
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.exact import Batch, Evaluation, Evaluations
-from pymc_gphmc.simulator.runs import Run
+from pymc_gphmc.posterior.true_density import Batch, Evaluation, Evaluations
+from pymc_gphmc.runs.run import Run
+from pymc_gphmc.state.exploration import Exploration
+from pymc_gphmc.state.loop_state import State
+from pymc_gphmc.state.prior import Prior
 from tests.factorised import Factorised, Normal, exact_density, explored, fitted_to_prior
 from tests.handwritten import handwritten
 from tests.support import SEED, Opaque, assert_moments, gphmc, sample, slopes
@@ -122,7 +122,7 @@ def test_a_curved_population_is_learnt_in_few_calls():
 def test_wrong_blocks_are_noticed_and_given_up(monkeypatch):
     mistaken = [Block(np.array([i]), np.array([i])) for i in range(13)]
     monkeypatch.setattr(structure._Tests, "blocks", lambda _: mistaken)
-    monkeypatch.setattr("pymc_gphmc.design.stopping.PLANNED_DRAWS", 100)
+    monkeypatch.setattr("pymc_gphmc.learning.stopping.PLANNED_DRAWS", 100)
     ring = Factorised(lambda x: x + np.roll(x, 1) / 2, Normal(0, 1), Normal(0, 0.5), size=13)
     surrogate = explored(ring)
     assert surrogate.exploration.q.density.emulator.structure is None

@@ -9,7 +9,8 @@ import pytensor.tensor as pt
 import pytest
 from scipy import stats
 
-from pymc_gphmc import GPHMC, Campaign, GPHMCWarning, blackbox, exact_batches, report
+from pymc_gphmc import GPHMC, Campaign, GPHMCWarning, blackbox, report
+from pymc_gphmc.api.campaign import exact_batches
 from tests.earlier_runs.decay import OUTPUTS, answered, assert_right, model_of
 from tests.mcmc.battery import mutate
 from tests.support import LIMIT, SEED, standard_errors

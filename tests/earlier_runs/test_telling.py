@@ -5,7 +5,8 @@ import pymc as pm
 import pytest
 
 from pymc_gphmc import Campaign, EvaluationError, GPHMCWarning, blackbox, read_store
-from pymc_gphmc.io import store, store_format, telling
+from pymc_gphmc.api.campaign import telling
+from pymc_gphmc.runs.store import schema, store
 
 SOILS, GAUGES = ["silt", "peat"], ["weir", "mill"]
 
@@ -187,7 +188,7 @@ def test_two_first_tables_agree_on_their_columns(monkeypatch):
 def test_a_tell_reads_no_more_of_a_large_store_than_of_a_small_one(monkeypatch):
     batch = (campaign := scalar()).ask(600).assign(level=1.5)
     decoded, counts = [], []
-    monkeypatch.setattr(store, "decode", lambda row: decoded.append(1) or store_format.decode(row))
+    monkeypatch.setattr(store, "decode", lambda row: decoded.append(1) or schema.decode(row))
     for n_told in 200, 590:
         campaign.tell(batch[:n_told])
         decoded.clear()

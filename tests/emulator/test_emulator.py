@@ -16,7 +16,7 @@ from pymc_gphmc.emulator.inputs import HEAVY_TAILS, LOGARITHM, STRAIGHT, InputMa
 from pymc_gphmc.emulator.outputs import IDENTITY, LOG, LOGIT, OutputMap
 from pymc_gphmc.emulator.training import Cloud, Relevance
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.simulator.runs import Run, Runs
+from pymc_gphmc.runs.run import Run, Runs
 from tests.factorised import fitted_to_prior
 from tests.support import Opaque, slopes
 

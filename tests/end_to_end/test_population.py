@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pymc_gphmc import GPHMC, Surrogate, blackbox, explore, report
-from pymc_gphmc.posterior.exact import Batch
+from pymc_gphmc.posterior.true_density import Batch
 from tests.support import SEED, Counter, assert_moments, calls_made, sample
 
 N_SUBJECTS = 8

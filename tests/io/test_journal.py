@@ -10,9 +10,10 @@ import pymc as pm
 import pytest
 from numpy.testing import assert_array_equal
 
-from pymc_gphmc import blackbox, driver, explore, read_store, report
-from pymc_gphmc.design import stopping
-from pymc_gphmc.simulator.errors import EvaluationError, StoreError
+from pymc_gphmc import blackbox, explore, read_store, report
+from pymc_gphmc.api import driver
+from pymc_gphmc.common.errors import EvaluationError, StoreError
+from pymc_gphmc.learning import stopping
 from tests.factorised import Factorised, explored
 from tests.linear import DATA, assert_right, assert_right_draws, linear_factorised, predict
 from tests.marks import slow

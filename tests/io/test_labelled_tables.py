@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 import xarray as xr
 
-from pymc_gphmc.io.tables import read_table
-from pymc_gphmc.simulator.names import Names
+from pymc_gphmc.runs.names import Names
+from pymc_gphmc.runs.tables.table import read_table
 
 GAUGES = "weir", "old mill", "ford, upper"
 DAYS = [f"2021-03-{day}T00:00:00.000000000" for day in (10, 20, 30)]

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from pymc_gphmc.io.spot_check import spot_check
-from pymc_gphmc.simulator.evaluator import Evaluator
-from pymc_gphmc.simulator.names import Names
+from pymc_gphmc.execution.evaluator import Evaluator
+from pymc_gphmc.execution.spot_check import spot_check
+from pymc_gphmc.runs.names import Names
 
 POINTS = np.random.default_rng(0).normal(size=(20, 2))
 

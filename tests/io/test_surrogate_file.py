@@ -9,7 +9,7 @@ import pymc as pm
 import pytest
 
 from pymc_gphmc import GPHMC, Surrogate
-from pymc_gphmc.io import surrogate_file
+from pymc_gphmc.state import surrogate_file
 from tests.linear import DATA, assert_right, linear_model, predict, traced_model
 from tests.support import audited, free_draws, sample
 

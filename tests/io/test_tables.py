@@ -9,9 +9,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from pymc_gphmc import GPHMCWarning
-from pymc_gphmc.io.tables import read_table
-from pymc_gphmc.simulator.digits import rounding
-from pymc_gphmc.simulator.names import Names
+from pymc_gphmc.runs.digits import rounding
+from pymc_gphmc.runs.names import Names
+from pymc_gphmc.runs.tables.table import read_table
 
 UNNAMED = Names({"x": (2,)}, [""])
 NAMED = Names({"width": (), "slope": ()}, ["peak", "depth"])

@@ -10,9 +10,9 @@ import pytest
 from scipy.integrate import solve_ivp
 
 from pymc_gphmc import GPHMCWarning, blackbox, read_store
+from pymc_gphmc.common.errors import EvaluationError, ResultError
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.exact import Batch
-from pymc_gphmc.simulator.errors import EvaluationError, ResultError
+from pymc_gphmc.posterior.true_density import Batch
 from tests.factorised import Factorised, Normal, exact_density
 from tests.linear import DATA, linear_factorised, predict, traced_model
 from tests.long_runs.problem import NORMAL, OFFSET, assert_exact, ess, fit, positions, solver

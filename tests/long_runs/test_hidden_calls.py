@@ -13,7 +13,7 @@ from scipy.stats import norm
 
 from pymc_gphmc import GPHMCWarning, blackbox
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.exact import Batch
+from pymc_gphmc.posterior.true_density import Batch
 from tests.factorised import exact_density
 from tests.handwritten import handwritten
 from tests.linear import DATA, linear_factorised, linear_model, predict, traced_model

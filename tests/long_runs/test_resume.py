@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from pymc_gphmc import read_store
-from pymc_gphmc.simulator.errors import StoreError
+from pymc_gphmc.common.errors import StoreError
 from tests.factorised import explored
 from tests.linear import linear_factorised, traced_model
 from tests.long_runs.problem import assert_exact, fit, positions, solver

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pymc_gphmc._algebra import own_algebra
+from pymc_gphmc.common.arithmetic import own_algebra
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.target import Target
 

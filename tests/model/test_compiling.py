@@ -4,7 +4,7 @@ import numpy as np
 import pytensor.tensor as pt
 import pytest
 
-from pymc_gphmc._compat import PYTENSOR_3, compile_function
+from pymc_gphmc.common.compat import PYTENSOR_3, compile_function
 
 
 @pytest.mark.skipif(not PYTENSOR_3, reason="PyTensor 2 compiles to C by default")

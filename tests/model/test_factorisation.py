@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.exact import Batch
+from pymc_gphmc.posterior.true_density import Batch
 from tests.factorised import exact_density
 from tests.marks import slow
 from tests.model.zoo import ZOO

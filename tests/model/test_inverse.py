@@ -9,7 +9,7 @@ from pymc_gphmc import blackbox
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.inverse import locate
 from pymc_gphmc.model.priors import true_draws
-from pymc_gphmc.simulator.runs import GIVEN, Run
+from pymc_gphmc.runs.run import GIVEN, Run
 
 ROUGHNESS = np.array([0.4, 0.1, 0.9, 0.2, 0.6])
 DISCRETE = {

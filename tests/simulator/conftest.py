@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pymc_gphmc.simulator.names import Names
+from pymc_gphmc.runs.names import Names
 
 ROOT = Path(__file__).parents[2]
 

@@ -19,12 +19,12 @@ import pytensor.tensor as pt
 import pytest
 from pytensor.gradient import NullTypeGradError
 
-from pymc_gphmc._warning import GPHMCWarning
-from pymc_gphmc.simulator import memo
-from pymc_gphmc.simulator.blackbox import blackbox
-from pymc_gphmc.simulator.calls import calls_made_elsewhere, simulating
-from pymc_gphmc.simulator.errors import ResultError, WorkerError
-from pymc_gphmc.simulator.runs import CallFailed
+from pymc_gphmc.blackboxes import memo
+from pymc_gphmc.blackboxes.blackbox import blackbox
+from pymc_gphmc.common.errors import ResultError, WorkerError
+from pymc_gphmc.common.messages import GPHMCWarning
+from pymc_gphmc.execution.invocations import calls_made_elsewhere, simulating
+from pymc_gphmc.runs.run import CallFailed
 from tests.marks import posix
 
 pytestmark = pytest.mark.filterwarnings("error:Numba will use object mode")

@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pymc_gphmc.io.replay import open_evaluator
-from pymc_gphmc.simulator.errors import ResultError
+from pymc_gphmc.common.errors import ResultError
+from pymc_gphmc.execution.stored_evaluator import open_evaluator
 
 POINT = np.array([[1.0, 2.0]])
 

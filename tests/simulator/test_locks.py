@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from pymc_gphmc import EvaluationError, GPHMCWarning, blackbox, read_store
-from pymc_gphmc.io.store import Store
-from pymc_gphmc.simulator import database, memo
+from pymc_gphmc.blackboxes import memo
+from pymc_gphmc.runs.store import database
+from pymc_gphmc.runs.store.store import Store
 from tests.marks import posix
 
 

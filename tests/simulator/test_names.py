@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pymc_gphmc import EvaluationError, GPHMCWarning, blackbox
+from pymc_gphmc.execution.evaluator import Evaluator
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.simulator.evaluator import Evaluator
 from tests.marks import posix
 
 SHAPE = {"peak": (), "depth": 2}

@@ -7,8 +7,8 @@ import pytensor.tensor as pt
 import pytest
 
 from pymc_gphmc import GPHMCWarning, blackbox
+from pymc_gphmc.common.errors import ResultError
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.simulator.errors import ResultError
 
 
 @pytest.mark.parametrize("shape", [4, None, (None,), lambda k, t: t.shape, lambda k, t: len(t)])

@@ -12,9 +12,9 @@ import pymc as pm
 import pytest
 
 from pymc_gphmc import blackbox, read_store
-from pymc_gphmc.io.replay import open_evaluator
+from pymc_gphmc.common.errors import WorkerError
+from pymc_gphmc.execution.stored_evaluator import open_evaluator
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.simulator.errors import WorkerError
 from tests.marks import posix, slow
 from tests.support import ROOT
 

@@ -9,10 +9,10 @@ import cloudpickle
 import numpy as np
 import pytest
 
-from pymc_gphmc.io import store
-from pymc_gphmc.io.dataset import read_store
-from pymc_gphmc.io.replay import open_evaluator
-from pymc_gphmc.simulator.errors import StoreError
+from pymc_gphmc.common.errors import StoreError
+from pymc_gphmc.execution.stored_evaluator import open_evaluator
+from pymc_gphmc.runs.store import store
+from pymc_gphmc.runs.store.dataset import read_store
 from tests.marks import posix
 
 POINTS = np.arange(1.0, 11.0).reshape(5, 2)

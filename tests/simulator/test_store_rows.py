@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from pymc_gphmc import read_store
-from pymc_gphmc.io.store import Store
-from pymc_gphmc.simulator import database
-from pymc_gphmc.simulator.errors import StoreError
-from pymc_gphmc.simulator.names import Names
-from pymc_gphmc.simulator.runs import Run
+from pymc_gphmc.common.errors import StoreError
+from pymc_gphmc.runs.names import Names
+from pymc_gphmc.runs.run import Run
+from pymc_gphmc.runs.store import database
+from pymc_gphmc.runs.store.store import Store
 
 
 def run(x, y=0.0):

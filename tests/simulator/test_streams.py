@@ -8,8 +8,8 @@ import pytensor.tensor as pt
 import pytest
 
 from pymc_gphmc import blackbox
+from pymc_gphmc.execution.evaluator import Evaluator
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.simulator.evaluator import Evaluator
 
 
 def two_blackboxes(wrap, x):

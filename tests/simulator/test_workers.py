@@ -12,11 +12,11 @@ import loky
 import numpy as np
 import pytest
 
-from pymc_gphmc.io.dataset import read_store
-from pymc_gphmc.io.replay import open_evaluator, reopen_evaluator
-from pymc_gphmc.simulator.errors import ResultError, WorkerError
-from pymc_gphmc.simulator.processes import Processes
-from pymc_gphmc.simulator.routine import Routine
+from pymc_gphmc.blackboxes.user_function import Routine
+from pymc_gphmc.common.errors import ResultError, WorkerError
+from pymc_gphmc.execution.processes import Processes
+from pymc_gphmc.execution.stored_evaluator import open_evaluator, reopen_evaluator
+from pymc_gphmc.runs.store.dataset import read_store
 from tests.marks import posix
 
 psutil = pytest.importorskip("psutil")

@@ -8,8 +8,8 @@ import pymc as pm
 import pytest
 
 from pymc_gphmc import GPHMC, blackbox
-from pymc_gphmc.design.rounds import Round
-from pymc_gphmc.design.state import Search
+from pymc_gphmc.state.loop_state import Search
+from pymc_gphmc.state.validation import Round
 from tests.linear import linear_model
 from tests.support import Opaque
 
@@ -88,7 +88,7 @@ def test_a_model_on_which_tempering_is_lost_is_refused(linear, monkeypatch, shor
     surrogate.exploration = replace(
         surrogate.exploration, rounds=[last], search=Search(0, False, False)
     )
-    monkeypatch.setattr("pymc_gphmc.steps.gphmc.explore", lambda *_, **__: surrogate)
+    monkeypatch.setattr("pymc_gphmc.api.steps.gphmc.explore", lambda *_, **__: surrogate)
     refusal = pytest.raises(ValueError, match=r"No surrogate.*NUTS.*surrogate=explore")
     with refusal if is_refused else nullcontext():
         GPHMC(model=linear.model)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pymc_gphmc.posterior.chain import Chain
+from pymc_gphmc.sampling.chain import Chain
 from tests.handwritten import handwritten
 from tests.linear import assert_right, linear_factorised, posterior, predict
 from tests.mcmc.battery import mutate

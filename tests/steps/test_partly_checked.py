@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from pymc_gphmc.posterior.chain import Chain
-from pymc_gphmc.posterior.proposer import Proposer
-from pymc_gphmc.posterior.tolerance import EMULATED, Checking, EstimatedDensity
+from pymc_gphmc.sampling.chain import Chain
+from pymc_gphmc.sampling.proposer import Proposer
+from pymc_gphmc.sampling.tolerance import EMULATED, Checking, EstimatedDensity
 from tests.factorised import Factorised, Normal
 from tests.handwritten import handwritten, zero
 from tests.mcmc.battery import mutate

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pymc_gphmc.checks import verdict
-from pymc_gphmc.design.exploration import Exploration
+from pymc_gphmc.diagnostics import verdict
 from pymc_gphmc.mcmc import annealing
 from pymc_gphmc.mcmc.convergence import Convergence
-from pymc_gphmc.posterior import polishing
-from pymc_gphmc.posterior.approximation import Approximation
-from pymc_gphmc.posterior.chain import Chain
+from pymc_gphmc.posterior import finalisation
 from pymc_gphmc.posterior.draws import surrogate_draws
-from pymc_gphmc.posterior.proposer import Proposer
+from pymc_gphmc.posterior.surrogate_posterior import Approximation
+from pymc_gphmc.sampling.chain import Chain
+from pymc_gphmc.sampling.proposer import Proposer
+from pymc_gphmc.state.exploration import Exploration
 from tests.factorised import Factorised, Normal
 from tests.handwritten import handwritten
 from tests.mcmc.battery import FAILS, PASSES, mutate
@@ -71,7 +71,7 @@ def test_the_same_test_catches_chains_that_share_one_unchecked_pool(monkeypatch)
         pool = Convergence(q.pooled_draws(512, rng), n_sweeps=1, autocorrelation=0.0, r_hat=1.0)
         return Approximation(q.density, q.modes, q.shares, pool)
 
-    monkeypatch.setattr(polishing, "checked", unchecked)
+    monkeypatch.setattr(finalisation, "checked", unchecked)
     assert honesty(30) < FAILS
 
 

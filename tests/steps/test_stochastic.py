@@ -5,10 +5,10 @@ import pymc as pm
 import pytest
 
 from pymc_gphmc import blackbox, report
+from pymc_gphmc.execution.evaluator import Evaluator
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.chain import Chain
-from pymc_gphmc.posterior.exact import Batch, nudged
-from pymc_gphmc.simulator.evaluator import Evaluator
+from pymc_gphmc.posterior.true_density import Batch, nudged
+from pymc_gphmc.sampling.chain import Chain
 from tests.factorised import Factorised, Normal, explored
 from tests.handwritten import handwritten
 from tests.support import (

@@ -11,8 +11,8 @@ from scipy.stats import norm
 
 from pymc_gphmc import GPHMC, GPHMCWarning, blackbox, report
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.exact import Batch
-from pymc_gphmc.posterior.tolerance import Checking, EstimatedDensity, Tally
+from pymc_gphmc.posterior.true_density import Batch
+from pymc_gphmc.sampling.tolerance import Checking, EstimatedDensity, Tally
 from tests.factorised import Factorised, Normal
 from tests.handwritten import handwritten
 from tests.linear import DATA, assert_right, linear_factorised, linear_model, predict, traced_model

@@ -9,9 +9,9 @@ from scipy import stats
 from pymc_gphmc.mcmc.convergence import converge
 from pymc_gphmc.mcmc.hamiltonian import Dynamics
 from pymc_gphmc.mcmc.kernel import Kernel
-from pymc_gphmc.posterior.chain import Chain
-from pymc_gphmc.posterior.proposer import Proposer
-from pymc_gphmc.posterior.walkers import Walkers
+from pymc_gphmc.sampling.chain import Chain
+from pymc_gphmc.sampling.proposer import Proposer
+from pymc_gphmc.sampling.walkers import Walkers
 from tests.factorised import Factorised, Normal
 from tests.handwritten import handwritten, zero
 from tests.mcmc.battery import FAILS, PASSES, mutate

@@ -6,7 +6,7 @@ import numpy as np
 import pymc as pm
 
 from pymc_gphmc import report
-from pymc_gphmc.checks.misfit import PredictiveCheck
+from pymc_gphmc.diagnostics.predictive_check import PredictiveCheck
 from pymc_gphmc.model.series import Series
 from tests.benchmarks.markdown import paragraph, row, table
 from tests.benchmarks.problems.studies import STUDIES, fitted

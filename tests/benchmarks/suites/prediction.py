@@ -7,7 +7,7 @@ import numpy as np
 from scipy.stats import iqr
 
 from pymc_gphmc import explore
-from pymc_gphmc.simulator.runs import Runs as Calls
+from pymc_gphmc.runs.run import Runs as Calls
 from tests.benchmarks.markdown import paragraph, row, table
 from tests.benchmarks.running import Runs
 

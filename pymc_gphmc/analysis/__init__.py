@@ -1,0 +1,1 @@
+"""What users call once they have draws: `report`, `forecast` and `sensitivity`."""

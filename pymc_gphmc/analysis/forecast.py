@@ -1,0 +1,277 @@
+"""From a trace to predictions under new conditions, for a few calls."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from sklearn.decomposition import PCA
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from pymc_gphmc.analysis.forecast_checks import (
+    POOR,
+    doubts,
+    gaps,
+    relative_error,
+    smallest_probability,
+    variable_errors,
+)
+from pymc_gphmc.analysis.forecast_outputs import Versions
+from pymc_gphmc.analysis.forecast_runs import AskedDraws
+from pymc_gphmc.api.campaign.asked_runs import asked_frame
+from pymc_gphmc.common.arguments import count, own_stream
+from pymc_gphmc.common.messages import warn
+from pymc_gphmc.common.types import Array, FilePath, Seed
+from pymc_gphmc.diagnostics.announcement import log
+from pymc_gphmc.diagnostics.verdict import example, listed, printable
+from pymc_gphmc.emulator.global_emulator import MAX_RUNS
+from pymc_gphmc.emulator.outputs import imputed
+from pymc_gphmc.emulator.space_filling import CALLS_PER_INPUT, Levels
+from pymc_gphmc.emulator.subspace import MAX_DENSE
+from pymc_gphmc.execution.evaluator import Evaluator
+from pymc_gphmc.execution.spot_check import change_at_extremes
+from pymc_gphmc.execution.stored_evaluator import open_evaluator
+from pymc_gphmc.model.digests import digest
+from pymc_gphmc.model.forward import posterior_of
+from pymc_gphmc.model.layout import join
+from pymc_gphmc.model.opaque import opaque_nodes
+from pymc_gphmc.model.scenario import Scenario
+from pymc_gphmc.posterior.given_runs import names_in
+from pymc_gphmc.runs.run import SENTINEL, Runs
+from pymc_gphmc.runs.store.store import stored_names
+
+_LEAST_CALLS = 20  # by default
+_FEW_FAILURES = 0.25  # of the runs
+_PHASE = "forecast"
+
+
+def forecast(
+    trace: Any,
+    model: pm.Model | None = None,
+    *,
+    var_names: str | Sequence[str] | None = None,
+    max_calls: int | None = None,
+    random_seed: Seed = None,
+    store: FilePath | None = None,
+    executor: Executor | None = None,
+    workers: int | None = None,
+    runs: Any = None,
+    ask: bool = False,
+    labels: bool = False,
+) -> Any:
+    """Predict variables that depend on a simulator under new conditions, at every draw of a trace.
+
+    The simulator is called at a few draws, in one round, and is emulated at the others. **The
+    result is approximate**: it carries the emulator's uncertainty, and a warning names any variable
+    that is emulated poorly, and whatever else the runs leave unknown.
+
+    Parameters
+    ----------
+    trace : InferenceData or DataTree
+        Its variables are matched with the model's by name, and their values by label.
+    model : pymc.Model, optional
+        With the new conditions: a blackbox that was added after the fit, or new ``pm.Data``. By
+        default the model of the enclosing ``with`` block.
+    var_names : str or list of str, optional
+        Deterministics or random variables. By default those that depend on a simulator and are not
+        in the trace or, if there are none, all that depend on one.
+    max_calls : int, optional
+        By default ten for each of the simulator's inputs, or for each level of a categorical one,
+        and at least 20; or none beside `runs`.
+    random_seed : int or numpy.random.Generator, optional
+        The default is a fixed seed.
+    store, executor, workers
+        As for `explore`.
+    runs : (inputs, outputs), DataFrame or path, optional
+        Results of the simulator under the new conditions, such as those of the table from `ask`.
+    ask : bool
+        Make no call, and return a DataFrame of the `max_calls` runs to make: a column "run" with
+        their numbers, and one for each input.
+    labels : bool
+        Name those columns by the model's coords, as in ``k[sand]``, and not by position.
+
+    Returns
+    -------
+    InferenceData or DataTree
+        With a group `predictions`. Its coordinate ``held_out_error`` has, for each of the
+        simulator's outputs, the emulator's error in posterior standard deviations. Each variable
+        has its own largest in an attribute of that name. The group's attribute
+        ``smallest_probability`` is that of the rarest event which the runs can rule out.
+    """
+    model = pm.modelcontext(model)
+    if (posterior := posterior_of(trace)) is None:
+        raise TypeError(f"forecast needs a trace with a posterior, not {type(trace).__name__}.")
+    rng = own_stream(random_seed)
+    like = stored_names(store) or (None if runs is None else names_in(runs))
+    scenario = Scenario(model, _chosen(model, trace, var_names), trace, like, rng)
+    if unfitted := printable(", ".join(rv.name for rv in scenario.unfitted)):
+        log.info("The trace lacks %s, which the forecast draws from the prior.", unfitted)
+    if scenario.outdated:
+        warn(
+            f"The priors of {listed(scenario.outdated)} read other pm.Data than in the fit, so the "
+            "forecast draws them afresh. To keep their fitted draws, pass trace.posterior."
+        )
+    simulator, levels = scenario.simulator, Levels.of(scenario.inputs, scenario.is_nominal)
+    n_calls = _n_calls(max_calls, scenario, levels, has_runs=runs is not None, ask=ask)
+    asked = AskedDraws(simulator, scenario.inputs, levels)
+    known = Runs() if runs is None else _reviewed(asked.read(runs), scenario)
+    if ask:
+        rows = np.sort(asked.next(n_calls, known))
+        return asked_frame(asked.numbers[rows], asked.inputs[rows], simulator.names, labels=labels)
+    if n_calls:
+        options: dict[str, Any] = {"store": store, "executor": executor, "workers": workers}
+        with closing(open_evaluator(simulator, recheck=_PHASE, **options)) as evaluator:
+            known = _extended(known, evaluator, asked, n_calls)
+    elif missing := [*map(str, asked.missing(known))]:
+        warn(
+            f"Runs that were asked for are missing, such as {listed(missing)}. If the slow ones "
+            "were lost, the forecast lacks what made them slow. ask=True beside runs= asks again."
+        )
+    good = _good(known, scenario, n_least=min(simulator.n_inputs + 3, len(asked.inputs)))
+    outputs, variables, errors = _emulated(scenario, good, levels, rng)
+    for doubt in *doubts(scenario, good, levels, errors), *gaps(scenario, known.inputs, levels):
+        warn(printable(doubt))
+    sizes, shapes = (posterior.sizes["chain"], posterior.sizes["draw"]), good[0].shapes
+    arrays = {name: each.reshape(*sizes, *each.shape[1:]) for name, each in variables.items()}
+    result = pm.predictions_to_inference_data(arrays, model=model)
+    coords = {dim: posterior[dim].values for dim in ("chain", "draw")}
+    coords |= {
+        "emulated": scenario.output_labels(shapes),
+        "held_out_error": ("emulated", join(_result_errors(scenario, outputs, good).values())),
+    }
+    predictions = result.predictions
+    predictions.coords.update(coords)
+    probability = smallest_probability(scenario, good, levels)
+    predictions.attrs.update(approximate=1, n_runs=len(known), smallest_probability=probability)
+    for name, error in errors.items():
+        predictions[name].attrs["held_out_error"] = error
+    return result
+
+
+def _chosen(model: pm.Model, trace: Any, var_names: str | Sequence[str] | None) -> list[str]:
+    if var_names is None:
+        variables = model.deterministics + model.basic_RVs
+        fitted = [rv for rv in model.free_RVs if rv.name in posterior_of(trace)]
+        names = [each.name for each in variables if opaque_nodes([each], fitted)]
+        old = {*posterior_of(trace).data_vars, *getattr(trace, "observed_data", ())}
+        return [name for name in names if name not in old] or names
+    names = [var_names] if isinstance(var_names, str) else list(var_names)
+    if unknown := [name for name in names if name not in model.named_vars]:
+        raise ValueError(
+            f"The model has no variable called {unknown[0]!r}. To forecast a blackbox's result, "
+            "give it a name with pm.Deterministic."
+        )
+    return names
+
+
+def _n_calls(
+    max_calls: int | None, scenario: Scenario, levels: Levels, *, has_runs: bool, ask: bool
+) -> int:
+    n_inputs = scenario.simulator.n_inputs
+    if n_inputs > MAX_DENSE:
+        raise ValueError(
+            f"The simulator has {n_inputs} inputs, and the limit of forecast is {MAX_DENSE}. Use "
+            "pm.sample_posterior_predictive on a thinned trace, at a call for each draw."
+        )
+    if max_calls is None:
+        n_features = levels.encoded(scenario.inputs[:1]).size
+        n_calls = min(max(CALLS_PER_INPUT * n_features, _LEAST_CALLS), MAX_RUNS)
+        return 0 if has_runs and not ask else n_calls
+    return count("max_calls", max_calls, 0 if has_runs else n_inputs + 3, MAX_RUNS)
+
+
+def _extended(known: Runs, evaluator: Evaluator, asked: AskedDraws, n_calls: int) -> Runs:
+    """With the stored runs of other forecasts, and new ones."""
+    if change := change_at_extremes(known, evaluator.unstored()):
+        raise ValueError(
+            f"The runs do not come from {evaluator.simulator.name} as it is now: {change} "
+            "Check their units and the order of the outputs, or leave runs= out."
+        )
+    key = f"forecast {n_calls} {len(known)} {digest(asked.numbers[:8])}"
+    known = Runs([*known, *(run for run in evaluator.inherit(key) if run.phase == _PHASE)])
+    inputs = asked.inputs[asked.next(n_calls, known)]
+    return Runs([*known, *evaluator.noting(key, {}).evaluate(inputs, _PHASE)])
+
+
+def _good(runs: Runs, scenario: Scenario, n_least: int) -> Runs:
+    """Those that have not failed. The others are warned of."""
+    runs = _reviewed(runs, scenario)
+    simulator, good = scenario.simulator, Runs(run for run in runs if not run.failure)
+    news = f"{len(runs.failures)} of the {len(runs)} runs of {simulator.name} failed."
+    news += example(runs.failures[0], simulator.names) if runs.failures else ""
+    if len(good) < n_least:
+        raise ValueError(printable(f"A forecast needs {n_least} good runs at other inputs. {news}"))
+    if runs.failures:
+        news += " The forecast at such draws is emulated from the other runs, and may be wrong."
+        warn(printable(news))
+    return good
+
+
+def _reviewed(runs: Runs, scenario: Scenario) -> Runs:
+    """`runs`, of which those have failed that lack an output, or have a fill value for it.
+
+    An output that is not read, or that many runs lack, may well be undefined on purpose.
+    """
+    if not (returned := Runs(run for run in runs if not run.failure)):
+        return runs
+    sizes, is_read = np.abs(returned.outputs), scenario.is_read(returned[0].shapes)
+    lacks = ~np.isfinite(sizes)
+    usual = np.max(sizes, axis=0, where=sizes < -SENTINEL, initial=-1)
+    is_fill = (sizes >= np.maximum(-SENTINEL, 1e6 * usual)) & (usual >= 0) & is_read & ~lacks
+    is_blank = lacks.all(axis=1)
+    has_gap = lacks[:, is_read & ~lacks.all(axis=0)].any(axis=1) & ~is_blank
+    causes = np.select(
+        [is_fill.any(axis=1), is_blank | has_gap & (has_gap.mean() <= _FEW_FAILURES)],
+        ["a fill value", "NaN"],
+        "",
+    )
+    pairs = zip(returned, causes, strict=True)
+    return Runs([*runs.failures, *(replace(run, failure=cause or None) for run, cause in pairs)])
+
+
+def _emulated(
+    scenario: Scenario, runs: Runs, levels: Levels, rng: np.random.Generator
+) -> tuple[Versions, dict[str, Array], dict[str, float]]:
+    """The outputs, the variables, and the error of each variable.
+
+    The calls are paid for by now, so the simulator's results outlive any fault of the model.
+    """
+    outputs, shapes = Versions.of(runs, scenario.inputs, levels, rng), runs[0].shapes
+    try:
+        errors = variable_errors(scenario, outputs, runs)
+        if max(errors.values()) > POOR and outputs.mean.shape[1] > 1:
+            # A small difference of outputs is a principal component, and gets a kernel to itself.
+            basis = make_pipeline(StandardScaler(), PCA(svd_solver="full"))
+            other = Versions.of(runs, scenario.inputs, levels, rng, basis)
+            its_errors = variable_errors(scenario, other, runs)
+            old, new = np.array([[*errors.values()], [*its_errors.values()]])
+            if new.max() < max(old.max() / 2, POOR) and np.all(new <= np.maximum(old, POOR)):
+                outputs, errors = other, its_errors
+        allowed = _with_usual_signs(outputs.random, imputed(runs.outputs))
+        return outputs, scenario.variables(outputs.random, allowed, shapes, rng), errors
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        message = f"The forecast has only the simulator's results, as the model raised: {cause}"
+        warn(printable(message))
+        errors = {
+            k: each.max(initial=0) for k, each in _result_errors(scenario, outputs, runs).items()
+        }
+        return outputs, scenario.results(outputs.random, shapes), errors
+
+
+def _with_usual_signs(outputs: Array, seen: Array) -> Array:
+    """`outputs`, but positive and under one wherever all those `seen` are."""
+    low, high = seen.min(axis=0), seen.max(axis=0)
+    outputs = np.where((low >= 0) & (outputs < 0), low / 2, outputs)
+    return np.where((high <= 1) & (outputs > 1), (1 + high) / 2, outputs)
+
+
+def _result_errors(scenario: Scenario, outputs: Versions, runs: Runs) -> dict[str, Array]:
+    results = [scenario.results(each, runs[0].shapes) for each in outputs]
+    return {
+        name: relative_error(Versions(*(each[name] for each in results))) for name in results[0]
+    }

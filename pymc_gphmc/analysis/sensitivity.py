@@ -1,0 +1,197 @@
+"""Which inputs the simulator's outputs depend on, and which parameters the data have informed."""
+
+import numpy as np
+import xarray as xr
+
+from pymc_gphmc.analysis.sobol import LEVEL, sobol
+from pymc_gphmc.api.surrogate import Surrogate
+from pymc_gphmc.common.arguments import count, own_stream
+from pymc_gphmc.common.messages import warn
+from pymc_gphmc.common.types import Array, Seed
+from pymc_gphmc.diagnostics.verdict import listed
+from pymc_gphmc.emulator.global_emulator import MAX_RUNS, WideEmulator, is_constant
+from pymc_gphmc.emulator.space_filling import Levels, nearest, space_filling
+from pymc_gphmc.emulator.subspace import MAX_DENSE
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.model.levels import categorical_variables, nominal_inputs
+from pymc_gphmc.model.priors import dependent_groups, parameters, true_draws
+from pymc_gphmc.posterior.draws import surrogate_draws
+from pymc_gphmc.posterior.true_density import Batch
+from pymc_gphmc.runs.names import labels
+from pymc_gphmc.runs.run import Runs
+from pymc_gphmc.search.screening import coverage
+from pymc_gphmc.state.prior import Prior, is_allowed
+
+_N_DRAWS = 8192
+_MAX_INDICES = 50_000
+_LEAST_SPREAD = 20  # runs
+_LEAST_R2 = 0.8
+_MOST_FAILURES = 0.1  # of the prior
+
+
+def sensitivity(
+    surrogate: Surrogate, *, max_calls: int = 0, random_seed: Seed = None
+) -> xr.Dataset:
+    """Sobol indices of the simulator's outputs over the prior, and what the data have informed.
+
+    The indices are those of an emulator of the runs. Any that the runs cannot support, or that
+    dependent inputs leave undefined, are NaN, and a warning says why.
+
+    Parameters
+    ----------
+    surrogate : Surrogate
+    max_calls : int
+        How many more calls to spread over the prior, in one round. The surrogate keeps them.
+    random_seed : int or numpy.random.Generator, optional
+        The default is a fixed seed.
+
+    Returns
+    -------
+    xarray.Dataset
+        On the dims `output` and `input`: ``first``, the share of an output's variance that an input
+        explains alone; ``total``, the share in which it has any part; their 95% intervals,
+        ``first_lower``, ``first_upper``, ``total_lower`` and ``total_upper``; and ``withheld``, the
+        reason for a NaN. On `output`: ``r2``, the emulator's held-out R squared. On `parameter`:
+        ``contraction``, one less the posterior's variance over the prior's, on the scale of the
+        prior's quantiles.
+    """
+    if not isinstance(surrogate, Surrogate):
+        raise TypeError(
+            "sensitivity needs a Surrogate, such as step.surrogate or campaign.surrogate(), not "
+            f"{type(surrogate).__name__}."
+        )
+    max_calls = count("max_calls", max_calls or 0, least=0, most=MAX_RUNS)
+    rng = own_stream(random_seed)
+    factorisation = surrogate.exact.factorisation
+    prior, groups = _prior(surrogate, rng)
+    before, parameter_labels, variables = parameters(factorisation, prior.draws)
+    is_category = np.isin(variables, categorical_variables(factorisation.model))
+    levels = Levels.of(prior.inputs, nominal_inputs(prior.inputs, before[:, is_category]))
+    if max_calls:
+        n_calls = max_calls - (0 if surrogate.is_verified else surrogate.verify())
+        rows = space_filling(prior.inputs, _runs(surrogate).inputs, n_calls, levels)
+        surrogate.call(Batch(prior.draws[rows], "sensitivity"), f"sensitivity {rows.tolist()}")
+    runs = _runs(surrogate)
+    good = Runs(run for run in runs if not run.failure)
+    emulator = WideEmulator.fit(good, levels, MAX_RUNS // 2 + max_calls // 2)
+    some = prior.inputs[: _N_DRAWS // 4]
+    with np.errstate(all="ignore"):
+        unexplained = emulator.error(some) ** 2 / emulator.mean(some).var(axis=0)
+    unexplained[is_constant(good.outputs)] = np.nan
+    reasons = _reasons(prior, runs, levels, groups, unexplained)
+    values, margins = sobol(emulator, prior.inputs, groups, unexplained, rng)
+    values[:, reasons != ""] = np.nan
+    dims = "output", "input"
+    indices = {
+        f"{order}{suffix}": (dims, np.clip(value + sign * margin, 0, 1))
+        for order, value, margin in zip(("first", "total"), values, margins, strict=True)
+        for suffix, sign in (("", 0), ("_lower", -1), ("_upper", 1))
+    }
+    walkers = surrogate_draws(surrogate.exploration.q, _N_DRAWS, rng)
+    after = parameters(factorisation, walkers.position)[0]
+    coords = _coordinates(factorisation) | {"parameter": parameter_labels}
+    result = xr.Dataset(indices, coords, {"interval_level": LEVEL}).assign(
+        withheld=(dims, reasons),
+        r2=("output", 1 - unexplained),
+        contraction=("parameter", [*map(_contraction, before.T, after.T, is_category)]),
+    )
+    _warn_of_withheld(result["withheld"])
+    return result
+
+
+def _runs(surrogate: Surrogate) -> Runs:
+    """Those that tell of their inputs: a job that was lost does not."""
+    return Runs(run for run in surrogate.exploration.evaluations.real.runs if not run.is_lost)
+
+
+def _prior(surrogate: Surrogate, rng: np.random.Generator) -> tuple[Prior, Array]:
+    """Draws that keep to the constraints, and the groups of dependent inputs."""
+    factorisation = surrogate.exact.factorisation
+    n_inputs = factorisation.simulator.n_inputs
+    n_indices = n_inputs * surrogate.exploration.n_outputs
+    if not 0 < n_inputs <= MAX_DENSE or n_indices > _MAX_INDICES:
+        raise ValueError(
+            f"The simulator has {n_inputs} inputs, and {n_indices:,} pairs of an input and an "
+            f"output. The limits of sensitivity are {MAX_DENSE} and {_MAX_INDICES:,}."
+        )
+    draws = true_draws(factorisation, _N_DRAWS, rng)
+    is_drawn = np.isfinite(draws).sum(axis=0) > 0
+    layout = factorisation.layout
+    if names := [
+        name for name in factorisation.read_variables if not is_drawn[layout.mask([name])].all()
+    ]:
+        raise ValueError(
+            f"Sobol indices are over the prior, and that of {', '.join(names)} cannot be drawn "
+            "from: it is flat, has no `random`, or depends on the simulator. Give a proper one."
+        )
+    draws = np.where(is_drawn, draws, factorisation.initial)
+    is_kept = is_allowed(factorisation, draws)
+    if is_kept.sum() < _N_DRAWS / 16:
+        raise ValueError(
+            f"The model's constraints allow only {is_kept.sum()} of {_N_DRAWS} draws from the "
+            "prior, too few for Sobol indices. Build the constraints into the priors."
+        )
+    others = np.r_[draws[~is_kept], draws[is_kept][::-1]]
+    groups = dependent_groups(factorisation, draws[is_kept], others)
+    return Prior(factorisation, draws[is_kept]), groups
+
+
+def _reasons(prior: Prior, runs: Runs, levels: Levels, groups: Array, unexplained: Array) -> Array:
+    """Why each index (m, d) is withheld; empty if it is not."""
+    unknown = np.full(len(unexplained), np.nan)
+    outputs = np.array([unknown if run.failure else run.outputs for run in runs])
+    weights = np.bincount(nearest(prior.inputs, runs.inputs, levels), minlength=len(runs))
+    failures = weights @ ~np.isfinite(outputs) / weights.sum()
+    good = runs.inputs[np.isfinite(outputs).any(axis=1)]
+    untried = levels.untried(good, prior.factorisation.simulator.names.input_labels)
+    more = "Allow more with max_calls."
+    causes = {
+        "The input depends on another under the prior, so it has no share of its own.": (
+            np.bincount(groups)[groups] > 1
+        ),
+        f"Too few of the runs are spread over the prior. {more}": (
+            np.median(coverage(prior, runs.inputs)) < _LEAST_SPREAD
+        ),
+        f"The simulator fails over more than {_MOST_FAILURES:.0%} of the prior. Narrow it.": (
+            failures[:, None] > _MOST_FAILURES
+        ),
+        f"No good run has {listed(untried)}. {more}": bool(untried),
+        "The output is the same in every run, but for rounding.": is_constant(outputs)[:, None],
+        f"The runs leave the held-out R squared under {_LEAST_R2}. {more}": (
+            ~(unexplained[:, None] < 1 - _LEAST_R2)
+        ),
+    }
+    return np.select([*causes.values()], [*causes], "").astype(object)
+
+
+def _contraction(prior: Array, posterior: Array, is_category: bool) -> float:
+    """One less the ratio of the variances of the draws' quantiles under the `prior`.
+
+    Categories have no quantiles, so their indicators' variances are summed (Gini's impurity).
+    """
+    if not np.ptp(prior) > 0:  # It could not be drawn.
+        return np.nan
+    ordered = np.sort(prior)
+
+    def variance(draws: Array) -> float:
+        if is_category:
+            return 1 - np.sum((np.unique(draws, return_counts=True)[1] / len(draws)) ** 2)
+        return np.var(ordered.searchsorted(draws, "left") + ordered.searchsorted(draws, "right"))
+
+    return 1 - variance(posterior) / variance(prior)
+
+
+def _coordinates(factorisation: Factorisation) -> dict[str, list[str]]:
+    names = factorisation.simulator.names
+    shapes = factorisation.output_shapes or ()
+    outputs = names.output_labels(shapes) or labels(names.results, shapes)
+    return {"output": outputs, "input": names.input_labels}
+
+
+def _warn_of_withheld(reasons: xr.DataArray) -> None:
+    for reason in filter(None, np.unique(reasons)):
+        is_withheld = reasons == reason
+        dim = "input" if is_withheld.all("output").any() and not is_withheld.all() else "output"
+        names = [*is_withheld[dim].values[is_withheld.any({*reasons.dims} - {dim})]]
+        message = f"The indices of {listed(names)} are withheld. {reason}"
+        warn(message)

@@ -1,0 +1,63 @@
+"""Sobol indices of an emulator over draws from the prior, and how far they can be trusted."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+from sklearn.preprocessing import StandardScaler
+
+from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.emulator.global_emulator import WideEmulator
+
+LEVEL = 0.95
+_N_REPEATS = 8
+_N_POINTS = 512
+
+
+class Indices(NamedTuple):
+    """Of the first order and total (2, m, d), and the half-widths of their intervals."""
+
+    values: Array
+    margins: Array
+
+
+@own_algebra()
+def sobol(
+    emulator: WideEmulator,
+    draws: Array,
+    groups: Array,
+    unexplained: Array,
+    rng: np.random.Generator,
+) -> Indices:
+    """The indices of each input's group, over `draws` (n, d) of the inputs.
+
+    A margin has room for the Monte Carlo error, for the emulator's errors as they happen to line
+    up with the input's effect, for all the share (m,) of variance that it leaves `unexplained`, and
+    for the share that one run in a heavy tail may carry.
+    """
+    parts = np.array_split(draws, _N_REPEATS)
+    repeats = np.array([_estimate(emulator, part, groups, rng) for part in parts])
+    values = repeats.mean(axis=0).clip(0, 1)
+    variance = repeats.var(axis=0, ddof=1) / _N_REPEATS
+    variance += 4 * values * unexplained[:, None] / np.sqrt(len(emulator.runs))
+    kurtosis = np.mean(StandardScaler().fit_transform(emulator.mean(draws)) ** 4, axis=0)
+    tails = np.abs(kurtosis - 3) / len(emulator.runs)
+    sampling = stats.t.ppf((1 + LEVEL) / 2, _N_REPEATS - 1) * np.sqrt(variance)
+    return Indices(values, sampling + (unexplained + tails)[:, None])
+
+
+def _estimate(
+    emulator: WideEmulator, draws: Array, groups: Array, rng: np.random.Generator
+) -> Array:
+    """A uniform number for each group picks one of the draws, in the order of its first input."""
+    _, firsts, groups = np.unique(groups, return_index=True, return_inverse=True)
+    ordered = np.take_along_axis(draws, draws[:, firsts[groups]].argsort(axis=0), axis=0)
+
+    def outputs(levels: Array) -> Array:
+        rows = (levels[groups].T * len(ordered)).astype(int)
+        return emulator.mean(np.take_along_axis(ordered, rows, axis=0)).T
+
+    uniforms = [stats.uniform()] * max(len(firsts), 2)  # SciPy fails on a single index.
+    result = stats.sobol_indices(func=outputs, n=_N_POINTS, dists=uniforms, rng=rng)
+    return np.reshape([result.first_order, result.total_order], (2, -1, len(uniforms)))[..., groups]

@@ -1,0 +1,1 @@
+"""What users call to get draws: `explore`, `Surrogate`, `Campaign` and the step methods."""

@@ -1,0 +1,1 @@
+"""`Campaign`: exploration and exact draws for a simulator that Python never calls."""

@@ -1,0 +1,209 @@
+"""A campaign's runs in its store: those asked for, those told, and those given up."""
+
+import uuid
+from collections.abc import Iterable, Iterator
+from functools import cached_property, partial
+from itertools import compress, count
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.execution.evaluator import Plan
+from pymc_gphmc.model.digests import digest
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.runs.digits import rounding
+from pymc_gphmc.runs.names import Names
+from pymc_gphmc.runs.run import GIVEN, Run, Runs
+from pymc_gphmc.runs.store.store import Store
+from pymc_gphmc.runs.tables.table import NUMBER, Table
+from pymc_gphmc.state.loop_state import Role
+
+_CHANCE = 0.01  # that a run of the user's own is taken for one that was asked for
+
+
+class AskedBatch(NamedTuple):
+    """One round's runs.
+
+    Attributes
+    ----------
+    inputs, positions : ndarray of shape (B, d) and (B, D)
+    roles : ndarray of shape (B,)
+    results : str
+        Names the results that were known when it was asked for, and so the state that chose it.
+    outcome : dict
+        The "error" and the "verdict" of the round before, as they then stood.
+    walkers : dict
+        For exact runs, the moves that chose them. Otherwise it is empty.
+    is_labelled : bool
+        Whether its columns were asked for with the model's labels.
+    """
+
+    inputs: Array
+    positions: Array
+    roles: Array
+    results: str
+    outcome: dict[str, Any]
+    walkers: Plan
+    is_labelled: bool = False
+
+    @classmethod
+    def of(cls, plan: Plan) -> "AskedBatch":
+        if "is_typical" in plan:  # as in a store of version 2
+            roles = np.where(plan["is_typical"], Role.TYPICAL, Role.TAIL)
+            plan = plan | {"roles": roles, "results": str(plan["n_known"]), "outcome": {}}
+        arrays = (np.array(plan[key]) for key in ("inputs", "positions", "roles"))
+        optional = plan.get("walkers", {}), plan.get("is_labelled", False)
+        return cls._make([*arrays, plan["results"], plan["outcome"], *optional])
+
+    def is_of(self, factorisation: Factorisation) -> Array:
+        """A mask of the runs whose positions give their inputs in this model too."""
+        if self.positions.shape[1] != factorisation.layout.size:
+            return np.zeros(len(self.inputs), bool)
+        inputs = factorisation.before(self.positions)[0]
+        return _is_within(inputs, self.inputs, 1e-5 * np.abs(self.inputs))
+
+
+def batch_key(number: int) -> str:
+    return f"campaign {number}"
+
+
+def batches_in(store: Store) -> Iterator[AskedBatch]:
+    """The batches that were asked for, oldest first."""
+    for number in count():
+        if not (plan := store.journal.plan(batch_key(number))):
+            return
+        yield AskedBatch.of(plan)
+
+
+class AskedRuns:
+    """Runs are numbered from 0, in the order in which they were asked for.
+
+    If the surrogate `is_frozen`, the exact batches that came last are left out, with their results.
+    """
+
+    def __init__(self, store: Store, n_inputs: int, *, is_frozen: bool = False) -> None:
+        self.store = store
+        with store.transaction():
+            self.batches = list(batches_in(store))
+            self.told = {run.inputs.tobytes(): run for run in store.all()}
+        while is_frozen and self.batches and self.batches[-1].walkers:
+            for row in self.batches.pop().inputs:
+                self.told.pop(row.tobytes(), None)
+        self.inputs = np.concatenate([np.zeros((0, n_inputs)), *(b.inputs for b in self.batches)])
+        self.rounds = np.repeat(np.arange(len(self.batches)), [len(b.inputs) for b in self.batches])
+        self.is_told = np.array([row.tobytes() in self.told for row in self.inputs], bool)
+
+    @cached_property
+    def is_given_up(self) -> Array:
+        """A mask of the runs that are no longer waited for."""
+        is_given_up = np.zeros_like(self.is_told)
+        with self.store.transaction():
+            for number in np.flatnonzero(~self.is_told).tolist():
+                is_given_up[number] = bool(self.store.journal.plan(_gave_up(number)))
+        return is_given_up
+
+    @property
+    def pending(self) -> Array:
+        return np.flatnonzero(~self.is_told & ~self.is_given_up)
+
+    @property
+    def exact_batches(self) -> list[AskedBatch]:
+        return [batch for batch in self.batches if batch.walkers]
+
+    @property
+    def missing_exact(self) -> Array:
+        """The numbers of exact runs that are not told, unless their round was given up whole."""
+        is_exact = np.array([bool(batch.walkers) for batch in self.batches], bool)[self.rounds]
+        is_wanted = np.isin(self.rounds, self.rounds[~self.is_given_up])
+        return np.flatnonzero(is_exact & is_wanted & ~self.is_told)
+
+    @cached_property
+    def results(self) -> Runs:
+        """Those that were told, and a failure for each job that was given up.
+
+        A round from which nothing came back is left out, as its inputs are not to blame.
+        """
+        is_lost = self.is_given_up & np.isin(self.rounds, self.rounds[self.is_told])
+        lost = (Run(x, None, (), None, "given up", 0.0, GIVEN, True) for x in self.inputs[is_lost])
+        return Runs([*self.told.values(), *lost])
+
+    @cached_property
+    def results_name(self) -> str:
+        """A hash that changes whenever the `results` do."""
+        runs = self.results
+        return digest(*(run.inputs for run in runs), *(run.failure or run.outputs for run in runs))
+
+    def note(self, batch: AskedBatch) -> bool:
+        """False if another process has just noted a batch, and so taken these numbers."""
+        key = batch_key(len(self.batches))
+        plan = batch._asdict() | {"asker": uuid.uuid4().hex}
+        self.store.journal.note(key, plan, batch.inputs)
+        return (self.store.journal.plan(key) or {}).get("asker") == plan["asker"]
+
+    def give_up(self, numbers: Iterable[int]) -> None:
+        with self.store.transaction(write=True):
+            for number in numbers:
+                self.store.journal.note(_gave_up(number), {"given_up": True}, np.zeros(0))
+
+    def retry(self, numbers: list[int]) -> None:
+        """Make these runs pending again."""
+        with self.store.transaction(write=True):
+            for number in numbers:
+                self.store.journal.forget(_gave_up(number))
+            self.store.retract(self.inputs[numbers])
+
+
+def asked_frame(
+    numbers: Array, inputs: Array, names: Names, *, labels: bool = False
+) -> pd.DataFrame:
+    """Runs to make, as the user is handed them. Columns hold positions, or the model's `labels`."""
+    frame = pd.DataFrame(inputs, columns=(names if labels else names.by_position).input_labels)
+    frame.insert(0, names.spare(NUMBER), numbers)
+    return frame
+
+
+def matched(table: Table, asked: Array) -> Array:
+    """The inputs of each row with all their digits, if it is one of the runs that were `asked`."""
+    if table.numbers is None:
+        assert table.inputs is not None
+        rows = map(partial(_like, asked), table.inputs, 1.01 * rounding(table.inputs), table.places)
+        return np.reshape(list(rows), table.inputs.shape)
+    is_own = np.isnan(table.numbers) & (table.inputs is not None)
+    is_whole = table.numbers == np.abs(table.numbers.round())
+    is_unknown = ~is_own & ~(is_whole & (table.numbers < len(asked)))
+    for number, place in compress(zip(table.numbers, table.places, strict=True), is_unknown):
+        raise ValueError(f"In {place}, column {NUMBER!r}: run {number:g} was never asked for.")
+    numbered = asked[table.numbers[~is_own].astype(int)]
+    if table.inputs is None:
+        return numbered
+    inputs = table.inputs.copy()
+    inputs[~is_own] = numbered
+    is_same = _is_within(inputs, table.inputs, 1.01 * rounding(table.inputs))
+    for place in compress(table.places, ~is_same):
+        raise ValueError(f"In {place}: this row has other inputs than its run.")
+    return inputs
+
+
+def _like(asked: Array, inputs: Array, slack: Array, place: str) -> Array:
+    """The run that `inputs` were rounded from, or else they themselves: the user chose them."""
+    fits = asked[_is_within(asked, inputs, slack)]
+    if not len(fits) or (fits == inputs).all(axis=1).any():
+        return inputs
+    coincidences = len(asked) * np.prod(2 * slack / np.maximum(np.abs(inputs), 2 * slack))
+    if len(fits) > 1 or coincidences > _CHANCE:
+        raise ValueError(
+            f"In {place}: this row has too few digits to tell which run it is. Add the column "
+            f"{NUMBER!r}, and leave it empty for a run of your own choosing."
+        )
+    return fits[0]
+
+
+def _gave_up(number: int) -> str:
+    return f"campaign gave up {number}"
+
+
+def _is_within(asked: Array, written: Array, slack: Array) -> Array:
+    """Whether each row of inputs that was `asked` for rounds to those that were `written`."""
+    return np.all(np.abs(asked - written) <= slack + 1e-12 * np.abs(written), axis=-1)

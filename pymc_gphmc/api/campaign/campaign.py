@@ -1,0 +1,278 @@
+"""Exploration by batches, for a simulator that Python never calls."""
+
+import html
+import zlib
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+
+from pymc_gphmc.api.campaign.asked_runs import (
+    AskedBatch,
+    AskedRuns,
+    asked_frame,
+    batch_key,
+    batches_in,
+)
+from pymc_gphmc.api.campaign.exact_batches import check_told, exact_trace, walkers_for
+from pymc_gphmc.api.campaign.selection import RecentTables
+from pymc_gphmc.api.campaign.status import Standing
+from pymc_gphmc.api.campaign.telling import Teller, told_shapes
+from pymc_gphmc.api.explore import check_size
+from pymc_gphmc.api.surrogate import Surrogate
+from pymc_gphmc.common.arguments import MAX_AUDIT, count, own_stream
+from pymc_gphmc.common.errors import StoreError
+from pymc_gphmc.common.messages import warn
+from pymc_gphmc.common.types import Array, FilePath, Seed
+from pymc_gphmc.execution.evaluator import Evaluator, Plan
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.model.starts import point_or_trace
+from pymc_gphmc.posterior.true_density import ExactDensity
+from pymc_gphmc.runs.names import Names, fits
+from pymc_gphmc.runs.store.schema import CHANGED
+from pymc_gphmc.runs.store.store import Store, stored_names
+from pymc_gphmc.runs.tables.table import NUMBER, SEED
+from pymc_gphmc.state.loop_state import Role
+from pymc_gphmc.state.prior import Prior
+
+
+class Campaign:
+    """Ask where to run a simulator, run it however you like, and tell the results.
+
+    All its state is in the store, so each step can be made by another process, days later. As soon
+    as the runs show that the model cannot fit its data, `ask` and `done` warn of it.
+
+    Parameters
+    ----------
+    model : pymc.Model, optional
+        By default the model of the enclosing ``with`` block.
+    store : path
+        A SQLite file, which is made if it does not exist.
+    initvals : dict or trace, optional
+        As for `explore`.
+    rng : int or numpy.random.Generator, optional
+        The default is a fixed seed.
+    """
+
+    def __init__(
+        self,
+        model: pm.Model | None = None,
+        *,
+        store: FilePath,
+        initvals: Any = None,
+        rng: Seed = None,
+    ) -> None:
+        earlier = stored_names(store) or Names()
+        self._point, self._trace = point_or_trace(initvals)
+        model = pm.modelcontext(model)
+        self._factorisation = Factorisation(model, None, self._point, earlier, as_called=True)
+        check_size(self._factorisation, None)
+        simulator = self._factorisation.compile().simulator
+        self._store = Store(store, simulator.name, simulator.n_inputs, simulator.data_key)
+        self._check_simulator(earlier)
+        self._store.adopt(simulator.names)
+        self._teller = Teller(self._store, self._factorisation)
+        self._recent = RecentTables(simulator.names.spare(NUMBER))
+        self._seed = int(own_stream(rng).integers(2**62))
+        self._last: Standing | None = None
+        self._blamed: set[str] = set()
+
+    def __repr__(self) -> str:
+        return f"<{self._summary()}>"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{html.escape(self._summary())}</p>{self.progress.to_html()}"
+
+    @property
+    def pending(self) -> pd.DataFrame:
+        """The runs that were asked for, and have been neither told nor given up.
+
+        They have the columns that the last `ask` gave.
+        """
+        asked = self._asked()
+        labels = any(batch.is_labelled for batch in asked.batches[-1:])
+        return self._frame(asked.pending, asked.inputs[asked.pending], labels)
+
+    @property
+    def progress(self) -> pd.DataFrame:
+        """A row for each round.
+
+        Its runs are counted as `asked`, `told`, `failed` (among those told) and `given_up`.
+        `best_logp` is the highest log density so far, `error` is that of the round's predictions
+        in nats, and `verdict` says in a word or two where the campaign then stood.
+        """
+        return self._standing().progress(self._asked())
+
+    @property
+    def done(self) -> bool:
+        """Whether the draws of `surrogate()` pass: their `audit_passed`, and their report's `ok`.
+
+        A warning says if the fit has stalled, or is good and something else speaks against them.
+        """
+        standing = self._standing()
+        if standing.verdict in ("blocked", "stalled"):
+            warn(standing.summary)
+        self._warn_of_misfits(standing)
+        return standing.verdict == "done"
+
+    def ask(self, n: int, *, exact: bool = False, labels: bool = False) -> pd.DataFrame:
+        """`n` new runs: a column "run" with their numbers, and one for each input.
+
+        A stochastic simulator's runs also get a column "seed", for its random numbers. Runs that
+        are `exact` each give a draw to `sample`, and leave the surrogate as it is. With `labels`,
+        the columns have the model's coords, as in `k[sand]`, in place of positions, as in `k[0]`.
+        """
+        n = count("n", n, most=MAX_AUDIT)
+        while True:
+            asked = self._asked()
+            standing = self._standing(is_frozen=exact)
+            self._warn_of_misfits(standing)
+            rng = np.random.default_rng([self._seed, len(asked.batches)])
+            walkers: Plan = {}
+            if exact:
+                positions, walkers = walkers_for(standing.polished, asked, n, rng)
+                roles = np.full(n, Role.TAIL)
+                if standing.verdict != "done":
+                    warn(standing.expectation)
+            else:
+                positions, roles = standing.next_batch(n, rng)
+            inputs = self._factorisation.before(positions)[0]
+            outcome = {"error": standing.error, "verdict": standing.verdict}
+            results = standing.asked.results_name
+            if asked.note(AskedBatch(inputs, positions, roles, results, outcome, walkers, labels)):
+                return self._frame(len(asked.inputs) + np.arange(len(inputs)), inputs, labels)
+
+    def tell(self, runs: Any) -> None:
+        """Keep results, in any form that `explore` takes as `runs`: all of them, or else none.
+
+        A row is known by its run number or by its inputs. Empty or NaN outputs are a failure,
+        which a later result replaces.
+        """
+        table = self._teller.tell(runs)
+        unknown = np.full(len(table.outputs), np.nan)
+        self._recent.add(runs, unknown if table.numbers is None else table.numbers)
+
+    def give_up(self, runs: Any = None) -> None:
+        """Stop waiting for these runs, by default all. They can still be told later.
+
+        They are run numbers, rows of a table, or a mask of a table that was asked for or told.
+        If such runs gather in one part of the posterior, the campaign is not `done`.
+        """
+        asked = self._asked()
+        asked.give_up(
+            self._recent.numbers(asked.pending if runs is None else runs, len(asked.inputs))
+        )
+
+    def retry(self, runs: Any) -> None:
+        """Retract whatever was told of these runs, and make them `pending` again.
+
+        They are given as for `give_up`. The store keeps what was retracted.
+        """
+        asked = self._asked()
+        asked.retry(self._recent.numbers(runs, len(asked.inputs)))
+
+    def surrogate(self) -> Surrogate:
+        """A fit to every run so far. Its `last_audit` is the last runs, as predicted."""
+        standing = self._standing()
+        exploration = standing.polished
+        factorisation = exploration.factorisation
+        exact = ExactDensity(factorisation, Evaluator(factorisation.simulator))
+        surrogate = Surrogate(exploration, exact, is_verified=False)
+        surrogate.last_audit = standing.audit
+        return surrogate
+
+    def sample(self, *, chains: int = 4, random_seed: Seed = None) -> Any:
+        """Exact draws, one for each run that was asked for with `exact`, shared among `chains`.
+
+        Returns a trace like that of `pymc.sample`. Every such run must have been told.
+        """
+        chains = count("chains", chains)
+        rng = np.random.default_rng(random_seed)
+        asked = self._asked()
+        check_told(asked)
+        return exact_trace(self._factorisation, self._standing().polished, asked, chains, rng)
+
+    @cached_property
+    def _prior(self) -> Prior:
+        """Of the model as it is learnt: for a stochastic simulator, by its log-likelihood."""
+        learnt = self._factorisation
+        if learnt.simulator.is_stochastic:
+            learnt = Factorisation(learnt.model, initvals=self._point).compile()
+        return Prior.of(learnt, np.random.default_rng(self._seed), self._trace)
+
+    def _warn_of_misfits(self, standing: Standing) -> None:
+        """Once for each series."""
+        for misfit in standing.misfits:
+            if misfit.name not in self._blamed:
+                self._blamed.add(misfit.name)
+                warn(misfit)
+
+    def _summary(self) -> str:
+        asked = self._asked()
+        text = f"Campaign in {self._store.path.name}. {self._standing().summary}"
+        if n_exact := sum(len(batch.inputs) for batch in asked.exact_batches):
+            text += f" Of {n_exact} exact runs, sample() waits for {len(asked.missing_exact)}."
+        return text
+
+    def _standing(self, *, is_frozen: bool = True) -> Standing:
+        """As the store has it now. Its fit and audit are kept while the store stays the same."""
+        asked = AskedRuns(self._store, self._factorisation.simulator.n_inputs, is_frozen=is_frozen)
+        standing = Standing(asked, self._factorisation, self._prior, self._seed)
+        if self._last is None or self._last.name != standing.name:
+            self._last = standing
+        return self._last
+
+    def _check_simulator(self, earlier: Names) -> None:
+        """No call can tell whether the runs are this simulator's, so its names and shapes must."""
+        simulator = self._factorisation.simulator
+        names = simulator.names
+        shapes = simulator.declared_shapes()
+        told = told_shapes(self._store)
+        is_used = self._store.latest(1) or self._store.journal.plan(batch_key(0))
+        coords = self._store.journal.coords()
+        coords = coords if told else replace(coords, output_coords={})
+        if earlier.inputs and earlier.inputs != names.inputs:
+            change = (
+                f"the inputs {earlier.input_labels[:20]}, not {names.by_position.input_labels[:20]}"
+            )
+        elif not earlier.inputs and self._is_reordered():
+            change = "its arguments in another order. Open it once as they were first written"
+        elif told and earlier.has_named_outputs and earlier.outputs != names.outputs:
+            change = f"the results {earlier.outputs}, not {names.outputs}"
+        elif told and not (len(told) == len(shapes) and all(map(fits, told, shapes))):
+            change = f"results of the shapes {told}, not {shapes}"
+        elif is_used and (relabelling := names.relabelling(coords)):
+            raise StoreError(
+                f"The store {self._store.path} has other coords: {relabelling}. The file was left "
+                "as it is. Restore the coords or, if they are only in another order, give store= "
+                "a new path and tell that campaign read_store of the old one, which goes by label."
+            )
+        else:
+            return
+        raise StoreError(
+            f"The store {self._store.path} belongs to another simulator, with {change}. {CHANGED}"
+        )
+
+    def _is_reordered(self) -> bool:
+        """Whether the first batch holds the model's inputs in other columns. It needs no names."""
+        batch = next(batches_in(self._store), None)
+        if batch is None or batch.positions.shape[1] != self._factorisation.layout.size:
+            return False
+        inputs = self._factorisation.before(batch.positions)[0]
+        is_permuted = np.allclose(np.sort(inputs), np.sort(batch.inputs), atol=0)
+        return is_permuted and not np.allclose(inputs, batch.inputs, atol=0)
+
+    def _asked(self) -> AskedRuns:
+        return AskedRuns(self._store, self._factorisation.simulator.n_inputs)
+
+    def _frame(self, numbers: Array, inputs: Array, labels: bool) -> pd.DataFrame:
+        simulator = self._factorisation.simulator
+        frame = asked_frame(numbers, inputs, simulator.names, labels=labels)
+        if simulator.is_stochastic:
+            seeds = [zlib.crc32(row.tobytes()) // 2 for row in inputs]
+            frame[simulator.names.spare(SEED)] = np.array(seeds, int)
+        self._recent.add(frame, numbers)
+        return frame

@@ -1,0 +1,195 @@
+"""Exact chains on a batch queue: walkers that are each offered once, and are all called at once."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from pymc_gphmc.api.campaign.asked_runs import AskedBatch, AskedRuns
+from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.messages import warn
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.diagnostics import verdict
+from pymc_gphmc.diagnostics.mixing import Mixing
+from pymc_gphmc.diagnostics.output_errors import strays
+from pymc_gphmc.diagnostics.stale_batches import reaching
+from pymc_gphmc.execution.evaluator import Plan
+from pymc_gphmc.mcmc.kernel import Moves
+from pymc_gphmc.mcmc.swap import swap_rate
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.model.trace import trace_of
+from pymc_gphmc.posterior.true_density import Evaluation, Evaluations, assumed, call_counts, nudged
+from pymc_gphmc.sampling.chain import Draw
+from pymc_gphmc.sampling.proposer import Proposer
+from pymc_gphmc.state.exploration import Exploration
+from pymc_gphmc.state.prior import is_allowed
+
+_N_WALKERS = 256  # that move at once
+_FEW_STRAYS = 0.01  # of the runs
+
+
+@own_algebra()
+def walkers_for(
+    exploration: Exploration, asked: AskedRuns, n: int, rng: np.random.Generator
+) -> tuple[Array, Plan]:
+    """Independent positions (n, D) from the surrogate, and what the chains must know of them.
+
+    A chain may come to this batch from any earlier exact run, so that includes log q at those.
+    """
+    q = exploration.q
+    proposer = Proposer.tuned(q, exploration.error, exploration.acceptance, moves_all=True)
+    kernel = proposer.kernel if q.can_forget else replace(proposer.kernel, n_sweeps=1)
+    starts = kernel.move(q.walkers(_N_WALKERS, rng), rng).position
+    parts: list[Moves] = []
+    while (n_left := n - sum(len(each.logp) for each in parts)) > 0:
+        moves = kernel.run(starts, max(n_left, _N_WALKERS), rng)
+        parts.append(moves.rows(is_allowed(exploration.factorisation, moves.position)))
+    plan = Moves(*map(np.concatenate, zip(*parts, strict=True))).rows(slice(n))._asdict()
+    positions = nudged(plan.pop("position"), rng)  # A walker that has stayed makes a new run.
+    earlier = [
+        kernel.target.logp(old) if old.shape[1] == starts.shape[1] else np.zeros(len(old))
+        for old in (batch.positions for batch in asked.exact_batches)
+    ]
+    plan["logp"] = np.concatenate([*earlier, plan["logp"]])
+    around = 3 * starts - 2 * starts.mean(axis=0)  # to tell if a constraint goes
+    return positions, plan | {"excluded": around[~is_allowed(exploration.factorisation, around)]}
+
+
+def check_told(asked: AskedRuns) -> None:
+    if missing := [*map(str, asked.missing_exact)]:
+        raise ValueError(
+            f"{len(missing)} exact runs have not been told, and to leave them out would bias the "
+            f"draws: {', '.join(missing[:50])}{', ...' * (len(missing) > 50)}. Run them, after "
+            "retry() if they were given up. If the simulator cannot finish one, tell empty outputs."
+        )
+
+
+def exact_trace(
+    called: Factorisation,
+    exploration: Exploration,
+    asked: AskedRuns,
+    n_chains: int,
+    rng: np.random.Generator,
+) -> Any:
+    """The trace of chains through the exact runs, with a warning for each finding."""
+    chains, rounds = _chains(called, asked, _usable(called, exploration, asked), n_chains, rng)
+    _warn_of_strays(exploration, asked, Evaluations(d.proposal for c in chains for d in c))
+    rows = [[_stats(draw, called.simulator.n_inputs) for draw in chain] for chain in chains]
+    stats = {name: np.array([[row[name] for row in r] for r in rows]) for name in rows[0][0]}
+    stats["round"] = rounds + 1
+    stats["total_calls"] = stats["n_calls"].cumsum(axis=1)
+    visited = [Evaluations(draw.here for draw in chain) for chain in chains]
+    samples = [called.quantities(each.positions, (e.outputs for e in each)) for each in visited]
+    called.simulator.remember_later(lambda: (run for each in visited for run in each.runs))
+    free = {v.name: np.array([each[v.name] for each in samples]) for v in called.model.free_RVs}
+    for finding in verdict.of_run(exploration, Mixing.of(free, stats, exploration.q), stats, {}):
+        warn(finding)
+    return trace_of(called, samples, stats, {})
+
+
+def _usable(called: Factorisation, exploration: Exploration, asked: AskedRuns) -> list[int]:
+    """The indices of the exact batches that were told, and that serve the model as it is now."""
+    told = [i for i in np.unique(asked.rounds[asked.is_told]).tolist() if asked.batches[i].walkers]
+    usable = [i for i in told if _has_support(called, asked.batches[i])]
+    if exploration.q.has_converged:  # Otherwise q's draws are no standard, and a warning says so.
+        batches = [asked.batches[i] for i in usable]
+        drawn = [(b.positions, np.array(b.walkers["logp"][-len(b.positions) :])) for b in batches]
+        usable = [usable[number] for number in reaching(exploration.q, drawn)]
+    if stale := [str(i + 1) for i in told if i not in usable]:
+        message = (
+            f"The exact runs of round {', '.join(stale)} do not reach all of the posterior, and "
+            "are left out. They were asked for too soon, or for a model with other priors or data, "
+            "or with other parameters or constraints. Once the campaign is done, "
+            "ask(n, exact=True) for more."
+        )
+        if not usable:
+            raise ValueError(message)
+        warn(message)
+    return usable
+
+
+@own_algebra()
+def _warn_of_strays(exploration: Exploration, asked: AskedRuns, proposals: Evaluations) -> None:
+    """Wrong outputs are rejected like any others, and would cut the posterior off unseen."""
+    density = exploration.q.density
+    if exploration.noise or not (proposals := proposals.good):
+        return
+    logq = density.value(proposals.positions)
+    typical = Evaluations(compress(proposals, logq > np.quantile(logq, 0.1)))
+    if len(rows := strays(density, typical)) > _FEW_STRAYS * len(typical):
+        inputs = {typical[row].inputs.tobytes() for row in rows}
+        numbers = [str(i) for i, row in enumerate(asked.inputs) if row.tobytes() in inputs]
+        warn(
+            f"The outputs of {len(numbers)} exact runs disagree with the surrogate, which predicts "
+            f"the rest well: {verdict.listed(numbers)}. The draws are exact for the outputs as "
+            "they were told. If those are wrong, retry() the runs."
+        )
+
+
+def _has_support(called: Factorisation, batch: AskedBatch) -> bool:
+    """Whether the model has the parameters and the constraints for which the batch was drawn."""
+    excluded = np.array(batch.walkers["excluded"])
+    if not batch.is_of(called).all():
+        return False
+    return not (len(excluded) and is_allowed(called, excluded).any())
+
+
+def _chains(
+    called: Factorisation,
+    asked: AskedRuns,
+    usable: Sequence[int],
+    n_chains: int,
+    rng: np.random.Generator,
+) -> tuple[list[list[Draw]], Array]:
+    """Chains that each take a stretch of every batch, and the batch (chain, draw) of each draw.
+
+    They start in the first, by its weights.
+    """
+    proposals: list[Evaluation] = []
+    draws: list[list[tuple[Draw, int]]] = [[] for _ in range(n_chains)]
+    heres: list[int] = []
+    for index, batch in enumerate(asked.batches):
+        first = len(proposals)
+        if batch.walkers:
+            proposals += _proposals(called, asked, batch, is_usable=index in usable)
+        if index not in usable:
+            continue
+        walkers = {name: np.array(batch.walkers[name]) for name in Moves._fields[1:]}
+        logp = Evaluations(proposals).logp
+        errors = logp - np.where(logp > -np.inf, walkers["logp"], 0)
+        if not (heres or np.isfinite(errors).any()):
+            continue
+        moves = Moves(batch.positions, **walkers | {"logp": walkers["logp"][first:]})
+        heres = heres or (errors + rng.gumbel(size=(n_chains, len(errors)))).argmax(axis=1).tolist()
+        turns = np.sort((sum(map(len, draws)) + np.arange(len(batch.inputs))) % n_chains)
+        for row, (chain, error) in enumerate(zip(turns, errors[first:], strict=True)):
+            rate = float(swap_rate(errors[heres[chain]], error))
+            if rng.random() < rate:
+                heres[chain] = first + row
+            here, proposal = proposals[heres[chain]], proposals[first + row]
+            draws[chain].append((Draw(here, proposal, moves.rows(row), error, rate), index))
+    if not (length := min(map(len, draws))):
+        raise ValueError(
+            f"There are results of {sum(map(len, draws))} exact runs, which is too few for "
+            f"{n_chains} chains. Ask for more with ask(n, exact=True)."
+        )
+    chains = [[draw for draw, _ in chain[:length]] for chain in draws]
+    return chains, np.array([[index for _, index in chain[:length]] for chain in draws])
+
+
+def _proposals(
+    called: Factorisation, asked: AskedRuns, batch: AskedBatch, *, is_usable: bool
+) -> list[Evaluation]:
+    """Those of a batch that is left out keep their places, with no density."""
+    if not is_usable:
+        return [Evaluation(position, -np.inf, None) for position in batch.positions]
+    pairs = zip(batch.positions, batch.inputs, strict=True)
+    return [assumed(called, position, asked.told[row.tobytes()]) for position, row in pairs]
+
+
+def _stats(draw: Draw, n_inputs: int) -> dict[str, Any]:
+    """Each run is a call, though it was made elsewhere."""
+    counts = call_counts([draw.proposal]) | {"n_calls": 1, "n_reused": 0}
+    return draw.stats(n_inputs) | counts | {"checked": True, "step_seconds": 0.0}

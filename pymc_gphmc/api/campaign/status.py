@@ -1,0 +1,290 @@
+"""Where a campaign stands: the loop's state on the results in its store, and the verdict on it."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from pymc_gphmc.api.campaign.asked_runs import AskedRuns
+from pymc_gphmc.api.driver import frozen, thawed
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.diagnostics.audit import Audit, audit_batch, judge
+from pymc_gphmc.diagnostics.predictive_check import Misfit, PredictiveCheck
+from pymc_gphmc.learning.loop import Loop
+from pymc_gphmc.learning.stopping import is_level
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior.true_density import (
+    Batch,
+    Evaluation,
+    Evaluations,
+    assumed,
+    located,
+    nudged,
+)
+from pymc_gphmc.search.screening import LEAST_SCREENED
+from pymc_gphmc.state.exploration import Exploration
+from pymc_gphmc.state.loop_state import Asked, State
+from pymc_gphmc.state.prior import Prior
+
+_LEAST_AUDIT = 25  # runs, as fewer give no Pareto k
+_NEXT_STEPS = {
+    "waiting": "Run the pending runs and tell() their results, or give_up() on them.",
+    "searching": "It is searching for the posterior: ask() for more runs.",
+    "learning": "It has found a posterior, and the fit has yet to pass: ask() for more runs.",
+    "stalled": (
+        "It has stalled: the error of its fit has ceased to fall, and more runs may not help. "
+        "Check that the simulator is neither noisy nor rough, that its outputs are written with "
+        "enough digits, and that none are mixed up. ask(n, exact=True) gives exact draws even so."
+    ),
+    "blocked": "It is not done, and more runs may not help.",
+    "done": "It is done: draw from surrogate(), or ask(n, exact=True) for exact draws.",
+}
+
+
+class Standing:
+    """The loop, on the runs that were `asked` for and told. Each part is worked out when needed.
+
+    The runs are those of the simulator that is `called`; `prior` is of the model that is learnt.
+    """
+
+    def __init__(self, asked: AskedRuns, called: Factorisation, prior: Prior, seed: int) -> None:
+        self.asked = asked
+        self.name = asked.results_name, len(asked.batches), asked.pending.tolist()
+        self._called = called
+        self._polished_name = f"{asked.results_name} polished"
+        width = len(asked.batches[-1].inputs) if asked.batches else 0
+        self._loop = Loop(prior, seed, width=max(width, LEAST_SCREENED))
+
+    @cached_property
+    def state(self) -> State:
+        """The state that has learnt every result, from the one that chose the last batch."""
+        if stored := self._stored(self.asked.results_name):
+            return replace(stored, may_call=False, n_batches=len(self.asked.batches))
+        state = self._before(len(self.asked.batches) - 1)
+        state = self._loop.learn(self._evaluations, state)
+        if state.best > -np.inf:
+            self._keep(self.asked.results_name, state)
+        return state
+
+    @cached_property
+    def exploration(self) -> Exploration:
+        if not self._has_enough:
+            raise ValueError("Too few good runs have been told to fit a surrogate. Ask for more.")
+        return self._loop.result(self.state)
+
+    @cached_property
+    def polished(self) -> Exploration:
+        """With its draws checked. The store keeps it, so all processes have the same verdict."""
+        if stored := self._stored(self._polished_name):
+            return replace(Exploration.finished(stored), n_batches=len(self.asked.batches))
+        exploration = self.exploration.polished(np.random.default_rng(self._loop.seed))
+        self._keep(self._polished_name, exploration)
+        return exploration
+
+    @cached_property
+    def audit(self) -> Audit | None:
+        """Of the surrogate that chose the first of the `_audited` runs, which has seen none."""
+        if not self._audited:
+            return None
+        first, answers, is_typical = self._audited
+        before = self._before(first)
+        if before.q is None or not before.is_cold:
+            return None
+        plan = audit_batch(before.q, len(answers), np.random.default_rng(self._loop.seed))
+        plan = plan._replace(batch=Batch(answers.positions, "audit"), is_typical=is_typical)
+        audit = judge(Exploration(**vars(before)), plan, answers)
+        if not audit.is_accurate:
+            return audit.of(self.exploration)
+        return audit.of(self.polished) if self.polished.is_tested else None
+
+    @cached_property
+    def misfits(self) -> list[Misfit]:
+        can_tell = self._has_enough and self.state.headroom < np.inf and self._called.observed
+        return PredictiveCheck.of(self.exploration).misfits() if can_tell else []
+
+    @cached_property
+    def verdict(self) -> str:
+        """A key of `_NEXT_STEPS`."""
+        if self._loop.is_searching(self.state):
+            return "searching"
+        last = self.state.rounds[-1:]
+        is_hopeless = last and last[0].acceptance < 0.5 and not last[0].noise  # Audits take time.
+        if is_hopeless or self.audit is None or not self.audit.is_accurate:
+            return "stalled" if is_level(self.state.rounds) else "learning"
+        return "done" if self.audit.passed else "blocked"
+
+    @property
+    def error(self) -> float:
+        """Of the predictions for the last batch, in nats; NaN if there were none."""
+        is_tested = self._last_round == len(self.asked.batches) - 1 and self.state.rounds
+        return self.state.rounds[-1].error if is_tested else np.nan
+
+    @property
+    def expectation(self) -> str:
+        """What an exact batch may come to, if it is asked for too soon."""
+        rounds = self.state.rounds
+        share = f"about {rounds[-1].acceptance:.0%}" if rounds else "an unknown share"
+        return (
+            f"The campaign is not done, so expect an acceptance rate of {share} from these exact "
+            f"runs, and a warning if their draws fall short. {_NEXT_STEPS[self.verdict]}"
+        )
+
+    @property
+    def summary(self) -> str:
+        """Where the campaign stands, and what to do next."""
+        asked = self.asked
+        is_waiting = len(asked.pending) and self.verdict in ("searching", "learning")
+        text = (
+            f"Round {len(asked.batches)}: {len(asked.told)} runs told, {len(asked.pending)} "
+            f"pending. {_NEXT_STEPS['waiting' if is_waiting else self.verdict]}"
+        )
+        if self.verdict == "blocked" and self.audit:
+            text += f" {self.audit.verdict}"
+            if self.audit.strays and self._audited:
+                strays = self._audited[1].positions[self.audit.strays]
+                numbers = (self._all_asked.positions[:, None] == strays).all(axis=2).any(axis=1)
+                text += f" To run those again, use retry({np.flatnonzero(numbers).tolist()})."
+        return " ".join([text, *map(str, self.misfits)])
+
+    def progress(self, asked: AskedRuns) -> pd.DataFrame:
+        """A row for each round of `asked`, which also has the exact ones that are not learnt."""
+        told = [asked.told.get(row.tobytes()) for row in asked.inputs]
+        logp = {each.position.tobytes(): each.logp for each in self._evaluations}
+        positions = [row for batch in asked.batches for row in batch.positions]
+        runs = pd.DataFrame(
+            {
+                "asked": np.ones(len(told), int),
+                "told": asked.is_told,
+                "failed": np.array([bool(run and run.failure) for run in told], bool),
+                "given_up": asked.is_given_up,
+                "best_logp": [logp.get(row.tobytes(), -np.inf) for row in positions],
+            },
+            index=pd.Index(asked.rounds + 1, name="round"),
+        )
+        rounds = runs.groupby("round").agg(dict.fromkeys(runs, "sum") | {"best_logp": "max"})
+        is_waiting = self._last_round != len(self.asked.batches) - 1 and len(self.asked.pending)
+        now = {"error": self.error, "verdict": "waiting" if is_waiting else self.verdict}
+        outcomes = [*(batch.outcome for batch in asked.batches), now][1:]
+        outcomes = pd.DataFrame(outcomes, rounds.index, ["error", "verdict"])
+        outcomes.loc[[bool(batch.walkers) for batch in asked.batches]] = np.nan, "exact"
+        return rounds.assign(best_logp=rounds["best_logp"].cummax()).join(outcomes)
+
+    def next_batch(self, n: int, rng: np.random.Generator) -> Asked:
+        """`n` runs, shuffled so that any part of them is a fair sample. None repeats a run."""
+        asked = self.asked
+        pending = self._all_asked.rows(asked.pending)
+        loop = replace(self._loop, seed=int(rng.integers(2**62)), width=max(n, LEAST_SCREENED))
+        polished = self._stored(self._polished_name)
+        state = Exploration.finished(polished).reopened(self.state, rng) if polished else self.state
+        chosen = loop.choose(replace(state, asked=pending), n)
+        positions, roles = chosen.rows(
+            np.resize(np.arange(chosen.size), n)
+        )  # Walkers may be stuck.
+        earlier = {row.tobytes() for row in asked.inputs} | asked.told.keys()
+        for row, inputs in enumerate(self._called.before(positions)[0]):
+            if inputs.tobytes() in earlier:
+                positions[row] = self._called.layout.rounded(nudged(positions[row][None], rng))[0]
+            earlier.add(inputs.tobytes())
+        return Asked(positions, roles).rows(rng.permutation(len(roles)))
+
+    @property
+    def _has_enough(self) -> bool:
+        return len(self._evaluations.good) > self._loop.prior.n_features + 2
+
+    @cached_property
+    def _last_round(self) -> int | None:
+        """The last of which at least half is told."""
+        counts = pd.Series(self.asked.is_told).groupby(self.asked.rounds).mean()
+        return max(counts.index[counts >= 0.5], default=None)
+
+    @cached_property
+    def _audited(self) -> tuple[int, Evaluations, Array] | None:
+        """The latest rounds that hold enough tests of a surrogate, if the last tested this one.
+
+        They are given by the first one's index, their answers, and a mask of q's plain draws.
+        """
+        if not self.state.is_tested or self._last_round is None:
+            return None
+        for first in range(self._last_round, -1, -1):
+            numbers = (first <= self.asked.rounds) & (self.asked.rounds <= self._last_round)
+            answers, is_typical = self._all_asked.rows(numbers).tests(self._evaluations)
+            if not is_typical.any():
+                break
+            if len(answers) >= _LEAST_AUDIT:
+                return first, answers, is_typical
+        return None
+
+    @cached_property
+    def _all_asked(self) -> Asked:
+        """A row for each run number."""
+        return Asked.joined(*(Asked(each.positions, each.roles) for each in self.asked.batches))
+
+    @cached_property
+    def _evaluations(self) -> Evaluations:
+        """The results, at the positions that were asked for or, in another model, can be found."""
+        called = self._called
+        left = {run.inputs.tobytes(): run for run in self.asked.results}
+        evaluations = []
+        for batch in self.asked.batches:
+            is_same = batch.is_of(called)
+            for position, row in zip(batch.positions[is_same], batch.inputs[is_same], strict=True):
+                if run := left.pop(row.tobytes(), None):
+                    evaluations.append(assumed(called, position, run))
+        evaluations += located(called, [*left.values()], called.initial)
+        return Evaluations(map(self._as_learnt, evaluations))
+
+    def _as_learnt(self, evaluation: Evaluation) -> Evaluation:
+        """The same, but a stochastic simulator's run becomes one of the model's log-likelihood."""
+        learnt = self._loop.prior.factorisation
+        position, logp, run = evaluation
+        if learnt is self._called or run is None:
+            return evaluation
+        [inputs], [log_prior] = learnt.before(position[None])
+        run = replace(run, inputs=inputs)
+        if not run.failure:
+            run = replace(run, outputs=np.array([logp - log_prior]), shapes=((),))
+        return assumed(learnt, position, run)
+
+    def _before(self, round_: int) -> State:
+        """The state that chose a round's batch, and awaits all the runs that it has not seen.
+
+        It is blank if it has learnt a result that was later retracted.
+        """
+        state = self._stored(self.asked.batches[round_].results) if round_ >= 0 else None
+        now = {each.inputs.tobytes(): each for each in self._evaluations}
+        seen = state.evaluations if state else Evaluations()
+        if state is None or not all(_stands(each, now.get(each.inputs.tobytes())) for each in seen):
+            state = State()
+        positions = {each.position.tobytes() for each in state.evaluations}
+        is_new = np.array(
+            [row.tobytes() not in positions for row in self._all_asked.positions], bool
+        )
+        is_its_own = bool(state.evaluations) or len(self.asked.batches) == 1
+        asked = self._all_asked.rows(is_new & is_its_own)
+        state = replace(state, may_call=False, n_batches=len(self.asked.batches))
+        return replace(state, asked=asked, n_calls=len(self.asked.told))
+
+    def _stored(self, results_name: str) -> State | None:
+        store = self.asked.store
+        file = store.journal.surrogate(self._key(results_name))
+        factorisation = self._loop.prior.factorisation
+        return thawed(file, factorisation, f"A surrogate in {store.path}") if file else None
+
+    def _keep(self, results_name: str, state: State) -> None:
+        file = frozen(state, self._loop.prior.factorisation)
+        self.asked.store.journal.keep_surrogate(self._key(results_name), file)
+
+    def _key(self, results_name: str) -> str:
+        return f"campaign {self._called.key} {results_name}"
+
+
+def _stands(learnt: Evaluation, now: Evaluation | None) -> bool:
+    """Whether a run that was `learnt` is still the same, but for more digits or a rerun."""
+    if learnt.failure:
+        return True
+    return bool(
+        now
+        and not now.failure
+        and np.allclose(now.outputs, learnt.outputs, rtol=0.01, equal_nan=True)
+    )

@@ -1,0 +1,247 @@
+"""Make the calls that the loop asks for, and resume it from a store."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from io import BytesIO
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from pymc_gphmc.common.errors import StoreError
+from pymc_gphmc.execution.evaluator import Evaluator
+from pymc_gphmc.execution.stored_evaluator import StoredEvaluator
+from pymc_gphmc.learning.loop import Loop
+from pymc_gphmc.learning.multifidelity import Coarse
+from pymc_gphmc.model.digests import digest, rough
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior import compatibility
+from pymc_gphmc.posterior.true_density import Batch, Evaluations, ExactDensity, located
+from pymc_gphmc.runs.run import GIVEN, Run
+from pymc_gphmc.runs.store.schema import UNTOUCHED
+from pymc_gphmc.state import documents, surrogate_file
+from pymc_gphmc.state.exploration import Exploration
+from pymc_gphmc.state.loop_state import Asked, Role, State
+from pymc_gphmc.state.prior import Prior
+
+_METHOD = 5  # A release that asks for other calls must inherit the stored ones, not replay them.
+_RESULT = 3  # A finished surrogate serves every release, so that it is not paid for again.
+_MAX_ERRORS = 20
+_MAX_FAILURES = 400  # Draws find a region that holds 1% of the prior, 98 times in 100.
+
+
+class NoFiniteStart(ValueError):
+    """The model has no density at any point that was tried."""
+
+    n_calls = 0
+
+
+def explore_afresh(
+    exact: ExactDensity,
+    rng: np.random.Generator,
+    *,
+    max_calls: int | None = None,
+    starts: int | None = None,
+    progressbar: bool = False,
+    known: Sequence[Run] = (),
+    n_spent: int = 0,
+    trace: Any = None,
+) -> Exploration:
+    """Explore from the prior, reusing the runs that are `known` or stored.
+
+    `n_spent` calls have gone into checking them. The `trace` of an earlier study is a hint.
+    """
+    factorisation = exact.factorisation
+    seed = int(rng.integers(2**62))
+    prior = Prior.of(factorisation, np.random.default_rng(seed), trace)
+    initial = rough(np.append(factorisation.initial, prior.hints[:1]))
+    options = repr((max_calls, starts, len(known)))
+    given = [run.outputs for run in known if run.phase == GIVEN and not run.failure]
+    key, finished = _stored(exact, digest(factorisation.key, initial, seed, options, *given))
+    if finished:
+        return finished
+    loop = Loop(prior, seed, math.inf if max_calls is None else max_calls, starts)
+    state = State(n_calls=n_spent + factorisation.has_simulated_prior * (max_calls != 0))
+    state = replace(
+        state, may_call=not any(b.is_absent for b in factorisation.simulator.blackboxes)
+    )
+    if max_calls != 0 and factorisation.simulator.has_coarse:
+        loop, state = _with_coarse(loop, state)
+    runs = located(
+        factorisation, [*known, *exact.evaluator.inherit(digest(_METHOD, key))], prior.centre
+    )
+    return _carry_out(loop, exact, runs, state, key, progressbar)
+
+
+def explore_further(
+    exact: ExactDensity,
+    earlier: Exploration,
+    rng: np.random.Generator,
+    *,
+    max_calls: int | None,
+    progressbar: bool,
+) -> Exploration:
+    """Go on from an `earlier` exploration, for up to `max_calls` more."""
+    factorisation = exact.factorisation
+    seed = int(rng.integers(2**62))
+    key, finished = _stored(exact, f"{identity(earlier)} {[earlier.n_calls, seed]} {max_calls}")
+    if finished:
+        return finished
+    prior = Prior.of(factorisation, np.random.default_rng(seed))
+    loop = Loop(prior, seed, math.inf if max_calls is None else earlier.n_calls + max_calls)
+    state = replace(earlier, is_tested=False)
+    if earlier.uses_coarse:
+        coarse = Coarse(_coarse_density(factorisation), replace(earlier, evaluations=Evaluations()))
+        coarse.at(earlier.evaluations.positions)
+        loop = replace(loop, coarse=coarse)
+    return _carry_out(loop, exact, Evaluations(), state, key, progressbar)
+
+
+def identity(exploration: Exploration) -> str:
+    """A hash of a surrogate, which is the same on any machine that reads it from a file."""
+    draws = [mode.draws for mode in exploration.q.modes]
+    return digest(*(each.position for each in draws), *(each.logp for each in draws))
+
+
+def _stored(exact: ExactDensity, key: str) -> tuple[str, Exploration | None]:
+    """The key under which a store keeps this exploration, and its result if that is there."""
+    evaluator = exact.evaluator
+    while True:
+        key = digest(_RESULT, key)
+        if not isinstance(evaluator, StoredEvaluator):
+            return key, None
+        if not (file := evaluator.store.journal.surrogate(key)):
+            return key, None
+        if state := thawed(file, exact.factorisation, f"A surrogate in {evaluator.store.path}"):
+            return key, Exploration.finished(state)
+
+
+def _carry_out(
+    loop: Loop, exact: ExactDensity, runs: Evaluations, state: State, key: str, progressbar: bool
+) -> Exploration:
+    """Answer the loop until it asks for no more.
+
+    Each batch is noted before it is called. A resumed run takes the noted batches in place of its
+    own, which on another processor differ, as walkers amplify rounding.
+    """
+    began = perf_counter()
+    evaluator = exact.evaluator
+    figures = TextColumn("{task.completed} calls{task.fields[found]}")
+    columns = "{task.description}", BarColumn(20), figures, TimeElapsedColumn()
+    with Progress(*columns, disable=not progressbar) as progress:
+        total = None if loop.max_calls == math.inf else loop.max_calls
+        task = progress.add_task("Searching", total=total, found="")
+        while True:
+            name = f"{digest(_METHOD, key)} {state.n_calls}"
+            plan = evaluator.plan(name)
+            loop = replace(loop, width=plan["width"] if plan else evaluator.width)
+            asked, state = loop.propose(runs, state)
+            if plan:
+                asked = Asked(np.array(plan["positions"]), np.array(plan["roles"]))
+            _check_start(exact.factorisation, state, is_over=not asked.size)
+            if not asked.size:
+                exploration, asked, state = loop.finish(state)
+            stage = "Exploring" if state.rounds else "Searching"
+            progress.update(task, description=stage, completed=state.n_calls, found=_news(state))
+            if not asked.size:
+                break
+            noting = exact.noting(name, asked._asdict() | {"width": loop.width})
+            batch = Batch(
+                asked.positions, asked.phases, state.uses_jacobian, asked.roles == Role.REPEAT
+            )
+            runs = noting(batch)
+            state = replace(state, asked=asked, n_calls=state.n_calls + len(runs))
+            runs, state = _without_raising_gradient(exact, runs, state, loop.max_calls)
+        progress.update(task, description="Explored", total=state.n_calls)
+    exploration = replace(exploration, seconds=state.seconds + perf_counter() - began)
+    if isinstance(evaluator, StoredEvaluator):
+        evaluator.store.journal.keep_surrogate(key, frozen(exploration, exact.factorisation))
+    return exploration
+
+
+def _without_raising_gradient(
+    exact: ExactDensity, runs: Evaluations, state: State, max_calls: float
+) -> tuple[Evaluations, State]:
+    """An exception may have come from the gradient alone: then the point is still good."""
+    raised = [row for row, each in enumerate(runs) if "\n" in (each.failure or "")]
+    raised = raised[: int(min(len(raised), max_calls - state.n_calls))]
+    if not (state.uses_jacobian and raised):
+        return runs, state
+    answers = list(runs)
+    fault = state.gradient_fault
+    again = exact(Batch(runs.positions[raised], [state.asked.phases[row] for row in raised]))
+    for row, answer in zip(raised, again, strict=True):
+        if not answer.failure:
+            fault = "raised " + str(answers[row].failure).partition("\n")[0]
+        answers[row] = answer
+    state = replace(state, gradient_fault=fault, n_calls=state.n_calls + len(again))
+    return Evaluations(answers), state
+
+
+def _with_coarse(loop: Loop, state: State) -> tuple[Loop, State]:
+    """Run the same loop on the coarse model, with no budget, for the dear one to go on from."""
+    exact = _coarse_density(loop.prior.factorisation)
+    blank = State(gradient_fault="is not the coarse model's")
+    try:
+        cheap = _carry_out(
+            replace(loop, max_calls=math.inf), exact, Evaluations(), blank, "", False
+        )
+    except NoFiniteStart as error:
+        return loop, replace(state, n_coarse_calls=error.n_calls)
+    state = replace(state, uses_coarse=True, blocks=cheap.blocks, n_coarse_calls=cheap.n_calls)
+    return replace(loop, coarse=Coarse(exact, cheap)), state
+
+
+def _coarse_density(factorisation: Factorisation) -> ExactDensity:
+    return ExactDensity(factorisation, Evaluator(factorisation.simulator.coarse))
+
+
+def _check_start(factorisation: Factorisation, state: State, *, is_over: bool) -> None:
+    """Give up if no call has found any density: sooner if they have all raised an exception."""
+    runs = state.evaluations.runs
+    has_only_raised = all("\n" in (run.failure or "") for run in runs)
+    limit = _MAX_ERRORS if has_only_raised else _MAX_FAILURES
+    if state.best > -np.inf or not (is_over or state.n_calls >= limit):
+        return
+    if not runs or any(run.failure in (None, "-inf") for run in runs):
+        cause = f"the log density was -inf or NaN after all {len(runs)} calls"
+        cause += ". Check the data, and what the noise model makes of the outputs"
+        more = ""
+    else:
+        cause = f"{factorisation.simulator.name} failed in all {len(runs)} calls"
+        more = f" The first failure, at inputs {runs[0].inputs}: {runs[0].failure}"
+    error = NoFiniteStart(
+        f"No finite start: {cause}. Pass initvals= with a point where the model has a finite log "
+        f"density.{more}"
+    )
+    error.n_calls = state.n_calls
+    raise error
+
+
+def _news(state: State) -> str:
+    error = f", surrogate error {state.rounds[-1].error:.2g}" if state.rounds else ""
+    return f", best log density {state.best:.1f}{error}"
+
+
+def frozen(state: State, factorisation: Factorisation) -> bytes:
+    surrogate_file.dump(documents.describe(state, factorisation), file := BytesIO())
+    return file.getvalue()
+
+
+def thawed(file: bytes, factorisation: Factorisation, name: str) -> State | None:
+    """A stored state, unless it is that of a model whose key happens to be the same."""
+    began = perf_counter()
+    try:
+        document = surrogate_file.parse(BytesIO(file), name)
+    except ValueError as error:
+        raise StoreError(f"{error} {UNTOUCHED}") from error
+    if compatibility.density_change(documents.read_runs(document), factorisation):
+        return None
+    state = documents.rebuild(document, factorisation)
+    reused = Evaluations(
+        each._replace(run=each.run and replace(each.run, replayed=True))
+        for each in state.evaluations
+    )
+    return replace(state, evaluations=reused, seconds=perf_counter() - began)

@@ -1,0 +1,164 @@
+"""What every step method here owes to `pm.sample`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+import pymc as pm
+from pymc.step_methods import BlockedStep
+from pymc.util import get_value_vars_from_user_vars
+from pytensor.graph import Variable
+from rich.progress import TextColumn
+from rich.table import Column
+
+from pymc_gphmc.common.compat import ChainHooks
+from pymc_gphmc.common.messages import warn
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.diagnostics.verdict import printable
+from pymc_gphmc.execution.invocations import calls_made_elsewhere
+from pymc_gphmc.model.opaque import blackbox_of, opaque_nodes
+from pymc_gphmc.posterior.true_density import Batch, Evaluation, ExactDensity, call_counts
+
+Point = dict[str, Array]
+Stats = dict[str, Any]
+Vars: TypeAlias = Variable | Sequence[Variable] | None
+
+COMMON_STATS: dict[str, tuple[Any, list[int]]] = {
+    "lp": (np.float64, []),
+    "acceptance_rate": (np.float64, []),
+    "step_size": (np.float64, []),
+    "n_calls": (np.int64, []),
+    "total_calls": (np.int64, []),
+    "n_reused": (np.int64, []),
+    "n_failures": (np.int64, []),
+    "n_crashes": (np.int64, []),
+    "model_seconds": (np.float64, []),
+}
+TRAJECTORY_STATS: dict[str, tuple[Any, list[int]]] = {
+    "energy": (np.float64, []),
+    "diverging": (bool, []),
+    "n_steps": (np.int64, []),
+}
+
+
+class _OtherCalls:
+    """Hands each call that other step methods make in this process to just one of our steps."""
+
+    def __init__(self) -> None:
+        self._counted = 0
+
+    def take(self) -> int:
+        before, self._counted = self._counted, calls_made_elsewhere()
+        return max(0, self._counted - before)
+
+
+_OTHER_CALLS = _OtherCalls()
+
+
+class CountingStep(ChainHooks, BlockedStep):
+    """Carries the current point's true density from draw to draw, and counts every call.
+
+    A subclass sets `_exact`, and implements `_transition` on flat positions.
+    """
+
+    _exact: ExactDensity
+    moves_integers: ClassVar = False
+    progress_columns: ClassVar[dict[str, tuple[str, str]]] = {
+        "total_calls": ("Calls", "d"),
+        "acceptance_rate": ("Accept", ".2f"),
+    }
+
+    def __init__(self, vars: Vars, model: pm.Model | None) -> None:
+        self.model = pm.modelcontext(model)
+        if vars is None:
+            vars = self.model.continuous_value_vars
+        listed = vars if isinstance(vars, list | tuple) else [vars]
+        if not all(isinstance(variable, Variable) for variable in listed):
+            raise TypeError(
+                f"vars must be variables of the model, not {vars!r:.80}. Give all other "
+                "arguments by keyword, such as model= or surrogate=."
+            )
+        self.vars = get_value_vars_from_user_vars(vars, self.model)
+        discrete = [v.name for v in self.vars if not v.dtype.startswith("float")]
+        if len(discrete) == len(self.vars) or (discrete and not self.moves_integers):
+            raise ValueError(
+                f"{type(self).__name__} needs continuous variables, and was given "
+                f"{'the discrete ' + ', '.join(discrete) if discrete else 'none'}. Leave discrete "
+                "variables out of `vars`: PyMC gives them a step method of their own."
+            )
+        self._costly = _costly_deterministics(self.model)
+        if self._costly:
+            warn(
+                f"To record {printable(', '.join(self._costly))}, PyMC runs the simulator again at "
+                "every draw, tuning included, which at least doubles the cost. Wrap the function "
+                "in pymc_gphmc.blackbox, which remembers its results, or leave those names out "
+                "with pm.sample(var_names=...). Failing that, pass a small tune: a good "
+                "surrogate needs only tune=4."
+            )
+
+    def __getnewargs_ex__(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        # PyMC would pickle every constructor argument, an executor among them.
+        return (self.vars,), {"model": self.model}
+
+    def start_chain(self, rng: np.random.Generator) -> None:
+        """Forget the previous chain. PyMC does not reliably reset `tune`, so that is done here."""
+        self.rng, self.tune = rng, True
+        self._free = self._exact.factorisation.layout.mask(
+            [variable.name for variable in self.vars]
+        )
+        self._here: Evaluation | None = None
+        self._returned = b""
+        self._iteration = self._total_calls = 0
+        self._paid: list[Evaluation] = []
+        _OTHER_CALLS.take()
+
+    def step(self, point: Point) -> tuple[Point, list[Stats]]:
+        layout = self._exact.factorisation.layout
+        position = layout.flatten(point)
+        self._iteration += 1
+        self._paid = []
+        position, stats = self._transition(position, position.tobytes() != self._returned)
+        values = layout.unflatten(position)
+        self._returned = layout.flatten(values).tobytes()
+        return {name: values[name] for name in point}, [stats | self._call_stats()]
+
+    def _transition(self, position: Array, is_moved: bool) -> tuple[Array, Stats]:
+        """The next position and its statistics. `is_moved` if `position` is not where we left."""
+        raise NotImplementedError
+
+    def _evaluate(self, position: Array, *, jacobian: bool = False) -> Evaluation:
+        [evaluation] = self._exact(Batch(position[None], self._phase, jacobian))
+        self._paid.append(evaluation)
+        return evaluation
+
+    @property
+    def _phase(self) -> str:
+        return "tune" if self.tune else "sample"
+
+    def _call_stats(self) -> Stats:
+        stats = call_counts(self._paid)
+        stats["n_calls"] += _OTHER_CALLS.take()
+        self._total_calls += stats["n_calls"]
+        return stats | {"total_calls": self._total_calls}
+
+    @classmethod
+    def _progressbar_config(cls, n_chains: int = 1) -> tuple[list[TextColumn], Stats]:
+        columns = [
+            TextColumn(f"{{task.fields[{name}]:{spec}}}", table_column=Column(title, ratio=1))
+            for name, (title, spec) in cls.progress_columns.items()
+        ]
+        return columns, {name: [0] * n_chains for name in cls.progress_columns}
+
+    @classmethod
+    def _make_progressbar_update_functions(cls) -> tuple[Callable[[Stats], Stats]]:
+        return (lambda stats: {name: stats[name] for name in cls.progress_columns},)
+
+
+def _costly_deterministics(model: pm.Model) -> list[str]:
+    """The Deterministics that run an opaque Op which does not remember its results."""
+
+    def is_costly(variable: Variable) -> bool:
+        nodes = opaque_nodes([variable], given=model.basic_RVs)
+        return not all(map(blackbox_of, nodes))
+
+    return [variable.name for variable in model.deterministics if is_costly(variable)]

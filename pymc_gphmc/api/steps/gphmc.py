@@ -1,0 +1,254 @@
+"""Gaussian-process HMC as a PyMC step method."""
+
+import math
+import uuid
+from time import perf_counter
+from typing import Any, ClassVar
+
+import numpy as np
+import pymc as pm
+from pymc.stats.convergence import SamplerWarning
+
+from pymc_gphmc.api.explore import explore
+from pymc_gphmc.api.steps.base import COMMON_STATS, TRAJECTORY_STATS, CountingStep, Stats, Vars
+from pymc_gphmc.api.steps.monitor import Watch
+from pymc_gphmc.api.steps.reuse import fitted, relearnt
+from pymc_gphmc.api.steps.seeds import resumable_rng
+from pymc_gphmc.api.steps.tolerance import Tolerance
+from pymc_gphmc.api.surrogate import Surrogate
+from pymc_gphmc.common.messages import warn
+from pymc_gphmc.common.types import Array, Seed
+from pymc_gphmc.diagnostics import verdict
+from pymc_gphmc.execution.stored_evaluator import StoredEvaluator
+from pymc_gphmc.posterior.true_density import Batch, Evaluation
+from pymc_gphmc.runs.run import EMULATED
+from pymc_gphmc.runs.store.dataset import hand_back
+from pymc_gphmc.sampling.chain import Chain, Draw
+from pymc_gphmc.sampling.proposer import Proposer
+from pymc_gphmc.sampling.tuning import LONGEST_TUNING
+from pymc_gphmc.state.validation import POOR_ERROR
+
+
+class GPHMC(CountingStep):
+    """Exact draws for one call of the expensive function each (Rasmussen 2003).
+
+    Trajectories run on a Gaussian-process surrogate, and the true density decides whether their
+    end is accepted. The surrogate is learnt here, in the constructor, and all chains share it.
+
+    Parameters
+    ----------
+    vars : list of variables, optional
+        By default all the model's continuous variables, and the discrete ones that the simulator
+        reads. Other discrete ones are left to PyMC's own step methods, even if they are listed.
+    surrogate : Surrogate, optional
+        The result of `explore` or `Surrogate.load`, to use in place of exploring.
+    tolerance : float, optional
+        By how much any posterior probability may be off, such as 0.01, provided that the places
+        which no check reaches hold at most twice the mass that the surrogate gives them. The step
+        then checks only as many proposals as that needs, and its draws are no longer exact.
+    model : pymc.Model, optional
+    rng : int or numpy.random.Generator, optional
+        Seeds the exploration. The chains take their seeds from `pymc.sample`.
+    **options
+        Passed to `explore`: `max_calls`, `initvals`, `progressbar`, `emulate`, `starts`, `runs`,
+        `store`, `executor` and `workers`. The last three also apply to the chains, and may be
+        given together with `surrogate`.
+
+    Attributes
+    ----------
+    surrogate : Surrogate
+    """
+
+    name = "gphmc"
+    moves_integers: ClassVar = True
+    stats_dtypes_shapes: ClassVar = {
+        **COMMON_STATS,
+        **TRAJECTORY_STATS,
+        "surrogate_error": (np.float64, []),
+        "failed_inputs": (object, []),
+        "step_seconds": (np.float64, []),
+        "checked": (bool, []),
+        "warning": (SamplerWarning, None),
+    }
+    progress_columns: ClassVar = {
+        **CountingStep.progress_columns,
+        "surrogate_error": ("Error", "+.2f"),
+    }
+
+    def __init__(
+        self,
+        vars: Vars = None,
+        *,
+        surrogate: Surrogate | None = None,
+        tolerance: float | None = None,
+        model: pm.Model | None = None,
+        rng: Seed = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(vars, model)
+        self._tolerance = Tolerance(tolerance, rng)
+        if surrogate is None:
+            surrogate = explore(self.model, rng=rng, **options)
+            if surrogate.exploration.is_lost:
+                error = ValueError(
+                    "No surrogate could be learnt, so GPHMC would save no calls on this model. "
+                    "Use NUTS or nutpie with a gradient, or else reduce the simulator's inputs. "
+                    "To sample regardless, pass GPHMC(surrogate=explore())."
+                )
+                runs = surrogate.exploration.evaluations.real.runs
+                hand_back(error, runs, surrogate.exact.factorisation.simulator)
+                raise error
+            surrogate.limits = {name: options.get(name) for name in ("max_calls", "starts")}
+        else:
+            surrogate = fitted(surrogate, self.model, options)
+        self._token = uuid.uuid4().hex  # shared by this step's copies in other processes
+        self._take_discrete_inputs(surrogate, is_allowed=vars is None)
+        self._adopt(surrogate)
+        if self._costly:  # Only PyMC 6 asks.
+            self.default_tune_steps = 4 if surrogate.error < POOR_ERROR else LONGEST_TUNING
+        self.start_chain(np.random.default_rng(rng))
+
+    def start_chain(self, rng: np.random.Generator) -> None:
+        if self._exact.factorisation.is_stale():
+            warn(
+                "pm.set_data or a new variable has changed the model, so GPHMC explores again, and "
+                "with cores > 1 does so in every chain. Build a new GPHMC() to explore once."
+            )
+            self._adopt(relearnt(self.surrogate))
+        super().start_chain(rng)
+        self._chain: Chain | None = None
+        self._tolerance.start_chain()
+        self._watch.start_chain(rng)
+
+    def _take_discrete_inputs(self, surrogate: Surrogate, *, is_allowed: bool) -> None:
+        """Of the discrete variables, the surrogate's proposals cover only the simulator's."""
+        names = surrogate.exact.factorisation.discrete_inputs
+        self.vars = [v for v in self.vars if v.dtype.startswith("float") or v.name in names]
+        left = [v for v in self.model.value_vars if v.name in names and v not in self.vars]
+        if is_allowed:
+            self.vars += left
+        elif left:
+            warn(
+                f"The simulator reads {verdict.printable(', '.join(v.name for v in left))}, which "
+                "vars leaves to another step method. That one pays for its own calls, and sticks "
+                "wherever a continuous variable would have to move too. Leave vars out."
+            )
+
+    def _adopt(self, surrogate: Surrogate) -> None:
+        """Freeze the surrogate as it is now: refining it later changes nothing here."""
+        self.surrogate, self._exact = surrogate, surrogate.exact
+        free = self._exact.factorisation.layout.mask([variable.name for variable in self.vars])
+        exploration = surrogate.exploration
+        self._proposer = Proposer.tuned(exploration.q, exploration.error, exploration.acceptance)
+        self._watch = Watch(exploration)
+        self._tolerance.adopt(surrogate, free)
+        self._width = self._useful_width()
+        self._no_failure = np.full(max(1, self._exact.factorisation.simulator.n_inputs), np.nan)
+        self._declare_stats()
+        self._exact.evaluator.close()  # a chain in another process starts workers of its own
+        for evaluation in surrogate.exploration.evaluations:
+            # PyMC computes the Deterministics at the initial point, to learn their shapes.
+            if np.array_equal(evaluation.position, self._exact.factorisation.initial):
+                self._remember(evaluation)
+
+    def _useful_width(self) -> int:
+        """Calls are not known in advance if another step method moves the simulator's inputs."""
+        own = {variable.name for variable in self.vars}
+        if not (others := [n for n in self._exact.factorisation.read_variables if n not in own]):
+            return self._tolerance.width
+        if self._exact.evaluator.width > 1:
+            cause = f"the simulator reads {', '.join(others)}, which vars leaves to another step"
+            warn(verdict.idle_workers(cause))
+        return 1
+
+    def _declare_stats(self) -> None:
+        """PyMC's usual trace reads `stats_dtypes`, and holds a vector only as an object. ZarrTrace
+        reads the shapes, and holds no objects.
+        """
+        added = dict.fromkeys(self._tolerance.stats, np.float64)
+        shapes: dict[str, Any] = {name: (np.float64, []) for name in added}
+        vector = {"failed_inputs": (np.float64, [self._no_failure.size])}
+        self.__dict__["stats_dtypes"] = [self.stats_dtypes[0] | added]
+        self.__dict__["stats_dtypes_shapes"] = self.stats_dtypes_shapes | shapes | vector
+
+    def _transition(self, position: Array, is_moved: bool) -> tuple[Array, Stats]:
+        began = perf_counter()
+        if self._chain is None:
+            self._chain = self._new_chain()
+        chain = self._chain
+        if is_moved:
+            self._here = self._here and self._tolerance.density.recall(position, self._here.run)
+        if self.tune and self._is_idle(chain):
+            return position, self._idle_stats()
+        draw = chain.advance(self._here or self._start(position, chain), self._phase)
+        self._paid += chain.paid
+        chain.paid.clear()
+        self._arrive(draw.here)
+        return draw.here.position, self._stats(draw, perf_counter() - began)
+
+    def _new_chain(self) -> Chain:
+        """Other step methods cannot resume, so beside them a store answers only exact repeats."""
+        evaluator = self._exact.evaluator
+        density = self._tolerance.density
+        rng = self.rng
+        name = None
+        if self._free.all() and isinstance(evaluator, StoredEvaluator):
+            name = self._tolerance.name
+            rng = resumable_rng(rng, evaluator.store.journal, name, self._token)
+        is_kicked = self.surrogate.exploration.uses_jacobian and density is self._exact
+        options: dict[str, Any] = {"width": self._width, "is_kicked": is_kicked, "name": name}
+        return Chain(self._proposer, density, self._free, rng, **options)
+
+    def _is_idle(self, chain: Chain) -> bool:
+        """Once nothing is left to adapt, tuning stands still, and costs no calls.
+
+        Beside other step methods, which do burn in, it moves again at every power of two.
+        """
+        return chain.tuning.is_over and bool(self._free.all() or self._iteration.bit_count() > 1)
+
+    def _start(self, position: Array, chain: Chain) -> Evaluation:
+        """The point to move from. Only before its first draw may a chain start somewhere else."""
+        if self._iteration == 1:
+            return chain.start(position, self._phase, is_fresh=self.tune)
+        self._paid += self._tolerance.density(Batch(position[None], self._phase))
+        return self._paid[-1]
+
+    def _arrive(self, here: Evaluation) -> None:
+        if self._here is None or here.run is not self._here.run:
+            self._remember(here)
+        self._here = here
+
+    def _remember(self, evaluation: Evaluation) -> None:
+        """Spare the trace a call at this point, wherever the call ran and even if it failed."""
+        call, factorisation = evaluation.run, self._exact.factorisation
+        if call and call.is_exact and (shapes := factorisation.output_shapes):
+            unknown = np.full(sum(map(math.prod, shapes)), np.nan)
+            outputs = unknown if call.outputs is None else call.outputs
+            factorisation.simulator.remember(call.inputs, outputs, shapes)
+            evaluator = self._exact.evaluator
+            if call.phase == EMULATED and isinstance(evaluator, StoredEvaluator):
+                evaluator.store.add_emulated(call)
+
+    def _stats(self, draw: Draw, seconds: float) -> Stats:
+        draw = self._tolerance.see(draw)
+        findings = [*verdict.of_tolerance(self._tolerance.tally.bound, self._tolerance.value)]
+        if self._chain and self._chain.tuning.share and self._exact.evaluator.width > 1:
+            findings.append(verdict.idle_workers("the surrogate is too poor for swaps alone"))
+        warning = self._watch.see(draw, findings, is_tuning=self.tune)
+        own = {"step_seconds": seconds, "warning": warning}
+        return self._tolerance_stats() | draw.stats(self._no_failure.size) | own
+
+    def _tolerance_stats(self) -> Stats:
+        run = self._here and self._here.run
+        return {"checked": run is not None and run.phase != EMULATED, **self._tolerance.stats}
+
+    def _idle_stats(self) -> Stats:
+        return self._tolerance_stats() | {
+            "lp": self._here.logp if self._here else np.nan,
+            **dict.fromkeys(("acceptance_rate", "step_size", "energy", "surrogate_error"), np.nan),
+            "n_steps": 0,
+            "diverging": False,
+            "failed_inputs": self._no_failure,
+            "step_seconds": 0.0,
+            "warning": None,
+        }

@@ -1,0 +1,62 @@
+"""Fit a surrogate that was made earlier to the model that is being sampled now."""
+
+from typing import Any
+
+import pymc as pm
+
+from pymc_gphmc.api.explore import explore_density
+from pymc_gphmc.api.surrogate import Surrogate
+from pymc_gphmc.execution.spot_check import spot_check
+from pymc_gphmc.execution.stored_evaluator import reopen_evaluator
+from pymc_gphmc.posterior import compatibility
+from pymc_gphmc.posterior.true_density import ExactDensity
+
+
+def fitted(surrogate: Surrogate, model: pm.Model, options: dict[str, Any]) -> Surrogate:
+    if not isinstance(surrogate, Surrogate):
+        raise TypeError(
+            f"surrogate must come from explore() or Surrogate.load(path), not be {surrogate!r}."
+        )
+    options = {k: v for k, v in options.items() if v is not None and k != "progressbar"}
+    if unused := sorted(options.keys() - {"store", "executor", "workers"}):
+        raise TypeError(
+            f"{', '.join(unused)} cannot be combined with surrogate=, which skips exploration. "
+            "Pass such options to explore(), or call surrogate.refine()."
+        )
+    return _bound_to(surrogate, model, **options)
+
+
+def _bound_to(surrogate: Surrogate, model: pm.Model, **options: Any) -> Surrogate:
+    """A copy that is known to fit `model`, and calls it as the evaluator's `options` say."""
+    factorisation, evaluator = old = surrogate.exact
+    if is_new := model is not factorisation.model or factorisation.is_stale():
+        factorisation = factorisation.again(model)
+        compatibility.check_signature(old.factorisation.signature, factorisation)
+        compatibility.check_density(surrogate.exploration.evaluations, factorisation.compile())
+    if options or is_new:
+        evaluator = reopen_evaluator(evaluator, factorisation.simulator, **options)
+    copy = Surrogate(
+        surrogate.exploration.of(factorisation),
+        ExactDensity(factorisation, evaluator),
+        limits=surrogate.limits,
+    )
+    copy.last_audit = surrogate.last_audit
+    if is_new or not surrogate.is_verified:
+        copy.verify()
+    return copy
+
+
+def relearnt(surrogate: Surrogate) -> Surrogate:
+    """A surrogate for the model's new data, which reuses the runs if they still hold."""
+    (old, evaluator), evaluations = surrogate.exact, surrogate.exploration.evaluations.real
+    new = old.again().compile()
+    exact = ExactDensity(new, reopen_evaluator(evaluator, new.simulator))
+    limits, known = dict(surrogate.limits), evaluations.runs[:0]
+    if new.signature == old.signature and new.simulator.data_key == old.simulator.data_key:
+        change, n_calls = spot_check(evaluations.runs, exact.evaluator.unstored())
+        known = known if change else evaluations.runs
+        if limits.get("max_calls"):
+            limits["max_calls"] -= n_calls
+    fresh = explore_density(exact, known=known, **limits)
+    fresh.limits = surrogate.limits
+    return fresh

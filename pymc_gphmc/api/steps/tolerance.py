@@ -1,0 +1,82 @@
+"""What a step keeps in order to check only some of its proposals."""
+
+from copy import deepcopy
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from pymc_gphmc.api.driver import identity
+from pymc_gphmc.api.surrogate import Surrogate
+from pymc_gphmc.common.arguments import own_stream
+from pymc_gphmc.common.messages import warn
+from pymc_gphmc.common.types import Array, Seed
+from pymc_gphmc.diagnostics.calibration import calibrate, calibration_batch
+from pymc_gphmc.diagnostics.verdict import printable
+from pymc_gphmc.posterior.true_density import ExactDensity
+from pymc_gphmc.sampling.chain import Draw
+from pymc_gphmc.sampling.tolerance import EstimatedDensity, Tally
+
+_LONGEST_BLOCK = 1024
+
+
+class Tolerance:
+    """With a `value` of zero, every proposal is checked.
+
+    Attributes
+    ----------
+    density : ExactDensity or EstimatedDensity
+        What chains evaluate their proposals with.
+    width : int
+        How many proposals make a block.
+    name : str
+        Identifies the surrogate and its checking, in a store.
+    tally : Tally
+        Of the first checks, and of the present chain's.
+    """
+
+    def __init__(self, value: Any, rng: Seed) -> None:
+        is_number = isinstance(value, Real) and not isinstance(value, bool)
+        if not (value is None or (is_number and 0 <= value < 1)):
+            raise ValueError(
+                f"tolerance must be a probability below 1, such as 0.01 for 1%, not {value!r}."
+            )
+        self.value, self._seed = float(value or 0), int(own_stream(deepcopy(rng)).integers(2**62))
+
+    @property
+    def stats(self) -> dict[str, float]:
+        return {"tolerance": self.value, "error_bound": self.tally.bound} if self.value else {}
+
+    def adopt(self, surrogate: Surrogate, free: Array) -> None:
+        """Make the first checks, which go on the surrogate's record."""
+        exploration, exact = surrogate.exploration, surrogate.exact
+        self.density: ExactDensity | EstimatedDensity = exact
+        self.width, self.name = exact.evaluator.width, identity(exploration)
+        self.tally = self._first_tally = Tally(0, 0, 0)
+        rng = np.random.default_rng(self._seed)
+        if not (self.value and (batch := calibration_batch(exploration, self.value, rng))):
+            return
+        self.name += f" tolerance {self.value} {self._seed}"
+        checks = exact.noting(self.name, {})(batch)
+        surrogate.exploration = exploration.extended(checks)
+        if found := calibrate(exploration, checks, self.value, is_alone=bool(free.all())):
+            checking, self._first_tally = found
+            self.density = EstimatedDensity(exact, checking, free)
+            # Blocks are long enough for their few checks to fill the workers.
+            self.width = max(1, min(int((self.width - 1) / checking.least / 2), _LONGEST_BLOCK))
+            if names := exact.factorisation.unlearnt:
+                warn(
+                    f"The emulator cannot give {printable(', '.join(names))}, so PyMC calls the "
+                    "simulator to record it at every draw, and the tolerance saves nothing. Leave "
+                    "it out with pm.sample(var_names=...)."
+                )
+
+    def start_chain(self) -> None:
+        self.tally = self._first_tally
+
+    def see(self, draw: Draw) -> Draw:
+        """Tally its proposal, and give it the surrogate's true error in place of the estimate's."""
+        if isinstance(self.density, ExactDensity):
+            return draw
+        self.tally, logp = self.density.tallied(self.tally, draw.proposal)
+        return draw._replace(surrogate_error=logp - float(draw.move.logp))

@@ -1,0 +1,286 @@
+"""What `explore` returns, and all that a user can do with it."""
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import asdict, replace
+from typing import Any, Self
+
+import numpy as np
+import pymc as pm
+
+from pymc_gphmc.api.driver import explore_further, identity
+from pymc_gphmc.blackboxes.emulating import emulating
+from pymc_gphmc.common.arguments import MAX_AUDIT, MAX_DRAWS, count, own_stream
+from pymc_gphmc.common.messages import warn
+from pymc_gphmc.common.types import FilePath, Seed
+from pymc_gphmc.diagnostics.announcement import announce
+from pymc_gphmc.diagnostics.audit import MIN_AUDIT, Audit, audit_batch, judge
+from pymc_gphmc.diagnostics.evidence import Evidence, check_proper, log_evidence
+from pymc_gphmc.diagnostics.verdict import of_walkers
+from pymc_gphmc.execution.spot_check import spot_check
+from pymc_gphmc.execution.stored_evaluator import open_evaluator
+from pymc_gphmc.model.factorisation import Emulate, Factorisation
+from pymc_gphmc.model.predict_arguments import as_results, bound_inputs
+from pymc_gphmc.model.trace import trace_of
+from pymc_gphmc.posterior import compatibility
+from pymc_gphmc.posterior.draws import surrogate_draws
+from pymc_gphmc.posterior.emulation import Emulation
+from pymc_gphmc.posterior.prediction import Predictions
+from pymc_gphmc.posterior.true_density import Batch, Evaluations, ExactDensity
+from pymc_gphmc.runs.names import Names
+from pymc_gphmc.runs.run import Run
+from pymc_gphmc.runs.store.dataset import handing_back
+from pymc_gphmc.state import documents, surrogate_file
+from pymc_gphmc.state.exploration import Exploration
+
+
+class Surrogate:
+    """What `explore` learnt: pass it to `GPHMC` for exact draws, or `sample` it for free ones.
+
+    Attributes
+    ----------
+    last_audit : Audit or None
+        The latest check of this surrogate against fresh calls.
+    """
+
+    def __init__(
+        self,
+        exploration: Exploration,
+        exact: ExactDensity,
+        *,
+        limits: Mapping[str, Any] | None = None,
+        is_verified: bool = True,
+    ) -> None:
+        self.exploration, self.exact, self.is_verified = exploration, exact, is_verified
+        self.limits = dict(limits or {})  # `max_calls` and `starts`, for exploring again
+        is_absent = any(box.is_absent for box in exact.factorisation.simulator.blackboxes)
+        self._may_call = exploration.may_call and not is_absent
+        self._kept: tuple[Any, Any] = None, None
+        self.last_audit: Audit | None = None
+        self._is_audit_fresh = False  # One from a file may be that of an earlier simulator.
+
+    def __repr__(self) -> str:
+        return (
+            f"<Surrogate of {self.exact.factorisation.subject}: {self.n_calls} calls, "
+            f"error {self.error:.2g}, {self.n_modes} mode{'s' * (self.n_modes > 1)}>"
+        )
+
+    @property
+    def n_calls(self) -> int:
+        """The calls made for this surrogate: search, exploration and audits."""
+        return self.exploration.n_calls
+
+    @property
+    def n_modes(self) -> int:
+        """How many separate modes were found and kept."""
+        return len(self.exploration.q.modes)
+
+    @property
+    def error(self) -> float:
+        """The log density's error in nats, on the last batch of calls before it was learnt."""
+        return self.exploration.error
+
+    @property
+    def failures(self) -> list[Run]:
+        """The calls that failed, each with its `inputs`, its `phase` and the `failure` itself."""
+        return list(self.exploration.evaluations.runs.failures)
+
+    def sample(
+        self,
+        draws: int = 1000,
+        *,
+        audit: int | None = None,
+        chains: int = 4,
+        random_seed: Seed = None,
+    ) -> Any:
+        """Draw from the surrogate, which is approximate, and check it with `audit` fresh calls.
+
+        By default those are 100 or, for a `Campaign`'s surrogate, its last batch.
+
+        Returns a trace like that of `pymc.sample`, with `draws` in each of `chains`. The verdict
+        is ``trace.posterior.attrs["audit_passed"]``, and a failed audit also gives a warning.
+        Deterministics are computed from the emulated outputs. The limits are 10 million draws in
+        all, and an audit of 100,000 calls.
+        """
+        shape = count("chains", chains), count("draws", draws)
+        if shape[0] * shape[1] > MAX_DRAWS:
+            raise ValueError(
+                f"draws x chains is {shape[0] * shape[1]:,}, and the limit is {MAX_DRAWS:,}. Ask "
+                "for fewer, or call sample() several times."
+            )
+        self._check_current()
+        rng, q = np.random.default_rng(random_seed), self.exploration.q
+        attrs: dict[str, Any] = {"approximate": 1, "audit_passed": 0}
+        if audit := (100 * self._may_call if audit is None else audit):
+            attrs |= self._audit(audit, rng).attrs()
+        elif self.last_audit and not self._may_call:
+            attrs |= self.last_audit.attrs()
+        if not attrs["audit_passed"]:
+            verdict = attrs.get(
+                "audit_verdict", "They were not audited, so their error is unknown."
+            )
+            message = f"These draws are approximate and should not be trusted. {verdict}"
+            warn(message)
+        drawn = surrogate_draws(q, shape[0] * shape[1], rng)._asdict()
+        stats = {name: each.reshape(*shape, *each.shape[1:]) for name, each in drawn.items()}
+        samples = [*map(q.density.quantities, stats.pop("position"))]
+        return trace_of(self.exact.factorisation, samples, stats, attrs)
+
+    def log_evidence(self, *, audit: int | None = None, random_seed: Seed = None) -> Evidence:
+        """The log marginal likelihood and its standard error.
+
+        The surrogate's integral is corrected by `audit` fresh calls. By default the last audit's
+        calls are used, or 100 are made if there was none.
+        """
+        self._check_current()
+        check_proper(self.exact.factorisation.model)
+        rng = np.random.default_rng(random_seed)
+        result = self.last_audit
+        if audit is not None or result is None:
+            result = self._audit(100 if audit is None else audit, rng)
+        elif self._may_call and not (self.is_verified or self._is_audit_fresh):
+            self.verify()
+        if not result.passed:
+            message = f"This evidence and its error should not be trusted. {result.verdict}"
+            warn(message)
+        return log_evidence(self.exploration.q, result, rng)
+
+    def predict(self, /, *inputs: Any, **named: Any) -> tuple[Any, Any]:
+        """The emulator's mean and standard deviation for the simulator's results, for no call.
+
+        It takes the simulator's arguments, by position or by keyword, and leading axes broadcast.
+        Data may be left out, and other data than the runs' are refused. Named results come in
+        dicts. Inputs far from the posterior are predicted from a fit to all runs, with a warning.
+        """
+        factorisation = self.exact.factorisation
+        rows = bound_inputs(factorisation, inputs, named)
+        mean, sd = (
+            as_results(factorisation, each.reshape(*rows.shape[:-1], -1))
+            for each in self._predictions()(rows.reshape(-1, rows.shape[-1]))
+        )
+        return mean, sd
+
+    @contextmanager
+    def emulated(self) -> Iterator[None]:
+        """Within this block the model's blackboxes answer from the emulator, and cost no calls.
+
+        Posterior predictions and log-likelihoods are then approximate, except where the simulator
+        has been called. Inputs far from the runs, such as draws from the prior, give a warning.
+        """
+        with emulating(Emulation(self._predictions())):
+            yield
+
+    def refine(
+        self, max_calls: int | None = None, *, rng: Seed = None, progressbar: bool = True
+    ) -> Self:
+        """Learn from the audits' calls and up to `max_calls` more, in place; returns `self`."""
+        max_calls = count("max_calls", max_calls, least=0)
+        self._check_current()
+        if max_calls != 0 and not self.is_verified:
+            n_calls = self.verify()
+            max_calls = max_calls and max(0, max_calls - n_calls)
+        options: dict[str, Any] = {"max_calls": max_calls, "progressbar": progressbar}
+        with handing_back(self.exact.evaluator):
+            further = explore_further(self.exact, self.exploration, own_stream(rng), **options)
+        self.exploration = further
+        self.last_audit = None
+        announce(self.exploration)
+        return self
+
+    def save(self, path: FilePath) -> None:
+        """Write the surrogate, all its calls and its audit to one file, which holds no code."""
+        audit = {"audit": self.last_audit and asdict(self.last_audit)}
+        document = documents.describe(self.exploration, self.exact.factorisation)
+        surrogate_file.write(document | audit, path)
+
+    @classmethod
+    def load(
+        cls,
+        path: FilePath,
+        model: pm.Model | None = None,
+        *,
+        emulate: Emulate = None,
+        store: FilePath | None = None,
+        executor: Executor | None = None,
+        workers: int | None = None,
+    ) -> Self:
+        """Read a saved surrogate for `model`, and refuse it if it was made for another.
+
+        The options are those of `explore`; `emulate` is needed only if it was not a string.
+        """
+        saved = surrogate_file.read(path)
+        with surrogate_file.blaming(path, LookupError, TypeError, StopIteration, ValueError):
+            signature, runs, chosen = saved["model"], documents.read_runs(saved), saved["emulate"]
+            names = Names.of(saved["names"])
+            audit = saved["audit"] and Audit(**saved["audit"])
+        factorisation = Factorisation(
+            pm.modelcontext(model), chosen if emulate is None else emulate, like=names
+        )
+        with surrogate_file.blaming(path, KeyError):
+            compatibility.check_signature(signature, factorisation)
+        change = factorisation.simulator.names.relabelling(names)
+        if change and not saved["may_call"]:  # Otherwise a call will show whether it matters.
+            raise ValueError(
+                f"The surrogate does not fit this model: it has {change}. Restore the coords."
+            )
+        compatibility.check_density(runs, factorisation.compile())
+        with surrogate_file.blaming(path, LookupError, TypeError, ValueError):
+            exploration = Exploration.finished(documents.rebuild(saved, factorisation))
+        for finding in of_walkers(exploration):  # An older file is checked only now.
+            warn(finding)
+        evaluator = open_evaluator(
+            factorisation.simulator, store=store, executor=executor, workers=workers
+        )
+        exact = ExactDensity(factorisation, evaluator)
+        surrogate = cls(exploration, exact, is_verified=False)
+        surrogate.last_audit = audit
+        return surrogate
+
+    def call(self, batch: Batch, key: str) -> Evaluations:
+        """Make these calls and keep them, unlearnt. A store knows the batch by its `key`."""
+        evaluations = self.exact.noting(f"{identity(self.exploration)} {key}", {})(batch)
+        self.exploration = self.exploration.extended(evaluations)
+        return evaluations
+
+    def verify(self) -> int:
+        """Check that the simulator still gives the answers that were learnt; return the calls."""
+        evaluator = self.exact.evaluator
+        change, n_calls = spot_check(self.exploration.evaluations.runs, evaluator.unstored())
+        if change:
+            raise ValueError(
+                f"The surrogate does not fit this model: {evaluator.simulator.name} no longer "
+                f"gives the answers that the surrogate learnt: {change} Explore afresh."
+            )
+        self.exploration = replace(self.exploration, n_calls=self.n_calls + n_calls)
+        self.is_verified = True
+        return n_calls
+
+    def _predictions(self) -> Predictions:
+        """The emulator's uncertainties take seconds to restore, so they are kept once asked for."""
+        q = self.exploration.q
+        if self._kept[0] is not q:
+            self._kept = q, Predictions(q, self.exploration.evaluations.runs)
+        return self._kept[1]
+
+    def _check_current(self) -> None:
+        if self.exact.factorisation.is_stale():
+            raise ValueError(
+                "pm.set_data has changed the model since this surrogate was made. Call explore() "
+                "again; with store=, the calls made so far are reused."
+            )
+
+    def _audit(self, n_calls: int, rng: np.random.Generator) -> Audit:
+        n_calls = count("audit", n_calls, least=MIN_AUDIT)
+        if n_calls > MAX_AUDIT:
+            raise ValueError(
+                f"audit is {n_calls:,}, and the limit is {MAX_AUDIT:,}. For that many calls, take "
+                "exact draws with pm.sample(step=GPHMC(surrogate=surrogate))."
+            )
+        key = f"audit {n_calls} {deepcopy(rng).integers(2**62)}"
+        before = self.exploration
+        plan = audit_batch(before.q, n_calls, rng)
+        self.last_audit = judge(before, plan, self.call(plan.batch, key))
+        self._is_audit_fresh = True
+        return self.last_audit

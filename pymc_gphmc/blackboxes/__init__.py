@@ -1,0 +1,1 @@
+"""`blackbox`, which makes a function of NumPy arrays into an Op that a model can use."""

@@ -1,0 +1,1 @@
+"""What every part shares: types, errors, messages and the differences between PyMC's versions."""

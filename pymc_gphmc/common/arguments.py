@@ -1,0 +1,30 @@
+"""Checks on what users pass in."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from pymc_gphmc.common.types import Seed
+
+MAX_AUDIT = 100_000
+MAX_DRAWS = 10_000_000  # of all chains together
+MAX_STARTS = 10_000
+MAX_WORKERS = 1024
+
+
+def count(name: str, value: Any, least: int = 1, most: int | None = None) -> Any:
+    """`value` as an int, if it is a whole number from `least` to `most`; None passes."""
+    if value is None:
+        return None
+    is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    if not is_whole or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if most is not None and value > most:
+        raise ValueError(f"{name} is {value!r}, and the limit is {most:,}. Ask for fewer.")
+    return int(value)
+
+
+def own_stream(rng: Seed) -> np.random.Generator:
+    """A generator apart from `rng`'s, so that the same seed may also be given to `pymc.sample`."""
+    return np.random.default_rng(np.random.default_rng(0 if rng is None else rng).integers(2**62))

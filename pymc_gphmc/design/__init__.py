@@ -1,1 +1,0 @@
-"""Where to call next, and when to stop. Nothing here makes a call."""

@@ -1,0 +1,1 @@
+"""How far a surrogate and its draws can be trusted, and what they cost."""

@@ -1,0 +1,26 @@
+"""Say what exploration found, and warn of its findings."""
+
+import logging
+
+from pymc_gphmc.common.messages import warn
+from pymc_gphmc.diagnostics import verdict
+from pymc_gphmc.diagnostics.predictive_check import PredictiveCheck
+from pymc_gphmc.state.exploration import Exploration
+
+log = logging.getLogger("pymc.gphmc")
+
+
+def announce(exploration: Exploration) -> None:
+    shares = [f"{share:.1%}" for share in exploration.q.shares]
+    modes = f"{len(shares)} modes ({', '.join(shares)})" if len(shares) > 1 else "1 mode"
+    n_calls, error = exploration.n_calls, exploration.error
+    log.info("GPHMC found %s in %d calls; surrogate error %.2g.", modes, n_calls, error)
+    if structure := exploration.q.density.emulator.structure:
+        log.info("GPHMC found %s.", structure)
+    if failures := exploration.evaluations.runs.failures:
+        log.info("%d calls failed; see `Surrogate.failures`.", len(failures))
+    findings = list(verdict.of_exploration(exploration))
+    asks_for_calls = any(finding.topic in ("search", "surrogate") for finding in findings)
+    misfits = PredictiveCheck.of(exploration).misfits() if asks_for_calls else []
+    for finding in *misfits, *findings:
+        warn(finding)

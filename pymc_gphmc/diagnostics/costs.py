@@ -1,0 +1,95 @@
+"""What each phase of a run cost, in calls and in seconds."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.runs.run import Run
+from pymc_gphmc.state.exploration import Exploration
+
+_LATER = "audit", "sensitivity"
+
+
+class Cost(NamedTuple):
+    """One phase's account. A figure that the run did not record is None.
+
+    Attributes
+    ----------
+    calls : int
+        Calls of the expensive function that were paid for.
+    reused : int
+        Calls that a store answered.
+    failures : int or None
+    model_seconds : float or None
+        Time inside the expensive function, summed over the calls that were paid for.
+    sampler_seconds : float or None
+        The rest of the phase's time, summed over chains.
+    """
+
+    calls: int
+    reused: int = 0
+    failures: int | None = None
+    model_seconds: float | None = None
+    sampler_seconds: float | None = None
+
+    @classmethod
+    def of(cls, calls: Sequence[Run]) -> "Cost":
+        paid = [call for call in calls if not call.replayed]
+        failures = sum(call.failure is not None for call in calls)
+        return cls(len(paid), len(calls) - len(paid), failures, sum(c.seconds for c in paid))
+
+    @classmethod
+    def total(cls, costs: Mapping[str, "Cost"]) -> "Cost":
+        """The sum of each figure over the phases that recorded it."""
+        columns = ([x for x in xs if x is not None] for xs in zip(*costs.values(), strict=True))
+        return cls._make(sum(column) if column else None for column in columns)
+
+
+def learning_costs(
+    exploration: Exploration, n_workers: int, stats: Mapping[str, Array]
+) -> dict[str, Cost]:
+    """The phases that made the surrogate. One clock runs through search and exploration.
+
+    A campaign's exact runs that it has learnt are left to the chains with these `stats`.
+    """
+    phases: dict[str, list[Run]] = {name: [] for name in ("search", "exploration", *_LATER)}
+    names = {"check": "search"} | {name: name for name in phases}
+    for run in exploration.evaluations.runs:
+        if run.is_exact:
+            phases[names.get(run.phase, "exploration")].append(run)
+    search, learning, *_ = map(Cost.of, phases.values())
+    # A few checks, such as that of a loaded surrogate's simulator, are counted but not kept.
+    checks = max(0, exploration.n_calls - sum(map(len, phases.values())))
+    if not any(phases.values()):  # A campaign's calls were all made elsewhere.
+        is_learnt = stats.get("round", np.inf) <= exploration.n_batches
+        n_calls = exploration.n_calls - int(np.sum(is_learnt))
+        n_failures = len(exploration.evaluations.runs.failures)
+        n_failures -= int(np.sum(is_learnt * stats.get("n_failures", 0)))
+        return {"exploration": Cost(n_calls, failures=n_failures)}
+    in_model = (search.model_seconds or 0) + (learning.model_seconds or 0)
+    costs = {
+        "search": search._replace(calls=search.calls + checks),
+        "exploration": learning._replace(
+            sampler_seconds=_rest(exploration.seconds, in_model, n_workers)
+        ),
+    }
+    return costs | {name: Cost.of(phases[name]) for name in _LATER if phases[name]}
+
+
+def chain_costs(stats: Mapping[str, Array], n_workers: int) -> dict[str, Cost]:
+    """Tuning and sampling, from statistics (chain, draw), or (chain, draw, step) if shared."""
+    n_calls, reused, failures = (int(stats[n].sum()) for n in ("n_calls", "n_reused", "n_failures"))
+    in_model = float(stats["model_seconds"].sum())
+    sampling = Cost(n_calls, reused, failures, in_model)
+    if "step_seconds" in stats and stats["step_seconds"].shape == stats["n_calls"].shape:
+        wall = float(stats["step_seconds"].sum())
+        sampling = sampling._replace(sampler_seconds=_rest(wall, in_model, n_workers))
+    tuning = Cost(int(stats["total_calls"][:, -1].sum()) - n_calls)
+    return {"tuning": tuning, "sampling": sampling}
+
+
+def _rest(wall: float, in_model: float, n_workers: int) -> float:
+    """Wall time outside the model, taking the workers to have shared its calls evenly."""
+    return max(0.0, wall - in_model / n_workers)

@@ -1,0 +1,54 @@
+"""The marginal likelihood: the surrogate's integral, corrected by real calls."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pymc as pm
+
+from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.diagnostics.audit import Audit
+from pymc_gphmc.diagnostics.bridge import log_bridge
+from pymc_gphmc.mcmc.mixture import Mixture
+from pymc_gphmc.model.starts import improper_variables
+from pymc_gphmc.posterior.draws import surrogate_draws
+from pymc_gphmc.posterior.surrogate_posterior import Approximation
+
+_N_DRAWS = 10_000
+
+
+class Evidence(NamedTuple):
+    """The log marginal likelihood of a model, and the standard error of that estimate."""
+
+    log_z: float
+    standard_error: float
+
+
+def check_proper(model: pm.Model) -> None:
+    if names := ", ".join(variable.name for variable in improper_variables(model)):
+        raise ValueError(
+            f"The evidence is undefined: the prior of {names} is improper (flat), so it has no "
+            "normalising constant and any value of log Z would do. Give it a proper prior."
+        )
+
+
+@own_algebra()
+def log_evidence(q: Approximation, audit: Audit, rng: np.random.Generator) -> Evidence:
+    """Bridge from the surrogate to a normalised sketch of it, then apply the audit's Z_p / Z_q."""
+    draws = surrogate_draws(q, _N_DRAWS, rng).position
+    joint, target = q.modes[0].joint, q.density.target
+    mixture = Mixture.of([mode.mixture for mode in q.modes], q.shares)
+    # The sketch draws each other integer by itself, as often as the surrogate's draws hold it.
+    sketched = rng.permuted(draws, axis=0)
+    sketched[:, joint] = mixture.sample(_N_DRAWS, rng)
+
+    def log_ratio(positions: Array) -> Array:
+        sketch = mixture.logpdf(positions[:, joint])
+        for column in np.flatnonzero(~joint):
+            values, counts = np.unique(draws[:, column], return_counts=True)
+            sketch += np.log(counts / _N_DRAWS)[np.searchsorted(values, positions[:, column])]
+        logq = [target.logp(chunk) for chunk in np.array_split(positions, 20)]
+        return np.concatenate(logq) - sketch
+
+    log_z, error = log_bridge(log_ratio(draws), log_ratio(sketched))
+    return Evidence(log_z + audit.log_ratio, float(np.hypot(error, audit.log_ratio_error)))

@@ -1,0 +1,336 @@
+"""All that is known to speak against a run's draws. Warnings, the audit and the report read it.
+
+Each function yields its findings with the root causes first.
+"""
+
+import math
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.diagnostics.mixing import Mixing, spread
+from pymc_gphmc.diagnostics.remedies import Remedies
+from pymc_gphmc.runs.names import Names
+from pymc_gphmc.runs.run import Run, Runs
+from pymc_gphmc.sampling.tolerance import CONDITION
+from pymc_gphmc.state.exploration import Exploration
+
+_ENOUGH_ESS, _WORST_R_HAT = 400, 1.01  # Vehtari et al. (2021)
+STUCK = 50  # draws in a row
+_USELESS_ERROR = 2.0  # nats
+_LEAST_DRIFT = 0.05  # nats
+_MANY_DIVERGENCES = 0.01  # of the draws
+_N_LISTED = 10
+_ROOT_CAUSES = "simulator", "search"
+
+_RIVALS = "They will follow the true gradient. NUTS or nutpie may then be the better tool."
+
+
+class Finding(NamedTuple):
+    """What was seen, and its remedy. One that is no problem bears on cost or intent alone."""
+
+    topic: str
+    text: str
+    is_problem: bool = True
+
+    def __str__(self) -> str:
+        return printable(self.text)
+
+
+def printable(text: str) -> str:
+    """Names and a solver's messages may hold terminal codes."""
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few."""
+    return printable(", ".join(names[:_N_LISTED])) + " and others" * (len(names) > _N_LISTED)
+
+
+def of_run(
+    exploration: Exploration | None,
+    mixing: Mixing | None,
+    stats: Mapping[str, Array],
+    attrs: Mapping[str, Any],
+) -> list[Finding]:
+    """Everything about one trace, which is approximate if it has no `mixing`; one to a topic."""
+    findings = list(of_exploration(exploration)) if exploration else []
+    remedies = Remedies.of(may_call=exploration is None or exploration.may_call)
+    if mixing and exploration and "surrogate_error" in stats and stats["surrogate_error"].ndim == 2:
+        findings += of_chains(_lp(stats), stats["surrogate_error"], exploration, stats.get("round"))
+    if "error_bound" in stats:
+        tolerance = float(stats["tolerance"].max())
+        findings += of_tolerance(error_bound(stats), tolerance)
+        findings += _of_stays(_lp(stats), tolerance)
+    if mixing:
+        n_crashes = int(stats.get("n_crashes", stats["n_failures"]).sum())
+        for n, has_crashed in (n_crashes, True), (stats["n_failures"].sum() - n_crashes, False):
+            findings += [failing(f"{n} of the chains' calls", has_crashed)] if n else []
+    findings = list({finding.topic: finding for finding in findings[::-1]}.values())[::-1]
+    findings.sort(key=lambda finding: finding.topic not in _ROOT_CAUSES)
+    if has_root_cause(findings):  # More draws, or exact ones, would be wasted.
+        return findings
+    return [*findings, *(of_mixing(mixing) if mixing else _of_audit(attrs, remedies))]
+
+
+def has_root_cause(findings: Sequence[Finding]) -> bool:
+    return any(finding.topic in _ROOT_CAUSES for finding in findings)
+
+
+def of_exploration(exploration: Exploration) -> Iterator[Finding]:
+    name = exploration.factorisation.simulator.name
+    if exploration.randomness:
+        yield Finding(
+            "simulator",
+            f"{name} gave two different answers for {exploration.randomness}. GPHMC is exact only "
+            "for a function that always gives the same answer. If it is random on purpose, declare "
+            "that with blackbox(..., stochastic=True); otherwise remove its randomness or drift.",
+        )
+    yield from _of_search(exploration)
+    yield from of_walkers(exploration)
+    yield from _of_failures(exploration)
+    if fault := exploration.gradient_fault:
+        yield Finding(
+            "gradient",
+            f"The gradient of {name} {fault}, so GPHMC went on without it. The draws are still "
+            "exact, but a correct gradient would save calls.",
+            is_problem=False,
+        )
+    if exploration.is_poor:
+        error = exploration.error
+        extent = f"by about {error:.2g} nats" if error < math.inf else "by an unknown amount"
+        if structure := exploration.q.density.emulator.structure:
+            extent += f" (it assumes {structure})"
+        yield _poor(extent, _RIVALS if exploration.uses_jacobian else _improve(exploration))
+
+
+def _of_search(exploration: Exploration) -> Iterator[Finding]:
+    search, remedies = exploration.search, Remedies.of(may_call=exploration.may_call)
+    if search.was_tempered and search.is_cut_short:
+        yield Finding(
+            "search",
+            "The calls ran out on the way from the prior to the posterior, so the surrogate may "
+            f"lie in the wrong place. To go on, {remedies.spend}.",
+        )
+    elif search.is_cut_short:
+        yield Finding(
+            "search",
+            "Too few calls cut the search short: it was too narrow to rule out a better mode "
+            f"elsewhere. To widen it, {remedies.spend}."
+            + " If you know that there is one mode, explore with starts=1."
+            * exploration.may_call,
+        )
+    elif search.is_unscreened:
+        yield Finding(
+            "search",
+            "The runs leave out much of the prior, so the search was too narrow to rule out a "
+            f"better mode there. To widen it, {remedies.spend}. If you know that there is one "
+            "mode, explore with starts=1.",
+        )
+    elif search.is_contested:
+        yield Finding(
+            "search",
+            f"The model has several local optima, and the search ended after {search.n_starts} "
+            "starts, too few to rule out more. It may have missed the best mode. "
+            f"To go on, {remedies.search}.",
+        )
+
+
+def _improve(exploration: Exploration) -> str:
+    return (
+        f"To improve it, {Remedies.of(may_call=exploration.may_call).spend}. Or have the simulator "
+        "return predictions in place of a log-likelihood, or reparametrise the model."
+    )
+
+
+def _poor(extent: str, remedy: str) -> Finding:
+    return Finding(
+        "surrogate",
+        f"The surrogate is poor: its log density is off {extent}, so exact chains will need many "
+        f"calls for each effective draw. {remedy}",
+        is_problem=False,  # Whether the draws suffer is for their ESS, or an audit, to say.
+    )
+
+
+def of_walkers(exploration: Exploration) -> Iterator[Finding]:
+    if not (convergence := exploration.q.convergence) or convergence.has_passed:
+        return
+    yield Finding(
+        "walkers",
+        "The draws on the surrogate have not converged, so they may be biased and their ESS too "
+        f"high. Independent populations of walkers still had a nested R-hat of "
+        f"{convergence.r_hat:.2f}, and an autocorrelation of {convergence.autocorrelation:.2f}. "
+        "The posterior may be a very thin bent ridge or a funnel, or have modes that walkers do "
+        "not cross. Reparametrise the model, so that what the data fix is a parameter of its own, "
+        "or remove a symmetry with the priors.",
+    )
+
+
+def _of_failures(exploration: Exploration) -> Iterator[Finding]:
+    near = exploration.failures_near_posterior()
+    names = exploration.factorisation.simulator.names
+    if crashes := Runs(run for run in near if run.has_crashed):
+        # A run from a table fails as well when its job is lost, which says nothing of its inputs.
+        if any(run.is_exact for run in crashes) or exploration.has_pattern(crashes):
+            yield failing(f"{len(crashes)} calls", True, example(crashes[0], names))
+        else:
+            yield Finding(
+                "lost jobs",
+                f"{len(crashes)} of the runs that were made elsewhere failed near the posterior. "
+                "They show no pattern, and are taken for lost jobs: check them in "
+                "surrogate.failures.",
+                is_problem=False,
+            )
+    if meant := [run for run in near if not run.has_crashed]:
+        yield failing(f"{len(meant)} calls", False, example(meant[0], names))
+
+
+def failing(calls: str, has_crashed: bool, where: str = "") -> Finding:
+    """Crashes and failures that are meant have a topic each, so that neither hides the other."""
+    return Finding(
+        "crashes" if has_crashed else "zero density",
+        f"{calls} failed near the posterior, which is cut off wherever the simulator fails.{where} "
+        "Look at the failures, in surrogate.failures and sample_stats['failed_inputs']. Make the "
+        "simulator work there or, if such inputs are impossible, rule them out in the prior.",
+        is_problem=has_crashed,
+    )
+
+
+def idle_workers(cause: str) -> Finding:
+    return Finding(
+        "workers",
+        f"The chains leave workers idle: {cause}, so a call must wait for the last one. To fill "
+        "more of them, run more chains at once with cores=.",
+        is_problem=False,
+    )
+
+
+def example(run: Run, names: Names) -> str:
+    """A sentence on one failed run."""
+    inputs = [f"{name}={x:.6g}" for name, x in zip(names.input_labels, run.inputs, strict=True)]
+    cause = str(run.failure).partition("\n")[0]
+    return f" One, at {textwrap.shorten(', '.join(inputs), 300)}: {cause}."
+
+
+def of_chains(
+    lp: Array, errors: Array, exploration: Exploration, rounds: Array | None = None
+) -> Iterator[Finding]:
+    """From the true log density of the draws, and the surrogate's error; both (chain, draw).
+
+    Each of a campaign's `rounds` may have had another surrogate.
+    """
+    noise = exploration.noise
+    rounds = np.zeros(lp.shape) if rounds is None else rounds
+    if any(_drifts(errors[:, (rounds == each).all(axis=0)]) for each in np.unique(rounds)):
+        yield Finding(
+            "simulator",
+            "The surrogate's error changed in the course of the run, although the surrogate is "
+            "frozen. The simulator's answers may drift: check that it keeps no state.",
+        )
+    known = errors[np.isfinite(errors)]
+    if known.size and not noise and (error := np.median(np.abs(known))) > _USELESS_ERROR:
+        yield _poor(f"by about {error:.2g} nats at the chains' proposals", _improve(exploration))
+    longest = max(_stays(lp))
+    # A chain also waits at each lucky estimate of a stochastic simulator.
+    if longest >= STUCK * math.exp(1.5 * min(noise, 1) ** 2):
+        cause = (
+            f"the log-likelihood's noise of {noise:.2g} nats is too much. Use more particles."
+            if noise > 1
+            else "the surrogate is poor there, far below the true density, so that part of the "
+            f"posterior is badly sampled. {_improve(exploration)}"
+        )
+        yield Finding("stuck", f"A chain has not moved for {longest} draws: {cause}")
+
+
+def _lp(stats: Mapping[str, Array]) -> Array:
+    """The log density (chain, draw), as the first step method saw it."""
+    return stats["lp"].reshape(*stats["lp"].shape[:2], -1)[..., 0]
+
+
+def _stays(lp: Array) -> list[int]:
+    """For how many draws the chains stayed at each point."""
+    return [len(list(same)) for chain in lp for _, same in groupby(chain)]
+
+
+def _of_stays(lp: Array, tolerance: float) -> Iterator[Finding]:
+    """The probability with the largest Monte Carlo error is that of where the chains wait longest.
+
+    No variable's ESS shows it, if the surrogate is too low in a thin slice of the posterior.
+    """
+    shares = np.sort(_stays(lp))[::-1] / lp.size
+    mass = np.cumsum(shares)
+    variance = (1 - mass) ** 2 * np.cumsum(shares**2)
+    is_unsettled = (variance > tolerance**2) & (mass * (1 - mass) < _ENOUGH_ESS * variance)
+    if is_unsettled.any():
+        yield Finding(
+            "stuck",
+            "Draw more: the chains wait wherever the surrogate is too low, and the probability of "
+            f"those places has a Monte Carlo error of {np.sqrt(variance[is_unsettled].max()):.2g}, "
+            f"which is over the tolerance of {tolerance:g}.",
+        )
+
+
+def error_bound(stats: Mapping[str, Array]) -> float:
+    """Each chain keeps its own, and their draws are pooled."""
+    return float(stats["error_bound"][:, -1].mean())
+
+
+def of_tolerance(bound: float, tolerance: float) -> Iterator[Finding]:
+    if bound > tolerance:
+        yield Finding(
+            "tolerance",
+            f"The chains' checks found the surrogate wrong in places, and support a bound of only "
+            f"{bound:.2g}, not the tolerance of {tolerance:g}, and that {CONDITION}. Refine the "
+            "surrogate and sample again, or leave tolerance out for exact draws.",
+        )
+
+
+def of_mixing(mixing: Mixing) -> Iterator[Finding]:
+    if mixing.unmoved:
+        yield Finding(
+            "unmoved",
+            f"{listed(mixing.unmoved)} never moved, so the chains may be stuck. Check "
+            "which step method samples it or, if it can have only that value, make it a constant.",
+        )
+    if mixing.n_divergences > _MANY_DIVERGENCES * mixing.n_draws:
+        yield Finding(
+            "divergences",
+            f"Reparametrise: {mixing.n_divergences:,} draws diverged, so the chains may miss some "
+            "narrow part of the posterior.",
+        )
+    if math.isnan(mixing.ess):
+        yield Finding("mixing", "Draw more: the chains are too short to judge, or have not moved.")
+    elif mixing.ess < _ENOUGH_ESS:
+        needed = 100 * math.ceil(mixing.n_draws * _ENOUGH_ESS / mixing.ess / 100)
+        yield Finding(
+            "mixing",
+            f"Draw more: {mixing.slowest} has an ESS of {mixing.ess:.0f}. At this rate, "
+            f"{_ENOUGH_ESS} takes about {needed:,} draws in all.",
+        )
+    elif mixing.r_hat > _WORST_R_HAT:
+        yield Finding("mixing", f"Draw more: the chains still disagree (R-hat {mixing.r_hat:.3f}).")
+
+
+def _of_audit(attrs: Mapping[str, Any], remedies: Remedies) -> Iterator[Finding]:
+    if "audit_verdict" not in attrs:
+        yield Finding(
+            "audit",
+            "Do not rely on these draws yet: they were not audited, so their error is unknown. "
+            f"To learn it, {remedies.audit}.",
+        )
+    elif not attrs["audit_passed"]:
+        yield Finding("audit", f"Do not rely on these draws. {attrs['audit_verdict']}")
+
+
+def _drifts(errors: Array) -> bool:
+    """Whether the halves of the chains differ by more than the errors vary within each."""
+    halves = [half[np.isfinite(half)] for chain in errors for half in np.array_split(chain, 2)]
+    if min(map(len, halves)) < 100:
+        return False
+    centres, spreads = list(map(np.median, halves)), list(map(spread, halves))
+    change = max(np.ptp(centres), np.ptp(spreads) / 2)
+    return bool(change > max(_LEAST_DRIFT, 1.5 * min(spreads)))

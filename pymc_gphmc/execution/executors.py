@@ -1,0 +1,182 @@
+"""Where calls run: in this process, in local workers, or on the user's executor."""
+
+import os
+import pickle
+import threading
+import uuid
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import lru_cache, partial
+from numbers import Integral
+from typing import Any, Protocol
+
+from pymc_gphmc.common.arguments import MAX_WORKERS, count
+from pymc_gphmc.common.errors import WorkerError
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.execution.gather import call_here, gather
+from pymc_gphmc.execution.processes import Processes, serialize
+from pymc_gphmc.execution.relay import Relay
+from pymc_gphmc.execution.vectorised import run_together
+from pymc_gphmc.runs.run import Finished, Run, Simulator, call_simulator
+
+
+class Runner(Protocol):
+    """A place to run `width` calls at once."""
+
+    width: int
+
+    def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
+        """Yield each call as it finishes, with the index of its point."""
+
+    def executor(self) -> Executor | None:
+        """Return the user's executor, if this runner has one."""
+        return None
+
+    def close(self) -> None:
+        """Release any processes that this runner started."""
+        return
+
+
+def choose_runner(simulator: Simulator, executor: Executor | None, workers: int | None) -> Runner:
+    """Validate `executor` and `workers`, and return the runner that they describe."""
+    if workers is not None:
+        if isinstance(workers, bool) or not isinstance(workers, Integral) or workers < 1:
+            raise ValueError(f"workers must be a positive integer, not {workers!r}.")
+        workers = count("workers", workers, most=MAX_WORKERS)
+    if executor is None:
+        if workers and getattr(simulator, "is_vectorised", False):
+            return Vectorised(simulator, workers)
+        return Serial(simulator) if workers is None or workers == 1 else Local(simulator, workers)
+    if not isinstance(executor, Executor):
+        raise TypeError(
+            f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}. "
+            "For a Dask client, pass client.get_executor()."
+        )
+    return Borrowed(simulator, executor, workers or _width_of(executor))
+
+
+class Serial(Runner):
+    """One call after another, in this process."""
+
+    def __init__(self, simulator: Simulator) -> None:
+        self.simulator = simulator
+        self.width = 1
+
+    def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
+        for index in range(len(points)):
+            yield index, call_here(self.simulator, points[index], phase, jacobian)
+
+
+class Vectorised(Runner):
+    """`width` rows at once, in one invocation of the user's function in this process."""
+
+    def __init__(self, simulator: Simulator, width: int) -> None:
+        self.simulator, self.width = simulator, width
+
+    def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
+        return run_together(self.simulator, points, phase, jacobian, self.width)
+
+
+class Local(Runner):
+    """Worker processes on this machine. Each process that uses the runner starts its own."""
+
+    def __init__(self, simulator: Simulator, width: int) -> None:
+        serialize(simulator)
+        self.width = width
+        self._processes = Processes(partial(call_simulator, simulator), width)
+
+    def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
+        processes = self._processes
+        with ThreadPoolExecutor(self.width) as threads:
+            try:
+                yield from gather(
+                    lambda point: threads.submit(processes.run, point, phase, jacobian), points
+                )
+            except BaseException:
+                self.close()
+                raise
+
+    def close(self) -> None:
+        self._processes.close()
+        self._processes = Processes(self._processes.function, self.width)
+
+
+class Borrowed(Runner):
+    """The user's executor, which is never shut down. A chain process reaches it by a relay."""
+
+    def __init__(self, simulator: Simulator, executor: Executor, width: int) -> None:
+        self.width = width
+        cargo = simulator if isinstance(executor, ThreadPoolExecutor) else serialize(simulator)
+        self._executor, self._run = executor, partial(_submit_all, executor, cargo)
+        self._relay = Relay(self._run)
+        self._owner: int | None = os.getpid()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"width": self.width, "_relay": self._relay, "_owner": None}
+
+    def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
+        run = self._run if os.getpid() == self._owner else self._relay.run
+        return run(points, phase, jacobian)
+
+    def executor(self) -> Executor:
+        if os.getpid() != self._owner:
+            raise WorkerError(
+                "A chain's process cannot send a changed model to the executor. Build a new "
+                "GPHMC() after pm.set_data, or pass cores=1 to pm.sample."
+            )
+        return self._executor
+
+
+def _submit_all(
+    executor: Executor, simulator: Simulator | bytes, points: Array, phase: str, jacobian: bool
+) -> Finished:
+    task = partial(simulate, simulator, phase, jacobian)
+    # Without a unique argument, Dask answers a repeat or a retry with the earlier outcome.
+    return gather(lambda point: executor.submit(task, point, uuid.uuid4().hex), points)
+
+
+def simulate(
+    simulator: Simulator | bytes, phase: str, jacobian: bool, point: Array, _nonce: str
+) -> Run:
+    """Make one call on an executor's worker, which unpickles each simulator only once."""
+    if isinstance(simulator, bytes):
+        with _LOADING:
+            simulator = _load(simulator)
+    return call_simulator(simulator, point, phase, jacobian)
+
+
+_LOADING = threading.Lock()
+
+
+@lru_cache(maxsize=4)
+def _load(payload: bytes) -> Simulator:
+    try:
+        return pickle.loads(payload)
+    except Exception as error:
+        raise WorkerError(
+            f"A worker could not load the simulator: {error!r}. Workers need the same packages "
+            "and modules as this process."
+        ) from error
+
+
+def _width_of(executor: Any) -> int:
+    """Ask an executor for its size, for which there is no standard interface."""
+    if type(executor).__module__.startswith("distributed."):
+        width = _dask_threads()
+    else:  # mpi4py, then the standard library and loky
+        width = getattr(executor, "num_workers", None) or getattr(executor, "_max_workers", 0)
+    if not width:
+        raise ValueError(
+            f"This {type(executor).__name__} has no workers yet, or does not say how many. "
+            "Pass workers=, the number of calls to run at once."
+        )
+    return min(width, MAX_WORKERS)
+
+
+def _dask_threads() -> int:
+    """The threads of the current Dask client, as an executor does not show its own."""
+    from distributed import Client
+
+    try:
+        return sum(Client.current().nthreads().values())
+    except ValueError:  # No client is the current one.
+        return 0

@@ -1,0 +1,91 @@
+"""Collect a batch of futures as they finish, and repeat those whose worker or solver was lost."""
+
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from queue import SimpleQueue
+
+from pymc_gphmc.common.errors import EvaluationError, WorkerError
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.runs.run import Finished, Run, Simulator, call_simulator
+
+ATTEMPTS = 3
+
+
+def gather(submit: Callable[[Array], Future[Run]], points: Array) -> Finished:
+    """Yield (index, call) in order of completion. Leaving early cancels what is pending.
+
+    The simulator's own exceptions come back inside a `Run`, so one that comes from a future is
+    the executor's, and says nothing about the density. If a point runs out of attempts, the rest
+    of the batch is still yielded before the error is raised.
+    """
+    pending: dict[Future[Run], int] = {}
+    finished: SimpleQueue[Future[Run]] = SimpleQueue()  # `wait` can miss a cancelled future.
+    attempts: Counter[int] = Counter()
+    abandoned: dict[int, BaseException] = {}
+
+    def start(index: int) -> None:
+        attempts[index] += 1
+        future = _submitted(submit, points[index])
+        pending[future] = index
+        future.add_done_callback(finished.put)
+
+    try:
+        for index in range(len(points)):
+            start(index)
+        while pending:
+            future = finished.get()
+            index = pending.pop(future)
+            if (loss := _loss(future)) is None:
+                yield index, future.result()
+            elif attempts[index] < ATTEMPTS:
+                start(index)
+            else:
+                abandoned[index] = loss
+    finally:
+        for future in pending:
+            future.cancel()
+    for index, loss in abandoned.items():
+        raise _gave_up(points[index], loss) from loss
+
+
+def call_here(simulator: Simulator, point: Array, phase: str, jacobian: bool) -> Run:
+    """One call in this thread, with as many attempts as it would have on an executor."""
+    for _ in range(ATTEMPTS):
+        try:
+            return call_simulator(simulator, point, phase, jacobian)
+        except InterruptedError as error:
+            loss = error
+    raise _gave_up(point, loss) from loss
+
+
+def _submitted(submit: Callable[[Array], Future[Run]], point: Array) -> Future[Run]:
+    """Submit `point`, treating an executor that refuses like one that loses the call."""
+    try:
+        return submit(point)
+    except Exception as error:
+        refused: Future[Run] = Future()
+        refused.set_exception(error)
+        return refused
+
+
+def _loss(future: Future[Run]) -> BaseException | None:
+    """Return the executor's error, if that is how `future` ended."""
+    error = CancelledError() if future.cancelled() else future.exception()
+    return None if isinstance(error, EvaluationError | KeyboardInterrupt) else error
+
+
+def _gave_up(point: Array, loss: BaseException) -> WorkerError:
+    if isinstance(loss, InterruptedError):
+        return WorkerError(
+            f"The call at {point} was lost {ATTEMPTS} times, last {loss}\n"
+            "Give the solver more memory or time. If those inputs should have zero density, catch "
+            "the error and return NaN. With store=, finished calls are not repeated."
+        )
+    return WorkerError(
+        f"The executor lost or refused the call at {point} {ATTEMPTS} times, last with "
+        f"{type(loss).__name__}: {loss}\n"
+        "If the simulator crashes there, give its blackbox a timeout=, which runs it in a process "
+        "of its own so that a crash costs one call. If the executor is broken or shut down, run "
+        "again with a new one; with store=, finished calls are not repeated."
+    )

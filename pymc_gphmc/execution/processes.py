@@ -1,0 +1,181 @@
+"""Local worker processes that can be killed one at a time."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor
+from contextlib import suppress
+from multiprocessing.util import Finalize
+from typing import Any
+
+import cloudpickle
+import loky
+
+from pymc_gphmc.common.errors import WorkerError
+from pymc_gphmc.execution import child
+
+cloudpickle.register_pickle_by_value(child)
+
+START_ATTEMPTS = 3
+_THREAD_LIMITS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+)
+
+
+def _thread_limits(width: int) -> dict[str, str]:
+    """An equal share of the cores for each of `width` workers, wherever the user has set none.
+
+    BLAS libraries follow OpenMP's variable unless their own is set, and so do the others here.
+    """
+    share = str(max(1, loky.cpu_count() // width))
+    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or share
+    return {name: os.environ.get(name, limit) for name in _THREAD_LIMITS} if width > 1 else {}
+
+
+def serialize(function: object) -> bytes:
+    """Pickle `function` for a worker, or say why it cannot go there."""
+    try:
+        return cloudpickle.dumps(function)
+    except Exception as error:
+        raise WorkerError(
+            f"The simulator cannot be sent to a worker process ({error}). Open files, "
+            "connections and native libraries inside the function, not outside it."
+        ) from error
+
+
+def check_picklable(simulator: object) -> None:
+    """Raise what pickling `simulator` for a chain's process would, with advice added."""
+    try:
+        cloudpickle.dumps(simulator)
+    except Exception as error:
+        advice = (
+            "The simulator cannot be pickled, which chains in spawned processes need. Pass cores=1 "
+            "to pm.sample, or open files, locks and connections inside the function."
+        )
+        if advice not in getattr(error, "__notes__", []):
+            error.add_note(advice)
+        raise
+
+
+class Worker:
+    """One process, in a loky pool of its own because a death breaks a whole pool."""
+
+    def __init__(self, width: int) -> None:
+        # PyMC's chains and Dask's workers are daemons, which may not have children lest they
+        # leave orphans. `child.follow` rules those out.
+        multiprocessing.current_process().daemon = False
+        self.pool = loky.ProcessPoolExecutor(
+            max_workers=1,
+            initializer=child.follow,
+            initargs=(os.getpid(),),
+            # loky would restart a worker that grows, and lose the function loaded into it.
+            env={"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"} | _thread_limits(width),
+        )
+        self._pids: set[int] = set()
+        # A multiprocessing child skips `atexit` and would wait for this worker forever.
+        self.kill = Finalize(None, _kill, (weakref.ref(self.pool), self._pids), exitpriority=100)
+
+    def responds(self) -> bool:
+        """Wait until the process is free to begin a call; False if it has died."""
+        try:
+            self._pids.add(self.pool.submit(os.getpid).result())
+        except BrokenExecutor:
+            return False
+        return True
+
+
+def _kill(reference: weakref.ref[loky.ProcessPoolExecutor], pids: set[int]) -> None:
+    if pool := reference():
+        pool.shutdown(kill_workers=True)
+        if os.name == "posix":
+            for pid in pids:
+                _end_group(pid)
+
+
+def _end_group(leader: int) -> None:
+    """End the programs that a dead worker left behind, which loky no longer finds as children."""
+    with suppress(ProcessLookupError, PermissionError):
+        try:
+            os.kill(leader, 0)  # If this finds a process, the number has passed to a stranger.
+        except ProcessLookupError:
+            os.killpg(leader, signal.SIGKILL)
+
+
+class Processes:
+    """Run one function in other processes, as many as there are threads calling at once.
+
+    Workers start on demand and are kept. A copy made by fork or pickle starts its own. `width`
+    workers share the cores.
+    """
+
+    def __init__(self, function: Callable[..., Any], width: int = 1) -> None:
+        self.function = function
+        self.width = width
+        self._idle: defaultdict[int, list[Worker]] = defaultdict(list)
+        self._started: defaultdict[int, weakref.WeakSet[Worker]] = defaultdict(weakref.WeakSet)
+        self._closed = threading.Event()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Processes, (self.function, self.width)
+
+    def run(self, *args: Any, timeout: float | None = None) -> Any:
+        """Return `function(*args)`. The timeout counts from when a worker is ready.
+
+        Raises `TimeoutError`, or `BrokenExecutor` if the process dies during the call.
+        """
+        worker = self._ready_worker()
+        try:
+            result = worker.pool.submit(child.run, args, timeout).result(timeout)
+        except BaseException:
+            worker.kill()
+            raise
+        self._idle[os.getpid()].append(worker)
+        return result
+
+    def close(self) -> None:
+        """Kill every worker, busy or not, and start no more."""
+        self._closed.set()
+        for worker in list(self._started[os.getpid()]):
+            worker.kill()
+
+    def _ready_worker(self) -> Worker:
+        """Return a live worker, so that an earlier death is never blamed on the next input."""
+        with suppress(IndexError):
+            while not (worker := self._idle[os.getpid()].pop()).responds():
+                worker.kill()
+            return worker
+        for _ in range(START_ATTEMPTS):
+            with suppress(BrokenExecutor):
+                if (worker := self._start()).responds():
+                    return worker
+        raise WorkerError(
+            f"A worker process died {START_ATTEMPTS} times before its first call. Check that "
+            "there is memory for it, and that the simulator's modules import in a new Python."
+        )
+
+    def _start(self) -> Worker:
+        payload = serialize(self.function)
+        worker = Worker(self.width)
+        self._started[os.getpid()].add(worker)
+        try:
+            if self._closed.is_set():
+                raise WorkerError("The workers were shut down.")
+            error = worker.pool.submit(child.load, payload).exception()
+            if isinstance(error, BrokenExecutor):
+                raise error
+            if error is not None:
+                raise WorkerError(f"A worker could not load the simulator: {error!r}") from error
+        except BaseException:
+            worker.kill()
+            raise
+        return worker

@@ -1,0 +1,124 @@
+"""An evaluator that keeps its runs in a store, and never pays twice."""
+
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pymc_gphmc.common.errors import StoreError
+from pymc_gphmc.common.types import Array, FilePath
+from pymc_gphmc.execution.evaluator import Evaluator, Plan, Review
+from pymc_gphmc.execution.spot_check import N_COMPARED, change_at_extremes, spot_check
+from pymc_gphmc.runs.run import Run, Simulator
+from pymc_gphmc.runs.store.schema import CHANGED
+from pymc_gphmc.runs.store.store import INHERITED, Store
+
+Request = tuple[bytes, int]
+"""The bytes of an input, and which repeat is wanted there (0 for the first answer)."""
+
+
+def open_evaluator(
+    simulator: Simulator, *, store: FilePath | None = None, recheck: str = "", **options: Any
+) -> Evaluator:
+    """An evaluator with `Evaluator`'s options, and a store if one is named.
+
+    If the store holds runs, one is repeated now, to check that the simulator has not changed.
+    So are the most extreme runs of the phase `recheck`.
+    """
+    evaluator = Evaluator(simulator, **options)
+    if store is None:
+        return evaluator
+    opened = Store(store, simulator.name, simulator.n_inputs, getattr(simulator, "data_key", ""))
+    change = spot_check(opened.latest(N_COMPARED), evaluator).change
+    if recheck and not change:
+        runs = [run for run in opened.latest(INHERITED) if run.phase == recheck]
+        change = change_at_extremes(runs, evaluator)
+    if change:
+        raise StoreError(
+            f"The simulator has changed since it filled {opened.path}: {change}\n{CHANGED}"
+        )
+    opened.adopt(simulator.names)
+    if remember_later := getattr(simulator, "remember_later", None):
+        remember_later(lambda: [run for run in opened.all() if run.is_exact] + opened.emulated())
+    return StoredEvaluator(evaluator, opened)
+
+
+def reopen_evaluator(old: Evaluator, simulator: Simulator, **changes: Any) -> Evaluator:
+    """An evaluator for `simulator` with the options of `old`, but for `changes`."""
+    is_moved = changes.keys() & {"executor", "workers"}
+    options = changes if is_moved else old.options() | changes
+    if isinstance(old, StoredEvaluator):
+        path = options.setdefault("store", old.store.path)
+        if simulator is old.simulator and Path(path).expanduser().absolute() == old.store.path:
+            del options["store"]  # It has passed its spot check.
+            return StoredEvaluator(Evaluator(simulator, **options), old.store)
+    return open_evaluator(simulator, **options)
+
+
+class StoredEvaluator(Evaluator):
+    """`evaluator`, but `store` receives every run and replays those that it has."""
+
+    def __init__(
+        self, evaluator: Evaluator, store: Store, entry: tuple[str, Plan] | None = None
+    ) -> None:
+        vars(self).update(vars(evaluator))
+        self.store, self._entry, self._unstored = store, entry, evaluator.unstored()
+
+    def unstored(self) -> Evaluator:
+        return self._unstored
+
+    def plan(self, key: str) -> Plan | None:
+        return self.store.journal.plan(key)
+
+    def noting(self, key: str, plan: Plan) -> Evaluator:
+        return StoredEvaluator(self, self.store, (key, plan))
+
+    def inherit(self, key: str) -> list[Run]:
+        return self.store.inherit(key)
+
+    def _answer(
+        self, points: Array, phase: str, jacobian: bool, repeat: Array, review: Review
+    ) -> list[Run]:
+        if self._entry:
+            points = _snapped(points, self.store.journal.note(*self._entry, points))
+        store, requests = self.store, _requests(points, repeat)
+        answers: dict[Request, Run] = {}
+        for row, (point, nth) in enumerate(requests):
+            if stored := store.find(np.frombuffer(point), jacobian, nth):
+                answers[point, nth] = review(row, replace(stored, phase=phase))
+        missing = [request for request in dict.fromkeys(requests) if request not in answers]
+        points = np.array([np.frombuffer(point) for point, _ in missing])
+        with closing(self._run(points, phase, jacobian)) as finished:
+            for index, call in finished:
+                run = review(requests.index(missing[index]), call)
+                answers[missing[index]] = store.add(run, jacobian, repeat=missing[index][1])
+        calls = []
+        for request in requests:
+            calls.append(answers[request])
+            answers[request] = replace(answers[request], replayed=True)  # Paid for only once.
+        return calls
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _snapped(points: Array, noted: Array) -> Array:
+    """`points`, but the `noted` row wherever only rounding sets the two apart."""
+    if noted.size != points.size or not points.size:
+        return points
+    noted = noted.reshape(points.shape)
+    precision = np.where(noted == noted.astype(np.float32), 1e-6, 1e-11)
+    spread = np.median(np.abs(noted - np.median(noted, axis=0)), axis=0)
+    is_same = np.abs(points - noted) <= precision * np.abs(noted) + 1e-6 * spread
+    return np.where(is_same.all(axis=1, keepdims=True), noted, points)
+
+
+def _requests(points: Array, repeat: Array) -> list[Request]:
+    """Name each row's request. An input repeated several times gets an answer for each."""
+    seen: Counter[bytes] = Counter()
+    requests = []
+    for point, is_repeat in zip(map(np.ndarray.tobytes, points), repeat.tolist(), strict=True):
+        seen[point] += is_repeat
+        requests.append((point, seen[point] * is_repeat))
+    return requests

@@ -1,1 +1,0 @@
-"""The store, the surrogate file, and their migrations."""

@@ -1,0 +1,79 @@
+"""Checks that the simulator is what it claims: a function, and one with that gradient."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_gphmc.posterior.true_density import Evaluation, Evaluations
+from pymc_gphmc.state.loop_state import Asked, Role, State
+from pymc_gphmc.state.prior import Prior
+
+# One can be too long for a narrow posterior, and the other too short for a noisy solver.
+_STEP_SIZES = 1e-2, 1e-5
+_N_PROBES = 3
+
+
+def checks(prior: Prior, state: State, rng: np.random.Generator, *, is_frugal: bool) -> Asked:
+    """The calls that test the simulator, whenever the runs have doubled and when learning begins.
+
+    The run that is repeated is a new one each time, and early, on the posterior's flank if it can
+    be: there the density feels the least drift. A loop that `is_frugal` tests the gradient once.
+    """
+    real = state.evaluations.real
+    own = Evaluations(real[max(0, len(real) - state.n_calls) :]).good
+    own = Evaluations(each for each in own if each.run and each.run.is_exact)
+    last = max(
+        (i for i, each in enumerate(own) if each.run and each.run.phase == "check"), default=0
+    )
+    is_climbing = any(each.is_running for each in state.anchors)
+    is_due = len(own) > 2 * last or (state.q and not (state.rounds or is_climbing))
+    if not (own and is_due) or prior.factorisation.simulator.is_stochastic:
+        return Asked.joined()
+    depths = own.logp.max() - own.logp
+    on_flank = (depths > 0.2) & (depths < len(prior.centre) + 5)
+    _, labels, counts = np.unique(own.positions, axis=0, return_inverse=True, return_counts=True)
+    n_made = counts[labels.ravel()]
+    repeat = Asked.of(own[np.argmax(on_flank - 2 * n_made)].position[None], Role.REPEAT)
+    if not state.uses_jacobian or (is_frugal and last):
+        return repeat
+    best = max(state.anchors, key=lambda each: each.centre.logp, default=None)
+    factor = best.factor if best else prior.basis
+    sizes = np.repeat(_STEP_SIZES, _N_PROBES)[:, None]
+    steps = sizes * rng.standard_normal((len(sizes), factor.shape[1])) @ factor.T
+    return Asked.joined(repeat, Asked.of(own[depths.argmin()].position + steps, Role.GRADIENT))
+
+
+def verified(prior: Prior, state: State, runs: Evaluations) -> State:
+    """The state that has learnt from the `checks` among `runs`."""
+    for again in state.asked.answers(runs, Role.REPEAT):
+        first = next(e for e in state.evaluations if np.array_equal(e.position, again.position))
+        if abs(again.logp - first.logp) > 1e-6 * max(1, abs(first.logp) * 1e-3):
+            densities = f"log densities of {first.logp:.8g} and {again.logp:.8g}"
+            state = replace(state, randomness=f"the inputs {first.inputs}: {densities}")
+    fault = state.gradient_fault or _gradient_fault(state.asked.answers(runs, Role.GRADIENT))
+    can_ask = any(run.is_exact for run in state.evaluations.runs)  # A table holds no Jacobian.
+    uses_jacobian = can_ask and not fault and prior.factorisation.offers_jacobian(state.n_outputs)
+    return replace(state, uses_jacobian=uses_jacobian, gradient_fault=fault)
+
+
+def _gradient_fault(probes: Evaluations) -> str | None:
+    """What is wrong with the Jacobian, unless it predicts the probes of one size."""
+    if len(probes.good) < len(_STEP_SIZES) * _N_PROBES:
+        return None
+    if any(each.jacobian is None for each in probes):
+        return "is not finite"
+    if _agrees(probes[:_N_PROBES]) or _agrees(probes[_N_PROBES:]):
+        return None
+    is_zero = not np.array([each.jacobian for each in probes]).any()
+    return "is zero" if is_zero else "disagrees with finite differences"
+
+
+def _agrees(probes: Sequence[Evaluation]) -> bool:
+    """Whether the trapezium rule, on the Jacobians at both ends, gives each change in outputs."""
+    changes = np.diff([probe.outputs for probe in probes], axis=0)
+    steps = np.diff([probe.inputs for probe in probes], axis=0)
+    jacobians = np.array([probe.jacobian for probe in probes])
+    integrals = np.einsum("pmd,pd->pm", (jacobians[1:] + jacobians[:-1]) / 2, steps)
+    rounding = 1e-14 * np.linalg.norm(probes[0].outputs)
+    return bool(np.linalg.norm(changes - integrals) <= 0.03 * np.linalg.norm(changes) + rounding)

@@ -1,0 +1,50 @@
+"""Whether a surrogate belongs to a model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior.true_density import Evaluation, assumed
+
+_REMEDY = (
+    "Explore this model afresh: initvals=trace starts from the old posterior, and store= reuses "
+    "the calls of an unchanged simulator."
+)
+
+
+def check_signature(signature: dict[str, Any], factorisation: Factorisation) -> None:
+    """Refuse a model with other variables, or with another kind of simulator."""
+    for key, value in factorisation.signature.items():
+        if signature[key] != value:
+            raise ValueError(
+                f"The surrogate does not fit this model: it was made for {key} {signature[key]}, "
+                f"and the model has {value}. {_REMEDY}"
+            )
+
+
+def check_density(evaluations: Sequence[Evaluation], factorisation: Factorisation) -> None:
+    """Refuse a model whose cheap parts make something else of the surrogate's calls. Free."""
+    if change := density_change(evaluations, factorisation):
+        raise ValueError(
+            "The surrogate does not fit this model: the priors, noise model or data have "
+            f"changed, and {change}. {_REMEDY}"
+        )
+
+
+def density_change(evaluations: Sequence[Evaluation], factorisation: Factorisation) -> str | None:
+    """Describe how the model's cheap parts now see the best of `evaluations`, if differently."""
+    best = sorted(evaluations, key=lambda evaluation: -evaluation.logp)[:40]
+    size = np.abs([old.inputs for old in best]).max(initial=0)
+    for old in best:
+        [inputs], _ = factorisation.before(old.position[None])
+        try:
+            logp = assumed(factorisation, old.position, old.run).logp
+        except (AssertionError, TypeError, ValueError):  # PyTensor's words for a wrong shape
+            return "the simulator's old results are not of the shapes that the model now reads"
+        precision = 1e-6 if old.run and old.run.is_exact else 1e-3  # A table may have three digits.
+        is_same = np.allclose(inputs, old.inputs, rtol=10 * precision, atol=precision * size)
+        if not (is_same and np.isclose(logp, old.logp, rtol=1e-6, atol=1e-4)):
+            return f"a log density of {old.logp:.6g} is now {logp:.6g}"
+    return None

@@ -1,0 +1,249 @@
+"""The surrogate density q: the model, with an emulator in the simulator's place."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.emulator.blocks import Block, BlockEmulator
+from pymc_gphmc.emulator.emulator import Emulator
+from pymc_gphmc.emulator.outputs import MOST_NUMBERS
+from pymc_gphmc.emulator.training import Cloud, Relevance
+from pymc_gphmc.mcmc.target import State, Target, zero_if_undefined
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior.true_density import Evaluations
+from pymc_gphmc.runs.run import Runs
+
+AnyEmulator = Emulator | BlockEmulator
+
+_MAX_OPTIMISM = 3.0  # nats: more uncertainty than this is no further attraction
+_WALL = 100.0
+_BOLDNESS = 4
+
+
+class Envelope(NamedTuple):
+    """A normal wall, far outside a box that holds every draw and good run.
+
+    The emulator's own tails are heavy in its inputs, and a transform or a flat prior can make
+    them improper. Nothing that PyMC's transforms do outgrows this wall.
+
+    A category tells nothing of its neighbours. So q is also walled off from every one that no such
+    draw or run has: `categories` (n, 2) lists the rest, each by its coordinate and its value.
+    """
+
+    centre: Array
+    half_width: Array
+    categories: Array
+
+    @classmethod
+    def around(
+        cls, draws: Sequence[State], positions: Array, logp: Array, categorical: Array
+    ) -> "Envelope":
+        good = positions[logp > logp.max() - positions.shape[1] - 10]
+        bulks = [np.quantile(each.position, [0.01, 0.99], axis=0) for each in draws]
+        points = np.concatenate([good, *bulks])
+        width = np.ptp(points, axis=0)
+        visited = np.rint(np.concatenate([good, *(each.position for each in draws)]))
+        pairs = [
+            (i, value) for i in np.flatnonzero(categorical) for value in np.unique(visited[:, i])
+        ]
+        centre = (points.max(axis=0) + points.min(axis=0)) / 2
+        return cls(
+            centre, 3 * np.where(width > 0, width, np.inf), np.reshape(pairs, (-1, 2)).astype(int)
+        )
+
+    def __call__(self, positions: Array) -> tuple[Array, Array]:
+        """The log of a factor (B,) that is 1 inside, and its gradient."""
+        white = (positions - self.centre) / self.half_width
+        excess = white - np.clip(white, -1, 1)
+        depth = np.einsum("bd,bd->b", excess, excess) / 2 + self.n_closed(positions)
+        return -_WALL * depth, -_WALL * excess / self.half_width
+
+    def n_closed(self, positions: Array) -> Array:
+        """How many of each position's categories (B,) are walled off."""
+        columns, values = self.categories.T
+        return len(set(columns)) - np.sum(np.rint(positions[:, columns]) == values, axis=1)
+
+
+@dataclass(frozen=True)
+class SurrogateDensity:
+    factorisation: Factorisation
+    emulator: AnyEmulator
+    envelope: Envelope
+    beta: float = 1.0  # the power of the likelihood
+    fitted_beta: float = 1.0  # the one that gave the emulator its units
+    level: float = 0.0  # added to log q
+    power: float = 1.0  # of all that the emulator adds to the prior, its guards included
+
+    @classmethod
+    def fit(
+        cls,
+        factorisation: Factorisation,
+        evaluations: Evaluations,
+        draws: Sequence[State],
+        last: AnyEmulator | None,
+        error: float,
+        trusts_jacobians: bool,
+        beta: float = 1.0,
+        blocks: Sequence[Block] = (),
+    ) -> "SurrogateDensity":
+        """Learn from `evaluations`, so as to be accurate around each set of `draws`."""
+        positions = evaluations.positions
+
+        def loglik(rows: Array, outputs: Array) -> tuple[Array, Array]:
+            value, _, by_outputs = factorisation.after(positions[rows], outputs)
+            return beta * value, beta * by_outputs
+
+        def cloud(each: State) -> Cloud:
+            inputs = factorisation.before(each.position)[0]
+            return Cloud(inputs[np.isfinite(inputs).all(axis=1)], each.logp)
+
+        log_prior, size = factorisation.before(positions)[1], factorisation.layout.size
+        tempered = zero_if_undefined(log_prior + beta * (evaluations.logp - log_prior))
+        logp = evaluations.logp if beta == 1 else tempered
+        categorical = factorisation.categorical & factorisation.joint
+        envelope = Envelope.around(draws, positions, logp, categorical)
+        relevance = Relevance(
+            log_prior,
+            logp,
+            loglik,
+            size,
+            error,
+            trusts_jacobians,
+            factorisation.simulator.is_stochastic,
+            np.flatnonzero(envelope.n_closed(positions)),
+        )
+        clouds = list(map(cloud, draws))
+        emulator = _fit_emulator(evaluations.runs, relevance, clouds, last, blocks)
+        return cls(factorisation, emulator, envelope, beta, beta)
+
+    def thawed(self, runs: Runs) -> "SurrogateDensity":
+        """With the emulator's uncertainties, given the runs that it was fitted to."""
+        return replace(self, emulator=self.emulator.thawed(runs))
+
+    def widened(self, nats: float, draws: Array) -> "SurrogateDensity":
+        """With the likelihood tempered, so that log q changes by about `nats` among its `draws`."""
+        low, middle, high = np.quantile(self.loglik(draws), [0.16, 0.5, 0.84])
+        change = np.fmin(2 * nats / (high - low), 0.5)
+        return replace(self, beta=1 - change, level=change * middle)
+
+    @property
+    def blocks(self) -> Sequence[Block]:
+        return self.emulator.blocks if isinstance(self.emulator, BlockEmulator) else ()
+
+    @property
+    def noise(self) -> float:
+        """The standard deviation of a stochastic simulator's log-likelihood, in nats."""
+        return self.emulator.noise / self.fitted_beta
+
+    @property
+    def target(self) -> Target:
+        """q, whose energy is Rasmussen's mu."""
+        return Target(self.value_and_gradient, value=self.value)
+
+    def tempered(self, power: float) -> Target:
+        """A path from the prior to q.
+
+        The guards widen as a normal would, or q would be a spike on a plateau that cooling loses.
+        """
+        emulator = self.emulator
+        if isinstance(emulator, Emulator):
+            emulator = emulator.extrapolating(power**-0.5)
+        return replace(self, emulator=emulator, power=power).target
+
+    @property
+    def bold(self) -> "SurrogateDensity":
+        """With the emulator's guards much further out, to find out whether they stand too close."""
+        assert isinstance(self.emulator, Emulator)
+        return replace(self, emulator=self.emulator.extrapolating(_BOLDNESS))
+
+    @property
+    def optimistic(self) -> Target:
+        """The density whose energy is mu - sigma: high where q is high, or is unsure.
+
+        In place of the emulator's guards, it falls away where sigma says that nothing is known.
+        Sigma costs far more than mu, so it is paid for only at a trajectory's end.
+        """
+        bold = self.bold
+        return bold.target._replace(reshape=partial(_optimistic, bold))
+
+    def outputs(self, positions: Array) -> Array:
+        """The simulator's predicted outputs (B, m)."""
+        return self.emulator.predict(self.factorisation.before(positions)[0]).outputs
+
+    def rows_of_outputs(self, positions: Array) -> Iterator[Array]:
+        """The same, one at a time: all together they may not fit in memory."""
+        return chain.from_iterable(map(self.outputs, self.chunks(positions)))
+
+    def quantities(self, positions: Array) -> dict[str, Array]:
+        """The trace's variables (B, ...) by name, from the predicted outputs."""
+        return self.factorisation.quantities(positions, self.rows_of_outputs(positions))
+
+    def loglik(self, positions: Array) -> Array:
+        """The factor (B,) of log q that `beta` scales."""
+        hot, cold = (replace(self, beta=beta).value(positions) for beta in (0.0, 1.0))
+        return cold - hot
+
+    def sigma(self, positions: Array) -> Array:
+        """The standard deviation (B,) of log q, as the emulator judges it."""
+        sigma = self.emulator.uncertainty(self.factorisation.before(positions)[0])
+        return sigma * self.beta / self.fitted_beta
+
+    def value(self, positions: Array) -> Array:
+        """log q (B,)."""
+        return np.concatenate(list(map(self._value, self.chunks(positions))))
+
+    def value_and_gradient(self, positions: Array) -> tuple[Array, Array]:
+        """log q, and its gradient (B, D)."""
+        logp, gradient = zip(*map(self._value_and_gradient, self.chunks(positions)), strict=True)
+        return np.concatenate(logp), np.concatenate(gradient)
+
+    def chunks(self, positions: Array) -> list[Array]:
+        """Groups of rows whose outputs fit in a few megabytes."""
+        size = max(1, MOST_NUMBERS // self.emulator.row_size)
+        return [positions[start : start + size] for start in range(0, len(positions), size)]
+
+    def _value(self, positions: Array) -> Array:
+        inputs, log_prior = self.factorisation.before(positions)
+        outputs, ceiling, log_trust, _ = self.emulator.predict(inputs)
+        loglik, *_ = self.factorisation.after(positions, outputs)
+        loglik = np.minimum(loglik, ceiling / self.fitted_beta)
+        emulated = self.power * (self.beta * loglik + log_trust)
+        return self.level + log_prior + emulated + self.envelope(positions)[0]
+
+    def _value_and_gradient(self, positions: Array) -> tuple[Array, Array]:
+        """By the chain rule in reverse."""
+        inputs, log_prior = self.factorisation.before(positions)
+        outputs, ceiling, log_trust, pullback = self.emulator.predict(inputs)
+        loglik, direct, by_outputs = self.factorisation.after(positions, outputs)
+        ceiling, (wall, push) = ceiling / self.fitted_beta, self.envelope(positions)
+        is_capped, loglik = loglik > ceiling, np.minimum(loglik, ceiling)
+        by_inputs = pullback(self.beta * by_outputs, is_capped * self.beta / self.fitted_beta)
+        prior, indirect = self.factorisation.pullback(positions, by_inputs)
+        slope = indirect + np.where(is_capped[:, None], 0.0, self.beta * direct)
+        emulated = self.power * (self.beta * loglik + log_trust)
+        return self.level + log_prior + emulated + wall, prior + self.power * slope + push
+
+
+def _fit_emulator(
+    runs: Runs,
+    relevance: Relevance,
+    clouds: Sequence[Cloud],
+    last: AnyEmulator | None,
+    blocks: Sequence[Block],
+) -> AnyEmulator:
+    if blocks:
+        pooled = Cloud(*map(np.concatenate, zip(*clouds, strict=True)))
+        earlier = last if isinstance(last, BlockEmulator) else None
+        return BlockEmulator.fit(blocks, runs, relevance, pooled, earlier)
+    return Emulator.fit(runs, relevance, clouds, last if isinstance(last, Emulator) else None)
+
+
+def _optimistic(density: SurrogateDensity, positions: Array, logp: Array) -> Array:
+    sigma = density.sigma(positions)
+    excess = np.maximum(sigma - _MAX_OPTIMISM, 0)
+    return logp + sigma - excess - _MAX_OPTIMISM * np.log1p((excess / _MAX_OPTIMISM) ** 2)

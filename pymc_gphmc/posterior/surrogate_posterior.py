@@ -1,0 +1,242 @@
+"""The surrogate posterior, as a density and walkers in each of its separate modes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+from scipy.sparse.csgraph import connected_components
+from scipy.special import logsumexp, softmax
+
+from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.mcmc.annealing import Ladder, Path, is_thin, populations
+from pymc_gphmc.mcmc.convergence import Convergence
+from pymc_gphmc.mcmc.hamiltonian import hmc_step
+from pymc_gphmc.mcmc.kernel import Kernel
+from pymc_gphmc.mcmc.mixture import Mixture
+from pymc_gphmc.mcmc.population import Population
+from pymc_gphmc.mcmc.resampling import Proposal
+from pymc_gphmc.mcmc.target import Target, one_region
+from pymc_gphmc.posterior.surrogate_density import SurrogateDensity
+from pymc_gphmc.runs.run import Runs
+
+_NEGLIGIBLE_SHARE = 1e-6
+_MAX_CANDIDATES = 64
+_NEW_GROUND = 0.05  # of some draws; by chance it is under 0.02
+_CROSSING = 0.005
+_SEPARATION = 3.5  # in standard deviations; the two halves of one normal are 2.7 apart
+
+
+@dataclass(frozen=True)
+class Regions:
+    """A partition of positions, by which component of `mixture` is densest there."""
+
+    mixture: Mixture
+    columns: Array
+
+    @classmethod
+    def around(cls, modes: Sequence[Population]) -> "Regions":
+        parts = [Mixture.single(mode.mean, mode.factor) for mode in modes]
+        return cls(Mixture.of(parts, np.ones(len(parts))), modes[0].joint)
+
+    def __call__(self, positions: Array) -> Array:
+        return self.mixture.joint_logpdf(positions[:, self.columns]).argmax(axis=0)
+
+
+@dataclass(frozen=True)
+class Approximation:
+    """q, the walkers in each of its modes, and each mode's share of the mass, largest first.
+
+    Once q is `polished`, `convergence` says whether its `kernel` gives draws from it. If
+    walkers cannot cross q itself, those come down a `ladder` from a tempered q.
+    """
+
+    density: SurrogateDensity
+    modes: Sequence[Population]
+    shares: Array
+    convergence: Convergence | None = None
+    ladder: Ladder | None = None
+
+    @classmethod
+    @own_algebra()
+    def settled(
+        cls,
+        density: SurrogateDensity,
+        modes: Sequence[Population],
+        rng: np.random.Generator,
+        *,
+        is_trusted: bool,
+    ) -> "Approximation":
+        """Move the walkers onto `density`, and keep one population for each of its modes.
+
+        Only a fit that `is_trusted` is worth annealing them on, which would find any invention.
+        """
+        start = cls(density, modes, np.ones(len(modes)))
+        modes = [mode.settled(start.within(i), rng) for i, mode in enumerate(modes)]
+        modes = [
+            mode.at(populations(mode, start.path(i), rng), start.within(i), rng)
+            if is_trusted and is_thin(mode)
+            else mode
+            for i, mode in enumerate(modes)
+        ]
+        moved = cls(density, modes, start.shares).weighed(500, rng)
+        kept = moved.merged(rng, is_trusted=is_trusted)
+        if len(kept) < len(modes):
+            return cls.settled(density, kept, rng, is_trusted=is_trusted)
+        return cls(density, kept, np.sort(moved.shares)[::-1])
+
+    @cached_property
+    def regions(self) -> Callable[[Array], Array]:
+        return Regions.around(self.modes) if len(self.modes) > 1 else one_region
+
+    def moved(self, rng: np.random.Generator) -> "Approximation":
+        """With new draws in each mode."""
+        modes = [mode.adapted(self.within(i), 8, 1, rng) for i, mode in enumerate(self.modes)]
+        return replace(self, modes=modes)
+
+    def lacks(self, draws: Array) -> bool:
+        """Whether many `draws` lie beyond all its own. In many dimensions those are too few."""
+        own = np.concatenate([mode.draws.position for mode in self.modes])
+        is_beyond = (draws < own.min(axis=0)) | (draws > own.max(axis=0))
+        return self.modes[0].can_resample and bool(is_beyond.mean(axis=0).max() > _NEW_GROUND)
+
+    @own_algebra()
+    def following(self, draws: Array, rng: np.random.Generator) -> "Approximation":
+        """With each mode's walkers among those of `draws` that are in its region."""
+        state, regions = self.density.target.at(draws), self.regions(draws)
+        modes = [
+            mode.joined_by(state.rows(regions == i), 0.5, rng) if i in regions else mode
+            for i, mode in enumerate(self.modes)
+        ]
+        return replace(self, modes=modes)
+
+    def thawed(self, runs: Runs) -> "Approximation":
+        """With the emulator's uncertainties, given the runs that it was fitted to."""
+        return replace(self, density=self.density.thawed(runs))
+
+    def within(self, mode: int, target: Target | None = None) -> Target:
+        """`target`, by default q, in one mode's region alone."""
+        return (target or self.density.target).confined(self.regions, mode)
+
+    def path(self, mode: int) -> Path:
+        """From the prior to q, in one mode's region alone."""
+        return lambda beta: self.within(mode, self.density.tempered(beta))
+
+    @property
+    def kernel(self) -> Kernel:
+        """The moves of walkers on all of q, with the sweeps that were measured to be enough."""
+        n_sweeps = self.convergence.n_sweeps if self.convergence else 1
+        if not (ladder := self.ladder):
+            return self.kernel_at(1.0, self.modes, n_sweeps)
+        hot = self.kernel_at(ladder.beta, ladder.modes, n_sweeps)
+        source = partial(ladder.draws, hot, self.density.tempered)
+        return replace(self.kernel_at(1.0, self.modes), source=source)
+
+    def kernel_at(self, beta: float, modes: Sequence[Population], n_sweeps: int = 1) -> Kernel:
+        """The moves of walkers that are in these `modes` of q, tempered to `beta`."""
+        mode = modes[0]
+        proposal = None
+        if mode.can_resample or len(modes) > 1:
+            mixture = Mixture.of([each.mixture for each in modes], self.shares + 0.01)
+            proposal = Proposal(mixture, mode.joint)
+        return Kernel(
+            self.density.tempered(beta),
+            [each.dynamics for each in modes],
+            proposal,
+            min(2 * mode.dynamics.n_steps, _MAX_CANDIDATES),  # as dear as a trajectory, at most
+            np.flatnonzero(~mode.continuous),
+            self.regions,
+            n_sweeps,
+        )
+
+    @property
+    def can_forget(self) -> bool:
+        """Whether a move of the `kernel` leaves the walkers independent of where they began."""
+        return self.has_converged or self.ladder is not None
+
+    @property
+    def has_converged(self) -> bool:
+        """Whether its draws have passed their check."""
+        return self.convergence is not None and self.convergence.has_passed
+
+    def walkers(self, n: int, rng: np.random.Generator) -> Array:
+        """Positions (n, D) of the checked populations or, until there are any, of the modes."""
+        walkers = self.convergence.walkers if self.convergence else self.pooled_draws(n, rng)
+        return np.resize(rng.permutation(walkers), (n, walkers.shape[1]))
+
+    def weighed(
+        self, n_draws: int, rng: np.random.Generator, temperature: float = 1.0
+    ) -> "Approximation":
+        """Measure each mode's share of q ** (1 / `temperature`), by importance sampling."""
+        if len(self.modes) == 1:
+            return replace(self, shares=np.ones(1))
+        log_masses = []
+        for index, mode in enumerate(self.modes):
+            starts = rng.choice(mode.draws.position, n_draws)
+            target = self.within(index).tempered(temperature)
+            log_weights = mode.proposal.candidates(starts, 1, target, rng).log_weight
+            # One invented spike, which no walker has found, must not outweigh the other modes.
+            cap = np.quantile(log_weights, 0.99, method="higher") + 3
+            log_masses.append(logsumexp(np.minimum(log_weights, cap)))
+        return replace(self, shares=softmax(np.maximum(log_masses, -1e300)))
+
+    def pooled_draws(self, n: int, rng: np.random.Generator) -> Array:
+        """Positions (n, D) from among the walkers' draws, each mode in proportion to its share."""
+        pools = zip(self.modes, rng.multinomial(n, self.shares), strict=True)
+        return np.concatenate([m.distinct(k, rng) for m, k in pools])
+
+    def merged(self, rng: np.random.Generator, *, is_trusted: bool) -> list[Population]:
+        """The modes, heaviest first, with each that is close to a heavier one pooled into it.
+
+        A poor fit invents both bridges and mass, and a mode that is lost never comes back. So only
+        one that `is_trusted` also pools those that are joined, and drops those with no mass.
+        """
+        kept, shares = dict[int, Population](), self.shares.copy()
+        crossings = self._crossings(rng) if is_trusted else np.eye(len(shares))
+        is_joined = np.minimum(crossings, crossings.T) > _CROSSING
+        for i in np.argsort(-shares):
+            mode = self.modes[i]
+            hosts = [
+                j for j in kept if is_joined[i, j] or _distance(mode, self.modes[j]) <= _SEPARATION
+            ]
+            if hosts:
+                shares[host := hosts[0]] += shares[i]
+                kept[host] = kept[host].joined_by(
+                    mode.draws, shares[i] / (shares[host] + 1e-300), rng
+                )
+            elif not (is_trusted and shares[i] < _NEGLIGIBLE_SHARE):
+                kept[i] = mode
+        return list(kept.values())
+
+    def _crossings(self, rng: np.random.Generator) -> Array:
+        """The share (c, c) of each mode's trajectories that end in each region, if let."""
+        if len(self.modes) == 1:
+            return np.ones((1, 1))
+        target, counts = self.density.target, []
+        for mode in self.modes:
+            end, _ = hmc_step(target.at(mode.draws.position[-512:]), target, mode.dynamics, rng)
+            counts.append(np.bincount(self.regions(end.position), minlength=len(self.modes)))
+        return np.array(counts) / np.sum(counts, axis=1, keepdims=True)
+
+
+@own_algebra()
+def separate(walkers: Population, rng: np.random.Generator) -> list[Population]:
+    """Divide walkers among the groups of their mixture's components that stand far apart."""
+    if walkers.fitted is None:
+        return [walkers]
+    labels = walkers.mixture.joint_logpdf(walkers.draws.position[:, walkers.joint]).argmax(axis=0)
+    found, counts = np.unique(labels, return_counts=True)
+    found = found[counts > 2 * walkers.size + 2]
+    if len(found) < 2:
+        return [walkers]
+    parts = [walkers.among(labels == label, rng) for label in found]
+    is_near = [[_distance(a, b) < _SEPARATION for a in parts] for b in parts]
+    n_groups, groups = connected_components(np.array(is_near))
+    return [walkers.among(np.isin(labels, found[groups == i]), rng) for i in range(n_groups)]
+
+
+def _distance(a: Population, b: Population) -> float:
+    """The distance between two means, in pooled standard deviations."""
+    pooled = np.c_[a.factor, b.factor] / np.sqrt(2)
+    return float(np.linalg.norm(np.linalg.lstsq(pooled, a.mean - b.mean)[0]))

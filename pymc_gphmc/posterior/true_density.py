@@ -1,0 +1,200 @@
+"""The model's true log density, at the price of one call a point."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pymc_gphmc.common.errors import ResultError
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.execution.evaluator import Evaluator, Plan
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.model.inverse import locate
+from pymc_gphmc.runs.run import EMULATED, SENTINEL, Run, Runs, suspicion
+
+
+class Evaluation(NamedTuple):
+    """A position, its true log density, and the run behind it: none where the prior is zero."""
+
+    position: Array
+    logp: float
+    run: Run | None
+
+    @property
+    def inputs(self) -> Array:
+        assert self.run is not None
+        return self.run.inputs
+
+    @property
+    def outputs(self) -> Array:
+        assert self.run is not None
+        assert self.run.outputs is not None
+        return self.run.outputs
+
+    @property
+    def jacobian(self) -> Array | None:
+        return self.run.finite_jacobian if self.run else None
+
+    @property
+    def failure(self) -> str | None:
+        return self.run.failure if self.run else None
+
+
+class Evaluations(tuple[Evaluation, ...]):
+    """Runs as one model sees them: each with a position and a log density."""
+
+    @property
+    def positions(self) -> Array:
+        return np.array([each.position for each in self])
+
+    @property
+    def logp(self) -> Array:
+        return np.array([each.logp for each in self])
+
+    @property
+    def runs(self) -> Runs:
+        return Runs(each.run for each in self if each.run)
+
+    @property
+    def good(self) -> "Evaluations":
+        """Those with any density."""
+        return Evaluations(each for each in self if each.logp > -np.inf)
+
+    @property
+    def real(self) -> "Evaluations":
+        return Evaluations(each for each in self if each.run and each.run.is_real)
+
+    def extended(self, more: Iterable[Evaluation]) -> "Evaluations":
+        """These, and then those of `more` that have a run."""
+        return Evaluations([*self, *(each for each in more if each.run)])
+
+    def updated(self, more: Iterable[Evaluation]) -> "Evaluations":
+        """The same, but a run takes the place of one at the same inputs, unless it checks that."""
+        evaluations = list(self)
+        rows = {each.inputs.tobytes(): row for row, each in [*enumerate(self)][::-1]}
+        for each in more:
+            if each.run and each.run.phase != "check" and each.inputs.tobytes() in rows:
+                evaluations[rows[each.inputs.tobytes()]] = each
+            elif each.run:
+                evaluations.append(each)
+        return Evaluations(evaluations)
+
+
+class Batch(NamedTuple):
+    """Positions (B, D) to evaluate, and `Evaluator.evaluate`'s options, for all or each."""
+
+    positions: Array
+    phase: str | Sequence[str]
+    jacobian: bool = False
+    repeat: bool | Array = False
+
+
+class ExactDensity(NamedTuple):
+    """Joins the cheap factors of a model to its simulator, which `evaluator` reaches."""
+
+    factorisation: Factorisation
+    evaluator: Evaluator
+
+    def __call__(self, batch: Batch) -> Evaluations:
+        positions = self.factorisation.layout.rounded(batch.positions)
+        inputs, before = self.factorisation.before(positions)
+        possible = np.isfinite(before) & np.isfinite(inputs).all(axis=1)
+        phases = np.broadcast_to(batch.phase, len(positions))[possible].tolist()
+        repeat = np.broadcast_to(batch.repeat, len(positions))[possible]
+        called = positions[possible]
+
+        def review(row: int, run: Run) -> Run:
+            run = replace(run, phase=phases[row])
+            return reviewed(self.factorisation, called[row], run)
+
+        options: dict[str, Any] = {"jacobian": batch.jacobian, "repeat": repeat, "review": review}
+        runs = iter(self.evaluator.evaluate(inputs[possible], "", **options))
+        return Evaluations(
+            _completed(self.factorisation, position, logp, next(runs) if is_possible else None)
+            for position, logp, is_possible in zip(positions, before, possible, strict=True)
+        )
+
+    def noting(self, key: str, plan: Plan) -> "ExactDensity":
+        """See `Evaluator.noting`."""
+        return self._replace(evaluator=self.evaluator.noting(key, plan))
+
+    def recall(self, position: Array, run: Run | None) -> Evaluation | None:
+        """The evaluation at `position`, for free, if `run` was made at the same inputs."""
+        [inputs], [before] = self.factorisation.before(position[None])
+        if run is None or not np.allclose(inputs, run.inputs, rtol=1e-14, atol=0):
+            return None
+        return _completed(self.factorisation, position, before, run)
+
+
+def true_gradient(factorisation: Factorisation, evaluation: Evaluation) -> Array:
+    """Of the log density, by the chain rule; NaN unless the run gave a Jacobian."""
+    position = evaluation.position[None]
+    if evaluation.jacobian is None:
+        return np.full(position.size, np.nan)
+    _, direct, by_outputs = factorisation.after(position, evaluation.outputs[None])
+    return sum(factorisation.pullback(position, by_outputs @ evaluation.jacobian), direct)[0]
+
+
+def call_counts(evaluations: Iterable[Evaluation]) -> dict[str, Any]:
+    """What they cost, as entries of a trace's `sample_stats`."""
+    calls = [each.run for each in evaluations if each.run and each.run.phase != EMULATED]
+    fresh = [call for call in calls if not call.replayed]
+    return {
+        "n_calls": len(fresh),
+        "n_reused": len(calls) - len(fresh),
+        "n_failures": sum(call.failure is not None for call in calls),
+        "n_crashes": sum(call.has_crashed for call in calls),
+        "model_seconds": math.fsum(call.seconds for call in fresh),
+    }
+
+
+def nudged(positions: Array, rng: np.random.Generator) -> Array:
+    """Move the last few digits."""
+    return positions + 1e-9 * (np.abs(positions) + 1e-3) * rng.uniform(-1, 1, positions.shape)
+
+
+def assumed(factorisation: Factorisation, position: Array, run: Run | None) -> Evaluation:
+    """The evaluation at `position`, taking the outputs there to be those of `run`."""
+    return _completed(factorisation, position, factorisation.before(position[None])[1][0], run)
+
+
+def located(factorisation: Factorisation, runs: Sequence[Run], guess: Array) -> Evaluations:
+    """Those of `runs` that the model can reach, at positions near `guess`."""
+    return Evaluations(assumed(factorisation, *each) for each in locate(factorisation, runs, guess))
+
+
+def reviewed(factorisation: Factorisation, position: Array, run: Run) -> Run:
+    """The one place that decides whether a call that returned has failed.
+
+    It has if its outputs make the log-likelihood undefined, or a sentinel. The size of a
+    prediction is no fault in itself, and nor is a NaN that the model never reads. A stochastic
+    simulator's estimate may be zero anywhere, and still be unbiased.
+    """
+    if run.outputs is None or not (cause := suspicion(run.outputs)):
+        return run
+    has_ndims = [len(shape) for shape in run.shapes] == factorisation.output_ndims
+    is_whole = has_ndims and factorisation.output_shapes in (None, run.shapes)
+    if is_whole and _completed(factorisation, position, 0.0, run).logp > SENTINEL:
+        return run
+    failed = replace(run, outputs=None, shapes=(), jacobian=None, failure=cause)
+    if factorisation.simulator.is_stochastic and not failed.has_crashed:
+        return replace(run, outputs=np.full_like(run.outputs, -np.inf))
+    return failed
+
+
+def _completed(
+    factorisation: Factorisation, position: Array, before: float, run: Run | None
+) -> Evaluation:
+    if run is None or run.outputs is None:
+        return Evaluation(position, -np.inf, run)
+    if factorisation.output_shapes is None:
+        factorisation.bind(run.shapes)
+    if run.shapes != factorisation.output_shapes:
+        raise ResultError(
+            f"The simulator returned shapes {run.shapes} at inputs {run.inputs}, but "
+            f"{factorisation.output_shapes} before. If a solver stops early, raise or return NaN."
+        )
+    logp = float(before + factorisation.after(position[None], run.outputs[None])[0][0])
+    return Evaluation(position, logp if logp < np.inf else -np.inf, run)

@@ -1,0 +1,177 @@
+"""The record of what a simulator did."""
+
+import math
+import re
+import time
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from pymc_gphmc.common.errors import EvaluationError
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.execution.child import KILLED, format_failure
+from pymc_gphmc.runs.names import Names
+
+SENTINEL = -1e15
+"""A log-likelihood at or below this is a solver's way of saying that it failed."""
+
+GIVEN, COARSE = "given", "coarse"
+"""The phases of a run from a user's table, and of a corrected run of a coarse model."""
+
+RETRACTED = "retracted"
+"""The phase of a result that was told to a campaign, and then taken back or replaced."""
+
+EMULATED = "emulated"
+"""The phase of a run that stands for a call which was not made."""
+
+
+class Simulator(Protocol):
+    """The expensive part of a model. It must be thread-safe and survive cloudpickle."""
+
+    @property
+    def name(self) -> str:
+        """A description that is the same in every process and every run."""
+
+    @property
+    def n_inputs(self) -> int:
+        """The length d of an input vector."""
+
+    @property
+    def names(self) -> Names:
+        """Those of its inputs and outputs."""
+
+    def __call__(self, inputs: Array, jacobian: bool, /) -> tuple[list[Array], Array | None]:
+        """Return the outputs, of total size m, and if asked their (m, d) Jacobian."""
+
+
+class CallFailed(Exception):
+    """A failure whose message is already a short cause, followed by any traceback."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """What the simulator answered at one input.
+
+    Attributes
+    ----------
+    inputs : ndarray of shape (d,)
+    outputs : ndarray of shape (m,) or None
+        All outputs, flattened and joined; None if the call failed.
+    shapes : tuple of tuple of int
+        The shape of each output; empty if the call failed.
+    jacobian : ndarray of shape (m, d) or None
+        As the simulator returned it, if asked for: it need not be finite.
+    failure : str or None
+        A short cause on the first line, then the traceback if there is one.
+    seconds : float
+        Wall time inside the simulator.
+    phase : str
+        The part of the run that asked for this call.
+    replayed : bool
+        Whether the answer came from a store, and so was not paid for now.
+    """
+
+    inputs: Array
+    outputs: Array | None
+    shapes: tuple[tuple[int, ...], ...]
+    jacobian: Array | None
+    failure: str | None
+    seconds: float
+    phase: str
+    replayed: bool = False
+
+    @property
+    def is_real(self) -> bool:
+        return self.phase != COARSE
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether its outputs are the simulator's own, to the last digit."""
+        return self.phase not in (GIVEN, COARSE)
+
+    @property
+    def has_crashed(self) -> bool:
+        """Whether it failed by accident. A -inf or a sentinel says "impossible" on purpose."""
+        return self.failure is not None and not self.failure.startswith(("-inf", "sentinel"))
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it crashed elsewhere, where a node or the queue may have been to blame."""
+        return self.has_crashed and not self.is_exact
+
+    @property
+    def finite_jacobian(self) -> Array | None:
+        is_finite = self.jacobian is not None and np.isfinite(self.jacobian).all()
+        return self.jacobian if is_finite else None
+
+
+class Runs(tuple[Run, ...]):
+    """A table of runs, from which everything is learnt. Rows are only ever added at its end."""
+
+    @property
+    def inputs(self) -> Array:
+        return np.array([run.inputs for run in self])
+
+    @property
+    def outputs(self) -> Array:
+        """Of runs that did not fail."""
+        return np.array([run.outputs for run in self])
+
+    @property
+    def failures(self) -> "Runs":
+        return Runs(run for run in self if run.failure)
+
+    def take(self, rows: Iterable[int]) -> "Runs":
+        return Runs(self[row] for row in rows)
+
+
+Finished = Generator[tuple[int, Run], None, None]
+"""The calls of a batch as they finish, each with the index of its point."""
+
+
+def call_simulator(simulator: Simulator, inputs: Array, phase: str, jacobian: bool) -> Run:
+    """Call `simulator` once. Exceptions become failures, except an `EvaluationError`.
+
+    Raises `InterruptedError` if its program was killed, as by a queue or for lack of memory.
+    """
+    start = time.perf_counter()
+    try:
+        parts, derivatives = simulator(inputs.copy(), jacobian)
+    except EvaluationError as error:
+        error.args = (_without_hints(str(error)),)
+        error.__notes__ = [note for note in getattr(error, "__notes__", []) if _without_hints(note)]
+        raise
+    except Exception as error:
+        if (failure := describe(error)).startswith(KILLED):
+            raise InterruptedError(failure) from None
+        return Run(inputs, None, (), None, failure, time.perf_counter() - start, phase)
+    seconds = time.perf_counter() - start
+    outputs = np.concatenate(parts, axis=None, dtype=np.float64)
+    if derivatives is not None:
+        derivatives = np.array(derivatives, dtype=np.float64)
+    return Run(inputs, outputs, tuple(map(np.shape, parts)), derivatives, None, seconds, phase)
+
+
+def describe(error: BaseException) -> str:
+    """Return a one-line cause, then the traceback."""
+    text = error.args[0] if isinstance(error, CallFailed) else format_failure(error)
+    # File names can hold what UTF-8 cannot.
+    return _without_hints(text).encode(errors="replace").decode()
+
+
+def _without_hints(message: str) -> str:
+    """Drop the page of hints that PyTensor appends to an error."""
+    return re.split(r"\n+(?:Apply node that caused the error|HINT: Set PyTensor)", message)[0]
+
+
+def suspicion(outputs: Array) -> str | None:
+    """Name what may make `outputs` a failure. Only the model's density can say whether it does."""
+    if math.sqrt(np.vdot(outputs, outputs)) < -SENTINEL / 2:  # The usual case, in one pass.
+        return None
+    if np.isnan(outputs).any():
+        return "NaN"
+    if np.isinf(outputs).any():
+        return "-inf" if outputs.min() == -np.inf else "inf"
+    return f"sentinel {outputs.min():.3g}" if outputs.min() <= SENTINEL else None

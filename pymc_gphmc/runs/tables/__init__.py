@@ -1,0 +1,1 @@
+"""Runs as users have them: frames, arrays and text files."""

@@ -1,0 +1,1 @@
+"""Exact chains, which take their proposals from a finished surrogate."""

@@ -1,0 +1,125 @@
+"""How often a chain makes Rasmussen's move in place of a swap, and how that move runs."""
+
+import math
+
+import numpy as np
+
+from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.mcmc.adaptation import adapted_step_size, falling_gain, fisher_factor
+from pymc_gphmc.mcmc.hamiltonian import LONGEST_STEP, Dynamics
+from pymc_gphmc.mcmc.swap import swap_efficiency
+from pymc_gphmc.mcmc.target import State
+
+_LEAST_TRIALS = 4
+_MOST_TRIALS = 100
+_ENOUGH = 0.4  # an efficiency of swaps, to which trajectories would add nothing
+_N_TRAJECTORIES = 240
+LONGEST_TUNING = _MOST_TRIALS + _N_TRAJECTORIES
+_ACCEPTANCE = 0.45
+_KICKED_ACCEPTANCE = 0.85
+_WINDOW = 30  # trajectories
+_QUARTER_TURN = 2.2  # once jitter has shortened it
+_JUMP = 0.35  # one less the autocorrelation, in the slowest coordinate
+_MAX_CALLS = 256  # along one trajectory
+
+
+class Tuning:
+    """A chain first tries swaps. If they do badly, it tunes the length of its own trajectories.
+
+    They follow the surrogate, and so are a random walk on its error.
+
+    Parameters
+    ----------
+    error : float
+        What is expected of the surrogate, in nats. The larger it is, the more swaps are tried.
+    dynamics : Dynamics
+        The surrogate's own.
+
+    Attributes
+    ----------
+    share : float
+        Of the draws after tuning that are Rasmussen's moves.
+    """
+
+    def __init__(self, error: float, dynamics: Dynamics) -> None:
+        self.share = 0.0
+        self.n_trajectories = 0
+        self.length = self._longest = dynamics.step_size * dynamics.n_steps
+        self._n_trials = int(min(_LEAST_TRIALS + 40 * error**2, _MOST_TRIALS))
+        self._errors: list[tuple[float, float]] = []
+
+    @property
+    def is_over(self) -> bool:
+        n_needed = max(_LEAST_TRIALS - len(self._errors), self.share * _N_TRAJECTORIES)
+        return not self._n_trials and self.n_trajectories >= n_needed
+
+    def dynamics(self, inner: Dynamics) -> Dynamics:
+        """Of Rasmussen's move, given those of the walkers near the chain."""
+        steps = inner.n_steps * self.length / self._longest
+        n_steps = math.ceil(1.5 * steps)  # Finer ones are free, and are rejected less.
+        step_size = inner.step_size * steps / n_steps
+        return inner._replace(step_size=step_size, n_steps=n_steps)
+
+    def see_swap(self, own_error: float, error: float) -> None:
+        """Learn from log p - log q at the chain's point, and at a walker that it was offered."""
+        self._errors.append((own_error, error))
+        if len(self._errors) == self._n_trials:
+            own, offered = np.transpose(self._errors)
+            self.settle(swap_efficiency(own[len(own) // 2 :], offered))
+
+    def settle(self, efficiency: float) -> None:
+        """End the trial of swaps. Some always remain, as they alone cross between modes."""
+        self.share = float(np.clip(2 * (1 - efficiency / _ENOUGH), 0, 0.9))
+        self._n_trials = 0
+
+    def see_trajectory(self, rate: float, visited: list[State]) -> None:
+        """Learn from its acceptance rate, and from the states that took the chain to its point."""
+        self.n_trajectories += 1
+        gain = falling_gain(self.n_trajectories)
+        length = adapted_step_size(self.length, rate, _ACCEPTANCE, gain)
+        self.length = min(length, self._longest)
+
+
+class KickedTuning(Tuning):
+    """The same for trajectories that follow the true gradient, at a call for each step.
+
+    A poor surrogate has a poor metric too, so they learn their own.
+    """
+
+    def __init__(self, error: float, dynamics: Dynamics) -> None:
+        super().__init__(error, dynamics)
+        self.length = _QUARTER_TURN
+        self.step_size = dynamics.step_size
+        self._factor = dynamics.dense_factor
+        self._visited: list[State] = []
+
+    def dynamics(self, inner: Dynamics) -> Dynamics:
+        # While the step size is unknown, short trajectories teach as much as long ones.
+        most = min(_MAX_CALLS, 4 + 2 * self.n_trajectories)
+        n_steps = min(math.ceil(self.length / self.step_size), most)
+        return inner._replace(factor=self._factor, step_size=self.step_size, n_steps=n_steps)
+
+    def see_trajectory(self, rate: float, visited: list[State]) -> None:
+        self.n_trajectories += 1
+        self._visited.append(State(*map(np.concatenate, zip(*visited, strict=True))))
+        n_windows, n_since = divmod(self.n_trajectories, _WINDOW)
+        is_last = (n_windows + 2) * _WINDOW > self.share * _N_TRAJECTORIES + _WINDOW / 2
+        gain = falling_gain(1 + n_since + _WINDOW * is_last)
+        step_size = adapted_step_size(self.step_size, rate, _KICKED_ACCEPTANCE, gain)
+        self.step_size = min(step_size, LONGEST_STEP)
+        if not (n_since or is_last):
+            self._refit(self._visited[self.n_trajectories // 3 :])
+
+    @own_algebra()
+    def _refit(self, visited: list[State]) -> None:
+        """Fit the metric, and lengthen the trajectories if some coordinate moves too slowly."""
+        positions, _, forces = map(np.concatenate, zip(*visited, strict=True))
+        factor = self._factor
+        white = np.linalg.lstsq(factor, (positions - positions[0]).T)[0].T
+        self._factor = factor @ fisher_factor(white, forces @ factor, np.eye(factor.shape[1]))
+        draws: Array = np.array([each.position[-1, factor.any(axis=1)] for each in visited])
+        jumps = np.mean(np.diff(draws[-2 * _WINDOW :], axis=0) ** 2, axis=0) / 2
+        slowest = np.min((jumps + 1e-300) / (draws.var(axis=0) + 1e-300))
+        length = self.length * np.clip(np.sqrt(_JUMP / slowest), 0.7, 2)
+        self.length = float(np.clip(length, _QUARTER_TURN, _MAX_CALLS * LONGEST_STEP))

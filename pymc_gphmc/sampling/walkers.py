@@ -1,0 +1,58 @@
+"""The walkers that one chain swaps with, each in its turn."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.mcmc.kernel import Moves
+from pymc_gphmc.sampling.proposer import Proposer
+
+
+class Walkers:
+    """They move together, once each has had its turn. So all their calls are known in advance.
+
+    A move is worked out only when it is asked for, since a store may have it already.
+
+    Parameters
+    ----------
+    proposer : Proposer
+    width : int
+        How many calls run at once.
+    stream : callable
+        Gives the random numbers for a move, from the count of turns before it.
+    """
+
+    def __init__(
+        self, proposer: Proposer, width: int, stream: Callable[[int], np.random.Generator]
+    ) -> None:
+        self.n_turns = 0
+        self._width = width
+        self._stream = stream
+        self._kernel = proposer.kernel
+        n = width * math.ceil(proposer.q.modes[0].n_walkers / width)
+        if not proposer.q.can_forget:  # Their memory must show at a lag where ArviZ looks.
+            self._kernel = replace(proposer.kernel, n_sweeps=min(4, self._kernel.n_sweeps))
+            n = width
+        self._starts = proposer.q.walkers(n, stream(0))
+        self._ends = self._starts.copy()
+        self._moves: Moves | None = None
+
+    @own_algebra()
+    def next_block(self) -> list[Moves]:
+        """The moves of those whose turns come next, and whose calls can run at once."""
+        first = self.n_turns % len(self._starts)
+        if self._moves is None:
+            self._moves = self._kernel.move(self._starts, self._stream(1 + self.n_turns - first))
+        return [*map(self._moves.rows, range(first, min(first + self._width, len(self._starts))))]
+
+    def end_turn(self, position: Array) -> None:
+        """Leave the walker whose turn it is at `position`: the chain's, if they have swapped."""
+        self._ends[self.n_turns % len(self._starts)] = position
+        self.n_turns += 1
+        if self.n_turns % len(self._starts) == 0:
+            self._starts = self._ends.copy()
+            self._moves = None

@@ -1,0 +1,243 @@
+"""A state of the loop as plain facts, and back.
+
+Every key is spelt out here, so that the classes can change while the format stays.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.emulator.blocks import Block
+from pymc_gphmc.emulator.documents import MIXTURE, describe_emulator, rebuild_emulator
+from pymc_gphmc.mcmc.annealing import Ladder, Rung
+from pymc_gphmc.mcmc.convergence import Convergence
+from pymc_gphmc.mcmc.hamiltonian import Dynamics
+from pymc_gphmc.mcmc.mixture import Mixture
+from pymc_gphmc.mcmc.population import Population
+from pymc_gphmc.mcmc.resampling import dequantised
+from pymc_gphmc.mcmc.target import State as Draws
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior.surrogate_density import Envelope, SurrogateDensity
+from pymc_gphmc.posterior.surrogate_posterior import Approximation
+from pymc_gphmc.posterior.true_density import Evaluation, Evaluations
+from pymc_gphmc.runs.run import Run, Runs
+from pymc_gphmc.state.local_search import Anchor, Stage
+from pymc_gphmc.state.loop_state import Search, State
+from pymc_gphmc.state.surrogate_file import Document, fields, keys
+from pymc_gphmc.state.validation import Round
+
+_ACCOUNT = (
+    "n_calls",
+    "seconds",
+    "uses_jacobian",
+    "gradient_fault",
+    "randomness",
+    "n_coarse_calls",
+    "may_call",
+    "n_batches",
+)
+_CONVERGENCE = "walkers", "n_sweeps", "autocorrelation", "r_hat"
+_ROUND = "n_calls", "predicted", "actual", "is_typical", "noise", "sigma"
+_LADDER = "beta", "walkers", "thinning"
+_DYNAMICS = "factor", "step_size", "n_steps", "jitter"
+_SEARCH = "n_starts", "is_cut_short", "is_contested", "is_unscreened"
+_ENVELOPE = "centre", "half_width", "categories"
+_POWERS = "beta", "fitted_beta"
+_ANCHOR = (
+    "start",
+    "factor",
+    "goal",
+    "gain",
+    "radius",
+    "path",
+    "gradients",
+    "heaviest",
+    "n_widths",
+    "n_calls",
+    "n_around",
+    "is_neighbour",
+)
+_BLOCK = "inputs", "outputs"
+_SPARSE = "data", "indices", "indptr", "shape"
+
+
+def describe(state: State, factorisation: Factorisation) -> Document:
+    rows = {each.inputs.tobytes(): row for row, each in enumerate(state.evaluations)}
+    blocks = state.blocks
+    document = {
+        "model": factorisation.signature,
+        "names": factorisation.simulator.names.document(),
+        "emulate": factorisation.emulate if isinstance(factorisation.emulate, str) else None,
+        "runs": _describe_runs(state.evaluations),
+        "modes": [],
+        "rounds": [fields(each, _ROUND) | {"leads": np.array(each.leads)} for each in state.rounds],
+        "search": fields(state.search, _SEARCH),
+        "anchors": [_describe_anchor(each, rows) for each in state.anchors],
+        "probes": [rows[each.inputs.tobytes()] for each in state.probes],
+        "blocks": None if blocks is None else [fields(block, _BLOCK) for block in blocks],
+        "is_tested": state.is_tested,
+        **fields(state, _ACCOUNT),
+    }
+    if (q := state.q) is None:
+        return document
+    return document | {
+        "emulator": describe_emulator(q.density.emulator),
+        "envelope": fields(q.density.envelope, _ENVELOPE),
+        "modes": [_describe_mode(m) | {"share": s} for m, s in zip(q.modes, q.shares, strict=True)],
+        "convergence": q.convergence and fields(q.convergence, _CONVERGENCE),
+        "ladder": q.ladder and _describe_ladder(q.ladder),
+        **fields(q.density, _POWERS),
+    }
+
+
+def read_runs(document: Document) -> Evaluations:
+    table, shapes = document["runs"], tuple(map(tuple, document["runs"]["shapes"]))
+    outputs, jacobians = iter(table["outputs"]), iter(table["jacobians"])
+    runs = [
+        Run(
+            inputs=table["inputs"][row],
+            outputs=None if failure else next(outputs),
+            shapes=() if failure else shapes,
+            jacobian=next(jacobians) if table["has_jacobian"][row] else None,
+            **{key: table[key][row] for key in ("failure", "seconds", "phase", "replayed")},
+        )
+        for row, failure in enumerate(table["failure"])
+    ]
+    return Evaluations(map(Evaluation, table["positions"], table["logp"].tolist(), runs))
+
+
+@own_algebra()
+def rebuild(document: Document, factorisation: Factorisation) -> State:
+    evaluations = read_runs(document)
+    rounds = [Round(**keys(each, _ROUND), leads=[*each["leads"]]) for each in document["rounds"]]
+    blocks = document["blocks"]
+    return State(
+        evaluations=evaluations,
+        anchors=[_anchor(entry, evaluations) for entry in document["anchors"]],
+        search=Search(**keys(document["search"], _SEARCH)),
+        q=_approximation(document, factorisation, evaluations, rounds),
+        rounds=rounds,
+        is_tested=document["is_tested"],
+        probes=Evaluations(evaluations[row] for row in document["probes"]),
+        blocks=blocks and [Block(**keys(each, _BLOCK)) for each in blocks],
+        uses_coarse=len(evaluations.real) < len(evaluations),
+        **keys(document, _ACCOUNT),
+    )
+
+
+def _approximation(
+    document: Document, factorisation: Factorisation, evaluations: Evaluations, rounds: list[Round]
+) -> Approximation | None:
+    """Condition the emulator on the runs again or, if the document has none, fit one."""
+    if not (modes := [_mode(entry, factorisation) for entry in document["modes"]]):
+        return None
+    if document["emulator"] is None:
+        error = rounds[-1].error if rounds else 0.0
+        density = _fitted(factorisation, evaluations, modes, error, document["uses_jacobian"])
+    else:
+        emulator = rebuild_emulator(document["emulator"], evaluations.runs)
+        envelope = Envelope(**keys(document["envelope"], _ENVELOPE))
+        density = SurrogateDensity(factorisation, emulator, envelope, **keys(document, _POWERS))
+    density = replace(density, emulator=density.emulator.frozen())
+    shares = np.array([entry["share"] for entry in document["modes"]])
+    check = document["convergence"] and Convergence(**keys(document["convergence"], _CONVERGENCE))
+    ladder = document["ladder"] and _ladder(document["ladder"], factorisation)
+    return Approximation(density, modes, shares, check, ladder)
+
+
+def _fitted(
+    factorisation: Factorisation,
+    evaluations: Evaluations,
+    modes: list[Population],
+    error: float,
+    uses_jacobian: bool,
+) -> SurrogateDensity:
+    """Twice, as scales are best chosen with a kernel that is already tuned."""
+    draws, last = [mode.draws for mode in modes], None
+    for _ in range(2):
+        fit = SurrogateDensity.fit(factorisation, evaluations, draws, last, error, uses_jacobian)
+        last = fit.emulator.untuned()
+    return fit
+
+
+def _describe_runs(evaluations: Evaluations) -> Document:
+    runs = evaluations.runs
+    good = Runs(run for run in runs if not run.failure)
+    return {
+        **{
+            k: [getattr(run, k) for run in runs]
+            for k in ("failure", "phase", "seconds", "replayed")
+        },
+        "inputs": runs.inputs,
+        "outputs": good.outputs,
+        "shapes": good[0].shapes if good else (),
+        "jacobians": np.array([run.jacobian for run in runs if run.jacobian is not None]),
+        "has_jacobian": [run.jacobian is not None for run in runs],
+        "positions": evaluations.positions,
+        "logp": evaluations.logp,
+    }
+
+
+def _describe_anchor(anchor: Anchor, rows: dict[bytes, int]) -> Document:
+    position, logp, run = anchor.centre
+    centre = {"position": position, "logp": logp, "run": run and rows[run.inputs.tobytes()]}
+    return centre | fields(anchor, (*_ANCHOR, "stage", "heights"))
+
+
+def _anchor(entry: Document, evaluations: Evaluations) -> Anchor:
+    run = None if entry["run"] is None else evaluations[entry["run"]].run
+    return Anchor(
+        centre=Evaluation(entry["position"], entry["logp"], run),
+        stage=Stage(entry["stage"]),
+        heights=tuple(entry["heights"]),
+        **keys(entry, _ANCHOR),
+    )
+
+
+def _describe_ladder(ladder: Ladder) -> Document:
+    return fields(ladder, _LADDER) | {
+        "modes": list(map(_describe_mode, ladder.modes)),
+        "rungs": [{"beta": beta} | fields(dynamics, _DYNAMICS) for beta, dynamics in ladder.rungs],
+    }
+
+
+def _ladder(entry: Document, factorisation: Factorisation) -> Ladder:
+    modes = [_mode(each, factorisation) for each in entry["modes"]]
+    rungs = [Rung(each["beta"], Dynamics(**keys(each, _DYNAMICS))) for each in entry["rungs"]]
+    return Ladder(modes=modes, rungs=rungs, **keys(entry, _LADDER))
+
+
+def _describe_mode(mode: Population) -> Document:
+    factor = mode.dynamics.factor
+    return {
+        "draws": mode.draws.position,
+        "logp": mode.draws.logp,
+        "metric": fields(factor, _SPARSE) if isinstance(factor, csr_array) else factor,
+        "owners": mode.owners,
+        "blocked": mode.blocked,
+        **fields(mode.dynamics, ("step_size", "n_steps", "jitter")),
+        "proposal": mode.fitted and fields(mode.fitted, MIXTURE),
+    }
+
+
+def _mode(entry: Document, factorisation: Factorisation) -> Population:
+    draws = Draws(entry["draws"], entry["logp"], np.zeros_like(entry["draws"]))
+    if isinstance(factor := entry["metric"], dict):
+        factor = csr_array((factor["data"], factor["indices"], factor["indptr"]), factor["shape"])
+    dynamics = Dynamics(factor, entry["step_size"], entry["n_steps"], entry["jitter"])
+    proposal = entry["proposal"] and Mixture(**keys(entry["proposal"], MIXTURE))
+    continuous = factorisation.layout.continuous
+    joint = factorisation.joint
+    mode = Population(
+        draws, continuous, joint, dynamics, proposal, entry["owners"], entry["blocked"]
+    )
+    if not proposal or proposal.means.shape[1] == joint.sum():
+        return mode
+    # The proposals of version 1 left out the integers that the simulator reads.
+    positions = dequantised(draws.position, joint & ~continuous, np.random.default_rng(0))
+    mode = replace(mode, draws=draws._replace(position=positions))
+    return replace(
+        mode, fitted=Mixture.fit(positions[:, joint], mode.factor, len(proposal.weights))
+    )

@@ -1,0 +1,166 @@
+"""All that the loop carries from one round to the next, beside the runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.emulator.blocks import Block
+from pymc_gphmc.posterior.surrogate_posterior import Approximation
+from pymc_gphmc.posterior.true_density import Evaluations
+from pymc_gphmc.state.local_search import Anchor
+from pymc_gphmc.state.validation import Round
+
+
+class Role(IntEnum):
+    """Why a call was asked for. A number from 0 up, in its place, is that of an anchor."""
+
+    SCREEN = -1  # a draw from the prior
+    BLOCKS = -2  # a probe for them
+    GRADIENT = -3  # a test of it
+    REPEAT = -4
+    TYPICAL = -5  # a draw from q
+    TAIL = -6  # a point sought out in q's tails, or on the way to it
+
+
+class Asked(NamedTuple):
+    """Positions (B, D) to call at, and the `Role` (B,) of each."""
+
+    positions: Array
+    roles: Array
+
+    @classmethod
+    def of(cls, positions: Array, role: int) -> Self:
+        return cls(positions, np.full(len(positions), role))
+
+    @classmethod
+    def joined(cls, *parts: "Asked") -> Self:
+        rows = [row for part in parts for row in zip(*part, strict=True)]
+        return cls(np.array([row[0] for row in rows]), np.array([row[1] for row in rows], int))
+
+    @property
+    def size(self) -> int:
+        return len(self.roles)
+
+    @property
+    def phases(self) -> list[str]:
+        """Under which each run is recorded."""
+        names = {Role.REPEAT: "check", Role.TYPICAL: "explore", Role.TAIL: "explore"}
+        return [names.get(role, "search") for role in self.roles]
+
+    def rows(self, index: Array | slice) -> "Asked":
+        return Asked(self.positions[index], self.roles[index])
+
+    def answers(self, evaluations: Evaluations, *roles: int) -> Evaluations:
+        """Those of `evaluations` that were asked for in one of these `roles`, in order."""
+        known = {each.position.tobytes(): each for each in evaluations}
+        keys = (row.tobytes() for row in self.positions[np.isin(self.roles, roles)])
+        return Evaluations(known[key] for key in keys if key in known)
+
+    def tests(self, evaluations: Evaluations) -> tuple[Evaluations, Array]:
+        """The answers to the calls that q chose, and a mask of those that were its plain draws.
+
+        A job that was lost says nothing of q, and is left out.
+        """
+        typical, tail = (
+            [e for e in self.answers(evaluations, role) if not (e.run and e.run.is_lost)]
+            for role in (Role.TYPICAL, Role.TAIL)
+        )
+        answers = Evaluations([*typical, *tail])
+        return answers, np.arange(len(answers)) < len(typical)
+
+
+class Search(NamedTuple):
+    """How many starts were followed, and whether that was enough."""
+
+    n_starts: int  # none if walkers were tempered from the prior instead
+    is_cut_short: bool  # before it was wide enough to show that there is no other mode
+    is_contested: bool  # while starts were still finding new modes
+    is_unscreened: bool = False  # if walkers were tempered on runs that leave out part of the prior
+
+    @property
+    def has_settled(self) -> bool:
+        return not (self.is_cut_short or self.is_contested or self.is_unscreened)
+
+    @property
+    def was_tempered(self) -> bool:
+        return not self.n_starts
+
+
+NOT_BEGUN = Search(0, is_cut_short=True, is_contested=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class State:
+    """What has been learnt so far, and what it cost. By default, nothing.
+
+    Attributes
+    ----------
+    evaluations : Evaluations
+        The runs that have been seen. Emulators refer to their rows, so new ones come last.
+    asked : Asked
+        The calls that are awaited.
+    anchors : sequence of Anchor
+        Every local search, in the order of their starts.
+    q : Approximation or None
+        The surrogate posterior, once there is somewhere to put walkers.
+    rounds : sequence of Round
+        The record of q's predictions, each made before its call.
+    is_tested : bool
+        Whether the last round tested q, but for what that round itself has taught it.
+    probes : Evaluations
+        The calls made to find blocks, after the run from which they all differ.
+    blocks : sequence of Block, or None
+        None until it is known whether there are any.
+    gradient_fault, randomness : str or None
+        What was seen, if the simulator's gradient was dropped or its answers did not repeat.
+    may_call : bool
+        False if the runs are made elsewhere, as in a campaign.
+    n_batches : int
+        How many of a campaign's batches `n_calls` covers.
+    """
+
+    evaluations: Evaluations = field(default_factory=Evaluations)
+    asked: Asked = field(default_factory=Asked.joined)
+    anchors: Sequence[Anchor] = ()
+    search: Search = NOT_BEGUN
+    q: Approximation | None = None
+    rounds: Sequence[Round] = ()
+    is_tested: bool = False
+    probes: Evaluations = field(default_factory=Evaluations)
+    blocks: Sequence[Block] | None = None
+    uses_jacobian: bool = False
+    uses_coarse: bool = False
+    gradient_fault: str | None = None
+    randomness: str | None = None
+    n_calls: int = 0
+    n_coarse_calls: int = 0
+    seconds: float = 0.0
+    may_call: bool = True
+    n_batches: int = 0
+
+    @property
+    def best(self) -> float:
+        """The highest log density that a call has found."""
+        return float(self.evaluations.real.logp.max(initial=-np.inf))
+
+    @property
+    def headroom(self) -> float:
+        """By about how many nats the best fit may lie above q's: any, until the search settles."""
+        if not self.search.has_settled:
+            return np.inf
+        errors = np.abs(self.rounds[-1].residuals) if self.rounds else [0.0]
+        return float(np.median(np.nan_to_num(errors, posinf=0)))
+
+    @property
+    def is_cold(self) -> bool:
+        """Whether there is a q, and it is no longer tempered."""
+        return self.q is not None and self.q.density.beta == 1
+
+    @property
+    def n_outputs(self) -> int:
+        """Known once a call has worked."""
+        return self.evaluations.good[0].outputs.size
