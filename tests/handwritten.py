@@ -11,8 +11,9 @@ from pymc_gphmc import Surrogate
 from pymc_gphmc.emulator.expert import Prediction
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior.bounds import Envelope
 from pymc_gphmc.posterior.finalisation import polished
-from pymc_gphmc.posterior.surrogate_density import Envelope, SurrogateDensity
+from pymc_gphmc.posterior.surrogate_density import SurrogateDensity
 from pymc_gphmc.posterior.surrogate_posterior import Approximation
 from pymc_gphmc.posterior.true_density import Batch
 from pymc_gphmc.state.exploration import Exploration

@@ -15,7 +15,8 @@ import requests
 
 import pymc_gphmc
 from pymc_gphmc import GPHMC, GPHMCWarning, Surrogate
-from pymc_gphmc.runs.run import Run, describe
+from pymc_gphmc.execution.call import describe
+from pymc_gphmc.runs.run import Run
 from pymc_gphmc.runs.store.store import Store
 from tests.linear import assert_right
 from tests.support import ROOT

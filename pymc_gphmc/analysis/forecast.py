@@ -22,12 +22,10 @@ from pymc_gphmc.analysis.forecast_checks import (
 )
 from pymc_gphmc.analysis.forecast_outputs import Versions
 from pymc_gphmc.analysis.forecast_runs import AskedDraws
-from pymc_gphmc.api.campaign.asked_runs import asked_frame
 from pymc_gphmc.common.arguments import count, own_stream
-from pymc_gphmc.common.messages import warn
+from pymc_gphmc.common.messages import listed, log, printable, warn
 from pymc_gphmc.common.types import Array, FilePath, Seed
-from pymc_gphmc.diagnostics.announcement import log
-from pymc_gphmc.diagnostics.verdict import example, listed, printable
+from pymc_gphmc.diagnostics.verdict import example
 from pymc_gphmc.emulator.global_emulator import MAX_RUNS
 from pymc_gphmc.emulator.outputs import imputed
 from pymc_gphmc.emulator.space_filling import CALLS_PER_INPUT, Levels
@@ -40,9 +38,10 @@ from pymc_gphmc.model.forward import posterior_of
 from pymc_gphmc.model.layout import join
 from pymc_gphmc.model.opaque import opaque_nodes
 from pymc_gphmc.model.scenario import Scenario
-from pymc_gphmc.posterior.given_runs import names_in
 from pymc_gphmc.runs.run import SENTINEL, Runs
 from pymc_gphmc.runs.store.store import stored_names
+from pymc_gphmc.runs.tables.asked import asked_frame
+from pymc_gphmc.runs.tables.table import names_in
 
 _LEAST_CALLS = 20  # by default
 _FEW_FAILURES = 0.25  # of the runs

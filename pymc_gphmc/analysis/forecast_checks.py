@@ -6,9 +6,9 @@ from itertools import compress
 import numpy as np
 
 from pymc_gphmc.analysis.forecast_outputs import Versions
+from pymc_gphmc.common.messages import listed
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.diagnostics.output_errors import JITTER
-from pymc_gphmc.diagnostics.verdict import listed
 from pymc_gphmc.emulator.global_emulator import is_constant
 from pymc_gphmc.emulator.space_filling import Levels, nearest
 from pymc_gphmc.model.scenario import Scenario

@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from pymc_gphmc.api.campaign.asked_runs import matched
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.space_filling import Levels, nearest, space_filling
 from pymc_gphmc.model.digests import run_numbers
 from pymc_gphmc.model.subgraph import GraphSimulator
-from pymc_gphmc.posterior.given_runs import runs_in
 from pymc_gphmc.runs.digits import rounding
 from pymc_gphmc.runs.run import Runs
-from pymc_gphmc.runs.tables.table import read_table
+from pymc_gphmc.runs.tables.asked import matched
+from pymc_gphmc.runs.tables.table import read_table, runs_in
 
 _EXTREME_EVERY = 4
 

@@ -6,9 +6,8 @@ import xarray as xr
 from pymc_gphmc.analysis.sobol import LEVEL, sobol
 from pymc_gphmc.api.surrogate import Surrogate
 from pymc_gphmc.common.arguments import count, own_stream
-from pymc_gphmc.common.messages import warn
+from pymc_gphmc.common.messages import listed, warn
 from pymc_gphmc.common.types import Array, Seed
-from pymc_gphmc.diagnostics.verdict import listed
 from pymc_gphmc.emulator.global_emulator import MAX_RUNS, WideEmulator, is_constant
 from pymc_gphmc.emulator.space_filling import Levels, nearest, space_filling
 from pymc_gphmc.emulator.subspace import MAX_DENSE

@@ -3,28 +3,26 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from io import BytesIO
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from pymc_gphmc.common.errors import StoreError
 from pymc_gphmc.execution.evaluator import Evaluator
 from pymc_gphmc.execution.stored_evaluator import StoredEvaluator
 from pymc_gphmc.learning.loop import Loop
 from pymc_gphmc.learning.multifidelity import Coarse
 from pymc_gphmc.model.digests import digest, rough
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior import compatibility
-from pymc_gphmc.posterior.true_density import Batch, Evaluations, ExactDensity, located
+from pymc_gphmc.posterior.evaluations import Evaluations
+from pymc_gphmc.posterior.true_density import Batch, ExactDensity, located
 from pymc_gphmc.runs.run import GIVEN, Run
-from pymc_gphmc.runs.store.schema import UNTOUCHED
-from pymc_gphmc.state import documents, surrogate_file
 from pymc_gphmc.state.exploration import Exploration
-from pymc_gphmc.state.loop_state import Asked, Role, State
+from pymc_gphmc.state.loop_state import State
 from pymc_gphmc.state.prior import Prior
+from pymc_gphmc.state.request import Asked, Role
+from pymc_gphmc.state.serialisation import frozen, identity, thawed
 
 _METHOD = 5  # A release that asks for other calls must inherit the stored ones, not replay them.
 _RESULT = 3  # A finished surrogate serves every release, so that it is not paid for again.
@@ -97,12 +95,6 @@ def explore_further(
         coarse.at(earlier.evaluations.positions)
         loop = replace(loop, coarse=coarse)
     return _carry_out(loop, exact, Evaluations(), state, key, progressbar)
-
-
-def identity(exploration: Exploration) -> str:
-    """A hash of a surrogate, which is the same on any machine that reads it from a file."""
-    draws = [mode.draws for mode in exploration.q.modes]
-    return digest(*(each.position for each in draws), *(each.logp for each in draws))
 
 
 def _stored(exact: ExactDensity, key: str) -> tuple[str, Exploration | None]:
@@ -223,25 +215,3 @@ def _check_start(factorisation: Factorisation, state: State, *, is_over: bool) -
 def _news(state: State) -> str:
     error = f", surrogate error {state.rounds[-1].error:.2g}" if state.rounds else ""
     return f", best log density {state.best:.1f}{error}"
-
-
-def frozen(state: State, factorisation: Factorisation) -> bytes:
-    surrogate_file.dump(documents.describe(state, factorisation), file := BytesIO())
-    return file.getvalue()
-
-
-def thawed(file: bytes, factorisation: Factorisation, name: str) -> State | None:
-    """A stored state, unless it is that of a model whose key happens to be the same."""
-    began = perf_counter()
-    try:
-        document = surrogate_file.parse(BytesIO(file), name)
-    except ValueError as error:
-        raise StoreError(f"{error} {UNTOUCHED}") from error
-    if compatibility.density_change(documents.read_runs(document), factorisation):
-        return None
-    state = documents.rebuild(document, factorisation)
-    reused = Evaluations(
-        each._replace(run=each.run and replace(each.run, replayed=True))
-        for each in state.evaluations
-    )
-    return replace(state, evaluations=reused, seconds=perf_counter() - began)

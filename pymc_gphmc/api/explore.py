@@ -8,21 +8,22 @@ import pymc as pm
 from pymc_gphmc.api.driver import explore_afresh
 from pymc_gphmc.api.surrogate import Surrogate
 from pymc_gphmc.common.arguments import MAX_STARTS, count, own_stream
+from pymc_gphmc.common.messages import log
 from pymc_gphmc.common.types import FilePath, Seed
-from pymc_gphmc.diagnostics.announcement import announce, log
+from pymc_gphmc.diagnostics.announcement import announce
 from pymc_gphmc.emulator.subspace import MAX_DENSE
+from pymc_gphmc.execution.recovery import handing_back
 from pymc_gphmc.execution.spot_check import spot_check
 from pymc_gphmc.execution.stored_evaluator import StoredEvaluator, open_evaluator
 from pymc_gphmc.learning.structure import FEW_INPUTS, check_dimensions
 from pymc_gphmc.model.factorisation import Emulate, Factorisation
 from pymc_gphmc.model.inverse import locate
 from pymc_gphmc.model.starts import point_or_trace
-from pymc_gphmc.posterior.given_runs import distinct_runs, names_in
+from pymc_gphmc.posterior.given_runs import distinct_runs
 from pymc_gphmc.posterior.true_density import ExactDensity
 from pymc_gphmc.runs.run import Runs
-from pymc_gphmc.runs.store.dataset import handing_back
 from pymc_gphmc.runs.store.store import stored_names
-from pymc_gphmc.runs.tables.table import Table, read_table
+from pymc_gphmc.runs.tables.table import Table, names_in, read_table
 
 MAX_OUTPUTS = 1_000_000
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import pymc as pm
 
-from pymc_gphmc.api.driver import explore_further, identity
+from pymc_gphmc.api.driver import explore_further
 from pymc_gphmc.blackboxes.emulating import emulating
 from pymc_gphmc.common.arguments import MAX_AUDIT, MAX_DRAWS, count, own_stream
 from pymc_gphmc.common.messages import warn
@@ -19,6 +19,7 @@ from pymc_gphmc.diagnostics.announcement import announce
 from pymc_gphmc.diagnostics.audit import MIN_AUDIT, Audit, audit_batch, judge
 from pymc_gphmc.diagnostics.evidence import Evidence, check_proper, log_evidence
 from pymc_gphmc.diagnostics.verdict import of_walkers
+from pymc_gphmc.execution.recovery import handing_back
 from pymc_gphmc.execution.spot_check import spot_check
 from pymc_gphmc.execution.stored_evaluator import open_evaluator
 from pymc_gphmc.model.factorisation import Emulate, Factorisation
@@ -27,13 +28,14 @@ from pymc_gphmc.model.trace import trace_of
 from pymc_gphmc.posterior import compatibility
 from pymc_gphmc.posterior.draws import surrogate_draws
 from pymc_gphmc.posterior.emulation import Emulation
+from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.posterior.prediction import Predictions
-from pymc_gphmc.posterior.true_density import Batch, Evaluations, ExactDensity
+from pymc_gphmc.posterior.true_density import Batch, ExactDensity
 from pymc_gphmc.runs.names import Names
 from pymc_gphmc.runs.run import Run
-from pymc_gphmc.runs.store.dataset import handing_back
 from pymc_gphmc.state import documents, surrogate_file
 from pymc_gphmc.state.exploration import Exploration
+from pymc_gphmc.state.serialisation import identity
 
 
 class Surrogate:

@@ -6,7 +6,8 @@ import numpy as np
 
 from pymc_gphmc.common.errors import ResultError
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.runs.run import SENTINEL, CallFailed
+from pymc_gphmc.execution.call import CallFailed
+from pymc_gphmc.runs.run import SENTINEL
 
 
 def entry(value: Any, key: str, source: str) -> Any:

@@ -10,10 +10,10 @@ import numpy as np
 from pymc_gphmc.common.errors import EvaluationError, ResultError
 from pymc_gphmc.common.messages import warn
 from pymc_gphmc.common.types import Array
+from pymc_gphmc.execution.call import CallFailed, describe
 from pymc_gphmc.execution.child import KILLED, attempt
 from pymc_gphmc.execution.invocations import current_call
 from pymc_gphmc.execution.processes import Processes, check_picklable
-from pymc_gphmc.runs.run import CallFailed, describe
 
 MAX_FAILURES_IN_A_ROW = 50
 

@@ -1,9 +1,15 @@
 """The package's warnings, which point at the user's own line."""
 
 import inspect
+import logging
 import sys
 import traceback
 import warnings
+from collections.abc import Sequence
+
+log = logging.getLogger("pymc.gphmc")
+
+_N_LISTED = 10
 
 _ENTRIES = {"pymc_gphmc", "pymc", "pytensor"}
 _WRAPPERS = {"numpy", "scipy", *sys.stdlib_module_names}  # decorators, `with` and optimisers
@@ -21,3 +27,13 @@ def warn(message: object) -> None:
     while depth < len(packages) and packages[depth] in _WRAPPERS:
         depth += 1
     warnings.warn(str(message), GPHMCWarning, stacklevel=min(depth + 1, len(packages)))
+
+
+def printable(text: str) -> str:
+    """Names and a solver's messages may hold terminal codes."""
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few."""
+    return printable(", ".join(names[:_N_LISTED])) + " and others" * (len(names) > _N_LISTED)

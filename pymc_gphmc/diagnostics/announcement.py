@@ -1,13 +1,9 @@
 """Say what exploration found, and warn of its findings."""
 
-import logging
-
-from pymc_gphmc.common.messages import warn
+from pymc_gphmc.common.messages import log, warn
 from pymc_gphmc.diagnostics import verdict
 from pymc_gphmc.diagnostics.predictive_check import PredictiveCheck
 from pymc_gphmc.state.exploration import Exploration
-
-log = logging.getLogger("pymc.gphmc")
 
 
 def announce(exploration: Exploration) -> None:

@@ -11,15 +11,17 @@ from sklearn.linear_model import BayesianRidge
 
 from pymc_gphmc.common.arithmetic import own_algebra
 from pymc_gphmc.common.compat import pareto_k
+from pymc_gphmc.common.messages import printable
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.diagnostics.bridge import log_bridge
 from pymc_gphmc.diagnostics.output_errors import misrecorded, strays
 from pymc_gphmc.diagnostics.remedies import Remedies
-from pymc_gphmc.diagnostics.verdict import of_exploration, printable
+from pymc_gphmc.diagnostics.verdict import of_exploration
 from pymc_gphmc.mcmc.population import tail_temperature
 from pymc_gphmc.posterior.draws import heated_draws, surrogate_draws
+from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.posterior.surrogate_posterior import Approximation
-from pymc_gphmc.posterior.true_density import Batch, Evaluations
+from pymc_gphmc.posterior.true_density import Batch
 from pymc_gphmc.state.exploration import Exploration
 
 MIN_AUDIT = 10

@@ -6,12 +6,12 @@ import numpy as np
 from scipy.special import softmax
 
 from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.messages import listed, log
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.diagnostics.announcement import log
 from pymc_gphmc.diagnostics.output_errors import mispredicted, misrecorded
-from pymc_gphmc.diagnostics.verdict import listed
 from pymc_gphmc.posterior.draws import surrogate_draws
-from pymc_gphmc.posterior.true_density import Batch, Evaluations
+from pymc_gphmc.posterior.evaluations import Evaluations
+from pymc_gphmc.posterior.true_density import Batch
 from pymc_gphmc.sampling.tolerance import Checking, Tally, deficits
 from pymc_gphmc.state.exploration import Exploration
 from pymc_gphmc.state.validation import PLANNED_DRAWS

@@ -3,8 +3,8 @@
 import numpy as np
 
 from pymc_gphmc.common.types import Array
+from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.posterior.surrogate_density import SurrogateDensity
-from pymc_gphmc.posterior.true_density import Evaluations
 
 JITTER = 1e-4  # of an array's largest number: a spread below this may be the solver's own error
 _LEAST_COMPARED = 6

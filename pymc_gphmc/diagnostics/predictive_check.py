@@ -16,8 +16,8 @@ from scipy.stats import rankdata
 from sklearn.preprocessing import scale
 
 from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.messages import printable
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.diagnostics.verdict import printable
 from pymc_gphmc.model.series import Series
 from pymc_gphmc.state.exploration import Exploration
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pymc_gphmc.common.messages import listed, printable
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.diagnostics.mixing import Mixing, spread
 from pymc_gphmc.diagnostics.remedies import Remedies
@@ -24,7 +25,6 @@ STUCK = 50  # draws in a row
 _USELESS_ERROR = 2.0  # nats
 _LEAST_DRIFT = 0.05  # nats
 _MANY_DIVERGENCES = 0.01  # of the draws
-_N_LISTED = 10
 _ROOT_CAUSES = "simulator", "search"
 
 _RIVALS = "They will follow the true gradient. NUTS or nutpie may then be the better tool."
@@ -39,16 +39,6 @@ class Finding(NamedTuple):
 
     def __str__(self) -> str:
         return printable(self.text)
-
-
-def printable(text: str) -> str:
-    """Names and a solver's messages may hold terminal codes."""
-    return "".join(letter if letter.isprintable() else "?" for letter in text)
-
-
-def listed(names: Sequence[str]) -> str:
-    """The first few."""
-    return printable(", ".join(names[:_N_LISTED])) + " and others" * (len(names) > _N_LISTED)
 
 
 def of_run(

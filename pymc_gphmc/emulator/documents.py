@@ -4,18 +4,18 @@ from functools import partial
 
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel, Matern, WhiteKernel
 
+from pymc_gphmc.common.documents import Document, fields, keys
 from pymc_gphmc.emulator.blocks import Block, BlockEmulator
 from pymc_gphmc.emulator.ceiling import Ceiling
 from pymc_gphmc.emulator.emulator import Emulator, Gate
 from pymc_gphmc.emulator.expert import Expert, Hyperparameters
+from pymc_gphmc.emulator.fitting import AnyEmulator
 from pymc_gphmc.emulator.inputs import InputMap, Warp
 from pymc_gphmc.emulator.outputs import Link, OutputMap
 from pymc_gphmc.emulator.trend import Trend
 from pymc_gphmc.gp import PolynomialTrend
 from pymc_gphmc.mcmc.mixture import Mixture
-from pymc_gphmc.posterior.surrogate_density import AnyEmulator
 from pymc_gphmc.runs.run import Runs
-from pymc_gphmc.state.surrogate_file import Document, fields, keys
 
 MIXTURE = "weights", "means", "factors"
 _CEILING = "anchors", "height", "reach", "fall"

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from pymc_gphmc.common.types import Array
+from pymc_gphmc.execution.call import Simulator
 from pymc_gphmc.execution.executors import choose_runner
-from pymc_gphmc.runs.run import Run, Simulator
+from pymc_gphmc.runs.run import Run
+from pymc_gphmc.runs.store.journal import Plan
 
 Review = Callable[[int, Run], Run]
-Plan = dict[str, Any]
-"""Why a batch was called, in numbers and text. Its arrays come back from a store as lists."""
 
 
 class Evaluator:

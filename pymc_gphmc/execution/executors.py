@@ -12,11 +12,12 @@ from typing import Any, Protocol
 from pymc_gphmc.common.arguments import MAX_WORKERS, count
 from pymc_gphmc.common.errors import WorkerError
 from pymc_gphmc.common.types import Array
+from pymc_gphmc.execution.call import Finished, Simulator, call_simulator
 from pymc_gphmc.execution.gather import call_here, gather
 from pymc_gphmc.execution.processes import Processes, serialize
 from pymc_gphmc.execution.relay import Relay
 from pymc_gphmc.execution.vectorised import run_together
-from pymc_gphmc.runs.run import Finished, Run, Simulator, call_simulator
+from pymc_gphmc.runs.run import Run
 
 
 class Runner(Protocol):

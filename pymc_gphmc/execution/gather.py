@@ -7,7 +7,8 @@ from queue import SimpleQueue
 
 from pymc_gphmc.common.errors import EvaluationError, WorkerError
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.runs.run import Finished, Run, Simulator, call_simulator
+from pymc_gphmc.execution.call import Finished, Simulator, call_simulator
+from pymc_gphmc.runs.run import Run
 
 ATTEMPTS = 3
 

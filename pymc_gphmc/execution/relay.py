@@ -10,7 +10,7 @@ from multiprocessing.util import Finalize, register_after_fork
 
 from pymc_gphmc.common.errors import EvaluationError, WorkerError
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.runs.run import Finished
+from pymc_gphmc.execution.call import Finished
 
 Run = Callable[[Array, str, bool], Finished]
 

@@ -10,9 +10,11 @@ import numpy as np
 
 from pymc_gphmc.common.errors import StoreError
 from pymc_gphmc.common.types import Array, FilePath
-from pymc_gphmc.execution.evaluator import Evaluator, Plan, Review
+from pymc_gphmc.execution.call import Simulator
+from pymc_gphmc.execution.evaluator import Evaluator, Review
 from pymc_gphmc.execution.spot_check import N_COMPARED, change_at_extremes, spot_check
-from pymc_gphmc.runs.run import Run, Simulator
+from pymc_gphmc.runs.run import Run
+from pymc_gphmc.runs.store.journal import Plan
 from pymc_gphmc.runs.store.schema import CHANGED
 from pymc_gphmc.runs.store.store import INHERITED, Store
 

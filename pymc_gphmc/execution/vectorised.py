@@ -10,9 +10,9 @@ import numpy as np
 
 from pymc_gphmc.common.errors import EvaluationError
 from pymc_gphmc.common.types import Array
+from pymc_gphmc.execution.call import Finished
 from pymc_gphmc.execution.gather import call_here
 from pymc_gphmc.execution.invocations import Invocation, prepared
-from pymc_gphmc.runs.run import Finished
 
 
 def run_together(simulator: Any, points: Array, phase: str, jacobian: bool, width: int) -> Finished:

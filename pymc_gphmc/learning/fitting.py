@@ -7,18 +7,20 @@ import numpy as np
 from scipy.stats import chi, chi2
 
 from pymc_gphmc.common.types import Array
+from pymc_gphmc.emulator.fitting import AnyEmulator
 from pymc_gphmc.learning.acquisition import next_batch
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.resampling import dequantised
 from pymc_gphmc.mcmc.target import State as Draws
 from pymc_gphmc.mcmc.target import zero_if_undefined
-from pymc_gphmc.posterior.surrogate_density import AnyEmulator, SurrogateDensity
+from pymc_gphmc.posterior.evaluations import Evaluations
+from pymc_gphmc.posterior.surrogate_density import SurrogateDensity
 from pymc_gphmc.posterior.surrogate_posterior import Approximation
-from pymc_gphmc.posterior.true_density import Evaluations
 from pymc_gphmc.search.optima import NEGLIGIBLE_LOG_MASS, heavy
 from pymc_gphmc.state.local_search import Anchor, Stage
-from pymc_gphmc.state.loop_state import Asked, Role, State
+from pymc_gphmc.state.loop_state import State
 from pymc_gphmc.state.prior import Prior
+from pymc_gphmc.state.request import Asked, Role
 from pymc_gphmc.state.validation import POOR_ERROR, Round
 
 _UNTESTED_ERROR = 0.2  # nats

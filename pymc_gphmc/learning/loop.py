@@ -18,13 +18,14 @@ from pymc_gphmc.learning.multifidelity import Coarse
 from pymc_gphmc.learning.stopping import n_to_learn
 from pymc_gphmc.learning.structure import check_dimensions, probed, probes
 from pymc_gphmc.learning.verification import checks, verified
-from pymc_gphmc.posterior.true_density import Evaluations
+from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.search import screening
 from pymc_gphmc.search.multistart import Multistart
 from pymc_gphmc.search.screening import LEAST_SCREENED
 from pymc_gphmc.state.exploration import Exploration
-from pymc_gphmc.state.loop_state import Asked, Role, Search, State
+from pymc_gphmc.state.loop_state import Search, State
 from pymc_gphmc.state.prior import Prior, is_allowed
+from pymc_gphmc.state.request import Asked, Role
 from pymc_gphmc.state.validation import POOR_ERROR
 
 _MAX_REFILLS = 100

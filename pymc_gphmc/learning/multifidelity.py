@@ -15,8 +15,9 @@ from pymc_gphmc.emulator.outputs import LOG, Link, OutputMap, imputed
 from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.learning.acquisition import next_batch
 from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
 from pymc_gphmc.posterior.surrogate_posterior import Approximation
-from pymc_gphmc.posterior.true_density import Batch, Evaluation, Evaluations, ExactDensity, assumed
+from pymc_gphmc.posterior.true_density import Batch, ExactDensity, assumed
 from pymc_gphmc.runs.run import COARSE
 from pymc_gphmc.search.screening import profiled
 from pymc_gphmc.state.exploration import Exploration

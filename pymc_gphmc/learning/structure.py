@@ -10,9 +10,10 @@ import numpy as np
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.blocks import Block
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.true_density import Evaluations
-from pymc_gphmc.state.loop_state import Asked, Role, State
+from pymc_gphmc.posterior.evaluations import Evaluations
+from pymc_gphmc.state.loop_state import State
 from pymc_gphmc.state.prior import Prior
+from pymc_gphmc.state.request import Asked, Role
 
 FEW_INPUTS = 12
 """With no more inputs than this, blocks would save fewer calls than finding them costs."""

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_gphmc.posterior.true_density import Evaluation, Evaluations
-from pymc_gphmc.state.loop_state import Asked, Role, State
+from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
+from pymc_gphmc.state.loop_state import State
 from pymc_gphmc.state.prior import Prior
+from pymc_gphmc.state.request import Asked, Role
 
 # One can be too long for a narrow posterior, and the other too short for a noisy solver.
 _STEP_SIZES = 1e-2, 1e-5

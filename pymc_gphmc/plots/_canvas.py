@@ -7,7 +7,7 @@ import numpy as np
 
 from pymc_gphmc.api.surrogate import Surrogate
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.posterior.true_density import Evaluations
+from pymc_gphmc.posterior.evaluations import Evaluations
 
 # From Okabe and Ito's palette, which readers who are colour-blind can tell apart.
 BLUE, ORANGE, RED = "#0072b2", "#e69f00", "#d55e00"

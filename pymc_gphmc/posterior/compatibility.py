@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.true_density import Evaluation, assumed
+from pymc_gphmc.posterior.evaluations import Evaluation
+from pymc_gphmc.posterior.true_density import assumed
 
 _REMEDY = (
     "Explore this model afresh: initvals=trace starts from the old posterior, and store= reuses "

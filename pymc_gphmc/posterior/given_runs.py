@@ -1,25 +1,12 @@
 """A user's table as the runs of a model's simulator."""
 
-from typing import Any
-
 import numpy as np
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.true_density import reviewed
-from pymc_gphmc.runs.names import Names
-from pymc_gphmc.runs.run import GIVEN, Run, Runs
-from pymc_gphmc.runs.tables.table import Table
-
-
-def names_in(source: Any) -> Names:
-    """What a table tells of its simulator's results: only a store's dataset knows their number."""
-    return Names(outputs=[""] * getattr(source, "attrs", {}).get("results", 0))
-
-
-def runs_in(table: Table, inputs: Any) -> Runs:
-    pairs = zip(inputs, table.outputs, strict=True)
-    return Runs(Run(x, z, table.shapes, None, None, 0.0, GIVEN, replayed=True) for x, z in pairs)
+from pymc_gphmc.runs.run import Runs
+from pymc_gphmc.runs.tables.table import Table, runs_in
 
 
 def given_runs(factorisation: Factorisation, table: Table, inputs: Array) -> Runs:

@@ -4,69 +4,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
 
 import numpy as np
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.blocks import Block, BlockEmulator
 from pymc_gphmc.emulator.emulator import Emulator
+from pymc_gphmc.emulator.fitting import AnyEmulator, fit_emulator
 from pymc_gphmc.emulator.outputs import MOST_NUMBERS
 from pymc_gphmc.emulator.training import Cloud, Relevance
 from pymc_gphmc.mcmc.target import State, Target, zero_if_undefined
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.true_density import Evaluations
+from pymc_gphmc.posterior.bounds import Envelope
+from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.runs.run import Runs
 
-AnyEmulator = Emulator | BlockEmulator
-
 _MAX_OPTIMISM = 3.0  # nats: more uncertainty than this is no further attraction
-_WALL = 100.0
 _BOLDNESS = 4
-
-
-class Envelope(NamedTuple):
-    """A normal wall, far outside a box that holds every draw and good run.
-
-    The emulator's own tails are heavy in its inputs, and a transform or a flat prior can make
-    them improper. Nothing that PyMC's transforms do outgrows this wall.
-
-    A category tells nothing of its neighbours. So q is also walled off from every one that no such
-    draw or run has: `categories` (n, 2) lists the rest, each by its coordinate and its value.
-    """
-
-    centre: Array
-    half_width: Array
-    categories: Array
-
-    @classmethod
-    def around(
-        cls, draws: Sequence[State], positions: Array, logp: Array, categorical: Array
-    ) -> "Envelope":
-        good = positions[logp > logp.max() - positions.shape[1] - 10]
-        bulks = [np.quantile(each.position, [0.01, 0.99], axis=0) for each in draws]
-        points = np.concatenate([good, *bulks])
-        width = np.ptp(points, axis=0)
-        visited = np.rint(np.concatenate([good, *(each.position for each in draws)]))
-        pairs = [
-            (i, value) for i in np.flatnonzero(categorical) for value in np.unique(visited[:, i])
-        ]
-        centre = (points.max(axis=0) + points.min(axis=0)) / 2
-        return cls(
-            centre, 3 * np.where(width > 0, width, np.inf), np.reshape(pairs, (-1, 2)).astype(int)
-        )
-
-    def __call__(self, positions: Array) -> tuple[Array, Array]:
-        """The log of a factor (B,) that is 1 inside, and its gradient."""
-        white = (positions - self.centre) / self.half_width
-        excess = white - np.clip(white, -1, 1)
-        depth = np.einsum("bd,bd->b", excess, excess) / 2 + self.n_closed(positions)
-        return -_WALL * depth, -_WALL * excess / self.half_width
-
-    def n_closed(self, positions: Array) -> Array:
-        """How many of each position's categories (B,) are walled off."""
-        columns, values = self.categories.T
-        return len(set(columns)) - np.sum(np.rint(positions[:, columns]) == values, axis=1)
 
 
 @dataclass(frozen=True)
@@ -118,7 +72,7 @@ class SurrogateDensity:
             np.flatnonzero(envelope.n_closed(positions)),
         )
         clouds = list(map(cloud, draws))
-        emulator = _fit_emulator(evaluations.runs, relevance, clouds, last, blocks)
+        emulator = fit_emulator(evaluations.runs, relevance, clouds, last, blocks)
         return cls(factorisation, emulator, envelope, beta, beta)
 
     def thawed(self, runs: Runs) -> "SurrogateDensity":
@@ -227,20 +181,6 @@ class SurrogateDensity:
         slope = indirect + np.where(is_capped[:, None], 0.0, self.beta * direct)
         emulated = self.power * (self.beta * loglik + log_trust)
         return self.level + log_prior + emulated + wall, prior + self.power * slope + push
-
-
-def _fit_emulator(
-    runs: Runs,
-    relevance: Relevance,
-    clouds: Sequence[Cloud],
-    last: AnyEmulator | None,
-    blocks: Sequence[Block],
-) -> AnyEmulator:
-    if blocks:
-        pooled = Cloud(*map(np.concatenate, zip(*clouds, strict=True)))
-        earlier = last if isinstance(last, BlockEmulator) else None
-        return BlockEmulator.fit(blocks, runs, relevance, pooled, earlier)
-    return Emulator.fit(runs, relevance, clouds, last if isinstance(last, Emulator) else None)
 
 
 def _optimistic(density: SurrogateDensity, positions: Array, logp: Array) -> Array:

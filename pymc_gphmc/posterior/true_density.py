@@ -9,77 +9,12 @@ import numpy as np
 
 from pymc_gphmc.common.errors import ResultError
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.execution.evaluator import Evaluator, Plan
+from pymc_gphmc.execution.evaluator import Evaluator
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.inverse import locate
-from pymc_gphmc.runs.run import EMULATED, SENTINEL, Run, Runs, suspicion
-
-
-class Evaluation(NamedTuple):
-    """A position, its true log density, and the run behind it: none where the prior is zero."""
-
-    position: Array
-    logp: float
-    run: Run | None
-
-    @property
-    def inputs(self) -> Array:
-        assert self.run is not None
-        return self.run.inputs
-
-    @property
-    def outputs(self) -> Array:
-        assert self.run is not None
-        assert self.run.outputs is not None
-        return self.run.outputs
-
-    @property
-    def jacobian(self) -> Array | None:
-        return self.run.finite_jacobian if self.run else None
-
-    @property
-    def failure(self) -> str | None:
-        return self.run.failure if self.run else None
-
-
-class Evaluations(tuple[Evaluation, ...]):
-    """Runs as one model sees them: each with a position and a log density."""
-
-    @property
-    def positions(self) -> Array:
-        return np.array([each.position for each in self])
-
-    @property
-    def logp(self) -> Array:
-        return np.array([each.logp for each in self])
-
-    @property
-    def runs(self) -> Runs:
-        return Runs(each.run for each in self if each.run)
-
-    @property
-    def good(self) -> "Evaluations":
-        """Those with any density."""
-        return Evaluations(each for each in self if each.logp > -np.inf)
-
-    @property
-    def real(self) -> "Evaluations":
-        return Evaluations(each for each in self if each.run and each.run.is_real)
-
-    def extended(self, more: Iterable[Evaluation]) -> "Evaluations":
-        """These, and then those of `more` that have a run."""
-        return Evaluations([*self, *(each for each in more if each.run)])
-
-    def updated(self, more: Iterable[Evaluation]) -> "Evaluations":
-        """The same, but a run takes the place of one at the same inputs, unless it checks that."""
-        evaluations = list(self)
-        rows = {each.inputs.tobytes(): row for row, each in [*enumerate(self)][::-1]}
-        for each in more:
-            if each.run and each.run.phase != "check" and each.inputs.tobytes() in rows:
-                evaluations[rows[each.inputs.tobytes()]] = each
-            elif each.run:
-                evaluations.append(each)
-        return Evaluations(evaluations)
+from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
+from pymc_gphmc.runs.run import EMULATED, SENTINEL, Run, suspicion
+from pymc_gphmc.runs.store.journal import Plan
 
 
 class Batch(NamedTuple):

@@ -9,20 +9,15 @@ import numpy as np
 
 from pymc_gphmc.common.arithmetic import own_algebra
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.execution.evaluator import Plan
 from pymc_gphmc.mcmc.hamiltonian import hmc_step
 from pymc_gphmc.mcmc.kernel import Moves
 from pymc_gphmc.mcmc.resampling import dequantised
 from pymc_gphmc.mcmc.swap import swap_rate
 from pymc_gphmc.mcmc.target import State, Target
 from pymc_gphmc.model.digests import digest
-from pymc_gphmc.posterior.true_density import (
-    Batch,
-    Evaluation,
-    Evaluations,
-    ExactDensity,
-    true_gradient,
-)
+from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
+from pymc_gphmc.posterior.true_density import Batch, ExactDensity, true_gradient
+from pymc_gphmc.runs.store.journal import Plan
 from pymc_gphmc.sampling.proposer import Proposer
 from pymc_gphmc.sampling.tolerance import EstimatedDensity
 from pymc_gphmc.sampling.tuning import KickedTuning, Tuning

@@ -14,11 +14,13 @@ from scipy.special import gammaincinv
 
 from pymc_gphmc.common.arithmetic import own_algebra
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.execution.evaluator import Evaluator, Plan
+from pymc_gphmc.execution.evaluator import Evaluator
 from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
 from pymc_gphmc.posterior.surrogate_density import SurrogateDensity
-from pymc_gphmc.posterior.true_density import Batch, Evaluation, Evaluations, ExactDensity
+from pymc_gphmc.posterior.true_density import Batch, ExactDensity
 from pymc_gphmc.runs.run import EMULATED, Run
+from pymc_gphmc.runs.store.journal import Plan
 
 CONFIDENCE = 0.95
 CONDITION = (

@@ -14,7 +14,7 @@ from scipy.spatial.distance import cdist
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.outputs import imputed
 from pymc_gphmc.mcmc.target import zero_if_undefined
-from pymc_gphmc.posterior.true_density import Evaluation
+from pymc_gphmc.posterior.evaluations import Evaluation
 from pymc_gphmc.runs.run import Runs
 from pymc_gphmc.state.prior import Prior
 

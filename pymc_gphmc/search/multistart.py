@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.posterior.true_density import Evaluations
+from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.search import optima, screening, trust_region
 from pymc_gphmc.search.local_model import has_residuals
 from pymc_gphmc.search.optima import LEAST_STARTS
 from pymc_gphmc.search.screening import LEAST_SCREENED, N_SCREENED
 from pymc_gphmc.state.local_search import Anchor, Ground, Stage
-from pymc_gphmc.state.loop_state import Asked, Search, State
+from pymc_gphmc.state.loop_state import Search, State
 from pymc_gphmc.state.prior import Prior
+from pymc_gphmc.state.request import Asked
 from pymc_gphmc.state.validation import POOR_ERROR
 
 _USUAL_STARTS = 16

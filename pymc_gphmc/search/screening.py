@@ -8,11 +8,12 @@ from sklearn.tree import DecisionTreeClassifier
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.target import zero_if_undefined
-from pymc_gphmc.posterior.true_density import Evaluation, Evaluations
+from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
 from pymc_gphmc.search.optima import NEGLIGIBLE_LOG_MASS
 from pymc_gphmc.state.local_search import Anchor
-from pymc_gphmc.state.loop_state import Asked, Role, State
+from pymc_gphmc.state.loop_state import State
 from pymc_gphmc.state.prior import Prior, allowed_draws, shrunk
+from pymc_gphmc.state.request import Asked, Role
 
 N_SCREENED = 128  # A basin with 5% of the prior holds one of them, 999 times in 1,000.
 LEAST_SCREENED = 30  # One with 10% holds one of these, 19 times in 20.

@@ -8,7 +8,8 @@ from scipy.spatial.distance import cdist
 from scipy.stats import chi2
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.posterior.true_density import Evaluations, assumed, true_gradient
+from pymc_gphmc.posterior.evaluations import Evaluations
+from pymc_gphmc.posterior.true_density import assumed, true_gradient
 from pymc_gphmc.runs.run import Runs
 from pymc_gphmc.search.local_model import by_outputs, jacobian_slopes
 from pymc_gphmc.state.local_search import Anchor, Ground, Stage

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.posterior.true_density import Evaluation, Evaluations
+from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
 from pymc_gphmc.search import stencils
 from pymc_gphmc.search.local_model import (
     LocalModel,

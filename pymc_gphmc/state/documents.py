@@ -9,6 +9,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.documents import Document, fields, keys
 from pymc_gphmc.emulator.blocks import Block
 from pymc_gphmc.emulator.documents import MIXTURE, describe_emulator, rebuild_emulator
 from pymc_gphmc.mcmc.annealing import Ladder, Rung
@@ -19,13 +20,13 @@ from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.resampling import dequantised
 from pymc_gphmc.mcmc.target import State as Draws
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.surrogate_density import Envelope, SurrogateDensity
+from pymc_gphmc.posterior.bounds import Envelope
+from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
+from pymc_gphmc.posterior.surrogate_density import SurrogateDensity
 from pymc_gphmc.posterior.surrogate_posterior import Approximation
-from pymc_gphmc.posterior.true_density import Evaluation, Evaluations
 from pymc_gphmc.runs.run import Run, Runs
 from pymc_gphmc.state.local_search import Anchor, Stage
 from pymc_gphmc.state.loop_state import Search, State
-from pymc_gphmc.state.surrogate_file import Document, fields, keys
 from pymc_gphmc.state.validation import Round
 
 _ACCOUNT = (

@@ -10,9 +10,9 @@ from pymc_gphmc.emulator.classifier import fit_classifier
 from pymc_gphmc.emulator.inputs import InputMap
 from pymc_gphmc.mcmc.annealing import N_PARTICLES
 from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.posterior.finalisation import polished
 from pymc_gphmc.posterior.surrogate_posterior import Approximation
-from pymc_gphmc.posterior.true_density import Evaluations
 from pymc_gphmc.runs.run import Runs
 from pymc_gphmc.state.loop_state import State
 from pymc_gphmc.state.validation import POOR_ERROR

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.posterior.true_density import Evaluation
+from pymc_gphmc.posterior.evaluations import Evaluation
 from pymc_gphmc.runs.run import Runs
 from pymc_gphmc.state.prior import Prior
 

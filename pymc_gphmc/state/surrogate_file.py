@@ -9,21 +9,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from pymc_gphmc.common.documents import Document
 from pymc_gphmc.common.types import Array, FilePath
 from pymc_gphmc.state.migrations import MIGRATIONS, from_version_1
 
 FORMAT, VERSION = "pymc_gphmc surrogate", 6
-
-Document = dict[str, Any]
-"""Nested dictionaries and lists, of numbers, text and arrays."""
-
-
-def fields(record: object, names: tuple[str, ...]) -> Document:
-    return {name: getattr(record, name) for name in names}
-
-
-def keys(entry: Document, names: tuple[str, ...]) -> Document:
-    return {name: entry[name] for name in names}
 
 
 def write(document: Document, path: FilePath) -> None:

@@ -7,7 +7,7 @@ import pytest
 
 from pymc_gphmc.diagnostics import verdict
 from pymc_gphmc.diagnostics.mixing import Mixing
-from pymc_gphmc.posterior.true_density import Evaluation, Evaluations
+from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
 from pymc_gphmc.runs.run import Run
 from pymc_gphmc.state.loop_state import Search
 from tests.handwritten import handwritten

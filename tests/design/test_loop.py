@@ -5,12 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pymc_gphmc.api.driver import frozen, thawed
 from pymc_gphmc.learning import fitting
 from pymc_gphmc.learning.loop import Loop
-from pymc_gphmc.posterior.true_density import Batch, Evaluations
-from pymc_gphmc.state.loop_state import Asked, Role, State
+from pymc_gphmc.posterior.evaluations import Evaluations
+from pymc_gphmc.posterior.true_density import Batch
+from pymc_gphmc.state.loop_state import State
 from pymc_gphmc.state.prior import Prior
+from pymc_gphmc.state.request import Asked, Role
+from pymc_gphmc.state.serialisation import frozen, thawed
 from tests.factorised import Factorised, Normal, exact_density
 from tests.support import SEED, assert_moments
 

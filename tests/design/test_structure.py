@@ -9,15 +9,16 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pymc_gphmc import GPHMC, blackbox, explore, report
-from pymc_gphmc.api.driver import frozen, thawed
 from pymc_gphmc.emulator.blocks import Block
 from pymc_gphmc.learning import structure
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.true_density import Batch, Evaluation, Evaluations
+from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
+from pymc_gphmc.posterior.true_density import Batch
 from pymc_gphmc.runs.run import Run
 from pymc_gphmc.state.exploration import Exploration
 from pymc_gphmc.state.loop_state import State
 from pymc_gphmc.state.prior import Prior
+from pymc_gphmc.state.serialisation import frozen, thawed
 from tests.factorised import Factorised, Normal, exact_density, explored, fitted_to_prior
 from tests.handwritten import handwritten
 from tests.support import SEED, Opaque, assert_moments, gphmc, sample, slopes

@@ -8,9 +8,9 @@ import pytest
 from pytensor.compile.builders import OpFromGraph
 
 from pymc_gphmc import blackbox
+from pymc_gphmc.execution.call import call_simulator
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.opaque import is_opaque
-from pymc_gphmc.runs.run import call_simulator
 
 
 def simulator_of(predict):

@@ -23,8 +23,8 @@ from pymc_gphmc.blackboxes import memo
 from pymc_gphmc.blackboxes.blackbox import blackbox
 from pymc_gphmc.common.errors import ResultError, WorkerError
 from pymc_gphmc.common.messages import GPHMCWarning
+from pymc_gphmc.execution.call import CallFailed
 from pymc_gphmc.execution.invocations import calls_made_elsewhere, simulating
-from pymc_gphmc.runs.run import CallFailed
 from tests.marks import posix
 
 pytestmark = pytest.mark.filterwarnings("error:Numba will use object mode")

@@ -10,13 +10,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
-from pymc_gphmc.api.campaign.asked_runs import (
-    AskedBatch,
-    AskedRuns,
-    asked_frame,
-    batch_key,
-    batches_in,
-)
+from pymc_gphmc.api.campaign.asked_runs import AskedBatch, AskedRuns, batch_key, batches_in
 from pymc_gphmc.api.campaign.exact_batches import check_told, exact_trace, walkers_for
 from pymc_gphmc.api.campaign.selection import RecentTables
 from pymc_gphmc.api.campaign.status import Standing
@@ -27,16 +21,18 @@ from pymc_gphmc.common.arguments import MAX_AUDIT, count, own_stream
 from pymc_gphmc.common.errors import StoreError
 from pymc_gphmc.common.messages import warn
 from pymc_gphmc.common.types import Array, FilePath, Seed
-from pymc_gphmc.execution.evaluator import Evaluator, Plan
+from pymc_gphmc.execution.evaluator import Evaluator
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.starts import point_or_trace
 from pymc_gphmc.posterior.true_density import ExactDensity
 from pymc_gphmc.runs.names import Names, fits
+from pymc_gphmc.runs.store.journal import Plan
 from pymc_gphmc.runs.store.schema import CHANGED
 from pymc_gphmc.runs.store.store import Store, stored_names
+from pymc_gphmc.runs.tables.asked import asked_frame
 from pymc_gphmc.runs.tables.table import NUMBER, SEED
-from pymc_gphmc.state.loop_state import Role
 from pymc_gphmc.state.prior import Prior
+from pymc_gphmc.state.request import Role
 
 
 class Campaign:

@@ -9,18 +9,19 @@ import numpy as np
 
 from pymc_gphmc.api.campaign.asked_runs import AskedBatch, AskedRuns
 from pymc_gphmc.common.arithmetic import own_algebra
-from pymc_gphmc.common.messages import warn
+from pymc_gphmc.common.messages import listed, warn
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.diagnostics import verdict
 from pymc_gphmc.diagnostics.mixing import Mixing
 from pymc_gphmc.diagnostics.output_errors import strays
 from pymc_gphmc.diagnostics.stale_batches import reaching
-from pymc_gphmc.execution.evaluator import Plan
 from pymc_gphmc.mcmc.kernel import Moves
 from pymc_gphmc.mcmc.swap import swap_rate
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.trace import trace_of
-from pymc_gphmc.posterior.true_density import Evaluation, Evaluations, assumed, call_counts, nudged
+from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
+from pymc_gphmc.posterior.true_density import assumed, call_counts, nudged
+from pymc_gphmc.runs.store.journal import Plan
 from pymc_gphmc.sampling.chain import Draw
 from pymc_gphmc.sampling.proposer import Proposer
 from pymc_gphmc.state.exploration import Exploration
@@ -123,7 +124,7 @@ def _warn_of_strays(exploration: Exploration, asked: AskedRuns, proposals: Evalu
         numbers = [str(i) for i, row in enumerate(asked.inputs) if row.tobytes() in inputs]
         warn(
             f"The outputs of {len(numbers)} exact runs disagree with the surrogate, which predicts "
-            f"the rest well: {verdict.listed(numbers)}. The draws are exact for the outputs as "
+            f"the rest well: {listed(numbers)}. The draws are exact for the outputs as "
             "they were told. If those are wrong, retry() the runs."
         )
 

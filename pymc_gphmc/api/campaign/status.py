@@ -7,25 +7,20 @@ import numpy as np
 import pandas as pd
 
 from pymc_gphmc.api.campaign.asked_runs import AskedRuns
-from pymc_gphmc.api.driver import frozen, thawed
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.diagnostics.audit import Audit, audit_batch, judge
 from pymc_gphmc.diagnostics.predictive_check import Misfit, PredictiveCheck
 from pymc_gphmc.learning.loop import Loop
 from pymc_gphmc.learning.stopping import is_level
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.true_density import (
-    Batch,
-    Evaluation,
-    Evaluations,
-    assumed,
-    located,
-    nudged,
-)
+from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
+from pymc_gphmc.posterior.true_density import Batch, assumed, located, nudged
 from pymc_gphmc.search.screening import LEAST_SCREENED
 from pymc_gphmc.state.exploration import Exploration
-from pymc_gphmc.state.loop_state import Asked, State
+from pymc_gphmc.state.loop_state import State
 from pymc_gphmc.state.prior import Prior
+from pymc_gphmc.state.request import Asked
+from pymc_gphmc.state.serialisation import frozen, thawed
 
 _LEAST_AUDIT = 25  # runs, as fewer give no Pareto k
 _NEXT_STEPS = {

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_gphmc.api.campaign.asked_runs import batch_key, matched
+from pymc_gphmc.api.campaign.asked_runs import batch_key
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.given_runs import given_runs
@@ -14,6 +14,7 @@ from pymc_gphmc.runs.names import Shape
 from pymc_gphmc.runs.run import GIVEN, Run, Runs
 from pymc_gphmc.runs.store.schema import pack
 from pymc_gphmc.runs.store.store import Store
+from pymc_gphmc.runs.tables.asked import matched
 from pymc_gphmc.runs.tables.numbers import without_fills
 from pymc_gphmc.runs.tables.table import SEED, Table, read_table
 

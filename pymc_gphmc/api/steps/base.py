@@ -12,12 +12,12 @@ from rich.progress import TextColumn
 from rich.table import Column
 
 from pymc_gphmc.common.compat import ChainHooks
-from pymc_gphmc.common.messages import warn
+from pymc_gphmc.common.messages import printable, warn
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.diagnostics.verdict import printable
 from pymc_gphmc.execution.invocations import calls_made_elsewhere
 from pymc_gphmc.model.opaque import blackbox_of, opaque_nodes
-from pymc_gphmc.posterior.true_density import Batch, Evaluation, ExactDensity, call_counts
+from pymc_gphmc.posterior.evaluations import Evaluation
+from pymc_gphmc.posterior.true_density import Batch, ExactDensity, call_counts
 
 Point = dict[str, Array]
 Stats = dict[str, Any]

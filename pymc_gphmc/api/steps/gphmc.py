@@ -16,13 +16,14 @@ from pymc_gphmc.api.steps.reuse import fitted, relearnt
 from pymc_gphmc.api.steps.seeds import resumable_rng
 from pymc_gphmc.api.steps.tolerance import Tolerance
 from pymc_gphmc.api.surrogate import Surrogate
-from pymc_gphmc.common.messages import warn
+from pymc_gphmc.common.messages import printable, warn
 from pymc_gphmc.common.types import Array, Seed
 from pymc_gphmc.diagnostics import verdict
+from pymc_gphmc.execution.recovery import hand_back
 from pymc_gphmc.execution.stored_evaluator import StoredEvaluator
-from pymc_gphmc.posterior.true_density import Batch, Evaluation
+from pymc_gphmc.posterior.evaluations import Evaluation
+from pymc_gphmc.posterior.true_density import Batch
 from pymc_gphmc.runs.run import EMULATED
-from pymc_gphmc.runs.store.dataset import hand_back
 from pymc_gphmc.sampling.chain import Chain, Draw
 from pymc_gphmc.sampling.proposer import Proposer
 from pymc_gphmc.sampling.tuning import LONGEST_TUNING
@@ -129,7 +130,7 @@ class GPHMC(CountingStep):
             self.vars += left
         elif left:
             warn(
-                f"The simulator reads {verdict.printable(', '.join(v.name for v in left))}, which "
+                f"The simulator reads {printable(', '.join(v.name for v in left))}, which "
                 "vars leaves to another step method. That one pays for its own calls, and sticks "
                 "wherever a continuous variable would have to move too. Leave vars out."
             )

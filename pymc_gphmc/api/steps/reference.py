@@ -14,7 +14,8 @@ from pymc_gphmc.mcmc.adaptation import TARGET_ACCEPTANCE, Metric, Warmup
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step, leapfrog
 from pymc_gphmc.mcmc.target import State, Target, acceptance_probability
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.true_density import Evaluation, ExactDensity, true_gradient
+from pymc_gphmc.posterior.evaluations import Evaluation
+from pymc_gphmc.posterior.true_density import ExactDensity, true_gradient
 
 _MAX_STEPS = 512
 

@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from pymc_gphmc.api.driver import identity
 from pymc_gphmc.api.surrogate import Surrogate
 from pymc_gphmc.common.arguments import own_stream
-from pymc_gphmc.common.messages import warn
+from pymc_gphmc.common.messages import printable, warn
 from pymc_gphmc.common.types import Array, Seed
 from pymc_gphmc.diagnostics.calibration import calibrate, calibration_batch
-from pymc_gphmc.diagnostics.verdict import printable
 from pymc_gphmc.posterior.true_density import ExactDensity
 from pymc_gphmc.sampling.chain import Draw
 from pymc_gphmc.sampling.tolerance import EstimatedDensity, Tally
+from pymc_gphmc.state.serialisation import identity
 
 _LONGEST_BLOCK = 1024
 

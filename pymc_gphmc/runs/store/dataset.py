@@ -1,7 +1,6 @@
 """A store as an xarray dataset."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -12,9 +11,8 @@ import pandas as pd
 import xarray as xr
 
 from pymc_gphmc.common.types import Array, FilePath
-from pymc_gphmc.execution.evaluator import Evaluator
 from pymc_gphmc.runs.names import Names
-from pymc_gphmc.runs.run import Run, Simulator
+from pymc_gphmc.runs.run import Run
 from pymc_gphmc.runs.store.journal import Journal
 from pymc_gphmc.runs.store.schema import COLUMNS, access, check_header, decode, read_names, version
 
@@ -61,28 +59,6 @@ def read_store(path: FilePath) -> xr.Dataset:
             data_key=("call", np.array([row[1] for row in rows], dtype=object)),
         )
     )
-
-
-@contextmanager
-def handing_back(evaluator: Evaluator) -> Iterator[None]:
-    """Any error that ends this block holds the calls that were made within it."""
-    with evaluator.recording() as paid:
-        try:
-            yield
-        except BaseException as error:
-            hand_back(error, paid, evaluator.simulator)
-            raise
-
-
-def hand_back(error: BaseException, runs: Sequence[Run], simulator: Simulator) -> None:
-    """Give `error` the `runs` that were paid for before it, in a form that ``runs=`` takes."""
-    if runs:
-        table = dataset_of(runs, simulator.names, simulator.name, simulator.n_inputs)
-        vars(error)["runs"] = table
-        error.add_note(
-            f"The {len(runs)} calls so far are in this error's attribute `runs`, which explore "
-            "takes as runs=. If it was not caught, an interactive session has it as sys.last_value."
-        )
 
 
 def dataset_of(calls: Sequence[Run], names: Names, name: str, n_inputs: int) -> xr.Dataset:

@@ -6,13 +6,16 @@ import sqlite3
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.execution.evaluator import Plan
 from pymc_gphmc.runs.names import Names
 from pymc_gphmc.runs.store.schema import access, pack, version
+
+Plan = dict[str, Any]
+"""Why a batch was called, in numbers and text. Its arrays come back from a store as lists."""
 
 _MAX_BLOB = 999_000_000  # SQLite's limit on a row
 

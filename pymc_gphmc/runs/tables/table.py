@@ -15,6 +15,7 @@ import xarray as xr
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.runs.names import Coords, Lengths, Names, labels, plain_label
+from pymc_gphmc.runs.run import GIVEN, Run, Runs
 from pymc_gphmc.runs.tables.columns import Header
 from pymc_gphmc.runs.tables.delimited import Cells, read_cells
 from pymc_gphmc.runs.tables.numbers import Numbers, without_fills
@@ -253,3 +254,13 @@ def _stored_pair(calls: xr.Dataset, names: Names) -> tuple[Any, Names]:
         pair.append(frame if labelled or set(stems) & set(known) else frame.to_numpy())
         coords.append({name: ours[name] for name in ours if name in labelled or name not in stems})
     return pair, replace(names, input_coords=coords[0], output_coords=coords[1])
+
+
+def names_in(source: Any) -> Names:
+    """What a table tells of its simulator's results: only a store's dataset knows their number."""
+    return Names(outputs=[""] * getattr(source, "attrs", {}).get("results", 0))
+
+
+def runs_in(table: Table, inputs: Any) -> Runs:
+    pairs = zip(inputs, table.outputs, strict=True)
+    return Runs(Run(x, z, table.shapes, None, None, 0.0, GIVEN, replayed=True) for x, z in pairs)

@@ -1,0 +1,64 @@
+"""The table of runs that a user is asked to make, and which of them the rows of a reply are."""
+
+from functools import partial
+from itertools import compress
+
+import numpy as np
+import pandas as pd
+
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.runs.digits import rounding
+from pymc_gphmc.runs.names import Names
+from pymc_gphmc.runs.tables.table import NUMBER, Table
+
+_CHANCE = 0.01  # that a run of the user's own is taken for one that was asked for
+
+
+def asked_frame(
+    numbers: Array, inputs: Array, names: Names, *, labels: bool = False
+) -> pd.DataFrame:
+    """Runs to make, as the user is handed them. Columns hold positions, or the model's `labels`."""
+    frame = pd.DataFrame(inputs, columns=(names if labels else names.by_position).input_labels)
+    frame.insert(0, names.spare(NUMBER), numbers)
+    return frame
+
+
+def matched(table: Table, asked: Array) -> Array:
+    """The inputs of each row with all their digits, if it is one of the runs that were `asked`."""
+    if table.numbers is None:
+        assert table.inputs is not None
+        rows = map(partial(_like, asked), table.inputs, 1.01 * rounding(table.inputs), table.places)
+        return np.reshape(list(rows), table.inputs.shape)
+    is_own = np.isnan(table.numbers) & (table.inputs is not None)
+    is_whole = table.numbers == np.abs(table.numbers.round())
+    is_unknown = ~is_own & ~(is_whole & (table.numbers < len(asked)))
+    for number, place in compress(zip(table.numbers, table.places, strict=True), is_unknown):
+        raise ValueError(f"In {place}, column {NUMBER!r}: run {number:g} was never asked for.")
+    numbered = asked[table.numbers[~is_own].astype(int)]
+    if table.inputs is None:
+        return numbered
+    inputs = table.inputs.copy()
+    inputs[~is_own] = numbered
+    is_same = is_within(inputs, table.inputs, 1.01 * rounding(table.inputs))
+    for place in compress(table.places, ~is_same):
+        raise ValueError(f"In {place}: this row has other inputs than its run.")
+    return inputs
+
+
+def _like(asked: Array, inputs: Array, slack: Array, place: str) -> Array:
+    """The run that `inputs` were rounded from, or else they themselves: the user chose them."""
+    fits = asked[is_within(asked, inputs, slack)]
+    if not len(fits) or (fits == inputs).all(axis=1).any():
+        return inputs
+    coincidences = len(asked) * np.prod(2 * slack / np.maximum(np.abs(inputs), 2 * slack))
+    if len(fits) > 1 or coincidences > _CHANCE:
+        raise ValueError(
+            f"In {place}: this row has too few digits to tell which run it is. Add the column "
+            f"{NUMBER!r}, and leave it empty for a run of your own choosing."
+        )
+    return fits[0]
+
+
+def is_within(asked: Array, written: Array, slack: Array) -> Array:
+    """Whether each row of inputs that was `asked` for rounds to those that were `written`."""
+    return np.all(np.abs(asked - written) <= slack + 1e-12 * np.abs(written), axis=-1)
