@@ -108,6 +108,13 @@ def linear(learnt_linear):
     return SimpleNamespace(model=model, surrogate=copy(surrogate), counter=counter, path=path)
 
 
+@pytest.fixture(scope="session")
+def bent(tmp_path_factory):
+    from tests.bent import fit_bent
+
+    return fit_bent(tmp_path_factory.mktemp("bent"))
+
+
 @pytest.fixture
 def figures():
     """Draw off screen, and close what was drawn."""

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from pymc_gphmc import Campaign, blackbox, read_store
-from tests.earlier_runs import decay
+from tests import decay
 from tests.linear import posterior
 from tests.support import ROOT, SEED, assert_moments
 

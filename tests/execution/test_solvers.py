@@ -86,7 +86,7 @@ def test_a_process_that_is_terminated_is_lost(call, tmp_path):
 
 AT_A_TERMINAL = """
 import fcntl, subprocess, termios
-from pymc_gphmc.simulator.processes import Processes
+from pymc_gphmc.execution.processes import Processes
 
 fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 script = "stty sane; stty sane </dev/tty; stty sane <&2; read answer; exit 7"

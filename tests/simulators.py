@@ -14,7 +14,7 @@ import pytest
 
 from pymc_gphmc.runs.names import Names
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def path(tmp_path):
 @pytest.fixture
 def first_format(path):
     with closing(sqlite3.connect(path)) as db:
-        db.executescript(Path(__file__).with_name("store_v1.sql").read_text())
+        db.executescript((ROOT / "tests/runs/store/store_v1.sql").read_text())
     return path
 
 
@@ -74,8 +74,8 @@ def script(tmp_path):
     prelude = """
         import os, time
         import numpy as np
-        from pymc_gphmc.io.replay import open_evaluator
-        from pymc_gphmc.simulator.names import Names
+        from pymc_gphmc.execution.stored_evaluator import open_evaluator
+        from pymc_gphmc.runs.names import Names
 
         class Simulator:
             name, n_inputs, names = "square", 2, Names()

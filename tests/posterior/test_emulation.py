@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pymc_gphmc import GPHMC, EvaluationError, GPHMCWarning, Surrogate, blackbox, explore, plots
-from tests.earlier_runs.decay import assert_right, counted, decay, model_of, table
+from tests.decay import assert_right, counted, decay, model_of, table
 from tests.handwritten import handwritten
 from tests.support import SEED, Counter, gphmc, sample
 

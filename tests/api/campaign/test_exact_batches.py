@@ -11,7 +11,7 @@ from scipy import stats
 
 from pymc_gphmc import GPHMC, Campaign, GPHMCWarning, blackbox, report
 from pymc_gphmc.api.campaign import exact_batches
-from tests.earlier_runs.decay import OUTPUTS, answered, assert_right, model_of
+from tests.decay import OUTPUTS, answered, assert_right, model_of
 from tests.mcmc.battery import mutate
 from tests.support import LIMIT, SEED, standard_errors
 

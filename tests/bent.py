@@ -1,17 +1,16 @@
-"""One small run that the tests of the report, the plots and ArviZ share, and must not change."""
+"""One small fit that the tests of the report, the plots and ArviZ share, and must not change."""
 
 import warnings
 from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
-import pytest
 
 from pymc_gphmc import GPHMC, GPHMCWarning, Surrogate, blackbox, explore
 from tests.support import SEED, Counter
 
 
-class Run(NamedTuple):
+class Fit(NamedTuple):
     model: pm.Model
     surrogate: Surrogate
     approximate: object
@@ -21,10 +20,8 @@ class Run(NamedTuple):
     n_failed: int
 
 
-@pytest.fixture(scope="session")
-def bent(tmp_path_factory):
+def fit_bent(folder):
     """A curved posterior whose simulator fails above theta[0] = 1. Its text looks like markup."""
-    folder = tmp_path_factory.mktemp("bent")
     counter, failures = Counter(folder / "calls"), Counter(folder / "failures")
 
     @failures.counting
@@ -47,4 +44,4 @@ def bent(tmp_path_factory):
             300, tune=10, step=step, chains=2, cores=1, random_seed=SEED, progressbar=False
         )
     calls = {"explore": explored, "audit": audited - explored, "chains": len(counter) - audited}
-    return Run(model, surrogate, approximate, exact, counter, calls, len(failures))
+    return Fit(model, surrogate, approximate, exact, counter, calls, len(failures))

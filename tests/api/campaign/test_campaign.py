@@ -18,7 +18,7 @@ from pymc_gphmc import (
     report,
 )
 from pymc_gphmc.runs.store import store
-from tests.earlier_runs.decay import OUTPUTS, SEEN, answered, assert_right, decay, model_of, table
+from tests.decay import OUTPUTS, SEEN, answered, assert_right, decay, model_of, table
 from tests.support import SEED, assert_moments
 
 

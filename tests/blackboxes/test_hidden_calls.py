@@ -17,7 +17,7 @@ from pymc_gphmc.posterior.true_density import Batch
 from tests.factorised import exact_density
 from tests.handwritten import handwritten
 from tests.linear import DATA, linear_factorised, linear_model, predict, traced_model
-from tests.long_runs.problem import fit, solver
+from tests.slanted import fit, solver
 from tests.support import SEED, Counter, Opaque, calls_made, gphmc, postprocess, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*calls failed")

@@ -18,8 +18,8 @@ from pymc_gphmc import read_store
 from pymc_gphmc.common.errors import StoreError
 from tests.factorised import explored
 from tests.linear import linear_factorised, traced_model
-from tests.long_runs.problem import assert_exact, fit, positions, solver
 from tests.marks import posix, slow
+from tests.slanted import assert_exact, fit, positions, solver
 from tests.support import ROOT, SEED, Counter
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*calls failed")
@@ -107,7 +107,7 @@ def test_a_script_is_read_while_it_runs_and_resumes_in_another_interpreter(count
     store = tmp_path / "run.db"
     source = f"""if True:
         import sys, time
-        from tests.long_runs.problem import fit, solver
+        from tests.slanted import fit, solver
         from tests.linear import traced_model
         from pymc_gphmc import read_store
 

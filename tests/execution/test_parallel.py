@@ -13,8 +13,8 @@ import pytest
 from pymc_gphmc import read_store, report
 from tests.factorised import explored
 from tests.linear import linear_factorised, traced_model
-from tests.long_runs.problem import assert_exact, ess, fit, positions, solver
 from tests.marks import posix
+from tests.slanted import assert_exact, ess, fit, positions, solver
 from tests.support import SEED, calls_made, gphmc, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*calls failed")

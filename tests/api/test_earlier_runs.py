@@ -7,7 +7,7 @@ import pytest
 from pymc_gphmc import GPHMC, Surrogate, blackbox, explore, read_store, report
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.true_density import Batch
-from tests.earlier_runs.decay import OUTPUTS, assert_right, counted, decay, model_of, table
+from tests.decay import OUTPUTS, assert_right, counted, decay, model_of, table
 from tests.factorised import Factorised, Normal, exact_density, explored
 from tests.linear import predict
 from tests.support import (

@@ -16,7 +16,7 @@ from pymc_gphmc.state.exploration import Exploration
 from tests.factorised import Factorised, Normal
 from tests.handwritten import handwritten
 from tests.mcmc.battery import FAILS, PASSES, mutate
-from tests.steps.test_walkers import draws_of
+from tests.sampling.test_walkers import draws_of
 from tests.support import LIMIT, SEED, standard_errors
 
 WIDTH = 0.002

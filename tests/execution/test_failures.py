@@ -15,8 +15,8 @@ from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.true_density import Batch
 from tests.factorised import Factorised, Normal, exact_density
 from tests.linear import DATA, linear_factorised, predict, traced_model
-from tests.long_runs.problem import NORMAL, OFFSET, assert_exact, ess, fit, positions, solver
 from tests.marks import posix, slow
+from tests.slanted import NORMAL, OFFSET, assert_exact, ess, fit, positions, solver
 from tests.support import assert_moments, calls_made
 
 FAILURES = {

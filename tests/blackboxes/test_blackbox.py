@@ -350,7 +350,7 @@ class TestMemo:
     @posix
     def test_the_file_goes_even_after_a_kill(self):
         source = (
-            "import os; from pymc_gphmc.simulator.memo import Memo;"
+            "import os; from pymc_gphmc.blackboxes.memo import Memo;"
             "print(Memo().path.parent, flush=True); os.kill(os.getpid(), 9)"
         )
         root = Path(__file__).parents[2]

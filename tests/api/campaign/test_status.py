@@ -7,7 +7,7 @@ import pymc as pm
 import pytest
 
 from pymc_gphmc import Campaign, GPHMCWarning, blackbox, report
-from tests.earlier_runs.decay import OUTPUTS, answered, model_of
+from tests.decay import OUTPUTS, answered, model_of
 from tests.support import LIMIT, SEED, standard_errors
 
 

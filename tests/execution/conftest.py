@@ -1,0 +1,1 @@
+from tests.simulators import eventually, path, script, simulator  # noqa: F401
