@@ -12,11 +12,11 @@ import pymc as pm
 from pymc_gphmc.api.explore import explore_density
 from pymc_gphmc.blackboxes.streams import generator
 from pymc_gphmc.execution.stored_evaluator import open_evaluator
-from pymc_gphmc.mcmc.target import State
+from pymc_gphmc.mcmc.target import LoopState
 from pymc_gphmc.model.digests import digest
 from pymc_gphmc.model.layout import Layout
 from pymc_gphmc.posterior.surrogate_density import SurrogateDensity
-from pymc_gphmc.posterior.true_density import Batch, ExactDensity
+from pymc_gphmc.posterior.true_density import Batch, TrueDensity
 from pymc_gphmc.runs.names import Names
 from tests.support import SEED
 
@@ -67,7 +67,7 @@ class Simulator:
 
     name = "function"
     blackboxes = ()
-    can_rehearse = False
+    can_dry_run = False
 
     def __init__(self, function, n_inputs, *, jacobian=None, coarse=None, stochastic=False):
         self.function = function
@@ -159,21 +159,21 @@ class Factorised:
         return False
 
 
-def exact_density(factorisation, **options):
+def true_density_of(factorisation, **options):
     """The `options` are `store`, `executor` and `workers`."""
-    return ExactDensity(factorisation, open_evaluator(factorisation.simulator, **options))
+    return TrueDensity(factorisation, open_evaluator(factorisation.simulator, **options))
 
 
 def explored(factorisation, *, rng=SEED, store=None, executor=None, workers=None, **options):
     """What `explore` gives, with the same options."""
-    exact = exact_density(factorisation, store=store, executor=executor, workers=workers)
-    return explore_density(exact, rng, **options)
+    true_density = true_density_of(factorisation, store=store, executor=executor, workers=workers)
+    return explore_density(true_density, rng, **options)
 
 
 def fitted_to_prior(factorisation, n_runs, blocks=()):
     """A surrogate density that is learnt from draws of the prior, with no loop; and its runs."""
     positions = factorisation.prior_draws(n_runs, np.random.default_rng(0))
-    evaluations = exact_density(factorisation)(Batch(positions, "explore"))
-    draws = State(positions, evaluations.logp, np.zeros_like(positions))
+    evaluations = true_density_of(factorisation)(Batch(positions, "explore"))
+    draws = LoopState(positions, evaluations.logp, np.zeros_like(positions))
     options = {"last": None, "error": 0.0, "trusts_jacobians": False, "blocks": blocks}
     return SurrogateDensity.fit(factorisation, evaluations, [draws], **options), evaluations.runs

@@ -11,15 +11,15 @@ from pymc_gphmc import Surrogate
 from pymc_gphmc.emulator.expert import Prediction
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.bounds import Envelope
-from pymc_gphmc.posterior.finalisation import polished
+from pymc_gphmc.posterior.bounds import SoftBounds
+from pymc_gphmc.posterior.finalisation import finalised
 from pymc_gphmc.posterior.surrogate_density import SurrogateDensity
-from pymc_gphmc.posterior.surrogate_posterior import Approximation
+from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 from pymc_gphmc.posterior.true_density import Batch
 from pymc_gphmc.state.exploration import Exploration
-from pymc_gphmc.state.loop_state import Search
-from pymc_gphmc.state.validation import Round
-from tests.factorised import exact_density
+from pymc_gphmc.state.loop_state import SearchStatus
+from pymc_gphmc.state.validation import Validation
+from tests.factorised import true_density_of
 from tests.support import SEED, slopes
 
 N_CHECKED = 40
@@ -56,7 +56,7 @@ class Formula:
     def uncertainty(self, inputs):
         return self.sigma(inputs)
 
-    def unfenced(self):
+    def without_classifier(self):
         return self
 
     def confined(self, runs):
@@ -65,10 +65,10 @@ class Formula:
     def spread(self, inputs, runs):
         return np.zeros_like(self.predict(inputs).outputs)
 
-    def frozen(self):
+    def without_variance(self):
         return self
 
-    def thawed(self, runs):
+    def with_variance(self, runs):
         return self
 
 
@@ -80,37 +80,39 @@ def handwritten(model, function, *, centres=None, store=None, **options):
     error from a batch of fresh calls.
     """
     factorisation = Factorisation(model).compile() if isinstance(model, pm.Model) else model
-    exact = exact_density(factorisation, store=store)
-    first = exact(Batch(factorisation.initial[None], "search"))
+    true_density = true_density_of(factorisation, store=store)
+    first = true_density(Batch(factorisation.initial[None], "search"))
     if factorisation.output_shapes is None:  # That call failed.
         factorisation.bind((function(first.runs.inputs)[0].shape,))
     rng = np.random.default_rng(SEED)
     emulator = Formula(function, **options)
     q = _settled(factorisation, emulator, centres or [factorisation.initial], rng)
-    batch = exact(Batch(q.pooled_draws(N_CHECKED, rng), "explore"))
+    batch = true_density(Batch(q.pooled_draws(N_CHECKED, rng), "explore"))
     predicted = q.density.value(batch.positions)
     evaluations = first.extended(batch)
     n_outputs = sum(map(math.prod, factorisation.output_shapes))
     exploration = Exploration(
         q=q,
         evaluations=evaluations,
-        rounds=[Round(1, predicted, batch.logp, np.ones(N_CHECKED, bool), emulator.noise)],
-        search=Search(n_starts=3, is_cut_short=False, is_contested=False),
+        validations=[
+            Validation(1, predicted, batch.logp, np.ones(N_CHECKED, bool), emulator.noise)
+        ],
+        search_status=SearchStatus(n_starts=3, is_cut_short=False, is_finding_modes=False),
         blocks=(),
         n_calls=len(evaluations),
         seconds=0.0,
         uses_jacobian=factorisation.offers_jacobian(n_outputs),
     )
-    return Surrogate(exploration, exact)
+    return Surrogate(exploration, true_density)
 
 
 def _settled(factorisation, emulator, centres, rng):
     size = factorisation.layout.size
-    no_wall = Envelope(np.zeros(size), np.full(size, np.inf), np.zeros((0, 2), int))
+    no_wall = SoftBounds(np.zeros(size), np.full(size, np.inf), np.zeros((0, 2), int))
     density = SurrogateDensity(factorisation, emulator, no_wall)
     factor = 0.1 * np.eye(size)[:, factorisation.layout.continuous]
     modes = [
         Population.gaussian(np.array(centre), 0.0, factor, factorisation.joint, rng)
         for centre in centres
     ]
-    return polished(Approximation.settled(density, modes, rng, is_trusted=False), rng)
+    return finalised(SurrogatePosterior.equilibrated(density, modes, rng, is_trusted=False), rng)

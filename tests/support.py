@@ -85,7 +85,9 @@ def sample(step, draws=300, *, tune=10, chains=2, cores=1, random_seed=SEED, **o
 
 def gphmc(surrogate, *args, **options):
     """The step method on `surrogate`, for the model that it was made for."""
-    return GPHMC(*args, surrogate=surrogate, model=surrogate.exact.factorisation.model, **options)
+    return GPHMC(
+        *args, surrogate=surrogate, model=surrogate.true_density.factorisation.model, **options
+    )
 
 
 def free_draws(surrogate, n=250):

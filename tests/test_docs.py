@@ -15,7 +15,7 @@ import requests
 
 import pymc_gphmc
 from pymc_gphmc import GPHMC, GPHMCWarning, Surrogate
-from pymc_gphmc.execution.call import describe
+from pymc_gphmc.execution.call import describe_failure
 from pymc_gphmc.runs.run import Run
 from pymc_gphmc.runs.store.store import Store
 from tests.linear import assert_right
@@ -168,7 +168,7 @@ def test_the_page_on_outside_programs(tmp_path, monkeypatch):
         names["run_solver"]([6.0, 0.0])
     with pytest.raises(RuntimeError) as caught:
         names["run_solver"]([600.0, 0.0])
-    assert describe(caught.value).startswith("killed from outside")
+    assert describe_failure(caught.value).startswith("killed from outside")
     with pytest.raises(names["EvaluationError"], match="server is down"):
         names["calibrate"](names["blackbox"](names["ask_server"], shape=3))
     response = requests.Response()

@@ -14,15 +14,15 @@ from sklearn.preprocessing import StandardScaler
 
 from pymc_gphmc.analysis.forecast_checks import (
     POOR,
-    doubts,
-    gaps,
+    coverage_warnings,
+    emulator_warnings,
     relative_error,
     smallest_probability,
     variable_errors,
 )
-from pymc_gphmc.analysis.forecast_outputs import Versions
+from pymc_gphmc.analysis.forecast_outputs import EmulatedOutputs
 from pymc_gphmc.analysis.forecast_runs import AskedDraws
-from pymc_gphmc.common.arguments import count, own_stream
+from pymc_gphmc.common.arguments import count, independent_rng
 from pymc_gphmc.common.messages import listed, log, printable, warn
 from pymc_gphmc.common.types import Array, FilePath, Seed
 from pymc_gphmc.diagnostics.verdict import example
@@ -104,7 +104,7 @@ def forecast(
     model = pm.modelcontext(model)
     if (posterior := posterior_of(trace)) is None:
         raise TypeError(f"forecast needs a trace with a posterior, not {type(trace).__name__}.")
-    rng = own_stream(random_seed)
+    rng = independent_rng(random_seed)
     like = stored_names(store) or (None if runs is None else names_in(runs))
     scenario = Scenario(model, _chosen(model, trace, var_names), trace, like, rng)
     if unfitted := printable(", ".join(rv.name for rv in scenario.unfitted)):
@@ -132,7 +132,10 @@ def forecast(
         )
     good = _good(known, scenario, n_least=min(simulator.n_inputs + 3, len(asked.inputs)))
     outputs, variables, errors = _emulated(scenario, good, levels, rng)
-    for doubt in *doubts(scenario, good, levels, errors), *gaps(scenario, known.inputs, levels):
+    for doubt in (
+        *emulator_warnings(scenario, good, levels, errors),
+        *coverage_warnings(scenario, known.inputs, levels),
+    ):
         warn(printable(doubt))
     sizes, shapes = (posterior.sizes["chain"], posterior.sizes["draw"]), good[0].shapes
     arrays = {name: each.reshape(*sizes, *each.shape[1:]) for name, each in variables.items()}
@@ -193,7 +196,7 @@ def _extended(known: Runs, evaluator: Evaluator, asked: AskedDraws, n_calls: int
     key = f"forecast {n_calls} {len(known)} {digest(asked.numbers[:8])}"
     known = Runs([*known, *(run for run in evaluator.inherit(key) if run.phase == _PHASE)])
     inputs = asked.inputs[asked.next(n_calls, known)]
-    return Runs([*known, *evaluator.noting(key, {}).evaluate(inputs, _PHASE)])
+    return Runs([*known, *evaluator.with_plan(key, {}).evaluate(inputs, _PHASE)])
 
 
 def _good(runs: Runs, scenario: Scenario, n_least: int) -> Runs:
@@ -234,18 +237,18 @@ def _reviewed(runs: Runs, scenario: Scenario) -> Runs:
 
 def _emulated(
     scenario: Scenario, runs: Runs, levels: Levels, rng: np.random.Generator
-) -> tuple[Versions, dict[str, Array], dict[str, float]]:
+) -> tuple[EmulatedOutputs, dict[str, Array], dict[str, float]]:
     """The outputs, the variables, and the error of each variable.
 
     The calls are paid for by now, so the simulator's results outlive any fault of the model.
     """
-    outputs, shapes = Versions.of(runs, scenario.inputs, levels, rng), runs[0].shapes
+    outputs, shapes = EmulatedOutputs.of(runs, scenario.inputs, levels, rng), runs[0].shapes
     try:
         errors = variable_errors(scenario, outputs, runs)
         if max(errors.values()) > POOR and outputs.mean.shape[1] > 1:
             # A small difference of outputs is a principal component, and gets a kernel to itself.
             basis = make_pipeline(StandardScaler(), PCA(svd_solver="full"))
-            other = Versions.of(runs, scenario.inputs, levels, rng, basis)
+            other = EmulatedOutputs.of(runs, scenario.inputs, levels, rng, basis)
             its_errors = variable_errors(scenario, other, runs)
             old, new = np.array([[*errors.values()], [*its_errors.values()]])
             if new.max() < max(old.max() / 2, POOR) and np.all(new <= np.maximum(old, POOR)):
@@ -269,8 +272,9 @@ def _with_usual_signs(outputs: Array, seen: Array) -> Array:
     return np.where((high <= 1) & (outputs > 1), (1 + high) / 2, outputs)
 
 
-def _result_errors(scenario: Scenario, outputs: Versions, runs: Runs) -> dict[str, Array]:
+def _result_errors(scenario: Scenario, outputs: EmulatedOutputs, runs: Runs) -> dict[str, Array]:
     results = [scenario.results(each, runs[0].shapes) for each in outputs]
     return {
-        name: relative_error(Versions(*(each[name] for each in results))) for name in results[0]
+        name: relative_error(EmulatedOutputs(*(each[name] for each in results)))
+        for name in results[0]
     }

@@ -5,7 +5,7 @@ from itertools import compress
 
 import numpy as np
 
-from pymc_gphmc.analysis.forecast_outputs import Versions
+from pymc_gphmc.analysis.forecast_outputs import EmulatedOutputs
 from pymc_gphmc.common.messages import listed
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.diagnostics.output_errors import JITTER
@@ -19,7 +19,7 @@ _BEYOND = 0.1  # of the draws
 
 
 @np.errstate(all="ignore")
-def relative_error(versions: Versions, *, is_step: bool = False) -> Array:
+def relative_error(versions: EmulatedOutputs, *, is_step: bool = False) -> Array:
     """The root mean square error of each number (k,), over its standard deviation.
 
     A value has the mean's error, of which the larger estimate is taken, and its own random one.
@@ -41,12 +41,12 @@ def relative_error(versions: Versions, *, is_step: bool = False) -> Array:
     return np.where(is_undefined, np.inf, np.hypot(np.maximum(nearby, random), random) / spread)
 
 
-def variable_errors(scenario: Scenario, outputs: Versions, runs: Runs) -> dict[str, float]:
+def variable_errors(scenario: Scenario, outputs: EmulatedOutputs, runs: Runs) -> dict[str, float]:
     """The largest `relative_error` in each variable."""
     errors = dict.fromkeys(scenario.names, 0.0)
     values = (scenario.judged(each, runs[0].shapes) for each in outputs)
     for (name, is_step), *versions in zip(scenario.judged_for, *values, strict=True):
-        error = relative_error(Versions(*versions), is_step=is_step)
+        error = relative_error(EmulatedOutputs(*versions), is_step=is_step)
         errors[name] = float(error.max(initial=errors[name]))
     return errors
 
@@ -70,7 +70,7 @@ def _beyond(draws: Array, tried: Array) -> Array:
     return np.mean([draws < tried.min(axis=0), draws > tried.max(axis=0)], axis=1)
 
 
-def doubts(
+def emulator_warnings(
     scenario: Scenario, runs: Runs, levels: Levels, errors: dict[str, float]
 ) -> Iterator[str]:
     """A message for each reason not to trust a forecast from these good `runs`."""
@@ -105,7 +105,7 @@ def doubts(
         yield f"Many runs lack {_named(names, is_patchy)}, and so do the draws nearest to them."
 
 
-def gaps(scenario: Scenario, tried: Array, levels: Levels) -> Iterator[str]:
+def coverage_warnings(scenario: Scenario, tried: Array, levels: Levels) -> Iterator[str]:
     """A message if some draws have a level, or many a value, beyond the inputs `tried`."""
     names, draws = scenario.simulator.names.input_labels, scenario.inputs
     beyond = _beyond(draws, tried).max(axis=0)

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.emulator.global_emulator import MAX_RUNS, WideEmulator
+from pymc_gphmc.emulator.global_emulator import MAX_RUNS, GlobalEmulator
 from pymc_gphmc.emulator.outputs import imputed
 from pymc_gphmc.emulator.space_filling import Levels, nearest
 from pymc_gphmc.runs.run import Runs
 
 
-class Versions(NamedTuple):
+class EmulatedOutputs(NamedTuple):
     """Arrays (n, ...): the `mean`, and that with errors like a `nearby` or a `random` run's."""
 
     mean: Array
@@ -21,7 +21,7 @@ class Versions(NamedTuple):
     random: Array
 
     @classmethod
-    @own_algebra()
+    @sampler_arithmetic()
     def of(
         cls, runs: Runs, draws: Array, levels: Levels, rng: np.random.Generator, basis: Any = None
     ) -> Self:
@@ -37,7 +37,7 @@ class Versions(NamedTuple):
         if basis:
             pairs = zip(runs, basis.fit_transform(imputed(seen)), strict=True)
             runs = Runs(replace(run, outputs=z, shapes=(z.shape,)) for run, z in pairs)
-        emulator = WideEmulator.fit(runs, levels, MAX_RUNS)
+        emulator = GlobalEmulator.fit(runs, levels, MAX_RUNS)
         mean = emulator.mean(draws)
         nearby = emulator.errors_like(draws, nearest(draws, emulator.runs.inputs, levels))
         anywhere = emulator.errors_like(draws, rng.integers(len(emulator.runs), size=len(draws)))

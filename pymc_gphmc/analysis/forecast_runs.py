@@ -66,5 +66,5 @@ class AskedDraws:
         if not runs:
             return np.zeros(0, int)
         rows = nearest(runs.inputs, self.inputs, self.levels)
-        slack = 1.01 * rounding(runs.inputs) + 1e-12 * np.abs(runs.inputs)
-        return np.unique(rows[np.all(np.abs(self.inputs[rows] - runs.inputs) <= slack, axis=1)])
+        margin = 1.01 * rounding(runs.inputs) + 1e-12 * np.abs(runs.inputs)
+        return np.unique(rows[np.all(np.abs(self.inputs[rows] - runs.inputs) <= margin, axis=1)])

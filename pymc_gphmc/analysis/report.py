@@ -43,7 +43,7 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
     """
     stats = _arrays(getattr(trace, "sample_stats", None))
     is_approximate = _check(trace, stats, surrogate)
-    n_workers = surrogate.exact.evaluator.width if surrogate else 1
+    n_workers = surrogate.true_density.evaluator.n_parallel if surrogate else 1
     costs = learning_costs(surrogate.exploration, n_workers, stats) if surrogate else {}
     costs |= {} if is_approximate else chain_costs(stats, n_workers)
     total = Cost.total(costs)
@@ -118,7 +118,7 @@ def _check(trace: Any, stats: Mapping[str, Array], surrogate: Surrogate | None) 
 def _invocations(exploration: Exploration, n_calls: int) -> int:
     """Subjects with the same arguments share an invocation, as they do at the initial point."""
     runs, count = exploration.evaluations.runs, exploration.factorisation.simulator.invocations
-    early = [count(run.inputs) for run in runs if run.is_exact and not run.replayed]
+    early = [count(run.inputs) for run in runs if run.is_full_precision and not run.replayed]
     return sum(early) + (n_calls - len(early)) * count(runs[len(runs) * 9 // 10].inputs)
 
 
@@ -129,5 +129,7 @@ def _arrays(group: Any) -> dict[str, Array]:
 def _free_draws(trace: Any, surrogate: Surrogate | None) -> dict[str, Array]:
     """The free variables' draws, as a simulator's outputs may be recorded by the thousand."""
     draws = _arrays(trace.posterior)
-    free = [rv.name for rv in surrogate.exact.factorisation.model.free_RVs] if surrogate else []
+    free = (
+        [rv.name for rv in surrogate.true_density.factorisation.model.free_RVs] if surrogate else []
+    )
     return {name: draws[name] for name in free if name in draws} or draws

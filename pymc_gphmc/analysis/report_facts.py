@@ -59,7 +59,7 @@ def audit_facts(trace: Any) -> Iterator[Fact]:
 def fit_facts(check: PredictiveCheck, misfits: Sequence[Misfit]) -> Iterator[Fact]:
     if misfits:
         yield "Fit to the data", "POOR in " + ", ".join(misfit.name for misfit in misfits)
-    elif check.headroom > 1 and check.suspects:
+    elif check.optimality_gap > 1 and check.suspects:
         yield "Fit to the data", "poor so far, but the search or the surrogate may be to blame"
     elif check.rows:
         yield "Fit to the data", f"consistent, in {len(check.rows)} series"
@@ -68,12 +68,14 @@ def fit_facts(check: PredictiveCheck, misfits: Sequence[Misfit]) -> Iterator[Fac
 
 
 def surrogate_facts(surrogate: Surrogate, mixing: Mixing | None) -> Iterator[Fact]:
-    exploration, factorisation = surrogate.exploration, surrogate.exact.factorisation
+    exploration, factorisation = surrogate.exploration, surrogate.true_density.factorisation
     inputs = many(factorisation.simulator.n_inputs, "input")
     names = textwrap.shorten(", ".join(factorisation.simulator.names.inputs), 200)
     yield "Emulated", f"{factorisation.subject}, in {inputs} ({names})"
     error = (
-        f"{surrogate.error:.2g} nats on the last batch" if exploration.rounds else "not measured"
+        f"{surrogate.error:.2g} nats on the last batch"
+        if exploration.validations
+        else "not measured"
     )
     if mixing and not (math.isnan(mixing.error) or exploration.noise):
         error += f", {mixing.error:.2g} at the proposals"
@@ -90,7 +92,7 @@ def surrogate_facts(surrogate: Surrogate, mixing: Mixing | None) -> Iterator[Fac
     modes = f"{surrogate.n_modes} ({shares})" if surrogate.n_modes > 1 else "1"
     if structure := exploration.q.density.emulator.structure:
         yield "Structure", structure
-    if not (n_starts := exploration.search.n_starts):
+    if not (n_starts := exploration.search_status.n_starts):
         yield "Modes found", f"{modes}, by tempering from the prior"
         yield "Could have missed", "a narrow mode that stands apart from the rest"
         return

@@ -5,10 +5,10 @@ import xarray as xr
 
 from pymc_gphmc.analysis.sobol import LEVEL, sobol
 from pymc_gphmc.api.surrogate import Surrogate
-from pymc_gphmc.common.arguments import count, own_stream
+from pymc_gphmc.common.arguments import count, independent_rng
 from pymc_gphmc.common.messages import listed, warn
 from pymc_gphmc.common.types import Array, Seed
-from pymc_gphmc.emulator.global_emulator import MAX_RUNS, WideEmulator, is_constant
+from pymc_gphmc.emulator.global_emulator import MAX_RUNS, GlobalEmulator, is_constant
 from pymc_gphmc.emulator.space_filling import Levels, nearest, space_filling
 from pymc_gphmc.emulator.subspace import MAX_DENSE
 from pymc_gphmc.model.factorisation import Factorisation
@@ -18,7 +18,7 @@ from pymc_gphmc.posterior.draws import surrogate_draws
 from pymc_gphmc.posterior.true_density import Batch
 from pymc_gphmc.runs.names import labels
 from pymc_gphmc.runs.run import Runs
-from pymc_gphmc.search.screening import coverage
+from pymc_gphmc.search.screening import prior_coverage
 from pymc_gphmc.state.prior import Prior, is_allowed
 
 _N_DRAWS = 8192
@@ -60,8 +60,8 @@ def sensitivity(
             f"{type(surrogate).__name__}."
         )
     max_calls = count("max_calls", max_calls or 0, least=0, most=MAX_RUNS)
-    rng = own_stream(random_seed)
-    factorisation = surrogate.exact.factorisation
+    rng = independent_rng(random_seed)
+    factorisation = surrogate.true_density.factorisation
     prior, groups = _prior(surrogate, rng)
     before, parameter_labels, variables = parameters(factorisation, prior.draws)
     is_category = np.isin(variables, categorical_variables(factorisation.model))
@@ -72,7 +72,7 @@ def sensitivity(
         surrogate.call(Batch(prior.draws[rows], "sensitivity"), f"sensitivity {rows.tolist()}")
     runs = _runs(surrogate)
     good = Runs(run for run in runs if not run.failure)
-    emulator = WideEmulator.fit(good, levels, MAX_RUNS // 2 + max_calls // 2)
+    emulator = GlobalEmulator.fit(good, levels, MAX_RUNS // 2 + max_calls // 2)
     some = prior.inputs[: _N_DRAWS // 4]
     with np.errstate(all="ignore"):
         unexplained = emulator.error(some) ** 2 / emulator.mean(some).var(axis=0)
@@ -105,7 +105,7 @@ def _runs(surrogate: Surrogate) -> Runs:
 
 def _prior(surrogate: Surrogate, rng: np.random.Generator) -> tuple[Prior, Array]:
     """Draws that keep to the constraints, and the groups of dependent inputs."""
-    factorisation = surrogate.exact.factorisation
+    factorisation = surrogate.true_density.factorisation
     n_inputs = factorisation.simulator.n_inputs
     n_indices = n_inputs * surrogate.exploration.n_outputs
     if not 0 < n_inputs <= MAX_DENSE or n_indices > _MAX_INDICES:
@@ -149,7 +149,7 @@ def _reasons(prior: Prior, runs: Runs, levels: Levels, groups: Array, unexplaine
             np.bincount(groups)[groups] > 1
         ),
         f"Too few of the runs are spread over the prior. {more}": (
-            np.median(coverage(prior, runs.inputs)) < _LEAST_SPREAD
+            np.median(prior_coverage(prior, runs.inputs)) < _LEAST_SPREAD
         ),
         f"The simulator fails over more than {_MOST_FAILURES:.0%} of the prior. Narrow it.": (
             failures[:, None] > _MOST_FAILURES

@@ -6,9 +6,9 @@ import numpy as np
 from scipy import stats
 from sklearn.preprocessing import StandardScaler
 
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.emulator.global_emulator import WideEmulator
+from pymc_gphmc.emulator.global_emulator import GlobalEmulator
 
 LEVEL = 0.95
 _N_REPEATS = 8
@@ -22,9 +22,9 @@ class Indices(NamedTuple):
     margins: Array
 
 
-@own_algebra()
+@sampler_arithmetic()
 def sobol(
-    emulator: WideEmulator,
+    emulator: GlobalEmulator,
     draws: Array,
     groups: Array,
     unexplained: Array,
@@ -48,7 +48,7 @@ def sobol(
 
 
 def _estimate(
-    emulator: WideEmulator, draws: Array, groups: Array, rng: np.random.Generator
+    emulator: GlobalEmulator, draws: Array, groups: Array, rng: np.random.Generator
 ) -> Array:
     """A uniform number for each group picks one of the draws, in the order of its first input."""
     _, firsts, groups = np.unique(groups, return_index=True, return_inverse=True)

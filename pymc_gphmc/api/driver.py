@@ -12,17 +12,17 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from pymc_gphmc.execution.evaluator import Evaluator
 from pymc_gphmc.execution.stored_evaluator import StoredEvaluator
 from pymc_gphmc.learning.loop import Loop
-from pymc_gphmc.learning.multifidelity import Coarse
-from pymc_gphmc.model.digests import digest, rough
+from pymc_gphmc.learning.multifidelity import CoarseModel
+from pymc_gphmc.model.digests import digest, rounded_for_digest
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.evaluations import Evaluations
-from pymc_gphmc.posterior.true_density import Batch, ExactDensity, located
+from pymc_gphmc.posterior.true_density import Batch, TrueDensity, evaluations_of
 from pymc_gphmc.runs.run import GIVEN, Run
 from pymc_gphmc.state.exploration import Exploration
-from pymc_gphmc.state.loop_state import State
+from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.prior import Prior
-from pymc_gphmc.state.request import Asked, Role
-from pymc_gphmc.state.serialisation import frozen, identity, thawed
+from pymc_gphmc.state.request import Request, Role
+from pymc_gphmc.state.serialisation import deserialise, serialise, surrogate_digest
 
 _METHOD = 5  # A release that asks for other calls must inherit the stored ones, not replay them.
 _RESULT = 3  # A finished surrogate serves every release, so that it is not paid for again.
@@ -37,7 +37,7 @@ class NoFiniteStart(ValueError):
 
 
 def explore_afresh(
-    exact: ExactDensity,
+    true_density: TrueDensity,
     rng: np.random.Generator,
     *,
     max_calls: int | None = None,
@@ -51,30 +51,30 @@ def explore_afresh(
 
     `n_spent` calls have gone into checking them. The `trace` of an earlier study is a hint.
     """
-    factorisation = exact.factorisation
+    factorisation = true_density.factorisation
     seed = int(rng.integers(2**62))
     prior = Prior.of(factorisation, np.random.default_rng(seed), trace)
-    initial = rough(np.append(factorisation.initial, prior.hints[:1]))
+    initial = rounded_for_digest(np.append(factorisation.initial, prior.hints[:1]))
     options = repr((max_calls, starts, len(known)))
     given = [run.outputs for run in known if run.phase == GIVEN and not run.failure]
-    key, finished = _stored(exact, digest(factorisation.key, initial, seed, options, *given))
+    key, finished = _stored(true_density, digest(factorisation.key, initial, seed, options, *given))
     if finished:
         return finished
     loop = Loop(prior, seed, math.inf if max_calls is None else max_calls, starts)
-    state = State(n_calls=n_spent + factorisation.has_simulated_prior * (max_calls != 0))
+    state = LoopState(n_calls=n_spent + factorisation.has_simulated_prior * (max_calls != 0))
     state = replace(
         state, may_call=not any(b.is_absent for b in factorisation.simulator.blackboxes)
     )
     if max_calls != 0 and factorisation.simulator.has_coarse:
         loop, state = _with_coarse(loop, state)
-    runs = located(
-        factorisation, [*known, *exact.evaluator.inherit(digest(_METHOD, key))], prior.centre
+    runs = evaluations_of(
+        factorisation, [*known, *true_density.evaluator.inherit(digest(_METHOD, key))], prior.centre
     )
-    return _carry_out(loop, exact, runs, state, key, progressbar)
+    return _carry_out(loop, true_density, runs, state, key, progressbar)
 
 
 def explore_further(
-    exact: ExactDensity,
+    true_density: TrueDensity,
     earlier: Exploration,
     rng: np.random.Generator,
     *,
@@ -82,36 +82,47 @@ def explore_further(
     progressbar: bool,
 ) -> Exploration:
     """Go on from an `earlier` exploration, for up to `max_calls` more."""
-    factorisation = exact.factorisation
+    factorisation = true_density.factorisation
     seed = int(rng.integers(2**62))
-    key, finished = _stored(exact, f"{identity(earlier)} {[earlier.n_calls, seed]} {max_calls}")
+    key, finished = _stored(
+        true_density, f"{surrogate_digest(earlier)} {[earlier.n_calls, seed]} {max_calls}"
+    )
     if finished:
         return finished
     prior = Prior.of(factorisation, np.random.default_rng(seed))
     loop = Loop(prior, seed, math.inf if max_calls is None else earlier.n_calls + max_calls)
     state = replace(earlier, is_tested=False)
     if earlier.uses_coarse:
-        coarse = Coarse(_coarse_density(factorisation), replace(earlier, evaluations=Evaluations()))
+        coarse = CoarseModel(
+            _coarse_density(factorisation), replace(earlier, evaluations=Evaluations())
+        )
         coarse.at(earlier.evaluations.positions)
         loop = replace(loop, coarse=coarse)
-    return _carry_out(loop, exact, Evaluations(), state, key, progressbar)
+    return _carry_out(loop, true_density, Evaluations(), state, key, progressbar)
 
 
-def _stored(exact: ExactDensity, key: str) -> tuple[str, Exploration | None]:
+def _stored(true_density: TrueDensity, key: str) -> tuple[str, Exploration | None]:
     """The key under which a store keeps this exploration, and its result if that is there."""
-    evaluator = exact.evaluator
+    evaluator = true_density.evaluator
     while True:
         key = digest(_RESULT, key)
         if not isinstance(evaluator, StoredEvaluator):
             return key, None
         if not (file := evaluator.store.journal.surrogate(key)):
             return key, None
-        if state := thawed(file, exact.factorisation, f"A surrogate in {evaluator.store.path}"):
+        if state := deserialise(
+            file, true_density.factorisation, f"A surrogate in {evaluator.store.path}"
+        ):
             return key, Exploration.finished(state)
 
 
 def _carry_out(
-    loop: Loop, exact: ExactDensity, runs: Evaluations, state: State, key: str, progressbar: bool
+    loop: Loop,
+    true_density: TrueDensity,
+    runs: Evaluations,
+    state: LoopState,
+    key: str,
+    progressbar: bool,
 ) -> Exploration:
     """Answer the loop until it asks for no more.
 
@@ -119,7 +130,7 @@ def _carry_out(
     own, which on another processor differ, as walkers amplify rounding.
     """
     began = perf_counter()
-    evaluator = exact.evaluator
+    evaluator = true_density.evaluator
     figures = TextColumn("{task.completed} calls{task.fields[found]}")
     columns = "{task.description}", BarColumn(20), figures, TimeElapsedColumn()
     with Progress(*columns, disable=not progressbar) as progress:
@@ -128,34 +139,36 @@ def _carry_out(
         while True:
             name = f"{digest(_METHOD, key)} {state.n_calls}"
             plan = evaluator.plan(name)
-            loop = replace(loop, width=plan["width"] if plan else evaluator.width)
-            asked, state = loop.propose(runs, state)
+            loop = replace(loop, n_parallel=plan["width"] if plan else evaluator.n_parallel)
+            request, state = loop.propose(runs, state)
             if plan:
-                asked = Asked(np.array(plan["positions"]), np.array(plan["roles"]))
-            _check_start(exact.factorisation, state, is_over=not asked.size)
-            if not asked.size:
-                exploration, asked, state = loop.finish(state)
-            stage = "Exploring" if state.rounds else "Searching"
+                request = Request(np.array(plan["positions"]), np.array(plan["roles"]))
+            _check_start(true_density.factorisation, state, is_over=not request.size)
+            if not request.size:
+                exploration, request, state = loop.finish(state)
+            stage = "Exploring" if state.validations else "Searching"
             progress.update(task, description=stage, completed=state.n_calls, found=_news(state))
-            if not asked.size:
+            if not request.size:
                 break
-            noting = exact.noting(name, asked._asdict() | {"width": loop.width})
+            planned = true_density.with_plan(name, request._asdict() | {"width": loop.n_parallel})
             batch = Batch(
-                asked.positions, asked.phases, state.uses_jacobian, asked.roles == Role.REPEAT
+                request.positions, request.phases, state.uses_jacobian, request.roles == Role.REPEAT
             )
-            runs = noting(batch)
-            state = replace(state, asked=asked, n_calls=state.n_calls + len(runs))
-            runs, state = _without_raising_gradient(exact, runs, state, loop.max_calls)
+            runs = planned(batch)
+            state = replace(state, request=request, n_calls=state.n_calls + len(runs))
+            runs, state = _without_raising_gradient(true_density, runs, state, loop.max_calls)
         progress.update(task, description="Explored", total=state.n_calls)
     exploration = replace(exploration, seconds=state.seconds + perf_counter() - began)
     if isinstance(evaluator, StoredEvaluator):
-        evaluator.store.journal.keep_surrogate(key, frozen(exploration, exact.factorisation))
+        evaluator.store.journal.keep_surrogate(
+            key, serialise(exploration, true_density.factorisation)
+        )
     return exploration
 
 
 def _without_raising_gradient(
-    exact: ExactDensity, runs: Evaluations, state: State, max_calls: float
-) -> tuple[Evaluations, State]:
+    true_density: TrueDensity, runs: Evaluations, state: LoopState, max_calls: float
+) -> tuple[Evaluations, LoopState]:
     """An exception may have come from the gradient alone: then the point is still good."""
     raised = [row for row, each in enumerate(runs) if "\n" in (each.failure or "")]
     raised = raised[: int(min(len(raised), max_calls - state.n_calls))]
@@ -163,7 +176,9 @@ def _without_raising_gradient(
         return runs, state
     answers = list(runs)
     fault = state.gradient_fault
-    again = exact(Batch(runs.positions[raised], [state.asked.phases[row] for row in raised]))
+    again = true_density(
+        Batch(runs.positions[raised], [state.request.phases[row] for row in raised])
+    )
     for row, answer in zip(raised, again, strict=True):
         if not answer.failure:
             fault = "raised " + str(answers[row].failure).partition("\n")[0]
@@ -172,25 +187,25 @@ def _without_raising_gradient(
     return Evaluations(answers), state
 
 
-def _with_coarse(loop: Loop, state: State) -> tuple[Loop, State]:
+def _with_coarse(loop: Loop, state: LoopState) -> tuple[Loop, LoopState]:
     """Run the same loop on the coarse model, with no budget, for the dear one to go on from."""
-    exact = _coarse_density(loop.prior.factorisation)
-    blank = State(gradient_fault="is not the coarse model's")
+    true_density = _coarse_density(loop.prior.factorisation)
+    blank = LoopState(gradient_fault="is not the coarse model's")
     try:
         cheap = _carry_out(
-            replace(loop, max_calls=math.inf), exact, Evaluations(), blank, "", False
+            replace(loop, max_calls=math.inf), true_density, Evaluations(), blank, "", False
         )
     except NoFiniteStart as error:
         return loop, replace(state, n_coarse_calls=error.n_calls)
     state = replace(state, uses_coarse=True, blocks=cheap.blocks, n_coarse_calls=cheap.n_calls)
-    return replace(loop, coarse=Coarse(exact, cheap)), state
+    return replace(loop, coarse=CoarseModel(true_density, cheap)), state
 
 
-def _coarse_density(factorisation: Factorisation) -> ExactDensity:
-    return ExactDensity(factorisation, Evaluator(factorisation.simulator.coarse))
+def _coarse_density(factorisation: Factorisation) -> TrueDensity:
+    return TrueDensity(factorisation, Evaluator(factorisation.simulator.coarse))
 
 
-def _check_start(factorisation: Factorisation, state: State, *, is_over: bool) -> None:
+def _check_start(factorisation: Factorisation, state: LoopState, *, is_over: bool) -> None:
     """Give up if no call has found any density: sooner if they have all raised an exception."""
     runs = state.evaluations.runs
     has_only_raised = all("\n" in (run.failure or "") for run in runs)
@@ -212,6 +227,6 @@ def _check_start(factorisation: Factorisation, state: State, *, is_over: bool) -
     raise error
 
 
-def _news(state: State) -> str:
-    error = f", surrogate error {state.rounds[-1].error:.2g}" if state.rounds else ""
+def _news(state: LoopState) -> str:
+    error = f", surrogate error {state.validations[-1].error:.2g}" if state.validations else ""
     return f", best log density {state.best:.1f}{error}"

@@ -7,12 +7,12 @@ import pymc as pm
 
 from pymc_gphmc.api.driver import explore_afresh
 from pymc_gphmc.api.surrogate import Surrogate
-from pymc_gphmc.common.arguments import MAX_STARTS, count, own_stream
+from pymc_gphmc.common.arguments import MAX_STARTS, count, independent_rng
 from pymc_gphmc.common.messages import log
 from pymc_gphmc.common.types import FilePath, Seed
 from pymc_gphmc.diagnostics.announcement import announce
 from pymc_gphmc.emulator.subspace import MAX_DENSE
-from pymc_gphmc.execution.recovery import handing_back
+from pymc_gphmc.execution.recovery import attaching_runs_to_errors
 from pymc_gphmc.execution.spot_check import spot_check
 from pymc_gphmc.execution.stored_evaluator import StoredEvaluator, open_evaluator
 from pymc_gphmc.learning.structure import FEW_INPUTS, check_dimensions
@@ -20,10 +20,10 @@ from pymc_gphmc.model.factorisation import Emulate, Factorisation
 from pymc_gphmc.model.inverse import locate
 from pymc_gphmc.model.starts import point_or_trace
 from pymc_gphmc.posterior.given_runs import distinct_runs
-from pymc_gphmc.posterior.true_density import ExactDensity
+from pymc_gphmc.posterior.true_density import TrueDensity
 from pymc_gphmc.runs.run import Runs
 from pymc_gphmc.runs.store.store import stored_names
-from pymc_gphmc.runs.tables.table import Table, names_in, read_table
+from pymc_gphmc.runs.tables.table import RunTable, names_in, read_table
 
 MAX_OUTPUTS = 1_000_000
 
@@ -84,7 +84,7 @@ def explore(
     given = _given(factorisation.compile(), table, max_calls) if table else Runs()
     log.info("GPHMC emulates %s (%d inputs).", factorisation.subject, simulator.n_inputs)
     evaluator = open_evaluator(simulator, store=store, executor=executor, workers=workers)
-    exact = ExactDensity(factorisation.compile(), evaluator)
+    true_density = TrueDensity(factorisation.compile(), evaluator)
     change, n_spent = spot_check(given if max_calls != 0 else (), evaluator.unstored())
     if change:
         raise ValueError(
@@ -94,18 +94,18 @@ def explore(
     if table and isinstance(evaluator, StoredEvaluator):
         evaluator.store.add_all([], table.columns)
     options: dict[str, Any] = {"max_calls": max_calls, "starts": starts, "progressbar": progressbar}
-    return explore_density(exact, rng, known=given, n_spent=n_spent, trace=trace, **options)
+    return explore_density(true_density, rng, known=given, n_spent=n_spent, trace=trace, **options)
 
 
-def explore_density(exact: ExactDensity, rng: Seed = None, **options: Any) -> Surrogate:
+def explore_density(true_density: TrueDensity, rng: Seed = None, **options: Any) -> Surrogate:
     """A surrogate for a model that is factorised already, with `explore_afresh`'s options."""
-    with handing_back(exact.evaluator):
-        exploration = explore_afresh(exact, own_stream(rng), **options)
+    with attaching_runs_to_errors(true_density.evaluator):
+        exploration = explore_afresh(true_density, independent_rng(rng), **options)
         announce(exploration)
-    return Surrogate(exploration, exact)
+    return Surrogate(exploration, true_density)
 
 
-def _given(factorisation: Factorisation, table: Table, max_calls: int | None) -> Runs:
+def _given(factorisation: Factorisation, table: RunTable, max_calls: int | None) -> Runs:
     runs = distinct_runs(factorisation, table)
     reached = [run for _, run in locate(factorisation, runs, factorisation.initial)]
     n_good = sum(not run.failure for run in reached)

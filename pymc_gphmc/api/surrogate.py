@@ -12,14 +12,14 @@ import pymc as pm
 
 from pymc_gphmc.api.driver import explore_further
 from pymc_gphmc.blackboxes.emulating import emulating
-from pymc_gphmc.common.arguments import MAX_AUDIT, MAX_DRAWS, count, own_stream
+from pymc_gphmc.common.arguments import MAX_AUDIT, MAX_DRAWS, count, independent_rng
 from pymc_gphmc.common.messages import warn
 from pymc_gphmc.common.types import FilePath, Seed
 from pymc_gphmc.diagnostics.announcement import announce
-from pymc_gphmc.diagnostics.audit import MIN_AUDIT, Audit, audit_batch, judge
+from pymc_gphmc.diagnostics.audit import MIN_AUDIT, Audit, audit_batch, evaluate_audit
 from pymc_gphmc.diagnostics.evidence import Evidence, check_proper, log_evidence
 from pymc_gphmc.diagnostics.verdict import of_walkers
-from pymc_gphmc.execution.recovery import handing_back
+from pymc_gphmc.execution.recovery import attaching_runs_to_errors
 from pymc_gphmc.execution.spot_check import spot_check
 from pymc_gphmc.execution.stored_evaluator import open_evaluator
 from pymc_gphmc.model.factorisation import Emulate, Factorisation
@@ -30,12 +30,12 @@ from pymc_gphmc.posterior.draws import surrogate_draws
 from pymc_gphmc.posterior.emulation import Emulation
 from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.posterior.prediction import Predictions
-from pymc_gphmc.posterior.true_density import Batch, ExactDensity
+from pymc_gphmc.posterior.true_density import Batch, TrueDensity
 from pymc_gphmc.runs.names import Names
 from pymc_gphmc.runs.run import Run
 from pymc_gphmc.state import documents, surrogate_file
 from pymc_gphmc.state.exploration import Exploration
-from pymc_gphmc.state.serialisation import identity
+from pymc_gphmc.state.serialisation import surrogate_digest
 
 
 class Surrogate:
@@ -50,14 +50,18 @@ class Surrogate:
     def __init__(
         self,
         exploration: Exploration,
-        exact: ExactDensity,
+        true_density: TrueDensity,
         *,
         limits: Mapping[str, Any] | None = None,
         is_verified: bool = True,
     ) -> None:
-        self.exploration, self.exact, self.is_verified = exploration, exact, is_verified
+        self.exploration, self.true_density, self.is_verified = (
+            exploration,
+            true_density,
+            is_verified,
+        )
         self.limits = dict(limits or {})  # `max_calls` and `starts`, for exploring again
-        is_absent = any(box.is_absent for box in exact.factorisation.simulator.blackboxes)
+        is_absent = any(box.is_absent for box in true_density.factorisation.simulator.blackboxes)
         self._may_call = exploration.may_call and not is_absent
         self._kept: tuple[Any, Any] = None, None
         self.last_audit: Audit | None = None
@@ -65,7 +69,7 @@ class Surrogate:
 
     def __repr__(self) -> str:
         return (
-            f"<Surrogate of {self.exact.factorisation.subject}: {self.n_calls} calls, "
+            f"<Surrogate of {self.true_density.factorisation.subject}: {self.n_calls} calls, "
             f"error {self.error:.2g}, {self.n_modes} mode{'s' * (self.n_modes > 1)}>"
         )
 
@@ -128,7 +132,7 @@ class Surrogate:
         drawn = surrogate_draws(q, shape[0] * shape[1], rng)._asdict()
         stats = {name: each.reshape(*shape, *each.shape[1:]) for name, each in drawn.items()}
         samples = [*map(q.density.quantities, stats.pop("position"))]
-        return trace_of(self.exact.factorisation, samples, stats, attrs)
+        return trace_of(self.true_density.factorisation, samples, stats, attrs)
 
     def log_evidence(self, *, audit: int | None = None, random_seed: Seed = None) -> Evidence:
         """The log marginal likelihood and its standard error.
@@ -137,7 +141,7 @@ class Surrogate:
         calls are used, or 100 are made if there was none.
         """
         self._check_current()
-        check_proper(self.exact.factorisation.model)
+        check_proper(self.true_density.factorisation.model)
         rng = np.random.default_rng(random_seed)
         result = self.last_audit
         if audit is not None or result is None:
@@ -156,7 +160,7 @@ class Surrogate:
         Data may be left out, and other data than the runs' are refused. Named results come in
         dicts. Inputs far from the posterior are predicted from a fit to all runs, with a warning.
         """
-        factorisation = self.exact.factorisation
+        factorisation = self.true_density.factorisation
         rows = bound_inputs(factorisation, inputs, named)
         mean, sd = (
             as_results(factorisation, each.reshape(*rows.shape[:-1], -1))
@@ -184,8 +188,10 @@ class Surrogate:
             n_calls = self.verify()
             max_calls = max_calls and max(0, max_calls - n_calls)
         options: dict[str, Any] = {"max_calls": max_calls, "progressbar": progressbar}
-        with handing_back(self.exact.evaluator):
-            further = explore_further(self.exact, self.exploration, own_stream(rng), **options)
+        with attaching_runs_to_errors(self.true_density.evaluator):
+            further = explore_further(
+                self.true_density, self.exploration, independent_rng(rng), **options
+            )
         self.exploration = further
         self.last_audit = None
         announce(self.exploration)
@@ -194,7 +200,7 @@ class Surrogate:
     def save(self, path: FilePath) -> None:
         """Write the surrogate, all its calls and its audit to one file, which holds no code."""
         audit = {"audit": self.last_audit and asdict(self.last_audit)}
-        document = documents.describe(self.exploration, self.exact.factorisation)
+        document = documents.describe_state(self.exploration, self.true_density.factorisation)
         surrogate_file.write(document | audit, path)
 
     @classmethod
@@ -213,14 +219,16 @@ class Surrogate:
         The options are those of `explore`; `emulate` is needed only if it was not a string.
         """
         saved = surrogate_file.read(path)
-        with surrogate_file.blaming(path, LookupError, TypeError, StopIteration, ValueError):
+        with surrogate_file.reporting_damage(
+            path, LookupError, TypeError, StopIteration, ValueError
+        ):
             signature, runs, chosen = saved["model"], documents.read_runs(saved), saved["emulate"]
             names = Names.of(saved["names"])
             audit = saved["audit"] and Audit(**saved["audit"])
         factorisation = Factorisation(
             pm.modelcontext(model), chosen if emulate is None else emulate, like=names
         )
-        with surrogate_file.blaming(path, KeyError):
+        with surrogate_file.reporting_damage(path, KeyError):
             compatibility.check_signature(signature, factorisation)
         change = factorisation.simulator.names.relabelling(names)
         if change and not saved["may_call"]:  # Otherwise a call will show whether it matters.
@@ -228,27 +236,29 @@ class Surrogate:
                 f"The surrogate does not fit this model: it has {change}. Restore the coords."
             )
         compatibility.check_density(runs, factorisation.compile())
-        with surrogate_file.blaming(path, LookupError, TypeError, ValueError):
-            exploration = Exploration.finished(documents.rebuild(saved, factorisation))
+        with surrogate_file.reporting_damage(path, LookupError, TypeError, ValueError):
+            exploration = Exploration.finished(documents.rebuild_state(saved, factorisation))
         for finding in of_walkers(exploration):  # An older file is checked only now.
             warn(finding)
         evaluator = open_evaluator(
             factorisation.simulator, store=store, executor=executor, workers=workers
         )
-        exact = ExactDensity(factorisation, evaluator)
-        surrogate = cls(exploration, exact, is_verified=False)
+        true_density = TrueDensity(factorisation, evaluator)
+        surrogate = cls(exploration, true_density, is_verified=False)
         surrogate.last_audit = audit
         return surrogate
 
     def call(self, batch: Batch, key: str) -> Evaluations:
         """Make these calls and keep them, unlearnt. A store knows the batch by its `key`."""
-        evaluations = self.exact.noting(f"{identity(self.exploration)} {key}", {})(batch)
+        evaluations = self.true_density.with_plan(
+            f"{surrogate_digest(self.exploration)} {key}", {}
+        )(batch)
         self.exploration = self.exploration.extended(evaluations)
         return evaluations
 
     def verify(self) -> int:
         """Check that the simulator still gives the answers that were learnt; return the calls."""
-        evaluator = self.exact.evaluator
+        evaluator = self.true_density.evaluator
         change, n_calls = spot_check(self.exploration.evaluations.runs, evaluator.unstored())
         if change:
             raise ValueError(
@@ -267,7 +277,7 @@ class Surrogate:
         return self._kept[1]
 
     def _check_current(self) -> None:
-        if self.exact.factorisation.is_stale():
+        if self.true_density.factorisation.is_stale():
             raise ValueError(
                 "pm.set_data has changed the model since this surrogate was made. Call explore() "
                 "again; with store=, the calls made so far are reused."
@@ -283,6 +293,6 @@ class Surrogate:
         key = f"audit {n_calls} {deepcopy(rng).integers(2**62)}"
         before = self.exploration
         plan = audit_batch(before.q, n_calls, rng)
-        self.last_audit = judge(before, plan, self.call(plan.batch, key))
+        self.last_audit = evaluate_audit(before, plan, self.call(plan.batch, key))
         self._is_audit_fresh = True
         return self.last_audit

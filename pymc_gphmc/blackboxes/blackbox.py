@@ -16,7 +16,7 @@ from pymc_gphmc.blackboxes.blackbox_op import BlackBoxOp
 from pymc_gphmc.blackboxes.emulating import Emulations
 from pymc_gphmc.blackboxes.memo import Memo
 from pymc_gphmc.blackboxes.shapes import declared
-from pymc_gphmc.blackboxes.user_function import Routine
+from pymc_gphmc.blackboxes.user_function import UserFunction
 from pymc_gphmc.common.errors import EvaluationError
 
 Shape: TypeAlias = int | Sequence[int | None] | Function | None
@@ -114,9 +114,9 @@ class BlackBox:
     ) -> None:
         self._options = shapes, gradient, timeout, is_stochastic, coarse, is_vectorised
         self.is_absent = function is None
-        self.routine = Routine(simulator if function is None else function, timeout)
-        self.derivative = None if gradient is None else Routine(gradient, timeout)
-        self.coarse = None if coarse is None else Routine(coarse, timeout)
+        self.routine = UserFunction(simulator if function is None else function, timeout)
+        self.derivative = None if gradient is None else UserFunction(gradient, timeout)
+        self.coarse = None if coarse is None else UserFunction(coarse, timeout)
         self.name = self.routine.name
         if is_stochastic and refusal(self.routine.function, 0, ["rng"], is_partial=True):
             raise TypeError(

@@ -18,7 +18,7 @@ from pymc_gphmc.blackboxes.python_op import PythonOp
 from pymc_gphmc.blackboxes.results import as_result, entry, rows_of, source_of
 from pymc_gphmc.blackboxes.shapes import Rule, result_shapes
 from pymc_gphmc.blackboxes.streams import generator, stream_number
-from pymc_gphmc.blackboxes.user_function import Routine, doubles
+from pymc_gphmc.blackboxes.user_function import UserFunction, doubles
 from pymc_gphmc.common.compat import Differentiable, ShapedOp
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.invocations import Invocation, current_call, note_call
@@ -99,7 +99,7 @@ class BlackBoxOp(Differentiable, ShapedOp, PythonOp):
         try:
             return self.invoke_rows([invocation])[0]
         except Exception as error:
-            self.box.routine.forgive(error)
+            self.box.routine.raise_unless_tolerated(error)
             if (shapes := self.shapes_at(invocation.args)) is None:
                 raise  # Nothing says how many NaNs should stand in.
         results = [np.full(shape, np.nan) for shape in shapes]
@@ -120,7 +120,7 @@ class BlackBoxOp(Differentiable, ShapedOp, PythonOp):
         try:
             return self._results(self.box.coarse, self._coarse_keywords, [invocation])[0]
         except Exception as error:
-            self.box.coarse.forgive(error)
+            self.box.coarse.raise_unless_tolerated(error)
             raise
 
     def shapes_at(self, args: Sequence[Array]) -> Any:
@@ -149,13 +149,13 @@ class BlackBoxOp(Differentiable, ShapedOp, PythonOp):
         return self._jacobian.products(inputs, outputs, cotangents)
 
     def _as_rule(self, function: Function) -> Rule:
-        return partial(Routine(function, None), keywords=self.keywords_for(function))
+        return partial(UserFunction(function, None), keywords=self.keywords_for(function))
 
     def _note_shapes(self, args: Sequence[Array], results: Sequence[Array]) -> None:
         self.box.shapes_seen[self.identity, *map(np.shape, args)] = list(map(np.shape, results))
 
     def _results(
-        self, routine: Routine, keywords: Sequence[str], rows: Sequence[Invocation]
+        self, routine: UserFunction, keywords: Sequence[str], rows: Sequence[Invocation]
     ) -> list[list[Array]]:
         args = rows[0].args
         if self.box.is_vectorised:

@@ -13,15 +13,15 @@ import cloudpickle
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.invocations import Invocation
 
-Emulation = Callable[[Invocation], list[Array] | None]
+EmulatedAnswer = Callable[[Invocation], list[Array] | None]
 """Returns an invocation's results, or None for a blackbox that it does not know."""
 
-_ACTIVE: list[Emulation] = []
+_ACTIVE: list[EmulatedAnswer] = []
 _IS_PACKING = ContextVar("is_packing", default=False)
 
 
 @contextmanager
-def emulating(emulation: Emulation) -> Iterator[None]:
+def emulating(emulation: EmulatedAnswer) -> Iterator[None]:
     """Let `emulation` answer for the blackboxes that it knows, except in a simulator's call."""
     _ACTIVE.insert(0, emulation)
     try:
@@ -56,5 +56,5 @@ class Emulations:
         return next(filter(None, answers), None)
 
     @cached_property
-    def _inherited(self) -> list[Emulation]:
+    def _inherited(self) -> list[EmulatedAnswer]:
         return list(map(cloudpickle.loads, self._packed))

@@ -82,7 +82,7 @@ class JacobianOp(ShapedOp, PythonOp):
                 [a[None] if self._is_vectorised else a for a in args], self._keywords
             )
         except Exception as error:
-            self.routine.forgive(error)
+            self.routine.raise_unless_tolerated(error)
             value = np.nan
         jacobians = []
         for key, lengths in zip(self._keys, inputs, strict=False):

@@ -26,7 +26,7 @@ CAPACITY = 2**29
 ROW_OVERHEAD = 128
 
 # `id` is the count of bytes written so far, which makes the table a ring buffer.
-SCHEMA = """CREATE TABLE memo (
+_SCHEMA = """CREATE TABLE memo (
     id INTEGER PRIMARY KEY, family TEXT, key REAL, point BLOB, result BLOB, UNIQUE (family, key)
 )"""
 NEIGHBOURS = """
@@ -180,7 +180,7 @@ def _scratch_file(owner: int) -> Path:
     path.touch()
     try:
         with scratch_transaction(path, write=True) as db:
-            db.execute(SCHEMA)
+            db.execute(_SCHEMA)
     except sqlite3.Error as error:
         _warn_of(error, path)
         path.unlink()  # Or each call would wait for a lock that never comes.

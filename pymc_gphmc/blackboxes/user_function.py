@@ -10,7 +10,7 @@ import numpy as np
 from pymc_gphmc.common.errors import EvaluationError, ResultError
 from pymc_gphmc.common.messages import warn
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.execution.call import CallFailed, describe
+from pymc_gphmc.execution.call import CallFailed, describe_failure
 from pymc_gphmc.execution.child import KILLED, attempt
 from pymc_gphmc.execution.invocations import current_call
 from pymc_gphmc.execution.processes import Processes, check_picklable
@@ -18,7 +18,7 @@ from pymc_gphmc.execution.processes import Processes, check_picklable
 MAX_FAILURES_IN_A_ROW = 50
 
 
-class Routine:
+class UserFunction:
     """A function of arrays, run in this process or, given a timeout, in one that can be killed."""
 
     def __init__(self, function: Callable[..., Any], timeout: float | None) -> None:
@@ -60,7 +60,7 @@ class Routine:
         """Record that the function is able to give an answer."""
         self._failures_left = MAX_FAILURES_IN_A_ROW
 
-    def forgive(self, error: Exception) -> None:
+    def raise_unless_tolerated(self, error: Exception) -> None:
         """Raise, unless NaN may stand in for the call that ended in `error`.
 
         It may outside a simulator's call, if the function has worked of late.
@@ -68,7 +68,7 @@ class Routine:
         is_strict = current_call() is not None
         if is_strict and not isinstance(error, EvaluationError | CallFailed):
             # PyTensor rebuilds what passes through it, garbling some types and warning of others.
-            raise CallFailed(describe(error)) from error
+            raise CallFailed(describe_failure(error)) from error
         if is_strict or isinstance(error, EvaluationError) or self._failures_left <= 1:
             raise error
         self._failures_left -= 1
@@ -77,7 +77,7 @@ class Routine:
             warn(
                 f"{self.name} failed, so its result is NaN there and wherever else it fails. NUTS "
                 "and Metropolis reject such points; Slice and SMC do not, so for them catch the "
-                f"failure and return a value of zero density. The cause: {describe(error)}"
+                f"failure and return a value of zero density. The cause: {describe_failure(error)}"
             )
 
     def _isolated(self, positional: Sequence[Array], named: dict[str, Any]) -> Any:

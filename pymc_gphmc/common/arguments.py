@@ -25,6 +25,6 @@ def count(name: str, value: Any, least: int = 1, most: int | None = None) -> Any
     return int(value)
 
 
-def own_stream(rng: Seed) -> np.random.Generator:
+def independent_rng(rng: Seed) -> np.random.Generator:
     """A generator apart from `rng`'s, so that the same seed may also be given to `pymc.sample`."""
     return np.random.default_rng(np.random.default_rng(0 if rng is None else rng).integers(2**62))

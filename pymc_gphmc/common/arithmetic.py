@@ -9,7 +9,7 @@ from threadpoolctl import ThreadpoolController
 
 
 @contextmanager
-def own_algebra() -> Iterator[None]:
+def sampler_arithmetic() -> Iterator[None]:
     """Silence overflow, which is a rejection here, and keep BLAS and OpenMP to one thread.
 
     The matrices are too small to gain from threads, chains would fight over them, and the number

@@ -50,9 +50,9 @@ def on_surrogate(mixing: Mixing, exploration: Exploration) -> Iterator[str]:
 
 
 def on_modes(exploration: Exploration) -> Iterator[str]:
-    if exploration.search.was_tempered:
+    if exploration.search_status.was_tempered:
         return
-    wider = f"explore with starts={max(20, 3 * exploration.search.n_starts)}"
+    wider = f"explore with starts={max(20, 3 * exploration.search_status.n_starts)}"
     remedy = wider if exploration.may_call else "tell() the campaign some runs there"
     yield (
         "R-hat cannot reveal a mode that the search missed, as all chains share one surrogate. "

@@ -9,7 +9,7 @@ from scipy.special import logsumexp, softmax
 from scipy.stats import zscore
 from sklearn.linear_model import BayesianRidge
 
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.compat import pareto_k
 from pymc_gphmc.common.messages import printable
 from pymc_gphmc.common.types import Array
@@ -18,9 +18,9 @@ from pymc_gphmc.diagnostics.output_errors import misrecorded, strays
 from pymc_gphmc.diagnostics.remedies import Remedies
 from pymc_gphmc.diagnostics.verdict import of_exploration
 from pymc_gphmc.mcmc.population import tail_temperature
-from pymc_gphmc.posterior.draws import heated_draws, surrogate_draws
+from pymc_gphmc.posterior.draws import surrogate_draws, tempered_draws
 from pymc_gphmc.posterior.evaluations import Evaluations
-from pymc_gphmc.posterior.surrogate_posterior import Approximation
+from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 from pymc_gphmc.posterior.true_density import Batch
 from pymc_gphmc.state.exploration import Exploration
 
@@ -150,7 +150,7 @@ class Audit:
         )
 
 
-class Plan(NamedTuple):
+class AuditPlan(NamedTuple):
     """Where an audit calls, which of those points are draws from q, and the draws behind them."""
 
     batch: Batch
@@ -160,26 +160,26 @@ class Plan(NamedTuple):
     pools: list[Array]  # from q, and from the heated q
 
 
-def audit_batch(q: Approximation, n_calls: int, rng: np.random.Generator) -> Plan:
+def audit_batch(q: SurrogatePosterior, n_calls: int, rng: np.random.Generator) -> AuditPlan:
     """Draws from q, and from a heated q for its tails.
 
     Half of the latter are shared equally among the modes, as one may be light only by mistake.
     """
     temperature = tail_temperature(q.density.factorisation.layout.size)
-    own, n = q.weighed(_N_WEIGHING, rng, temperature).shares, max(_POOL, n_calls)
+    own, n = q.with_shares(_N_WEIGHING, rng, temperature).shares, max(_POOL, n_calls)
     shares = (own + 1 / len(own)) / 2
     pools = [
         surrogate_draws(q, n, rng).position,
-        heated_draws(q, n, temperature, shares, rng),
+        tempered_draws(q, n, temperature, shares, rng),
     ]
     is_typical = np.arange(n_calls) >= round(_TAIL_SHARE * n_calls)
     picks = [rng.choice(pool, n_calls, replace=False) for pool in pools]
     batch = Batch(np.where(is_typical[:, None], *picks), "audit")
-    return Plan(batch, is_typical, temperature, np.log(shares / (own + 1e-300)), pools)
+    return AuditPlan(batch, is_typical, temperature, np.log(shares / (own + 1e-300)), pools)
 
 
-@own_algebra()
-def judge(exploration: Exploration, plan: Plan, evaluations: Evaluations) -> Audit:
+@sampler_arithmetic()
+def evaluate_audit(exploration: Exploration, plan: AuditPlan, evaluations: Evaluations) -> Audit:
     """Weigh the points of `plan` as draws from the mixture of q and the heated q."""
     density, positions = exploration.q.density, evaluations.positions
     target, cooling, share = density.target, 1 - 1 / plan.temperature, plan.is_typical.mean()

@@ -5,14 +5,14 @@ import math
 import numpy as np
 from scipy.special import softmax
 
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.messages import listed, log
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.diagnostics.output_errors import mispredicted, misrecorded
 from pymc_gphmc.posterior.draws import surrogate_draws
 from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.posterior.true_density import Batch
-from pymc_gphmc.sampling.tolerance import Checking, Tally, deficits
+from pymc_gphmc.sampling.tolerance import CheckingRule, Tally, truncation_errors
 from pymc_gphmc.state.exploration import Exploration
 from pymc_gphmc.state.validation import PLANNED_DRAWS
 
@@ -31,17 +31,17 @@ def calibration_batch(
     return Batch(surrogate_draws(exploration.q, n, rng).position, "audit")
 
 
-@own_algebra()
+@sampler_arithmetic()
 def calibrate(
     exploration: Exploration, checks: Evaluations, tolerance: float, *, is_alone: bool
-) -> tuple[Checking, Tally] | None:
+) -> tuple[CheckingRule, Tally] | None:
     """The checking with the fewest calls per effective draw, unless that is to check every draw.
 
     Other step methods see the outputs and not the estimate, and undo part of its correction. So
     unless the step `is_alone`, the surrogate must keep the tolerance with no correction at all.
     Nor does anything correct the outputs of a draw that is not checked.
     """
-    density = exploration.thawed().density
+    density = exploration.q_with_variance().density
     errors = checks.logp - density.target.logp(checks.positions)
     log_scale, inputs = float(np.median(errors)), density.factorisation.before(checks.positions)[0]
     errors, n = errors - log_scale, len(errors)
@@ -53,15 +53,15 @@ def calibrate(
         log.info("GPHMC checks every draw: the emulator's %s would miss the tolerance.", names)
         return None
     sigma = density.sigma(checks.positions)
-    guards = Checking(density, log_scale, 0.0, 0.0).chances(inputs)
+    guards = CheckingRule(density, log_scale, 0.0, 0.0).chances(inputs)
     options = []
     for least in np.geomspace(tolerance / 2, 1, 40):
         per_sigma = least / (sigma.mean() + 1e-300)
         chances = np.minimum(least + per_sigma * sigma + guards, 1)
-        tally = Tally(n, deficits(errors, chances).sum(), 1 - least)
+        tally = Tally(n, truncation_errors(errors, chances).sum(), 1 - least)
         if tally.bound <= tolerance:
             cost = _cost(errors, chances, exploration.n_calls + n)
-            options.append((cost, Checking(density, log_scale, least, per_sigma), tally))
+            options.append((cost, CheckingRule(density, log_scale, least, per_sigma), tally))
     _, checking, tally = min(options, key=lambda option: option[0])
     return (checking, tally) if checking.least < 0.5 else None
 

@@ -57,7 +57,7 @@ def learning_costs(
     phases: dict[str, list[Run]] = {name: [] for name in ("search", "exploration", *_LATER)}
     names = {"check": "search"} | {name: name for name in phases}
     for run in exploration.evaluations.runs:
-        if run.is_exact:
+        if run.is_full_precision:
             phases[names.get(run.phase, "exploration")].append(run)
     search, learning, *_ = map(Cost.of, phases.values())
     # A few checks, such as that of a loaded surrogate's simulator, are counted but not kept.

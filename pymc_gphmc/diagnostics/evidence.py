@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 import pymc as pm
 
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.diagnostics.audit import Audit
 from pymc_gphmc.diagnostics.bridge import log_bridge
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.model.starts import improper_variables
 from pymc_gphmc.posterior.draws import surrogate_draws
-from pymc_gphmc.posterior.surrogate_posterior import Approximation
+from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 
 _N_DRAWS = 10_000
 
@@ -32,8 +32,8 @@ def check_proper(model: pm.Model) -> None:
         )
 
 
-@own_algebra()
-def log_evidence(q: Approximation, audit: Audit, rng: np.random.Generator) -> Evidence:
+@sampler_arithmetic()
+def log_evidence(q: SurrogatePosterior, audit: Audit, rng: np.random.Generator) -> Evidence:
     """Bridge from the surrogate to a normalised sketch of it, then apply the audit's Z_p / Z_q."""
     draws = surrogate_draws(q, _N_DRAWS, rng).position
     joint, target = q.modes[0].joint, q.density.target

@@ -8,7 +8,7 @@ import arviz as az
 import numpy as np
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.posterior.surrogate_posterior import Approximation
+from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 
 _MIN_DRAWS = 8
 
@@ -45,7 +45,10 @@ class Mixing(NamedTuple):
 
     @classmethod
     def of(
-        cls, draws: Mapping[str, Array], stats: Mapping[str, Array], q: Approximation | None = None
+        cls,
+        draws: Mapping[str, Array],
+        stats: Mapping[str, Array],
+        q: SurrogatePosterior | None = None,
     ) -> "Mixing":
         """From variables (chain, draw, ...), sample statistics, and any surrogate behind them."""
         columns = [
@@ -69,7 +72,7 @@ class Mixing(NamedTuple):
         )
 
 
-def _is_stuck(name: str, values: Array, q: Approximation | None) -> bool:
+def _is_stuck(name: str, values: Array, q: SurrogatePosterior | None) -> bool:
     """Whether a variable never moved, or a part of it that does move under q.
 
     A part may well be certain. So may a discrete input, as the search has tried its other values.

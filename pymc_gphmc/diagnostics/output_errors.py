@@ -51,7 +51,7 @@ def strays(density: SurrogateDensity, checks: Evaluations) -> Array:
     errors = np.linalg.norm(np.nan_to_num(true - emulated) * weights, axis=1)
     spread = np.linalg.norm(np.nan_to_num(emulated.std(axis=0)) * weights)
     is_stray = errors > max(_STRAY * np.median(errors), spread / 3, _HARMLESS)
-    is_told = np.array([not run.is_exact for run in checks.good.runs])
+    is_told = np.array([not run.is_full_precision for run in checks.good.runs])
     is_usual = checks.good.logp > np.median(checks.good.logp) - 10
     return rows[is_stray & (is_usual | is_told)]
 

@@ -15,13 +15,13 @@ from scipy.special import ndtri
 from scipy.stats import rankdata
 from sklearn.preprocessing import scale
 
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.messages import printable
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.series import Series
 from pymc_gphmc.state.exploration import Exploration
 
-MAX_OBSERVATIONS = 50_000
+MAX_DATA_POINTS = 50_000
 _MAX_NUMBERS = 10_000_000  # in all the replicates together
 _N_REPLICATES = 1000
 _FALSE_ALARMS = 0.04  # at most, shared by two discrepancies of residuals and two of normal scores
@@ -64,16 +64,16 @@ class PredictiveCheck:
     """For each observed variable its `rows` (1 + n, size): the data, and then n replicates.
 
     Those were made at the last n of the `positions`. A replicate that could not be drawn is NaN.
-    The `headroom` is the exploration's.
+    The `optimality_gap` is the exploration's.
     """
 
     rows: dict[str, Array]
     series: dict[str, Series]
     positions: Array
-    headroom: float
+    optimality_gap: float
 
     @classmethod
-    @own_algebra()
+    @sampler_arithmetic()
     def of(cls, exploration: Exploration, trace: Any = None) -> "PredictiveCheck":
         """With the emulator's outputs, at draws of the trace or else of q."""
         rng = np.random.default_rng(0)
@@ -81,7 +81,7 @@ class PredictiveCheck:
         factorisation = exploration.factorisation
         data = factorisation.observed
         size = sum(each.size for each in data.values())
-        if not 0 < size <= MAX_OBSERVATIONS:
+        if not 0 < size <= MAX_DATA_POINTS:
             return cls({}, {}, np.empty(0), 0.0)
         positions = rng.permutation(q.pooled_draws(min(_N_REPLICATES, _MAX_NUMBERS // size), rng))
         if trace is not None:
@@ -95,7 +95,7 @@ class PredictiveCheck:
         kept = {name: each for name, each in rows.items() if np.isnan(each).mean() < 0.5}
         series = {name: Series.of(factorisation.model, name, data[name].shape) for name in kept}
         # The data get a position too, or a refit would favour the replicates that gave its slopes.
-        return cls(kept, series, np.r_[positions[:1], positions], exploration.headroom)
+        return cls(kept, series, np.r_[positions[:1], positions], exploration.optimality_gap)
 
     def residuals(self, name: str) -> Array:
         """The data's, in standard deviations of the posterior predictive distribution."""
@@ -106,11 +106,11 @@ class PredictiveCheck:
         return [
             each
             for each in self.suspects
-            if self.headroom < max(1, np.sum(each.residuals**2 - 1) / 2 / _MARGIN)
+            if self.optimality_gap < max(1, np.sum(each.residuals**2 - 1) / 2 / _MARGIN)
         ]
 
     @cached_property
-    @own_algebra()
+    @sampler_arithmetic()
     def suspects(self) -> list[Misfit]:
         """The series that are to blame, the worst first.
 

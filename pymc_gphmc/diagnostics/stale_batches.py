@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import softmax
 
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.target import zero_if_undefined
 from pymc_gphmc.posterior.draws import surrogate_draws
-from pymc_gphmc.posterior.surrogate_posterior import Approximation
+from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 
 _N_DRAWS = 2048
 _QUANTILES = 0.03, 0.2, 0.5, 0.8, 0.97
@@ -29,8 +29,10 @@ class _Estimate(NamedTuple):
     n: float
 
 
-@own_algebra()
-def reaching(q: Approximation, batches: Sequence[tuple[Array, Array]]) -> list[int]:
+@sampler_arithmetic()
+def representative_batches(
+    q: SurrogatePosterior, batches: Sequence[tuple[Array, Array]]
+) -> list[int]:
     """The numbers of the `batches` that give q again, once they are weighted to it.
 
     Each has positions, and the log density from which they were drawn. They are judged alone and

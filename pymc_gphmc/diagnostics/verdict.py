@@ -99,14 +99,14 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
 
 
 def _of_search(exploration: Exploration) -> Iterator[Finding]:
-    search, remedies = exploration.search, Remedies.of(may_call=exploration.may_call)
-    if search.was_tempered and search.is_cut_short:
+    search_status, remedies = exploration.search_status, Remedies.of(may_call=exploration.may_call)
+    if search_status.was_tempered and search_status.is_cut_short:
         yield Finding(
             "search",
             "The calls ran out on the way from the prior to the posterior, so the surrogate may "
             f"lie in the wrong place. To go on, {remedies.spend}.",
         )
-    elif search.is_cut_short:
+    elif search_status.is_cut_short:
         yield Finding(
             "search",
             "Too few calls cut the search short: it was too narrow to rule out a better mode "
@@ -114,17 +114,17 @@ def _of_search(exploration: Exploration) -> Iterator[Finding]:
             + " If you know that there is one mode, explore with starts=1."
             * exploration.may_call,
         )
-    elif search.is_unscreened:
+    elif search_status.is_unscreened:
         yield Finding(
             "search",
             "The runs leave out much of the prior, so the search was too narrow to rule out a "
             f"better mode there. To widen it, {remedies.spend}. If you know that there is one "
             "mode, explore with starts=1.",
         )
-    elif search.is_contested:
+    elif search_status.is_finding_modes:
         yield Finding(
             "search",
-            f"The model has several local optima, and the search ended after {search.n_starts} "
+            f"The model has several local optima, and the search ended after {search_status.n_starts} "
             "starts, too few to rule out more. It may have missed the best mode. "
             f"To go on, {remedies.search}.",
         )
@@ -165,7 +165,7 @@ def _of_failures(exploration: Exploration) -> Iterator[Finding]:
     names = exploration.factorisation.simulator.names
     if crashes := Runs(run for run in near if run.has_crashed):
         # A run from a table fails as well when its job is lost, which says nothing of its inputs.
-        if any(run.is_exact for run in crashes) or exploration.has_pattern(crashes):
+        if any(run.is_full_precision for run in crashes) or exploration.has_pattern(crashes):
             yield failing(f"{len(crashes)} calls", True, example(crashes[0], names))
         else:
             yield Finding(

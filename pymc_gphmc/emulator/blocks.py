@@ -19,7 +19,7 @@ from pymc_gphmc.emulator.inputs import InputMap, plausible_kinds
 from pymc_gphmc.emulator.outputs import Link
 from pymc_gphmc.emulator.selection import select
 from pymc_gphmc.emulator.stack import Stack
-from pymc_gphmc.emulator.training import Cloud, Relevance
+from pymc_gphmc.emulator.training import ModeDraws, PosteriorSummary
 from pymc_gphmc.emulator.training_set import Scales, TrainingSet
 from pymc_gphmc.runs.run import Run, Runs
 
@@ -66,25 +66,25 @@ class BlockEmulator(Experts):
         cls,
         blocks: Sequence[Block],
         runs: Runs,
-        relevance: Relevance,
-        cloud: Cloud,
+        posterior: PosteriorSummary,
+        mode_draws: ModeDraws,
         last: "BlockEmulator | None",
     ) -> "BlockEmulator":
-        good = np.flatnonzero(relevance.logp > -np.inf)[::-1]
-        _, by_outputs = relevance.loglik(good, runs.take(good).outputs)
+        good = np.flatnonzero(posterior.logp > -np.inf)[::-1]
+        _, by_outputs = posterior.loglik(good, runs.take(good).outputs)
         inputs = runs.take(good).inputs
-        error = min(relevance.error, 3) / math.sqrt(len(blocks))
+        error = min(posterior.error, 3) / math.sqrt(len(blocks))
         experts, tuned = [], dict[int, Hyperparameters]()
         for index, block in enumerate(blocks):
-            own, draws, size = block.of(runs), cloud.inputs[:, block.inputs], len(block.inputs)
+            own, draws, size = block.of(runs), mode_draws.inputs[:, block.inputs], len(block.inputs)
             is_tuned = size not in tuned or index % math.ceil(len(blocks) / _N_TUNED) == 0
             earlier = last.experts[index].hyper if last else None
             like = earlier if is_tuned else tuned[size]
             most = _RUNS_PER_INPUT * size if is_tuned else len(tuned[size].rows)
-            rows, depths = _nearby(inputs[:, block.inputs], draws, like, most)
-            slack = np.hypot(0.01 * np.maximum(depths, 0), 0.03 * error)
+            rows, deficits = _nearby(inputs[:, block.inputs], draws, like, most)
+            nugget = np.hypot(0.01 * np.maximum(deficits, 0), 0.03 * error)
             slopes = by_outputs[np.ix_(rows, block.outputs)]
-            data = TrainingSet(own.take(good[rows]), 0 * slack, slopes, depths, slack, False)
+            data = TrainingSet(own.take(good[rows]), 0 * nugget, slopes, deficits, nugget, False)
             hyper = _hyperparameters(data, good[rows], draws, like, is_tuned)
             if is_tuned:
                 hyper = tuned[size] = _thinned(hyper, own, draws, _ENOUGH / math.sqrt(len(blocks)))
@@ -130,8 +130,8 @@ class BlockEmulator(Experts):
             by_linked = link.pullback(outputs, by_outputs)
             return np.sum([part_pullback(by_linked) for _, _, part_pullback in parts], axis=0)
 
-        log_trust = np.sum([part[1] for part in parts], axis=0)
-        return Prediction(outputs, np.full(len(inputs), np.inf), log_trust, pullback)
+        log_penalty = np.sum([part[1] for part in parts], axis=0)
+        return Prediction(outputs, np.full(len(inputs), np.inf), log_penalty, pullback)
 
     def uncertainty(self, inputs: Array) -> Array:
         pairs = zip(self.blocks, self.experts, strict=True)
@@ -164,16 +164,16 @@ def _nearby(
     """Rows, and their depths by the block's own inputs, as the other blocks swamp its density."""
     features = InputMap.fit(_warps(like, draws, inputs), draws, inputs)(inputs)
     k = features.shape[1]
-    depths = (np.sum(features**2, axis=1) - chi2.isf(1e-3, k)) / 2
-    rows = np.argsort(np.maximum(depths, 20), kind="stable")
-    rows = rows[: np.clip(np.sum(depths < 20), (k + 1) * (k + 2), most)]
-    return rows, depths[rows]
+    deficits = (np.sum(features**2, axis=1) - chi2.isf(1e-3, k)) / 2
+    rows = np.argsort(np.maximum(deficits, 20), kind="stable")
+    rows = rows[: np.clip(np.sum(deficits < 20), (k + 1) * (k + 2), most)]
+    return rows, deficits[rows]
 
 
 def _thinned(hyper: Hyperparameters, runs: Runs, draws: Array, error: float) -> Hyperparameters:
     """With no more of its newest runs than keep its uncertainty at the `draws` within `error`."""
     for n in np.linspace(0, len(hyper.rows), 7)[2:].astype(int):
-        fewer = replace(hyper, rows=hyper.rows[:n], slack=hyper.slack[:n])
+        fewer = replace(hyper, rows=hyper.rows[:n], nugget=hyper.nugget[:n])
         if n and np.mean(Expert.conditioned(fewer, runs).uncertainty(draws[-128:]) ** 2) < error**2:
             break
     return fewer
@@ -191,4 +191,4 @@ def _hyperparameters(
         scales, kernel = select(data, draws, scales, kernel, is_thorough=False)
     maps, none = data.maps(scales, draws), np.empty(0, int)
     guards = float(chi.isf(1e-8, k)), Ceiling.level(maps[0].whiten.shape[1], np.inf)
-    return Hyperparameters(*maps, kernel, rows, data.slack, 0, *guards, none, none, 0)
+    return Hyperparameters(*maps, kernel, rows, data.nugget, 0, *guards, none, none, 0)

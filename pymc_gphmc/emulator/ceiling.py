@@ -9,7 +9,7 @@ import numpy as np
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.inputs import spread_rows
 
-_MAX_ANCHORS = 96
+_MAX_POINTS = 96
 _N_PROBES = 256
 _WILD = 5.0  # nats of uncertainty, beyond which a prediction means nothing
 
@@ -22,7 +22,7 @@ class Ceiling:
     all of them meets the ceiling, so real tails, which are low, pass beneath it.
     """
 
-    anchors: Array  # (n, k)
+    points: Array  # (n, k)
     height: float
     reach: float
     fall: float
@@ -37,8 +37,8 @@ class Ceiling:
     ) -> "Ceiling":
         """Bound the `values` (n,) seen at `features` (n, k), out to where `uncertainty` is wild."""
         margin = 2 + 2 * float(values.max() - np.quantile(values, 0.9))
-        anchors = features[spread_rows(features, _MAX_ANCHORS)]
-        level = cls(anchors, float(values.max()) + margin, 1.0, margin + 5)
+        points = features[spread_rows(features, _MAX_POINTS)]
+        level = cls(points, float(values.max()) + margin, 1.0, margin + 5)
         rng = np.random.default_rng(0)
         shape = _N_PROBES, features.shape[1]
         scales = np.geomspace(0.02, 1, _N_PROBES)[:, None] * radius / np.sqrt(shape[1])
@@ -50,7 +50,7 @@ class Ceiling:
         least = (
             1.2 * np.linalg.norm(level._offsets(rng.standard_normal(shape) / 1.5), axis=1).mean()
         )
-        return cls(level.anchors, level.height, float(max(reach, least)), level.fall)
+        return cls(level.points, level.height, float(max(reach, least)), level.fall)
 
     def __call__(self, features: Array) -> Array:
         """The bound (B,) at `features` (B, k)."""
@@ -64,9 +64,9 @@ class Ceiling:
 
     def _offsets(self, features: Array) -> Array:
         """From the nearest anchor to each row."""
-        nearest = np.argmax(features @ self.anchors.T - self._half_squares, axis=1)
-        return features - self.anchors[nearest]
+        nearest = np.argmax(features @ self.points.T - self._half_squares, axis=1)
+        return features - self.points[nearest]
 
     @cached_property
     def _half_squares(self) -> Array:
-        return np.sum(self.anchors**2, axis=1) / 2
+        return np.sum(self.points**2, axis=1) / 2

@@ -4,7 +4,7 @@ from functools import partial
 
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel, Matern, WhiteKernel
 
-from pymc_gphmc.common.documents import Document, fields, keys
+from pymc_gphmc.common.documents import Document, from_entry, to_entry
 from pymc_gphmc.emulator.blocks import Block, BlockEmulator
 from pymc_gphmc.emulator.ceiling import Ceiling
 from pymc_gphmc.emulator.emulator import Emulator, Gate
@@ -28,21 +28,21 @@ _BOUNDS = 1e-12, 1e12
 def describe_emulator(emulator: AnyEmulator) -> Document:
     experts = {"experts": [_describe_expert(expert.hyper) for expert in emulator.experts]}
     if isinstance(emulator, BlockEmulator):
-        return experts | {"blocks": [fields(block, _BLOCK) for block in emulator.blocks]}
+        return experts | {"blocks": [to_entry(block, _BLOCK) for block in emulator.blocks]}
     gate = emulator.gate
     return experts | {
-        "gate": gate and _describe_inputs(gate.input_map) | fields(gate.mixture, MIXTURE)
+        "gate": gate and _describe_inputs(gate.input_map) | to_entry(gate.mixture, MIXTURE)
     }
 
 
 def rebuild_emulator(entry: Document, runs: Runs) -> AnyEmulator:
     hypers = list(map(_hyper, entry["experts"]))
     if "blocks" in entry:
-        blocks = [Block(**keys(each, _BLOCK)) for each in entry["blocks"]]
+        blocks = [Block(**from_entry(each, _BLOCK)) for each in entry["blocks"]]
         own_runs = [block.of(runs) for block in blocks]
         return BlockEmulator([*map(Expert.conditioned, hypers, own_runs)], blocks)
     gate = entry["gate"] and Gate(
-        _input_map(entry["gate"]), Mixture(**keys(entry["gate"], MIXTURE))
+        _input_map(entry["gate"]), Mixture(**from_entry(entry["gate"], MIXTURE))
     )
     return Emulator([Expert.conditioned(hyper, runs) for hyper in hypers], gate)
 
@@ -52,8 +52,8 @@ def _describe_expert(hyper: Hyperparameters) -> Document:
     outputs = hyper.output_map
     return {
         "inputs": _describe_inputs(hyper.input_map),
-        "outputs": fields(outputs.link, ("logs", "odds", "clipped"))
-        | fields(outputs, ("centre", "reduce", "expand")),
+        "outputs": to_entry(outputs.link, ("logs", "odds", "clipped"))
+        | to_entry(outputs, ("centre", "reduce", "expand")),
         "kernel": {
             "matern": isinstance(signal.k2, Matern),
             "variance": signal.k1.constant_value,
@@ -61,9 +61,9 @@ def _describe_expert(hyper: Hyperparameters) -> Document:
             "noise": noise.noise_level,
             "trend": trend.amplitudes,
         },
-        "ceiling": fields(hyper.ceiling, _CEILING),
-        "trend": hyper.trend and fields(hyper.trend, _TREND),
-        **fields(hyper, _EXPERT),
+        "ceiling": to_entry(hyper.ceiling, _CEILING),
+        "trend": hyper.trend and to_entry(hyper.trend, _TREND),
+        **to_entry(hyper, _EXPERT),
     }
 
 
@@ -78,14 +78,14 @@ def _hyper(entry: Document) -> Hyperparameters:
         input_map=_input_map(entry["inputs"]),
         output_map=OutputMap(link, outputs["centre"], outputs["reduce"], outputs["expand"]),
         kernel=signal + WhiteKernel(kernel["noise"], _BOUNDS) + PolynomialTrend(kernel["trend"]),
-        ceiling=Ceiling(**keys(entry["ceiling"], _CEILING)),
-        trend=entry["trend"] and Trend(**keys(entry["trend"], _TREND)),
-        **keys(entry, _EXPERT),
+        ceiling=Ceiling(**from_entry(entry["ceiling"], _CEILING)),
+        trend=entry["trend"] and Trend(**from_entry(entry["trend"], _TREND)),
+        **from_entry(entry, _EXPERT),
     )
 
 
 def _describe_inputs(inputs: InputMap) -> Document:
-    return fields(inputs, ("kinds", "centre", "whiten", "axes")) | fields(
+    return to_entry(inputs, ("kinds", "centre", "whiten", "axes")) | to_entry(
         inputs.warp, ("offset", "width")
     )
 

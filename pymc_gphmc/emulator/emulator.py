@@ -12,7 +12,7 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.expert import Expert, Experts, Hyperparameters, Prediction
 from pymc_gphmc.emulator.inputs import InputMap
 from pymc_gphmc.emulator.subspace import needs_subspace, train_in_subspace
-from pymc_gphmc.emulator.training import MAX_POINTS, Cloud, Relevance, train
+from pymc_gphmc.emulator.training import MAX_POINTS, ModeDraws, PosteriorSummary, train
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.runs.run import Runs
 
@@ -27,10 +27,10 @@ class Gate:
     mixture: Mixture
 
     @classmethod
-    def fit(cls, clouds: Sequence[Array]) -> "Gate":
-        pooled = np.concatenate(clouds)
+    def fit(cls, draws_by_mode: Sequence[Array]) -> "Gate":
+        pooled = np.concatenate(draws_by_mode)
         input_map = InputMap.fit(np.zeros(pooled.shape[1], int), pooled, pooled)
-        parts = [Mixture.of_draws(input_map(cloud)) for cloud in clouds]
+        parts = [Mixture.of_draws(input_map(mode_draws)) for mode_draws in draws_by_mode]
         return cls(input_map, Mixture.of(parts, np.ones(len(parts))))
 
     def __call__(self, inputs: Array) -> Array:
@@ -46,34 +46,46 @@ class Emulator(Experts):
 
     @classmethod
     def fit(
-        cls, runs: Runs, relevance: Relevance, clouds: Sequence[Cloud], last: "Emulator | None"
+        cls,
+        runs: Runs,
+        posterior: PosteriorSummary,
+        draws_by_mode: Sequence[ModeDraws],
+        last: "Emulator | None",
     ) -> "Emulator":
         """Fit an expert for each cloud that has a good run, starting from those of `last`.
 
         A cloud with too many runs for one expert is split, so the cost is linear in the runs.
         """
-        n_features = min(runs.inputs.shape[1], relevance.n_parameters)
-        n_outputs = runs.take([int(relevance.logp.argmax())]).outputs.size
-        if needs_subspace(n_features, n_outputs, relevance.trusts_jacobians):
-            return cls([train_in_subspace(runs, relevance, clouds[0])], None)
-        gate = Gate.fit([cloud.inputs for cloud in clouds])
+        n_features = min(runs.inputs.shape[1], posterior.n_parameters)
+        n_outputs = runs.take([int(posterior.logp.argmax())]).outputs.size
+        if needs_subspace(n_features, n_outputs, posterior.trusts_jacobians):
+            return cls([train_in_subspace(runs, posterior, draws_by_mode[0])], None)
+        gate = Gate.fit([mode_draws.inputs for mode_draws in draws_by_mode])
         shares = softmax(gate(runs.inputs), axis=0)
         owners = shares.argmax(axis=0)
-        good = np.setdiff1d(np.flatnonzero(relevance.logp > -np.inf), relevance.foreign)
+        good = np.setdiff1d(np.flatnonzero(posterior.logp > -np.inf), posterior.foreign)
         served = np.unique(owners[good])
-        if len(served) < len(clouds):
-            return cls.fit(runs, relevance, [clouds[i] for i in served], last)
-        is_deep = relevance.logp < relevance.logp.max() - relevance.n_parameters - 20
-        crowds = np.bincount(owners[~is_deep], minlength=len(clouds))
-        if crowds[index := int(crowds.argmax())] > MAX_POINTS and len(clouds[index].inputs) >= 200:
-            halves = _halves(clouds[index])
-            return cls.fit(runs, relevance, [*clouds[:index], *halves, *clouds[index + 1 :]], last)
+        if len(served) < len(draws_by_mode):
+            return cls.fit(runs, posterior, [draws_by_mode[i] for i in served], last)
+        is_deep = posterior.logp < posterior.logp.max() - posterior.n_parameters - 20
+        crowds = np.bincount(owners[~is_deep], minlength=len(draws_by_mode))
+        if (
+            crowds[index := int(crowds.argmax())] > MAX_POINTS
+            and len(draws_by_mode[index].inputs) >= 200
+        ):
+            halves = _halves(draws_by_mode[index])
+            return cls.fit(
+                runs,
+                posterior,
+                [*draws_by_mode[:index], *halves, *draws_by_mode[index + 1 :]],
+                last,
+            )
         experts = []
-        for index, cloud in enumerate(clouds):
-            before = last.hyper_around(cloud) if last else None
+        for index, mode_draws in enumerate(draws_by_mode):
+            before = last.hyper_around(mode_draws) if last else None
             rows = np.flatnonzero(shares[index] >= np.minimum(_OVERLAP, shares.max(axis=0)))
-            rows = np.setdiff1d(rows, relevance.foreign)
-            experts.append(train(runs, relevance, rows, owners == index, cloud, before))
+            rows = np.setdiff1d(rows, posterior.foreign)
+            experts.append(train(runs, posterior, rows, owners == index, mode_draws, before))
         return cls(experts, gate)
 
     @property
@@ -117,8 +129,8 @@ class Emulator(Experts):
             return np.concatenate(slopes)[order]
 
         columns = zip(*(part[:3] for _, part in parts), strict=True)
-        outputs, ceiling, log_trust = (np.concatenate(column)[order] for column in columns)
-        return Prediction(outputs, ceiling, log_trust, pullback)
+        outputs, ceiling, log_penalty = (np.concatenate(column)[order] for column in columns)
+        return Prediction(outputs, ceiling, log_penalty, pullback)
 
     def uncertainty(self, inputs: Array) -> Array:
         groups, order = self._grouped(inputs)
@@ -128,8 +140,8 @@ class Emulator(Experts):
         groups, order = self._grouped(inputs)
         return np.concatenate([expert.spread(inputs[rows], runs) for rows, expert in groups])[order]
 
-    def hyper_around(self, cloud: Cloud) -> Hyperparameters:
-        return self.experts[int(np.bincount(self.owners(cloud.inputs)).argmax())].hyper
+    def hyper_around(self, mode_draws: ModeDraws) -> Hyperparameters:
+        return self.experts[int(np.bincount(self.owners(mode_draws.inputs)).argmax())].hyper
 
     def covariance(self, inputs: Array) -> Array:
         groups, order = self._grouped(inputs)
@@ -143,8 +155,11 @@ class Emulator(Experts):
         return groups, np.argsort(np.concatenate([rows for rows, _ in groups]))
 
 
-def _halves(cloud: Cloud) -> list[Cloud]:
+def _halves(mode_draws: ModeDraws) -> list[ModeDraws]:
     """Either side of the median, along the standardised inputs' first principal axis."""
-    standard = np.nan_to_num(zscore(cloud.inputs))
+    standard = np.nan_to_num(zscore(mode_draws.inputs))
     along = standard @ np.linalg.svd(standard, full_matrices=False)[2][0]
-    return [Cloud(cloud.inputs[rows], cloud.logp) for rows in np.array_split(np.argsort(along), 2)]
+    return [
+        ModeDraws(mode_draws.inputs[rows], mode_draws.logp)
+        for rows in np.array_split(np.argsort(along), 2)
+    ]

@@ -28,7 +28,7 @@ class Prediction(NamedTuple):
     outputs : ndarray of shape (B, m)
     ceiling : ndarray of shape (B,)
         The highest log-likelihood that these outputs can be trusted to give.
-    log_trust : ndarray of shape (B,)
+    log_penalty : ndarray of shape (B,)
         A penalty for lying among failures, or far from all runs.
     pullback : callable
         Takes the log-likelihood's gradient by the outputs (B, m), and each row's weight on
@@ -37,7 +37,7 @@ class Prediction(NamedTuple):
 
     outputs: Array
     ceiling: Array
-    log_trust: Array
+    log_penalty: Array
     pullback: Callable[[Array, Array], Array]
 
 
@@ -49,7 +49,7 @@ class Hyperparameters:
     output_map: OutputMap
     kernel: Kernel
     rows: Array  # of the runs that the regression learns from
-    slack: Array  # each one's noise
+    nugget: Array  # each one's noise
     size: int  # of its values and gradient entries together, at most
     radius: float
     ceiling: Ceiling
@@ -63,7 +63,7 @@ class Hyperparameters:
     def regression(self, runs: Runs) -> GradientGPR:
         gp, maps = GradientGPR(self.kernel, optimizer=None), (self.input_map, self.output_map)
         runs = runs.take(self.rows)
-        return regress(gp, runs, maps, self.slack, self.size, self.offsets, self.trend)
+        return regress(gp, runs, maps, self.nugget, self.size, self.offsets, self.trend)
 
     @property
     def is_in_subspace(self) -> bool:
@@ -96,14 +96,14 @@ class Expert:
         gp = hyper.regression(runs)
         return cls(hyper, gp.predictor(), hyper.classifier(runs), gp)
 
-    def thawed(self, runs: Runs) -> "Expert":
+    def with_variance(self, runs: Runs) -> "Expert":
         return replace(self, gp=self.gp or self.hyper.regression(runs))
 
     def without(self, rows: Array, runs: Runs) -> "Expert":
         """As if those runs had never been made, but for the hyperparameters."""
         hyper, kept = self.hyper, ~np.isin(self.hyper.rows, rows)
         offsets = None if hyper.offsets is None else hyper.offsets[kept]
-        hyper = replace(hyper, rows=hyper.rows[kept], slack=hyper.slack[kept], offsets=offsets)
+        hyper = replace(hyper, rows=hyper.rows[kept], nugget=hyper.nugget[kept], offsets=offsets)
         return Expert.conditioned(hyper, runs)
 
     def confined(self, runs: Runs) -> "Expert":
@@ -120,13 +120,17 @@ class Expert:
 
     def predict(self, inputs: Array) -> Prediction:
         hyper, classifier, projection = self.hyper, self.classifier, self._projected(inputs)
-        features, log_trust, axes = projection.features, projection.log_trust, hyper.input_map.axes
+        features, log_penalty, axes = (
+            projection.features,
+            projection.log_penalty,
+            hyper.input_map.axes,
+        )
         components, to_features = self.predictor(features @ axes)
         outputs = hyper.output_map.invert(
             components + (hyper.trend(features) if hyper.trend else 0)
         )
         if classifier is not None:
-            log_trust += log_chance(classifier, features)
+            log_penalty += log_chance(classifier, features)
 
         def pullback(by_outputs: Array, on_ceiling: Array) -> Array:
             by_components = hyper.output_map.pullback(outputs, by_outputs)
@@ -139,7 +143,7 @@ class Expert:
                 slope += log_chance_gradient(classifier, features)
             return hyper.input_map.pullback(inputs, projection.pullback(slope))
 
-        return Prediction(outputs, hyper.ceiling(features), log_trust, pullback)
+        return Prediction(outputs, hyper.ceiling(features), log_penalty, pullback)
 
     def uncertainty(self, inputs: Array) -> Array:
         """The log-likelihood's standard deviation (B,) in nats."""
@@ -177,7 +181,7 @@ class Expert:
 
     def _closest(self, runs: Runs) -> Runs:
         """The half of its runs that it has least slack to miss."""
-        return runs.take(self.hyper.rows[self.hyper.slack <= np.median(self.hyper.slack)])
+        return runs.take(self.hyper.rows[self.hyper.nugget <= np.median(self.hyper.nugget)])
 
     def _projected(self, inputs: Array) -> Projection:
         return Projection.of(self.hyper.input_map(inputs), self.hyper.radius)
@@ -198,7 +202,7 @@ class Experts:
         """The runs as each expert sees them."""
         return [runs] * len(self.experts)
 
-    def unfenced(self) -> Self:
+    def without_classifier(self) -> Self:
         """The regression alone, as if no call had failed."""
         return replace(self, experts=[replace(expert, classifier=None) for expert in self.experts])
 
@@ -209,11 +213,13 @@ class Experts:
         pairs = zip(self.experts, self.seen_by_each(runs), strict=True)
         return replace(self, experts=[expert.without(rows, own) for expert, own in pairs])
 
-    def thawed(self, runs: Runs) -> Self:
-        """Undo `frozen`, given the runs that it was fitted to."""
-        return replace(self, experts=[*map(Expert.thawed, self.experts, self.seen_by_each(runs))])
+    def with_variance(self, runs: Runs) -> Self:
+        """Undo `without_variance`, given the runs that it was fitted to."""
+        return replace(
+            self, experts=[*map(Expert.with_variance, self.experts, self.seen_by_each(runs))]
+        )
 
-    def frozen(self) -> Self:
+    def without_variance(self) -> Self:
         """The same predictions in far less memory, but no uncertainties."""
         return replace(self, experts=[replace(expert, gp=None) for expert in self.experts])
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from pymc_gphmc.emulator.blocks import Block, BlockEmulator
 from pymc_gphmc.emulator.emulator import Emulator
-from pymc_gphmc.emulator.training import Cloud, Relevance
+from pymc_gphmc.emulator.training import ModeDraws, PosteriorSummary
 from pymc_gphmc.runs.run import Runs
 
 AnyEmulator = Emulator | BlockEmulator
@@ -14,13 +14,15 @@ AnyEmulator = Emulator | BlockEmulator
 
 def fit_emulator(
     runs: Runs,
-    relevance: Relevance,
-    clouds: Sequence[Cloud],
+    posterior: PosteriorSummary,
+    draws_by_mode: Sequence[ModeDraws],
     last: AnyEmulator | None,
     blocks: Sequence[Block],
 ) -> AnyEmulator:
     if blocks:
-        pooled = Cloud(*map(np.concatenate, zip(*clouds, strict=True)))
+        pooled = ModeDraws(*map(np.concatenate, zip(*draws_by_mode, strict=True)))
         earlier = last if isinstance(last, BlockEmulator) else None
-        return BlockEmulator.fit(blocks, runs, relevance, pooled, earlier)
-    return Emulator.fit(runs, relevance, clouds, last if isinstance(last, Emulator) else None)
+        return BlockEmulator.fit(blocks, runs, posterior, pooled, earlier)
+    return Emulator.fit(
+        runs, posterior, draws_by_mode, last if isinstance(last, Emulator) else None
+    )

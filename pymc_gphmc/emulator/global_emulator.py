@@ -13,7 +13,7 @@ import numpy as np
 from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
 from sklearn.preprocessing import StandardScaler
 
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.inputs import InputMap, spread_rows
 from pymc_gphmc.emulator.outputs import imputed
@@ -72,7 +72,7 @@ class Regression:
 
 
 @dataclass(frozen=True)
-class WideEmulator:
+class GlobalEmulator:
     """Neighbouring outputs share a regression, so that a rough one spoils few of the others."""
 
     runs: Runs
@@ -80,8 +80,8 @@ class WideEmulator:
     parts: Sequence[Regression]
 
     @classmethod
-    @own_algebra()
-    def fit(cls, runs: Runs, levels: Levels, n_runs: int = _N_TUNING_RUNS) -> "WideEmulator":
+    @sampler_arithmetic()
+    def fit(cls, runs: Runs, levels: Levels, n_runs: int = _N_TUNING_RUNS) -> "GlobalEmulator":
         """Learn from about `n_runs` good `runs`, spread out so that no crowd of them rules."""
         inputs = levels.encoded(runs.inputs)
         n_inputs = inputs.shape[1]
@@ -113,7 +113,7 @@ class WideEmulator:
         inputs = self.levels.encoded(inputs)
         return np.hstack([part.std(inputs) * part.deviates[rows] for part in self.parts])
 
-    @own_algebra()
+    @sampler_arithmetic()
     def error(self, inputs: Array) -> Array:
         """Each output's root mean square error (m,) over these `inputs`, or what `std` implies.
 

@@ -25,38 +25,45 @@ _NOISELESS = 1e-3  # squared nats
 
 
 def select(
-    data: TrainingSet, cloud: Array, scales: Scales, kernel: Kernel | None, *, is_thorough: bool
+    data: TrainingSet,
+    input_draws: Array,
+    scales: Scales,
+    kernel: Kernel | None,
+    *,
+    is_thorough: bool,
 ) -> tuple[Scales, Kernel]:
     """Improve the scales and the kernel; if `is_thorough`, also its smoothness and its axes."""
-    n_features = InputMap.fit(scales.warps, cloud, data.runs.inputs).whiten.shape[1]
+    n_features = InputMap.fit(scales.warps, input_draws, data.runs.inputs).whiten.shape[1]
     n_quadratic = int(0.75 * n_features**2)  # half as many again as a quadratic has terms
     n_compared, size = max(N_COMPARED, n_quadratic), max(_TUNING_OBSERVATIONS, n_quadratic)
     head = data.head(n_compared)
-    scales = scales._replace(links=choose_links(head, cloud, scales, kernel))
-    scales = scales._replace(warps=choose_warps(head, cloud, scales, kernel, n_compared))
-    if InputMap.fit(scales.warps, cloud, data.runs.inputs).whiten.shape[1] != n_features:
+    scales = scales._replace(links=choose_links(head, input_draws, scales, kernel))
+    scales = scales._replace(warps=choose_warps(head, input_draws, scales, kernel, n_compared))
+    if InputMap.fit(scales.warps, input_draws, data.runs.inputs).whiten.shape[1] != n_features:
         kernel = None
     if is_thorough and kernel is not None:
         kernel = _revived(kernel)
-        scales, kernel = choose_kernel(head.for_size(n_compared), cloud, scales, kernel, n_compared)
-    return scales, _tuned(data.for_size(size), data.maps(scales, cloud), kernel, size).kernel_
+        scales, kernel = choose_kernel(
+            head.for_size(n_compared), input_draws, scales, kernel, n_compared
+        )
+    return scales, _tuned(data.for_size(size), data.maps(scales, input_draws), kernel, size).kernel_
 
 
 def choose_kernel(
-    data: TrainingSet, cloud: Array, scales: Scales, kernel: Kernel, size: int
+    data: TrainingSet, input_draws: Array, scales: Scales, kernel: Kernel, size: int
 ) -> tuple[Scales, Kernel]:
     """Try the other smoothness, and then the other axes, by marginal likelihood.
 
     The squared-exponential kernel is unbeatable on an analytic function that is well resolved.
     A plateau, a wall or a cusp forces short length scales on it, which Matern's does not need.
     """
-    maps = data.maps(scales, cloud)
+    maps = data.maps(scales, input_draws)
     other = scales._replace(is_along_inputs=not scales.is_along_inputs)
     # A kernel that has once explained the function as noise feels no pull back from there.
     is_trapped = kernel.k1.k2.noise_level > _NOISELESS and not data.is_noisy
     starts = [kernel, _other_smoothness(kernel), *[None] * bool(is_trapped)]
     best = max((_tuned(data, maps, each, size) for each in starts), key=_merit)
-    turned = data.maps(other, cloud)
+    turned = data.maps(other, input_draws)
     rival = _tuned(data, turned, best.kernel_, size)
     gain = rival.log_marginal_likelihood_value_ - best.log_marginal_likelihood_value_
     gain += _log_jacobian(data, turned[0], rival) - _log_jacobian(data, maps[0], best)
@@ -68,23 +75,23 @@ def choose_kernel(
 
 
 def choose_warps(
-    data: TrainingSet, cloud: Array, scales: Scales, kernel: Kernel | None, size: int
+    data: TrainingSet, input_draws: Array, scales: Scales, kernel: Kernel | None, size: int
 ) -> Array:
     """Improve the warps by the marginal likelihood of `size` observations.
 
     All inputs are changed together and then, if fits are cheap, one at a time.
     """
-    warps, plausible = scales.warps, plausible_kinds(cloud, data.runs.inputs)
+    warps, plausible = scales.warps, plausible_kinds(input_draws, data.runs.inputs)
     # These inputs are unconstrained, and tempered walkers could not get past a logarithm's zero.
     plausible[LOGARITHM] &= not data.is_noisy
     if not plausible[1:].any():
         return warps
-    input_map, output_map = data.maps(scales, cloud)
+    input_map, output_map = data.maps(scales, input_draws)
     # An untuned kernel chooses almost at random, and gradients pin down a quadratic in its place.
     is_quadratic = kernel is None and data.has_gradients
 
     def misfit(kinds: Array) -> float:
-        trial = InputMap.fit(kinds, cloud, data.runs.inputs)
+        trial = InputMap.fit(kinds, input_draws, data.runs.inputs)
         trial = trial.along_inputs() if scales.is_along_inputs else trial
         same_size = trial.whiten.shape == input_map.whiten.shape
         gp = GradientGPR(kernel if same_size else None, optimizer=None)
@@ -107,11 +114,13 @@ def choose_warps(
     return warps
 
 
-def choose_links(data: TrainingSet, cloud: Array, scales: Scales, kernel: Kernel | None) -> Array:
+def choose_links(
+    data: TrainingSet, input_draws: Array, scales: Scales, kernel: Kernel | None
+) -> Array:
     """For each output, the link whose leave-one-out errors disturb the log density least."""
     if data.is_noisy or data.is_loglik or not possible_kinds(data.outputs)[1:].any():
         return scales.links
-    maps = data.maps(scales, cloud)
+    maps = data.maps(scales, input_draws)
     # A flexible kernel fits every link about as well, and would miss one that is exactly linear.
     rivals = [GradientGPR(kernel, optimizer=None), _polynomial(1), _polynomial(2)]
     smoothers = [_leave_one_out(data.fit(gp, maps).L_) for gp in rivals]

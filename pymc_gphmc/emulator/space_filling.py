@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from sklearn.metrics import pairwise_distances_argmin
 
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.inputs import LOGARITHM, InputMap, plausible_kinds
 
@@ -52,7 +52,7 @@ class Levels(NamedTuple):
         return [f"{names[self.columns[i]]}={self.values[i]:g}" for i in missed]
 
 
-@own_algebra()
+@sampler_arithmetic()
 def space_filling(
     candidates: Array, known: Array, n: int, levels: Levels, *, extreme_every: int = 0
 ) -> Array:

@@ -29,11 +29,11 @@ class Projection(NamedTuple):
         return 2 * self.features.shape[-1] + 2
 
     @property
-    def log_trust(self) -> Array:
+    def log_penalty(self) -> Array:
         return -self.power * np.log(self.overshoot[..., 0])
 
     def pullback(self, slope: Array) -> Array:
-        """The gradient of f + `log_trust` by the features as they were, given the `slope` of f."""
+        """The gradient of f + `log_penalty` by the features as they were, given the `slope` of f."""
         features, overshoot, radius = self
         if overshoot.max() == 1:
             return slope

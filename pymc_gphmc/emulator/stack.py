@@ -69,4 +69,4 @@ class Stack:
             ).T
             return by_inputs
 
-        return linked.swapaxes(0, 1)[:, self.is_real], projection.log_trust.sum(axis=0), pullback
+        return linked.swapaxes(0, 1)[:, self.is_real], projection.log_penalty.sum(axis=0), pullback

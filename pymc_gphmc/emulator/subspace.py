@@ -15,7 +15,7 @@ from pymc_gphmc.emulator.expert import Expert, Hyperparameters
 from pymc_gphmc.emulator.inputs import LOGARITHM, InputMap, plausible_kinds
 from pymc_gphmc.emulator.outputs import OutputMap
 from pymc_gphmc.emulator.selection import least_harmful_links
-from pymc_gphmc.emulator.training import MAX_POINTS, Cloud, Relevance
+from pymc_gphmc.emulator.training import MAX_POINTS, ModeDraws, PosteriorSummary
 from pymc_gphmc.emulator.training_set import TrainingSet
 from pymc_gphmc.emulator.trend import Trend
 from pymc_gphmc.gp import GradientGPR
@@ -33,19 +33,19 @@ def needs_subspace(n_features: int, n_outputs: int, has_gradients: bool) -> bool
     return n_features > (_MAX_WITH_GRADIENT if has_gradients and n_outputs == 1 else MAX_DENSE)
 
 
-def train_in_subspace(runs: Runs, relevance: Relevance, cloud: Cloud) -> Expert:
+def train_in_subspace(runs: Runs, posterior: PosteriorSummary, mode_draws: ModeDraws) -> Expert:
     """Fit the trend, find the directions from it, and then improve each by the other."""
-    rows, data = _training_set(runs, relevance)
-    input_map, output_map = _maps(data, cloud.inputs)
+    rows, data = _training_set(runs, posterior)
+    input_map, output_map = _maps(data, mode_draws.inputs)
     features, y, gp = input_map(data.runs.inputs), output_map(data.outputs), GradientGPR()
     if data.has_gradients:
         trend, spread = _from_gradients(data, input_map, output_map)
     else:
-        trend = Trend(_regressed(features, y, 1 / np.hypot(1, data.slack)))
+        trend = Trend(_regressed(features, y, 1 / np.hypot(1, data.nugget)))
     for _ in range(1 if data.has_gradients else 2):
         axes = _leading(spread if data.has_gradients else trend.slopes @ trend.slopes.T)
-        axes /= (input_map(cloud.inputs) @ axes).std(axis=0) + 1e-300
-        X, rest, noise = features @ axes, y - trend(features), data.slack**2
+        axes /= (input_map(mode_draws.inputs) @ axes).std(axis=0) + 1e-300
+        X, rest, noise = features @ axes, y - trend(features), data.nugget**2
         gp = GradientGPR(max_iter=20, length_scale_spread=1.0)
         gp.fit(X[:_N_TUNING], rest[:_N_TUNING], noise=noise[:_N_TUNING])
         if not data.has_gradients:
@@ -57,30 +57,30 @@ def train_in_subspace(runs: Runs, relevance: Relevance, cloud: Cloud) -> Expert:
         Ceiling.level(features.shape[1], height),
         (replace(input_map, axes=axes), output_map),
     )
-    hyper = Hyperparameters(*maps, gp.kernel_, rows, data.slack, 0, radius, ceiling, none, none, 0)
+    hyper = Hyperparameters(*maps, gp.kernel_, rows, data.nugget, 0, radius, ceiling, none, none, 0)
     return Expert.conditioned(replace(hyper, trend=trend), runs)
 
 
-def _training_set(runs: Runs, relevance: Relevance) -> tuple[Array, TrainingSet]:
+def _training_set(runs: Runs, posterior: PosteriorSummary) -> tuple[Array, TrainingSet]:
     """Newest first. Those far below the latest batch get noise, as in any expert."""
-    rows = np.flatnonzero(relevance.logp > -np.inf)[::-1][: 2 * MAX_POINTS]
-    logp = relevance.logp[rows]
-    depths = np.median(logp[:30]) - 2 * np.sqrt(relevance.n_parameters / 2) - logp
+    rows = np.flatnonzero(posterior.logp > -np.inf)[::-1][: 2 * MAX_POINTS]
+    logp = posterior.logp[rows]
+    deficits = np.median(logp[:30]) - 2 * np.sqrt(posterior.n_parameters / 2) - logp
     runs = runs.take(rows)
-    has_gradients = relevance.trusts_jacobians and runs[0].finite_jacobian is not None
-    slack = 0.1 * np.maximum(depths, 0)
+    has_gradients = posterior.trusts_jacobians and runs[0].finite_jacobian is not None
+    nugget = 0.1 * np.maximum(deficits, 0)
     return rows, TrainingSet(
-        runs, *relevance.loglik(rows, runs.outputs), depths, slack, has_gradients
+        runs, *posterior.loglik(rows, runs.outputs), deficits, nugget, has_gradients
     )
 
 
-def _maps(data: TrainingSet, cloud: Array) -> tuple[InputMap, OutputMap]:
+def _maps(data: TrainingSet, mode_draws: Array) -> tuple[InputMap, OutputMap]:
     """With the inputs all straight or all logged, whichever leaves a linear fit less to explain."""
-    inputs, weights, trials = data.runs.inputs, 1 / np.hypot(1, data.slack), []
+    inputs, weights, trials = data.runs.inputs, 1 / np.hypot(1, data.nugget), []
     for kinds in np.unique(
-        np.outer([0, LOGARITHM], plausible_kinds(cloud, inputs)[LOGARITHM]), axis=0
+        np.outer([0, LOGARITHM], plausible_kinds(mode_draws, inputs)[LOGARITHM]), axis=0
     ):
-        input_map = InputMap.standardising(kinds, cloud)
+        input_map = InputMap.standardising(kinds, mode_draws)
         design = np.c_[np.ones(len(inputs)), input_map(inputs)] * weights[:, None]
         basis = np.linalg.qr(design[:, : max(1, len(inputs) // 2)])[0]
 
@@ -108,7 +108,7 @@ def _from_gradients(
 ) -> tuple[Trend, Array]:
     """A trend that fits the Jacobians, and the mean outer product of what it leaves of them."""
     rows = [i for i, run in enumerate(data.runs) if run.finite_jacobian is not None]
-    runs, weights = data.runs.take(rows), 1 / (1 + data.slack[rows] ** 2)
+    runs, weights = data.runs.take(rows), 1 / (1 + data.nugget[rows] ** 2)
     stretch = 1 / (np.diag(input_map.whiten) * input_map.warp.slope(runs.inputs) + 1e-300)
     jacobians = np.array([run.jacobian for run in runs]) * stretch[:, None]
     jacobians = output_map.push_forward(data.outputs[rows], jacobians)

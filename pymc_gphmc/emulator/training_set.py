@@ -25,7 +25,7 @@ def regress(
     gp: GradientGPR,
     runs: Runs,
     maps: tuple[InputMap, OutputMap],
-    slack: Array,
+    nugget: Array,
     size: int,
     offsets: Array | None = None,
     trend: Trend | None = None,
@@ -51,7 +51,7 @@ def regress(
         jacobians = np.array([runs[i].jacobian for i in rows]) @ tangents
         gradients = np.full((*y.shape, X.shape[1]), np.nan)
         gradients[rows] = output_map.push_forward(outputs[rows], jacobians)
-    return gp.fit(X, y, gradients, noise=slack**2)
+    return gp.fit(X, y, gradients, noise=nugget**2)
 
 
 @dataclass(frozen=True)
@@ -61,15 +61,15 @@ class TrainingSet:
     runs: Runs
     loglik: Array  # (n,), the part of the log density that reads the outputs
     by_outputs: Array  # (n, m), its gradient by them
-    depths: Array  # (n,), how far below the posterior's edge each log density lies
-    slack: Array  # (n,), by how many nats the fit may miss each run
+    deficits: Array  # (n,), how far below the posterior's edge each log density lies
+    nugget: Array  # (n,), by how many nats the fit may miss each run
     has_gradients: bool
     is_noisy: bool = False
     is_loglik: bool = False  # whether the one output is, but for a factor, the log-likelihood
     offsets: Array | None = None  # (n, r), see `regress`
 
     def head(self, n: int) -> "TrainingSet":
-        columns = "loglik", "by_outputs", "depths", "slack"
+        columns = "loglik", "by_outputs", "deficits", "nugget"
         return replace(self, runs=Runs(self.runs[:n]), **{c: getattr(self, c)[:n] for c in columns})
 
     def for_size(self, size: int) -> "TrainingSet":
@@ -82,18 +82,20 @@ class TrainingSet:
 
     @property
     def is_typical(self) -> Array:
-        return self.depths <= max(0, np.quantile(self.depths, 0.2))
+        return self.deficits <= max(0, np.quantile(self.deficits, 0.2))
 
-    def maps(self, scales: Scales, cloud: Array) -> tuple[InputMap, OutputMap]:
+    def maps(self, scales: Scales, input_draws: Array) -> tuple[InputMap, OutputMap]:
         output_map = OutputMap.fit(scales.links, self.outputs, self.by_outputs, self.is_typical)
-        input_map = InputMap.fit(scales.warps, cloud, self.runs.inputs)
+        input_map = InputMap.fit(scales.warps, input_draws, self.runs.inputs)
         return input_map.along_inputs() if scales.is_along_inputs else input_map, output_map
 
     def fit(self, gp: GradientGPR, maps: tuple[InputMap, OutputMap], size: int = 0) -> GradientGPR:
         size *= self.has_gradients
-        return regress(gp, self.runs, maps, self.slack, size, self.offsets, self.bowl(maps))
+        return regress(
+            gp, self.runs, maps, self.nugget, size, self.offsets, self.quadratic_mean(maps)
+        )
 
-    def bowl(self, maps: tuple[InputMap, OutputMap]) -> Trend | None:
+    def quadratic_mean(self, maps: tuple[InputMap, OutputMap]) -> Trend | None:
         """A log-likelihood's prior mean: a round bowl, as wide as the runs have it.
 
         Where a few runs leave a quadratic open, a mean of zero lets it rise, and walkers and calls
@@ -101,7 +103,7 @@ class TrainingSet:
         """
         if not self.is_loglik or self.has_gradients:
             return None
-        X, weights = maps[0](self.runs.inputs), 1 / np.hypot(1, 5 * self.slack)
+        X, weights = maps[0](self.runs.inputs), 1 / np.hypot(1, 5 * self.nugget)
         design = np.c_[np.ones(len(X)), X, -np.sum(X**2, axis=1) / 2] * weights[:, None]
         curvature = np.linalg.lstsq(design, self.loglik * weights)[0][-1].clip(0.1, 2)
         per_nat = maps[1].reduce.item() / self.by_outputs[0, 0]

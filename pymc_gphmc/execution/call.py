@@ -53,7 +53,7 @@ def call_simulator(simulator: Simulator, inputs: Array, phase: str, jacobian: bo
         error.__notes__ = [note for note in getattr(error, "__notes__", []) if _without_hints(note)]
         raise
     except Exception as error:
-        if (failure := describe(error)).startswith(KILLED):
+        if (failure := describe_failure(error)).startswith(KILLED):
             raise InterruptedError(failure) from None
         return Run(inputs, None, (), None, failure, time.perf_counter() - start, phase)
     seconds = time.perf_counter() - start
@@ -63,7 +63,7 @@ def call_simulator(simulator: Simulator, inputs: Array, phase: str, jacobian: bo
     return Run(inputs, outputs, tuple(map(np.shape, parts)), derivatives, None, seconds, phase)
 
 
-def describe(error: BaseException) -> str:
+def describe_failure(error: BaseException) -> str:
     """Return a one-line cause, then the traceback."""
     text = error.args[0] if isinstance(error, CallFailed) else format_failure(error)
     # File names can hold what UTF-8 cannot.

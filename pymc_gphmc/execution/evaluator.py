@@ -29,7 +29,7 @@ class Evaluator:
 
     Attributes
     ----------
-    width : int
+    n_parallel : int
         How many calls run at once.
     """
 
@@ -38,7 +38,7 @@ class Evaluator:
     ) -> None:
         self.simulator = simulator
         self._runner = choose_runner(simulator, executor, workers)
-        self.width = self._runner.width
+        self.n_parallel = self._runner.n_parallel
         self._records: list[list[Run]] = []
 
     def evaluate(
@@ -88,7 +88,7 @@ class Evaluator:
         """The plan that an earlier run noted under `key`."""
         return None
 
-    def noting(self, key: str, plan: Plan) -> "Evaluator":
+    def with_plan(self, key: str, plan: Plan) -> "Evaluator":
         """An evaluator for one batch, which notes `plan` and the inputs before it calls.
 
         If `key` was noted before, inputs that differ from those only by rounding become those.
@@ -101,7 +101,7 @@ class Evaluator:
 
     def options(self) -> dict[str, Any]:
         """The arguments with which another evaluator would run its calls in the same place."""
-        return {"executor": self._runner.executor(), "workers": self.width}
+        return {"executor": self._runner.executor(), "workers": self.n_parallel}
 
     def close(self) -> None:
         """Stop the local workers, to free their memory. They start again when needed."""

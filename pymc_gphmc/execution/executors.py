@@ -21,9 +21,9 @@ from pymc_gphmc.runs.run import Run
 
 
 class Runner(Protocol):
-    """A place to run `width` calls at once."""
+    """A place to run `n_parallel` calls at once."""
 
-    width: int
+    n_parallel: int
 
     def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
         """Yield each call as it finishes, with the index of its point."""
@@ -60,7 +60,7 @@ class Serial(Runner):
 
     def __init__(self, simulator: Simulator) -> None:
         self.simulator = simulator
-        self.width = 1
+        self.n_parallel = 1
 
     def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
         for index in range(len(points)):
@@ -68,26 +68,26 @@ class Serial(Runner):
 
 
 class Vectorised(Runner):
-    """`width` rows at once, in one invocation of the user's function in this process."""
+    """`n_parallel` rows at once, in one invocation of the user's function in this process."""
 
-    def __init__(self, simulator: Simulator, width: int) -> None:
-        self.simulator, self.width = simulator, width
+    def __init__(self, simulator: Simulator, n_parallel: int) -> None:
+        self.simulator, self.n_parallel = simulator, n_parallel
 
     def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
-        return run_together(self.simulator, points, phase, jacobian, self.width)
+        return run_together(self.simulator, points, phase, jacobian, self.n_parallel)
 
 
 class Local(Runner):
     """Worker processes on this machine. Each process that uses the runner starts its own."""
 
-    def __init__(self, simulator: Simulator, width: int) -> None:
+    def __init__(self, simulator: Simulator, n_parallel: int) -> None:
         serialize(simulator)
-        self.width = width
-        self._processes = Processes(partial(call_simulator, simulator), width)
+        self.n_parallel = n_parallel
+        self._processes = Processes(partial(call_simulator, simulator), n_parallel)
 
     def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
         processes = self._processes
-        with ThreadPoolExecutor(self.width) as threads:
+        with ThreadPoolExecutor(self.n_parallel) as threads:
             try:
                 yield from gather(
                     lambda point: threads.submit(processes.run, point, phase, jacobian), points
@@ -98,21 +98,21 @@ class Local(Runner):
 
     def close(self) -> None:
         self._processes.close()
-        self._processes = Processes(self._processes.function, self.width)
+        self._processes = Processes(self._processes.function, self.n_parallel)
 
 
 class Borrowed(Runner):
     """The user's executor, which is never shut down. A chain process reaches it by a relay."""
 
-    def __init__(self, simulator: Simulator, executor: Executor, width: int) -> None:
-        self.width = width
+    def __init__(self, simulator: Simulator, executor: Executor, n_parallel: int) -> None:
+        self.n_parallel = n_parallel
         cargo = simulator if isinstance(executor, ThreadPoolExecutor) else serialize(simulator)
         self._executor, self._run = executor, partial(_submit_all, executor, cargo)
         self._relay = Relay(self._run)
         self._owner: int | None = os.getpid()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"width": self.width, "_relay": self._relay, "_owner": None}
+        return {"n_parallel": self.n_parallel, "_relay": self._relay, "_owner": None}
 
     def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
         run = self._run if os.getpid() == self._owner else self._relay.run
@@ -162,15 +162,15 @@ def _load(payload: bytes) -> Simulator:
 def _width_of(executor: Any) -> int:
     """Ask an executor for its size, for which there is no standard interface."""
     if type(executor).__module__.startswith("distributed."):
-        width = _dask_threads()
+        n_parallel = _dask_threads()
     else:  # mpi4py, then the standard library and loky
-        width = getattr(executor, "num_workers", None) or getattr(executor, "_max_workers", 0)
-    if not width:
+        n_parallel = getattr(executor, "num_workers", None) or getattr(executor, "_max_workers", 0)
+    if not n_parallel:
         raise ValueError(
             f"This {type(executor).__name__} has no workers yet, or does not say how many. "
             "Pass workers=, the number of calls to run at once."
         )
-    return min(width, MAX_WORKERS)
+    return min(n_parallel, MAX_WORKERS)
 
 
 def _dask_threads() -> int:

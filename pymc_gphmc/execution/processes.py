@@ -32,14 +32,14 @@ _THREAD_LIMITS = (
 )
 
 
-def _thread_limits(width: int) -> dict[str, str]:
-    """An equal share of the cores for each of `width` workers, wherever the user has set none.
+def _thread_limits(n_parallel: int) -> dict[str, str]:
+    """An equal share of the cores for each of `n_parallel` workers, wherever the user has set none.
 
     BLAS libraries follow OpenMP's variable unless their own is set, and so do the others here.
     """
-    share = str(max(1, loky.cpu_count() // width))
+    share = str(max(1, loky.cpu_count() // n_parallel))
     limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or share
-    return {name: os.environ.get(name, limit) for name in _THREAD_LIMITS} if width > 1 else {}
+    return {name: os.environ.get(name, limit) for name in _THREAD_LIMITS} if n_parallel > 1 else {}
 
 
 def serialize(function: object) -> bytes:
@@ -70,7 +70,7 @@ def check_picklable(simulator: object) -> None:
 class Worker:
     """One process, in a loky pool of its own because a death breaks a whole pool."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, n_parallel: int) -> None:
         # PyMC's chains and Dask's workers are daemons, which may not have children lest they
         # leave orphans. `child.follow` rules those out.
         multiprocessing.current_process().daemon = False
@@ -79,7 +79,7 @@ class Worker:
             initializer=child.follow,
             initargs=(os.getpid(),),
             # loky would restart a worker that grows, and lose the function loaded into it.
-            env={"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"} | _thread_limits(width),
+            env={"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"} | _thread_limits(n_parallel),
         )
         self._pids: set[int] = set()
         # A multiprocessing child skips `atexit` and would wait for this worker forever.
@@ -114,19 +114,19 @@ def _end_group(leader: int) -> None:
 class Processes:
     """Run one function in other processes, as many as there are threads calling at once.
 
-    Workers start on demand and are kept. A copy made by fork or pickle starts its own. `width`
+    Workers start on demand and are kept. A copy made by fork or pickle starts its own. `n_parallel`
     workers share the cores.
     """
 
-    def __init__(self, function: Callable[..., Any], width: int = 1) -> None:
+    def __init__(self, function: Callable[..., Any], n_parallel: int = 1) -> None:
         self.function = function
-        self.width = width
+        self.n_parallel = n_parallel
         self._idle: defaultdict[int, list[Worker]] = defaultdict(list)
         self._started: defaultdict[int, weakref.WeakSet[Worker]] = defaultdict(weakref.WeakSet)
         self._closed = threading.Event()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Processes, (self.function, self.width)
+        return Processes, (self.function, self.n_parallel)
 
     def run(self, *args: Any, timeout: float | None = None) -> Any:
         """Return `function(*args)`. The timeout counts from when a worker is ready.
@@ -165,7 +165,7 @@ class Processes:
 
     def _start(self) -> Worker:
         payload = serialize(self.function)
-        worker = Worker(self.width)
+        worker = Worker(self.n_parallel)
         self._started[os.getpid()].add(worker)
         try:
             if self._closed.is_set():

@@ -10,17 +10,17 @@ from pymc_gphmc.runs.store.dataset import dataset_of
 
 
 @contextmanager
-def handing_back(evaluator: Evaluator) -> Iterator[None]:
+def attaching_runs_to_errors(evaluator: Evaluator) -> Iterator[None]:
     """Any error that ends this block holds the calls that were made within it."""
     with evaluator.recording() as paid:
         try:
             yield
         except BaseException as error:
-            hand_back(error, paid, evaluator.simulator)
+            attach_runs(error, paid, evaluator.simulator)
             raise
 
 
-def hand_back(error: BaseException, runs: Sequence[Run], simulator: Simulator) -> None:
+def attach_runs(error: BaseException, runs: Sequence[Run], simulator: Simulator) -> None:
     """Give `error` the `runs` that were paid for before it, in a form that ``runs=`` takes."""
     if runs:
         table = dataset_of(runs, simulator.names, simulator.name, simulator.n_inputs)

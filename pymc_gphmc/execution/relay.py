@@ -12,7 +12,7 @@ from pymc_gphmc.common.errors import EvaluationError, WorkerError
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.call import Finished
 
-Run = Callable[[Array, str, bool], Finished]
+RunBatch = Callable[[Array, str, bool], Finished]
 
 
 class Relay:
@@ -21,7 +21,7 @@ class Relay:
     They talk over a Unix socket or a named pipe, which closes when the original is collected.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunBatch) -> None:
         self._key, self._address = secrets.token_bytes(32), ""
         try:
             listener = Listener(backlog=128, authkey=self._key)
@@ -49,7 +49,7 @@ class Relay:
             ) from error
 
 
-def _serve(listener: Listener, run: Run, stopped: threading.Event) -> None:
+def _serve(listener: Listener, run: RunBatch, stopped: threading.Event) -> None:
     with listener:
         while not stopped.is_set():
             with suppress(ConnectionError, EOFError, AuthenticationError):
@@ -57,7 +57,7 @@ def _serve(listener: Listener, run: Run, stopped: threading.Event) -> None:
                 threading.Thread(target=_answer, args=(connection, run), daemon=True).start()
 
 
-def _answer(connection: Connection, run: Run) -> None:
+def _answer(connection: Connection, run: RunBatch) -> None:
     """Run one batch. If the chain has gone, what is pending is cancelled."""
     with connection, suppress(OSError, EOFError), closing(run(*connection.recv())) as finished:
         try:

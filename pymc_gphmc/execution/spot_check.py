@@ -11,9 +11,9 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.evaluator import Evaluator
 from pymc_gphmc.runs.digits import allowance
 from pymc_gphmc.runs.names import Names
-from pymc_gphmc.runs.run import Run, Runs, suspicion
+from pymc_gphmc.runs.run import Run, Runs, failure_cause
 
-N_COMPARED = 50
+N_RECENT_RUNS = 50
 """How many of the latest runs give each output its scale."""
 
 _N_EXTREMES = 4
@@ -34,7 +34,7 @@ def spot_check(runs: Sequence[Run], evaluator: Evaluator) -> SpotCheck:
     Nothing cheaper will do: a hash of the function's code misses the programs and files behind
     it. Only a disagreement costs further calls, which tell a change from noise or bad luck.
     """
-    runs = [run for run in runs if run.is_exact] or [run for run in runs if run.is_real]
+    runs = [run for run in runs if run.is_full_precision] or [run for run in runs if run.is_real]
     if not runs:
         return SpotCheck(None, 0)
     good = [run for run in runs if not run.failure]
@@ -86,12 +86,12 @@ def _nudged(inputs: Array, times: int) -> Array:
 def _tolerance(good: Sequence[Run]) -> Array:
     """How far each output of the last run may move, on another processor or by known noise."""
     alike = [run for run in good if run.shapes == good[-1].shapes]
-    outputs = _finite(np.array([run.outputs for run in alike[-N_COMPARED:]]))
+    outputs = _finite(np.array([run.outputs for run in alike[-N_RECENT_RUNS:]]))
     # The median, as a search far from the posterior can give outputs of any size.
     spread = np.median(np.abs(outputs - np.median(outputs, axis=0)), axis=0)
     is_single = np.array_equal(outputs, outputs.astype(np.float32))
     tolerance = (1e-5 if is_single else 1e-8) * (np.abs(outputs[-1]) + spread)
-    if not good[-1].is_exact:
+    if not good[-1].is_full_precision:
         tolerance += allowance(Runs(alike))
     first: dict[bytes, Run] = {}
     for run in alike:
@@ -107,7 +107,9 @@ def _change(before: Run, now: Run, tolerance: Array, names: Names) -> str | None
     if now.outputs is None:
         return None if before.outputs is None else f"it now fails with {now.failure}"
     if before.outputs is None:
-        return None if suspicion(now.outputs) else "it now succeeds, but every stored call failed."
+        return (
+            None if failure_cause(now.outputs) else "it now succeeds, but every stored call failed."
+        )
     if now.shapes != before.shapes:
         return f"its outputs have shapes {now.shapes}, not {before.shapes}."
     is_same = np.isclose(now.outputs, before.outputs, rtol=0, atol=tolerance, equal_nan=True)

@@ -12,13 +12,13 @@ from pymc_gphmc.common.errors import StoreError
 from pymc_gphmc.common.types import Array, FilePath
 from pymc_gphmc.execution.call import Simulator
 from pymc_gphmc.execution.evaluator import Evaluator, Review
-from pymc_gphmc.execution.spot_check import N_COMPARED, change_at_extremes, spot_check
+from pymc_gphmc.execution.spot_check import N_RECENT_RUNS, change_at_extremes, spot_check
 from pymc_gphmc.runs.run import Run
 from pymc_gphmc.runs.store.journal import Plan
 from pymc_gphmc.runs.store.schema import CHANGED
 from pymc_gphmc.runs.store.store import INHERITED, Store
 
-Request = tuple[bytes, int]
+AnswerKey = tuple[bytes, int]
 """The bytes of an input, and which repeat is wanted there (0 for the first answer)."""
 
 
@@ -34,7 +34,7 @@ def open_evaluator(
     if store is None:
         return evaluator
     opened = Store(store, simulator.name, simulator.n_inputs, getattr(simulator, "data_key", ""))
-    change = spot_check(opened.latest(N_COMPARED), evaluator).change
+    change = spot_check(opened.latest(N_RECENT_RUNS), evaluator).change
     if recheck and not change:
         runs = [run for run in opened.latest(INHERITED) if run.phase == recheck]
         change = change_at_extremes(runs, evaluator)
@@ -44,7 +44,9 @@ def open_evaluator(
         )
     opened.adopt(simulator.names)
     if remember_later := getattr(simulator, "remember_later", None):
-        remember_later(lambda: [run for run in opened.all() if run.is_exact] + opened.emulated())
+        remember_later(
+            lambda: [run for run in opened.all() if run.is_full_precision] + opened.emulated()
+        )
     return StoredEvaluator(evaluator, opened)
 
 
@@ -75,7 +77,7 @@ class StoredEvaluator(Evaluator):
     def plan(self, key: str) -> Plan | None:
         return self.store.journal.plan(key)
 
-    def noting(self, key: str, plan: Plan) -> Evaluator:
+    def with_plan(self, key: str, plan: Plan) -> Evaluator:
         return StoredEvaluator(self, self.store, (key, plan))
 
     def inherit(self, key: str) -> list[Run]:
@@ -87,7 +89,7 @@ class StoredEvaluator(Evaluator):
         if self._entry:
             points = _snapped(points, self.store.journal.note(*self._entry, points))
         store, requests = self.store, _requests(points, repeat)
-        answers: dict[Request, Run] = {}
+        answers: dict[AnswerKey, Run] = {}
         for row, (point, nth) in enumerate(requests):
             if stored := store.find(np.frombuffer(point), jacobian, nth):
                 answers[point, nth] = review(row, replace(stored, phase=phase))
@@ -116,7 +118,7 @@ def _snapped(points: Array, noted: Array) -> Array:
     return np.where(is_same.all(axis=1, keepdims=True), noted, points)
 
 
-def _requests(points: Array, repeat: Array) -> list[Request]:
+def _requests(points: Array, repeat: Array) -> list[AnswerKey]:
     """Name each row's request. An input repeated several times gets an answer for each."""
     seen: Counter[bytes] = Counter()
     requests = []

@@ -15,11 +15,13 @@ from pymc_gphmc.execution.gather import call_here
 from pymc_gphmc.execution.invocations import Invocation, prepared
 
 
-def run_together(simulator: Any, points: Array, phase: str, jacobian: bool, width: int) -> Finished:
+def run_together(
+    simulator: Any, points: Array, phase: str, jacobian: bool, n_parallel: int
+) -> Finished:
     """Rehearse each call to learn its arguments, make all the invocations, and then finish it."""
-    for first in range(0, len(points), width):
-        began, chunk = time.perf_counter(), points[first : first + width]
-        results = _invoke_all(_requests(simulator, chunk), width)
+    for first in range(0, len(points), n_parallel):
+        began, chunk = time.perf_counter(), points[first : first + n_parallel]
+        results = _invoke_all(_requests(simulator, chunk), n_parallel)
         seconds = (time.perf_counter() - began) / len(chunk)
         for index, point in enumerate(chunk, first):
             with prepared(results):
@@ -38,11 +40,11 @@ def _requests(simulator: Any, points: Array) -> list[Invocation]:
         return [np.full(shape, np.nan) for shape in op.shapes_at(args) or [()] * len(op.keys)]
 
     for point in points:
-        simulator.rehearse(point, noting)
+        simulator.dry_run(point, noting)
     return requests
 
 
-def _invoke_all(requests: list[Invocation], width: int) -> dict[Hashable, list[Array]]:
+def _invoke_all(requests: list[Invocation], n_parallel: int) -> dict[Hashable, list[Array]]:
     """An exception does not say which row raised it, so those rows are left to be called alone."""
 
     def kind(request: Invocation) -> tuple[str, list[tuple[int, ...]]]:
@@ -51,8 +53,8 @@ def _invoke_all(requests: list[Invocation], width: int) -> dict[Hashable, list[A
     results: dict[Hashable, list[Array]] = {}
     for _, group in groupby(sorted(requests, key=kind), kind):
         rows = list(group)
-        for first in range(0, len(rows), width):
-            batch = rows[first : first + width]
+        for first in range(0, len(rows), n_parallel):
+            batch = rows[first : first + n_parallel]
             try:
                 answers = batch[0].op.invoke_rows(batch)
             except EvaluationError:

@@ -42,7 +42,7 @@ class Sites(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Prior:
+class PriorCovariance:
     """A kernel's hyperparameters as plain numbers, under their scikit-learn names."""
 
     length_scale: Array

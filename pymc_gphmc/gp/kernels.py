@@ -19,7 +19,7 @@ from sklearn.gaussian_process.kernels import (
 )
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.gp.covariance import Prior
+from pymc_gphmc.gp.covariance import PriorCovariance
 
 TREND_TERMS = {None: 0, "constant": 1, "linear": 2, "quadratic": 3}
 
@@ -110,7 +110,7 @@ def _default_kernel(variance: float, n_features: int) -> Kernel:
 
 
 class Parametrization:
-    """The map from a kernel's `theta` to a `Prior`, without scikit-learn's cost per call.
+    """The map from a kernel's `theta` to a `PriorCovariance`, without scikit-learn's cost per call.
 
     Attributes
     ----------
@@ -138,12 +138,12 @@ class Parametrization:
                 "Give one length scale, or one per feature."
             )
 
-    def prior(self, theta: Array | None = None) -> Prior:
+    def prior(self, theta: Array | None = None) -> PriorCovariance:
         """Return the prior at `theta`, by default the kernel's own."""
         values = self.values
         if theta is not None:
             values = values | {name: np.exp(theta[span]) for name, span in self.free.items()}
-        return Prior(
+        return PriorCovariance(
             length_scale=np.resize(values["length_scale"], self.n_features),
             matern=self.matern,
             constant_value=float(values.get("constant_value", [1.0])[0]),

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy.linalg import LinAlgError, blas, cho_solve, lapack
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.gp.covariance import Prior, Sites
+from pymc_gphmc.gp.covariance import PriorCovariance, Sites
 
 # Fractions of the diagonal added to it. The first is always there, so that the marginal
 # likelihood stays smooth as the noise goes to zero; the rest follow failed factorisations.
@@ -63,14 +63,14 @@ class Observations(NamedTuple):
 class Posterior:
     """The factor L L' = K of the observations' covariance, and the weights alpha = K^-1 y."""
 
-    prior: Prior
+    prior: PriorCovariance
     data: Observations
     jitter: float
     L: Array
     alpha: Array
 
     @classmethod
-    def condition(cls, prior: Prior, data: Observations) -> Self:
+    def condition(cls, prior: PriorCovariance, data: Observations) -> Self:
         """Factorise with the least jitter that succeeds."""
         for jitter in JITTERS:
             L = _cholesky(_noisy_covariance(prior, data, jitter))
@@ -147,7 +147,7 @@ class Posterior:
             yield Sites.at(X[start : start + size], gradients=gradients)
 
 
-def _noisy_covariance(prior: Prior, data: Observations, jitter: float) -> Array:
+def _noisy_covariance(prior: PriorCovariance, data: Observations, jitter: float) -> Array:
     """Return the observations' covariance."""
     K = prior.covariance(data.sites, data.sites)
     np.fill_diagonal(K, (K.diagonal() + prior.noise_level + data.noise) * (1 + jitter))

@@ -6,8 +6,8 @@ from itertools import dropwhile
 
 import numpy as np
 
-from pymc_gphmc.state.loop_state import State
-from pymc_gphmc.state.validation import PLANNED_DRAWS, POOR_ERROR, Round
+from pymc_gphmc.state.loop_state import LoopState
+from pymc_gphmc.state.validation import PLANNED_DRAWS, POOR_ERROR, Validation
 
 _NEGLIGIBLE_WASTE = 0.003
 _GROWTH = 0.3
@@ -15,7 +15,7 @@ _WORTH_OF_SEARCH = 50  # calls of learning
 _LEAST_BATCH = 16  # for each mode
 
 
-def n_to_learn(state: State, max_calls: float) -> int:
+def n_to_learn(state: LoopState, max_calls: float) -> int:
     """A fixed share of the runs so far, or the rest of a budget; or none.
 
     The fit of a log-likelihood strays easily, so its budget is spread over a dozen rounds.
@@ -24,7 +24,7 @@ def n_to_learn(state: State, max_calls: float) -> int:
         return 0
     emulator = state.q.density.emulator
     n_learnt = min(emulator.n_learnt, len(state.evaluations.real))
-    n_spent = _n_since_arrival(state.rounds)
+    n_spent = _n_since_arrival(state.validations)
     growth = _GROWTH * n_learnt
     if not emulator.structure:  # The search's runs say little of how many more are needed.
         growth = min(growth, _LEAST_BATCH + n_spent)
@@ -33,9 +33,9 @@ def n_to_learn(state: State, max_calls: float) -> int:
     n_draws = PLANNED_DRAWS if max_calls == math.inf else math.inf
     # True gradients can take over from a poor surrogate, but a subspace gains from every run.
     may_give_up = n_draws < math.inf and state.uses_jacobian and not emulator.structure
-    if state.is_tested and not would_pay(state.rounds, n_learnt, n_draws):
+    if state.is_tested and not would_pay(state.validations, n_learnt, n_draws):
         return 0
-    if n_spent > 0.75 * n_draws or (may_give_up and is_hopeless(state.rounds)):
+    if n_spent > 0.75 * n_draws or (may_give_up and is_hopeless(state.validations)):
         return 0
     part = max(6, max_calls / 12)
     growth = min(growth, part if state.n_outputs == 1 else math.inf)
@@ -45,37 +45,41 @@ def n_to_learn(state: State, max_calls: float) -> int:
     return int(remaining) if remaining < 1.4 * n else n
 
 
-def _n_since_arrival(rounds: Sequence[Round]) -> int:
-    """The calls of `rounds`, but for early ones that lay wholly below where the walkers got to."""
-    level = max((np.median(each.actual) for each in rounds), default=0)
-    return sum(len(each.actual) for each in dropwhile(lambda r: r.actual.max() < level, rounds))
+def _n_since_arrival(validations: Sequence[Validation]) -> int:
+    """The calls of `validations`, but for early ones that lay wholly below where the walkers got to."""
+    level = max((np.median(each.actual) for each in validations), default=0)
+    return sum(
+        len(each.actual) for each in dropwhile(lambda r: r.actual.max() < level, validations)
+    )
 
 
-def is_hopeless(rounds: Sequence[Round]) -> bool:
+def is_hopeless(validations: Sequence[Validation]) -> bool:
     """Whether many calls have left the surrogate so poor that only true gradients could help."""
-    n_spent = sum(len(each.actual) for each in rounds)
-    return n_spent > PLANNED_DRAWS / 8 and all(each.error > 3 for each in rounds[-3:])
+    n_spent = sum(len(each.actual) for each in validations)
+    return n_spent > PLANNED_DRAWS / 8 and all(each.error > 3 for each in validations[-3:])
 
 
-def is_level(rounds: Sequence[Round]) -> bool:
+def has_plateaued(validations: Sequence[Validation]) -> bool:
     """Whether the error has ceased to fall."""
-    errors = [each.error for each in rounds]
+    errors = [each.error for each in validations]
     return len(errors) >= 7 and bool(np.median(errors[-3:]) >= 0.8 * np.median(errors[-7:-4]))
 
 
-def would_pay(rounds: Sequence[Round], n_learnt: int, n_draws: float) -> bool:
+def would_pay(validations: Sequence[Validation], n_learnt: int, n_draws: float) -> bool:
     """Whether more learning would save more calls among `n_draws` than it costs.
 
     The calls s that a draw wastes fall about as 1 / n in those learnt from. So (1 + s)(n + n_draws)
     is least once s = n / (n + n_draws).
     """
-    last = rounds[-1].waste
+    last = validations[-1].extra_calls
     # One small batch can be lucky.
-    forecast = max(last / 1.5, rounds[-2].waste / 4) if len(rounds) > 1 else 4 * last
-    errors = [each.error for each in rounds]
-    has_stalled = is_level(rounds) and max(errors[-3:]) < 2
+    forecast = (
+        max(last / 1.5, validations[-2].extra_calls / 4) if len(validations) > 1 else 4 * last
+    )
+    errors = [each.error for each in validations]
+    has_stalled = has_plateaued(validations) and max(errors[-3:]) < 2
     # A call far above all predictions has found something new, and that is no stall.
-    is_news = any(each.surprise > 3 for each in rounds[-2:])
+    is_news = any(each.peak_excess > 3 for each in validations[-2:])
     is_wasteful = forecast > max(_NEGLIGIBLE_WASTE, n_learnt / (n_learnt + n_draws))
     # A poor fit that is mostly accepted has holes, which one batch cannot size.
     return (is_wasteful or errors[-1] > POOR_ERROR) and (is_news or not has_stalled)

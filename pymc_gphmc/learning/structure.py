@@ -11,9 +11,9 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.blocks import Block
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.evaluations import Evaluations
-from pymc_gphmc.state.loop_state import State
+from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.prior import Prior
-from pymc_gphmc.state.request import Asked, Role
+from pymc_gphmc.state.request import Request, Role
 
 FEW_INPUTS = 12
 """With no more inputs than this, blocks would save fewer calls than finding them costs."""
@@ -40,35 +40,39 @@ def check_dimensions(factorisation: Factorisation, *, has_blocks: bool) -> None:
             )
 
 
-def probes(prior: Prior, state: State, width: int, rng: np.random.Generator) -> Asked:
+def probes(prior: Prior, state: LoopState, n_parallel: int, rng: np.random.Generator) -> Request:
     """The next calls that look for blocks, while it is open whether there are any."""
     if state.blocks is not None or prior.factorisation.simulator.n_inputs <= FEW_INPUTS:
-        return Asked.joined()
+        return Request.joined()
     base, tests = prior.factorisation.initial, None
     if made := state.probes:
         base, tests = made[0].position, _Tests(made.runs.inputs, made.runs.outputs)
     # The first fit learns from them too, so they span the prior unless that makes calls fail.
     reach = 0.5 if state.evaluations.runs.failures else 1.0
-    return Asked.of(base + reach * (_changed(prior, base, tests, width, rng) - base), Role.BLOCKS)
+    return Request.of(
+        base + reach * (_changed(prior, base, tests, n_parallel, rng) - base), Role.BLOCKS
+    )
 
 
-def probed(prior: Prior, state: State, runs: Evaluations, rng: np.random.Generator) -> State:
+def update_blocks(
+    prior: Prior, state: LoopState, runs: Evaluations, rng: np.random.Generator
+) -> LoopState:
     """The state that has learnt from the `probes` among `runs`, or for free from the graph."""
     factorisation = prior.factorisation
     if state.blocks is not None:
         return state
     if factorisation.simulator.n_inputs <= FEW_INPUTS or state.n_outputs == 1:
         return replace(state, blocks=())
-    answers = list(state.asked.answers(runs, Role.BLOCKS).good)
+    answers = list(state.request.answers(runs, Role.BLOCKS).good)
     if not state.probes:
-        if factorisation.simulator.can_rehearse and (shown := _rehearsed(prior, rng)):
+        if factorisation.simulator.can_dry_run and (shown := _blocks_from_dry_runs(prior, rng)):
             return replace(state, blocks=shown)
         good = state.evaluations.good
         base = good[np.linalg.norm(good.positions - factorisation.initial, axis=1).argmin()]
         is_same_base = np.array_equal(base.position, factorisation.initial)
         answers = [base, *(each for each in answers if is_same_base and each is not base)]
     made = state.probes.extended(answers)
-    if state.probes and not answers and Role.BLOCKS in state.asked.roles:  # They all failed.
+    if state.probes and not answers and Role.BLOCKS in state.request.roles:  # They all failed.
         return replace(state, blocks=(), probes=Evaluations())
     blocks = _Tests(made.runs.inputs, made.runs.outputs).blocks()
     return replace(state, blocks=blocks, probes=made if blocks is None else Evaluations())
@@ -119,7 +123,7 @@ class _Tests:
 
 
 def _changed(
-    prior: Prior, base: Array, tests: _Tests | None, width: int, rng: np.random.Generator
+    prior: Prior, base: Array, tests: _Tests | None, n_parallel: int, rng: np.random.Generator
 ) -> Array:
     """Probes around `base`: of single inputs at first, or if a round holds all; else of many."""
     moves = prior.moves
@@ -130,16 +134,16 @@ def _changed(
         singles = singles[~tests.is_moved[tests.is_moved.sum(axis=1) == 1].any(axis=0)]
     if tests is None or len(tests) < _N_SINGLE:
         is_pulled = rng.permutation(singles)[:_N_SINGLE]
-    elif len(singles) <= width and len(tests) < len(levers):
+    elif len(singles) <= n_parallel and len(tests) < len(levers):
         is_pulled = singles
     else:
         share = 1 / (tests.n_read + 1)
-        is_pulled = rng.random((max(_N_GROUPS, width), len(base))) < share
+        is_pulled = rng.random((max(_N_GROUPS, n_parallel), len(base))) < share
         is_pulled &= np.isin(np.arange(len(base)), levers)
     return np.where(is_pulled, rng.choice(prior.draws, len(is_pulled)), base)
 
 
-def _rehearsed(prior: Prior, rng: np.random.Generator) -> list[Block]:
+def _blocks_from_dry_runs(prior: Prior, rng: np.random.Generator) -> list[Block]:
     """The blocks that the graph shows, when it runs with stand-ins for its blackboxes."""
     factorisation = prior.factorisation
     positions = prior.centre[None]
@@ -147,7 +151,7 @@ def _rehearsed(prior: Prior, rng: np.random.Generator) -> list[Block]:
     outputs: list[Array] = []
     while True:
         for row in factorisation.before(positions)[0]:
-            if (result := factorisation.simulator.rehearse(row)) is None:
+            if (result := factorisation.simulator.dry_run(row)) is None:
                 return []
             inputs.append(row)
             outputs.append(result)

@@ -9,14 +9,13 @@ import numpy as np
 from scipy.special import softmax
 
 from pymc_gphmc.emulator.subspace import MAX_DENSE
-from pymc_gphmc.learning.fitting import fit, refit
+from pymc_gphmc.learning.fitting import fit_density, refit
 from pymc_gphmc.mcmc.annealing import next_beta
 from pymc_gphmc.mcmc.population import Population
-from pymc_gphmc.mcmc.target import State as Draws
-from pymc_gphmc.mcmc.target import zero_if_undefined
+from pymc_gphmc.mcmc.target import State, zero_if_undefined
 from pymc_gphmc.posterior.surrogate_density import SurrogateDensity
-from pymc_gphmc.posterior.surrogate_posterior import Approximation, separate
-from pymc_gphmc.state.loop_state import State
+from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior, separate
+from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.prior import Prior
 
 _LEAST_COOLING = 2.0  # In many dimensions weights allow only tiny steps, and trajectories do more.
@@ -24,7 +23,7 @@ _COOLING_PER_FIT = 8.0
 _N_SWEEPS = 3
 
 
-def cooled(prior: Prior, state: State, rng: np.random.Generator) -> Approximation:
+def annealed(prior: Prior, state: LoopState, rng: np.random.Generator) -> SurrogatePosterior:
     """q after learning from the runs, and cooling by one step and then for as long as it is sure.
 
     Once it is cold, its walkers are divided among its modes.
@@ -39,9 +38,9 @@ def cooled(prior: Prior, state: State, rng: np.random.Generator) -> Approximatio
     is_sure = True
     while last is None or (is_sure and beta < 1):
         emulator = last.emulator.untuned() if last else None
-        last = fit(prior, state, [walkers.draws], emulator, 1.0, beta)
+        last = fit_density(prior, state, [walkers.draws], emulator, 1.0, beta)
         walkers = _moved(walkers, last, rng)
-        while is_sure and beta < _coldest(last):
+        while is_sure and beta < _largest_beta(last):
             walkers, beta = _resampled(walkers, last, rng)
             last = replace(last, beta=beta)
             walkers = _moved(walkers, last, rng)
@@ -49,11 +48,11 @@ def cooled(prior: Prior, state: State, rng: np.random.Generator) -> Approximatio
         # Refitted to colder walkers with no new calls, a log-likelihood's emulator loses modes.
         is_sure &= not prior.factorisation.simulator.is_stochastic
     if beta < 1:
-        return Approximation(last, [walkers], np.ones(1))
+        return SurrogatePosterior(last, [walkers], np.ones(1))
     return refit(prior, state, separate(walkers, rng), last.emulator.untuned(), None, rng)
 
 
-def batch_size(prior: Prior, state: State) -> int:
+def batch_size(prior: Prior, state: LoopState) -> int:
     """Enough calls to fit a trend afresh."""
     d = prior.factorisation.simulator.n_inputs
     if state.blocks:
@@ -63,14 +62,16 @@ def batch_size(prior: Prior, state: State) -> int:
     return d // 2 if d > MAX_DENSE else 2 * d + 8
 
 
-def _from_prior(prior: Prior, state: State, rng: np.random.Generator) -> tuple[Population, float]:
+def _from_prior(
+    prior: Prior, state: LoopState, rng: np.random.Generator
+) -> tuple[Population, float]:
     """Walkers at the prior's draws, and a power of the likelihood that evens out the runs."""
     log_prior = prior.factorisation.before(state.evaluations.positions)[1]
     loglik = state.evaluations.logp - log_prior
     beta = next_beta(loglik, 0.0)
     logp = np.resize((log_prior + beta * loglik)[loglik > -np.inf], len(prior.draws))
     walkers = Population.gaussian(prior.centre, 0.0, prior.basis, prior.factorisation.joint, rng)
-    draws = Draws(prior.draws, logp, np.zeros_like(prior.draws))
+    draws = State(prior.draws, logp, np.zeros_like(prior.draws))
     owners = prior.owners(state.blocks) if state.blocks else None
     return replace(walkers, draws=draws, owners=owners), beta
 
@@ -82,15 +83,15 @@ def _resampled(
     draws = walkers.draws
     loglik = zero_if_undefined(density.loglik(draws.position))
     # Where the emulator's ceiling makes the likelihood level, the weights would allow any step.
-    beta = min(next_beta(loglik, density.beta), _coldest(density))
+    beta = min(next_beta(loglik, density.beta), _largest_beta(density))
     if loglik.max() > -np.inf:
         weights = softmax(np.where(loglik > -np.inf, (beta - density.beta) * loglik, -np.inf))
         draws = draws.rows(rng.choice(len(weights), len(weights), p=weights))
     beta = max(beta, _LEAST_COOLING * density.beta)
-    return replace(walkers, draws=draws), min(beta, _coldest(density))
+    return replace(walkers, draws=draws), min(beta, _largest_beta(density))
 
 
-def _coldest(density: SurrogateDensity) -> float:
+def _largest_beta(density: SurrogateDensity) -> float:
     """The largest power of the likelihood for which its fit may serve."""
     return min(1.0, _COOLING_PER_FIT * density.fitted_beta)
 

@@ -6,16 +6,18 @@ from dataclasses import replace
 import numpy as np
 
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
-from pymc_gphmc.state.loop_state import State
+from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.prior import Prior
-from pymc_gphmc.state.request import Asked, Role
+from pymc_gphmc.state.request import Request, Role
 
 # One can be too long for a narrow posterior, and the other too short for a noisy solver.
 _STEP_SIZES = 1e-2, 1e-5
 _N_PROBES = 3
 
 
-def checks(prior: Prior, state: State, rng: np.random.Generator, *, is_frugal: bool) -> Asked:
+def simulator_checks(
+    prior: Prior, state: LoopState, rng: np.random.Generator, *, is_frugal: bool
+) -> Request:
     """The calls that test the simulator, whenever the runs have doubled and when learning begins.
 
     The run that is repeated is a new one each time, and early, on the posterior's flank if it can
@@ -23,37 +25,41 @@ def checks(prior: Prior, state: State, rng: np.random.Generator, *, is_frugal: b
     """
     real = state.evaluations.real
     own = Evaluations(real[max(0, len(real) - state.n_calls) :]).good
-    own = Evaluations(each for each in own if each.run and each.run.is_exact)
+    own = Evaluations(each for each in own if each.run and each.run.is_full_precision)
     last = max(
         (i for i, each in enumerate(own) if each.run and each.run.phase == "check"), default=0
     )
-    is_climbing = any(each.is_running for each in state.anchors)
-    is_due = len(own) > 2 * last or (state.q and not (state.rounds or is_climbing))
+    is_climbing = any(each.is_running for each in state.searches)
+    is_due = len(own) > 2 * last or (state.q and not (state.validations or is_climbing))
     if not (own and is_due) or prior.factorisation.simulator.is_stochastic:
-        return Asked.joined()
-    depths = own.logp.max() - own.logp
-    on_flank = (depths > 0.2) & (depths < len(prior.centre) + 5)
+        return Request.joined()
+    deficits = own.logp.max() - own.logp
+    on_flank = (deficits > 0.2) & (deficits < len(prior.centre) + 5)
     _, labels, counts = np.unique(own.positions, axis=0, return_inverse=True, return_counts=True)
     n_made = counts[labels.ravel()]
-    repeat = Asked.of(own[np.argmax(on_flank - 2 * n_made)].position[None], Role.REPEAT)
+    repeat = Request.of(own[np.argmax(on_flank - 2 * n_made)].position[None], Role.REPEAT)
     if not state.uses_jacobian or (is_frugal and last):
         return repeat
-    best = max(state.anchors, key=lambda each: each.centre.logp, default=None)
+    best = max(state.searches, key=lambda each: each.centre.logp, default=None)
     factor = best.factor if best else prior.basis
     sizes = np.repeat(_STEP_SIZES, _N_PROBES)[:, None]
     steps = sizes * rng.standard_normal((len(sizes), factor.shape[1])) @ factor.T
-    return Asked.joined(repeat, Asked.of(own[depths.argmin()].position + steps, Role.GRADIENT))
+    return Request.joined(
+        repeat, Request.of(own[deficits.argmin()].position + steps, Role.GRADIENT)
+    )
 
 
-def verified(prior: Prior, state: State, runs: Evaluations) -> State:
-    """The state that has learnt from the `checks` among `runs`."""
-    for again in state.asked.answers(runs, Role.REPEAT):
+def update_checks(prior: Prior, state: LoopState, runs: Evaluations) -> LoopState:
+    """The state that has learnt from the `simulator_checks` among `runs`."""
+    for again in state.request.answers(runs, Role.REPEAT):
         first = next(e for e in state.evaluations if np.array_equal(e.position, again.position))
         if abs(again.logp - first.logp) > 1e-6 * max(1, abs(first.logp) * 1e-3):
             densities = f"log densities of {first.logp:.8g} and {again.logp:.8g}"
             state = replace(state, randomness=f"the inputs {first.inputs}: {densities}")
-    fault = state.gradient_fault or _gradient_fault(state.asked.answers(runs, Role.GRADIENT))
-    can_ask = any(run.is_exact for run in state.evaluations.runs)  # A table holds no Jacobian.
+    fault = state.gradient_fault or _gradient_fault(state.request.answers(runs, Role.GRADIENT))
+    can_ask = any(
+        run.is_full_precision for run in state.evaluations.runs
+    )  # A table holds no Jacobian.
     uses_jacobian = can_ask and not fault and prior.factorisation.offers_jacobian(state.n_outputs)
     return replace(state, uses_jacobian=uses_jacobian, gradient_fault=fault)
 

@@ -16,7 +16,7 @@ from scipy.special import softmax
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.adaptation import TARGET_ACCEPTANCE, adapted_step_size, force_factor
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step
-from pymc_gphmc.mcmc.kernel import Kernel
+from pymc_gphmc.mcmc.kernel import TransitionKernel
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.target import State, Target
 
@@ -29,7 +29,7 @@ _MAX_LEVELS = 12
 _MAX_RUNGS = 300
 _KEPT = 0.95  # the share of the particles that a rung leaves effective
 
-Path = Callable[[float], Target]
+TemperingPath = Callable[[float], Target]
 """From a power beta to a density: the target at 1, and wider below."""
 
 
@@ -82,14 +82,21 @@ class Ladder:
     rungs: Sequence[Rung]
     thinning: int = 1
 
-    def draws(self, hot: Kernel, path: Path, n: int, rng: np.random.Generator) -> Array:
+    def draws(
+        self, hot: TransitionKernel, path: TemperingPath, n: int, rng: np.random.Generator
+    ) -> Array:
         """Positions (n, D) from new populations. Any that are related stand together."""
         n_populations = math.ceil(n * self.thinning / N_PARTICLES)
-        positions = self.cooled(hot, path, n_populations, n_populations, rng).position
+        positions = self.annealed(hot, path, n_populations, n_populations, rng).position
         return positions[((np.arange(n) + rng.random()) * len(positions) / n).astype(int)]
 
-    def cooled(
-        self, hot: Kernel, path: Path, n_moves: int, n_populations: int, rng: np.random.Generator
+    def annealed(
+        self,
+        hot: TransitionKernel,
+        path: TemperingPath,
+        n_moves: int,
+        n_populations: int,
+        rng: np.random.Generator,
     ) -> State:
         """The ends of `n_moves` of the walkers, shared among populations and brought down to 1."""
         starts = [hot.move(self.walkers, rng).position for _ in range(n_moves)]
@@ -112,7 +119,7 @@ def is_thin(mode: Population) -> bool:
     return mode.can_resample and (mode.dynamics.step_size < _THIN or mode.blocked > 2 * _BLOCKED)
 
 
-def is_crawling(mode: Population) -> bool:
+def has_short_trajectories(mode: Population) -> bool:
     """Whether only resampling moves walkers along it, so that they miss what the mixture does."""
     step_size, n_steps = mode.dynamics.step_size, mode.dynamics.n_steps
     return step_size < _THIN and step_size * n_steps < 1.2
@@ -122,17 +129,17 @@ def _is_round(mode: Population) -> bool:
     return not mode.can_resample or (mode.dynamics.step_size > _ROUND and mode.blocked < _BLOCKED)
 
 
-def populations(
-    mode: Population, path: Path, rng: np.random.Generator, *, goes_far: bool = True
+def annealed_draws(
+    mode: Population, path: TemperingPath, rng: np.random.Generator, *, goes_far: bool = True
 ) -> State:
     """Draws from the mode, by `N_POPULATIONS` that are heated, and then cooled independently."""
-    [hot], beta = heated([mode], [path], rng, _MAX_LEVELS if goes_far else 1)
-    return descent(path, beta, hot, hot.distinct(N_PARTICLES, rng), rng)[1]
+    [hot], beta = tempered_modes([mode], [path], rng, _MAX_LEVELS if goes_far else 1)
+    return choose_rungs(path, beta, hot, hot.sample(N_PARTICLES, rng), rng)[1]
 
 
-def heated(
+def tempered_modes(
     modes: Sequence[Population],
-    paths: Sequence[Path],
+    paths: Sequence[TemperingPath],
     rng: np.random.Generator,
     max_levels: int = _MAX_LEVELS,
     beta: float = 1.0,
@@ -148,8 +155,8 @@ def heated(
     return modes, beta
 
 
-def descent(
-    path: Path, beta: float, hot: Population, positions: Array, rng: np.random.Generator
+def choose_rungs(
+    path: TemperingPath, beta: float, hot: Population, positions: Array, rng: np.random.Generator
 ) -> tuple[list[Rung], State]:
     """Choose rungs from `beta` to 1 by cooling populations from `positions`; also their ends."""
     particles = Particles.at(path(beta), positions, N_POPULATIONS)
@@ -185,7 +192,7 @@ def next_beta(loglik: Array, beta: float, kept: float = 0.5) -> float:
 
 
 @np.errstate(invalid="ignore")
-def _energies(path: Path, beta: float, positions: Array) -> Array:
+def _energies(path: TemperingPath, beta: float, positions: Array) -> Array:
     """The slope (n,) of the log density by beta."""
     slopes = (path(beta).logp(positions) - path(0.9 * beta).logp(positions)) / (0.1 * beta)
     return np.nan_to_num(slopes, nan=-np.inf, neginf=-np.inf)

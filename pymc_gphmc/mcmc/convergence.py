@@ -7,8 +7,8 @@ import numpy as np
 from scipy.stats import rankdata, zscore
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.mcmc.annealing import N_POPULATIONS, Ladder, Path
-from pymc_gphmc.mcmc.kernel import Kernel
+from pymc_gphmc.mcmc.annealing import N_POPULATIONS, Ladder, TemperingPath
+from pymc_gphmc.mcmc.kernel import TransitionKernel
 from pymc_gphmc.mcmc.target import State
 
 MAX_SWEEPS = 64
@@ -45,7 +45,10 @@ class Convergence(NamedTuple):
 
 
 def converge(
-    kernel: Kernel, positions: Array, rng: np.random.Generator, max_sweeps: int = MAX_SWEEPS
+    kernel: TransitionKernel,
+    positions: Array,
+    rng: np.random.Generator,
+    max_sweeps: int = MAX_SWEEPS,
 ) -> Convergence:
     """Sweep the populations at `positions` until they pass, or for `max_sweeps`.
 
@@ -72,8 +75,8 @@ def converge(
     return result
 
 
-def converge_cooled(
-    ladder: Ladder, hot: Kernel, path: Path, rng: np.random.Generator
+def converge_annealed(
+    ladder: Ladder, hot: TransitionKernel, path: TemperingPath, rng: np.random.Generator
 ) -> tuple[Ladder, Convergence]:
     """The same for populations that come down a `ladder`, which is lengthened until they pass.
 
@@ -82,7 +85,7 @@ def converge_cooled(
     """
     attempts = []
     for _ in range(_N_LENGTHS):
-        state = ladder.cooled(hot, path, _N_MOVES, N_POPULATIONS, rng)
+        state = ladder.annealed(hot, path, _N_MOVES, N_POPULATIONS, rng)
         features = _features(state)
         for lag in range(1, _MOST_THINNING + 1):
             autocorrelation = float(np.mean(features[lag:] * features[:-lag], axis=0).max())

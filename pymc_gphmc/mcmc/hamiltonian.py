@@ -52,14 +52,14 @@ class Dynamics(NamedTuple):
         return self._replace(factor=~held[:, None] * (self.factor @ axes))
 
 
-class Phase(NamedTuple):
+class PhasePoint(NamedTuple):
     position: Array
     momentum: Array
     logp: Array
     force: Array
 
 
-Integrator = Callable[[Phase, Density, Array, Array], Phase]
+Integrator = Callable[[PhasePoint, Density, Array, Array], PhasePoint]
 """Takes a phase, the density, the metric's factor and step sizes (B, 1), like `leapfrog`."""
 
 
@@ -73,12 +73,16 @@ class Outcome(NamedTuple):
     diverging: Array
 
 
-def leapfrog(start: Phase, density: Density, factor: Array, step_size: Array | float) -> Phase:
+def leapfrog(
+    start: PhasePoint, density: Density, factor: Array, step_size: Array | float
+) -> PhasePoint:
     """Advance one step: half kick, drift, half kick (Neal 2011, section 2.3)."""
     return _kick_drift_kick(start, density, factor, step_size / 2, step_size)
 
 
-def rotation(start: Phase, density: Density, factor: Array, angle: Array | float) -> Phase:
+def rotation(
+    start: PhasePoint, density: Density, factor: Array, angle: Array | float
+) -> PhasePoint:
     """Leapfrog, with its lengths changed so that it is exact for the metric's own normal.
 
     So the step need not shrink as dimensions are added (Beskos et al. 2011).
@@ -87,25 +91,25 @@ def rotation(start: Phase, density: Density, factor: Array, angle: Array | float
 
 
 def _kick_drift_kick(
-    start: Phase, density: Density, factor: Array, kick: Array | float, drift: Array | float
-) -> Phase:
+    start: PhasePoint, density: Density, factor: Array, kick: Array | float, drift: Array | float
+) -> PhasePoint:
     """Reversible and volume-preserving for any force that depends on position alone."""
     momentum = start.momentum + kick * (start.force @ factor)
     position = start.position + (drift * momentum) @ factor.T
     logp, force = density(position)
-    return Phase(position, momentum + kick * (force @ factor), logp, force)
+    return PhasePoint(position, momentum + kick * (force @ factor), logp, force)
 
 
-def energy(phase: Phase) -> Array:
+def energy(phase: PhasePoint) -> Array:
     """The Hamiltonian: kinetic energy less log density."""
     return np.einsum("...k,...k->...", phase.momentum, phase.momentum) / 2 - phase.logp
 
 
-def launch(state: State, dynamics: Dynamics, rng: np.random.Generator) -> tuple[Phase, Array]:
+def launch(state: State, dynamics: Dynamics, rng: np.random.Generator) -> tuple[PhasePoint, Array]:
     """Fresh momenta (B, k) and step sizes (B, 1)."""
     momentum = rng.standard_normal((len(state.logp), dynamics.factor.shape[1]))
     step_size = dynamics.step_size / dynamics.jitter ** rng.random((len(state.logp), 1))
-    return Phase(state.position, momentum, state.logp, state.force), step_size
+    return PhasePoint(state.position, momentum, state.logp, state.force), step_size
 
 
 @np.errstate(invalid="ignore", over="ignore")

@@ -32,7 +32,7 @@ class Moves(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Kernel:
+class TransitionKernel:
     """Sweeps of importance resampling, steps of the `integers`, and a trajectory of HMC.
 
     Each part leaves `target` invariant. `region_of` says which of the `dynamics` apply at a

@@ -17,7 +17,7 @@ from pymc_gphmc.mcmc.adaptation import (
     fisher_factor,
 )
 from pymc_gphmc.mcmc.hamiltonian import LONGEST_STEP, Dynamics, hmc_step
-from pymc_gphmc.mcmc.kernel import Kernel
+from pymc_gphmc.mcmc.kernel import TransitionKernel
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.resampling import Proposal, dequantised
 from pymc_gphmc.mcmc.target import State, Target
@@ -116,12 +116,12 @@ class Population:
         """As many as the draws can pin down."""
         return min(12, 400 // self.size**2)
 
-    def distinct(self, n: int, rng: np.random.Generator) -> Array:
+    def sample(self, n: int, rng: np.random.Generator) -> Array:
         """`n` of the draws' positions, and no draw twice unless there are too few."""
         positions = self.draws.position
         return rng.choice(positions, n, replace=n > len(positions))
 
-    def among(self, mask: Array, rng: np.random.Generator) -> "Population":
+    def subset(self, mask: Array, rng: np.random.Generator) -> "Population":
         """A population made of some of the draws."""
         rows, factor = np.flatnonzero(mask), self.dynamics.dense_factor.copy()
         points = self.draws.position[rows][:, self.continuous]
@@ -130,19 +130,19 @@ class Population:
         dynamics = self.dynamics._replace(factor=factor)
         return replace(self, draws=draws, dynamics=dynamics, fitted=None)
 
-    def joined_by(self, others: State, share: float, rng: np.random.Generator) -> "Population":
+    def mixed_with(self, others: State, share: float, rng: np.random.Generator) -> "Population":
         """With a `share` of the draws taken from `others`, and a metric that spans both."""
         n = len(self.draws.logp)
         others = others.rows(rng.choice(len(others.logp), n))
         draws = others.where(rng.random(n) < share, self.draws)
-        return replace(self, draws=draws).among(np.ones(n, bool), rng)
+        return replace(self, draws=draws).subset(np.ones(n, bool), rng)
 
-    def at(self, draws: State, target: Target, rng: np.random.Generator) -> "Population":
+    def restarted(self, draws: State, target: Target, rng: np.random.Generator) -> "Population":
         """Begin again from other `draws` of `target`, which may reach further."""
-        mode = replace(self, draws=draws).among(np.ones(len(draws.logp), bool), rng)
+        mode = replace(self, draws=draws).subset(np.ones(len(draws.logp), bool), rng)
         return mode.adapted(target, 4, 1, rng).adapted(target, 8, 1, rng)
 
-    def settled(
+    def equilibrated(
         self, target: Target, rng: np.random.Generator, n_components: int = 1
     ) -> "Population":
         """Follow `target`, adapting until the population's mean and spread stop changing."""
@@ -198,7 +198,7 @@ class Population:
         )
         return factor
 
-    def polished(self, target: Target, rng: np.random.Generator) -> "Population":
+    def finalised(self, target: Target, rng: np.random.Generator) -> "Population":
         """Fit the proposal closely, for a target that will not change again.
 
         Draws are too rare in the tails to fit a mixture there, and a walker sticks wherever a
@@ -211,9 +211,9 @@ class Population:
         if population.dynamics.step_size < _CRAWLING:
             # A funnel peaks in its neck, where walkers stay and shrink the step for all the others.
             # Now that the neck has a component, resampling leaves it only the share that it is due.
-            population = population.settled(target, rng, n_components)
+            population = population.equilibrated(target, rng, n_components)
             population = population.adapted(target, 16, n_components, rng)
-        hot, heated = population, target.tempered(tail_temperature(self.size))
+        hot, heated = population, target.at_temperature(tail_temperature(self.size))
         for n_sweeps in (4, 12):
             hot = hot.adapted(heated, n_sweeps, n_components, rng)
         mixture = Mixture.of([population.mixture, hot.mixture], [0.75, 0.25])
@@ -221,7 +221,7 @@ class Population:
 
     def stabilised(self, target: Target, rng: np.random.Generator) -> "Population":
         """With shorter steps, if trajectories diverge: walkers cannot enter where they do."""
-        start, dynamics = target.at(self.distinct(4 * self.n_walkers, rng)), self.dynamics
+        start, dynamics = target.at(self.sample(4 * self.n_walkers, rng)), self.dynamics
         for _ in range(_MOST_HALVINGS):
             if hmc_step(start, target, dynamics, rng)[1].diverging.mean() < _RARE:
                 break
@@ -238,11 +238,11 @@ class Population:
         rescuers = rng.choice(np.flatnonzero(is_safe), len(is_safe))
         return state.rows(np.where(is_safe, np.arange(len(is_safe)), rescuers))
 
-    def kernel(self, target: Target, n_candidates: int) -> Kernel:
+    def kernel(self, target: Target, n_candidates: int) -> TransitionKernel:
         """The moves that suit these walkers."""
         proposal = self.proposal if self.can_resample else None
         integers = np.flatnonzero(~self.continuous)
-        return Kernel(target, [self.dynamics], proposal, n_candidates, integers)
+        return TransitionKernel(target, [self.dynamics], proposal, n_candidates, integers)
 
     def resembles(self, other: "Population") -> bool:
         """Whether each coordinate's centre and spread are much the same, and the step size too."""

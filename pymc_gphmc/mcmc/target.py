@@ -57,7 +57,7 @@ class Target(NamedTuple):
     def state(self, position: Array, logp: Array, force: Array) -> State:
         return State(position, self.amended(position, logp), force)
 
-    def tempered(self, temperature: float) -> "Target":
+    def at_temperature(self, temperature: float) -> "Target":
         """This density to the power 1 / `temperature`."""
 
         def density(position: Array) -> tuple[Array, Array]:

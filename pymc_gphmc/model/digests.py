@@ -23,7 +23,7 @@ def digest(*arrays: Any) -> str:
     return hasher.hexdigest()
 
 
-def rough(numbers: Array) -> str:
+def rounded_for_digest(numbers: Array) -> str:
     """A text of the `numbers` without their last digits, which depend on the processor."""
     return repr([f"{x:.6g}" for x in numbers.round(12).ravel() + 0.0])
 

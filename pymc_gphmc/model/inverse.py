@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.runs.digits import rounding
@@ -15,7 +15,7 @@ _FEW = 64
 _N_LEVELS = 32  # on either side of an integer's value
 
 
-@own_algebra()
+@sampler_arithmetic()
 def locate(
     factorisation: Factorisation, runs: Sequence[Run], guess: Array
 ) -> list[tuple[Array, Run]]:
@@ -50,7 +50,7 @@ def locate(
         damping[pending] = np.minimum(1, damping[pending] * np.where(is_closer, 3, 0.25))
     # Inputs that are tied together, as fractions are, miss their tie by the digits that were lost.
     lost = np.linalg.norm(rounding(wanted, fewest=3) / scale, axis=1)
-    allowed = 1e-6 + lost * [not run.is_exact for run in runs]
+    allowed = 1e-6 + lost * [not run.is_full_precision for run in runs]
     is_found = np.abs(misses(np.arange(len(wanted)), positions)).max(axis=1) < allowed
     return [(positions[i], runs[i]) for i in np.flatnonzero(is_found).tolist()]
 

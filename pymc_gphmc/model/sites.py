@@ -52,7 +52,7 @@ def find_sites(simulator: GraphSimulator, inputs: Array) -> list[Site]:
         seen.append((invocation, marks))
         return marks
 
-    if (outputs := simulator.rehearse(inputs, marking, shares_results=False)) is None:
+    if (outputs := simulator.dry_run(inputs, marking, shares_results=False)) is None:
         return []
     column_of = {mark: column for column, mark in enumerate(outputs)}
     column_at = np.vectorize(lambda mark: column_of.get(mark, NOWHERE), otypes=[int])
@@ -78,7 +78,7 @@ def site_arguments(
             seen.append(flat(invocation.args))
             return sites[len(seen) - 1].results_in(outputs)
 
-        simulator.rehearse(inputs, answering, shares_results=False)
+        simulator.dry_run(inputs, answering, shares_results=False)
         return seen
 
     return arguments_at

@@ -49,7 +49,7 @@ class GraphSimulator:
     ----------
     data_key : str
         A digest of the constants and data frozen into that graph; empty if there are none.
-    can_rehearse : bool
+    can_dry_run : bool
         Whether the graph invokes blackboxes many times, and holds no other outside code.
     """
 
@@ -70,7 +70,7 @@ class GraphSimulator:
             box.memo.revive()
         # Other outside code would really run, in a rehearsal as in a coarse call.
         self._is_known = 0 < len(self.blackboxes) == len(leaves)
-        self.can_rehearse = self._is_known and (len(ops) > 1 or ops[0] is not core(ops[0]))
+        self.can_dry_run = self._is_known and (len(ops) > 1 or ops[0] is not core(ops[0]))
         self.has_coarse = self._is_known and all(box.coarse for box in self.blackboxes)
         self.is_vectorised = self._is_known and any(box.is_vectorised for box in self.blackboxes)
         self._stand_in: StandIn | None = None
@@ -112,7 +112,7 @@ class GraphSimulator:
             raise EvaluationError(f"PyTensor could not compile {self.name}: {error}") from error
         return function(*arguments), None
 
-    def rehearse(
+    def dry_run(
         self, inputs: Array, stand_in: StandIn | None = None, *, shares_results: bool = True
     ) -> Array | None:
         """The outputs, for no call, if blackboxes are answered by `stand_in` or else by a hash."""
@@ -125,7 +125,7 @@ class GraphSimulator:
 
     def invocations(self, inputs: Array) -> int:
         """How often one call runs outside code, if none of it fails."""
-        if self.can_rehearse:
+        if self.can_dry_run:
             with suppress(Exception), simulating(_scrambled) as call:
                 self._compiled(self._value_graph)(*self._arguments(inputs))
                 return len(call.results)

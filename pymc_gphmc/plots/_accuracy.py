@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 
 from pymc_gphmc.api.campaign.campaign import Campaign
 from pymc_gphmc.api.surrogate import Surrogate
-from pymc_gphmc.plots._canvas import BLUE, FAILURES, ORANGE, axes_for, padded
-from pymc_gphmc.state.validation import POOR_ERROR, Round
+from pymc_gphmc.plots._canvas import BLUE, FAILURES, ORANGE, axes_for, padded_range
+from pymc_gphmc.state.validation import POOR_ERROR, Validation
 
 _ROUNDING = 1e-12
 
@@ -30,7 +30,9 @@ def learning(surrogate: Surrogate | Campaign, *, ax: Axes | None = None) -> Axes
         calls = (rounds["told"].cumsum() - rounds["told"]).to_numpy()
         errors = rounds["error"].to_numpy(float)
     else:
-        calls, errors = np.transpose([(each.n_calls, each.error) for each in _rounds_of(surrogate)])
+        calls, errors = np.transpose(
+            [(each.n_calls, each.error) for each in _validations_of(surrogate)]
+        )
     axes: Axes = axes_for(ax, (), (5.5, 3.8))
     n_searching = min(calls[~np.isnan(errors)], default=calls.max(initial=1))
     axes.axvspan(0, n_searching, color="0.92", label="search and first calls")
@@ -60,12 +62,12 @@ def predictions(surrogate: Surrogate, *, ax: Axes | None = None) -> Axes:
     -------
     matplotlib.axes.Axes
     """
-    batch = surrogate.last_audit or _rounds_of(surrogate)[-1]
+    batch = surrogate.last_audit or _validations_of(surrogate)[-1]
     axes: Axes = axes_for(ax, (), (4.5, 4.3))
     actual, predicted = batch.actual, batch.predicted
     is_found = actual > predicted[np.isfinite(predicted)].min() - 5
     both = np.r_[actual[is_found], predicted]
-    limits = padded(both[np.isfinite(both)], 0.06)
+    limits = padded_range(both[np.isfinite(both)], 0.06)
     axes.plot(limits, limits, color="0.6", linewidth=1, zorder=0)
     for rows, colour, marker, label in (
         (is_found & ~batch.is_typical, ORANGE, "^", "in the tails"),
@@ -82,10 +84,10 @@ def predictions(surrogate: Surrogate, *, ax: Axes | None = None) -> Axes:
     return axes
 
 
-def _rounds_of(surrogate: Surrogate) -> Sequence[Round]:
-    if not surrogate.exploration.rounds:
+def _validations_of(surrogate: Surrogate) -> Sequence[Validation]:
+    if not surrogate.exploration.validations:
         raise ValueError(
             "The budget ran out before the surrogate could be tried on new calls, so there is "
             "nothing to plot. Give it more with surrogate.refine(max_calls=...)."
         )
-    return surrogate.exploration.rounds
+    return surrogate.exploration.validations

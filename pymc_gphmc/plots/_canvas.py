@@ -39,7 +39,7 @@ def element_names(name: str, shape: tuple[int, ...]) -> list[str]:
     return [f"{name}{list(index) or ''}" for index in np.ndindex(shape)]
 
 
-def padded(values: Array, share: float) -> tuple[float, float]:
+def padded_range(values: Array, share: float) -> tuple[float, float]:
     """The range of `values`, widened on each side by a share of its length."""
     margin = share * (np.ptp(values) or 1.0)
     return float(values.min() - margin), float(values.max() + margin)

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from scipy.stats import binom, norm
 
 from pymc_gphmc.api.surrogate import Surrogate
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.plots._canvas import BLUE, axes_for
 
 _LEVEL, _MOST = 0.9, 100
@@ -34,7 +34,7 @@ def coverage(surrogate: Surrogate, *, ax: Axes | None = None) -> Axes:
     near = [i for i, e in enumerate(evaluations) if e.logp >= floor and e.run and e.run.is_real]
     rows = np.array(near[-min(_MOST, len(near) // 4 + 1) :])
     held = evaluations.runs.take(rows)
-    with own_algebra():
+    with sampler_arithmetic():
         emulator = density.emulator.without(rows, evaluations.runs)
         misses = np.abs(held.outputs - emulator.predict(held.inputs).outputs)
         spread = emulator.spread(held.inputs, evaluations.runs)

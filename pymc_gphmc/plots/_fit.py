@@ -8,7 +8,7 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
 from pymc_gphmc.api.surrogate import Surrogate
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.diagnostics.predictive_check import MAX_OBSERVATIONS, PredictiveCheck
+from pymc_gphmc.diagnostics.predictive_check import MAX_DATA_POINTS, PredictiveCheck
 from pymc_gphmc.model.series import Series
 from pymc_gphmc.plots._canvas import BLUE, RED, axes_for
 
@@ -53,7 +53,7 @@ def fit(
         raise ValueError(
             f"The series that can be plotted are {list(keys)}. That takes an observed "
             "variable whose distribution PyMC can draw from, a surrogate of predictions and not of "
-            f"a log-likelihood, and at most {MAX_OBSERVATIONS:,} observations."
+            f"a log-likelihood, and at most {MAX_DATA_POINTS:,} observations."
         )
     grid = axes_for(axes, (2, len(names)), (1 + 4 * len(names), 5))
     for key, (above, below) in zip(chosen, grid.T, strict=True):

@@ -15,7 +15,7 @@ from pymc_gphmc.plots._canvas import (
     FAILURES,
     axes_for,
     element_names,
-    padded,
+    padded_range,
     shown_calls,
 )
 
@@ -34,7 +34,7 @@ class _Column(NamedTuple):
 
     @property
     def limits(self) -> tuple[float, float]:
-        return padded(np.nanquantile(self.draws, [0.001, 0.999]), 0.3)
+        return padded_range(np.nanquantile(self.draws, [0.001, 0.999]), 0.3)
 
 
 def pairs(

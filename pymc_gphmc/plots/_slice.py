@@ -10,7 +10,7 @@ from matplotlib.colors import ListedColormap, LogNorm
 from scipy.special import softmax
 
 from pymc_gphmc.api.surrogate import Surrogate
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array, Seed
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, launch, rotation
 from pymc_gphmc.mcmc.population import Population
@@ -23,7 +23,7 @@ from pymc_gphmc.plots._canvas import (
     ORANGE,
     axes_for,
     element_names,
-    padded,
+    padded_range,
     shown_calls,
 )
 from pymc_gphmc.state.exploration import Exploration
@@ -46,16 +46,18 @@ class _Plane:
     def through(cls, population: Population, columns: list[int]) -> "_Plane":
         """The plane through the best draw, as wide as the posterior is within it."""
         draws, dynamics = population.draws.position, population.dynamics
-        anchor = draws[population.draws.logp.argmax()]
+        centre = draws[population.draws.logp.argmax()]
         covariance = dynamics.dense_factor @ dynamics.dense_factor.T
         sd = np.sqrt(np.diag(covariance))
         precision = np.linalg.inv(covariance + np.diag(sd == 0))
-        factor = np.zeros((len(anchor), 2))
+        factor = np.zeros((len(centre), 2))
         factor[columns] = np.linalg.cholesky(np.linalg.inv(precision[np.ix_(columns, columns)]))
         narrowing = np.linalg.norm(factor[columns], axis=1) / sd[columns]
-        offsets = np.quantile(draws - anchor, [0.002, 0.998], axis=0)[:, columns] * narrowing
-        ticks = [np.linspace(*padded(x, 0.3), _RESOLUTION) for x in (anchor[columns] + offsets).T]
-        grid = np.tile(anchor, (_RESOLUTION, _RESOLUTION, 1))
+        offsets = np.quantile(draws - centre, [0.002, 0.998], axis=0)[:, columns] * narrowing
+        ticks = [
+            np.linspace(*padded_range(x, 0.3), _RESOLUTION) for x in (centre[columns] + offsets).T
+        ]
+        grid = np.tile(centre, (_RESOLUTION, _RESOLUTION, 1))
         grid[..., columns] = np.stack(np.meshgrid(*ticks), axis=-1)
         step_size = min(dynamics.step_size, 1.0) / _SUBSTEPS
         return cls(columns, grid, Dynamics(factor, step_size, round(np.pi / 2 / step_size)))
@@ -105,7 +107,7 @@ def landscape(
         exploration.q.density.target,
     )
     calls, is_failed = shown_calls(surrogate)
-    with own_algebra():
+    with sampler_arithmetic():
         logp = np.array([target.logp(row) for row in plane.grid])
         paths = _trajectories(plane, target, logp, n_trajectories, random_seed)
         sigma = _sigma(exploration, plane.grid)
@@ -113,7 +115,7 @@ def landscape(
     _draw_sigma(right, plane, sigma, calls.positions, is_failed)
     for ax in pair:
         xs, ys = plane.project(plane.grid)
-        ax.set(xlim=padded(xs, 0), ylim=padded(ys, 0))
+        ax.set(xlim=padded_range(xs, 0), ylim=padded_range(ys, 0))
         ax.set_xlabel(labels[0], parse_math=False)
         ax.set_ylabel(labels[1], parse_math=False)
     return pair
@@ -162,7 +164,7 @@ def _trajectories(plane: _Plane, target: Target, logp: Array, n: int, seed: Seed
 
 def _sigma(exploration: Exploration, grid: Array) -> Array:
     """The uncertainty of the log density."""
-    emulator = exploration.thawed().density.emulator
+    emulator = exploration.q_with_variance().density.emulator
     return np.array(
         [emulator.uncertainty(exploration.factorisation.before(row)[0]) for row in grid]
     )

@@ -11,7 +11,7 @@ from pymc_gphmc.mcmc.target import State
 _WALL = 100.0
 
 
-class Envelope(NamedTuple):
+class SoftBounds(NamedTuple):
     """A normal wall, far outside a box that holds every draw and good run.
 
     The emulator's own tails are heavy in its inputs, and a transform or a flat prior can make
@@ -28,7 +28,7 @@ class Envelope(NamedTuple):
     @classmethod
     def around(
         cls, draws: Sequence[State], positions: Array, logp: Array, categorical: Array
-    ) -> "Envelope":
+    ) -> "SoftBounds":
         good = positions[logp > logp.max() - positions.shape[1] - 10]
         bulks = [np.quantile(each.position, [0.01, 0.99], axis=0) for each in draws]
         points = np.concatenate([good, *bulks])

@@ -7,7 +7,7 @@ import numpy as np
 
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.evaluations import Evaluation
-from pymc_gphmc.posterior.true_density import assumed
+from pymc_gphmc.posterior.true_density import evaluation_from
 
 _REMEDY = (
     "Explore this model afresh: initvals=trace starts from the old posterior, and store= reuses "
@@ -41,10 +41,12 @@ def density_change(evaluations: Sequence[Evaluation], factorisation: Factorisati
     for old in best:
         [inputs], _ = factorisation.before(old.position[None])
         try:
-            logp = assumed(factorisation, old.position, old.run).logp
+            logp = evaluation_from(factorisation, old.position, old.run).logp
         except (AssertionError, TypeError, ValueError):  # PyTensor's words for a wrong shape
             return "the simulator's old results are not of the shapes that the model now reads"
-        precision = 1e-6 if old.run and old.run.is_exact else 1e-3  # A table may have three digits.
+        precision = (
+            1e-6 if old.run and old.run.is_full_precision else 1e-3
+        )  # A table may have three digits.
         is_same = np.allclose(inputs, old.inputs, rtol=10 * precision, atol=precision * size)
         if not (is_same and np.isclose(logp, old.logp, rtol=1e-6, atol=1e-4)):
             return f"a log density of {old.logp:.6g} is now {logp:.6g}"

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.posterior.surrogate_posterior import Approximation
+from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 
 
-class Draws(NamedTuple):
+class SurrogateDraws(NamedTuple):
     """Positions (n, D), their log density, and the statistics of the trajectories behind each."""
 
     position: Array
@@ -21,24 +21,24 @@ class Draws(NamedTuple):
     diverging: Array
 
 
-@own_algebra()
-def surrogate_draws(q: Approximation, n: int, rng: np.random.Generator) -> Draws:
+@sampler_arithmetic()
+def surrogate_draws(q: SurrogatePosterior, n: int, rng: np.random.Generator) -> SurrogateDraws:
     """Draws that are independent, if q `has_converged`."""
-    kernel = q.kernel if q.can_forget else replace(q.kernel, n_sweeps=1)
+    kernel = q.kernel if q.mixes else replace(q.kernel, n_sweeps=1)
     walkers = q.walkers(min(n, 2 * q.modes[0].n_walkers), rng)
     moves = kernel.run(walkers, n, rng)
-    return Draws(*moves._replace(kinetic=moves.kinetic - moves.logp))
+    return SurrogateDraws(*moves._replace(kinetic=moves.kinetic - moves.logp))
 
 
-@own_algebra()
-def heated_draws(
-    q: Approximation, n: int, temperature: float, shares: Array, rng: np.random.Generator
+@sampler_arithmetic()
+def tempered_draws(
+    q: SurrogatePosterior, n: int, temperature: float, shares: Array, rng: np.random.Generator
 ) -> Array:
     """Positions (n, D) from q ** (1 / `temperature`), with these `shares` for its modes."""
     parts = []
     for index, count in enumerate(rng.multinomial(n, shares)):
-        target = q.within(index).tempered(temperature)
-        mode = q.modes[index].settled(target, rng)
+        target = q.within(index).at_temperature(temperature)
+        mode = q.modes[index].equilibrated(target, rng)
         kernel = mode.kernel(target, n_candidates=8)
         parts.append(kernel.run(mode.walkers(target, rng).position, count, rng).position)
     return np.concatenate(parts)

@@ -5,13 +5,13 @@ from functools import cached_property
 import numpy as np
 from scipy.optimize import least_squares
 
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.errors import EvaluationError
 from pymc_gphmc.common.messages import warn
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.invocations import Invocation
 from pymc_gphmc.model.sites import NOWHERE, find_sites, flat, site_arguments
-from pymc_gphmc.posterior.prediction import STRAYS, Predictions
+from pymc_gphmc.posterior.prediction import FAR_SHARE, Predictions
 
 
 class Emulation:
@@ -21,7 +21,7 @@ class Emulation:
     and from other blackboxes' results.
     """
 
-    @own_algebra()
+    @sampler_arithmetic()
     def __init__(self, predictions: Predictions) -> None:
         factorisation = predictions.density.factorisation
         simulator = factorisation.simulator
@@ -45,7 +45,7 @@ class Emulation:
         self._arguments_at = site_arguments(simulator, self._sites, self._outputs_at)
         self._trace_arguments(simulator.is_integer)
 
-    @own_algebra()
+    @sampler_arithmetic()
     def __call__(self, invocation: Invocation) -> list[Array] | None:
         """The results, or None for a blackbox that is no part of this simulator."""
         op, args, _ = invocation
@@ -153,7 +153,7 @@ class Emulation:
         is_far = misfit > 0.5 or self._predictions.is_far(inputs[None])[0]
         self._n_seen += 1
         self._n_far += int(is_far)
-        if is_far and self._n_far > STRAYS * self._n_seen:
+        if is_far and self._n_far > FAR_SHARE * self._n_seen:
             self._has_warned = True
             warn(
                 f"The inputs {inputs} are far from the runs, so the emulator's answers may be "

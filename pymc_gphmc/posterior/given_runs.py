@@ -4,18 +4,18 @@ import numpy as np
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.true_density import reviewed
+from pymc_gphmc.posterior.true_density import mark_if_failed
 from pymc_gphmc.runs.run import Runs
-from pymc_gphmc.runs.tables.table import Table, runs_in
+from pymc_gphmc.runs.tables.table import RunTable, runs_in
 
 
-def given_runs(factorisation: Factorisation, table: Table, inputs: Array) -> Runs:
+def given_runs(factorisation: Factorisation, table: RunTable, inputs: Array) -> Runs:
     """Runs whose outputs leave the log-likelihood undefined have failed, as calls would have."""
     runs = runs_in(table, inputs)
-    return Runs(reviewed(factorisation, factorisation.initial, run) for run in runs)
+    return Runs(mark_if_failed(factorisation, factorisation.initial, run) for run in runs)
 
 
-def distinct_runs(factorisation: Factorisation, table: Table) -> Runs:
+def distinct_runs(factorisation: Factorisation, table: RunTable) -> Runs:
     """One run for each input, with the most central last: that is the one to check."""
     assert table.inputs is not None
     runs = given_runs(factorisation, table, table.inputs)

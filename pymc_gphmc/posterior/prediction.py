@@ -4,16 +4,16 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.messages import warn
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.emulator.global_emulator import WideEmulator
+from pymc_gphmc.emulator.global_emulator import GlobalEmulator
 from pymc_gphmc.emulator.space_filling import Levels
 from pymc_gphmc.model.levels import nominal_inputs
-from pymc_gphmc.posterior.surrogate_posterior import Approximation
+from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 from pymc_gphmc.runs.run import Runs
 
-STRAYS = 0.05
+FAR_SHARE = 0.05
 """The share of far inputs that is let pass: any posterior has a few in its tails."""
 
 _UNSURE = 2.0  # nats
@@ -28,16 +28,16 @@ class Predictions:
         The inputs at some draws from q.
     """
 
-    @own_algebra()
-    def __init__(self, q: Approximation, runs: Runs) -> None:
-        self.density = q.density.thawed(runs)
+    @sampler_arithmetic()
+    def __init__(self, q: SurrogatePosterior, runs: Runs) -> None:
+        self.density = q.density.with_variance(runs)
         self.runs = runs
         self._positions = q.pooled_draws(512, np.random.default_rng(0))
         self.typical = self.density.factorisation.before(self._positions)[0]
         self._confined = self.density.emulator.confined(runs)
         self._usual = np.median(self.density.emulator.uncertainty(self.typical[:64]))
 
-    @own_algebra()
+    @sampler_arithmetic()
     def __call__(self, inputs: Array) -> tuple[Array, Array]:
         """The outputs' means and standard deviations (B, m). Many far inputs give a warning."""
         is_far = self.is_far(inputs)
@@ -46,7 +46,7 @@ class Predictions:
         if is_far.any():
             mean[is_far] = self._wide.mean(inputs[is_far])
             sd[is_far] = self._wide.std(inputs[is_far])
-        if is_far.mean() > STRAYS:
+        if is_far.mean() > FAR_SHARE:
             warn(
                 f"{is_far.sum()} of {len(inputs)} inputs lie far from the runs around the "
                 "posterior. They are predicted from the few runs that were made elsewhere, so the "
@@ -57,11 +57,11 @@ class Predictions:
     def is_far(self, inputs: Array) -> Array:
         """Whether each row lies beyond the runs that the emulator follows, or in a gap in them."""
         sigma = self.density.emulator.uncertainty(inputs)
-        is_beyond = self._confined.predict(inputs).log_trust < -1
+        is_beyond = self._confined.predict(inputs).log_penalty < -1
         return is_beyond | (sigma > max(_UNSURE, 5 * self._usual))
 
     @cached_property
-    def _wide(self) -> WideEmulator:
+    def _wide(self) -> GlobalEmulator:
         runs = Runs(run for run in self.runs if run.is_real and not run.failure)
         factorisation = self.density.factorisation
         is_category = factorisation.categorical
@@ -70,4 +70,4 @@ class Predictions:
             2, size=(512, is_category.sum())
         )
         is_nominal = nominal_inputs(factorisation.before(positions)[0], positions[:, is_category])
-        return WideEmulator.fit(runs, Levels.of(runs.inputs, is_nominal))
+        return GlobalEmulator.fit(runs, Levels.of(runs.inputs, is_nominal))

@@ -12,22 +12,22 @@ from pymc_gphmc.emulator.blocks import Block, BlockEmulator
 from pymc_gphmc.emulator.emulator import Emulator
 from pymc_gphmc.emulator.fitting import AnyEmulator, fit_emulator
 from pymc_gphmc.emulator.outputs import MOST_NUMBERS
-from pymc_gphmc.emulator.training import Cloud, Relevance
+from pymc_gphmc.emulator.training import ModeDraws, PosteriorSummary
 from pymc_gphmc.mcmc.target import State, Target, zero_if_undefined
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.bounds import Envelope
+from pymc_gphmc.posterior.bounds import SoftBounds
 from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.runs.run import Runs
 
 _MAX_OPTIMISM = 3.0  # nats: more uncertainty than this is no further attraction
-_BOLDNESS = 4
+_WIDE_GUARDS = 4
 
 
 @dataclass(frozen=True)
 class SurrogateDensity:
     factorisation: Factorisation
     emulator: AnyEmulator
-    envelope: Envelope
+    bounds: SoftBounds
     beta: float = 1.0  # the power of the likelihood
     fitted_beta: float = 1.0  # the one that gave the emulator its units
     level: float = 0.0  # added to log q
@@ -52,16 +52,16 @@ class SurrogateDensity:
             value, _, by_outputs = factorisation.after(positions[rows], outputs)
             return beta * value, beta * by_outputs
 
-        def cloud(each: State) -> Cloud:
+        def mode_draws(each: State) -> ModeDraws:
             inputs = factorisation.before(each.position)[0]
-            return Cloud(inputs[np.isfinite(inputs).all(axis=1)], each.logp)
+            return ModeDraws(inputs[np.isfinite(inputs).all(axis=1)], each.logp)
 
         log_prior, size = factorisation.before(positions)[1], factorisation.layout.size
         tempered = zero_if_undefined(log_prior + beta * (evaluations.logp - log_prior))
         logp = evaluations.logp if beta == 1 else tempered
         categorical = factorisation.categorical & factorisation.joint
-        envelope = Envelope.around(draws, positions, logp, categorical)
-        relevance = Relevance(
+        bounds = SoftBounds.around(draws, positions, logp, categorical)
+        posterior = PosteriorSummary(
             log_prior,
             logp,
             loglik,
@@ -69,17 +69,17 @@ class SurrogateDensity:
             error,
             trusts_jacobians,
             factorisation.simulator.is_stochastic,
-            np.flatnonzero(envelope.n_closed(positions)),
+            np.flatnonzero(bounds.n_closed(positions)),
         )
-        clouds = list(map(cloud, draws))
-        emulator = fit_emulator(evaluations.runs, relevance, clouds, last, blocks)
-        return cls(factorisation, emulator, envelope, beta, beta)
+        draws_by_mode = list(map(mode_draws, draws))
+        emulator = fit_emulator(evaluations.runs, posterior, draws_by_mode, last, blocks)
+        return cls(factorisation, emulator, bounds, beta, beta)
 
-    def thawed(self, runs: Runs) -> "SurrogateDensity":
+    def with_variance(self, runs: Runs) -> "SurrogateDensity":
         """With the emulator's uncertainties, given the runs that it was fitted to."""
-        return replace(self, emulator=self.emulator.thawed(runs))
+        return replace(self, emulator=self.emulator.with_variance(runs))
 
-    def widened(self, nats: float, draws: Array) -> "SurrogateDensity":
+    def broadened(self, nats: float, draws: Array) -> "SurrogateDensity":
         """With the likelihood tempered, so that log q changes by about `nats` among its `draws`."""
         low, middle, high = np.quantile(self.loglik(draws), [0.16, 0.5, 0.84])
         change = np.fmin(2 * nats / (high - low), 0.5)
@@ -110,10 +110,10 @@ class SurrogateDensity:
         return replace(self, emulator=emulator, power=power).target
 
     @property
-    def bold(self) -> "SurrogateDensity":
+    def with_wide_guards(self) -> "SurrogateDensity":
         """With the emulator's guards much further out, to find out whether they stand too close."""
         assert isinstance(self.emulator, Emulator)
-        return replace(self, emulator=self.emulator.extrapolating(_BOLDNESS))
+        return replace(self, emulator=self.emulator.extrapolating(_WIDE_GUARDS))
 
     @property
     def optimistic(self) -> Target:
@@ -122,8 +122,8 @@ class SurrogateDensity:
         In place of the emulator's guards, it falls away where sigma says that nothing is known.
         Sigma costs far more than mu, so it is paid for only at a trajectory's end.
         """
-        bold = self.bold
-        return bold.target._replace(reshape=partial(_optimistic, bold))
+        with_wide_guards = self.with_wide_guards
+        return with_wide_guards.target._replace(reshape=partial(_optimistic, with_wide_guards))
 
     def outputs(self, positions: Array) -> Array:
         """The simulator's predicted outputs (B, m)."""
@@ -163,23 +163,23 @@ class SurrogateDensity:
 
     def _value(self, positions: Array) -> Array:
         inputs, log_prior = self.factorisation.before(positions)
-        outputs, ceiling, log_trust, _ = self.emulator.predict(inputs)
+        outputs, ceiling, log_penalty, _ = self.emulator.predict(inputs)
         loglik, *_ = self.factorisation.after(positions, outputs)
         loglik = np.minimum(loglik, ceiling / self.fitted_beta)
-        emulated = self.power * (self.beta * loglik + log_trust)
-        return self.level + log_prior + emulated + self.envelope(positions)[0]
+        emulated = self.power * (self.beta * loglik + log_penalty)
+        return self.level + log_prior + emulated + self.bounds(positions)[0]
 
     def _value_and_gradient(self, positions: Array) -> tuple[Array, Array]:
         """By the chain rule in reverse."""
         inputs, log_prior = self.factorisation.before(positions)
-        outputs, ceiling, log_trust, pullback = self.emulator.predict(inputs)
+        outputs, ceiling, log_penalty, pullback = self.emulator.predict(inputs)
         loglik, direct, by_outputs = self.factorisation.after(positions, outputs)
-        ceiling, (wall, push) = ceiling / self.fitted_beta, self.envelope(positions)
+        ceiling, (wall, push) = ceiling / self.fitted_beta, self.bounds(positions)
         is_capped, loglik = loglik > ceiling, np.minimum(loglik, ceiling)
         by_inputs = pullback(self.beta * by_outputs, is_capped * self.beta / self.fitted_beta)
         prior, indirect = self.factorisation.pullback(positions, by_inputs)
         slope = indirect + np.where(is_capped[:, None], 0.0, self.beta * direct)
-        emulated = self.power * (self.beta * loglik + log_trust)
+        emulated = self.power * (self.beta * loglik + log_penalty)
         return self.level + log_prior + emulated + wall, prior + self.power * slope + push
 
 

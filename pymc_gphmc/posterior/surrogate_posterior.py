@@ -8,12 +8,12 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 from scipy.special import logsumexp, softmax
 
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.mcmc.annealing import Ladder, Path, is_thin, populations
+from pymc_gphmc.mcmc.annealing import Ladder, TemperingPath, annealed_draws, is_thin
 from pymc_gphmc.mcmc.convergence import Convergence
 from pymc_gphmc.mcmc.hamiltonian import hmc_step
-from pymc_gphmc.mcmc.kernel import Kernel
+from pymc_gphmc.mcmc.kernel import TransitionKernel
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.resampling import Proposal
@@ -45,10 +45,10 @@ class Regions:
 
 
 @dataclass(frozen=True)
-class Approximation:
+class SurrogatePosterior:
     """q, the walkers in each of its modes, and each mode's share of the mass, largest first.
 
-    Once q is `polished`, `convergence` says whether its `kernel` gives draws from it. If
+    Once q is `finalised`, `convergence` says whether its `kernel` gives draws from it. If
     walkers cannot cross q itself, those come down a `ladder` from a tempered q.
     """
 
@@ -59,38 +59,38 @@ class Approximation:
     ladder: Ladder | None = None
 
     @classmethod
-    @own_algebra()
-    def settled(
+    @sampler_arithmetic()
+    def equilibrated(
         cls,
         density: SurrogateDensity,
         modes: Sequence[Population],
         rng: np.random.Generator,
         *,
         is_trusted: bool,
-    ) -> "Approximation":
+    ) -> "SurrogatePosterior":
         """Move the walkers onto `density`, and keep one population for each of its modes.
 
         Only a fit that `is_trusted` is worth annealing them on, which would find any invention.
         """
         start = cls(density, modes, np.ones(len(modes)))
-        modes = [mode.settled(start.within(i), rng) for i, mode in enumerate(modes)]
+        modes = [mode.equilibrated(start.within(i), rng) for i, mode in enumerate(modes)]
         modes = [
-            mode.at(populations(mode, start.path(i), rng), start.within(i), rng)
+            mode.restarted(annealed_draws(mode, start.path(i), rng), start.within(i), rng)
             if is_trusted and is_thin(mode)
             else mode
             for i, mode in enumerate(modes)
         ]
-        moved = cls(density, modes, start.shares).weighed(500, rng)
+        moved = cls(density, modes, start.shares).with_shares(500, rng)
         kept = moved.merged(rng, is_trusted=is_trusted)
         if len(kept) < len(modes):
-            return cls.settled(density, kept, rng, is_trusted=is_trusted)
+            return cls.equilibrated(density, kept, rng, is_trusted=is_trusted)
         return cls(density, kept, np.sort(moved.shares)[::-1])
 
     @cached_property
     def regions(self) -> Callable[[Array], Array]:
         return Regions.around(self.modes) if len(self.modes) > 1 else one_region
 
-    def moved(self, rng: np.random.Generator) -> "Approximation":
+    def moved(self, rng: np.random.Generator) -> "SurrogatePosterior":
         """With new draws in each mode."""
         modes = [mode.adapted(self.within(i), 8, 1, rng) for i, mode in enumerate(self.modes)]
         return replace(self, modes=modes)
@@ -101,30 +101,30 @@ class Approximation:
         is_beyond = (draws < own.min(axis=0)) | (draws > own.max(axis=0))
         return self.modes[0].can_resample and bool(is_beyond.mean(axis=0).max() > _NEW_GROUND)
 
-    @own_algebra()
-    def following(self, draws: Array, rng: np.random.Generator) -> "Approximation":
+    @sampler_arithmetic()
+    def with_walkers_at(self, draws: Array, rng: np.random.Generator) -> "SurrogatePosterior":
         """With each mode's walkers among those of `draws` that are in its region."""
         state, regions = self.density.target.at(draws), self.regions(draws)
         modes = [
-            mode.joined_by(state.rows(regions == i), 0.5, rng) if i in regions else mode
+            mode.mixed_with(state.rows(regions == i), 0.5, rng) if i in regions else mode
             for i, mode in enumerate(self.modes)
         ]
         return replace(self, modes=modes)
 
-    def thawed(self, runs: Runs) -> "Approximation":
+    def with_variance(self, runs: Runs) -> "SurrogatePosterior":
         """With the emulator's uncertainties, given the runs that it was fitted to."""
-        return replace(self, density=self.density.thawed(runs))
+        return replace(self, density=self.density.with_variance(runs))
 
     def within(self, mode: int, target: Target | None = None) -> Target:
         """`target`, by default q, in one mode's region alone."""
         return (target or self.density.target).confined(self.regions, mode)
 
-    def path(self, mode: int) -> Path:
+    def path(self, mode: int) -> TemperingPath:
         """From the prior to q, in one mode's region alone."""
         return lambda beta: self.within(mode, self.density.tempered(beta))
 
     @property
-    def kernel(self) -> Kernel:
+    def kernel(self) -> TransitionKernel:
         """The moves of walkers on all of q, with the sweeps that were measured to be enough."""
         n_sweeps = self.convergence.n_sweeps if self.convergence else 1
         if not (ladder := self.ladder):
@@ -133,14 +133,16 @@ class Approximation:
         source = partial(ladder.draws, hot, self.density.tempered)
         return replace(self.kernel_at(1.0, self.modes), source=source)
 
-    def kernel_at(self, beta: float, modes: Sequence[Population], n_sweeps: int = 1) -> Kernel:
+    def kernel_at(
+        self, beta: float, modes: Sequence[Population], n_sweeps: int = 1
+    ) -> TransitionKernel:
         """The moves of walkers that are in these `modes` of q, tempered to `beta`."""
         mode = modes[0]
         proposal = None
         if mode.can_resample or len(modes) > 1:
             mixture = Mixture.of([each.mixture for each in modes], self.shares + 0.01)
             proposal = Proposal(mixture, mode.joint)
-        return Kernel(
+        return TransitionKernel(
             self.density.tempered(beta),
             [each.dynamics for each in modes],
             proposal,
@@ -151,7 +153,7 @@ class Approximation:
         )
 
     @property
-    def can_forget(self) -> bool:
+    def mixes(self) -> bool:
         """Whether a move of the `kernel` leaves the walkers independent of where they began."""
         return self.has_converged or self.ladder is not None
 
@@ -165,16 +167,16 @@ class Approximation:
         walkers = self.convergence.walkers if self.convergence else self.pooled_draws(n, rng)
         return np.resize(rng.permutation(walkers), (n, walkers.shape[1]))
 
-    def weighed(
+    def with_shares(
         self, n_draws: int, rng: np.random.Generator, temperature: float = 1.0
-    ) -> "Approximation":
+    ) -> "SurrogatePosterior":
         """Measure each mode's share of q ** (1 / `temperature`), by importance sampling."""
         if len(self.modes) == 1:
             return replace(self, shares=np.ones(1))
         log_masses = []
         for index, mode in enumerate(self.modes):
             starts = rng.choice(mode.draws.position, n_draws)
-            target = self.within(index).tempered(temperature)
+            target = self.within(index).at_temperature(temperature)
             log_weights = mode.proposal.candidates(starts, 1, target, rng).log_weight
             # One invented spike, which no walker has found, must not outweigh the other modes.
             cap = np.quantile(log_weights, 0.99, method="higher") + 3
@@ -184,7 +186,7 @@ class Approximation:
     def pooled_draws(self, n: int, rng: np.random.Generator) -> Array:
         """Positions (n, D) from among the walkers' draws, each mode in proportion to its share."""
         pools = zip(self.modes, rng.multinomial(n, self.shares), strict=True)
-        return np.concatenate([m.distinct(k, rng) for m, k in pools])
+        return np.concatenate([m.sample(k, rng) for m, k in pools])
 
     def merged(self, rng: np.random.Generator, *, is_trusted: bool) -> list[Population]:
         """The modes, heaviest first, with each that is close to a heavier one pooled into it.
@@ -202,7 +204,7 @@ class Approximation:
             ]
             if hosts:
                 shares[host := hosts[0]] += shares[i]
-                kept[host] = kept[host].joined_by(
+                kept[host] = kept[host].mixed_with(
                     mode.draws, shares[i] / (shares[host] + 1e-300), rng
                 )
             elif not (is_trusted and shares[i] < _NEGLIGIBLE_SHARE):
@@ -220,7 +222,7 @@ class Approximation:
         return np.array(counts) / np.sum(counts, axis=1, keepdims=True)
 
 
-@own_algebra()
+@sampler_arithmetic()
 def separate(walkers: Population, rng: np.random.Generator) -> list[Population]:
     """Divide walkers among the groups of their mixture's components that stand far apart."""
     if walkers.fitted is None:
@@ -230,10 +232,10 @@ def separate(walkers: Population, rng: np.random.Generator) -> list[Population]:
     found = found[counts > 2 * walkers.size + 2]
     if len(found) < 2:
         return [walkers]
-    parts = [walkers.among(labels == label, rng) for label in found]
+    parts = [walkers.subset(labels == label, rng) for label in found]
     is_near = [[_distance(a, b) < _SEPARATION for a in parts] for b in parts]
     n_groups, groups = connected_components(np.array(is_near))
-    return [walkers.among(np.isin(labels, found[groups == i]), rng) for i in range(n_groups)]
+    return [walkers.subset(np.isin(labels, found[groups == i]), rng) for i in range(n_groups)]
 
 
 def _distance(a: Population, b: Population) -> float:

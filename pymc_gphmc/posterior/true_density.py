@@ -13,7 +13,7 @@ from pymc_gphmc.execution.evaluator import Evaluator
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.inverse import locate
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
-from pymc_gphmc.runs.run import EMULATED, SENTINEL, Run, suspicion
+from pymc_gphmc.runs.run import EMULATED, SENTINEL, Run, failure_cause
 from pymc_gphmc.runs.store.journal import Plan
 
 
@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     repeat: bool | Array = False
 
 
-class ExactDensity(NamedTuple):
+class TrueDensity(NamedTuple):
     """Joins the cheap factors of a model to its simulator, which `evaluator` reaches."""
 
     factorisation: Factorisation
@@ -42,7 +42,7 @@ class ExactDensity(NamedTuple):
 
         def review(row: int, run: Run) -> Run:
             run = replace(run, phase=phases[row])
-            return reviewed(self.factorisation, called[row], run)
+            return mark_if_failed(self.factorisation, called[row], run)
 
         options: dict[str, Any] = {"jacobian": batch.jacobian, "repeat": repeat, "review": review}
         runs = iter(self.evaluator.evaluate(inputs[possible], "", **options))
@@ -51,9 +51,9 @@ class ExactDensity(NamedTuple):
             for position, logp, is_possible in zip(positions, before, possible, strict=True)
         )
 
-    def noting(self, key: str, plan: Plan) -> "ExactDensity":
+    def with_plan(self, key: str, plan: Plan) -> "TrueDensity":
         """See `Evaluator.noting`."""
-        return self._replace(evaluator=self.evaluator.noting(key, plan))
+        return self._replace(evaluator=self.evaluator.with_plan(key, plan))
 
     def recall(self, position: Array, run: Run | None) -> Evaluation | None:
         """The evaluation at `position`, for free, if `run` was made at the same inputs."""
@@ -90,24 +90,26 @@ def nudged(positions: Array, rng: np.random.Generator) -> Array:
     return positions + 1e-9 * (np.abs(positions) + 1e-3) * rng.uniform(-1, 1, positions.shape)
 
 
-def assumed(factorisation: Factorisation, position: Array, run: Run | None) -> Evaluation:
+def evaluation_from(factorisation: Factorisation, position: Array, run: Run | None) -> Evaluation:
     """The evaluation at `position`, taking the outputs there to be those of `run`."""
     return _completed(factorisation, position, factorisation.before(position[None])[1][0], run)
 
 
-def located(factorisation: Factorisation, runs: Sequence[Run], guess: Array) -> Evaluations:
+def evaluations_of(factorisation: Factorisation, runs: Sequence[Run], guess: Array) -> Evaluations:
     """Those of `runs` that the model can reach, at positions near `guess`."""
-    return Evaluations(assumed(factorisation, *each) for each in locate(factorisation, runs, guess))
+    return Evaluations(
+        evaluation_from(factorisation, *each) for each in locate(factorisation, runs, guess)
+    )
 
 
-def reviewed(factorisation: Factorisation, position: Array, run: Run) -> Run:
+def mark_if_failed(factorisation: Factorisation, position: Array, run: Run) -> Run:
     """The one place that decides whether a call that returned has failed.
 
     It has if its outputs make the log-likelihood undefined, or a sentinel. The size of a
     prediction is no fault in itself, and nor is a NaN that the model never reads. A stochastic
     simulator's estimate may be zero anywhere, and still be unbiased.
     """
-    if run.outputs is None or not (cause := suspicion(run.outputs)):
+    if run.outputs is None or not (cause := failure_cause(run.outputs)):
         return run
     has_ndims = [len(shape) for shape in run.shapes] == factorisation.output_ndims
     is_whole = has_ndims and factorisation.output_shapes in (None, run.shapes)

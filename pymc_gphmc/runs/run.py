@@ -58,7 +58,7 @@ class Run:
         return self.phase != COARSE
 
     @property
-    def is_exact(self) -> bool:
+    def is_full_precision(self) -> bool:
         """Whether its outputs are the simulator's own, to the last digit."""
         return self.phase not in (GIVEN, COARSE)
 
@@ -70,7 +70,7 @@ class Run:
     @property
     def is_lost(self) -> bool:
         """Whether it crashed elsewhere, where a node or the queue may have been to blame."""
-        return self.has_crashed and not self.is_exact
+        return self.has_crashed and not self.is_full_precision
 
     @property
     def finite_jacobian(self) -> Array | None:
@@ -98,7 +98,7 @@ class Runs(tuple[Run, ...]):
         return Runs(self[row] for row in rows)
 
 
-def suspicion(outputs: Array) -> str | None:
+def failure_cause(outputs: Array) -> str | None:
     """Name what may make `outputs` a failure. Only the model's density can say whether it does."""
     if math.sqrt(np.vdot(outputs, outputs)) < -SENTINEL / 2:  # The usual case, in one pass.
         return None

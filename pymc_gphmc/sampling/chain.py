@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.hamiltonian import hmc_step
 from pymc_gphmc.mcmc.kernel import Moves
@@ -16,11 +16,11 @@ from pymc_gphmc.mcmc.swap import swap_rate
 from pymc_gphmc.mcmc.target import State, Target
 from pymc_gphmc.model.digests import digest
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
-from pymc_gphmc.posterior.true_density import Batch, ExactDensity, true_gradient
+from pymc_gphmc.posterior.true_density import Batch, TrueDensity, true_gradient
 from pymc_gphmc.runs.store.journal import Plan
 from pymc_gphmc.sampling.proposer import Proposer
 from pymc_gphmc.sampling.tolerance import EstimatedDensity
-from pymc_gphmc.sampling.tuning import KickedTuning, Tuning
+from pymc_gphmc.sampling.tuning import TrueGradientTuning, Tuning
 from pymc_gphmc.sampling.walkers import Walkers
 
 _MAX_STARTS = 50
@@ -50,7 +50,7 @@ class Draw(NamedTuple):
         }
 
 
-class Use(IntEnum):
+class Stream(IntEnum):
     """What a stream of random numbers is for."""
 
     WALKERS, DRAW = range(2)
@@ -64,9 +64,9 @@ class Chain:
 
     Parameters
     ----------
-    width : int
+    n_parallel : int
         How many walkers' calls run at once.
-    is_kicked : bool
+    uses_true_gradient : bool
         Whether Rasmussen's move follows the true gradient.
     name : str, optional
         Identifies the proposer. With it, a store keeps each move's plan before its calls.
@@ -80,31 +80,33 @@ class Chain:
     def __init__(
         self,
         proposer: Proposer,
-        exact: ExactDensity | EstimatedDensity,
+        true_density: TrueDensity | EstimatedDensity,
         free: Array,
         rng: np.random.Generator,
         *,
-        width: int = 1,
-        is_kicked: bool = False,
+        n_parallel: int = 1,
+        uses_true_gradient: bool = False,
         name: str | None = None,
     ) -> None:
         self.paid: list[Evaluation] = []
         self._kernel = proposer.kernel
-        self._exact = exact
+        self._true_density = true_density
         self._free = free
         self._name = name
         self._seed = rng.integers(2**63, size=2).tolist()
         self._n_draws = 0
-        self._walkers = Walkers(proposer, width, partial(self._stream, Use.WALKERS))
+        self._walkers = Walkers(proposer, n_parallel, partial(self._stream, Stream.WALKERS))
         self._called: deque[tuple[Moves, Evaluation]] = deque()
         self._arrival: tuple[Evaluation, Moves] | None = None  # the last swap that was accepted
         self._dynamics = [each.holding(~free) for each in self._kernel.dynamics]
         error = proposer.error if free.all() else max(proposer.error, 0.5)
-        self.tuning = (KickedTuning if is_kicked else Tuning)(error, self._dynamics[0])
+        self.tuning = (TrueGradientTuning if uses_true_gradient else Tuning)(
+            error, self._dynamics[0]
+        )
         if proposer.q.density.noise:  # Trajectories cannot help with that.
-            self.tuning.settle(efficiency=1)
-        elif not proposer.q.can_forget:
-            self.tuning.settle(efficiency=0)
+            self.tuning.end_swap_trial(efficiency=1)
+        elif not proposer.q.mixes:
+            self.tuning.end_swap_trial(efficiency=0)
 
     def start(self, position: Array, phase: str, *, is_fresh: bool) -> Evaluation:
         """Evaluate `position` or, if `is_fresh` or it has no density, start at a walker."""
@@ -124,15 +126,15 @@ class Chain:
 
     def advance(self, here: Evaluation, phase: str) -> Draw:
         """Make one draw. In the phase "tune", the choice of move and its length adapt."""
-        rng = self._stream(Use.DRAW, self._n_draws)
+        rng = self._stream(Stream.DRAW, self._n_draws)
         self._n_draws += 1
         tuning = self.tuning
         is_due = phase == "tune" and tuning.share and not tuning.is_over
         if not (is_due or rng.random() < tuning.share):
             return self._swap(here, phase, rng)
-        if isinstance(tuning, KickedTuning):
-            return self._kicked(here, tuning, phase, rng)
-        return self._glide(here, phase, rng)
+        if isinstance(tuning, TrueGradientTuning):
+            return self._true_gradient_trajectory(here, tuning, phase, rng)
+        return self._surrogate_trajectory(here, phase, rng)
 
     def _swap(self, here: Evaluation, phase: str, rng: np.random.Generator) -> Draw:
         """Offer the next walker the chain's free coordinates, in exchange for its own."""
@@ -158,7 +160,7 @@ class Chain:
         """Where a swap would put the walker that has made `move`, and log q there."""
         if self._arrival and self._arrival[0] is here and self._free.all():
             return self._arrival[1].position, float(self._arrival[1].logp)
-        integers = ~self._exact.factorisation.layout.continuous
+        integers = ~self._true_density.factorisation.layout.continuous
         own = dequantised(here.position[None], integers, rng)[0]
         position = np.where(self._free, own, move.position)
         logq = self._logq(position)
@@ -180,12 +182,12 @@ class Chain:
         position = np.where(self._free, proposal.position, position)
         if np.array_equal(position, proposal.position):
             return move, proposal
-        known = self._exact.recall(position, proposal.run)  # Another step method has moved.
+        known = self._true_density.recall(position, proposal.run)  # Another step method has moved.
         return move, known or self._evaluate_one(None, position, phase)
 
-    def _glide(self, here: Evaluation, phase: str, rng: np.random.Generator) -> Draw:
+    def _surrogate_trajectory(self, here: Evaluation, phase: str, rng: np.random.Generator) -> Draw:
         """Rasmussen's move: a swap with a walker that set out from the chain's own point."""
-        with own_algebra():
+        with sampler_arithmetic():
             [region] = self._kernel.region_of(here.position[None])
             target = self._kernel.target.confined(self._kernel.region_of, region)
             start = target.at(here.position[None])
@@ -204,15 +206,15 @@ class Chain:
             self.tuning.see_trajectory(draw.acceptance_rate, [])
         return draw
 
-    def _kicked(
-        self, here: Evaluation, tuning: KickedTuning, phase: str, rng: np.random.Generator
+    def _true_gradient_trajectory(
+        self, here: Evaluation, tuning: TrueGradientTuning, phase: str, rng: np.random.Generator
     ) -> Draw:
         """The same, but the true gradient kicks the trajectory, at a call for each step."""
         calls: list[Evaluation] = []
         states: list[State] = []
 
         def note(evaluation: Evaluation) -> State:
-            force = np.nan_to_num(true_gradient(self._exact.factorisation, evaluation))
+            force = np.nan_to_num(true_gradient(self._true_density.factorisation, evaluation))
             calls.append(evaluation)
             states.append(State(evaluation.position[None], np.r_[evaluation.logp], force[None]))
             return states[-1]
@@ -237,11 +239,11 @@ class Chain:
         error = proposal.logp - self._logq(proposal.position)
         return Draw(stay if end is start else proposal, proposal, move, error, rate)
 
-    @own_algebra()
+    @sampler_arithmetic()
     def _logq(self, position: Array) -> float:
         return float(self._kernel.target.logp(position[None])[0])
 
-    def _stream(self, use: Use, number: int) -> np.random.Generator:
+    def _stream(self, use: Stream, number: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(use, number)))
 
     def _key(self, *place: Any) -> str | None:
@@ -251,7 +253,7 @@ class Chain:
         return self._key(self._n_draws, digest(here.position), n_calls)
 
     def _planned(self, key: str | None) -> Plan | None:
-        return self._exact.evaluator.plan(key) if key else None
+        return self._true_density.evaluator.plan(key) if key else None
 
     def _evaluate_one(
         self, key: str | None, position: Array, phase: str, *, jacobian: bool = False
@@ -261,6 +263,8 @@ class Chain:
         return self._evaluate(key, plan, Batch(np.array([plan["position"]]), phase, jacobian))[0]
 
     def _evaluate(self, key: str | None, plan: Plan, batch: Batch) -> Evaluations:
-        evaluations = (self._exact.noting(key, plan) if key else self._exact)(batch)
+        evaluations = (self._true_density.with_plan(key, plan) if key else self._true_density)(
+            batch
+        )
         self.paid += evaluations
         return evaluations

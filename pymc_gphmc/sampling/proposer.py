@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 from scipy.special import logsumexp
 
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.mcmc.kernel import Kernel
+from pymc_gphmc.mcmc.kernel import TransitionKernel
 from pymc_gphmc.mcmc.resampling import Proposal
 from pymc_gphmc.mcmc.target import Target, zero_if_undefined
-from pymc_gphmc.posterior.surrogate_posterior import Approximation
+from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 
 _N_TUNING_DRAWS = 512
 
@@ -25,14 +25,14 @@ class Proposer:
     surrogate has got wrong.
     """
 
-    kernel: Kernel
-    q: Approximation
+    kernel: TransitionKernel
+    q: SurrogatePosterior
     error: float  # of q's log density, in nats
 
     @classmethod
-    @own_algebra()
+    @sampler_arithmetic()
     def tuned(
-        cls, q: Approximation, error: float, acceptance: float, *, moves_all: bool = False
+        cls, q: SurrogatePosterior, error: float, acceptance: float, *, moves_all: bool = False
     ) -> "Proposer":
         """Given the `error` and `acceptance` of q's last batch.
 
@@ -46,7 +46,7 @@ class Proposer:
         # A chain waits wherever q is too low, and at each lucky estimate. A wider q eases both,
         # but must not cost more rejections than q has already.
         nats = min(error, error**2, 1 / (acceptance + 1e-300) - 1) + min(q.density.noise, 1) / 4
-        target = q.density.widened(nats, draws).target
+        target = q.density.broadened(nats, draws).target
         kernel = q.kernel
         moved = mode.joint | moves_all
         proposal = kernel.proposal

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.adaptation import adapted_step_size, falling_gain, fisher_factor
 from pymc_gphmc.mcmc.hamiltonian import LONGEST_STEP, Dynamics
@@ -17,7 +17,7 @@ _ENOUGH = 0.4  # an efficiency of swaps, to which trajectories would add nothing
 _N_TRAJECTORIES = 240
 LONGEST_TUNING = _MOST_TRIALS + _N_TRAJECTORIES
 _ACCEPTANCE = 0.45
-_KICKED_ACCEPTANCE = 0.85
+_TRUE_GRADIENT_ACCEPTANCE = 0.85
 _WINDOW = 30  # trajectories
 _QUARTER_TURN = 2.2  # once jitter has shortened it
 _JUMP = 0.35  # one less the autocorrelation, in the slowest coordinate
@@ -66,9 +66,9 @@ class Tuning:
         self._errors.append((own_error, error))
         if len(self._errors) == self._n_trials:
             own, offered = np.transpose(self._errors)
-            self.settle(swap_efficiency(own[len(own) // 2 :], offered))
+            self.end_swap_trial(swap_efficiency(own[len(own) // 2 :], offered))
 
-    def settle(self, efficiency: float) -> None:
+    def end_swap_trial(self, efficiency: float) -> None:
         """End the trial of swaps. Some always remain, as they alone cross between modes."""
         self.share = float(np.clip(2 * (1 - efficiency / _ENOUGH), 0, 0.9))
         self._n_trials = 0
@@ -81,7 +81,7 @@ class Tuning:
         self.length = min(length, self._longest)
 
 
-class KickedTuning(Tuning):
+class TrueGradientTuning(Tuning):
     """The same for trajectories that follow the true gradient, at a call for each step.
 
     A poor surrogate has a poor metric too, so they learn their own.
@@ -106,12 +106,12 @@ class KickedTuning(Tuning):
         n_windows, n_since = divmod(self.n_trajectories, _WINDOW)
         is_last = (n_windows + 2) * _WINDOW > self.share * _N_TRAJECTORIES + _WINDOW / 2
         gain = falling_gain(1 + n_since + _WINDOW * is_last)
-        step_size = adapted_step_size(self.step_size, rate, _KICKED_ACCEPTANCE, gain)
+        step_size = adapted_step_size(self.step_size, rate, _TRUE_GRADIENT_ACCEPTANCE, gain)
         self.step_size = min(step_size, LONGEST_STEP)
         if not (n_since or is_last):
             self._refit(self._visited[self.n_trajectories // 3 :])
 
-    @own_algebra()
+    @sampler_arithmetic()
     def _refit(self, visited: list[State]) -> None:
         """Fit the metric, and lengthen the trajectories if some coordinate moves too slowly."""
         positions, _, forces = map(np.concatenate, zip(*visited, strict=True))

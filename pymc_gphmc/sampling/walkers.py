@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.kernel import Moves
 from pymc_gphmc.sampling.proposer import Proposer
@@ -20,34 +20,36 @@ class Walkers:
     Parameters
     ----------
     proposer : Proposer
-    width : int
+    n_parallel : int
         How many calls run at once.
     stream : callable
         Gives the random numbers for a move, from the count of turns before it.
     """
 
     def __init__(
-        self, proposer: Proposer, width: int, stream: Callable[[int], np.random.Generator]
+        self, proposer: Proposer, n_parallel: int, stream: Callable[[int], np.random.Generator]
     ) -> None:
         self.n_turns = 0
-        self._width = width
+        self._n_parallel = n_parallel
         self._stream = stream
         self._kernel = proposer.kernel
-        n = width * math.ceil(proposer.q.modes[0].n_walkers / width)
-        if not proposer.q.can_forget:  # Their memory must show at a lag where ArviZ looks.
+        n = n_parallel * math.ceil(proposer.q.modes[0].n_walkers / n_parallel)
+        if not proposer.q.mixes:  # Their memory must show at a lag where ArviZ looks.
             self._kernel = replace(proposer.kernel, n_sweeps=min(4, self._kernel.n_sweeps))
-            n = width
+            n = n_parallel
         self._starts = proposer.q.walkers(n, stream(0))
         self._ends = self._starts.copy()
         self._moves: Moves | None = None
 
-    @own_algebra()
+    @sampler_arithmetic()
     def next_block(self) -> list[Moves]:
         """The moves of those whose turns come next, and whose calls can run at once."""
         first = self.n_turns % len(self._starts)
         if self._moves is None:
             self._moves = self._kernel.move(self._starts, self._stream(1 + self.n_turns - first))
-        return [*map(self._moves.rows, range(first, min(first + self._width, len(self._starts))))]
+        return [
+            *map(self._moves.rows, range(first, min(first + self._n_parallel, len(self._starts))))
+        ]
 
     def end_turn(self, position: Array) -> None:
         """Leave the walker whose turn it is at `position`: the chain's, if they have swapped."""

@@ -158,7 +158,9 @@ def jacobian_slopes(prior: Prior, centre: Evaluation) -> Array:
     return (centre.jacobian / prior.feature_slopes(centre.inputs)).T
 
 
-def regressed(prior: Prior, centre: Evaluation, runs: Runs, *, has_jacobian: bool) -> LocalModel:
+def regression_model(
+    prior: Prior, centre: Evaluation, runs: Runs, *, has_jacobian: bool
+) -> LocalModel:
     """The model that fits the good `runs` near `centre`, in logs if those are the more linear."""
     assert centre.run is not None
     offsets = prior.features(runs.inputs) - prior.features(centre.inputs)
@@ -185,16 +187,16 @@ def regressed(prior: Prior, centre: Evaluation, runs: Runs, *, has_jacobian: boo
 
 
 def quasi_newton(
-    prior: Prior, centre: Evaluation, path: Array, gradients: Array, depth: float
+    prior: Prior, centre: Evaluation, path: Array, gradients: Array, deficit: float
 ) -> LocalModel:
     """The model of a log-likelihood with these `gradients` (n, d) along a `path` of features.
 
     Its curvature is that of limited-memory BFGS (Nocedal and Wright 2006, section 7.2). Until a
-    step has shown any, it is Polyak's guess: that of a round hill whose top lies `depth` higher.
+    step has shown any, it is Polyak's guess: that of a round hill whose top lies `deficit` higher.
     """
     pairs = zip(np.diff(path, axis=0), -np.diff(gradients, axis=0), strict=True)
     concave = [(s, y) for s, y in pairs if s @ y > 1e-6 * np.linalg.norm(s) * np.linalg.norm(y)]
-    B = np.eye(path.shape[1]) * (gradients[-1] @ gradients[-1]) / (2 * depth)
+    B = np.eye(path.shape[1]) * (gradients[-1] @ gradients[-1]) / (2 * deficit)
     if concave:
         s, y = concave[-1]
         np.fill_diagonal(B, (s @ y) / (s @ s))

@@ -11,10 +11,10 @@ from pymc_gphmc.search import optima, screening, trust_region
 from pymc_gphmc.search.local_model import has_residuals
 from pymc_gphmc.search.optima import LEAST_STARTS
 from pymc_gphmc.search.screening import LEAST_SCREENED, N_SCREENED
-from pymc_gphmc.state.local_search import Anchor, Ground, Stage
-from pymc_gphmc.state.loop_state import Search, State
+from pymc_gphmc.state.local_search import LocalSearch, SearchContext, Stage
+from pymc_gphmc.state.loop_state import LoopState, SearchStatus
 from pymc_gphmc.state.prior import Prior
-from pymc_gphmc.state.request import Asked
+from pymc_gphmc.state.request import Request
 from pymc_gphmc.state.validation import POOR_ERROR
 
 _USUAL_STARTS = 16
@@ -23,44 +23,44 @@ _USUAL_CALLS = 300  # Starts that are not needed go on while they have cost fewe
 _MOST_CALLS = 4000
 _N_AROUND = 64
 _OPEN = 0.25  # of the prior's width
-_LEAST_WIDTH = 24  # calls, so that anchors learn from each other's even where calls run in turn
+_LEAST_PARALLEL = 24  # calls, so that anchors learn from each other's even where calls run in turn
 _GOOD_ERROR = 0.1  # nats
 _SHARE = 0.85  # of the budget: whatever happens, the rest is left for learning
 
 
 @dataclass(frozen=True)
 class Multistart:
-    """A search from `n_starts` starts or as many as it takes, with `width` calls at once."""
+    """A search from `n_starts` starts or as many as it takes, with `n_parallel` calls at once."""
 
     prior: Prior
     n_starts: int | None
     max_calls: float
-    width: int
+    n_parallel: int
 
     @property
     def chosen(self) -> Array:
         """The first starts."""
         return self.prior.starts[: 1 if self.n_starts == 1 else None]
 
-    def n_allowed(self, state: State) -> float:
+    def n_allowed(self, state: LoopState) -> float:
         """How many more calls the budget leaves to the search."""
         return max(0.0, _SHARE * self.max_calls - state.n_calls)
 
-    def n_spare(self, state: State) -> float:
+    def n_spare(self, state: LoopState) -> float:
         """How many more calls may widen the search. A budget buys one good fit first."""
         d = self.prior.n_features
-        has_fit = any(each.error < _GOOD_ERROR for each in state.rounds[-1:])
+        has_fit = any(each.error < _GOOD_ERROR for each in state.validations[-1:])
         n_reserved = 0 if has_fit else (d + 2) * (12 + d if self._is_bare(state) else 8)
         return max(0.0, min(self.n_allowed(state), self.max_calls - n_reserved - state.n_calls))
 
-    def n_to_screen(self, state: State) -> int:
+    def n_to_screen(self, state: LoopState) -> int:
         """How many more draws from the prior to call before anchors start.
 
         Residuals lead to an optimum from far away, so where rounds are wide a few draws are enough.
         """
         if self.n_starts == 1:
             return 0
-        is_wide = self.width >= LEAST_SCREENED
+        is_wide = self.n_parallel >= LEAST_SCREENED
         needs_few = state.uses_coarse or (is_wide and self._has_residuals(state))
         n_least = self._n_least_screened(state)
         n_to_pass = 0 if self.n_starts else min(self.max_calls / 2, n_least)
@@ -68,153 +68,165 @@ class Multistart:
         n_wanted = int(min(n_least if needs_few else N_SCREENED, n_affordable))
         return int(min(self._n_unscreened(state.evaluations, n_wanted), self.n_spare(state)))
 
-    def is_screened(self, state: State) -> bool:
+    def is_screened(self, state: LoopState) -> bool:
         """Whether enough of the prior has been seen to speak of modes elsewhere.
 
         A search that has once been wide enough stays so, though `refine` has other draws.
         """
-        if self.n_starts or not state.search.is_cut_short:
+        if self.n_starts or not state.search_status.is_cut_short:
             return True
         return not self._n_unscreened(state.evaluations, self._n_least_screened(state))
 
-    def n_wanted(self, state: State) -> int:
+    def n_wanted(self, state: LoopState) -> int:
         """The least number of calls with which all anchors can go on, and feed a regression."""
-        ground = self._ground(state)
-        n_wanted = sum(trust_region.n_wanted(anchor, ground) for anchor in state.anchors)
-        if any(anchor.stage == Stage.STEP and not len(anchor.path) for anchor in state.anchors):
+        context = self._context(state)
+        n_wanted = sum(trust_region.n_wanted(search, context) for search in state.searches)
+        if any(search.stage == Stage.STEP and not len(search.path) for search in state.searches):
             n_wanted = max(n_wanted, self.prior.n_features + 4)
         return n_wanted + self._n_around(state, n_wanted // 2) + self._n_lacking(state)
 
-    def asked(self, state: State, n: int, rng: np.random.Generator) -> Asked:
+    def request(self, state: LoopState, n: int, rng: np.random.Generator) -> Request:
         """Up to `n` calls. Each anchor gets what it needs, best first, and the rest by its rank."""
-        anchors = state.anchors
-        ground = self._ground(state)
-        order = np.argsort([-each.centre.logp if each.centre.run else -np.inf for each in anchors])
-        running = [index for index in order if anchors[index].is_running]
-        draws = Asked.joined()
+        searches = state.searches
+        context = self._context(state)
+        order = np.argsort([-each.centre.logp if each.centre.run else -np.inf for each in searches])
+        running = [index for index in order if searches[index].is_running]
+        draws = Request.joined()
         if n_around := min(self._n_around(state, n // 3 * bool(running)), n):
-            peak = optima.heavy(anchors)[0]
-            owner = next(index for index, each in enumerate(anchors) if each is peak)
-            normal = peak.centre.position, optima.widened(peak, state.q).factor
-            draws = Asked.of(screening.around(self.prior, *normal, n_around, rng), owner)
-        needs = [trust_region.n_wanted(anchors[index], ground) for index in running]
+            peak = optima.significant_optima(searches)[0]
+            owner = next(index for index, each in enumerate(searches) if each is peak)
+            normal = peak.centre.position, optima.with_walkers_covariance(peak, state.q).factor
+            draws = Request.of(screening.around(self.prior, *normal, n_around, rng), owner)
+        needs = [trust_region.n_wanted(searches[index], context) for index in running]
         counts = np.diff(np.minimum(np.cumsum([0, *needs]), n - draws.size))
         if (n_draws := min(self._n_lacking(state), n - draws.size - counts.sum())) > 0:
-            draws = Asked.joined(draws, screening.from_prior(self.prior, state, n_draws, rng))
-        takes_more = [anchors[index].stage in (Stage.STEP, Stage.SAMPLE) for index in running]
+            draws = Request.joined(
+                draws, screening.request_from_prior(self.prior, state, n_draws, rng)
+            )
+        takes_more = [searches[index].stage in (Stage.STEP, Stage.SAMPLE) for index in running]
         edges = np.cumsum([0, *takes_more / np.arange(2, len(running) + 2)])
         n_spare = n - draws.size - counts.sum()
         counts += np.diff(np.rint(n_spare * edges / (edges[-1] or 1))).astype(int)
         parts = [
-            Asked.of(trust_region.positions(anchors[index], count, ground, rng), index)
+            Request.of(trust_region.positions(searches[index], count, context, rng), index)
             for index, count in zip(running, counts, strict=True)
             if count
         ]
-        return Asked.joined(*parts, draws)
+        return Request.joined(*parts, draws)
 
-    def advanced(self, state: State, runs: Evaluations) -> State:
+    def advance(self, state: LoopState, runs: Evaluations) -> LoopState:
         """The state whose anchors have learnt from `runs`, with new ones for those that ended."""
-        ground = self._ground(state)
-        anchors = state.anchors or [Anchor.at(position, self.prior) for position in self.chosen]
-        anchors = [
-            trust_region.advanced(anchor, state.asked.answers(runs, index), ground)
-            for index, anchor in enumerate(anchors)
+        context = self._context(state)
+        searches = state.searches or [
+            LocalSearch.at(position, self.prior) for position in self.chosen
+        ]
+        searches = [
+            trust_region.advance(search, state.request.answers(runs, index), context)
+            for index, search in enumerate(searches)
         ]
         # A log-likelihood's optimum is dear, and is needless if the one start is in the posterior.
-        is_dear = anchors[0].stage == Stage.DIFFERENCES and not state.uses_jacobian
-        if self.n_starts == 1 and not state.anchors and is_dear:
-            anchors = [replace(anchors[0], stage=Stage.WIDTH)]
+        is_expensive = searches[0].stage == Stage.DIFFERENCES and not state.uses_jacobian
+        if self.n_starts == 1 and not state.searches and is_expensive:
+            searches = [replace(searches[0], stage=Stage.WIDTH)]
         if self.n_allowed(state) < 2 * self.prior.n_features:  # A first fit needs the width.
-            best = max(anchors, key=lambda each: each.centre.logp)
+            best = max(searches, key=lambda each: each.centre.logp)
             if best.stage == Stage.STEP and len(best.path) > 1:
-                anchors = [trust_region.at_top(a, ground) if a is best else a for a in anchors]
-        anchors = optima.pruned(anchors, ground, state.q)
-        state = replace(state, anchors=anchors + self._neighbours(anchors))
+                searches = [trust_region.at_top(a, context) if a is best else a for a in searches]
+        searches = optima.prune(searches, context, state.q)
+        state = replace(state, searches=searches + self._neighbours(searches))
         n_due = self._n_due(state)
-        known = [optima.widened(each, state.q) for each in anchors]
+        known = [optima.with_walkers_covariance(each, state.q) for each in searches]
         starts = screening.ranked_starts(self.prior, state.evaluations, known) if n_due else []
-        n_free = self._n_at_once(state) - sum(each.is_running for each in state.anchors)
-        n_affordable = max(self.n_spare(state), not _n_started(state.anchors))
+        n_free = self._n_at_once(state) - sum(each.is_running for each in state.searches)
+        n_affordable = max(self.n_spare(state), not _n_started(state.searches))
         new = [
-            trust_region.begun(Anchor.at(start.position, self.prior), start, ground)
+            trust_region.begin(LocalSearch.at(start.position, self.prior), start, context)
             for start in starts[: int(max(0, min(n_free, n_due, n_affordable)))]
         ]
-        state = replace(state, anchors=[*state.anchors, *new])
+        state = replace(state, searches=[*state.searches, *new])
         is_explained = n_due > 0 and not starts and not self._n_missing(state)
-        return replace(state, search=self._summary(state, is_explained))
+        return replace(state, search_status=self._summary(state, is_explained))
 
-    def seeds(self, state: State, *, is_over: bool) -> list[Anchor]:
+    def new_optima(self, state: LoopState, *, is_over: bool) -> list[LocalSearch]:
         """The heavy optima that await walkers. If the search `is_over`, also its best point."""
-        waiting = [each for each in optima.heavy(state.anchors) if each.stage != Stage.SEEDED]
+        waiting = [
+            each
+            for each in optima.significant_optima(state.searches)
+            if each.stage != Stage.HAS_WALKERS
+        ]
         if not is_over:
-            return [each for each in waiting if each.stage == Stage.PEAK]
-        best = max(state.anchors, key=lambda each: each.centre.logp, default=None)
+            return [each for each in waiting if each.stage == Stage.AWAITS_WALKERS]
+        best = max(state.searches, key=lambda each: each.centre.logp, default=None)
         is_on_the_way = best and best.is_running and not best.is_at_top
         return [*waiting, best] if best and is_on_the_way and state.q is None else waiting
 
-    def _n_needed(self, state: State, anchors: Sequence[Anchor]) -> int:
-        """How many starts it takes to say that there is no mode but those among `anchors`.
+    def _n_needed(self, state: LoopState, searches: Sequence[LocalSearch]) -> int:
+        """How many starts it takes to say that there is no mode but those among `searches`.
 
         Their later half must have found none (Good 1953), and w modes call for w (w + 1) starts and
         a few more (Boender and Rinnooy Kan 1987).
         """
-        firsts = optima.first_arrivals(anchors, state.q)
+        firsts = optima.first_arrivals(searches, state.q)
         w = len(firsts)
-        is_hard = self._is_on_plateau(state) and optima.is_rugged(state.anchors)
+        is_hard = self._is_on_plateau(state) and optima.is_rugged(state.searches)
         n_least = _STARTS_ON_RUGGED_PLATEAUS if is_hard else LEAST_STARTS
         return max(n_least, 2 * max(firsts, default=0) + 2, w * (w + 1) + w + 2)
 
-    def _n_due(self, state: State) -> int:
+    def _n_due(self, state: LoopState) -> int:
         """How many more starts to make. One is due for a run that is far above every anchor."""
-        n_started = _n_started(state.anchors)
+        n_started = _n_started(state.searches)
         if self.n_starts:
             return max(0, self.n_starts + len(self.chosen) - 1 - n_started)
-        spent = sum(each.n_calls for each in state.anchors)
+        spent = sum(each.n_calls for each in state.searches)
         is_cheap = spent < min(_USUAL_CALLS, self.max_calls / 4)
         n_usual = _USUAL_STARTS * is_cheap
         # Optima may lie along one ridge, so they count only once their walkers could have met.
-        is_known = any(each.error < POOR_ERROR for each in state.rounds) or len(state.rounds) > 3
+        is_known = (
+            any(each.error < POOR_ERROR for each in state.validations) or len(state.validations) > 3
+        )
         counted = [
-            replace(each, stage=Stage.ENDED) if each.stage != Stage.SEEDED or not is_known else each
-            for each in state.anchors
+            replace(each, stage=Stage.ENDED)
+            if each.stage != Stage.HAS_WALKERS or not is_known
+            else each
+            for each in state.searches
         ]
         n_needed = self._n_needed(state, counted) if spent < _MOST_CALLS else LEAST_STARTS
-        height = max(each.centre.logp for each in state.anchors)
+        height = max(each.centre.logp for each in state.searches)
         return max(
             n_usual - n_started, n_needed - n_started, state.best > height + screening.HIGHER
         )
 
-    def _is_on_plateau(self, state: State) -> bool:
+    def _is_on_plateau(self, state: LoopState) -> bool:
         """Whether the data leave an input open at the best optimum.
 
         Searches then agree, and prove nothing. Residuals feel their way off, unless it is rugged.
         """
-        peaks = optima.heavy(state.anchors)
+        peaks = optima.significant_optima(state.searches)
         if self.n_starts or not peaks or peaks[0].is_running:
             return False
-        factor = optima.widened(peaks[0], state.q).factor
+        factor = optima.with_walkers_covariance(peaks[0], state.q).factor
         widths = np.linalg.norm(factor, axis=1) / 2  # A marginal is wide along any ridge.
         if self._has_residuals(state):  # They follow a ridge, so the others are held still.
-            if not optima.is_rugged(state.anchors):
+            if not optima.is_rugged(state.searches):
                 return False
             widths = 1 / np.linalg.norm(np.linalg.pinv(factor), axis=0).clip(1e-300)
         is_read = ~self.prior.is_unread & self.prior.factorisation.layout.continuous
         return bool(np.any(is_read & (widths > _OPEN * self.prior.basis.sum(axis=1))))
 
-    def _n_around(self, state: State, n_spare: int) -> int:
+    def _n_around(self, state: LoopState, n_spare: int) -> int:
         """How many draws to make around the best optimum: on a plateau a round, then a share."""
         if not self._is_on_plateau(state):
             return 0
-        n_made = optima.heavy(state.anchors)[0].n_around
-        return max(_N_AROUND - n_made, n_spare * optima.is_rugged(state.anchors))
+        n_made = optima.significant_optima(state.searches)[0].n_around
+        return max(_N_AROUND - n_made, n_spare * optima.is_rugged(state.searches))
 
-    def _n_lacking(self, state: State) -> int:
+    def _n_lacking(self, state: LoopState) -> int:
         """How many more draws from the prior to call now, beside the anchors."""
-        return int(min(self._n_missing(state), self.n_spare(state))) if state.anchors else 0
+        return int(min(self._n_missing(state), self.n_spare(state))) if state.searches else 0
 
-    def _n_missing(self, state: State) -> int:
+    def _n_missing(self, state: LoopState) -> int:
         """How many more draws it takes to fill the screen, and to have good ones to start from."""
-        if self.n_starts or not state.search.is_cut_short:
+        if self.n_starts or not state.search_status.is_cut_short:
             return 0
         n_least = self._n_least_screened(state)
         n_made = n_least - self._n_unscreened(state.evaluations, n_least)
@@ -222,55 +234,57 @@ class Multistart:
         n_wanted = np.clip(_USUAL_STARTS // 2 * n_made // max(1, n_good), n_least, N_SCREENED)
         return self._n_unscreened(state.evaluations, n_wanted)
 
-    def _summary(self, state: State, is_explained: bool) -> Search:
-        n_ended = _n_started([each for each in state.anchors if not each.is_running])
-        best = max(state.anchors, key=lambda each: each.centre.logp)
+    def _summary(self, state: LoopState, is_explained: bool) -> SearchStatus:
+        n_ended = _n_started([each for each in state.searches if not each.is_running])
+        best = max(state.searches, key=lambda each: each.centre.logp)
         is_wide = is_explained or n_ended >= (self.n_starts or LEAST_STARTS)
-        n_needed = self._n_needed(state, state.anchors)
-        is_open = best.is_climbing or any(a.is_neighbour and a.is_running for a in state.anchors)
-        return Search(
+        n_needed = self._n_needed(state, state.searches)
+        is_open = best.is_climbing or any(a.is_neighbour and a.is_running for a in state.searches)
+        return SearchStatus(
             n_starts=max(1, n_ended),
             is_cut_short=is_open or not (is_wide and self.is_screened(state)),
-            is_contested=n_needed > max(n_ended, LEAST_STARTS) and not is_explained,
+            is_finding_modes=n_needed > max(n_ended, LEAST_STARTS) and not is_explained,
         )
 
-    def _neighbours(self, anchors: Sequence[Anchor]) -> list[Anchor]:
+    def _neighbours(self, searches: Sequence[LocalSearch]) -> list[LocalSearch]:
         """Anchors beside each heavy optimum, at the levels of integers that none has had."""
         factorisation = self.prior.factorisation
         is_integer = factorisation.joint & ~factorisation.layout.continuous
-        known = {tuple(each.centre.position[is_integer]) for each in anchors}
+        known = {tuple(each.centre.position[is_integer]) for each in searches}
         positions = {
             tuple(position[is_integer]): position
-            for peak in optima.heavy(anchors)[::-1]
+            for peak in optima.significant_optima(searches)[::-1]
             for position in self.prior.other_levels(peak.centre.position)
         }
         new = [position for levels, position in positions.items() if levels not in known]
-        return [replace(Anchor.at(position, self.prior), is_neighbour=True) for position in new]
+        return [
+            replace(LocalSearch.at(position, self.prior), is_neighbour=True) for position in new
+        ]
 
-    def _n_at_once(self, state: State) -> int:
+    def _n_at_once(self, state: LoopState) -> int:
         """As many anchors as a round can feed."""
-        width = max(self.width, min(_LEAST_WIDTH, self.max_calls / 12))
-        return max(1, int(width // (3 + self._is_bare(state) * self.prior.n_features)))
+        n_parallel = max(self.n_parallel, min(_LEAST_PARALLEL, self.max_calls / 12))
+        return max(1, int(n_parallel // (3 + self._is_bare(state) * self.prior.n_features)))
 
-    def _n_least_screened(self, state: State) -> int:
+    def _n_least_screened(self, state: LoopState) -> int:
         """A log-likelihood shows nothing of a mode from outside its basin, and needs more."""
         return LEAST_SCREENED * (1 if state.uses_coarse or self._has_residuals(state) else 3)
 
     def _n_unscreened(self, evaluations: Evaluations, n: int) -> int:
         return len(screening.lacking(self.prior, evaluations.runs.inputs, n))
 
-    def _is_bare(self, state: State) -> bool:
+    def _is_bare(self, state: LoopState) -> bool:
         """Whether a call gives a log-likelihood and nothing else."""
         return not (self._has_residuals(state) or state.uses_jacobian)
 
-    def _has_residuals(self, state: State) -> bool:
+    def _has_residuals(self, state: LoopState) -> bool:
         return has_residuals(self.prior, state.evaluations.good[0])
 
-    def _ground(self, state: State) -> Ground:
-        return Ground(self.prior, state.evaluations.runs, state.uses_jacobian, state.best)
+    def _context(self, state: LoopState) -> SearchContext:
+        return SearchContext(self.prior, state.evaluations.runs, state.uses_jacobian, state.best)
 
 
-def _n_started(anchors: Sequence[Anchor]) -> int:
+def _n_started(searches: Sequence[LocalSearch]) -> int:
     """But for starts at which there was no density."""
-    starts = (each for each in anchors if not each.is_neighbour)
+    starts = (each for each in searches if not each.is_neighbour)
     return sum(each.centre.run is not None or each.is_running for each in starts)

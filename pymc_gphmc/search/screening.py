@@ -10,10 +10,10 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.target import zero_if_undefined
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
 from pymc_gphmc.search.optima import NEGLIGIBLE_LOG_MASS
-from pymc_gphmc.state.local_search import Anchor
-from pymc_gphmc.state.loop_state import State
+from pymc_gphmc.state.local_search import LocalSearch
+from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.prior import Prior, allowed_draws, shrunk
-from pymc_gphmc.state.request import Asked, Role
+from pymc_gphmc.state.request import Request, Role
 
 N_SCREENED = 128  # A basin with 5% of the prior holds one of them, 999 times in 1,000.
 LEAST_SCREENED = 30  # One with 10% holds one of these, 19 times in 20.
@@ -29,7 +29,7 @@ _FAR = 8.0  # standard deviations
 _N_PROFILING_STEPS = 16
 
 
-def coverage(prior: Prior, inputs: Array) -> Array:
+def prior_coverage(prior: Prior, inputs: Array) -> Array:
     """Around each of the prior's draws, how large a sample from it would be as dense as `inputs`.
 
     A decision tree divides the prior wherever it can tell the two apart. So runs count for the
@@ -54,14 +54,14 @@ def lacking(prior: Prior, inputs: Array, n: int) -> Array:
     """
     gaps = _distances(prior, inputs)[:, :n].min(axis=0, initial=np.inf)
     rows = np.flatnonzero(gaps > 1e-6)
-    return rows[2 * (rows + 1) > coverage(prior, inputs)[rows]] if len(rows) else rows
+    return rows[2 * (rows + 1) > prior_coverage(prior, inputs)[rows]] if len(rows) else rows
 
 
 def is_unscreened(prior: Prior, inputs: Array) -> bool:
     """Whether `inputs` leave much of the prior far thinner in runs than the least screening."""
     if not len(lacking(prior, inputs, LEAST_SCREENED)):
         return False
-    return bool(np.quantile(coverage(prior, inputs), 0.15) < LEAST_SCREENED / 2)
+    return bool(np.quantile(prior_coverage(prior, inputs), 0.15) < LEAST_SCREENED / 2)
 
 
 def _distances(prior: Prior, inputs: Array) -> Array:
@@ -70,14 +70,14 @@ def _distances(prior: Prior, inputs: Array) -> Array:
     return cdist(prior.features(inputs), draws)
 
 
-def from_prior(prior: Prior, state: State, n: int, rng: np.random.Generator) -> Asked:
+def request_from_prior(prior: Prior, state: LoopState, n: int, rng: np.random.Generator) -> Request:
     """`n` draws: first those for which no run can stand, and then new ones.
 
     A simulator may fail over most of a wide prior. Half are then shrunk towards a point that works.
     """
     factorisation = prior.factorisation
     seen = np.reshape(
-        [*state.evaluations.positions, *state.asked.positions], (-1, len(prior.centre))
+        [*state.evaluations.positions, *state.request.positions], (-1, len(prior.centre))
     )
     draws = prior.draws[lacking(prior, factorisation.before(seen)[0], N_SCREENED)[:n]]
     if len(draws) < n:
@@ -87,7 +87,7 @@ def from_prior(prior: Prior, state: State, n: int, rng: np.random.Generator) -> 
         has_worked = state.best > -np.inf
         working = seen[state.evaluations.logp.argmax()] if has_worked else factorisation.initial
         draws = np.where(rng.random((n, 1)) < 0.5, shrunk(draws, working, rng), draws)
-    return Asked.of(draws, Role.SCREEN)
+    return Request.of(draws, Role.SCREEN)
 
 
 def around(prior: Prior, centre: Array, factor: Array, n: int, rng: np.random.Generator) -> Array:
@@ -145,7 +145,7 @@ def profiled(prior: Prior, evaluations: Evaluations) -> Evaluations:
 
 
 def ranked_starts(
-    prior: Prior, evaluations: Evaluations, anchors: Sequence[Anchor]
+    prior: Prior, evaluations: Evaluations, searches: Sequence[LocalSearch]
 ) -> list[Evaluation]:
     """The candidates that no anchor has taken and no optimum explains, most promising first.
 
@@ -154,14 +154,14 @@ def ranked_starts(
     """
     pool = candidates(prior, evaluations)
     features = prior.features(pool.runs.inputs)
-    taken = [*(each.start for each in anchors), *(each.centre.position for each in anchors)]
+    taken = [*(each.start for each in searches), *(each.centre.position for each in searches)]
     taken_inputs = prior.factorisation.before(np.reshape(taken, (-1, len(prior.centre))))[0]
-    margins = [_DIFFERENCES if len(each.path) else 1e-9 for each in anchors]
+    margins = [_DIFFERENCES if len(each.path) else 1e-9 for each in searches]
     is_open = np.all(cdist(features, prior.features(taken_inputs)) > np.tile(margins, 2), axis=1)
     isolation = np.where(pool.logp > pool.logp[:, None], cdist(features, features), np.inf)
     merit = isolation.min(axis=1) / np.sqrt(pool.logp.max() - pool.logp + NEGLIGIBLE_LOG_MASS)
     orders = [np.argsort(-merit)]
-    if peaks := [each for each in anchors if each.is_at_top]:
+    if peaks := [each for each in searches if each.is_at_top]:
         surprise = _surprise(prior, pool, evaluations, peaks)
         distances = np.min(
             [np.linalg.norm(each.whitened(pool.positions), axis=1) for each in peaks], axis=0
@@ -169,14 +169,14 @@ def ranked_starts(
         is_explained = np.abs(surprise) < _EXPLAINED
         is_open &= ~is_explained & (distances > 1)
         if np.sum(is_explained & (distances > _FAR)) > 2:  # Otherwise everything is a surprise.
-            orders.insert(len(anchors) % 2, np.argsort(-surprise))
+            orders.insert(len(searches) % 2, np.argsort(-surprise))
     turns = np.transpose([order[is_open[order]] for order in orders]).ravel()
-    is_higher = pool.logp.max() > max(each.centre.logp for each in anchors) + HIGHER
+    is_higher = pool.logp.max() > max(each.centre.logp for each in searches) + HIGHER
     return [pool[row] for row in dict.fromkeys([*[pool.logp.argmax()] * bool(is_higher), *turns])]
 
 
 def _surprise(
-    prior: Prior, pool: Evaluations, evaluations: Evaluations, peaks: Sequence[Anchor]
+    prior: Prior, pool: Evaluations, evaluations: Evaluations, peaks: Sequence[LocalSearch]
 ) -> Array:
     """Each log-likelihood less the highest prediction, relative to their depths: -1 to 1."""
     features, actual = _loglik(prior, pool)

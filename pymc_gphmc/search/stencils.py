@@ -9,53 +9,55 @@ from scipy.stats import chi2
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.posterior.evaluations import Evaluations
-from pymc_gphmc.posterior.true_density import assumed, true_gradient
+from pymc_gphmc.posterior.true_density import evaluation_from, true_gradient
 from pymc_gphmc.runs.run import Runs
 from pymc_gphmc.search.local_model import by_outputs, jacobian_slopes
-from pymc_gphmc.state.local_search import Anchor, Ground, Stage
+from pymc_gphmc.state.local_search import LocalSearch, SearchContext, Stage
 from pymc_gphmc.state.prior import Prior, input_slopes, is_allowed
 
 _DIFFERENCE = 0.02  # in local standard deviations: wide enough to step over a solver's noise
 _ABOVE_NOISE = 8.0  # nats
 
 
-def looked_up(anchor: Anchor, ground: Ground) -> tuple[Evaluations, Array]:
+def look_up(search: LocalSearch, context: SearchContext) -> tuple[Evaluations, Array]:
     """The stencil's evaluations so far, and the positions (B, D) that are still to be called."""
-    prior = ground.prior
-    stencil = prior.factorisation.layout.rounded(_stencil(anchor, ground))
-    inputs = prior.factorisation.before(np.r_[stencil, [anchor.centre.position]])[0]
+    prior = context.prior
+    stencil = prior.factorisation.layout.rounded(_stencil(search, context))
+    inputs = prior.factorisation.before(np.r_[stencil, [search.centre.position]])[0]
     features, centre = np.split(prior.features(inputs), [-1])
-    distances = cdist(features, prior.features(ground.runs.inputs))
+    distances = cdist(features, prior.features(context.runs.inputs))
     is_known = distances.min(axis=1) < 1e-8 + 0.01 * np.linalg.norm(features - centre, axis=1)
     is_possible = is_allowed(prior.factorisation, stencil)
-    runs = ground.runs.take(distances.argmin(axis=1))
+    runs = context.runs.take(distances.argmin(axis=1))
     found = Evaluations(
-        assumed(prior.factorisation, stencil[row], runs[row] if is_possible[row] else None)
+        evaluation_from(prior.factorisation, stencil[row], runs[row] if is_possible[row] else None)
         for row in np.flatnonzero(is_known | ~is_possible)
     )
     return found, stencil[is_possible & ~is_known]
 
 
-def gradient(anchor: Anchor, differences: Evaluations, prior: Prior) -> Array:
+def gradient(search: LocalSearch, differences: Evaluations, prior: Prior) -> Array:
     """The log-likelihood's gradient (d,) by the features; zero where a difference failed."""
     if len(differences) == 1 and differences[0].jacobian is not None:
-        return jacobian_slopes(prior, differences[0]) @ by_outputs(prior, anchor.centre)
-    runs = Evaluations([anchor.centre, *differences.good]).runs
+        return jacobian_slopes(prior, differences[0]) @ by_outputs(prior, search.centre)
+    runs = Evaluations([search.centre, *differences.good]).runs
     features = prior.features(runs.inputs)
-    values = np.nan_to_num(runs.outputs, posinf=0, neginf=0) @ by_outputs(prior, anchor.centre)
+    values = np.nan_to_num(runs.outputs, posinf=0, neginf=0) @ by_outputs(prior, search.centre)
     return np.linalg.lstsq(features - features[0], values - values[0])[0]
 
 
-def measured(anchor: Anchor, answers: Evaluations, prior: Prior) -> tuple[Array, bool, bool]:
+def measure_width(
+    search: LocalSearch, answers: Evaluations, prior: Prior
+) -> tuple[Array, bool, bool]:
     """The factor rescaled by the fall along each axis, whether it held, and if this is a flank.
 
     At a draw from the posterior, a slope times the width along it is about standard normal. Under
     noise that cannot be tested.
     """
-    axes = _felt_axes(anchor, prior)
-    falls = anchor.centre.logp - answers.logp
+    axes = _felt_axes(search, prior)
+    falls = search.centre.logp - answers.logp
     if len(falls) < 2 * len(axes):  # The gradient gives the other side.
-        rises = np.sqrt(2 * _fall(prior)) * axes @ true_gradient(prior.factorisation, anchor.centre)
+        rises = np.sqrt(2 * _fall(prior)) * axes @ true_gradient(prior.factorisation, search.centre)
         falls = np.r_[falls, falls + 2 * rises]
     falls = falls.reshape(2, len(axes))
     # Failure on one side says nothing of the other, and a gentle side may be another mode.
@@ -63,8 +65,8 @@ def measured(anchor: Anchor, answers: Evaluations, prior: Prior) -> tuple[Array,
     most = np.where(most < np.inf, most, 4 * least)
     ratios = np.minimum(falls.mean(axis=0), 2 * np.sqrt(least * most)) / _fall(prior)
     scales = np.nan_to_num(ratios, posinf=100).clip(0.04, 1e6) ** -0.5
-    factor = anchor.factor + (axes.T * (scales - 1)) @ anchor.whitened(
-        anchor.centre.position + axes
+    factor = search.factor + (axes.T * (scales - 1)) @ search.whitened(
+        search.centre.position + axes
     )
     slopes = np.nan_to_num(falls[0] - falls[1], posinf=0, neginf=0) / 2 * scales
     is_flank = slopes @ slopes > 2 * chi2.isf(1e-3, len(axes))
@@ -72,10 +74,10 @@ def measured(anchor: Anchor, answers: Evaluations, prior: Prior) -> tuple[Array,
     return factor, has_held, is_flank and not prior.factorisation.simulator.is_stochastic
 
 
-def n_near(anchor: Anchor, runs: Runs, prior: Prior) -> int:
+def n_near(search: LocalSearch, runs: Runs, prior: Prior) -> int:
     """How many of `runs` lie in the anchor's normal. A cluster of differences counts once."""
-    centre = anchor.centre
-    slopes = input_slopes(prior.factorisation, centre.position, anchor.factor)
+    centre = search.centre
+    slopes = input_slopes(prior.factorisation, centre.position, search.factor)
     root = prior.feature_slopes(centre.inputs)[:, None] * slopes
     offsets = prior.features(runs.inputs) - prior.features(centre.inputs)
     white = np.linalg.lstsq(root, offsets.T, rcond=1e-8)[0].T
@@ -83,29 +85,29 @@ def n_near(anchor: Anchor, runs: Runs, prior: Prior) -> int:
     return len(np.unique(np.rint(4 * near), axis=0))
 
 
-def _stencil(anchor: Anchor, ground: Ground) -> Array:
+def _stencil(search: LocalSearch, context: SearchContext) -> Array:
     """A gradient spares half of the first width's calls, and all but one of the differences."""
-    prior, centre = ground.prior, anchor.centre
-    if anchor.stage == Stage.VISIT:
+    prior, centre = context.prior, search.centre
+    if search.stage == Stage.START:
         return centre.position[None]
-    axes = _felt_axes(anchor, prior)
-    if anchor.stage == Stage.WIDTH:
-        is_one_sided = ground.uses_jacobian and centre.jacobian is not None and not anchor.n_widths
+    axes = _felt_axes(search, prior)
+    if search.stage == Stage.WIDTH:
+        is_one_sided = context.uses_jacobian and centre.jacobian is not None and not search.n_widths
         steps = axes if is_one_sided else np.r_[axes, -axes]
         return centre.position + np.sqrt(2 * _fall(prior)) * steps
     lengths = np.linalg.norm(np.linalg.lstsq(prior.basis, axes.T)[0], axis=0)
-    side = (-1) ** len(anchor.path)  # The simulator may fail on one of them.
-    steps = side * _DIFFERENCE * np.minimum(1, anchor.radius / lengths)[:, None] * axes
-    was_not_asked = ground.uses_jacobian and centre.run and centre.run.jacobian is None
+    side = (-1) ** len(search.path)  # The simulator may fail on one of them.
+    steps = side * _DIFFERENCE * np.minimum(1, search.radius / lengths)[:, None] * axes
+    was_not_asked = context.uses_jacobian and centre.run and centre.run.jacobian is None
     return centre.position + (steps[:1] if was_not_asked else steps)
 
 
-def _felt_axes(anchor: Anchor, prior: Prior) -> Array:
+def _felt_axes(search: LocalSearch, prior: Prior) -> Array:
     """Axes (j, D), one deviation long, that span all that the simulator's inputs feel."""
-    slopes = input_slopes(prior.factorisation, anchor.centre.position, anchor.factor)
+    slopes = input_slopes(prior.factorisation, search.centre.position, search.factor)
     lengths = np.linalg.norm(slopes, axis=1, keepdims=True)
     _, sizes, rows = np.linalg.svd(slopes / np.maximum(lengths, 1e-300), full_matrices=False)
-    return rows[sizes > 1e-6] @ anchor.factor.T
+    return rows[sizes > 1e-6] @ search.factor.T
 
 
 def _fall(prior: Prior) -> float:

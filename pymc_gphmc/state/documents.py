@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 from scipy.sparse import csr_array
 
-from pymc_gphmc.common.arithmetic import own_algebra
-from pymc_gphmc.common.documents import Document, fields, keys
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
+from pymc_gphmc.common.documents import Document, from_entry, to_entry
 from pymc_gphmc.emulator.blocks import Block
 from pymc_gphmc.emulator.documents import MIXTURE, describe_emulator, rebuild_emulator
 from pymc_gphmc.mcmc.annealing import Ladder, Rung
@@ -18,16 +18,16 @@ from pymc_gphmc.mcmc.hamiltonian import Dynamics
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.resampling import dequantised
-from pymc_gphmc.mcmc.target import State as Draws
+from pymc_gphmc.mcmc.target import State
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.bounds import Envelope
+from pymc_gphmc.posterior.bounds import SoftBounds
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
 from pymc_gphmc.posterior.surrogate_density import SurrogateDensity
-from pymc_gphmc.posterior.surrogate_posterior import Approximation
+from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 from pymc_gphmc.runs.run import Run, Runs
-from pymc_gphmc.state.local_search import Anchor, Stage
-from pymc_gphmc.state.loop_state import Search, State
-from pymc_gphmc.state.validation import Round
+from pymc_gphmc.state.local_search import LocalSearch, Stage
+from pymc_gphmc.state.loop_state import LoopState, SearchStatus
+from pymc_gphmc.state.validation import Validation
 
 _ACCOUNT = (
     "n_calls",
@@ -40,13 +40,13 @@ _ACCOUNT = (
     "n_batches",
 )
 _CONVERGENCE = "walkers", "n_sweeps", "autocorrelation", "r_hat"
-_ROUND = "n_calls", "predicted", "actual", "is_typical", "noise", "sigma"
+_VALIDATION = "n_calls", "predicted", "actual", "is_typical", "noise", "sigma"
 _LADDER = "beta", "walkers", "thinning"
 _DYNAMICS = "factor", "step_size", "n_steps", "jitter"
-_SEARCH = "n_starts", "is_cut_short", "is_contested", "is_unscreened"
-_ENVELOPE = "centre", "half_width", "categories"
+_SEARCH_STATUS = "n_starts", "is_cut_short", "is_contested", "is_unscreened"
+_BOUNDS = "centre", "half_width", "categories"
 _POWERS = "beta", "fitted_beta"
-_ANCHOR = (
+_LOCAL_SEARCH = (
     "start",
     "factor",
     "goal",
@@ -64,7 +64,7 @@ _BLOCK = "inputs", "outputs"
 _SPARSE = "data", "indices", "indptr", "shape"
 
 
-def describe(state: State, factorisation: Factorisation) -> Document:
+def describe_state(state: LoopState, factorisation: Factorisation) -> Document:
     rows = {each.inputs.tobytes(): row for row, each in enumerate(state.evaluations)}
     blocks = state.blocks
     document = {
@@ -73,23 +73,26 @@ def describe(state: State, factorisation: Factorisation) -> Document:
         "emulate": factorisation.emulate if isinstance(factorisation.emulate, str) else None,
         "runs": _describe_runs(state.evaluations),
         "modes": [],
-        "rounds": [fields(each, _ROUND) | {"leads": np.array(each.leads)} for each in state.rounds],
-        "search": fields(state.search, _SEARCH),
-        "anchors": [_describe_anchor(each, rows) for each in state.anchors],
+        "rounds": [
+            to_entry(each, _VALIDATION) | {"leads": np.array(each.underpredicted)}
+            for each in state.validations
+        ],
+        "search": to_entry(state.search_status, _SEARCH_STATUS),
+        "anchors": [_describe_local_search(each, rows) for each in state.searches],
         "probes": [rows[each.inputs.tobytes()] for each in state.probes],
-        "blocks": None if blocks is None else [fields(block, _BLOCK) for block in blocks],
+        "blocks": None if blocks is None else [to_entry(block, _BLOCK) for block in blocks],
         "is_tested": state.is_tested,
-        **fields(state, _ACCOUNT),
+        **to_entry(state, _ACCOUNT),
     }
     if (q := state.q) is None:
         return document
     return document | {
         "emulator": describe_emulator(q.density.emulator),
-        "envelope": fields(q.density.envelope, _ENVELOPE),
+        "envelope": to_entry(q.density.bounds, _BOUNDS),
         "modes": [_describe_mode(m) | {"share": s} for m, s in zip(q.modes, q.shares, strict=True)],
-        "convergence": q.convergence and fields(q.convergence, _CONVERGENCE),
+        "convergence": q.convergence and to_entry(q.convergence, _CONVERGENCE),
         "ladder": q.ladder and _describe_ladder(q.ladder),
-        **fields(q.density, _POWERS),
+        **to_entry(q.density, _POWERS),
     }
 
 
@@ -109,43 +112,51 @@ def read_runs(document: Document) -> Evaluations:
     return Evaluations(map(Evaluation, table["positions"], table["logp"].tolist(), runs))
 
 
-@own_algebra()
-def rebuild(document: Document, factorisation: Factorisation) -> State:
+@sampler_arithmetic()
+def rebuild_state(document: Document, factorisation: Factorisation) -> LoopState:
     evaluations = read_runs(document)
-    rounds = [Round(**keys(each, _ROUND), leads=[*each["leads"]]) for each in document["rounds"]]
+    validations = [
+        Validation(**from_entry(each, _VALIDATION), underpredicted=[*each["leads"]])
+        for each in document["rounds"]
+    ]
     blocks = document["blocks"]
-    return State(
+    return LoopState(
         evaluations=evaluations,
-        anchors=[_anchor(entry, evaluations) for entry in document["anchors"]],
-        search=Search(**keys(document["search"], _SEARCH)),
-        q=_approximation(document, factorisation, evaluations, rounds),
-        rounds=rounds,
+        searches=[_local_search(entry, evaluations) for entry in document["anchors"]],
+        search_status=SearchStatus(**from_entry(document["search"], _SEARCH_STATUS)),
+        q=_approximation(document, factorisation, evaluations, validations),
+        validations=validations,
         is_tested=document["is_tested"],
         probes=Evaluations(evaluations[row] for row in document["probes"]),
-        blocks=blocks and [Block(**keys(each, _BLOCK)) for each in blocks],
+        blocks=blocks and [Block(**from_entry(each, _BLOCK)) for each in blocks],
         uses_coarse=len(evaluations.real) < len(evaluations),
-        **keys(document, _ACCOUNT),
+        **from_entry(document, _ACCOUNT),
     )
 
 
 def _approximation(
-    document: Document, factorisation: Factorisation, evaluations: Evaluations, rounds: list[Round]
-) -> Approximation | None:
+    document: Document,
+    factorisation: Factorisation,
+    evaluations: Evaluations,
+    validations: list[Validation],
+) -> SurrogatePosterior | None:
     """Condition the emulator on the runs again or, if the document has none, fit one."""
     if not (modes := [_mode(entry, factorisation) for entry in document["modes"]]):
         return None
     if document["emulator"] is None:
-        error = rounds[-1].error if rounds else 0.0
+        error = validations[-1].error if validations else 0.0
         density = _fitted(factorisation, evaluations, modes, error, document["uses_jacobian"])
     else:
         emulator = rebuild_emulator(document["emulator"], evaluations.runs)
-        envelope = Envelope(**keys(document["envelope"], _ENVELOPE))
-        density = SurrogateDensity(factorisation, emulator, envelope, **keys(document, _POWERS))
-    density = replace(density, emulator=density.emulator.frozen())
+        bounds = SoftBounds(**from_entry(document["envelope"], _BOUNDS))
+        density = SurrogateDensity(factorisation, emulator, bounds, **from_entry(document, _POWERS))
+    density = replace(density, emulator=density.emulator.without_variance())
     shares = np.array([entry["share"] for entry in document["modes"]])
-    check = document["convergence"] and Convergence(**keys(document["convergence"], _CONVERGENCE))
+    check = document["convergence"] and Convergence(
+        **from_entry(document["convergence"], _CONVERGENCE)
+    )
     ladder = document["ladder"] and _ladder(document["ladder"], factorisation)
-    return Approximation(density, modes, shares, check, ladder)
+    return SurrogatePosterior(density, modes, shares, check, ladder)
 
 
 def _fitted(
@@ -181,33 +192,35 @@ def _describe_runs(evaluations: Evaluations) -> Document:
     }
 
 
-def _describe_anchor(anchor: Anchor, rows: dict[bytes, int]) -> Document:
-    position, logp, run = anchor.centre
+def _describe_local_search(search: LocalSearch, rows: dict[bytes, int]) -> Document:
+    position, logp, run = search.centre
     centre = {"position": position, "logp": logp, "run": run and rows[run.inputs.tobytes()]}
-    return centre | fields(anchor, (*_ANCHOR, "stage", "heights"))
+    return centre | to_entry(search, (*_LOCAL_SEARCH, "stage", "heights"))
 
 
-def _anchor(entry: Document, evaluations: Evaluations) -> Anchor:
+def _local_search(entry: Document, evaluations: Evaluations) -> LocalSearch:
     run = None if entry["run"] is None else evaluations[entry["run"]].run
-    return Anchor(
+    return LocalSearch(
         centre=Evaluation(entry["position"], entry["logp"], run),
         stage=Stage(entry["stage"]),
-        heights=tuple(entry["heights"]),
-        **keys(entry, _ANCHOR),
+        logp_history=tuple(entry["heights"]),
+        **from_entry(entry, _LOCAL_SEARCH),
     )
 
 
 def _describe_ladder(ladder: Ladder) -> Document:
-    return fields(ladder, _LADDER) | {
+    return to_entry(ladder, _LADDER) | {
         "modes": list(map(_describe_mode, ladder.modes)),
-        "rungs": [{"beta": beta} | fields(dynamics, _DYNAMICS) for beta, dynamics in ladder.rungs],
+        "rungs": [
+            {"beta": beta} | to_entry(dynamics, _DYNAMICS) for beta, dynamics in ladder.rungs
+        ],
     }
 
 
 def _ladder(entry: Document, factorisation: Factorisation) -> Ladder:
     modes = [_mode(each, factorisation) for each in entry["modes"]]
-    rungs = [Rung(each["beta"], Dynamics(**keys(each, _DYNAMICS))) for each in entry["rungs"]]
-    return Ladder(modes=modes, rungs=rungs, **keys(entry, _LADDER))
+    rungs = [Rung(each["beta"], Dynamics(**from_entry(each, _DYNAMICS))) for each in entry["rungs"]]
+    return Ladder(modes=modes, rungs=rungs, **from_entry(entry, _LADDER))
 
 
 def _describe_mode(mode: Population) -> Document:
@@ -215,20 +228,20 @@ def _describe_mode(mode: Population) -> Document:
     return {
         "draws": mode.draws.position,
         "logp": mode.draws.logp,
-        "metric": fields(factor, _SPARSE) if isinstance(factor, csr_array) else factor,
+        "metric": to_entry(factor, _SPARSE) if isinstance(factor, csr_array) else factor,
         "owners": mode.owners,
         "blocked": mode.blocked,
-        **fields(mode.dynamics, ("step_size", "n_steps", "jitter")),
-        "proposal": mode.fitted and fields(mode.fitted, MIXTURE),
+        **to_entry(mode.dynamics, ("step_size", "n_steps", "jitter")),
+        "proposal": mode.fitted and to_entry(mode.fitted, MIXTURE),
     }
 
 
 def _mode(entry: Document, factorisation: Factorisation) -> Population:
-    draws = Draws(entry["draws"], entry["logp"], np.zeros_like(entry["draws"]))
+    draws = State(entry["draws"], entry["logp"], np.zeros_like(entry["draws"]))
     if isinstance(factor := entry["metric"], dict):
         factor = csr_array((factor["data"], factor["indices"], factor["indptr"]), factor["shape"])
     dynamics = Dynamics(factor, entry["step_size"], entry["n_steps"], entry["jitter"])
-    proposal = entry["proposal"] and Mixture(**keys(entry["proposal"], MIXTURE))
+    proposal = entry["proposal"] and Mixture(**from_entry(entry["proposal"], MIXTURE))
     continuous = factorisation.layout.continuous
     joint = factorisation.joint
     mode = Population(

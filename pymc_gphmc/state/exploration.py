@@ -5,84 +5,92 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.emulator.classifier import fit_classifier
 from pymc_gphmc.emulator.inputs import InputMap
 from pymc_gphmc.mcmc.annealing import N_PARTICLES
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.evaluations import Evaluations
-from pymc_gphmc.posterior.finalisation import polished
-from pymc_gphmc.posterior.surrogate_posterior import Approximation
+from pymc_gphmc.posterior.finalisation import finalised
+from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 from pymc_gphmc.runs.run import Runs
-from pymc_gphmc.state.loop_state import State
+from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.validation import POOR_ERROR
 
 _POOR_ACCEPTANCE = 0.3
 
 
 @dataclass(frozen=True, kw_only=True)
-class Exploration(State):
+class Exploration(LoopState):
     """A state of the loop whose surrogate is ready to be drawn from."""
 
-    q: Approximation
+    q: SurrogatePosterior
 
     @classmethod
-    def finished(cls, state: State) -> "Exploration":
-        """That of a stored state. One from before draws were checked is `polished` now."""
+    def finished(cls, state: LoopState) -> "Exploration":
+        """That of a stored state. One from before draws were checked is `finalised` now."""
         exploration = cls(**vars(state))
         is_checked = exploration.q.convergence is not None
-        return exploration if is_checked else exploration.polished(np.random.default_rng(0))
+        return exploration if is_checked else exploration.finalised(np.random.default_rng(0))
 
     @cached_property
     def error(self) -> float:
         """On the last batch. A fit to given runs alone has only the emulator's word for it."""
-        if self.rounds or not self.search.was_tempered or self.search.is_cut_short:
-            return self.rounds[-1].error if self.rounds else np.inf
-        with own_algebra():
-            sigma = self.thawed().density.sigma(self.q.modes[0].draws.position[-256:])
+        if (
+            self.validations
+            or not self.search_status.was_tempered
+            or self.search_status.is_cut_short
+        ):
+            return self.validations[-1].error if self.validations else np.inf
+        with sampler_arithmetic():
+            sigma = self.q_with_variance().density.sigma(self.q.modes[0].draws.position[-256:])
         return float(np.sqrt(np.mean(sigma**2)))
 
     @property
     def acceptance(self) -> float:
         """Of the last batch's draws, or 0 if there was none."""
-        return self.rounds[-1].acceptance if self.rounds else 0.0
+        return self.validations[-1].acceptance if self.validations else 0.0
 
     @property
     def is_poor(self) -> bool:
-        if self.noise or not self.rounds:
+        if self.noise or not self.validations:
             return self.error > POOR_ERROR
         return self.acceptance < _POOR_ACCEPTANCE
 
     @property
-    def is_lost(self) -> bool:
+    def has_failed(self) -> bool:
         """Whether tempering, with all the calls that it wanted, left q's draws far from any mass.
 
         A posterior's own draws lie within half a nat of its peak for each parameter.
         """
-        search = self.search
-        if not (search.was_tempered and self.rounds) or search.is_cut_short or self.error < np.inf:
+        search_status = self.search_status
+        if (
+            not (search_status.was_tempered and self.validations)
+            or search_status.is_cut_short
+            or self.error < np.inf
+        ):
             return False
-        return bool(-np.inf < np.median(self.rounds[-1].residuals) < -self.q.modes[0].size)
+        return bool(-np.inf < np.median(self.validations[-1].residuals) < -self.q.modes[0].size)
 
-    def polished(self, rng: np.random.Generator) -> "Exploration":
+    def finalised(self, rng: np.random.Generator) -> "Exploration":
         """With q frozen, its moves fitted closely, and its draws checked.
 
         Those may come upon ground, real or invented, from which no test of q was drawn.
         """
-        q = polished(self.q, rng, is_trusted=not self.is_poor)
+        q = finalised(self.q, rng, is_trusted=not self.is_poor)
         is_tested = self.is_tested and not self.q.lacks(q.walkers(N_PARTICLES, rng))
         return replace(self, q=q, is_tested=is_tested)
 
-    def reopened(self, state: State, rng: np.random.Generator) -> State:
-        """The `state` of which this was `polished`, ready to test any new ground."""
+    def reopened(self, state: LoopState, rng: np.random.Generator) -> LoopState:
+        """The `state` of which this was `finalised`, ready to test any new ground."""
         if state.q is None or self.is_tested or not state.is_tested:
             return state
-        q = state.q.following(self.q.walkers(N_PARTICLES, rng), rng)
+        q = state.q.with_walkers_at(self.q.walkers(N_PARTICLES, rng), rng)
         return replace(state, q=q, is_tested=False)
 
-    def thawed(self) -> Approximation:
+    def q_with_variance(self) -> SurrogatePosterior:
         """q with the emulator's uncertainties."""
-        return self.q.thawed(self.evaluations.runs)
+        return self.q.with_variance(self.evaluations.runs)
 
     @property
     def noise(self) -> float:
@@ -92,15 +100,15 @@ class Exploration(State):
     def factorisation(self) -> Factorisation:
         return self.q.density.factorisation
 
-    @own_algebra()
+    @sampler_arithmetic()
     def failures_near_posterior(self) -> Runs:
         """The failed runs at which the emulator's regression promises about a draw's density."""
         if not (failed := Evaluations(each for each in self.evaluations.real if each.failure)):
             return Runs()
-        density = replace(self.q.density, emulator=self.q.density.emulator.unfenced())
+        density = replace(self.q.density, emulator=self.q.density.emulator.without_classifier())
         return failed.runs.take(np.flatnonzero(density.value(failed.positions) > self._edge))
 
-    @own_algebra()
+    @sampler_arithmetic()
     def has_pattern(self, lost: Runs) -> bool:
         """Whether the `lost` runs lie apart from those that worked near the posterior."""
         edge = self._edge

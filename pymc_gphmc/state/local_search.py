@@ -1,7 +1,7 @@
 """One local search, as data."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum, auto
+from enum import StrEnum
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -17,17 +17,17 @@ _PATIENCE = 3  # steps
 class Stage(StrEnum):
     """What an anchor does next. One with residuals or a gradient needs no differences."""
 
-    VISIT = auto()  # call the simulator at a start that was chosen for it
-    DIFFERENCES = auto()
-    STEP = auto()
-    WIDTH = auto()  # measure the curvature, which steps show only along their own way
-    SAMPLE = auto()  # draw from the normal at the top, for the emulator's first fit
-    PEAK = auto()  # wait to be given walkers
-    SEEDED = auto()
-    ENDED = auto()  # at another's optimum, or far below the best
+    START = "visit"  # call the simulator at a start that was chosen for it
+    DIFFERENCES = "differences"
+    STEP = "step"
+    WIDTH = "width"  # measure the curvature, which steps show only along their own way
+    SAMPLE = "sample"  # draw from the normal at the top, for the emulator's first fit
+    AWAITS_WALKERS = "peak"  # wait to be given walkers
+    HAS_WALKERS = "seeded"
+    ENDED = "ended"  # at another's optimum, or far below the best
 
 
-class Ground(NamedTuple):
+class SearchContext(NamedTuple):
     """All that anchors know beside their own calls."""
 
     prior: Prior
@@ -41,7 +41,7 @@ class Ground(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Anchor:
+class LocalSearch:
     """The best point of a local search, and the normal distribution that fits there.
 
     Attributes
@@ -57,11 +57,11 @@ class Anchor:
     stage : Stage
     radius : float
         Of the trust region, in prior deviations.
-    heights : tuple of float
+    logp_history : tuple of float
         The log density at the start and after each step.
     path, gradients : ndarray of shape (n, d)
         For a log-likelihood, the features of each centre, and the gradient by them there.
-    heaviest : float
+    best_log_mass : float
         The most log mass that the cheap part of the model has shown on the way.
     n_widths : int
         How often the width has been measured.
@@ -76,12 +76,12 @@ class Anchor:
     factor: Array
     goal: Array
     gain: float = np.inf
-    stage: Stage = Stage.VISIT
+    stage: Stage = Stage.START
     radius: float = 2.0
-    heights: tuple[float, ...] = ()
+    logp_history: tuple[float, ...] = ()
     path: Array = field(default_factory=lambda: np.zeros((0, 0)))
     gradients: Array = field(default_factory=lambda: np.zeros((0, 0)))
-    heaviest: float = -np.inf
+    best_log_mass: float = -np.inf
     n_widths: int = 0
     n_calls: int = 0
     n_around: int = 0
@@ -97,22 +97,22 @@ class Anchor:
 
     @property
     def is_running(self) -> bool:
-        return self.stage not in (Stage.PEAK, Stage.SEEDED, Stage.ENDED)
+        return self.stage not in (Stage.AWAITS_WALKERS, Stage.HAS_WALKERS, Stage.ENDED)
 
     @property
     def is_at_top(self) -> bool:
-        return self.stage in (Stage.SAMPLE, Stage.PEAK, Stage.SEEDED)
+        return self.stage in (Stage.SAMPLE, Stage.AWAITS_WALKERS, Stage.HAS_WALKERS)
 
     @property
     def log_mass(self) -> float:
         return self.centre.logp + log_volume(self.factor)
 
     @property
-    def pace(self) -> float:
+    def recent_gain(self) -> float:
         """The gain in each of the last few steps; infinite until there have been enough."""
-        if len(self.heights) <= _PATIENCE:
+        if len(self.logp_history) <= _PATIENCE:
             return np.inf
-        return (self.heights[-1] - self.heights[-1 - _PATIENCE]) / _PATIENCE
+        return (self.logp_history[-1] - self.logp_history[-1 - _PATIENCE]) / _PATIENCE
 
     def whitened(self, positions: Array) -> Array:
         """The offsets (B, k) of `positions` from the centre, in standard deviations."""

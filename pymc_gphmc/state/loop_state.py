@@ -8,47 +8,47 @@ import numpy as np
 
 from pymc_gphmc.emulator.blocks import Block
 from pymc_gphmc.posterior.evaluations import Evaluations
-from pymc_gphmc.posterior.surrogate_posterior import Approximation
-from pymc_gphmc.state.local_search import Anchor
-from pymc_gphmc.state.request import Asked
-from pymc_gphmc.state.validation import Round
+from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
+from pymc_gphmc.state.local_search import LocalSearch
+from pymc_gphmc.state.request import Request
+from pymc_gphmc.state.validation import Validation
 
 
-class Search(NamedTuple):
+class SearchStatus(NamedTuple):
     """How many starts were followed, and whether that was enough."""
 
     n_starts: int  # none if walkers were tempered from the prior instead
     is_cut_short: bool  # before it was wide enough to show that there is no other mode
-    is_contested: bool  # while starts were still finding new modes
+    is_finding_modes: bool  # while starts were still finding new modes
     is_unscreened: bool = False  # if walkers were tempered on runs that leave out part of the prior
 
     @property
-    def has_settled(self) -> bool:
-        return not (self.is_cut_short or self.is_contested or self.is_unscreened)
+    def is_complete(self) -> bool:
+        return not (self.is_cut_short or self.is_finding_modes or self.is_unscreened)
 
     @property
     def was_tempered(self) -> bool:
         return not self.n_starts
 
 
-NOT_BEGUN = Search(0, is_cut_short=True, is_contested=False)
+NOT_BEGUN = SearchStatus(0, is_cut_short=True, is_finding_modes=False)
 
 
 @dataclass(frozen=True, kw_only=True)
-class State:
+class LoopState:
     """What has been learnt so far, and what it cost. By default, nothing.
 
     Attributes
     ----------
     evaluations : Evaluations
         The runs that have been seen. Emulators refer to their rows, so new ones come last.
-    asked : Asked
+    request : Asked
         The calls that are awaited.
-    anchors : sequence of Anchor
+    searches : sequence of Anchor
         Every local search, in the order of their starts.
     q : Approximation or None
         The surrogate posterior, once there is somewhere to put walkers.
-    rounds : sequence of Round
+    validations : sequence of Round
         The record of q's predictions, each made before its call.
     is_tested : bool
         Whether the last round tested q, but for what that round itself has taught it.
@@ -65,11 +65,11 @@ class State:
     """
 
     evaluations: Evaluations = field(default_factory=Evaluations)
-    asked: Asked = field(default_factory=Asked.joined)
-    anchors: Sequence[Anchor] = ()
-    search: Search = NOT_BEGUN
-    q: Approximation | None = None
-    rounds: Sequence[Round] = ()
+    request: Request = field(default_factory=Request.joined)
+    searches: Sequence[LocalSearch] = ()
+    search_status: SearchStatus = NOT_BEGUN
+    q: SurrogatePosterior | None = None
+    validations: Sequence[Validation] = ()
     is_tested: bool = False
     probes: Evaluations = field(default_factory=Evaluations)
     blocks: Sequence[Block] | None = None
@@ -89,15 +89,15 @@ class State:
         return float(self.evaluations.real.logp.max(initial=-np.inf))
 
     @property
-    def headroom(self) -> float:
+    def optimality_gap(self) -> float:
         """By about how many nats the best fit may lie above q's: any, until the search settles."""
-        if not self.search.has_settled:
+        if not self.search_status.is_complete:
             return np.inf
-        errors = np.abs(self.rounds[-1].residuals) if self.rounds else [0.0]
+        errors = np.abs(self.validations[-1].residuals) if self.validations else [0.0]
         return float(np.median(np.nan_to_num(errors, posinf=0)))
 
     @property
-    def is_cold(self) -> bool:
+    def is_untempered(self) -> bool:
         """Whether there is a q, and it is no longer tempered."""
         return self.q is not None and self.q.density.beta == 1
 

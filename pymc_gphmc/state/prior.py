@@ -9,7 +9,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.blocks import Block
 from pymc_gphmc.emulator.inputs import LOGARITHM, Warp, plausible_kinds, warp_of
@@ -129,7 +129,7 @@ class Prior:
         return warp.slope(inputs) / unit
 
     @cached_property
-    @own_algebra()
+    @sampler_arithmetic()
     def _scales(self) -> tuple[Warp, Array]:
         inputs = self.inputs
         far = self.factorisation.before(self.centre + _FAR * (self.draws - self.centre))[0]
@@ -138,7 +138,7 @@ class Prior:
         return warp, _spread(warp(inputs), warp.slope(inputs[0]))
 
 
-@own_algebra()
+@sampler_arithmetic()
 def is_allowed(factorisation: Factorisation, positions: Array) -> Array:
     """A mask (B,) of the positions that the model does not rule out before any call."""
     inputs, log_prior = factorisation.before(positions)

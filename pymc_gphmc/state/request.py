@@ -20,7 +20,7 @@ class Role(IntEnum):
     TAIL = -6  # a point sought out in q's tails, or on the way to it
 
 
-class Asked(NamedTuple):
+class Request(NamedTuple):
     """Positions (B, D) to call at, and the `Role` (B,) of each."""
 
     positions: Array
@@ -31,7 +31,7 @@ class Asked(NamedTuple):
         return cls(positions, np.full(len(positions), role))
 
     @classmethod
-    def joined(cls, *parts: "Asked") -> Self:
+    def joined(cls, *parts: "Request") -> Self:
         rows = [row for part in parts for row in zip(*part, strict=True)]
         return cls(np.array([row[0] for row in rows]), np.array([row[1] for row in rows], int))
 
@@ -45,8 +45,8 @@ class Asked(NamedTuple):
         names = {Role.REPEAT: "check", Role.TYPICAL: "explore", Role.TAIL: "explore"}
         return [names.get(role, "search") for role in self.roles]
 
-    def rows(self, index: Array | slice) -> "Asked":
-        return Asked(self.positions[index], self.roles[index])
+    def rows(self, index: Array | slice) -> "Request":
+        return Request(self.positions[index], self.roles[index])
 
     def answers(self, evaluations: Evaluations, *roles: int) -> Evaluations:
         """Those of `evaluations` that were asked for in one of these `roles`, in order."""

@@ -12,21 +12,21 @@ from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.runs.store.schema import UNTOUCHED
 from pymc_gphmc.state import documents, surrogate_file
 from pymc_gphmc.state.exploration import Exploration
-from pymc_gphmc.state.loop_state import State
+from pymc_gphmc.state.loop_state import LoopState
 
 
-def identity(exploration: Exploration) -> str:
+def surrogate_digest(exploration: Exploration) -> str:
     """A hash of a surrogate, which is the same on any machine that reads it from a file."""
     draws = [mode.draws for mode in exploration.q.modes]
     return digest(*(each.position for each in draws), *(each.logp for each in draws))
 
 
-def frozen(state: State, factorisation: Factorisation) -> bytes:
-    surrogate_file.dump(documents.describe(state, factorisation), file := BytesIO())
+def serialise(state: LoopState, factorisation: Factorisation) -> bytes:
+    surrogate_file.dump(documents.describe_state(state, factorisation), file := BytesIO())
     return file.getvalue()
 
 
-def thawed(file: bytes, factorisation: Factorisation, name: str) -> State | None:
+def deserialise(file: bytes, factorisation: Factorisation, name: str) -> LoopState | None:
     """A stored state, unless it is that of a model whose key happens to be the same."""
     began = perf_counter()
     try:
@@ -35,7 +35,7 @@ def thawed(file: bytes, factorisation: Factorisation, name: str) -> State | None
         raise StoreError(f"{error} {UNTOUCHED}") from error
     if compatibility.density_change(documents.read_runs(document), factorisation):
         return None
-    state = documents.rebuild(document, factorisation)
+    state = documents.rebuild_state(document, factorisation)
     reused = Evaluations(
         each._replace(run=each.run and replace(each.run, replayed=True))
         for each in state.evaluations

@@ -55,7 +55,10 @@ def parse(file: BinaryIO, name: FilePath) -> Document:
         return arrays[record["array"]] if is_set_aside else record
 
     # Between them zipfile, zlib and NumPy raise a dozen kinds of error for a flipped byte.
-    with blaming(name, Exception), np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+    with (
+        reporting_damage(name, Exception),
+        np.lib.npyio.NpzFile(file, allow_pickle=False) as archive,
+    ):
         if member := archive.zip and archive.zip.testzip():
             raise ValueError(f"the checksum of {member} is wrong")
         arrays = dict(archive)
@@ -74,7 +77,7 @@ def parse(file: BinaryIO, name: FilePath) -> Document:
 
 
 @contextmanager
-def blaming(name: FilePath, *kinds: type[Exception]) -> Iterator[None]:
+def reporting_damage(name: FilePath, *kinds: type[Exception]) -> Iterator[None]:
     """Report errors of these `kinds` as damage to the file."""
     try:
         yield

@@ -13,7 +13,7 @@ POOR_ERROR = 1.0
 
 
 @dataclass(frozen=True)
-class Round:
+class Validation:
     """One batch of calls, each predicted before the surrogate had seen it.
 
     Attributes
@@ -27,8 +27,8 @@ class Round:
     noise, sigma : float
         For a stochastic simulator, the standard deviations that the surrogate gave to a call's
         noise and to its own error. A batch cannot measure an error that is less than the noise.
-    leads : sequence of ndarray
-        The positions that were `underrated`, which guide the next batch.
+    underpredicted : sequence of ndarray
+        The positions that were `underpredicted_rows`, which guide the next batch.
     """
 
     n_calls: int
@@ -37,7 +37,7 @@ class Round:
     is_typical: Array
     noise: float = 0.0
     sigma: float = 0.0
-    leads: Sequence[Array] = ()
+    underpredicted: Sequence[Array] = ()
 
     @property
     @np.errstate(invalid="ignore")
@@ -73,7 +73,7 @@ class Round:
         return float(np.minimum.outer(weights, weights).sum() / len(weights))
 
     @property
-    def waste(self) -> float:
+    def extra_calls(self) -> float:
         """About how many more calls than one an effective draw would take.
 
         Rejections cost little where q is too high, however far, which `error` overstates.
@@ -85,12 +85,12 @@ class Round:
         return float(np.fmin(error, max(2 * (1 / self.acceptance - 1), 0.2 * shortfall)))
 
     @property
-    def surprise(self) -> float:
+    def peak_excess(self) -> float:
         """How far the best call lies above the best prediction."""
         return float(self.actual.max() - self.predicted.max())
 
     @property
-    def underrated(self) -> Array:
+    def underpredicted_rows(self) -> Array:
         """The rows that have real density, and far more than was predicted; the worst first."""
         is_found = self.actual > -np.inf
         if not (is_found & self.is_typical).any():

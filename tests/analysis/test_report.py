@@ -102,11 +102,13 @@ def test_good_chains_are_approved_and_a_poor_surrogate_is_named(bent):
 
 
 def test_modes_and_a_search_cut_short_are_reported(bent):
-    q, search = bent.surrogate.exploration.q, bent.surrogate.exploration.search
+    q, search_status = bent.surrogate.exploration.q, bent.surrogate.exploration.search_status
     two = changed(bent.surrogate, q=replace(q, modes=2 * q.modes, shares=np.array([0.75, 0.25])))
     assert "Modes found 2 (75.0%, 25.0%)" in words(report(bent.exact, two))
     assert "starts=" in words(report(bent.exact, two))
-    starved = changed(bent.surrogate, rounds=[], search=search._replace(is_cut_short=True))
+    starved = changed(
+        bent.surrogate, validations=[], search_status=search_status._replace(is_cut_short=True)
+    )
     assert "larger max_calls" in words(report(bent.exact, starved))
     assert "Surrogate error not measured" in words(report(bent.exact, starved))
 

@@ -8,7 +8,7 @@ from pymc_gphmc import GPHMC, Surrogate, blackbox, explore, read_store, report
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.true_density import Batch
 from tests.decay import OUTPUTS, assert_right, counted, decay, model_of, table
-from tests.factorised import Factorised, Normal, exact_density, explored
+from tests.factorised import Factorised, Normal, explored, true_density_of
 from tests.linear import predict
 from tests.support import (
     LIMIT,
@@ -128,7 +128,7 @@ def vectorised_model(sizes):
 def test_a_vectorised_function_takes_a_batch_at_once_and_fails_row_by_row():
     factorisation = Factorisation(vectorised_model(sizes := [])).compile()
     inputs = np.array([[10, 0.5], [10, 2], [9, 0.4], [8, 0.3], [30, 0.5], [7, 0.2]])
-    answers = exact_density(factorisation, workers=4)(Batch(np.log(inputs), "explore"))
+    answers = true_density_of(factorisation, workers=4)(Batch(np.log(inputs), "explore"))
     assert sizes[:2] == [4, 2]
     assert [str(each.failure)[:3] for each in answers] == ["Non", "NaN", "Non", "Non", "Ove", "Non"]
     np.testing.assert_allclose(answers[-1].outputs, decay(7, 0.2))

@@ -14,7 +14,7 @@ from scipy.stats import norm
 from pymc_gphmc import GPHMCWarning, blackbox
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.true_density import Batch
-from tests.factorised import exact_density
+from tests.factorised import true_density_of
 from tests.handwritten import handwritten
 from tests.linear import DATA, linear_factorised, linear_model, predict, traced_model
 from tests.slanted import fit, solver
@@ -77,7 +77,7 @@ def test_the_simulator_is_never_called_where_the_prior_is_zero(counter, tmp_path
 def test_a_position_outside_the_prior_has_no_density_and_costs_no_call(counter):
     with linear_model(counter=counter) as model:
         pm.Potential("constraint", pt.switch(model["x"].sum() < 1, 0, -np.inf))
-    exact = exact_density(Factorisation(model).compile())
+    exact = true_density_of(Factorisation(model).compile())
     outside, inside = exact(Batch(np.array([[1.0, 1.0], [0.0, 0.5]]), "sample"))
     assert (outside.logp, outside.run) == (-np.inf, None)
     assert inside.inputs.tolist() == [0.0, 0.5]

@@ -9,7 +9,7 @@ from scipy.stats import genpareto, norm
 from pymc_gphmc.common.compat import pareto_k
 from pymc_gphmc.diagnostics.audit import audit_batch
 from pymc_gphmc.mcmc.population import tail_temperature
-from pymc_gphmc.state.loop_state import Search
+from pymc_gphmc.state.loop_state import SearchStatus
 from tests.factorised import Factorised, Normal
 from tests.handwritten import handwritten, zero
 from tests.support import LIMIT, SEED, assert_moments, audited
@@ -153,7 +153,9 @@ def test_a_problem_fails_a_good_fit_and_a_mere_cost_does_not():
     surrogate = with_flat_emulator(lambda x: 0.0)
     surrogate.exploration = replace(surrogate.exploration, gradient_fault="is zero")
     assert audited(surrogate, 10).passed
-    surrogate.exploration = replace(surrogate.exploration, search=Search(1, True, False))
+    surrogate.exploration = replace(
+        surrogate.exploration, search_status=SearchStatus(1, True, False)
+    )
     audit = audited(surrogate, 10)
     assert audit.is_accurate
     assert not audit.passed

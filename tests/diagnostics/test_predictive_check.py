@@ -110,7 +110,7 @@ def test_a_hundred_short_series_keep_the_level_and_the_power():
 
 def test_a_search_that_has_not_arrived_accuses_nobody():
     surrogate = handwritten(two_series(3 * WAVE), lines)
-    surrogate.exploration = replace(surrogate.exploration, search=NOT_BEGUN)
+    surrogate.exploration = replace(surrogate.exploration, search_status=NOT_BEGUN)
     result = report(unaudited(surrogate), surrogate)
     assert not result.misfits
     assert result.facts["Fit to the data"].startswith("poor so far")

@@ -9,7 +9,7 @@ from pymc_gphmc.diagnostics import verdict
 from pymc_gphmc.diagnostics.mixing import Mixing
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
 from pymc_gphmc.runs.run import Run
-from pymc_gphmc.state.loop_state import Search
+from pymc_gphmc.state.loop_state import SearchStatus
 from tests.handwritten import handwritten
 from tests.linear import linear_factorised, predict
 
@@ -17,7 +17,7 @@ WELL_MIXED = Mixing(
     n_draws=1000, ess=400, slowest="x", r_hat=1.01, acceptance_rate=0.9, error=0.1, n_divergences=0
 )
 SLOW = WELL_MIXED._replace(ess=40)
-CUT_SHORT = Search(n_starts=1, is_cut_short=True, is_contested=False)
+CUT_SHORT = SearchStatus(n_starts=1, is_cut_short=True, is_finding_modes=False)
 
 
 @pytest.fixture(scope="module")
@@ -38,8 +38,8 @@ def with_emulator(exploration, **changes):
 
 
 def with_errors(exploration, errors):
-    [last] = exploration.rounds
-    return replace(exploration, rounds=[replace(last, actual=last.predicted + errors)])
+    [last] = exploration.validations
+    return replace(exploration, validations=[replace(last, actual=last.predicted + errors)])
 
 
 def stats_of(**changes):
@@ -61,12 +61,17 @@ def test_nothing_speaks_against_a_sound_run(sound):
     ("change", "topic", "words", "is_problem"),
     [
         ({"randomness": "inputs [0]"}, "simulator", "answers for inputs [0]", True),
-        ({"search": CUT_SHORT}, "search", "cut the search short", True),
-        ({"search": Search(5, False, True)}, "search", "ended after 5 starts", True),
-        ({"search": Search(0, True, False)}, "search", "ran out on the way", True),
-        ({"search": Search(0, False, False, True)}, "search", "leave out much of", True),
+        ({"search_status": CUT_SHORT}, "search", "cut the search short", True),
+        ({"search_status": SearchStatus(5, False, True)}, "search", "ended after 5 starts", True),
+        ({"search_status": SearchStatus(0, True, False)}, "search", "ran out on the way", True),
+        (
+            {"search_status": SearchStatus(0, False, False, True)},
+            "search",
+            "leave out much of",
+            True,
+        ),
         ({"gradient_fault": "is zero"}, "gradient", "gradient of function is zero", False),
-        ({"rounds": []}, "surrogate", "off by an unknown amount", False),
+        ({"validations": []}, "surrogate", "off by an unknown amount", False),
     ],
 )
 def test_a_flaw_of_the_exploration(sound, change, topic, words, is_problem):
@@ -76,7 +81,9 @@ def test_a_flaw_of_the_exploration(sound, change, topic, words, is_problem):
 
 
 def test_tempering_that_was_finished_is_no_flaw(sound):
-    assert not [*verdict.of_exploration(replace(sound, search=Search(0, False, False)))]
+    assert not [
+        *verdict.of_exploration(replace(sound, search_status=SearchStatus(0, False, False)))
+    ]
 
 
 def test_a_poor_surrogate_is_named_with_its_error_and_what_it_assumes(sound):
@@ -224,8 +231,8 @@ def test_drift_is_a_change_beyond_the_errors_own_spread(
 
 
 def test_a_new_surrogate_in_a_campaigns_next_round_is_no_drift(sound):
-    rounds = np.repeat([[4, 7]] * 2, 250, axis=1)
-    assert not [*verdict.of_chains(stats_of()["lp"], rounds / 5, sound, rounds)]
+    validations = np.repeat([[4, 7]] * 2, 250, axis=1)
+    assert not [*verdict.of_chains(stats_of()["lp"], validations / 5, sound, validations)]
 
 
 @pytest.mark.parametrize(("last", "expected"), [(0.015, []), (0.017, ["tolerance"])])
@@ -266,12 +273,14 @@ def test_root_causes_come_first_and_silence_the_advice_to_draw_more(sound):
     drifting = stats_of(surrogate_error=np.resize(np.repeat([0.0, 1.0], 250), (2, 500)))
     assert topics(verdict.of_run(flawed, SLOW, stats_of(), {})) == ["gradient", "mixing"]
     assert topics(verdict.of_run(flawed, SLOW, drifting, {})) == ["simulator", "gradient"]
-    assert topics(verdict.of_run(replace(sound, search=CUT_SHORT), None, {}, {})) == ["search"]
+    assert topics(verdict.of_run(replace(sound, search_status=CUT_SHORT), None, {}, {})) == [
+        "search"
+    ]
 
 
 def test_a_topic_is_raised_once_in_its_first_words(sound):
     stats = stats_of(surrogate_error=np.full((2, 500), 5.0))
-    [finding] = verdict.of_run(replace(sound, rounds=[]), WELL_MIXED, stats, {})
+    [finding] = verdict.of_run(replace(sound, validations=[]), WELL_MIXED, stats, {})
     assert "unknown amount" in finding.text
 
 

@@ -14,7 +14,7 @@ from pymc_gphmc.emulator.classifier import fit_classifier
 from pymc_gphmc.emulator.emulator import Emulator, Gate
 from pymc_gphmc.emulator.inputs import HEAVY_TAILS, LOGARITHM, STRAIGHT, InputMap
 from pymc_gphmc.emulator.outputs import IDENTITY, LOG, LOGIT, OutputMap
-from pymc_gphmc.emulator.training import Cloud, Relevance
+from pymc_gphmc.emulator.training import ModeDraws, PosteriorSummary
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.runs.run import Run, Runs
 from tests.factorised import fitted_to_prior
@@ -138,9 +138,9 @@ def test_outputs_of_any_size_and_sign_are_learnt(columns):
         return -(z[:, 0] ** 2) / 2, -z * (np.arange(z.shape[1]) == 0)
 
     logp = loglik(None, outputs)[0]
-    relevance = Relevance(np.zeros(40), logp[:40], loglik, 2, 0.0, False)
+    posterior = PosteriorSummary(np.zeros(40), logp[:40], loglik, 2, 0.0, False)
     with np.errstate(all="ignore"):
-        emulator = Emulator.fit(Runs(runs[:40]), relevance, [Cloud(inputs, logp)], None)
+        emulator = Emulator.fit(Runs(runs[:40]), posterior, [ModeDraws(inputs, logp)], None)
         predicted = emulator.predict(inputs[40:]).outputs
     assert np.isfinite(predicted).all()
     assert_allclose(predicted[:, 0], outputs[40:, 0], atol=0.05)

@@ -63,7 +63,9 @@ def test_it_is_learnt_in_few_calls_and_counted_honestly(study):
 
 def test_subjects_with_the_same_arguments_count_as_one_invocation(study):
     surrogate = copy(study.step.surrogate)
-    initial = surrogate.exact(Batch(surrogate.exact.factorisation.initial[None], "explore"))
+    initial = surrogate.true_density(
+        Batch(surrogate.true_density.factorisation.initial[None], "explore")
+    )
     surrogate.exploration = surrogate.exploration.extended(initial)
     assert report(study.trace, surrogate).invocations == study.n_invocations + 1
 

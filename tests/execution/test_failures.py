@@ -13,7 +13,7 @@ from pymc_gphmc import GPHMCWarning, blackbox, read_store
 from pymc_gphmc.common.errors import EvaluationError, ResultError
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.true_density import Batch
-from tests.factorised import Factorised, Normal, exact_density
+from tests.factorised import Factorised, Normal, true_density_of
 from tests.linear import DATA, linear_factorised, predict, traced_model
 from tests.marks import posix, slow
 from tests.slanted import NORMAL, OFFSET, assert_exact, ess, fit, positions, solver
@@ -48,9 +48,9 @@ def isolated(fail, counter):
 def test_a_blackbox_names_the_cause_of_each_failure():
     causes = ["NaN", "-inf", "sentinel -1e+300", "ZeroDivisionError"]
     model = traced_model(lambda x: FAILURES[causes[int(x[0])]]() if x[1] else predict(x))
-    exact = exact_density(Factorisation(model).compile())
-    [good] = exact(Batch(np.zeros((1, 2)), "search"))
-    failed = exact(Batch(np.c_[range(4), np.ones(4)], "search"))
+    true_density = true_density_of(Factorisation(model).compile())
+    [good] = true_density(Batch(np.zeros((1, 2)), "search"))
+    failed = true_density(Batch(np.c_[range(4), np.ones(4)], "search"))
     assert np.isfinite(good.logp)
     assert (failed.logp == -np.inf).all()
     assert all(map(str.startswith, [each.failure for each in failed], causes))

@@ -48,18 +48,18 @@ def in_order(build):
 
 @pytest.mark.slow
 def test_wide_batches_are_exact_and_keep_every_worker_busy(counter):
-    width, predict, busy, was_full = 16, fragile(), set(), threading.Event()
+    n_parallel, predict, busy, was_full = 16, fragile(), set(), threading.Event()
 
     def function(x):
         """Until all workers have been seen busy at once, wait for the rest of the batch."""
         busy.add(threading.get_ident())
-        if len(busy) == width:
+        if len(busy) == n_parallel:
             was_full.set()
         was_full.wait(0.25)
         busy.discard(threading.get_ident())
         return predict(x)
 
-    with ThreadPoolExecutor(width) as threads:
+    with ThreadPoolExecutor(n_parallel) as threads:
         factorised = linear_factorised(counter.counting(function))
         step = gphmc(explored(factorised, max_calls=200, executor=threads))
         assert was_full.is_set()

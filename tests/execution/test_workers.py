@@ -12,7 +12,7 @@ import loky
 import numpy as np
 import pytest
 
-from pymc_gphmc.blackboxes.user_function import Routine
+from pymc_gphmc.blackboxes.user_function import UserFunction
 from pymc_gphmc.common.errors import ResultError, WorkerError
 from pymc_gphmc.execution.processes import Processes
 from pymc_gphmc.execution.stored_evaluator import open_evaluator, reopen_evaluator
@@ -68,11 +68,11 @@ def test_calls_are_stored_as_they_finish_and_returned_in_order(simulator, path, 
 
 
 def test_width_is_workers_or_what_the_executor_says(simulator):
-    assert open_evaluator(simulator()).width == 1
-    assert open_evaluator(simulator(), workers=3).width == 3
+    assert open_evaluator(simulator()).n_parallel == 1
+    assert open_evaluator(simulator(), workers=3).n_parallel == 3
     with ProcessPoolExecutor(5) as pool:
-        assert open_evaluator(simulator(), executor=pool).width == 5
-        assert open_evaluator(simulator(), executor=pool, workers=2).width == 2
+        assert open_evaluator(simulator(), executor=pool).n_parallel == 5
+        assert open_evaluator(simulator(), executor=pool, workers=2).n_parallel == 2
     with pytest.raises(ValueError, match="Pass workers="):
         open_evaluator(simulator(), executor=Executor())
 
@@ -162,7 +162,7 @@ def test_a_chain_process_starts_its_own_workers_and_ends_them(simulator):
 
     evaluator = open_evaluator(simulator(), workers=2)
     call()
-    assert pickle.loads(cloudpickle.dumps(evaluator)).width == 2
+    assert pickle.loads(cloudpickle.dumps(evaluator)).n_parallel == 2
     in_forked_chain(call)
     call()
     before, in_chain, after = evaluator.simulator.calls
@@ -212,7 +212,7 @@ class TestDask:
                 vars(self).update(state)
 
         evaluator = open_evaluator(Heavy(), executor=client.get_executor())
-        assert evaluator.width == 2
+        assert evaluator.n_parallel == 2
         assert outputs(evaluator.evaluate(POINTS, "explore")) == SQUARES
         evaluator.evaluate(POINTS[[0, 0, 0]], "check", repeat=True)
         calls = evaluator.simulator.calls
@@ -220,7 +220,7 @@ class TestDask:
         assert sorted(map(int, loads.read_text().split())) == sorted(set(calls))
 
     def test_a_timeout_works_inside_a_worker(self, client, simulator):
-        routine = Routine(lambda x: time.sleep(600) if x[0] == 3 else x**2, timeout=0.5)
+        routine = UserFunction(lambda x: time.sleep(600) if x[0] == 3 else x**2, timeout=0.5)
         evaluator = open_evaluator(
             simulator(lambda x: routine([x])), executor=client.get_executor()
         )
@@ -236,7 +236,7 @@ class TestDask:
 
 
 @pytest.mark.parametrize(
-    ("given", "width", "expected"),
+    ("given", "n_parallel", "expected"),
     [
         ({}, 3, [2, 2]),
         ({}, 16, [1, 1]),
@@ -244,12 +244,14 @@ class TestDask:
         ({"OMP_NUM_THREADS": "3"}, 8, [3, 3]),
     ],
 )
-def test_workers_share_the_cores_unless_told_otherwise(given, width, expected, monkeypatch):
+def test_workers_share_the_cores_unless_told_otherwise(given, n_parallel, expected, monkeypatch):
     names = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"
     monkeypatch.setattr(loky, "cpu_count", lambda: 8)
     for name in names:
         monkeypatch.delenv(name, raising=False)
     for name, value in given.items():
         monkeypatch.setenv(name, value)
-    with closing(Processes(lambda: [int(os.environ[name]) for name in names], width)) as processes:
+    with closing(
+        Processes(lambda: [int(os.environ[name]) for name in names], n_parallel)
+    ) as processes:
         assert processes.run() == expected

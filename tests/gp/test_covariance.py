@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from pymc_gphmc.gp import Predictor
-from pymc_gphmc.gp.covariance import Prior, Sites
+from pymc_gphmc.gp.covariance import PriorCovariance, Sites
 from pymc_gphmc.gp.posterior import Observations, Posterior
 
 law = settings(derandomize=True, deadline=None, max_examples=40)
@@ -20,7 +20,7 @@ def cases(draw):
     """Draw a prior, two sets of observations and some query points."""
     d, r = draw(st.integers(1, 5)), draw(st.integers(1, 3))
     rng = np.random.default_rng(draw(st.integers(0, 1000)))
-    prior = Prior(
+    prior = PriorCovariance(
         length_scale=np.array(draw(st.lists(positive, min_size=d, max_size=d))),
         matern=draw(st.booleans()),
         constant_value=draw(positive),

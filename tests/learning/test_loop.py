@@ -9,11 +9,11 @@ from pymc_gphmc.learning import fitting
 from pymc_gphmc.learning.loop import Loop
 from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.posterior.true_density import Batch
-from pymc_gphmc.state.loop_state import State
+from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.prior import Prior
-from pymc_gphmc.state.request import Asked, Role
-from pymc_gphmc.state.serialisation import frozen, thawed
-from tests.factorised import Factorised, Normal, exact_density
+from pymc_gphmc.state.request import Request, Role
+from pymc_gphmc.state.serialisation import deserialise, serialise
+from tests.factorised import Factorised, Normal, true_density_of
 from tests.support import SEED, assert_moments
 
 TIMES = np.linspace(0, 3, 12)
@@ -31,14 +31,14 @@ def narrow():
 
 def run(factorised, between, n_rounds):
     """The state after rounds of 40 calls. `between` may change the answers and the state."""
-    loop = Loop(Prior.of(factorised, np.random.default_rng(SEED)), SEED, width=40)
+    loop = Loop(Prior.of(factorised, np.random.default_rng(SEED)), SEED, n_parallel=40)
     runs = Evaluations()
-    state = State()
+    state = LoopState()
     for _ in range(n_rounds):
-        asked, state = loop.propose(runs, state, 40)
-        assert len(np.unique(asked.positions, axis=0)) == 40
+        request, state = loop.propose(runs, state, 40)
+        assert len(np.unique(request.positions, axis=0)) == 40
         runs, state = between(
-            exact_density(factorised)(Batch(asked.positions, asked.phases)), state
+            true_density_of(factorised)(Batch(request.positions, request.phases)), state
         )
     return loop.result(loop.learn(runs, state))
 
@@ -51,8 +51,8 @@ def test_a_narrow_posterior_is_found_in_a_few_rounds(between):
     def saved(runs, state):
         if not state.evaluations:
             return runs, state
-        copy = thawed(frozen(state, factorised), factorised, "the state")
-        return runs, replace(copy, asked=state.asked)
+        copy = deserialise(serialise(state, factorised), factorised, "the state")
+        return runs, replace(copy, request=state.request)
 
     def some_lost(runs, state):
         return Evaluations(runs[row] for row in rng.permutation(40)[:32]), state
@@ -62,7 +62,7 @@ def test_a_narrow_posterior_is_found_in_a_few_rounds(between):
     sd = np.sqrt(np.diag(np.linalg.inv(slopes.T @ slopes / 0.02**2 + np.eye(3))))
     assert_moments(exploration.q.pooled_draws(400, rng).reshape(4, 100, 3), TRUTH, sd)
     assert exploration.error < 0.1
-    assert not exploration.search.is_cut_short
+    assert not exploration.search_status.is_cut_short
 
 
 def test_a_few_draws_that_fill_up_a_batch_of_the_search_are_no_test(linear):
@@ -70,8 +70,8 @@ def test_a_few_draws_that_fill_up_a_batch_of_the_search_are_no_test(linear):
     runs = Evaluations(state.evaluations[-4:])
 
     def test_beside(role):
-        asked = Asked(runs.positions, np.array([role, *[Role.TYPICAL] * 3]))
-        return fitting.tested(state.q, replace(state, asked=asked), runs)
+        request = Request(runs.positions, np.array([role, *[Role.TYPICAL] * 3]))
+        return fitting.validate(state.q, replace(state, request=request), runs)
 
     assert test_beside(0) is None
     assert len(test_beside(Role.TAIL).actual) == 4

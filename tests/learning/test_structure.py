@@ -16,10 +16,10 @@ from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
 from pymc_gphmc.posterior.true_density import Batch
 from pymc_gphmc.runs.run import Run
 from pymc_gphmc.state.exploration import Exploration
-from pymc_gphmc.state.loop_state import State
+from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.prior import Prior
-from pymc_gphmc.state.serialisation import frozen, thawed
-from tests.factorised import Factorised, Normal, exact_density, explored, fitted_to_prior
+from pymc_gphmc.state.serialisation import with_variance, without_variance
+from tests.factorised import Factorised, Normal, explored, fitted_to_prior, true_density_of
 from tests.handwritten import handwritten
 from tests.support import SEED, Opaque, assert_moments, gphmc, sample, slopes
 
@@ -39,17 +39,17 @@ def population(predict, n=8):
     return model
 
 
-def blocks_of(factorisation, width=1):
+def blocks_of(factorisation, n_parallel=1):
     """The blocks as sets of inputs, and the calls that it took to find them."""
     rng = np.random.default_rng(1)
-    exact = exact_density(factorisation)
+    true_density = true_density_of(factorisation)
     prior = Prior.of(factorisation, rng)
-    state = State(evaluations=exact(Batch(factorisation.initial[None], "search")))
+    state = LoopState(evaluations=true_density(Batch(factorisation.initial[None], "search")))
     runs = Evaluations()
-    while (state := structure.probed(prior, state, runs, rng)).blocks is None:
-        asked = structure.probes(prior, state, width, rng)
-        runs = exact(Batch(asked.positions, "search"))
-        state = replace(state, asked=asked, n_calls=state.n_calls + len(runs))
+    while (state := structure.update_blocks(prior, state, runs, rng)).blocks is None:
+        request = structure.probes(prior, state, n_parallel, rng)
+        runs = true_density(Batch(request.positions, "search"))
+        state = replace(state, request=request, n_calls=state.n_calls + len(runs))
     return sorted((set(block.inputs.tolist()) for block in state.blocks), key=min), state.n_calls
 
 
@@ -82,7 +82,7 @@ def test_probing_grows_as_the_logarithm_of_the_subjects():
 
 
 def test_a_round_that_holds_a_probe_for_every_input_settles_the_blocks():
-    assert blocks_of(subjects(10), width=50) == (pairs(10), 20)
+    assert blocks_of(subjects(10), n_parallel=50) == (pairs(10), 20)
 
 
 def test_a_shared_input_joins_every_block_despite_a_solvers_noise():
@@ -149,7 +149,7 @@ def test_a_field_is_learnt_in_a_subspace(has_gradient):
     else:
         field = Factorised(lambda x: np.exp(sensors @ x), Normal(0, 1), log_normal, size=70)
     surrogate = explored(field)
-    copy = thawed(frozen(surrogate.exploration, field), field, "a saved copy")
+    copy = with_variance(without_variance(surrogate.exploration, field), field, "a saved copy")
     surrogate.exploration = Exploration(**vars(copy))
     trace = sample(gphmc(surrogate), 150)
     assert surrogate.n_calls < 500

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import stats
 
 from pymc_gphmc.mcmc.hamiltonian import Dynamics
-from pymc_gphmc.mcmc.kernel import Kernel
+from pymc_gphmc.mcmc.kernel import TransitionKernel
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.resampling import Proposal
 from pymc_gphmc.mcmc.target import Target
@@ -63,7 +63,9 @@ def build_kernel(n_sweeps=1):
     """A slow kernel, since a quick one hides its faults. Its two regions differ in dynamics."""
     dynamics = [Dynamics(np.eye(2), 0.9, 1, 1.2), Dynamics(np.diag([1.5, 0.6]), 1.3, 1, 1.2)]
     no_integers = np.zeros(0, int)
-    return Kernel(Target(curved), dynamics, poor_proposal(), 1, no_integers, region_of, n_sweeps)
+    return TransitionKernel(
+        Target(curved), dynamics, poor_proposal(), 1, no_integers, region_of, n_sweeps
+    )
 
 
 def p_value(before, after, *, is_reversible):

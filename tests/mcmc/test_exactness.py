@@ -12,7 +12,7 @@ from scipy import stats
 
 from pymc_gphmc.mcmc import hamiltonian
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step, leapfrog, rotation
-from pymc_gphmc.mcmc.kernel import Kernel
+from pymc_gphmc.mcmc.kernel import TransitionKernel
 from pymc_gphmc.mcmc.resampling import Proposal, integer_step
 from pymc_gphmc.mcmc.swap import swap_rate
 from pymc_gphmc.mcmc.target import Target
@@ -91,10 +91,15 @@ FAULTS = {
     "no test of the reshaping": ("hmc, reshaped", hmc_step, "._replace(logp=proposal.logp)", ""),
     "a wrong resampling weight": ("resampling", Proposal.weigh, "logp - ", "logp - 0.8 * "),
     "lopsided integer steps": ("integers", integer_step, "[-1, 1]", "[-1, -1, 1, 1, 1]"),
-    "no confinement to a region": ("sweep", Kernel.sweep, ".confined(self.region_of, region)", ""),
+    "no confinement to a region": (
+        "sweep",
+        TransitionKernel.sweep,
+        ".confined(self.region_of, region)",
+        "",
+    ),
     "no test of the resampling": (
         "move",
-        Kernel.sweep,
+        TransitionKernel.sweep,
         "weigh(position, logp)",
         "weigh(position, logp - 9)",
     ),

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from pymc_gphmc.mcmc.hamiltonian import Phase, energy, rotation
+from pymc_gphmc.mcmc.hamiltonian import PhasePoint, energy, rotation
 from tests.mcmc.battery import FACTOR, curved, swirling
 
 
 def flow(points, density, step_size=0.1, n_steps=20):
     """Rows of (position, momentum), moved along their trajectories."""
-    phase = Phase(points[:, :2], points[:, 2:], *density(points[:, :2]))
+    phase = PhasePoint(points[:, :2], points[:, 2:], *density(points[:, :2]))
     for _ in range(n_steps):
         phase = rotation(phase, density, FACTOR, step_size)
     return np.c_[phase.position, phase.momentum]
@@ -44,7 +44,7 @@ def test_it_is_exact_for_the_normal_of_its_metric(points):
 
 def test_the_energy_error_is_of_second_order(points):
     def total(points):
-        return energy(Phase(points[:, :2], points[:, 2:], *curved(points[:, :2])))
+        return energy(PhasePoint(points[:, :2], points[:, 2:], *curved(points[:, :2])))
 
     errors = [total(flow(points, curved, 1 / n, n)) - total(points) for n in (50, 100)]
     assert np.linalg.norm(errors[0]) / np.linalg.norm(errors[1]) == pytest.approx(4, rel=0.02)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.target import Target
 
@@ -20,14 +20,14 @@ def funnel(positions):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@own_algebra()
+@sampler_arithmetic()
 def test_walkers_leave_the_neck_of_a_funnel(seed):
     rng, target, size = np.random.default_rng(seed), Target(funnel), N_EFFECTS + 1
     bulk = Population.gaussian(np.zeros(size), 0.0, np.eye(size), np.ones(size, bool), rng)
     peak = np.r_[-9.0, np.zeros(N_EFFECTS)]
     neck = target.at(rng.normal(peak, np.r_[0.3, np.full(N_EFFECTS, np.exp(-9))], (128, size)))
-    walkers = bulk.joined_by(neck, 0.35, rng).settled(target, rng)
+    walkers = bulk.mixed_with(neck, 0.35, rng).equilibrated(target, rng)
     assert walkers.dynamics.step_size < 0.01
-    walkers = walkers.polished(target, rng)
+    walkers = walkers.finalised(target, rng)
     assert walkers.draws.position[:, 0].min() > -6
     assert walkers.dynamics.step_size > 0.05

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.true_density import Batch
-from tests.factorised import exact_density
+from tests.factorised import true_density_of
 from tests.marks import slow
 from tests.model.zoo import ZOO
 from tests.support import Counter, slopes
@@ -29,7 +29,7 @@ def case(request, tmp_path_factory):
     calls_to_factorise = len(counter)
     noise = np.random.default_rng(0).uniform(-0.5, 0.5, (3, factorisation.layout.size))
     positions = factorisation.initial + noise * factorisation.layout.continuous
-    evaluations = exact_density(factorisation)(Batch(positions, "search"))
+    evaluations = true_density_of(factorisation)(Batch(positions, "search"))
     return SimpleNamespace(
         name=request.param,
         expected=specimen,

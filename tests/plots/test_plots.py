@@ -41,15 +41,15 @@ def test_predictions_show_every_held_out_call(bent):
 
 
 def test_predictions_fall_back_on_the_last_batch_and_mark_lost_calls(bent):
-    surrogate, last = copy(bent.surrogate), bent.surrogate.exploration.rounds[-1]
+    surrogate, last = copy(bent.surrogate), bent.surrogate.exploration.validations[-1]
     last = replace(last, actual=np.r_[-np.inf, last.predicted[1:]])
     surrogate.exploration, surrogate.last_audit = (
-        replace(surrogate.exploration, rounds=[last]),
+        replace(surrogate.exploration, validations=[last]),
         None,
     )
     ax = plots.predictions(surrogate)
     assert marks(ax, "off the scale, or zero").tolist() == [[ax.get_xlim()[0], last.predicted[0]]]
-    surrogate.exploration = replace(surrogate.exploration, rounds=[])
+    surrogate.exploration = replace(surrogate.exploration, validations=[])
     for plot in (plots.learning, plots.predictions):
         with pytest.raises(ValueError, match="refine"):
             plot(surrogate)

@@ -41,7 +41,7 @@ def loglik(trace, model):
 
 def test_a_fit_to_given_runs_costs_no_call_and_is_saved_and_sampled(fit, tmp_path):
     model, surrogate, _ = fit
-    assert surrogate.n_calls == len(surrogate.exploration.rounds) == 0
+    assert surrogate.n_calls == len(surrogate.exploration.validations) == 0
     assert surrogate.error < 0.1
     surrogate.save(tmp_path / "fit.npz")
     assert_right(sample(gphmc(Surrogate.load(tmp_path / "fit.npz", model)), 150))

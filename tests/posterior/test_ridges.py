@@ -9,7 +9,7 @@ from pymc_gphmc.mcmc import annealing
 from pymc_gphmc.mcmc.convergence import Convergence
 from pymc_gphmc.posterior import finalisation
 from pymc_gphmc.posterior.draws import surrogate_draws
-from pymc_gphmc.posterior.surrogate_posterior import Approximation
+from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 from pymc_gphmc.sampling.chain import Chain
 from pymc_gphmc.sampling.proposer import Proposer
 from pymc_gphmc.state.exploration import Exploration
@@ -54,7 +54,9 @@ def honesty(size, n_runs=8):
     surrogate = wave(size)
     proposer = Proposer.tuned(surrogate.exploration.q, error=0.0, acceptance=1.0)
     rng = np.random.default_rng(SEED)
-    chains = (Chain(proposer, surrogate.exact, np.ones(size, bool), rng) for _ in range(n_runs))
+    chains = (
+        Chain(proposer, surrogate.true_density, np.ones(size, bool), rng) for _ in range(n_runs)
+    )
     errors = [errors_of(draws_of(chain, 1024, size)) for chain in chains]
     return stats.chi2.sf(np.sum(np.square(errors)), 2 * n_runs)
 
@@ -69,9 +71,9 @@ def test_the_ess_is_honest_on_a_thin_bent_ridge(size):
 def test_the_same_test_catches_chains_that_share_one_unchecked_pool(monkeypatch):
     def unchecked(q, starts, rng):
         pool = Convergence(q.pooled_draws(512, rng), n_sweeps=1, autocorrelation=0.0, r_hat=1.0)
-        return Approximation(q.density, q.modes, q.shares, pool)
+        return SurrogatePosterior(q.density, q.modes, q.shares, pool)
 
-    monkeypatch.setattr(finalisation, "checked", unchecked)
+    monkeypatch.setattr(finalisation, "check_convergence", unchecked)
     assert honesty(30) < FAILS
 
 
@@ -94,7 +96,7 @@ def test_draws_that_come_down_a_ladder_are_right_unless_it_weighs_wrongly(ladder
 
 def test_populations_that_disagree_are_a_problem(laddered):
     failed = laddered.q.convergence._replace(r_hat=1.2)
-    q = Approximation(laddered.q.density, laddered.q.modes, laddered.q.shares, failed)
+    q = SurrogatePosterior(laddered.q.density, laddered.q.modes, laddered.q.shares, failed)
     [finding] = verdict.of_exploration(Exploration(**vars(laddered) | {"q": q}))
     assert finding.is_problem
     assert "nested R-hat of 1.20" in finding.text

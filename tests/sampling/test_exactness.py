@@ -43,17 +43,17 @@ def one_step_from_exact_draws(step, share=0.0, n=800):
 
 
 @pytest.mark.parametrize(
-    ("width", "share"), [(1, 0), (1, 1), pytest.param(3, 0.5, marks=pytest.mark.slow)]
+    ("n_parallel", "share"), [(1, 0), (1, 1), pytest.param(3, 0.5, marks=pytest.mark.slow)]
 )
-def test_exact_draws_stay_exact(wrong, width, share):
+def test_exact_draws_stay_exact(wrong, n_parallel, share):
     with ThreadPoolExecutor(1) as thread:
-        step = gphmc(wrong, rng=SEED + 1, executor=thread, workers=width)
+        step = gphmc(wrong, rng=SEED + 1, executor=thread, workers=n_parallel)
         p_value, moved = one_step_from_exact_draws(step, share)
     assert p_value > LEVEL
     assert 0.2 < moved < 0.8
 
 
-@pytest.mark.parametrize(("move", "share"), [(Chain._swap, 0), (Chain._glide, 1)])
+@pytest.mark.parametrize(("move", "share"), [(Chain._swap, 0), (Chain._surrogate_trajectory, 1)])
 def test_the_same_test_catches_a_move_that_is_not_judged(wrong, move, share, monkeypatch):
     mutate(monkeypatch, move, "swap_rate(own_error, error)", "1")
     p_value, _ = one_step_from_exact_draws(gphmc(wrong, rng=SEED + 1), share)

@@ -92,10 +92,10 @@ def test_the_change_of_move_in_tuning_is_not_taken_for_drift(caplog):
 
 def test_one_bad_call_in_a_tail_does_not_cost_the_bulk_its_swaps():
     surrogate = surrogate_of(loglik, good)
-    [last] = surrogate.exploration.rounds
+    [last] = surrogate.exploration.validations
     is_tail = np.arange(len(last.actual)) == np.argmax(last.actual)
     last = replace(last, predicted=last.predicted - 12 * is_tail, is_typical=~is_tail)
-    surrogate.exploration = replace(surrogate.exploration, rounds=[last])
+    surrogate.exploration = replace(surrogate.exploration, validations=[last])
     assert surrogate.error > 1.5
     trace = sample(gphmc(surrogate), 300, tune=110, chains=1)
     assert trace.sample_stats["acceptance_rate"].mean() > 0.7

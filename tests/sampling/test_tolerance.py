@@ -5,7 +5,7 @@ import pytest
 
 from pymc_gphmc.sampling.chain import Chain
 from pymc_gphmc.sampling.proposer import Proposer
-from pymc_gphmc.sampling.tolerance import EMULATED, Checking, EstimatedDensity
+from pymc_gphmc.sampling.tolerance import EMULATED, CheckingRule, EstimatedDensity
 from tests.factorised import Factorised, Normal
 from tests.handwritten import handwritten, zero
 from tests.mcmc.battery import mutate
@@ -43,14 +43,16 @@ def surrogate():
     return handwritten(factorised, zero, sigma=lambda x: 1.0 * (x[:, 0] > 0))
 
 
-def run_chain(surrogate, width):
+def run_chain(surrogate, n_parallel):
     """Whether each draw lies above zero, and whether each proposal was checked."""
     q = surrogate.exploration.q
     free = np.ones(1, bool)
-    checking = Checking(q.density, log_scale=0.0, least=RARELY, per_sigma=OFTEN - RARELY)
-    density = EstimatedDensity(surrogate.exact, checking, free)
+    checking = CheckingRule(q.density, log_scale=0.0, least=RARELY, per_sigma=OFTEN - RARELY)
+    density = EstimatedDensity(surrogate.true_density, checking, free)
     rng = np.random.default_rng(SEED)
-    chain = Chain(Proposer.tuned(q, error=0.0, acceptance=1.0), density, free, rng, width=width)
+    chain = Chain(
+        Proposer.tuned(q, error=0.0, acceptance=1.0), density, free, rng, n_parallel=n_parallel
+    )
     here = chain.start(np.zeros(1), "tune", is_fresh=True)
     draws = []
     for _ in range(N_DRAWS):
@@ -60,9 +62,9 @@ def run_chain(surrogate, width):
     return is_above, np.array([draw.proposal.run.phase != EMULATED for draw in draws])
 
 
-@pytest.mark.parametrize("width", [1, 8], ids=["alone", "in blocks"])
-def test_it_is_exact_on_a_wrong_surrogate(surrogate, width):
-    is_above, is_checked = run_chain(surrogate, width)
+@pytest.mark.parametrize("n_parallel", [1, 8], ids=["alone", "in blocks"])
+def test_it_is_exact_on_a_wrong_surrogate(surrogate, n_parallel):
+    is_above, is_checked = run_chain(surrogate, n_parallel)
     assert abs(standard_errors(is_above, TRUE_SHARE)) < LIMIT
     assert is_checked.mean() == pytest.approx((RARELY + OFTEN) / 2, abs=0.05)
 
@@ -70,5 +72,5 @@ def test_it_is_exact_on_a_wrong_surrogate(surrogate, width):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_same_test_catches_a_broken_chain(surrogate, fault, monkeypatch):
     mutate(monkeypatch, *FAULTS[fault])
-    is_above, _ = run_chain(surrogate, width=1)
+    is_above, _ = run_chain(surrogate, n_parallel=1)
     assert abs(standard_errors(is_above, TRUE_SHARE)) > LIMIT

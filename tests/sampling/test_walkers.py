@@ -8,7 +8,7 @@ from scipy import stats
 
 from pymc_gphmc.mcmc.convergence import converge
 from pymc_gphmc.mcmc.hamiltonian import Dynamics
-from pymc_gphmc.mcmc.kernel import Kernel
+from pymc_gphmc.mcmc.kernel import TransitionKernel
 from pymc_gphmc.sampling.chain import Chain
 from pymc_gphmc.sampling.proposer import Proposer
 from pymc_gphmc.sampling.walkers import Walkers
@@ -26,10 +26,10 @@ def chain_on(emulator, step_size, rng):
     surrogate = handwritten(Factorised(lambda x: 0.0, Normal(0.0, 1.0), size=SIZE), emulator)
     q = surrogate.exploration.q
     dynamics = Dynamics(np.eye(SIZE), step_size, 1)
-    kernel = Kernel(q.density.target, [dynamics], None, 0, np.zeros(0, int))
+    kernel = TransitionKernel(q.density.target, [dynamics], None, 0, np.zeros(0, int))
     q = replace(q, convergence=converge(kernel, q.walkers(512, rng), rng))
     proposer = Proposer(replace(kernel, n_sweeps=q.convergence.n_sweeps), q, error=0.0)
-    return proposer, lambda: Chain(proposer, surrogate.exact, np.ones(SIZE, bool), rng)
+    return proposer, lambda: Chain(proposer, surrogate.true_density, np.ones(SIZE, bool), rng)
 
 
 def draws_of(chain, n, size=SIZE):
@@ -52,7 +52,7 @@ def test_the_ess_that_users_see_is_honest():
 
 FAULTS = {
     "walkers that are not refreshed": (Walkers.end_turn, "self._moves = None", "pass"),
-    "too few sweeps": (Kernel.move, "range(self.n_sweeps)", "range(1)"),
+    "too few sweeps": (TransitionKernel.move, "range(self.n_sweeps)", "range(1)"),
 }
 
 
@@ -65,7 +65,7 @@ def test_the_same_test_catches_walkers_that_remember(fault, monkeypatch):
 def bias_of_a_slow_walker():
     """In standard errors, where the surrogate is off centre and its walkers cannot forget."""
     proposer, new_chain = chain_on(lambda x: x[:, 0], 0.25, np.random.default_rng(SEED))
-    assert not proposer.q.can_forget
+    assert not proposer.q.mixes
     chain = new_chain()
     chain.tuning.share = 0
     return abs(standard_errors(draws_of(chain, 12_000), 0.0)[0])

@@ -7,12 +7,12 @@ import pytest
 
 from pymc_gphmc import GPHMCWarning
 from pymc_gphmc.posterior.true_density import Batch
-from pymc_gphmc.search.local_model import Spline, regressed
+from pymc_gphmc.search.local_model import Spline, regression_model
 from pymc_gphmc.search.screening import ranked_starts
-from pymc_gphmc.state.local_search import Anchor
+from pymc_gphmc.state.local_search import LocalSearch
 from pymc_gphmc.state.prior import Prior
 from tests.benchmarks.problems.wells import PRIOR_SD, Wells
-from tests.factorised import Factorised, Normal, exact_density, explored
+from tests.factorised import Factorised, Normal, explored, true_density_of
 from tests.linear import linear_factorised, predict
 from tests.support import SEED, assert_moments, free_draws, slopes
 
@@ -62,8 +62,8 @@ def test_runs_that_crowd_around_one_optimum_do_not_hide_the_foot_of_another():
     foot = tops[1] + [0, 0.2]
     near_foot = foot + np.array([0.0, 0.05]) + rng.uniform(0, 0.01, (20, 2))
     positions = np.r_[[tops[0], foot], near_foot, rng.normal(tops[0], 0.05, (600, 2))]
-    runs = exact_density(factorised)(Batch(positions, ["search"] * len(positions)))
-    known = replace(Anchor.at(tops[0], prior), centre=runs[runs.logp.argmax()])
+    runs = true_density_of(factorised)(Batch(positions, ["search"] * len(positions)))
+    known = replace(LocalSearch.at(tops[0], prior), centre=runs[runs.logp.argmax()])
     assert np.array_equal(ranked_starts(prior, runs, [known])[0].position, foot)
 
 
@@ -83,8 +83,8 @@ def test_a_local_models_gradient_is_the_slope_of_its_density(link):
         lambda x: link(predict(x) + np.sin(x[0]) / 9), Normal(0, 1), Normal(1, 1)
     )
     prior = Prior.of(factorised, np.random.default_rng(SEED))
-    runs = exact_density(factorised)(Batch(prior.draws[:30], "search"))
-    model = regressed(prior, runs[0], runs.runs, has_jacobian=False)
+    runs = true_density_of(factorised)(Batch(prior.draws[:30], "search"))
+    model = regression_model(prior, runs[0], runs.runs, has_jacobian=False)
     steps = prior.draws[30:35] / 3
     assert model.in_logs == (link is np.exp)
     assert model(0 * steps)[0] == pytest.approx(runs[0].logp)
@@ -99,5 +99,7 @@ def test_a_small_budget_finds_every_well_or_says_that_it_may_not_have(number):
     factorised = Factorised(wells.loglik, Normal(0, PRIOR_SD), size=wells.dimension)
     exploration = explored(factorised, max_calls=60 * (wells.dimension + 2)).exploration
     shares = wells.shares(exploration.q.pooled_draws(1000, np.random.default_rng(SEED)))
-    is_doubted = exploration.search.is_cut_short or exploration.search.is_contested
+    is_doubted = (
+        exploration.search_status.is_cut_short or exploration.search_status.is_finding_modes
+    )
     assert is_doubted or wells.masses[shares == 0].sum() < 0.02

@@ -12,7 +12,7 @@ from pymc_gphmc.posterior.true_density import Batch
 from pymc_gphmc.search import screening
 from pymc_gphmc.state.prior import Prior
 from tests.benchmarks.suites import paper
-from tests.factorised import Factorised, Normal, exact_density, explored
+from tests.factorised import Factorised, Normal, explored, true_density_of
 from tests.linear import linear_factorised, predict, traced_model
 from tests.support import LIMIT, SEED, free_draws, standard_errors
 
@@ -38,13 +38,13 @@ def test_runs_stand_for_draws_only_where_they_cover_the_prior(size):
 
 
 def test_many_runs_around_one_mode_hide_no_other():
-    runs = exact_density(folded(3))(Batch(one_sided(3, 300), "search")).runs
+    runs = true_density_of(folded(3))(Batch(one_sided(3, 300), "search")).runs
     draws = free_draws(explored(folded(3), known=runs))
     assert abs(standard_errors(draws[..., 0] > 0, 0.5)) < LIMIT
 
 
 def test_a_fit_to_runs_alone_says_if_they_leave_out_part_of_the_prior():
-    runs = exact_density(folded(2))(Batch(one_sided(2, 150), "search")).runs
+    runs = true_density_of(folded(2))(Batch(one_sided(2, 150), "search")).runs
     with pytest.warns(GPHMCWarning, match="leave out much of the prior"):
         explored(folded(2), known=runs, max_calls=0)
 
@@ -95,7 +95,7 @@ def test_a_small_budget_buys_a_good_fit_and_says_that_the_search_was_narrow():
 @pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
 def test_refining_does_not_make_a_wide_search_narrow():
     surrogate = explored(linear_factorised(), max_calls=130)
-    assert surrogate.refine(0, rng=SEED + 1).exploration.search.has_settled
+    assert surrogate.refine(0, rng=SEED + 1).exploration.search_status.is_complete
 
 
 def test_a_refusal_hands_back_the_calls_that_came_before_it(counter):

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from pymc_gphmc.learning.stopping import is_hopeless, would_pay
-from pymc_gphmc.state.validation import Round
+from pymc_gphmc.state.validation import Validation
 
 
 def batch(errors):
     predicted = np.linspace(-3, 0, len(errors))
-    return Round(100, predicted, predicted + errors, np.full(len(errors), True))
+    return Validation(100, predicted, predicted + errors, np.full(len(errors), True))
 
 
 def batch_off_by(spread):
@@ -29,7 +29,7 @@ def test_calls_with_no_density_add_to_the_error():
 @pytest.mark.filterwarnings("error")
 def test_a_call_where_neither_density_is_positive_raises_no_warning():
     logp = np.r_[np.linspace(-3, 0, 49), -np.inf]
-    result = Round(0, logp, logp, np.full(50, True))
+    result = Validation(0, logp, logp, np.full(50, True))
     assert 0 < result.error < 0.1
     assert result.acceptance == pytest.approx(0.98)
 
@@ -37,7 +37,7 @@ def test_a_call_where_neither_density_is_positive_raises_no_warning():
 def test_a_surrogate_that_is_too_low_wastes_more_than_one_that_is_too_high():
     too_high, too_low = (batch(np.r_[np.zeros(48), error, error]) for error in (-6, 6))
     assert too_high.error == pytest.approx(too_low.error)
-    assert too_high.waste < 0.1 < 1 < too_low.waste
+    assert too_high.extra_calls < 0.1 < 1 < too_low.extra_calls
 
 
 def test_a_refit_may_rise_only_as_far_as_its_batch_explains():
@@ -67,4 +67,4 @@ def test_a_surrogate_is_hopeless_only_after_many_calls_and_several_poor_batches(
 def test_only_runs_with_real_density_are_underrated():
     actual = np.array([0.0, -1.0, -2.0, -3.0, -40.0, -np.inf, -1.0])
     predicted = np.array([0.0, -1.0, -4.0, -8.0, -90.0, 0.0, -1.0])
-    assert Round(0, predicted, actual, np.ones(7, bool)).underrated.tolist() == [3, 2]
+    assert Validation(0, predicted, actual, np.ones(7, bool)).underpredicted_rows.tolist() == [3, 2]

@@ -75,15 +75,15 @@ def batches_in(store: Store) -> Iterator[AskedBatch]:
 class AskedRuns:
     """Runs are numbered from 0, in the order in which they were asked for.
 
-    If the surrogate `is_frozen`, the exact batches that came last are left out, with their results.
+    If the surrogate `omits_trailing_exact`, the exact batches that came last are left out, with their results.
     """
 
-    def __init__(self, store: Store, n_inputs: int, *, is_frozen: bool = False) -> None:
+    def __init__(self, store: Store, n_inputs: int, *, omits_trailing_exact: bool = False) -> None:
         self.store = store
         with store.transaction():
             self.batches = list(batches_in(store))
             self.told = {run.inputs.tobytes(): run for run in store.all()}
-        while is_frozen and self.batches and self.batches[-1].walkers:
+        while omits_trailing_exact and self.batches and self.batches[-1].walkers:
             for row in self.batches.pop().inputs:
                 self.told.pop(row.tobytes(), None)
         self.inputs = np.concatenate([np.zeros((0, n_inputs)), *(b.inputs for b in self.batches)])

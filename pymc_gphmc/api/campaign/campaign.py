@@ -13,18 +13,18 @@ import pymc as pm
 from pymc_gphmc.api.campaign.asked_runs import AskedBatch, AskedRuns, batch_key, batches_in
 from pymc_gphmc.api.campaign.exact_batches import check_told, exact_trace, walkers_for
 from pymc_gphmc.api.campaign.selection import RecentTables
-from pymc_gphmc.api.campaign.status import Standing
+from pymc_gphmc.api.campaign.status import CampaignStatus
 from pymc_gphmc.api.campaign.telling import Teller, told_shapes
 from pymc_gphmc.api.explore import check_size
 from pymc_gphmc.api.surrogate import Surrogate
-from pymc_gphmc.common.arguments import MAX_AUDIT, count, own_stream
+from pymc_gphmc.common.arguments import MAX_AUDIT, count, independent_rng
 from pymc_gphmc.common.errors import StoreError
 from pymc_gphmc.common.messages import warn
 from pymc_gphmc.common.types import Array, FilePath, Seed
 from pymc_gphmc.execution.evaluator import Evaluator
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.starts import point_or_trace
-from pymc_gphmc.posterior.true_density import ExactDensity
+from pymc_gphmc.posterior.true_density import TrueDensity
 from pymc_gphmc.runs.names import Names, fits
 from pymc_gphmc.runs.store.journal import Plan
 from pymc_gphmc.runs.store.schema import CHANGED
@@ -72,8 +72,8 @@ class Campaign:
         self._store.adopt(simulator.names)
         self._teller = Teller(self._store, self._factorisation)
         self._recent = RecentTables(simulator.names.spare(NUMBER))
-        self._seed = int(own_stream(rng).integers(2**62))
-        self._last: Standing | None = None
+        self._seed = int(independent_rng(rng).integers(2**62))
+        self._last: CampaignStatus | None = None
         self._blamed: set[str] = set()
 
     def __repr__(self) -> str:
@@ -100,7 +100,7 @@ class Campaign:
         `best_logp` is the highest log density so far, `error` is that of the round's predictions
         in nats, and `verdict` says in a word or two where the campaign then stood.
         """
-        return self._standing().progress(self._asked())
+        return self._status().progress(self._asked())
 
     @property
     def done(self) -> bool:
@@ -108,11 +108,11 @@ class Campaign:
 
         A warning says if the fit has stalled, or is good and something else speaks against them.
         """
-        standing = self._standing()
-        if standing.verdict in ("blocked", "stalled"):
-            warn(standing.summary)
-        self._warn_of_misfits(standing)
-        return standing.verdict == "done"
+        status = self._status()
+        if status.verdict in ("blocked", "stalled"):
+            warn(status.summary)
+        self._warn_of_misfits(status)
+        return status.verdict == "done"
 
     def ask(self, n: int, *, exact: bool = False, labels: bool = False) -> pd.DataFrame:
         """`n` new runs: a column "run" with their numbers, and one for each input.
@@ -124,20 +124,20 @@ class Campaign:
         n = count("n", n, most=MAX_AUDIT)
         while True:
             asked = self._asked()
-            standing = self._standing(is_frozen=exact)
-            self._warn_of_misfits(standing)
+            status = self._status(omits_trailing_exact=exact)
+            self._warn_of_misfits(status)
             rng = np.random.default_rng([self._seed, len(asked.batches)])
             walkers: Plan = {}
             if exact:
-                positions, walkers = walkers_for(standing.polished, asked, n, rng)
+                positions, walkers = walkers_for(status.finalised, asked, n, rng)
                 roles = np.full(n, Role.TAIL)
-                if standing.verdict != "done":
-                    warn(standing.expectation)
+                if status.verdict != "done":
+                    warn(status.expectation)
             else:
-                positions, roles = standing.next_batch(n, rng)
+                positions, roles = status.next_batch(n, rng)
             inputs = self._factorisation.before(positions)[0]
-            outcome = {"error": standing.error, "verdict": standing.verdict}
-            results = standing.asked.results_name
+            outcome = {"error": status.error, "verdict": status.verdict}
+            results = status.asked.results_name
             if asked.note(AskedBatch(inputs, positions, roles, results, outcome, walkers, labels)):
                 return self._frame(len(asked.inputs) + np.arange(len(inputs)), inputs, labels)
 
@@ -172,12 +172,12 @@ class Campaign:
 
     def surrogate(self) -> Surrogate:
         """A fit to every run so far. Its `last_audit` is the last runs, as predicted."""
-        standing = self._standing()
-        exploration = standing.polished
+        status = self._status()
+        exploration = status.finalised
         factorisation = exploration.factorisation
-        exact = ExactDensity(factorisation, Evaluator(factorisation.simulator))
-        surrogate = Surrogate(exploration, exact, is_verified=False)
-        surrogate.last_audit = standing.audit
+        true_density = TrueDensity(factorisation, Evaluator(factorisation.simulator))
+        surrogate = Surrogate(exploration, true_density, is_verified=False)
+        surrogate.last_audit = status.audit
         return surrogate
 
     def sample(self, *, chains: int = 4, random_seed: Seed = None) -> Any:
@@ -189,7 +189,7 @@ class Campaign:
         rng = np.random.default_rng(random_seed)
         asked = self._asked()
         check_told(asked)
-        return exact_trace(self._factorisation, self._standing().polished, asked, chains, rng)
+        return exact_trace(self._factorisation, self._status().finalised, asked, chains, rng)
 
     @cached_property
     def _prior(self) -> Prior:
@@ -199,26 +199,30 @@ class Campaign:
             learnt = Factorisation(learnt.model, initvals=self._point).compile()
         return Prior.of(learnt, np.random.default_rng(self._seed), self._trace)
 
-    def _warn_of_misfits(self, standing: Standing) -> None:
+    def _warn_of_misfits(self, status: CampaignStatus) -> None:
         """Once for each series."""
-        for misfit in standing.misfits:
+        for misfit in status.misfits:
             if misfit.name not in self._blamed:
                 self._blamed.add(misfit.name)
                 warn(misfit)
 
     def _summary(self) -> str:
         asked = self._asked()
-        text = f"Campaign in {self._store.path.name}. {self._standing().summary}"
+        text = f"Campaign in {self._store.path.name}. {self._status().summary}"
         if n_exact := sum(len(batch.inputs) for batch in asked.exact_batches):
             text += f" Of {n_exact} exact runs, sample() waits for {len(asked.missing_exact)}."
         return text
 
-    def _standing(self, *, is_frozen: bool = True) -> Standing:
+    def _status(self, *, omits_trailing_exact: bool = True) -> CampaignStatus:
         """As the store has it now. Its fit and audit are kept while the store stays the same."""
-        asked = AskedRuns(self._store, self._factorisation.simulator.n_inputs, is_frozen=is_frozen)
-        standing = Standing(asked, self._factorisation, self._prior, self._seed)
-        if self._last is None or self._last.name != standing.name:
-            self._last = standing
+        asked = AskedRuns(
+            self._store,
+            self._factorisation.simulator.n_inputs,
+            omits_trailing_exact=omits_trailing_exact,
+        )
+        status = CampaignStatus(asked, self._factorisation, self._prior, self._seed)
+        if self._last is None or self._last.name != status.name:
+            self._last = status
         return self._last
 
     def _check_simulator(self, earlier: Names) -> None:

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 
 from pymc_gphmc.api.campaign.asked_runs import AskedBatch, AskedRuns
-from pymc_gphmc.common.arithmetic import own_algebra
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.messages import listed, warn
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.diagnostics import verdict
 from pymc_gphmc.diagnostics.mixing import Mixing
 from pymc_gphmc.diagnostics.output_errors import strays
-from pymc_gphmc.diagnostics.stale_batches import reaching
+from pymc_gphmc.diagnostics.stale_batches import representative_batches
 from pymc_gphmc.mcmc.kernel import Moves
 from pymc_gphmc.mcmc.swap import swap_rate
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.trace import trace_of
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
-from pymc_gphmc.posterior.true_density import assumed, call_counts, nudged
+from pymc_gphmc.posterior.true_density import call_counts, evaluation_from, nudged
 from pymc_gphmc.runs.store.journal import Plan
 from pymc_gphmc.sampling.chain import Draw
 from pymc_gphmc.sampling.proposer import Proposer
@@ -31,7 +31,7 @@ _N_WALKERS = 256  # that move at once
 _FEW_STRAYS = 0.01  # of the runs
 
 
-@own_algebra()
+@sampler_arithmetic()
 def walkers_for(
     exploration: Exploration, asked: AskedRuns, n: int, rng: np.random.Generator
 ) -> tuple[Array, Plan]:
@@ -41,7 +41,7 @@ def walkers_for(
     """
     q = exploration.q
     proposer = Proposer.tuned(q, exploration.error, exploration.acceptance, moves_all=True)
-    kernel = proposer.kernel if q.can_forget else replace(proposer.kernel, n_sweeps=1)
+    kernel = proposer.kernel if q.mixes else replace(proposer.kernel, n_sweeps=1)
     starts = kernel.move(q.walkers(_N_WALKERS, rng), rng).position
     parts: list[Moves] = []
     while (n_left := n - sum(len(each.logp) for each in parts)) > 0:
@@ -97,7 +97,7 @@ def _usable(called: Factorisation, exploration: Exploration, asked: AskedRuns) -
     if exploration.q.has_converged:  # Otherwise q's draws are no standard, and a warning says so.
         batches = [asked.batches[i] for i in usable]
         drawn = [(b.positions, np.array(b.walkers["logp"][-len(b.positions) :])) for b in batches]
-        usable = [usable[number] for number in reaching(exploration.q, drawn)]
+        usable = [usable[number] for number in representative_batches(exploration.q, drawn)]
     if stale := [str(i + 1) for i in told if i not in usable]:
         message = (
             f"The exact runs of round {', '.join(stale)} do not reach all of the posterior, and "
@@ -111,7 +111,7 @@ def _usable(called: Factorisation, exploration: Exploration, asked: AskedRuns) -
     return usable
 
 
-@own_algebra()
+@sampler_arithmetic()
 def _warn_of_strays(exploration: Exploration, asked: AskedRuns, proposals: Evaluations) -> None:
     """Wrong outputs are rejected like any others, and would cut the posterior off unseen."""
     density = exploration.q.density
@@ -187,7 +187,7 @@ def _proposals(
     if not is_usable:
         return [Evaluation(position, -np.inf, None) for position in batch.positions]
     pairs = zip(batch.positions, batch.inputs, strict=True)
-    return [assumed(called, position, asked.told[row.tobytes()]) for position, row in pairs]
+    return [evaluation_from(called, position, asked.told[row.tobytes()]) for position, row in pairs]
 
 
 def _stats(draw: Draw, n_inputs: int) -> dict[str, Any]:

@@ -8,19 +8,19 @@ import pandas as pd
 
 from pymc_gphmc.api.campaign.asked_runs import AskedRuns
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.diagnostics.audit import Audit, audit_batch, judge
+from pymc_gphmc.diagnostics.audit import Audit, audit_batch, evaluate_audit
 from pymc_gphmc.diagnostics.predictive_check import Misfit, PredictiveCheck
 from pymc_gphmc.learning.loop import Loop
-from pymc_gphmc.learning.stopping import is_level
+from pymc_gphmc.learning.stopping import has_plateaued
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
-from pymc_gphmc.posterior.true_density import Batch, assumed, located, nudged
+from pymc_gphmc.posterior.true_density import Batch, evaluation_from, evaluations_of, nudged
 from pymc_gphmc.search.screening import LEAST_SCREENED
 from pymc_gphmc.state.exploration import Exploration
-from pymc_gphmc.state.loop_state import State
+from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.prior import Prior
-from pymc_gphmc.state.request import Asked
-from pymc_gphmc.state.serialisation import frozen, thawed
+from pymc_gphmc.state.request import Request
+from pymc_gphmc.state.serialisation import deserialise, serialise
 
 _LEAST_AUDIT = 25  # runs, as fewer give no Pareto k
 _NEXT_STEPS = {
@@ -37,7 +37,7 @@ _NEXT_STEPS = {
 }
 
 
-class Standing:
+class CampaignStatus:
     """The loop, on the runs that were `asked` for and told. Each part is worked out when needed.
 
     The runs are those of the simulator that is `called`; `prior` is of the model that is learnt.
@@ -47,12 +47,12 @@ class Standing:
         self.asked = asked
         self.name = asked.results_name, len(asked.batches), asked.pending.tolist()
         self._called = called
-        self._polished_name = f"{asked.results_name} polished"
-        width = len(asked.batches[-1].inputs) if asked.batches else 0
-        self._loop = Loop(prior, seed, width=max(width, LEAST_SCREENED))
+        self._finalised_name = f"{asked.results_name} polished"
+        n_parallel = len(asked.batches[-1].inputs) if asked.batches else 0
+        self._loop = Loop(prior, seed, n_parallel=max(n_parallel, LEAST_SCREENED))
 
     @cached_property
-    def state(self) -> State:
+    def state(self) -> LoopState:
         """The state that has learnt every result, from the one that chose the last batch."""
         if stored := self._stored(self.asked.results_name):
             return replace(stored, may_call=False, n_batches=len(self.asked.batches))
@@ -69,12 +69,12 @@ class Standing:
         return self._loop.result(self.state)
 
     @cached_property
-    def polished(self) -> Exploration:
+    def finalised(self) -> Exploration:
         """With its draws checked. The store keeps it, so all processes have the same verdict."""
-        if stored := self._stored(self._polished_name):
+        if stored := self._stored(self._finalised_name):
             return replace(Exploration.finished(stored), n_batches=len(self.asked.batches))
-        exploration = self.exploration.polished(np.random.default_rng(self._loop.seed))
-        self._keep(self._polished_name, exploration)
+        exploration = self.exploration.finalised(np.random.default_rng(self._loop.seed))
+        self._keep(self._finalised_name, exploration)
         return exploration
 
     @cached_property
@@ -84,18 +84,18 @@ class Standing:
             return None
         first, answers, is_typical = self._audited
         before = self._before(first)
-        if before.q is None or not before.is_cold:
+        if before.q is None or not before.is_untempered:
             return None
         plan = audit_batch(before.q, len(answers), np.random.default_rng(self._loop.seed))
         plan = plan._replace(batch=Batch(answers.positions, "audit"), is_typical=is_typical)
-        audit = judge(Exploration(**vars(before)), plan, answers)
+        audit = evaluate_audit(Exploration(**vars(before)), plan, answers)
         if not audit.is_accurate:
             return audit.of(self.exploration)
-        return audit.of(self.polished) if self.polished.is_tested else None
+        return audit.of(self.finalised) if self.finalised.is_tested else None
 
     @cached_property
     def misfits(self) -> list[Misfit]:
-        can_tell = self._has_enough and self.state.headroom < np.inf and self._called.observed
+        can_tell = self._has_enough and self.state.optimality_gap < np.inf and self._called.observed
         return PredictiveCheck.of(self.exploration).misfits() if can_tell else []
 
     @cached_property
@@ -103,23 +103,23 @@ class Standing:
         """A key of `_NEXT_STEPS`."""
         if self._loop.is_searching(self.state):
             return "searching"
-        last = self.state.rounds[-1:]
+        last = self.state.validations[-1:]
         is_hopeless = last and last[0].acceptance < 0.5 and not last[0].noise  # Audits take time.
         if is_hopeless or self.audit is None or not self.audit.is_accurate:
-            return "stalled" if is_level(self.state.rounds) else "learning"
+            return "stalled" if has_plateaued(self.state.validations) else "learning"
         return "done" if self.audit.passed else "blocked"
 
     @property
     def error(self) -> float:
         """Of the predictions for the last batch, in nats; NaN if there were none."""
-        is_tested = self._last_round == len(self.asked.batches) - 1 and self.state.rounds
-        return self.state.rounds[-1].error if is_tested else np.nan
+        is_tested = self._last_round == len(self.asked.batches) - 1 and self.state.validations
+        return self.state.validations[-1].error if is_tested else np.nan
 
     @property
     def expectation(self) -> str:
         """What an exact batch may come to, if it is asked for too soon."""
-        rounds = self.state.rounds
-        share = f"about {rounds[-1].acceptance:.0%}" if rounds else "an unknown share"
+        validations = self.state.validations
+        share = f"about {validations[-1].acceptance:.0%}" if validations else "an unknown share"
         return (
             f"The campaign is not done, so expect an acceptance rate of {share} from these exact "
             f"runs, and a warning if their draws fall short. {_NEXT_STEPS[self.verdict]}"
@@ -138,7 +138,7 @@ class Standing:
             text += f" {self.audit.verdict}"
             if self.audit.strays and self._audited:
                 strays = self._audited[1].positions[self.audit.strays]
-                numbers = (self._all_asked.positions[:, None] == strays).all(axis=2).any(axis=1)
+                numbers = (self._all_requests.positions[:, None] == strays).all(axis=2).any(axis=1)
                 text += f" To run those again, use retry({np.flatnonzero(numbers).tolist()})."
         return " ".join([text, *map(str, self.misfits)])
 
@@ -165,14 +165,16 @@ class Standing:
         outcomes.loc[[bool(batch.walkers) for batch in asked.batches]] = np.nan, "exact"
         return rounds.assign(best_logp=rounds["best_logp"].cummax()).join(outcomes)
 
-    def next_batch(self, n: int, rng: np.random.Generator) -> Asked:
+    def next_batch(self, n: int, rng: np.random.Generator) -> Request:
         """`n` runs, shuffled so that any part of them is a fair sample. None repeats a run."""
         asked = self.asked
-        pending = self._all_asked.rows(asked.pending)
-        loop = replace(self._loop, seed=int(rng.integers(2**62)), width=max(n, LEAST_SCREENED))
-        polished = self._stored(self._polished_name)
-        state = Exploration.finished(polished).reopened(self.state, rng) if polished else self.state
-        chosen = loop.choose(replace(state, asked=pending), n)
+        pending = self._all_requests.rows(asked.pending)
+        loop = replace(self._loop, seed=int(rng.integers(2**62)), n_parallel=max(n, LEAST_SCREENED))
+        finalised = self._stored(self._finalised_name)
+        state = (
+            Exploration.finished(finalised).reopened(self.state, rng) if finalised else self.state
+        )
+        chosen = loop.choose(replace(state, request=pending), n)
         positions, roles = chosen.rows(
             np.resize(np.arange(chosen.size), n)
         )  # Walkers may be stuck.
@@ -181,7 +183,7 @@ class Standing:
             if inputs.tobytes() in earlier:
                 positions[row] = self._called.layout.rounded(nudged(positions[row][None], rng))[0]
             earlier.add(inputs.tobytes())
-        return Asked(positions, roles).rows(rng.permutation(len(roles)))
+        return Request(positions, roles).rows(rng.permutation(len(roles)))
 
     @property
     def _has_enough(self) -> bool:
@@ -203,7 +205,7 @@ class Standing:
             return None
         for first in range(self._last_round, -1, -1):
             numbers = (first <= self.asked.rounds) & (self.asked.rounds <= self._last_round)
-            answers, is_typical = self._all_asked.rows(numbers).tests(self._evaluations)
+            answers, is_typical = self._all_requests.rows(numbers).tests(self._evaluations)
             if not is_typical.any():
                 break
             if len(answers) >= _LEAST_AUDIT:
@@ -211,9 +213,9 @@ class Standing:
         return None
 
     @cached_property
-    def _all_asked(self) -> Asked:
+    def _all_requests(self) -> Request:
         """A row for each run number."""
-        return Asked.joined(*(Asked(each.positions, each.roles) for each in self.asked.batches))
+        return Request.joined(*(Request(each.positions, each.roles) for each in self.asked.batches))
 
     @cached_property
     def _evaluations(self) -> Evaluations:
@@ -225,8 +227,8 @@ class Standing:
             is_same = batch.is_of(called)
             for position, row in zip(batch.positions[is_same], batch.inputs[is_same], strict=True):
                 if run := left.pop(row.tobytes(), None):
-                    evaluations.append(assumed(called, position, run))
-        evaluations += located(called, [*left.values()], called.initial)
+                    evaluations.append(evaluation_from(called, position, run))
+        evaluations += evaluations_of(called, [*left.values()], called.initial)
         return Evaluations(map(self._as_learnt, evaluations))
 
     def _as_learnt(self, evaluation: Evaluation) -> Evaluation:
@@ -239,9 +241,9 @@ class Standing:
         run = replace(run, inputs=inputs)
         if not run.failure:
             run = replace(run, outputs=np.array([logp - log_prior]), shapes=((),))
-        return assumed(learnt, position, run)
+        return evaluation_from(learnt, position, run)
 
-    def _before(self, round_: int) -> State:
+    def _before(self, round_: int) -> LoopState:
         """The state that chose a round's batch, and awaits all the runs that it has not seen.
 
         It is blank if it has learnt a result that was later retracted.
@@ -250,24 +252,24 @@ class Standing:
         now = {each.inputs.tobytes(): each for each in self._evaluations}
         seen = state.evaluations if state else Evaluations()
         if state is None or not all(_stands(each, now.get(each.inputs.tobytes())) for each in seen):
-            state = State()
+            state = LoopState()
         positions = {each.position.tobytes() for each in state.evaluations}
         is_new = np.array(
-            [row.tobytes() not in positions for row in self._all_asked.positions], bool
+            [row.tobytes() not in positions for row in self._all_requests.positions], bool
         )
         is_its_own = bool(state.evaluations) or len(self.asked.batches) == 1
-        asked = self._all_asked.rows(is_new & is_its_own)
+        request = self._all_requests.rows(is_new & is_its_own)
         state = replace(state, may_call=False, n_batches=len(self.asked.batches))
-        return replace(state, asked=asked, n_calls=len(self.asked.told))
+        return replace(state, request=request, n_calls=len(self.asked.told))
 
-    def _stored(self, results_name: str) -> State | None:
+    def _stored(self, results_name: str) -> LoopState | None:
         store = self.asked.store
         file = store.journal.surrogate(self._key(results_name))
         factorisation = self._loop.prior.factorisation
-        return thawed(file, factorisation, f"A surrogate in {store.path}") if file else None
+        return deserialise(file, factorisation, f"A surrogate in {store.path}") if file else None
 
-    def _keep(self, results_name: str, state: State) -> None:
-        file = frozen(state, self._loop.prior.factorisation)
+    def _keep(self, results_name: str, state: LoopState) -> None:
+        file = serialise(state, self._loop.prior.factorisation)
         self.asked.store.journal.keep_surrogate(self._key(results_name), file)
 
     def _key(self, results_name: str) -> str:

@@ -16,7 +16,7 @@ from pymc_gphmc.runs.store.schema import pack
 from pymc_gphmc.runs.store.store import Store
 from pymc_gphmc.runs.tables.asked import matched
 from pymc_gphmc.runs.tables.numbers import without_fills
-from pymc_gphmc.runs.tables.table import SEED, Table, read_table
+from pymc_gphmc.runs.tables.table import SEED, RunTable, read_table
 
 _N_RECENT = 100  # results that show how many digits are written
 
@@ -34,7 +34,7 @@ class Teller:
         self._read = 0, np.zeros((0, factorisation.simulator.n_inputs))  # batches, their inputs
         self._asked()
 
-    def tell(self, source: Any) -> Table:
+    def tell(self, source: Any) -> RunTable:
         """The table in `source`, whose runs are compared and written in one transaction."""
         store, simulator = self._store, self._factorisation.simulator
         while True:
@@ -68,7 +68,7 @@ class Teller:
         self._read = n_batches, np.vstack(parts) if parts[1:] else inputs
         return self._read[1]
 
-    def _filled(self, recent: Runs, table: Table) -> list[tuple[Run, Run]]:
+    def _filled(self, recent: Runs, table: RunTable) -> list[tuple[Run, Run]]:
         """The first results in which `table` shows up a fill value, with what they become."""
         if not 0 < len(recent) < _N_RECENT:
             return []
@@ -85,7 +85,7 @@ class Teller:
         stored = self._store.find(run.inputs, False, 0)
         return stored is not None and pack(stored.outputs) == pack(run.outputs)
 
-    def _news(self, runs: Runs, table: Table, recent: Runs) -> list[Run]:
+    def _news(self, runs: Runs, table: RunTable, recent: Runs) -> list[Run]:
         """Those of a table's `runs` that add to what was told: new ones, reruns, and more digits.
 
         A run that was told with other outputs, before or earlier in the table, is refused.
@@ -93,21 +93,23 @@ class Teller:
         news: dict[bytes, Run] = {}
         stored = [self._store.find(run.inputs, False, 0) for run in runs]
         good = Runs(run for run in stored if run and run.outputs is not None)
-        slacks = rounding(Runs([*good, *recent]).outputs) if good else ()
-        old_slack = dict(zip(map(id, good), slacks, strict=False))
+        margins = rounding(Runs([*good, *recent]).outputs) if good else ()
+        old_margin = dict(zip(map(id, good), margins, strict=False))
         rows = zip(runs, stored, table.places, rounding(table.outputs), strict=True)
-        for run, told, place, slack in rows:
+        for run, told, place, margin in rows:
             key = run.inputs.tobytes()
             old = news.get(key) or told
             if old is None or (old.outputs is None and run.outputs is not None):
                 news[key] = run
             if old is None or old.outputs is None or run.outputs is None:
                 continue  # A result outweighs a failure, whichever came first.
-            own = np.maximum(old_slack.get(id(old), 0), rounding(old.outputs[None], fewest=3)[0])
-            allowed = 1.01 * (slack + own) + 1e-12 * np.abs(run.outputs)
+            own = np.maximum(old_margin.get(id(old), 0), rounding(old.outputs[None], fewest=3)[0])
+            allowed = 1.01 * (margin + own) + 1e-12 * np.abs(run.outputs)
             if np.any(np.abs(old.outputs - run.outputs) > allowed):
                 raise self._conflict(run, place)
-            if np.any(slack < own) and not np.array_equal(old.outputs, run.outputs, equal_nan=True):
+            if np.any(margin < own) and not np.array_equal(
+                old.outputs, run.outputs, equal_nan=True
+            ):
                 news[key] = run
         return list(news.values())
 

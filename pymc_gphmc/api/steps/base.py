@@ -17,7 +17,7 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.invocations import calls_made_elsewhere
 from pymc_gphmc.model.opaque import blackbox_of, opaque_nodes
 from pymc_gphmc.posterior.evaluations import Evaluation
-from pymc_gphmc.posterior.true_density import Batch, ExactDensity, call_counts
+from pymc_gphmc.posterior.true_density import Batch, TrueDensity, call_counts
 
 Point = dict[str, Array]
 Stats = dict[str, Any]
@@ -58,10 +58,10 @@ _OTHER_CALLS = _OtherCalls()
 class CountingStep(ChainHooks, BlockedStep):
     """Carries the current point's true density from draw to draw, and counts every call.
 
-    A subclass sets `_exact`, and implements `_transition` on flat positions.
+    A subclass sets `_true_density`, and implements `_transition` on flat positions.
     """
 
-    _exact: ExactDensity
+    _true_density: TrueDensity
     moves_integers: ClassVar = False
     progress_columns: ClassVar[dict[str, tuple[str, str]]] = {
         "total_calls": ("Calls", "d"),
@@ -103,7 +103,7 @@ class CountingStep(ChainHooks, BlockedStep):
     def start_chain(self, rng: np.random.Generator) -> None:
         """Forget the previous chain. PyMC does not reliably reset `tune`, so that is done here."""
         self.rng, self.tune = rng, True
-        self._free = self._exact.factorisation.layout.mask(
+        self._free = self._true_density.factorisation.layout.mask(
             [variable.name for variable in self.vars]
         )
         self._here: Evaluation | None = None
@@ -113,7 +113,7 @@ class CountingStep(ChainHooks, BlockedStep):
         _OTHER_CALLS.take()
 
     def step(self, point: Point) -> tuple[Point, list[Stats]]:
-        layout = self._exact.factorisation.layout
+        layout = self._true_density.factorisation.layout
         position = layout.flatten(point)
         self._iteration += 1
         self._paid = []
@@ -127,7 +127,7 @@ class CountingStep(ChainHooks, BlockedStep):
         raise NotImplementedError
 
     def _evaluate(self, position: Array, *, jacobian: bool = False) -> Evaluation:
-        [evaluation] = self._exact(Batch(position[None], self._phase, jacobian))
+        [evaluation] = self._true_density(Batch(position[None], self._phase, jacobian))
         self._paid.append(evaluation)
         return evaluation
 

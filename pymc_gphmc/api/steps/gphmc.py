@@ -11,15 +11,15 @@ from pymc.stats.convergence import SamplerWarning
 
 from pymc_gphmc.api.explore import explore
 from pymc_gphmc.api.steps.base import COMMON_STATS, TRAJECTORY_STATS, CountingStep, Stats, Vars
-from pymc_gphmc.api.steps.monitor import Watch
-from pymc_gphmc.api.steps.reuse import fitted, relearnt
+from pymc_gphmc.api.steps.monitor import ChainMonitor
+from pymc_gphmc.api.steps.reuse import explore_again, reuse_surrogate
 from pymc_gphmc.api.steps.seeds import resumable_rng
 from pymc_gphmc.api.steps.tolerance import Tolerance
 from pymc_gphmc.api.surrogate import Surrogate
 from pymc_gphmc.common.messages import printable, warn
 from pymc_gphmc.common.types import Array, Seed
 from pymc_gphmc.diagnostics import verdict
-from pymc_gphmc.execution.recovery import hand_back
+from pymc_gphmc.execution.recovery import attach_runs
 from pymc_gphmc.execution.stored_evaluator import StoredEvaluator
 from pymc_gphmc.posterior.evaluations import Evaluation
 from pymc_gphmc.posterior.true_density import Batch
@@ -90,18 +90,18 @@ class GPHMC(CountingStep):
         self._tolerance = Tolerance(tolerance, rng)
         if surrogate is None:
             surrogate = explore(self.model, rng=rng, **options)
-            if surrogate.exploration.is_lost:
+            if surrogate.exploration.has_failed:
                 error = ValueError(
                     "No surrogate could be learnt, so GPHMC would save no calls on this model. "
                     "Use NUTS or nutpie with a gradient, or else reduce the simulator's inputs. "
                     "To sample regardless, pass GPHMC(surrogate=explore())."
                 )
                 runs = surrogate.exploration.evaluations.real.runs
-                hand_back(error, runs, surrogate.exact.factorisation.simulator)
+                attach_runs(error, runs, surrogate.true_density.factorisation.simulator)
                 raise error
             surrogate.limits = {name: options.get(name) for name in ("max_calls", "starts")}
         else:
-            surrogate = fitted(surrogate, self.model, options)
+            surrogate = reuse_surrogate(surrogate, self.model, options)
         self._token = uuid.uuid4().hex  # shared by this step's copies in other processes
         self._take_discrete_inputs(surrogate, is_allowed=vars is None)
         self._adopt(surrogate)
@@ -110,12 +110,12 @@ class GPHMC(CountingStep):
         self.start_chain(np.random.default_rng(rng))
 
     def start_chain(self, rng: np.random.Generator) -> None:
-        if self._exact.factorisation.is_stale():
+        if self._true_density.factorisation.is_stale():
             warn(
                 "pm.set_data or a new variable has changed the model, so GPHMC explores again, and "
                 "with cores > 1 does so in every chain. Build a new GPHMC() to explore once."
             )
-            self._adopt(relearnt(self.surrogate))
+            self._adopt(explore_again(self.surrogate))
         super().start_chain(rng)
         self._chain: Chain | None = None
         self._tolerance.start_chain()
@@ -123,7 +123,7 @@ class GPHMC(CountingStep):
 
     def _take_discrete_inputs(self, surrogate: Surrogate, *, is_allowed: bool) -> None:
         """Of the discrete variables, the surrogate's proposals cover only the simulator's."""
-        names = surrogate.exact.factorisation.discrete_inputs
+        names = surrogate.true_density.factorisation.discrete_inputs
         self.vars = [v for v in self.vars if v.dtype.startswith("float") or v.name in names]
         left = [v for v in self.model.value_vars if v.name in names and v not in self.vars]
         if is_allowed:
@@ -137,27 +137,33 @@ class GPHMC(CountingStep):
 
     def _adopt(self, surrogate: Surrogate) -> None:
         """Freeze the surrogate as it is now: refining it later changes nothing here."""
-        self.surrogate, self._exact = surrogate, surrogate.exact
-        free = self._exact.factorisation.layout.mask([variable.name for variable in self.vars])
+        self.surrogate, self._true_density = surrogate, surrogate.true_density
+        free = self._true_density.factorisation.layout.mask(
+            [variable.name for variable in self.vars]
+        )
         exploration = surrogate.exploration
         self._proposer = Proposer.tuned(exploration.q, exploration.error, exploration.acceptance)
-        self._watch = Watch(exploration)
+        self._watch = ChainMonitor(exploration)
         self._tolerance.adopt(surrogate, free)
-        self._width = self._useful_width()
-        self._no_failure = np.full(max(1, self._exact.factorisation.simulator.n_inputs), np.nan)
+        self._n_parallel = self._useful_n_parallel()
+        self._no_failure = np.full(
+            max(1, self._true_density.factorisation.simulator.n_inputs), np.nan
+        )
         self._declare_stats()
-        self._exact.evaluator.close()  # a chain in another process starts workers of its own
+        self._true_density.evaluator.close()  # a chain in another process starts workers of its own
         for evaluation in surrogate.exploration.evaluations:
             # PyMC computes the Deterministics at the initial point, to learn their shapes.
-            if np.array_equal(evaluation.position, self._exact.factorisation.initial):
+            if np.array_equal(evaluation.position, self._true_density.factorisation.initial):
                 self._remember(evaluation)
 
-    def _useful_width(self) -> int:
+    def _useful_n_parallel(self) -> int:
         """Calls are not known in advance if another step method moves the simulator's inputs."""
         own = {variable.name for variable in self.vars}
-        if not (others := [n for n in self._exact.factorisation.read_variables if n not in own]):
-            return self._tolerance.width
-        if self._exact.evaluator.width > 1:
+        if not (
+            others := [n for n in self._true_density.factorisation.read_variables if n not in own]
+        ):
+            return self._tolerance.n_parallel
+        if self._true_density.evaluator.n_parallel > 1:
             cause = f"the simulator reads {', '.join(others)}, which vars leaves to another step"
             warn(verdict.idle_workers(cause))
         return 1
@@ -189,15 +195,21 @@ class GPHMC(CountingStep):
 
     def _new_chain(self) -> Chain:
         """Other step methods cannot resume, so beside them a store answers only exact repeats."""
-        evaluator = self._exact.evaluator
+        evaluator = self._true_density.evaluator
         density = self._tolerance.density
         rng = self.rng
         name = None
         if self._free.all() and isinstance(evaluator, StoredEvaluator):
             name = self._tolerance.name
             rng = resumable_rng(rng, evaluator.store.journal, name, self._token)
-        is_kicked = self.surrogate.exploration.uses_jacobian and density is self._exact
-        options: dict[str, Any] = {"width": self._width, "is_kicked": is_kicked, "name": name}
+        uses_true_gradient = (
+            self.surrogate.exploration.uses_jacobian and density is self._true_density
+        )
+        options: dict[str, Any] = {
+            "n_parallel": self._n_parallel,
+            "uses_true_gradient": uses_true_gradient,
+            "name": name,
+        }
         return Chain(self._proposer, density, self._free, rng, **options)
 
     def _is_idle(self, chain: Chain) -> bool:
@@ -221,19 +233,19 @@ class GPHMC(CountingStep):
 
     def _remember(self, evaluation: Evaluation) -> None:
         """Spare the trace a call at this point, wherever the call ran and even if it failed."""
-        call, factorisation = evaluation.run, self._exact.factorisation
-        if call and call.is_exact and (shapes := factorisation.output_shapes):
+        call, factorisation = evaluation.run, self._true_density.factorisation
+        if call and call.is_full_precision and (shapes := factorisation.output_shapes):
             unknown = np.full(sum(map(math.prod, shapes)), np.nan)
             outputs = unknown if call.outputs is None else call.outputs
             factorisation.simulator.remember(call.inputs, outputs, shapes)
-            evaluator = self._exact.evaluator
+            evaluator = self._true_density.evaluator
             if call.phase == EMULATED and isinstance(evaluator, StoredEvaluator):
                 evaluator.store.add_emulated(call)
 
     def _stats(self, draw: Draw, seconds: float) -> Stats:
         draw = self._tolerance.see(draw)
         findings = [*verdict.of_tolerance(self._tolerance.tally.bound, self._tolerance.value)]
-        if self._chain and self._chain.tuning.share and self._exact.evaluator.width > 1:
+        if self._chain and self._chain.tuning.share and self._true_density.evaluator.n_parallel > 1:
             findings.append(verdict.idle_workers("the surrogate is too poor for swaps alone"))
         warning = self._watch.see(draw, findings, is_tuning=self.tune)
         own = {"step_seconds": seconds, "warning": warning}

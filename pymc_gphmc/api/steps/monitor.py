@@ -15,7 +15,7 @@ from pymc_gphmc.sampling.chain import Draw
 from pymc_gphmc.state.exploration import Exploration
 
 
-class Watch:
+class ChainMonitor:
     """Follows one chain at a time, and speaks of each finding once for all the chains of a run.
 
     Chains in other processes share nothing but files, so a finding is claimed by making one.

@@ -15,7 +15,7 @@ from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step, leapfrog
 from pymc_gphmc.mcmc.target import State, Target, acceptance_probability
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.evaluations import Evaluation
-from pymc_gphmc.posterior.true_density import ExactDensity, true_gradient
+from pymc_gphmc.posterior.true_density import TrueDensity, true_gradient
 
 _MAX_STEPS = 512
 
@@ -36,19 +36,19 @@ class _ReferenceStep(CountingStep):
         self.start_chain(np.random.default_rng(rng))
 
     def start_chain(self, rng: np.random.Generator) -> None:
-        if self._exact.factorisation.is_stale():
+        if self._true_density.factorisation.is_stale():
             self._factorise()
         super().start_chain(rng)
         self._warmup = Warmup(self._free, self._step_size, self._metric)
 
     def _factorise(self) -> None:
         factorisation = Factorisation(self.model, "loglik").compile()
-        self._exact = ExactDensity(factorisation, Evaluator(factorisation.simulator))
+        self._true_density = TrueDensity(factorisation, Evaluator(factorisation.simulator))
 
     def _current(self, position: Array, is_moved: bool, *, jacobian: bool) -> Evaluation:
         here = self._here
         if is_moved or here is None:
-            here = here and self._exact.recall(position, here.run)
+            here = here and self._true_density.recall(position, here.run)
             here = here or self._evaluate(position, jacobian=jacobian)
         if here.logp == -np.inf and self._iteration == 1:
             raise ValueError(
@@ -135,7 +135,7 @@ class HMC(_ReferenceStep):
     ) -> None:
         self._n_steps = count("n_steps", n_steps)
         super().__init__(vars, model, step_size, metric, rng)
-        simulator = self._exact.factorisation.simulator
+        simulator = self._true_density.factorisation.simulator
         if simulator.n_inputs and not simulator.offers_jacobian(1):
             raise ValueError(
                 f"HMC needs a gradient, and {simulator.name} has none. Use GPHMC or "
@@ -149,7 +149,7 @@ class HMC(_ReferenceStep):
         dynamics = Dynamics(
             warmup.factor, warmup.step_size, self._n_steps or min(n_steps, _MAX_STEPS)
         )
-        force = true_gradient(self._exact.factorisation, here)
+        force = true_gradient(self._true_density.factorisation, here)
         start = State(here.position[None], np.array([here.logp]), force[None])
         end, outcome = hmc_step(start, Target(self._density), dynamics, self.rng, leapfrog)
         self._here = here = here if end is start else self._paid[-1]
@@ -166,5 +166,5 @@ class HMC(_ReferenceStep):
 
     def _density(self, positions: Array) -> tuple[Array, Array]:
         evaluation = self._evaluate(positions[0], jacobian=True)
-        force = true_gradient(self._exact.factorisation, evaluation)
+        force = true_gradient(self._true_density.factorisation, evaluation)
         return np.array([evaluation.logp]), force[None]

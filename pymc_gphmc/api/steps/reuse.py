@@ -9,10 +9,10 @@ from pymc_gphmc.api.surrogate import Surrogate
 from pymc_gphmc.execution.spot_check import spot_check
 from pymc_gphmc.execution.stored_evaluator import reopen_evaluator
 from pymc_gphmc.posterior import compatibility
-from pymc_gphmc.posterior.true_density import ExactDensity
+from pymc_gphmc.posterior.true_density import TrueDensity
 
 
-def fitted(surrogate: Surrogate, model: pm.Model, options: dict[str, Any]) -> Surrogate:
+def reuse_surrogate(surrogate: Surrogate, model: pm.Model, options: dict[str, Any]) -> Surrogate:
     if not isinstance(surrogate, Surrogate):
         raise TypeError(
             f"surrogate must come from explore() or Surrogate.load(path), not be {surrogate!r}."
@@ -28,7 +28,7 @@ def fitted(surrogate: Surrogate, model: pm.Model, options: dict[str, Any]) -> Su
 
 def _bound_to(surrogate: Surrogate, model: pm.Model, **options: Any) -> Surrogate:
     """A copy that is known to fit `model`, and calls it as the evaluator's `options` say."""
-    factorisation, evaluator = old = surrogate.exact
+    factorisation, evaluator = old = surrogate.true_density
     if is_new := model is not factorisation.model or factorisation.is_stale():
         factorisation = factorisation.again(model)
         compatibility.check_signature(old.factorisation.signature, factorisation)
@@ -37,7 +37,7 @@ def _bound_to(surrogate: Surrogate, model: pm.Model, **options: Any) -> Surrogat
         evaluator = reopen_evaluator(evaluator, factorisation.simulator, **options)
     copy = Surrogate(
         surrogate.exploration.of(factorisation),
-        ExactDensity(factorisation, evaluator),
+        TrueDensity(factorisation, evaluator),
         limits=surrogate.limits,
     )
     copy.last_audit = surrogate.last_audit
@@ -46,17 +46,17 @@ def _bound_to(surrogate: Surrogate, model: pm.Model, **options: Any) -> Surrogat
     return copy
 
 
-def relearnt(surrogate: Surrogate) -> Surrogate:
+def explore_again(surrogate: Surrogate) -> Surrogate:
     """A surrogate for the model's new data, which reuses the runs if they still hold."""
-    (old, evaluator), evaluations = surrogate.exact, surrogate.exploration.evaluations.real
+    (old, evaluator), evaluations = surrogate.true_density, surrogate.exploration.evaluations.real
     new = old.again().compile()
-    exact = ExactDensity(new, reopen_evaluator(evaluator, new.simulator))
+    true_density = TrueDensity(new, reopen_evaluator(evaluator, new.simulator))
     limits, known = dict(surrogate.limits), evaluations.runs[:0]
     if new.signature == old.signature and new.simulator.data_key == old.simulator.data_key:
-        change, n_calls = spot_check(evaluations.runs, exact.evaluator.unstored())
+        change, n_calls = spot_check(evaluations.runs, true_density.evaluator.unstored())
         known = known if change else evaluations.runs
         if limits.get("max_calls"):
             limits["max_calls"] -= n_calls
-    fresh = explore_density(exact, known=known, **limits)
+    fresh = explore_density(true_density, known=known, **limits)
     fresh.limits = surrogate.limits
     return fresh

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from pymc_gphmc.api.surrogate import Surrogate
-from pymc_gphmc.common.arguments import own_stream
+from pymc_gphmc.common.arguments import independent_rng
 from pymc_gphmc.common.messages import printable, warn
 from pymc_gphmc.common.types import Array, Seed
 from pymc_gphmc.diagnostics.calibration import calibrate, calibration_batch
-from pymc_gphmc.posterior.true_density import ExactDensity
+from pymc_gphmc.posterior.true_density import TrueDensity
 from pymc_gphmc.sampling.chain import Draw
 from pymc_gphmc.sampling.tolerance import EstimatedDensity, Tally
-from pymc_gphmc.state.serialisation import identity
+from pymc_gphmc.state.serialisation import surrogate_digest
 
 _LONGEST_BLOCK = 1024
 
@@ -26,7 +26,7 @@ class Tolerance:
     ----------
     density : ExactDensity or EstimatedDensity
         What chains evaluate their proposals with.
-    width : int
+    n_parallel : int
         How many proposals make a block.
     name : str
         Identifies the surrogate and its checking, in a store.
@@ -40,7 +40,10 @@ class Tolerance:
             raise ValueError(
                 f"tolerance must be a probability below 1, such as 0.01 for 1%, not {value!r}."
             )
-        self.value, self._seed = float(value or 0), int(own_stream(deepcopy(rng)).integers(2**62))
+        self.value, self._seed = (
+            float(value or 0),
+            int(independent_rng(deepcopy(rng)).integers(2**62)),
+        )
 
     @property
     def stats(self) -> dict[str, float]:
@@ -48,22 +51,27 @@ class Tolerance:
 
     def adopt(self, surrogate: Surrogate, free: Array) -> None:
         """Make the first checks, which go on the surrogate's record."""
-        exploration, exact = surrogate.exploration, surrogate.exact
-        self.density: ExactDensity | EstimatedDensity = exact
-        self.width, self.name = exact.evaluator.width, identity(exploration)
+        exploration, true_density = surrogate.exploration, surrogate.true_density
+        self.density: TrueDensity | EstimatedDensity = true_density
+        self.n_parallel, self.name = (
+            true_density.evaluator.n_parallel,
+            surrogate_digest(exploration),
+        )
         self.tally = self._first_tally = Tally(0, 0, 0)
         rng = np.random.default_rng(self._seed)
         if not (self.value and (batch := calibration_batch(exploration, self.value, rng))):
             return
         self.name += f" tolerance {self.value} {self._seed}"
-        checks = exact.noting(self.name, {})(batch)
+        checks = true_density.with_plan(self.name, {})(batch)
         surrogate.exploration = exploration.extended(checks)
         if found := calibrate(exploration, checks, self.value, is_alone=bool(free.all())):
             checking, self._first_tally = found
-            self.density = EstimatedDensity(exact, checking, free)
+            self.density = EstimatedDensity(true_density, checking, free)
             # Blocks are long enough for their few checks to fill the workers.
-            self.width = max(1, min(int((self.width - 1) / checking.least / 2), _LONGEST_BLOCK))
-            if names := exact.factorisation.unlearnt:
+            self.n_parallel = max(
+                1, min(int((self.n_parallel - 1) / checking.least / 2), _LONGEST_BLOCK)
+            )
+            if names := true_density.factorisation.unlearnt:
                 warn(
                     f"The emulator cannot give {printable(', '.join(names))}, so PyMC calls the "
                     "simulator to record it at every draw, and the tolerance saves nothing. Leave "
@@ -75,7 +83,7 @@ class Tolerance:
 
     def see(self, draw: Draw) -> Draw:
         """Tally its proposal, and give it the surrogate's true error in place of the estimate's."""
-        if isinstance(self.density, ExactDensity):
+        if isinstance(self.density, TrueDensity):
             return draw
         self.tally, logp = self.density.tallied(self.tally, draw.proposal)
         return draw._replace(surrogate_error=logp - float(draw.move.logp))

@@ -9,7 +9,7 @@ import pandas as pd
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.runs.digits import rounding
 from pymc_gphmc.runs.names import Names
-from pymc_gphmc.runs.tables.table import NUMBER, Table
+from pymc_gphmc.runs.tables.table import NUMBER, RunTable
 
 _CHANCE = 0.01  # that a run of the user's own is taken for one that was asked for
 
@@ -23,7 +23,7 @@ def asked_frame(
     return frame
 
 
-def matched(table: Table, asked: Array) -> Array:
+def matched(table: RunTable, asked: Array) -> Array:
     """The inputs of each row with all their digits, if it is one of the runs that were `asked`."""
     if table.numbers is None:
         assert table.inputs is not None
@@ -45,12 +45,12 @@ def matched(table: Table, asked: Array) -> Array:
     return inputs
 
 
-def _like(asked: Array, inputs: Array, slack: Array, place: str) -> Array:
+def _like(asked: Array, inputs: Array, margin: Array, place: str) -> Array:
     """The run that `inputs` were rounded from, or else they themselves: the user chose them."""
-    fits = asked[is_within(asked, inputs, slack)]
+    fits = asked[is_within(asked, inputs, margin)]
     if not len(fits) or (fits == inputs).all(axis=1).any():
         return inputs
-    coincidences = len(asked) * np.prod(2 * slack / np.maximum(np.abs(inputs), 2 * slack))
+    coincidences = len(asked) * np.prod(2 * margin / np.maximum(np.abs(inputs), 2 * margin))
     if len(fits) > 1 or coincidences > _CHANCE:
         raise ValueError(
             f"In {place}: this row has too few digits to tell which run it is. Add the column "
@@ -59,6 +59,6 @@ def _like(asked: Array, inputs: Array, slack: Array, place: str) -> Array:
     return fits[0]
 
 
-def is_within(asked: Array, written: Array, slack: Array) -> Array:
+def is_within(asked: Array, written: Array, margin: Array) -> Array:
     """Whether each row of inputs that was `asked` for rounds to those that were `written`."""
-    return np.all(np.abs(asked - written) <= slack + 1e-12 * np.abs(written), axis=-1)
+    return np.all(np.abs(asked - written) <= margin + 1e-12 * np.abs(written), axis=-1)

@@ -26,7 +26,7 @@ SEED = "seed"
 _BOOKKEEPING = "", NUMBER, "eval_id", "%eval_id", "interface"  # The last three are Dakota's.
 
 
-class Table(NamedTuple):
+class RunTable(NamedTuple):
     """The runs in a table.
 
     Attributes
@@ -59,7 +59,7 @@ def read_table(
     may_number: bool = False,
     ignored: Sequence[str] = (),
     earlier: Callable[[], Iterable[Array]] = tuple,
-) -> Table:
+) -> RunTable:
     """The runs of a simulator with these `names`, and with results of these `shapes`.
 
     If it `may_number` its runs, a table needs no inputs. The `ignored` columns hold no outputs.
@@ -94,7 +94,7 @@ def read_table(
     filled = np.flatnonzero(~(left.is_blank & right.is_blank))
     left = left.rows(filled)
     right = right.rows(filled)
-    return Table(
+    return RunTable(
         inputs=left.take(inputs, is_required=True) if inputs else None,
         outputs=without_fills(right.take(outputs), earlier),
         shapes=shapes,
@@ -261,6 +261,6 @@ def names_in(source: Any) -> Names:
     return Names(outputs=[""] * getattr(source, "attrs", {}).get("results", 0))
 
 
-def runs_in(table: Table, inputs: Any) -> Runs:
+def runs_in(table: RunTable, inputs: Any) -> Runs:
     pairs = zip(inputs, table.outputs, strict=True)
     return Runs(Run(x, z, table.shapes, None, None, 0.0, GIVEN, replayed=True) for x, z in pairs)

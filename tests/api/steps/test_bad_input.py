@@ -8,8 +8,8 @@ import pymc as pm
 import pytest
 
 from pymc_gphmc import GPHMC, blackbox
-from pymc_gphmc.state.loop_state import Search
-from pymc_gphmc.state.validation import Round
+from pymc_gphmc.state.loop_state import SearchStatus
+from pymc_gphmc.state.validation import Validation
 from tests.linear import linear_model
 from tests.support import Opaque
 
@@ -83,10 +83,10 @@ def test_no_finite_start(counter):
 @pytest.mark.parametrize(("shortfall", "is_refused"), [(500.0, True), (np.inf, False)])
 def test_a_model_on_which_tempering_is_lost_is_refused(linear, monkeypatch, shortfall, is_refused):
     """A batch of failures, or of estimates that are zero, says nothing against the surrogate."""
-    last = Round(0, np.zeros(8), np.full(8, -shortfall), np.ones(8, bool))
+    last = Validation(0, np.zeros(8), np.full(8, -shortfall), np.ones(8, bool))
     surrogate = linear.surrogate
     surrogate.exploration = replace(
-        surrogate.exploration, rounds=[last], search=Search(0, False, False)
+        surrogate.exploration, validations=[last], search_status=SearchStatus(0, False, False)
     )
     monkeypatch.setattr("pymc_gphmc.api.steps.gphmc.explore", lambda *_, **__: surrogate)
     refusal = pytest.raises(ValueError, match=r"No surrogate.*NUTS.*surrogate=explore")

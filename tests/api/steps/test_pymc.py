@@ -108,14 +108,14 @@ def fussy():
 def test_a_step_takes_the_discrete_inputs_or_says_that_it_was_not_given_them(fussy):
     assert {variable.name for variable in gphmc(fussy).vars} == {"x", "k"}
     with pytest.warns(GPHMCWarning, match="reads k, which vars leaves"):
-        step = gphmc(fussy, [fussy.exact.factorisation.model["x"]])
+        step = gphmc(fussy, [fussy.true_density.factorisation.model["x"]])
     assert [variable.name for variable in step.vars] == ["x"]
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pymc_gphmc.GPHMCWarning")
 def test_a_step_beside_gibbs_sees_the_same_density(fussy):
-    step = gphmc(fussy, [fussy.exact.factorisation.model["x"]])
+    step = gphmc(fussy, [fussy.true_density.factorisation.model["x"]])
     assert abs(standard_errors(sample(step, 300).posterior["x"] > 0, 1 / 3)) < LIMIT
 
 

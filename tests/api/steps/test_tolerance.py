@@ -12,7 +12,7 @@ from scipy.stats import norm
 from pymc_gphmc import GPHMC, GPHMCWarning, blackbox, report
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.true_density import Batch
-from pymc_gphmc.sampling.tolerance import Checking, EstimatedDensity, Tally
+from pymc_gphmc.sampling.tolerance import CheckingRule, EstimatedDensity, Tally
 from tests.factorised import Factorised, Normal
 from tests.handwritten import handwritten
 from tests.linear import DATA, assert_right, linear_factorised, linear_model, predict, traced_model
@@ -67,7 +67,7 @@ def mean_estimate(density, position, monkeypatch):
     estimates = []
     for uniform in 0.0, 0.99:
         monkeypatch.setattr(EstimatedDensity, "_uniform", lambda *_, u=uniform: u)
-        estimates.append(np.exp(density(batch).logp - density.exact(batch).logp))
+        estimates.append(np.exp(density(batch).logp - density.true_density(batch).logp))
     chances = np.where(position[:, 0] > 0, 0.9, 0.7)
     return chances * estimates[0] + (1 - chances) * estimates[1]
 
@@ -76,8 +76,8 @@ def test_the_estimate_is_unbiased_unless_its_correction_is_skipped(monkeypatch):
     wrong = handwritten(
         linear_factorised(), lambda x: 0.6 * predict(x), sigma=lambda x: x[:, 0] > 0
     )
-    checking = Checking(wrong.exploration.q.density, log_scale=0.0, least=0.7, per_sigma=0.2)
-    density = EstimatedDensity(wrong.exact, checking, np.ones(2, bool))
+    checking = CheckingRule(wrong.exploration.q.density, log_scale=0.0, least=0.7, per_sigma=0.2)
+    density = EstimatedDensity(wrong.true_density, checking, np.ones(2, bool))
     positions = np.random.default_rng(1).normal(0.1, 0.3, (20, 2))
     assert_allclose(mean_estimate(density, positions, monkeypatch), 1)
     monkeypatch.setattr(EstimatedDensity, "_corrected", lambda _, actual, chance: actual)

@@ -31,7 +31,7 @@ def run(options):
 
 def measure(problem, seed):
     surrogate = explore(problem.model("simulator"), rng=seed, progressbar=False)
-    factorisation, evaluator = surrogate.exact
+    factorisation, evaluator = surrogate.true_density
     positions = factorisation.prior_draws(N_DRAWS, np.random.default_rng(seed))
     fresh = good(evaluator.evaluate(factorisation.before(positions)[0], "audit"))
     with warnings.catch_warnings(record=True, action="always") as caught:
