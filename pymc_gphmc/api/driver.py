@@ -24,14 +24,20 @@ from pymc_gphmc.state.prior import Prior
 from pymc_gphmc.state.request import Request, Role
 from pymc_gphmc.state.serialisation import deserialise, serialise, surrogate_digest
 
-_METHOD = 5  # A release that asks for other calls must inherit the stored ones, not replay them.
-_RESULT = 3  # A finished surrogate serves every release, so that it is not paid for again.
-_MAX_ERRORS = 20
-_MAX_FAILURES = 400  # Draws find a region that holds 1% of the prior, 98 times in 100.
+# The version in the keys of plans. A release that asks for other calls must raise it, so as to
+# learn from the stored runs and not replay their plans.
+_METHOD = 5
+# The version in the keys of finished surrogates. It is separate, so that a new release reuses a
+# finished surrogate and does not pay for it again.
+_RESULT_VERSION = 3
+_MAX_ERRORS = 20  # calls after which to give up, if every one has raised an exception
+# Calls after which to give up, if none has a finite log density. This many draws find a region that
+# holds 1% of the prior, 98 times in 100.
+_MAX_FAILURES = 400
 
 
 class NoFiniteStart(ValueError):
-    """The model has no density at any point that was tried."""
+    """The error raised when the model's density is zero at every point that was tried."""
 
     n_calls = 0
 
@@ -47,9 +53,10 @@ def explore_afresh(
     n_spent: int = 0,
     trace: Any = None,
 ) -> Exploration:
-    """Explore from the prior, reusing the runs that are `known` or stored.
+    """Return an exploration that starts from the prior, and reuses `known` or stored runs.
 
-    `n_spent` calls have gone into checking them. The `trace` of an earlier study is a hint.
+    `n_spent` calls have already gone into checking the known runs. The `trace` of an earlier study
+    is a hint for the search.
     """
     factorisation = true_density.factorisation
     seed = int(rng.integers(2**62))
@@ -57,7 +64,9 @@ def explore_afresh(
     initial = rounded_for_digest(np.append(factorisation.initial, prior.hints[:1]))
     options = repr((max_calls, starts, len(known)))
     given = [run.outputs for run in known if run.phase == GIVEN and not run.failure]
-    key, finished = _stored(true_density, digest(factorisation.key, initial, seed, options, *given))
+    key, finished = _look_up(
+        true_density, digest(factorisation.key, initial, seed, options, *given)
+    )
     if finished:
         return finished
     loop = Loop(prior, seed, math.inf if max_calls is None else max_calls, starts)
@@ -70,7 +79,7 @@ def explore_afresh(
     runs = evaluations_of(
         factorisation, [*known, *true_density.evaluator.inherit(digest(_METHOD, key))], prior.centre
     )
-    return _carry_out(loop, true_density, runs, state, key, progressbar)
+    return _run_loop(loop, true_density, runs, state, key, progressbar)
 
 
 def explore_further(
@@ -81,10 +90,10 @@ def explore_further(
     max_calls: int | None,
     progressbar: bool,
 ) -> Exploration:
-    """Go on from an `earlier` exploration, for up to `max_calls` more."""
+    """Return the `earlier` exploration, continued for up to `max_calls` more calls."""
     factorisation = true_density.factorisation
     seed = int(rng.integers(2**62))
-    key, finished = _stored(
+    key, finished = _look_up(
         true_density, f"{surrogate_digest(earlier)} {[earlier.n_calls, seed]} {max_calls}"
     )
     if finished:
@@ -98,14 +107,14 @@ def explore_further(
         )
         coarse.at(earlier.evaluations.positions)
         loop = replace(loop, coarse=coarse)
-    return _carry_out(loop, true_density, Evaluations(), state, key, progressbar)
+    return _run_loop(loop, true_density, Evaluations(), state, key, progressbar)
 
 
-def _stored(true_density: TrueDensity, key: str) -> tuple[str, Exploration | None]:
-    """The key under which a store keeps this exploration, and its result if that is there."""
+def _look_up(true_density: TrueDensity, key: str) -> tuple[str, Exploration | None]:
+    """Return the key under which a store keeps this exploration, and any result stored there."""
     evaluator = true_density.evaluator
     while True:
-        key = digest(_RESULT, key)
+        key = digest(_RESULT_VERSION, key)
         if not isinstance(evaluator, StoredEvaluator):
             return key, None
         if not (file := evaluator.store.journal.surrogate(key)):
@@ -116,7 +125,7 @@ def _stored(true_density: TrueDensity, key: str) -> tuple[str, Exploration | Non
             return key, Exploration.finished(state)
 
 
-def _carry_out(
+def _run_loop(
     loop: Loop,
     true_density: TrueDensity,
     runs: Evaluations,
@@ -124,10 +133,10 @@ def _carry_out(
     key: str,
     progressbar: bool,
 ) -> Exploration:
-    """Answer the loop until it asks for no more.
+    """Return the exploration from making the loop's calls until it asks for no more.
 
-    Each batch is noted before it is called. A resumed run takes the noted batches in place of its
-    own, which on another processor differ, as walkers amplify rounding.
+    Each batch is recorded before it is called. A resumed exploration takes the recorded batches in
+    place of its own, which would differ on another processor because walkers amplify rounding.
     """
     began = perf_counter()
     evaluator = true_density.evaluator
@@ -147,7 +156,9 @@ def _carry_out(
             if not request.size:
                 exploration, request, state = loop.finish(state)
             stage = "Exploring" if state.validations else "Searching"
-            progress.update(task, description=stage, completed=state.n_calls, found=_news(state))
+            progress.update(
+                task, description=stage, completed=state.n_calls, found=_progress_text(state)
+            )
             if not request.size:
                 break
             planned = true_density.with_plan(name, request._asdict() | {"width": loop.n_parallel})
@@ -156,7 +167,7 @@ def _carry_out(
             )
             runs = planned(batch)
             state = replace(state, request=request, n_calls=state.n_calls + len(runs))
-            runs, state = _without_raising_gradient(true_density, runs, state, loop.max_calls)
+            runs, state = _retry_without_gradient(true_density, runs, state, loop.max_calls)
         progress.update(task, description="Explored", total=state.n_calls)
     exploration = replace(exploration, seconds=state.seconds + perf_counter() - began)
     if isinstance(evaluator, StoredEvaluator):
@@ -166,10 +177,13 @@ def _carry_out(
     return exploration
 
 
-def _without_raising_gradient(
+def _retry_without_gradient(
     true_density: TrueDensity, runs: Evaluations, state: LoopState, max_calls: float
 ) -> tuple[Evaluations, LoopState]:
-    """An exception may have come from the gradient alone: then the point is still good."""
+    """Return `runs` and `state`, after repeating without a gradient each call that raised.
+
+    An exception may have come from the gradient alone, and then the point is still good.
+    """
     raised = [row for row, each in enumerate(runs) if "\n" in (each.failure or "")]
     raised = raised[: int(min(len(raised), max_calls - state.n_calls))]
     if not (state.uses_jacobian and raised):
@@ -188,11 +202,14 @@ def _without_raising_gradient(
 
 
 def _with_coarse(loop: Loop, state: LoopState) -> tuple[Loop, LoopState]:
-    """Run the same loop on the coarse model, with no budget, for the dear one to go on from."""
+    """Return a loop and state that start from an exploration of the coarse model.
+
+    The coarse model is explored by the same loop, with no limit on its calls.
+    """
     true_density = _coarse_density(loop.prior.factorisation)
     blank = LoopState(gradient_fault="is not the coarse model's")
     try:
-        cheap = _carry_out(
+        cheap = _run_loop(
             replace(loop, max_calls=math.inf), true_density, Evaluations(), blank, "", False
         )
     except NoFiniteStart as error:
@@ -206,7 +223,7 @@ def _coarse_density(factorisation: Factorisation) -> TrueDensity:
 
 
 def _check_start(factorisation: Factorisation, state: LoopState, *, is_over: bool) -> None:
-    """Give up if no call has found any density: sooner if they have all raised an exception."""
+    """Give up if no call has found any density, and sooner if all have raised an exception."""
     runs = state.evaluations.runs
     has_only_raised = all("\n" in (run.failure or "") for run in runs)
     limit = _MAX_ERRORS if has_only_raised else _MAX_FAILURES
@@ -227,6 +244,7 @@ def _check_start(factorisation: Factorisation, state: LoopState, *, is_over: boo
     raise error
 
 
-def _news(state: LoopState) -> str:
+def _progress_text(state: LoopState) -> str:
+    """Return the progress bar's text on the best log density and the surrogate error."""
     error = f", surrogate error {state.validations[-1].error:.2g}" if state.validations else ""
     return f", best log density {state.best:.1f}{error}"

@@ -1,4 +1,4 @@
-"""From a model to its `Surrogate`."""
+"""Explore a model's posterior, and return its `Surrogate`."""
 
 from concurrent.futures import Executor
 from typing import Any
@@ -42,22 +42,23 @@ def explore(
     workers: int | None = None,
     runs: Any = None,
 ) -> Surrogate:
-    """Find a model's posterior, and learn a surrogate for its expensive part there.
+    """Find a model's posterior, and return a surrogate that is accurate there.
 
     Parameters
     ----------
     model : pymc.Model, optional
         By default the model of the enclosing ``with`` block.
     max_calls : int, optional
-        A hard cap on calls, which is spent unless the error becomes negligible first. By default
+        The most calls to make. All are made, unless the error becomes negligible first. By default
         exploration stops when more calls would not pay for themselves within 4,000 exact draws.
     initvals : dict, list of dict or trace, optional
         Where the first search starts, in the form that `pymc.sample` takes. Of a list with an
         entry for each chain, the first is used. The trace of an earlier study is matched by
-        variable name. Either is a hint, and the search is as wide as without it.
+        variable name. Either is only a hint, and the search is as wide as without it.
     rng : int or numpy.random.Generator, optional
         The default is a fixed seed, so that a script gives the same surrogate each time.
     progressbar : bool
+        Whether to show the calls as they are made.
     emulate : "loglik", tensor, name of a Deterministic, or list of tensors, optional
         What to emulate. By default the outputs of the model's opaque Ops or, if it has none,
         the log-likelihood.
@@ -65,7 +66,7 @@ def explore(
         How many searches for modes to make. By default 5 to 16 as their cost allows, and more
         if they find several.
     store : path, optional
-        A SQLite file that keeps every call, so that a killed or changed run can reuse them.
+        A SQLite file that keeps every call, so that an interrupted or changed script reuses them.
     executor : concurrent.futures.Executor, optional
         Runs the calls, many at once.
     workers : int, optional
@@ -81,7 +82,7 @@ def explore(
     check_size(factorisation, max_calls or None)
     simulator = factorisation.simulator
     table = None if runs is None else read_table(runs, simulator.names, simulator.declared_shapes())
-    given = _given(factorisation.compile(), table, max_calls) if table else Runs()
+    given = _usable_runs(factorisation.compile(), table, max_calls) if table else Runs()
     log.info("GPHMC emulates %s (%d inputs).", factorisation.subject, simulator.n_inputs)
     evaluator = open_evaluator(simulator, store=store, executor=executor, workers=workers)
     true_density = TrueDensity(factorisation.compile(), evaluator)
@@ -98,14 +99,15 @@ def explore(
 
 
 def explore_density(true_density: TrueDensity, rng: Seed = None, **options: Any) -> Surrogate:
-    """A surrogate for a model that is factorised already, with `explore_afresh`'s options."""
+    """Return a surrogate for a factorised model. The options are those of `explore_afresh`."""
     with attaching_runs_to_errors(true_density.evaluator):
         exploration = explore_afresh(true_density, independent_rng(rng), **options)
         announce(exploration)
     return Surrogate(exploration, true_density)
 
 
-def _given(factorisation: Factorisation, table: RunTable, max_calls: int | None) -> Runs:
+def _usable_runs(factorisation: Factorisation, table: RunTable, max_calls: int | None) -> Runs:
+    """Return the table's runs that the prior allows, and refuse a table with too few good ones."""
     runs = distinct_runs(factorisation, table)
     reached = [run for _, run in locate(factorisation, runs, factorisation.initial)]
     n_good = sum(not run.failure for run in reached)
@@ -120,6 +122,7 @@ def _given(factorisation: Factorisation, table: RunTable, max_calls: int | None)
 
 
 def check_size(factorisation: Factorisation, max_calls: int | None) -> None:
+    """Refuse a model that is too large or wholly discrete, or a `max_calls` that is too small."""
     n_inputs = min(factorisation.simulator.n_inputs, factorisation.layout.size)
     is_one_number = factorisation.output_ndims == [0]
     if not factorisation.layout.continuous.any():

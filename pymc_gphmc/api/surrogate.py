@@ -1,4 +1,4 @@
-"""What `explore` returns, and all that a user can do with it."""
+"""The `Surrogate` that `explore` returns, and all that a user can do with it."""
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
@@ -39,7 +39,10 @@ from pymc_gphmc.state.serialisation import surrogate_digest
 
 
 class Surrogate:
-    """What `explore` learnt: pass it to `GPHMC` for exact draws, or `sample` it for free ones.
+    """A cheap approximation to a model's posterior, with the runs that it was learnt from.
+
+    `explore` returns one. Pass it to `GPHMC` for exact draws, or `sample` it for approximate draws,
+    which need calls only for their audit.
 
     Attributes
     ----------
@@ -63,9 +66,9 @@ class Surrogate:
         self.limits = dict(limits or {})  # `max_calls` and `starts`, for exploring again
         is_absent = any(box.is_absent for box in true_density.factorisation.simulator.blackboxes)
         self._may_call = exploration.may_call and not is_absent
-        self._kept: tuple[Any, Any] = None, None
+        self._cached_predictions: tuple[Any, Any] = None, None
         self.last_audit: Audit | None = None
-        self._is_audit_fresh = False  # One from a file may be that of an earlier simulator.
+        self._is_audit_fresh = False  # An audit from a file may be of an earlier simulator.
 
     def __repr__(self) -> str:
         return (
@@ -75,22 +78,22 @@ class Surrogate:
 
     @property
     def n_calls(self) -> int:
-        """The calls made for this surrogate: search, exploration and audits."""
+        """Return the number of calls made for this surrogate, in its exploration and its audits."""
         return self.exploration.n_calls
 
     @property
     def n_modes(self) -> int:
-        """How many separate modes were found and kept."""
+        """Return the number of separate modes that were found and kept."""
         return len(self.exploration.q.modes)
 
     @property
     def error(self) -> float:
-        """The log density's error in nats, on the last batch of calls before it was learnt."""
+        """Return the surrogate error in nats, measured on the last batch before it was learnt."""
         return self.exploration.error
 
     @property
     def failures(self) -> list[Run]:
-        """The calls that failed, each with its `inputs`, its `phase` and the `failure` itself."""
+        """Return the calls that failed, each with its `inputs`, its `phase` and its `failure`."""
         return list(self.exploration.evaluations.runs.failures)
 
     def sample(
@@ -101,14 +104,14 @@ class Surrogate:
         chains: int = 4,
         random_seed: Seed = None,
     ) -> Any:
-        """Draw from the surrogate, which is approximate, and check it with `audit` fresh calls.
+        """Return approximate draws from the surrogate, checked with `audit` fresh calls.
 
-        By default those are 100 or, for a `Campaign`'s surrogate, its last batch.
+        By default the audit makes 100 calls. A `Campaign`'s surrogate uses its last batch instead.
 
-        Returns a trace like that of `pymc.sample`, with `draws` in each of `chains`. The verdict
-        is ``trace.posterior.attrs["audit_passed"]``, and a failed audit also gives a warning.
-        Deterministics are computed from the emulated outputs. The limits are 10 million draws in
-        all, and an audit of 100,000 calls.
+        The result is a trace like that of `pymc.sample`, with `draws` in each of `chains`. The
+        verdict is ``trace.posterior.attrs["audit_passed"]``, and a failed audit also gives a
+        warning. Deterministics are computed from the emulated outputs. The limits are 10 million
+        draws in all, and an audit of 100,000 calls.
         """
         shape = count("chains", chains), count("draws", draws)
         if shape[0] * shape[1] > MAX_DRAWS:
@@ -135,7 +138,7 @@ class Surrogate:
         return trace_of(self.true_density.factorisation, samples, stats, attrs)
 
     def log_evidence(self, *, audit: int | None = None, random_seed: Seed = None) -> Evidence:
-        """The log marginal likelihood and its standard error.
+        """Return the log marginal likelihood and its standard error.
 
         The surrogate's integral is corrected by `audit` fresh calls. By default the last audit's
         calls are used, or 100 are made if there was none.
@@ -154,11 +157,12 @@ class Surrogate:
         return log_evidence(self.exploration.q, result, rng)
 
     def predict(self, /, *inputs: Any, **named: Any) -> tuple[Any, Any]:
-        """The emulator's mean and standard deviation for the simulator's results, for no call.
+        """Return the emulator's mean and standard deviation for the simulator's results.
 
-        It takes the simulator's arguments, by position or by keyword, and leading axes broadcast.
-        Data may be left out, and other data than the runs' are refused. Named results come in
-        dicts. Inputs far from the posterior are predicted from a fit to all runs, with a warning.
+        This makes no call. Give the simulator's arguments by position or by keyword; leading axes
+        broadcast. Arguments that are data may be left out, and are refused if they differ from the
+        data of the runs. Named results come in dicts. Inputs far from the posterior are predicted
+        from a fit to all runs, with a warning.
         """
         factorisation = self.true_density.factorisation
         rows = bound_inputs(factorisation, inputs, named)
@@ -170,10 +174,11 @@ class Surrogate:
 
     @contextmanager
     def emulated(self) -> Iterator[None]:
-        """Within this block the model's blackboxes answer from the emulator, and cost no calls.
+        """Make the model's blackboxes answer from the emulator within a ``with`` block.
 
-        Posterior predictions and log-likelihoods are then approximate, except where the simulator
-        has been called. Inputs far from the runs, such as draws from the prior, give a warning.
+        Posterior predictions and log-likelihoods then cost no calls. They are approximate, except
+        where the simulator has been called. Inputs far from the runs, such as draws from the prior,
+        give a warning.
         """
         with emulating(Emulation(self._predictions())):
             yield
@@ -181,7 +186,7 @@ class Surrogate:
     def refine(
         self, max_calls: int | None = None, *, rng: Seed = None, progressbar: bool = True
     ) -> Self:
-        """Learn from the audits' calls and up to `max_calls` more, in place; returns `self`."""
+        """Learn from the audits' calls and up to `max_calls` more, in place, and return `self`."""
         max_calls = count("max_calls", max_calls, least=0)
         self._check_current()
         if max_calls != 0 and not self.is_verified:
@@ -214,9 +219,9 @@ class Surrogate:
         executor: Executor | None = None,
         workers: int | None = None,
     ) -> Self:
-        """Read a saved surrogate for `model`, and refuse it if it was made for another.
+        """Return the surrogate that was saved at `path`, or refuse one made for another model.
 
-        The options are those of `explore`; `emulate` is needed only if it was not a string.
+        The options are those of `explore`. Give `emulate` again only if it was not a string.
         """
         saved = surrogate_file.read(path)
         with surrogate_file.reporting_damage(
@@ -238,7 +243,7 @@ class Surrogate:
         compatibility.check_density(runs, factorisation.compile())
         with surrogate_file.reporting_damage(path, LookupError, TypeError, ValueError):
             exploration = Exploration.finished(documents.rebuild_state(saved, factorisation))
-        for finding in of_walkers(exploration):  # An older file is checked only now.
+        for finding in of_walkers(exploration):  # An older file's walkers are first tested here.
             warn(finding)
         evaluator = open_evaluator(
             factorisation.simulator, store=store, executor=executor, workers=workers
@@ -249,7 +254,10 @@ class Surrogate:
         return surrogate
 
     def call(self, batch: Batch, key: str) -> Evaluations:
-        """Make these calls and keep them, unlearnt. A store knows the batch by its `key`."""
+        """Return the evaluations of `batch`, and keep their runs without learning from them.
+
+        A store knows the batch by its `key`.
+        """
         evaluations = self.true_density.with_plan(
             f"{surrogate_digest(self.exploration)} {key}", {}
         )(batch)
@@ -257,7 +265,10 @@ class Surrogate:
         return evaluations
 
     def verify(self) -> int:
-        """Check that the simulator still gives the answers that were learnt; return the calls."""
+        """Return the calls spent to confirm that the simulator's answers have not changed.
+
+        Raises ValueError if they have changed.
+        """
         evaluator = self.true_density.evaluator
         change, n_calls = spot_check(self.exploration.evaluations.runs, evaluator.unstored())
         if change:
@@ -270,11 +281,11 @@ class Surrogate:
         return n_calls
 
     def _predictions(self) -> Predictions:
-        """The emulator's uncertainties take seconds to restore, so they are kept once asked for."""
+        """Return the predictor for the current q, which is cached as it takes seconds to build."""
         q = self.exploration.q
-        if self._kept[0] is not q:
-            self._kept = q, Predictions(q, self.exploration.evaluations.runs)
-        return self._kept[1]
+        if self._cached_predictions[0] is not q:
+            self._cached_predictions = q, Predictions(q, self.exploration.evaluations.runs)
+        return self._cached_predictions[1]
 
     def _check_current(self) -> None:
         if self.true_density.factorisation.is_stale():
@@ -284,6 +295,7 @@ class Surrogate:
             )
 
     def _audit(self, n_calls: int, rng: np.random.Generator) -> Audit:
+        """Return an audit of `n_calls` fresh calls, and keep it as `last_audit`."""
         n_calls = count("audit", n_calls, least=MIN_AUDIT)
         if n_calls > MAX_AUDIT:
             raise ValueError(

@@ -1,1 +1,13 @@
-"""`Campaign`: exploration and exact draws for a simulator that Python never calls."""
+"""`Campaign`: exploration and exact draws for a simulator that Python never calls.
+
+Read `campaign` first. `asked_runs` reads a campaign from its store, and `status` learns from the
+results.
+
+- A run is *asked for* when it is handed to the user, and *told* when its result comes back
+  (`telling`). It is *pending* in between, unless the user has *given up* waiting for it.
+- A run's *number* is its place in the order of asking, from 0.
+- An *exact batch* holds proposals for exact chains, and not points to learn from (`exact_batches`).
+- The `called` factorisation is that of the simulator which the user runs. The *learnt* one differs
+  only for a stochastic simulator, whose log-likelihood is emulated in place of its outputs.
+- A *stray* is a run whose outputs disagree with an emulator that predicts the other runs well.
+"""

@@ -19,14 +19,14 @@ from pymc_gphmc.state.request import Role
 
 
 class AskedBatch(NamedTuple):
-    """One round's runs.
+    """The runs that were asked for in one round.
 
     Attributes
     ----------
     inputs, positions : ndarray of shape (B, d) and (B, D)
     roles : ndarray of shape (B,)
     results : str
-        Names the results that were known when it was asked for, and so the state that chose it.
+        A hash of the results that were known at the time, which names the state that chose it.
     outcome : dict
         The "error" and the "verdict" of the round before, as they then stood.
     walkers : dict
@@ -45,6 +45,7 @@ class AskedBatch(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan) -> "AskedBatch":
+        """Return the batch that a store's `plan` records."""
         if "is_typical" in plan:  # as in a store of version 2
             roles = np.where(plan["is_typical"], Role.TYPICAL, Role.TAIL)
             plan = plan | {"roles": roles, "results": str(plan["n_known"]), "outcome": {}}
@@ -53,7 +54,7 @@ class AskedBatch(NamedTuple):
         return cls._make([*arrays, plan["results"], plan["outcome"], *optional])
 
     def is_of(self, factorisation: Factorisation) -> Array:
-        """A mask of the runs whose positions give their inputs in this model too."""
+        """Return a mask of the runs whose positions give their inputs in this model too."""
         if self.positions.shape[1] != factorisation.layout.size:
             return np.zeros(len(self.inputs), bool)
         inputs = factorisation.before(self.positions)[0]
@@ -65,7 +66,7 @@ def batch_key(number: int) -> str:
 
 
 def batches_in(store: Store) -> Iterator[AskedBatch]:
-    """The batches that were asked for, oldest first."""
+    """Yield the batches that were asked for, oldest first."""
     for number in count():
         if not (plan := store.journal.plan(batch_key(number))):
             return
@@ -73,9 +74,11 @@ def batches_in(store: Store) -> Iterator[AskedBatch]:
 
 
 class AskedRuns:
-    """Runs are numbered from 0, in the order in which they were asked for.
+    """A snapshot of the runs that a campaign has asked for, and of the results that were told.
 
-    If the surrogate `omits_trailing_exact`, the exact batches that came last are left out, with their results.
+    Runs are numbered from 0, in the order in which they were asked for. With
+    `omits_trailing_exact`, the exact batches that came last are left out with their results, so
+    that the surrogate does not learn from them.
     """
 
     def __init__(self, store: Store, n_inputs: int, *, omits_trailing_exact: bool = False) -> None:
@@ -92,15 +95,16 @@ class AskedRuns:
 
     @cached_property
     def is_given_up(self) -> Array:
-        """A mask of the runs that are no longer waited for."""
+        """Return a mask of the runs that are no longer waited for."""
         is_given_up = np.zeros_like(self.is_told)
         with self.store.transaction():
             for number in np.flatnonzero(~self.is_told).tolist():
-                is_given_up[number] = bool(self.store.journal.plan(_gave_up(number)))
+                is_given_up[number] = bool(self.store.journal.plan(_given_up_key(number)))
         return is_given_up
 
     @property
     def pending(self) -> Array:
+        """Return the numbers of the runs that are neither told nor given up."""
         return np.flatnonzero(~self.is_told & ~self.is_given_up)
 
     @property
@@ -109,14 +113,14 @@ class AskedRuns:
 
     @property
     def missing_exact(self) -> Array:
-        """The numbers of exact runs that are not told, unless their round was given up whole."""
+        """Return the numbers of untold exact runs, except in rounds that were given up whole."""
         is_exact = np.array([bool(batch.walkers) for batch in self.batches], bool)[self.rounds]
         is_wanted = np.isin(self.rounds, self.rounds[~self.is_given_up])
         return np.flatnonzero(is_exact & is_wanted & ~self.is_told)
 
     @cached_property
     def results(self) -> Runs:
-        """Those that were told, and a failure for each job that was given up.
+        """Return the runs that were told, and a failed run for each that was given up.
 
         A round from which nothing came back is left out, as its inputs are not to blame.
         """
@@ -126,12 +130,15 @@ class AskedRuns:
 
     @cached_property
     def results_name(self) -> str:
-        """A hash that changes whenever the `results` do."""
+        """Return a hash that changes whenever the `results` do."""
         runs = self.results
         return digest(*(run.inputs for run in runs), *(run.failure or run.outputs for run in runs))
 
     def note(self, batch: AskedBatch) -> bool:
-        """False if another process has just noted a batch, and so taken these numbers."""
+        """Record `batch` in the store, and return whether that succeeded.
+
+        It fails if another process has just recorded a batch, and so taken these run numbers.
+        """
         key = batch_key(len(self.batches))
         plan = batch._asdict() | {"asker": uuid.uuid4().hex}
         self.store.journal.note(key, plan, batch.inputs)
@@ -140,15 +147,15 @@ class AskedRuns:
     def give_up(self, numbers: Iterable[int]) -> None:
         with self.store.transaction(write=True):
             for number in numbers:
-                self.store.journal.note(_gave_up(number), {"given_up": True}, np.zeros(0))
+                self.store.journal.note(_given_up_key(number), {"given_up": True}, np.zeros(0))
 
     def retry(self, numbers: list[int]) -> None:
         """Make these runs pending again."""
         with self.store.transaction(write=True):
             for number in numbers:
-                self.store.journal.forget(_gave_up(number))
+                self.store.journal.forget(_given_up_key(number))
             self.store.retract(self.inputs[numbers])
 
 
-def _gave_up(number: int) -> str:
+def _given_up_key(number: int) -> str:
     return f"campaign gave up {number}"

@@ -36,10 +36,10 @@ from pymc_gphmc.state.request import Role
 
 
 class Campaign:
-    """Ask where to run a simulator, run it however you like, and tell the results.
+    """An exploration in which you run the simulator: ask where to run it, and tell the results.
 
-    All its state is in the store, so each step can be made by another process, days later. As soon
-    as the runs show that the model cannot fit its data, `ask` and `done` warn of it.
+    All of a campaign's state is in its store, so each step can be made by another process, days
+    later. As soon as the runs show that the model cannot fit its data, `ask` and `done` warn of it.
 
     Parameters
     ----------
@@ -73,8 +73,8 @@ class Campaign:
         self._teller = Teller(self._store, self._factorisation)
         self._recent = RecentTables(simulator.names.spare(NUMBER))
         self._seed = int(independent_rng(rng).integers(2**62))
-        self._last: CampaignStatus | None = None
-        self._blamed: set[str] = set()
+        self._last_status: CampaignStatus | None = None
+        self._reported_misfits: set[str] = set()
 
     def __repr__(self) -> str:
         return f"<{self._summary()}>"
@@ -84,9 +84,9 @@ class Campaign:
 
     @property
     def pending(self) -> pd.DataFrame:
-        """The runs that were asked for, and have been neither told nor given up.
+        """Return the runs that were asked for, and have been neither told nor given up.
 
-        They have the columns that the last `ask` gave.
+        The table has the columns that the last `ask` gave.
         """
         asked = self._asked()
         labels = any(batch.is_labelled for batch in asked.batches[-1:])
@@ -94,19 +94,20 @@ class Campaign:
 
     @property
     def progress(self) -> pd.DataFrame:
-        """A row for each round.
+        """Return a table of the campaign's progress, with a row for each round.
 
-        Its runs are counted as `asked`, `told`, `failed` (among those told) and `given_up`.
-        `best_logp` is the highest log density so far, `error` is that of the round's predictions
-        in nats, and `verdict` says in a word or two where the campaign then stood.
+        A round's runs are counted as `asked`, `told`, `failed` (among those told) and `given_up`.
+        `best_logp` is the highest log density so far, `error` is the surrogate error on the round's
+        runs in nats, and `verdict` gives the campaign's status after the round in one word.
         """
         return self._status().progress(self._asked())
 
     @property
     def done(self) -> bool:
-        """Whether the draws of `surrogate()` pass: their `audit_passed`, and their report's `ok`.
+        """Return whether the draws of `surrogate()` pass their audit, and their report is `ok`.
 
-        A warning says if the fit has stalled, or is good and something else speaks against them.
+        A warning says if the fit has stalled, or if it is good but something else speaks against
+        the draws.
         """
         status = self._status()
         if status.verdict in ("blocked", "stalled"):
@@ -115,7 +116,7 @@ class Campaign:
         return status.verdict == "done"
 
     def ask(self, n: int, *, exact: bool = False, labels: bool = False) -> pd.DataFrame:
-        """`n` new runs: a column "run" with their numbers, and one for each input.
+        """Return a table of `n` new runs, with their numbers in "run" and a column for each input.
 
         A stochastic simulator's runs also get a column "seed", for its random numbers. Runs that
         are `exact` each give a draw to `sample`, and leave the surrogate as it is. With `labels`,
@@ -142,20 +143,20 @@ class Campaign:
                 return self._frame(len(asked.inputs) + np.arange(len(inputs)), inputs, labels)
 
     def tell(self, runs: Any) -> None:
-        """Keep results, in any form that `explore` takes as `runs`: all of them, or else none.
+        """Store the results of runs, given in any form that `explore` takes as `runs`.
 
-        A row is known by its run number or by its inputs. Empty or NaN outputs are a failure,
-        which a later result replaces.
+        If any row is refused, none is stored. A row is matched by its run number or by its inputs.
+        Empty or NaN outputs are a failure, which a later result replaces.
         """
         table = self._teller.tell(runs)
         unknown = np.full(len(table.outputs), np.nan)
         self._recent.add(runs, unknown if table.numbers is None else table.numbers)
 
     def give_up(self, runs: Any = None) -> None:
-        """Stop waiting for these runs, by default all. They can still be told later.
+        """Stop waiting for these runs, by default all that are pending. They can still be told.
 
-        They are run numbers, rows of a table, or a mask of a table that was asked for or told.
-        If such runs gather in one part of the posterior, the campaign is not `done`.
+        Give run numbers, rows of a table, or a mask of a table that was asked for or told. If the
+        runs that were given up gather in one part of the posterior, the campaign is not `done`.
         """
         asked = self._asked()
         asked.give_up(
@@ -165,13 +166,16 @@ class Campaign:
     def retry(self, runs: Any) -> None:
         """Retract whatever was told of these runs, and make them `pending` again.
 
-        They are given as for `give_up`. The store keeps what was retracted.
+        Give the runs as for `give_up`. The store keeps what was retracted.
         """
         asked = self._asked()
         asked.retry(self._recent.numbers(runs, len(asked.inputs)))
 
     def surrogate(self) -> Surrogate:
-        """A fit to every run so far. Its `last_audit` is the last runs, as predicted."""
+        """Return a surrogate that is fitted to the runs so far.
+
+        Its `last_audit` compares the latest runs with what was predicted before they were learnt.
+        """
         status = self._status()
         exploration = status.finalised
         factorisation = exploration.factorisation
@@ -181,9 +185,10 @@ class Campaign:
         return surrogate
 
     def sample(self, *, chains: int = 4, random_seed: Seed = None) -> Any:
-        """Exact draws, one for each run that was asked for with `exact`, shared among `chains`.
+        """Return exact draws, one for each run that was asked for with `exact`.
 
-        Returns a trace like that of `pymc.sample`. Every such run must have been told.
+        The result is a trace like that of `pymc.sample`, with the draws shared among `chains`.
+        Every such run must have been told.
         """
         chains = count("chains", chains)
         rng = np.random.default_rng(random_seed)
@@ -193,17 +198,17 @@ class Campaign:
 
     @cached_property
     def _prior(self) -> Prior:
-        """Of the model as it is learnt: for a stochastic simulator, by its log-likelihood."""
+        """Return the prior of the model as it is learnt: by its log-likelihood, if stochastic."""
         learnt = self._factorisation
         if learnt.simulator.is_stochastic:
             learnt = Factorisation(learnt.model, initvals=self._point).compile()
         return Prior.of(learnt, np.random.default_rng(self._seed), self._trace)
 
     def _warn_of_misfits(self, status: CampaignStatus) -> None:
-        """Once for each series."""
+        """Warn of each misfit, once for each series of data."""
         for misfit in status.misfits:
-            if misfit.name not in self._blamed:
-                self._blamed.add(misfit.name)
+            if misfit.name not in self._reported_misfits:
+                self._reported_misfits.add(misfit.name)
                 warn(misfit)
 
     def _summary(self) -> str:
@@ -214,19 +219,19 @@ class Campaign:
         return text
 
     def _status(self, *, omits_trailing_exact: bool = True) -> CampaignStatus:
-        """As the store has it now. Its fit and audit are kept while the store stays the same."""
+        """Return the current status, which is reused for as long as the store is unchanged."""
         asked = AskedRuns(
             self._store,
             self._factorisation.simulator.n_inputs,
             omits_trailing_exact=omits_trailing_exact,
         )
         status = CampaignStatus(asked, self._factorisation, self._prior, self._seed)
-        if self._last is None or self._last.name != status.name:
-            self._last = status
-        return self._last
+        if self._last_status is None or self._last_status.name != status.name:
+            self._last_status = status
+        return self._last_status
 
     def _check_simulator(self, earlier: Names) -> None:
-        """No call can tell whether the runs are this simulator's, so its names and shapes must."""
+        """Refuse a store whose names or shapes are another simulator's, since no call can tell."""
         simulator = self._factorisation.simulator
         names = simulator.names
         shapes = simulator.declared_shapes()
@@ -257,7 +262,7 @@ class Campaign:
         )
 
     def _is_reordered(self) -> bool:
-        """Whether the first batch holds the model's inputs in other columns. It needs no names."""
+        """Return whether the first batch holds the model's inputs in another order, by value."""
         batch = next(batches_in(self._store), None)
         if batch is None or batch.positions.shape[1] != self._factorisation.layout.size:
             return False
@@ -269,6 +274,7 @@ class Campaign:
         return AskedRuns(self._store, self._factorisation.simulator.n_inputs)
 
     def _frame(self, numbers: Array, inputs: Array, labels: bool) -> pd.DataFrame:
+        """Return the table of these runs for the user, and remember it for later masks."""
         simulator = self._factorisation.simulator
         frame = asked_frame(numbers, inputs, simulator.names, labels=labels)
         if simulator.is_stochastic:

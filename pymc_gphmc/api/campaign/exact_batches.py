@@ -1,4 +1,4 @@
-"""Exact chains on a batch queue: walkers that are each offered once, and are all called at once."""
+"""Exact chains on a batch queue, where all walkers are called at once and each is offered once."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,16 +28,17 @@ from pymc_gphmc.state.exploration import Exploration
 from pymc_gphmc.state.prior import is_allowed
 
 _N_WALKERS = 256  # that move at once
-_FEW_STRAYS = 0.01  # of the runs
+_FEW_STRAYS = 0.01  # the share of the runs that may be strays with no warning
 
 
 @sampler_arithmetic()
 def walkers_for(
     exploration: Exploration, asked: AskedRuns, n: int, rng: np.random.Generator
 ) -> tuple[Array, Plan]:
-    """Independent positions (n, D) from the surrogate, and what the chains must know of them.
+    """Return independent positions (n, D) from the surrogate, and the record of their moves.
 
-    A chain may come to this batch from any earlier exact run, so that includes log q at those.
+    A chain may come to this batch from any earlier exact run, so the record also holds the walkers'
+    log density at all those runs.
     """
     q = exploration.q
     proposer = Proposer.tuned(q, exploration.error, exploration.acceptance, moves_all=True)
@@ -48,17 +49,19 @@ def walkers_for(
         moves = kernel.run(starts, max(n_left, _N_WALKERS), rng)
         parts.append(moves.rows(is_allowed(exploration.factorisation, moves.position)))
     plan = Moves(*map(np.concatenate, zip(*parts, strict=True))).rows(slice(n))._asdict()
-    positions = nudged(plan.pop("position"), rng)  # A walker that has stayed makes a new run.
+    positions = nudged(plan.pop("position"), rng)  # Even a walker that has not moved needs a run.
     earlier = [
         kernel.target.logp(old) if old.shape[1] == starts.shape[1] else np.zeros(len(old))
         for old in (batch.positions for batch in asked.exact_batches)
     ]
     plan["logp"] = np.concatenate([*earlier, plan["logp"]])
-    around = 3 * starts - 2 * starts.mean(axis=0)  # to tell if a constraint goes
+    # Nearby points that the model excludes are recorded, to show later if a constraint is removed.
+    around = 3 * starts - 2 * starts.mean(axis=0)
     return positions, plan | {"excluded": around[~is_allowed(exploration.factorisation, around)]}
 
 
 def check_told(asked: AskedRuns) -> None:
+    """Refuse to sample while exact runs are untold, since leaving them out would bias the draws."""
     if missing := [*map(str, asked.missing_exact)]:
         raise ValueError(
             f"{len(missing)} exact runs have not been told, and to leave them out would bias the "
@@ -74,8 +77,10 @@ def exact_trace(
     n_chains: int,
     rng: np.random.Generator,
 ) -> Any:
-    """The trace of chains through the exact runs, with a warning for each finding."""
-    chains, rounds = _chains(called, asked, _usable(called, exploration, asked), n_chains, rng)
+    """Return the trace of chains through the exact runs, and warn of each finding."""
+    chains, rounds = _chains(
+        called, asked, _usable_batches(called, exploration, asked), n_chains, rng
+    )
     _warn_of_strays(exploration, asked, Evaluations(d.proposal for c in chains for d in c))
     rows = [[_stats(draw, called.simulator.n_inputs) for draw in chain] for chain in chains]
     stats = {name: np.array([[row[name] for row in r] for r in rows]) for name in rows[0][0]}
@@ -90,8 +95,8 @@ def exact_trace(
     return trace_of(called, samples, stats, {})
 
 
-def _usable(called: Factorisation, exploration: Exploration, asked: AskedRuns) -> list[int]:
-    """The indices of the exact batches that were told, and that serve the model as it is now."""
+def _usable_batches(called: Factorisation, exploration: Exploration, asked: AskedRuns) -> list[int]:
+    """Return the indices of the exact batches that were told, and that suit the current model."""
     told = [i for i in np.unique(asked.rounds[asked.is_told]).tolist() if asked.batches[i].walkers]
     usable = [i for i in told if _has_support(called, asked.batches[i])]
     if exploration.q.has_converged:  # Otherwise q's draws are no standard, and a warning says so.
@@ -113,7 +118,10 @@ def _usable(called: Factorisation, exploration: Exploration, asked: AskedRuns) -
 
 @sampler_arithmetic()
 def _warn_of_strays(exploration: Exploration, asked: AskedRuns, proposals: Evaluations) -> None:
-    """Wrong outputs are rejected like any others, and would cut the posterior off unseen."""
+    """Warn of runs whose outputs disagree with the surrogate, and so may have been told wrongly.
+
+    Wrong outputs are rejected like any others, and would cut off part of the posterior unnoticed.
+    """
     density = exploration.q.density
     if exploration.noise or not (proposals := proposals.good):
         return
@@ -130,7 +138,7 @@ def _warn_of_strays(exploration: Exploration, asked: AskedRuns, proposals: Evalu
 
 
 def _has_support(called: Factorisation, batch: AskedBatch) -> bool:
-    """Whether the model has the parameters and the constraints for which the batch was drawn."""
+    """Return whether the model has the parameters and constraints for which `batch` was drawn."""
     excluded = np.array(batch.walkers["excluded"])
     if not batch.is_of(called).all():
         return False
@@ -144,13 +152,14 @@ def _chains(
     n_chains: int,
     rng: np.random.Generator,
 ) -> tuple[list[list[Draw]], Array]:
-    """Chains that each take a stretch of every batch, and the batch (chain, draw) of each draw.
+    """Return the chains' draws, and the index (chain, draw) of each draw's batch.
 
-    They start in the first, by its weights.
+    Each chain takes a stretch of every batch. The chains start at runs of the first usable batch,
+    which are drawn by their weights p / q.
     """
     proposals: list[Evaluation] = []
     draws: list[list[tuple[Draw, int]]] = [[] for _ in range(n_chains)]
-    heres: list[int] = []
+    current_rows: list[int] = []
     for index, batch in enumerate(asked.batches):
         first = len(proposals)
         if batch.walkers:
@@ -160,16 +169,19 @@ def _chains(
         walkers = {name: np.array(batch.walkers[name]) for name in Moves._fields[1:]}
         logp = Evaluations(proposals).logp
         errors = logp - np.where(logp > -np.inf, walkers["logp"], 0)
-        if not (heres or np.isfinite(errors).any()):
+        if not (current_rows or np.isfinite(errors).any()):
             continue
         moves = Moves(batch.positions, **walkers | {"logp": walkers["logp"][first:]})
-        heres = heres or (errors + rng.gumbel(size=(n_chains, len(errors)))).argmax(axis=1).tolist()
+        current_rows = (
+            current_rows
+            or (errors + rng.gumbel(size=(n_chains, len(errors)))).argmax(axis=1).tolist()
+        )
         turns = np.sort((sum(map(len, draws)) + np.arange(len(batch.inputs))) % n_chains)
         for row, (chain, error) in enumerate(zip(turns, errors[first:], strict=True)):
-            rate = float(swap_rate(errors[heres[chain]], error))
+            rate = float(swap_rate(errors[current_rows[chain]], error))
             if rng.random() < rate:
-                heres[chain] = first + row
-            here, proposal = proposals[heres[chain]], proposals[first + row]
+                current_rows[chain] = first + row
+            here, proposal = proposals[current_rows[chain]], proposals[first + row]
             draws[chain].append((Draw(here, proposal, moves.rows(row), error, rate), index))
     if not (length := min(map(len, draws))):
         raise ValueError(
@@ -183,7 +195,7 @@ def _chains(
 def _proposals(
     called: Factorisation, asked: AskedRuns, batch: AskedBatch, *, is_usable: bool
 ) -> list[Evaluation]:
-    """Those of a batch that is left out keep their places, with no density."""
+    """Return a batch's evaluations. An unusable batch keeps its rows, with zero density."""
     if not is_usable:
         return [Evaluation(position, -np.inf, None) for position in batch.positions]
     pairs = zip(batch.positions, batch.inputs, strict=True)
@@ -191,6 +203,6 @@ def _proposals(
 
 
 def _stats(draw: Draw, n_inputs: int) -> dict[str, Any]:
-    """Each run is a call, though it was made elsewhere."""
+    """Return a draw's `sample_stats`, in which its run counts as a call though made elsewhere."""
     counts = call_counts([draw.proposal]) | {"n_calls": 1, "n_reused": 0}
     return draw.stats(n_inputs) | counts | {"checked": True, "step_seconds": 0.0}

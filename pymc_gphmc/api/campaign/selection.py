@@ -1,4 +1,4 @@
-"""Which runs a user means: by their numbers, by rows of a table, or by a mask of its rows."""
+"""Find which runs a user means by run numbers, rows of a table, or a mask of its rows."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from pymc_gphmc.common.types import Array
 class RecentTables:
     """The index and the run numbers of the tables that a campaign last handed out or was told.
 
-    Every batch is indexed from 0, so a mask does not say by itself which runs it is of.
+    Every batch is indexed from 0, so a mask alone does not say which runs it selects.
     """
 
     def __init__(self, column: str) -> None:
@@ -25,7 +25,7 @@ class RecentTables:
         self._tables.appendleft((table.index if is_frame else pd.RangeIndex(len(numbers)), numbers))
 
     def numbers(self, runs: Any, n_asked: int) -> list[int]:
-        """The numbers of the `runs`, all of which must have been asked for."""
+        """Return the numbers of the `runs`, all of which must have been asked for."""
         if isinstance(runs, pd.DataFrame):
             runs = runs.reset_index(allow_duplicates=True)[[self._column]].iloc[:, 0]
         chosen = pd.Series([*runs] if isinstance(runs, Iterable) else [runs])
@@ -36,7 +36,11 @@ class RecentTables:
         return chosen.astype(int).tolist()
 
     def _rows(self, mask: Any, length: int) -> Array:
-        """The run numbers of the table that `mask` was made from, or of all that are as long."""
+        """Return the run numbers of the table that `mask` was made from.
+
+        If the mask's index identifies no table, all the tables of its length must have the same
+        runs.
+        """
         index = mask.index if isinstance(mask, pd.Series) else pd.RangeIndex(length)
         if self._column in index.names:
             return index.get_level_values(self._column).to_numpy()

@@ -1,4 +1,4 @@
-"""Where a campaign stands: the loop's state on the results in its store, and the verdict on it."""
+"""A campaign's status: the loop's state after the results in its store, and the verdict on it."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -38,9 +38,10 @@ _NEXT_STEPS = {
 
 
 class CampaignStatus:
-    """The loop, on the runs that were `asked` for and told. Each part is worked out when needed.
+    """What is learnt from the runs that were `asked` for and told, computed as it is needed.
 
-    The runs are those of the simulator that is `called`; `prior` is of the model that is learnt.
+    `called` is the factorisation whose simulator made the runs. `prior` belongs to the
+    factorisation that is learnt, which differs for a stochastic simulator.
     """
 
     def __init__(self, asked: AskedRuns, called: Factorisation, prior: Prior, seed: int) -> None:
@@ -53,37 +54,42 @@ class CampaignStatus:
 
     @cached_property
     def state(self) -> LoopState:
-        """The state that has learnt every result, from the one that chose the last batch."""
-        if stored := self._stored(self.asked.results_name):
+        """Return the state that has learnt every result, continuing from the last batch's state."""
+        if stored := self._stored_state(self.asked.results_name):
             return replace(stored, may_call=False, n_batches=len(self.asked.batches))
-        state = self._before(len(self.asked.batches) - 1)
+        state = self._state_before(len(self.asked.batches) - 1)
         state = self._loop.learn(self._evaluations, state)
         if state.best > -np.inf:
-            self._keep(self.asked.results_name, state)
+            self._store_state(self.asked.results_name, state)
         return state
 
     @cached_property
     def exploration(self) -> Exploration:
-        if not self._has_enough:
+        """Return the exploration so far, or raise ValueError if too few good runs are told."""
+        if not self._has_enough_runs:
             raise ValueError("Too few good runs have been told to fit a surrogate. Ask for more.")
         return self._loop.result(self.state)
 
     @cached_property
     def finalised(self) -> Exploration:
-        """With its draws checked. The store keeps it, so all processes have the same verdict."""
-        if stored := self._stored(self._finalised_name):
+        """Return the finalised exploration, which is stored so that all processes agree on it."""
+        if stored := self._stored_state(self._finalised_name):
             return replace(Exploration.finished(stored), n_batches=len(self.asked.batches))
         exploration = self.exploration.finalised(np.random.default_rng(self._loop.seed))
-        self._keep(self._finalised_name, exploration)
+        self._store_state(self._finalised_name, exploration)
         return exploration
 
     @cached_property
     def audit(self) -> Audit | None:
-        """Of the surrogate that chose the first of the `_audited` runs, which has seen none."""
-        if not self._audited:
+        """Return an audit from the latest runs, or None if they cannot give one.
+
+        The surrogate that is audited is the one that chose the first of the `_audit_runs`, since it
+        has learnt from none of them.
+        """
+        if not self._audit_runs:
             return None
-        first, answers, is_typical = self._audited
-        before = self._before(first)
+        first, answers, is_typical = self._audit_runs
+        before = self._state_before(first)
         if before.q is None or not before.is_untempered:
             return None
         plan = audit_batch(before.q, len(answers), np.random.default_rng(self._loop.seed))
@@ -95,29 +101,33 @@ class CampaignStatus:
 
     @cached_property
     def misfits(self) -> list[Misfit]:
-        can_tell = self._has_enough and self.state.optimality_gap < np.inf and self._called.observed
+        """Return the model's misfits to its data, or none while it is too soon to tell."""
+        can_tell = (
+            self._has_enough_runs and self.state.optimality_gap < np.inf and self._called.observed
+        )
         return PredictiveCheck.of(self.exploration).misfits() if can_tell else []
 
     @cached_property
     def verdict(self) -> str:
-        """A key of `_NEXT_STEPS`."""
+        """Return the campaign's status in one word, which is a key of `_NEXT_STEPS`."""
         if self._loop.is_searching(self.state):
             return "searching"
         last = self.state.validations[-1:]
-        is_hopeless = last and last[0].acceptance < 0.5 and not last[0].noise  # Audits take time.
+        # An audit takes time, so it is skipped if the fit is plainly too poor to pass.
+        is_hopeless = last and last[0].acceptance < 0.5 and not last[0].noise
         if is_hopeless or self.audit is None or not self.audit.is_accurate:
             return "stalled" if has_plateaued(self.state.validations) else "learning"
         return "done" if self.audit.passed else "blocked"
 
     @property
     def error(self) -> float:
-        """Of the predictions for the last batch, in nats; NaN if there were none."""
+        """Return the surrogate error on the last batch in nats, or NaN if it was not measured."""
         is_tested = self._last_round == len(self.asked.batches) - 1 and self.state.validations
         return self.state.validations[-1].error if is_tested else np.nan
 
     @property
     def expectation(self) -> str:
-        """What an exact batch may come to, if it is asked for too soon."""
+        """Return a warning of what to expect from an exact batch that is asked for too soon."""
         validations = self.state.validations
         share = f"about {validations[-1].acceptance:.0%}" if validations else "an unknown share"
         return (
@@ -127,7 +137,7 @@ class CampaignStatus:
 
     @property
     def summary(self) -> str:
-        """Where the campaign stands, and what to do next."""
+        """Return a few sentences on the campaign's status, and on what to do next."""
         asked = self.asked
         is_waiting = len(asked.pending) and self.verdict in ("searching", "learning")
         text = (
@@ -136,14 +146,14 @@ class CampaignStatus:
         )
         if self.verdict == "blocked" and self.audit:
             text += f" {self.audit.verdict}"
-            if self.audit.strays and self._audited:
-                strays = self._audited[1].positions[self.audit.strays]
+            if self.audit.strays and self._audit_runs:
+                strays = self._audit_runs[1].positions[self.audit.strays]
                 numbers = (self._all_requests.positions[:, None] == strays).all(axis=2).any(axis=1)
                 text += f" To run those again, use retry({np.flatnonzero(numbers).tolist()})."
         return " ".join([text, *map(str, self.misfits)])
 
     def progress(self, asked: AskedRuns) -> pd.DataFrame:
-        """A row for each round of `asked`, which also has the exact ones that are not learnt."""
+        """Return a row for each round of `asked`, including exact rounds that are not learnt."""
         told = [asked.told.get(row.tobytes()) for row in asked.inputs]
         logp = {each.position.tobytes(): each.logp for each in self._evaluations}
         positions = [row for batch in asked.batches for row in batch.positions]
@@ -166,18 +176,17 @@ class CampaignStatus:
         return rounds.assign(best_logp=rounds["best_logp"].cummax()).join(outcomes)
 
     def next_batch(self, n: int, rng: np.random.Generator) -> Request:
-        """`n` runs, shuffled so that any part of them is a fair sample. None repeats a run."""
+        """Return a request for `n` new runs, shuffled so that any part of it is a fair sample."""
         asked = self.asked
         pending = self._all_requests.rows(asked.pending)
         loop = replace(self._loop, seed=int(rng.integers(2**62)), n_parallel=max(n, LEAST_SCREENED))
-        finalised = self._stored(self._finalised_name)
+        finalised = self._stored_state(self._finalised_name)
         state = (
             Exploration.finished(finalised).reopened(self.state, rng) if finalised else self.state
         )
         chosen = loop.choose(replace(state, request=pending), n)
-        positions, roles = chosen.rows(
-            np.resize(np.arange(chosen.size), n)
-        )  # Walkers may be stuck.
+        # Stuck walkers may give fewer than n points, so points are repeated and then nudged apart.
+        positions, roles = chosen.rows(np.resize(np.arange(chosen.size), n))
         earlier = {row.tobytes() for row in asked.inputs} | asked.told.keys()
         for row, inputs in enumerate(self._called.before(positions)[0]):
             if inputs.tobytes() in earlier:
@@ -186,20 +195,21 @@ class CampaignStatus:
         return Request(positions, roles).rows(rng.permutation(len(roles)))
 
     @property
-    def _has_enough(self) -> bool:
+    def _has_enough_runs(self) -> bool:
         return len(self._evaluations.good) > self._loop.prior.n_features + 2
 
     @cached_property
     def _last_round(self) -> int | None:
-        """The last of which at least half is told."""
+        """Return the index of the last round of which at least half is told, or None."""
         counts = pd.Series(self.asked.is_told).groupby(self.asked.rounds).mean()
         return max(counts.index[counts >= 0.5], default=None)
 
     @cached_property
-    def _audited(self) -> tuple[int, Evaluations, Array] | None:
-        """The latest rounds that hold enough tests of a surrogate, if the last tested this one.
+    def _audit_runs(self) -> tuple[int, Evaluations, Array] | None:
+        """Return the latest rounds that together hold enough runs for an audit, or None.
 
-        They are given by the first one's index, their answers, and a mask of q's plain draws.
+        The result is the first round's index, the rounds' evaluations, and a mask of those that
+        were plain draws from q. It is None unless the last round tested the current surrogate.
         """
         if not self.state.is_tested or self._last_round is None:
             return None
@@ -214,12 +224,16 @@ class CampaignStatus:
 
     @cached_property
     def _all_requests(self) -> Request:
-        """A row for each run number."""
+        """Return one request, with a row for each run number."""
         return Request.joined(*(Request(each.positions, each.roles) for each in self.asked.batches))
 
     @cached_property
     def _evaluations(self) -> Evaluations:
-        """The results, at the positions that were asked for or, in another model, can be found."""
+        """Return the results as evaluations, at the positions that were asked for.
+
+        A run that was not asked for, or was asked for in another model, has its position found from
+        its inputs.
+        """
         called = self._called
         left = {run.inputs.tobytes(): run for run in self.asked.results}
         evaluations = []
@@ -232,7 +246,7 @@ class CampaignStatus:
         return Evaluations(map(self._as_learnt, evaluations))
 
     def _as_learnt(self, evaluation: Evaluation) -> Evaluation:
-        """The same, but a stochastic simulator's run becomes one of the model's log-likelihood."""
+        """Return `evaluation`, with the log-likelihood as a stochastic simulator's output."""
         learnt = self._loop.prior.factorisation
         position, logp, run = evaluation
         if learnt is self._called or run is None:
@@ -243,15 +257,17 @@ class CampaignStatus:
             run = replace(run, outputs=np.array([logp - log_prior]), shapes=((),))
         return evaluation_from(learnt, position, run)
 
-    def _before(self, round_: int) -> LoopState:
-        """The state that chose a round's batch, and awaits all the runs that it has not seen.
+    def _state_before(self, round_: int) -> LoopState:
+        """Return the state that chose a round's batch, awaiting all the runs it has not seen.
 
-        It is blank if it has learnt a result that was later retracted.
+        The state is blank if the stored one has learnt a result that was later retracted.
         """
-        state = self._stored(self.asked.batches[round_].results) if round_ >= 0 else None
+        state = self._stored_state(self.asked.batches[round_].results) if round_ >= 0 else None
         now = {each.inputs.tobytes(): each for each in self._evaluations}
         seen = state.evaluations if state else Evaluations()
-        if state is None or not all(_stands(each, now.get(each.inputs.tobytes())) for each in seen):
+        if state is None or not all(
+            _is_unchanged(each, now.get(each.inputs.tobytes())) for each in seen
+        ):
             state = LoopState()
         positions = {each.position.tobytes() for each in state.evaluations}
         is_new = np.array(
@@ -262,13 +278,13 @@ class CampaignStatus:
         state = replace(state, may_call=False, n_batches=len(self.asked.batches))
         return replace(state, request=request, n_calls=len(self.asked.told))
 
-    def _stored(self, results_name: str) -> LoopState | None:
+    def _stored_state(self, results_name: str) -> LoopState | None:
         store = self.asked.store
         file = store.journal.surrogate(self._key(results_name))
         factorisation = self._loop.prior.factorisation
         return deserialise(file, factorisation, f"A surrogate in {store.path}") if file else None
 
-    def _keep(self, results_name: str, state: LoopState) -> None:
+    def _store_state(self, results_name: str, state: LoopState) -> None:
         file = serialise(state, self._loop.prior.factorisation)
         self.asked.store.journal.keep_surrogate(self._key(results_name), file)
 
@@ -276,8 +292,8 @@ class CampaignStatus:
         return f"campaign {self._called.key} {results_name}"
 
 
-def _stands(learnt: Evaluation, now: Evaluation | None) -> bool:
-    """Whether a run that was `learnt` is still the same, but for more digits or a rerun."""
+def _is_unchanged(learnt: Evaluation, now: Evaluation | None) -> bool:
+    """Return whether a run that was `learnt` is unchanged, but for more digits or a rerun."""
     if learnt.failure:
         return True
     return bool(

@@ -22,20 +22,20 @@ _N_RECENT = 100  # results that show how many digits are written
 
 
 def told_shapes(store: Store) -> tuple[Shape, ...]:
-    """Those of the results so far; empty if there are none."""
+    """Return the shapes of the results that were told so far, or () if there are none."""
     return next((run.shapes for run in store.latest(1)), ())
 
 
 class Teller:
-    """Tells runs to a store. It keeps the inputs that were asked for, as those never change."""
+    """A writer of told runs to a store. It caches the inputs asked for, which never change."""
 
     def __init__(self, store: Store, factorisation: Factorisation) -> None:
         self._store, self._factorisation = store, factorisation
         self._read = 0, np.zeros((0, factorisation.simulator.n_inputs))  # batches, their inputs
-        self._asked()
+        self._asked_inputs()
 
     def tell(self, source: Any) -> RunTable:
-        """The table in `source`, whose runs are compared and written in one transaction."""
+        """Store the runs in `source` in one transaction, and return the table that was read."""
         store, simulator = self._store, self._factorisation.simulator
         while True:
             columns, shapes = layout = store.columns(), told_shapes(store)
@@ -49,16 +49,18 @@ class Teller:
             )
             if not len(table.outputs):
                 return table
-            runs = given_runs(self._factorisation, table, matched(table, self._asked()))
+            runs = given_runs(self._factorisation, table, matched(table, self._asked_inputs()))
             recent = Runs(run for run in store.latest(_N_RECENT) if run.shapes == table.shapes)
-            filled = self._filled(recent, table)
+            revisions = self._revised_for_fills(recent, table)
             with store.transaction(write=True):
-                if layout == (store.columns(), told_shapes(store)):  # Another may have told first.
-                    store.add_all(new for old, new in filled if self._is_stored(old))
-                    store.add_all(self._news(runs, table, recent), table.columns)
+                # Another process may have told first, and so changed how the table is read.
+                if layout == (store.columns(), told_shapes(store)):
+                    store.add_all(new for old, new in revisions if self._is_stored(old))
+                    store.add_all(self._runs_to_add(runs, table, recent), table.columns)
                     return table
 
-    def _asked(self) -> Array:
+    def _asked_inputs(self) -> Array:
+        """Return the inputs of every run that was asked for, reading only the new batches."""
         n_batches, inputs = self._read
         parts = [inputs]
         with self._store.transaction():
@@ -68,8 +70,11 @@ class Teller:
         self._read = n_batches, np.vstack(parts) if parts[1:] else inputs
         return self._read[1]
 
-    def _filled(self, recent: Runs, table: RunTable) -> list[tuple[Run, Run]]:
-        """The first results in which `table` shows up a fill value, with what they become."""
+    def _revised_for_fills(self, recent: Runs, table: RunTable) -> list[tuple[Run, Run]]:
+        """Return (old, revised) pairs of early runs in which `table` reveals a fill value.
+
+        A fill value is a code for a missing output, such as -9999.
+        """
         if not 0 < len(recent) < _N_RECENT:
             return []
         outputs = without_fills(recent.outputs, lambda: table.outputs)
@@ -85,12 +90,12 @@ class Teller:
         stored = self._store.find(run.inputs, False, 0)
         return stored is not None and pack(stored.outputs) == pack(run.outputs)
 
-    def _news(self, runs: Runs, table: RunTable, recent: Runs) -> list[Run]:
-        """Those of a table's `runs` that add to what was told: new ones, reruns, and more digits.
+    def _runs_to_add(self, runs: Runs, table: RunTable, recent: Runs) -> list[Run]:
+        """Return the `runs` that add to what was told: new ones, reruns of failures, more digits.
 
         A run that was told with other outputs, before or earlier in the table, is refused.
         """
-        news: dict[bytes, Run] = {}
+        additions: dict[bytes, Run] = {}
         stored = [self._store.find(run.inputs, False, 0) for run in runs]
         good = Runs(run for run in stored if run and run.outputs is not None)
         margins = rounding(Runs([*good, *recent]).outputs) if good else ()
@@ -98,9 +103,9 @@ class Teller:
         rows = zip(runs, stored, table.places, rounding(table.outputs), strict=True)
         for run, told, place, margin in rows:
             key = run.inputs.tobytes()
-            old = news.get(key) or told
+            old = additions.get(key) or told
             if old is None or (old.outputs is None and run.outputs is not None):
-                news[key] = run
+                additions[key] = run
             if old is None or old.outputs is None or run.outputs is None:
                 continue  # A result outweighs a failure, whichever came first.
             own = np.maximum(old_margin.get(id(old), 0), rounding(old.outputs[None], fewest=3)[0])
@@ -110,11 +115,11 @@ class Teller:
             if np.any(margin < own) and not np.array_equal(
                 old.outputs, run.outputs, equal_nan=True
             ):
-                news[key] = run
-        return list(news.values())
+                additions[key] = run
+        return list(additions.values())
 
     def _conflict(self, run: Run, place: str) -> ValueError:
-        for number in np.flatnonzero((self._asked() == run.inputs).all(axis=1)):
+        for number in np.flatnonzero((self._asked_inputs() == run.inputs).all(axis=1)):
             return ValueError(
                 f"In {place}: run {number} was told before, with another result. To replace that, "
                 f"call campaign.retry({number}), and tell only the new one."

@@ -1,4 +1,4 @@
-"""What every step method here owes to `pm.sample`."""
+"""The base class that gives every step method here the interface that `pm.sample` expects."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias
@@ -42,12 +42,13 @@ TRAJECTORY_STATS: dict[str, tuple[Any, list[int]]] = {
 
 
 class _OtherCalls:
-    """Hands each call that other step methods make in this process to just one of our steps."""
+    """A counter of other step methods' calls in this process, which reports each call once."""
 
     def __init__(self) -> None:
         self._counted = 0
 
     def take(self) -> int:
+        """Return the number of calls that were made elsewhere since this was last asked."""
         before, self._counted = self._counted, calls_made_elsewhere()
         return max(0, self._counted - before)
 
@@ -56,7 +57,7 @@ _OTHER_CALLS = _OtherCalls()
 
 
 class CountingStep(ChainHooks, BlockedStep):
-    """Carries the current point's true density from draw to draw, and counts every call.
+    """A step method that counts every call, and keeps the current point's true density.
 
     A subclass sets `_true_density`, and implements `_transition` on flat positions.
     """
@@ -101,7 +102,7 @@ class CountingStep(ChainHooks, BlockedStep):
         return (self.vars,), {"model": self.model}
 
     def start_chain(self, rng: np.random.Generator) -> None:
-        """Forget the previous chain. PyMC does not reliably reset `tune`, so that is done here."""
+        """Reset the step for a new chain, including `tune`, which PyMC does not reliably reset."""
         self.rng, self.tune = rng, True
         self._free = self._true_density.factorisation.layout.mask(
             [variable.name for variable in self.vars]
@@ -109,26 +110,30 @@ class CountingStep(ChainHooks, BlockedStep):
         self._here: Evaluation | None = None
         self._returned = b""
         self._iteration = self._total_calls = 0
-        self._paid: list[Evaluation] = []
+        self._evaluations: list[Evaluation] = []
         _OTHER_CALLS.take()
 
     def step(self, point: Point) -> tuple[Point, list[Stats]]:
+        """Return the next point and its statistics."""
         layout = self._true_density.factorisation.layout
         position = layout.flatten(point)
         self._iteration += 1
-        self._paid = []
+        self._evaluations = []
         position, stats = self._transition(position, position.tobytes() != self._returned)
         values = layout.unflatten(position)
         self._returned = layout.flatten(values).tobytes()
         return {name: values[name] for name in point}, [stats | self._call_stats()]
 
     def _transition(self, position: Array, is_moved: bool) -> tuple[Array, Stats]:
-        """The next position and its statistics. `is_moved` if `position` is not where we left."""
+        """Return the next position and its statistics.
+
+        `is_moved` says whether `position` differs from the one that this step last returned.
+        """
         raise NotImplementedError
 
     def _evaluate(self, position: Array, *, jacobian: bool = False) -> Evaluation:
         [evaluation] = self._true_density(Batch(position[None], self._phase, jacobian))
-        self._paid.append(evaluation)
+        self._evaluations.append(evaluation)
         return evaluation
 
     @property
@@ -136,7 +141,8 @@ class CountingStep(ChainHooks, BlockedStep):
         return "tune" if self.tune else "sample"
 
     def _call_stats(self) -> Stats:
-        stats = call_counts(self._paid)
+        """Return the statistics of this iteration's calls, and add them to the chain's total."""
+        stats = call_counts(self._evaluations)
         stats["n_calls"] += _OTHER_CALLS.take()
         self._total_calls += stats["n_calls"]
         return stats | {"total_calls": self._total_calls}
@@ -155,7 +161,7 @@ class CountingStep(ChainHooks, BlockedStep):
 
 
 def _costly_deterministics(model: pm.Model) -> list[str]:
-    """The Deterministics that run an opaque Op which does not remember its results."""
+    """Return the names of Deterministics that run an opaque Op which does not cache results."""
 
     def is_costly(variable: Variable) -> bool:
         nodes = opaque_nodes([variable], given=model.basic_RVs)

@@ -31,10 +31,10 @@ from pymc_gphmc.state.validation import POOR_ERROR
 
 
 class GPHMC(CountingStep):
-    """Exact draws for one call of the expensive function each (Rasmussen 2003).
+    """A step method that gives exact draws for one simulator call each (Rasmussen 2003).
 
-    Trajectories run on a Gaussian-process surrogate, and the true density decides whether their
-    end is accepted. The surrogate is learnt here, in the constructor, and all chains share it.
+    Trajectories run on a Gaussian-process surrogate, and the true density decides whether their end
+    is accepted. The constructor learns the surrogate, and all chains share it.
 
     Parameters
     ----------
@@ -105,7 +105,7 @@ class GPHMC(CountingStep):
         self._token = uuid.uuid4().hex  # shared by this step's copies in other processes
         self._take_discrete_inputs(surrogate, is_allowed=vars is None)
         self._adopt(surrogate)
-        if self._costly:  # Only PyMC 6 asks.
+        if self._costly:  # Only PyMC 6 reads `default_tune_steps`.
             self.default_tune_steps = 4 if surrogate.error < POOR_ERROR else LONGEST_TUNING
         self.start_chain(np.random.default_rng(rng))
 
@@ -119,10 +119,14 @@ class GPHMC(CountingStep):
         super().start_chain(rng)
         self._chain: Chain | None = None
         self._tolerance.start_chain()
-        self._watch.start_chain(rng)
+        self._monitor.start_chain(rng)
 
     def _take_discrete_inputs(self, surrogate: Surrogate, *, is_allowed: bool) -> None:
-        """Of the discrete variables, the surrogate's proposals cover only the simulator's."""
+        """Keep in `vars` only the discrete variables that the simulator reads.
+
+        The surrogate's proposals cover no others. Any that `vars` lacks are added if `is_allowed`,
+        and give a warning if not.
+        """
         names = surrogate.true_density.factorisation.discrete_inputs
         self.vars = [v for v in self.vars if v.dtype.startswith("float") or v.name in names]
         left = [v for v in self.model.value_vars if v.name in names and v not in self.vars]
@@ -136,28 +140,33 @@ class GPHMC(CountingStep):
             )
 
     def _adopt(self, surrogate: Surrogate) -> None:
-        """Freeze the surrogate as it is now: refining it later changes nothing here."""
+        """Prepare to sample with the surrogate as it is now. Refining it later has no effect."""
         self.surrogate, self._true_density = surrogate, surrogate.true_density
         free = self._true_density.factorisation.layout.mask(
             [variable.name for variable in self.vars]
         )
         exploration = surrogate.exploration
         self._proposer = Proposer.tuned(exploration.q, exploration.error, exploration.acceptance)
-        self._watch = ChainMonitor(exploration)
+        self._monitor = ChainMonitor(exploration)
         self._tolerance.adopt(surrogate, free)
         self._n_parallel = self._useful_n_parallel()
         self._no_failure = np.full(
             max(1, self._true_density.factorisation.simulator.n_inputs), np.nan
         )
         self._declare_stats()
-        self._true_density.evaluator.close()  # a chain in another process starts workers of its own
+        # A chain in another process starts workers of its own.
+        self._true_density.evaluator.close()
         for evaluation in surrogate.exploration.evaluations:
             # PyMC computes the Deterministics at the initial point, to learn their shapes.
             if np.array_equal(evaluation.position, self._true_density.factorisation.initial):
-                self._remember(evaluation)
+                self._cache_outputs(evaluation)
 
     def _useful_n_parallel(self) -> int:
-        """Calls are not known in advance if another step method moves the simulator's inputs."""
+        """Return how many proposals to evaluate at once.
+
+        The answer is 1 if another step method moves the simulator's inputs, since calls are then
+        not known in advance.
+        """
         own = {variable.name for variable in self.vars}
         if not (
             others := [n for n in self._true_density.factorisation.read_variables if n not in own]
@@ -169,8 +178,10 @@ class GPHMC(CountingStep):
         return 1
 
     def _declare_stats(self) -> None:
-        """PyMC's usual trace reads `stats_dtypes`, and holds a vector only as an object. ZarrTrace
-        reads the shapes, and holds no objects.
+        """Declare the statistics whose presence or shape depends on this step, in both forms.
+
+        PyMC's usual trace reads `stats_dtypes`, and holds a vector only as an object. ZarrTrace
+        reads `stats_dtypes_shapes`, and holds no objects.
         """
         added = dict.fromkeys(self._tolerance.stats, np.float64)
         shapes: dict[str, Any] = {name: (np.float64, []) for name in added}
@@ -188,13 +199,16 @@ class GPHMC(CountingStep):
         if self.tune and self._is_idle(chain):
             return position, self._idle_stats()
         draw = chain.advance(self._here or self._start(position, chain), self._phase)
-        self._paid += chain.paid
+        self._evaluations += chain.paid
         chain.paid.clear()
-        self._arrive(draw.here)
+        self._move_to(draw.here)
         return draw.here.position, self._stats(draw, perf_counter() - began)
 
     def _new_chain(self) -> Chain:
-        """Other step methods cannot resume, so beside them a store answers only exact repeats."""
+        """Return a new chain, which can resume from a store if this step moves every variable.
+
+        Other step methods cannot resume, so beside them a store answers only identical calls.
+        """
         evaluator = self._true_density.evaluator
         density = self._tolerance.density
         rng = self.rng
@@ -213,26 +227,28 @@ class GPHMC(CountingStep):
         return Chain(self._proposer, density, self._free, rng, **options)
 
     def _is_idle(self, chain: Chain) -> bool:
-        """Once nothing is left to adapt, tuning stands still, and costs no calls.
+        """Return whether to skip this iteration of tuning, because nothing is left to adapt.
 
-        Beside other step methods, which do burn in, it moves again at every power of two.
+        A skipped iteration costs no call. Beside other step methods, which do need to burn in, the
+        chain still moves at every iteration that is a power of two.
         """
         return chain.tuning.is_over and bool(self._free.all() or self._iteration.bit_count() > 1)
 
     def _start(self, position: Array, chain: Chain) -> Evaluation:
-        """The point to move from. Only before its first draw may a chain start somewhere else."""
+        """Return the evaluation to move from. Only the first may lie away from `position`."""
         if self._iteration == 1:
             return chain.start(position, self._phase, is_fresh=self.tune)
-        self._paid += self._tolerance.density(Batch(position[None], self._phase))
-        return self._paid[-1]
+        self._evaluations += self._tolerance.density(Batch(position[None], self._phase))
+        return self._evaluations[-1]
 
-    def _arrive(self, here: Evaluation) -> None:
+    def _move_to(self, here: Evaluation) -> None:
+        """Make `here` the current evaluation, and cache its outputs if its run is new."""
         if self._here is None or here.run is not self._here.run:
-            self._remember(here)
+            self._cache_outputs(here)
         self._here = here
 
-    def _remember(self, evaluation: Evaluation) -> None:
-        """Spare the trace a call at this point, wherever the call ran and even if it failed."""
+    def _cache_outputs(self, evaluation: Evaluation) -> None:
+        """Cache a run's outputs, even if it failed or ran elsewhere, to spare the trace a call."""
         call, factorisation = evaluation.run, self._true_density.factorisation
         if call and call.is_full_precision and (shapes := factorisation.output_shapes):
             unknown = np.full(sum(map(math.prod, shapes)), np.nan)
@@ -247,7 +263,7 @@ class GPHMC(CountingStep):
         findings = [*verdict.of_tolerance(self._tolerance.tally.bound, self._tolerance.value)]
         if self._chain and self._chain.tuning.share and self._true_density.evaluator.n_parallel > 1:
             findings.append(verdict.idle_workers("the surrogate is too poor for swaps alone"))
-        warning = self._watch.see(draw, findings, is_tuning=self.tune)
+        warning = self._monitor.see(draw, findings, is_tuning=self.tune)
         own = {"step_seconds": seconds, "warning": warning}
         return self._tolerance_stats() | draw.stats(self._no_failure.size) | own
 

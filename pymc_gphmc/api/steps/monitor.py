@@ -1,4 +1,7 @@
-"""Warnings about a running chain. They travel as a statistic, the only way out of a worker."""
+"""Warnings about a running chain.
+
+A warning travels as a sampler statistic, since that is the only way out of a worker process.
+"""
 
 import shutil
 import tempfile
@@ -16,25 +19,31 @@ from pymc_gphmc.state.exploration import Exploration
 
 
 class ChainMonitor:
-    """Follows one chain at a time, and speaks of each finding once for all the chains of a run.
+    """A monitor of one chain at a time, which reports each finding once for each `pm.sample`.
 
-    Chains in other processes share nothing but files, so a finding is claimed by making one.
+    Chains in other processes share nothing but files, so a chain claims a finding by making a file.
     """
 
     def __init__(self, exploration: Exploration) -> None:
         self._exploration = exploration
         self._names = exploration.factorisation.simulator.names
-        self._said = {finding.topic for finding in verdict.of_exploration(exploration)}
+        self._reported = {finding.topic for finding in verdict.of_exploration(exploration)}
         self._folder = Path(tempfile.mkdtemp(prefix="pymc_gphmc-"))
         Finalize(self, shutil.rmtree, (self._folder, True), exitpriority=0)
 
     def start_chain(self, rng: np.random.Generator) -> None:
-        self._run = getattr(rng.bit_generator.seed_seq, "entropy", None)  # the same in all chains
+        self._entropy = getattr(
+            rng.bit_generator.seed_seq, "entropy", None
+        )  # the same in all chains
         self._lp: list[float] = []
         self._errors: list[float] = []
 
     def see(self, draw: Draw, findings: list[Finding], *, is_tuning: bool) -> SamplerWarning | None:
-        """Tuning tries one move and then another, which would look like a stay and a drift."""
+        """Record a draw, and return a warning of the first finding that is new, or None.
+
+        Draws during tuning are not recorded. Tuning tries one move and then another, which would
+        look like a chain that sticks and then drifts.
+        """
         if not is_tuning:
             self._lp.append(draw.here.logp)
             self._errors.append(draw.surrogate_error)
@@ -50,10 +59,11 @@ class ChainMonitor:
         return new and SamplerWarning(WarningType.BAD_ACCEPTANCE, str(new), "warn")
 
     def _claim(self, finding: Finding) -> bool:
-        if finding.topic in self._said:
+        """Return whether this chain is the first to report `finding`, and claim it if so."""
+        if finding.topic in self._reported:
             return False
         try:
-            (self._folder / digest(str(self._run), finding.topic)).touch(exist_ok=False)
+            (self._folder / digest(str(self._entropy), finding.topic)).touch(exist_ok=False)
         except OSError as error:
             return not isinstance(error, FileExistsError)
         return True

@@ -17,7 +17,7 @@ from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.evaluations import Evaluation
 from pymc_gphmc.posterior.true_density import TrueDensity, true_gradient
 
-_MAX_STEPS = 512
+_MAX_STEPS = 512  # leapfrog steps in a trajectory, unless the user sets `n_steps`
 
 
 class _ReferenceStep(CountingStep):
@@ -46,6 +46,7 @@ class _ReferenceStep(CountingStep):
         self._true_density = TrueDensity(factorisation, Evaluator(factorisation.simulator))
 
     def _current(self, position: Array, is_moved: bool, *, jacobian: bool) -> Evaluation:
+        """Return the evaluation at `position`, with a call only if its inputs are new."""
         here = self._here
         if is_moved or here is None:
             here = here and self._true_density.recall(position, here.run)
@@ -152,7 +153,7 @@ class HMC(_ReferenceStep):
         force = true_gradient(self._true_density.factorisation, here)
         start = State(here.position[None], np.array([here.logp]), force[None])
         end, outcome = hmc_step(start, Target(self._density), dynamics, self.rng, leapfrog)
-        self._here = here = here if end is start else self._paid[-1]
+        self._here = here = here if end is start else self._evaluations[-1]
         if self.tune:
             warmup.learn(here.position, outcome.acceptance_rate[0], TARGET_ACCEPTANCE)
         return here.position, {
@@ -165,6 +166,7 @@ class HMC(_ReferenceStep):
         }
 
     def _density(self, positions: Array) -> tuple[Array, Array]:
+        """Return the true log density (1,) and its gradient (1, D), for one call."""
         evaluation = self._evaluate(positions[0], jacobian=True)
         force = true_gradient(self._true_density.factorisation, evaluation)
         return np.array([evaluation.logp]), force[None]

@@ -1,4 +1,4 @@
-"""Fit a surrogate that was made earlier to the model that is being sampled now."""
+"""Reuse an earlier surrogate for the model that is being sampled now."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ from pymc_gphmc.posterior.true_density import TrueDensity
 
 
 def reuse_surrogate(surrogate: Surrogate, model: pm.Model, options: dict[str, Any]) -> Surrogate:
+    """Return a copy of `surrogate` for `model`, and refuse options that apply only to exploring."""
     if not isinstance(surrogate, Surrogate):
         raise TypeError(
             f"surrogate must come from explore() or Surrogate.load(path), not be {surrogate!r}."
@@ -27,7 +28,7 @@ def reuse_surrogate(surrogate: Surrogate, model: pm.Model, options: dict[str, An
 
 
 def _bound_to(surrogate: Surrogate, model: pm.Model, **options: Any) -> Surrogate:
-    """A copy that is known to fit `model`, and calls it as the evaluator's `options` say."""
+    """Return a copy that is known to fit `model`, and whose evaluator has these `options`."""
     factorisation, evaluator = old = surrogate.true_density
     if is_new := model is not factorisation.model or factorisation.is_stale():
         factorisation = factorisation.again(model)
@@ -47,7 +48,7 @@ def _bound_to(surrogate: Surrogate, model: pm.Model, **options: Any) -> Surrogat
 
 
 def explore_again(surrogate: Surrogate) -> Surrogate:
-    """A surrogate for the model's new data, which reuses the runs if they still hold."""
+    """Return a surrogate for the model's new data, which reuses the runs if they still hold."""
     (old, evaluator), evaluations = surrogate.true_density, surrogate.exploration.evaluations.real
     new = old.again().compile()
     true_density = TrueDensity(new, reopen_evaluator(evaluator, new.simulator))

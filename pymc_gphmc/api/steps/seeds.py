@@ -10,9 +10,9 @@ _LARGEST_SEED = 2**96  # Without a seed, NumPy draws 128 bits.
 def resumable_rng(
     rng: np.random.Generator, journal: Journal, surrogate: str, step: str
 ) -> np.random.Generator:
-    """`rng` if the user seeded it, or else the generator of the same chain in a stored run.
+    """Return `rng` if the user seeded it, or else the generator that a store has for this chain.
 
-    All the chains of a run share their entropy, and differ in their spawn keys.
+    All the chains of one `pm.sample` share their entropy, and differ in their spawn keys.
     """
     seed = rng.bit_generator.seed_seq
     if not isinstance(seed, np.random.SeedSequence):

@@ -1,4 +1,4 @@
-"""What a step keeps in order to check only some of its proposals."""
+"""The state that a step keeps in order to check only some of its proposals."""
 
 from copy import deepcopy
 from numbers import Real
@@ -16,22 +16,24 @@ from pymc_gphmc.sampling.chain import Draw
 from pymc_gphmc.sampling.tolerance import EstimatedDensity, Tally
 from pymc_gphmc.state.serialisation import surrogate_digest
 
-_LONGEST_BLOCK = 1024
+_LONGEST_BLOCK = 1024  # proposals that are evaluated together
 
 
 class Tolerance:
-    """With a `value` of zero, every proposal is checked.
+    """A step's tolerance, with the density and the error bound that follow from it.
+
+    With a `value` of zero, every proposal is checked.
 
     Attributes
     ----------
-    density : ExactDensity or EstimatedDensity
-        What chains evaluate their proposals with.
+    density : TrueDensity or EstimatedDensity
+        The density with which chains evaluate their proposals.
     n_parallel : int
-        How many proposals make a block.
+        How many proposals are evaluated together, as one block.
     name : str
-        Identifies the surrogate and its checking, in a store.
+        The key of the surrogate and its checking rule, in a store.
     tally : Tally
-        Of the first checks, and of the present chain's.
+        The truncation errors of the calibration's checks and of the current chain's.
     """
 
     def __init__(self, value: Any, rng: Seed) -> None:
@@ -47,10 +49,11 @@ class Tolerance:
 
     @property
     def stats(self) -> dict[str, float]:
+        """Return the tolerance and the error bound as statistics, if there is a tolerance."""
         return {"tolerance": self.value, "error_bound": self.tally.bound} if self.value else {}
 
     def adopt(self, surrogate: Surrogate, free: Array) -> None:
-        """Make the first checks, which go on the surrogate's record."""
+        """Calibrate the checking rule on a batch of calls, which join the surrogate's runs."""
         exploration, true_density = surrogate.exploration, surrogate.true_density
         self.density: TrueDensity | EstimatedDensity = true_density
         self.n_parallel, self.name = (
@@ -82,7 +85,10 @@ class Tolerance:
         self.tally = self._first_tally
 
     def see(self, draw: Draw) -> Draw:
-        """Tally its proposal, and give it the surrogate's true error in place of the estimate's."""
+        """Tally the draw's proposal, and return the draw with its true `surrogate_error`.
+
+        The chain saw only the estimate of p. The true error is NaN if the proposal was not checked.
+        """
         if isinstance(self.density, TrueDensity):
             return draw
         self.tally, logp = self.density.tallied(self.tally, draw.proposal)
