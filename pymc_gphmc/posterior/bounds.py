@@ -8,17 +8,18 @@ import numpy as np
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.target import State
 
-_WALL = 100.0
+_STIFFNESS = 100.0  # nats for an excluded category, or for sqrt(2) half-widths past the bounds
 
 
 class SoftBounds(NamedTuple):
-    """A normal wall, far outside a box that holds every draw and good run.
+    """A quadratic penalty on log q, far outside a box that holds the draws and the good runs.
 
-    The emulator's own tails are heavy in its inputs, and a transform or a flat prior can make
-    them improper. Nothing that PyMC's transforms do outgrows this wall.
+    The emulator's own tails are heavy in its inputs, and a transform or a flat prior can make them
+    improper. None of PyMC's transforms grows fast enough to outweigh this penalty.
 
-    A category tells nothing of its neighbours. So q is also walled off from every one that no such
-    draw or run has: `categories` (n, 2) lists the rest, each by its coordinate and its value.
+    One category tells nothing of its neighbours, so the penalty also excludes every category that
+    no such draw or run has. `categories` (n, 2) lists the allowed ones, each by its coordinate and
+    its value.
     """
 
     centre: Array
@@ -29,6 +30,7 @@ class SoftBounds(NamedTuple):
     def around(
         cls, draws: Sequence[State], positions: Array, logp: Array, categorical: Array
     ) -> "SoftBounds":
+        """Return bounds around the bulk of `draws`, and the `positions` whose `logp` is high."""
         good = positions[logp > logp.max() - positions.shape[1] - 10]
         bulks = [np.quantile(each.position, [0.01, 0.99], axis=0) for each in draws]
         points = np.concatenate([good, *bulks])
@@ -43,13 +45,13 @@ class SoftBounds(NamedTuple):
         )
 
     def __call__(self, positions: Array) -> tuple[Array, Array]:
-        """The log of a factor (B,) that is 1 inside, and its gradient."""
+        """Return the term (B,) to add to log q, which is 0 inside the bounds, and its gradient."""
         white = (positions - self.centre) / self.half_width
         excess = white - np.clip(white, -1, 1)
-        depth = np.einsum("bd,bd->b", excess, excess) / 2 + self.n_closed(positions)
-        return -_WALL * depth, -_WALL * excess / self.half_width
+        violation = np.einsum("bd,bd->b", excess, excess) / 2 + self.n_closed(positions)
+        return -_STIFFNESS * violation, -_STIFFNESS * excess / self.half_width
 
     def n_closed(self, positions: Array) -> Array:
-        """How many of each position's categories (B,) are walled off."""
+        """Return how many excluded categories each position has (B,)."""
         columns, values = self.categories.T
         return len(set(columns)) - np.sum(np.rint(positions[:, columns]) == values, axis=1)

@@ -23,7 +23,7 @@ class SurrogateDraws(NamedTuple):
 
 @sampler_arithmetic()
 def surrogate_draws(q: SurrogatePosterior, n: int, rng: np.random.Generator) -> SurrogateDraws:
-    """Draws that are independent, if q `has_converged`."""
+    """Return `n` draws from q, which are independent if q `has_converged`."""
     kernel = q.kernel if q.mixes else replace(q.kernel, n_sweeps=1)
     walkers = q.walkers(min(n, 2 * q.modes[0].n_walkers), rng)
     moves = kernel.run(walkers, n, rng)
@@ -34,7 +34,7 @@ def surrogate_draws(q: SurrogatePosterior, n: int, rng: np.random.Generator) -> 
 def tempered_draws(
     q: SurrogatePosterior, n: int, temperature: float, shares: Array, rng: np.random.Generator
 ) -> Array:
-    """Positions (n, D) from q ** (1 / `temperature`), with these `shares` for its modes."""
+    """Return positions (n, D) from q ** (1 / `temperature`), with these `shares` for its modes."""
     parts = []
     for index, count in enumerate(rng.multinomial(n, shares)):
         target = q.within(index).at_temperature(temperature)

@@ -15,10 +15,11 @@ from pymc_gphmc.posterior.prediction import FAR_SHARE, Predictions
 
 
 class Emulation:
-    """A stand-in for blackboxes, which finds the inputs behind their arguments and predicts there.
+    """A substitute for a model's blackboxes, which answers them from the emulator.
 
-    Each number in a site's arguments is data, or a copy of an input, or is computed from inputs
-    and from other blackboxes' results.
+    It finds the simulator's inputs from a blackbox's arguments, and predicts the outputs there. A
+    site is one place in the model at which a blackbox is applied. Each number in a site's arguments
+    is data, or a copy of an input, or is computed from inputs and from other blackboxes' results.
     """
 
     @sampler_arithmetic()
@@ -32,7 +33,7 @@ class Emulation:
         self._n_seen = 0
         self._n_far = 0
         self._has_warned = False
-        # It tells the blackboxes of any lengths that they do not declare.
+        # Remembering one run tells the blackboxes any lengths that they do not declare.
         run = next(run for run in predictions.runs if run.is_real and run.outputs is not None)
         simulator.remember(run.inputs, run.outputs, run.shapes)
         self._sites = find_sites(simulator, self._centre)
@@ -47,7 +48,7 @@ class Emulation:
 
     @sampler_arithmetic()
     def __call__(self, invocation: Invocation) -> list[Array] | None:
-        """The results, or None for a blackbox that is no part of this simulator."""
+        """Return the emulated results, or None for a blackbox that is no part of this simulator."""
         op, args, _ = invocation
         if not any(site.op.box.memo.token == op.box.memo.token for site in self._sites):
             return None
@@ -63,8 +64,8 @@ class Emulation:
                 "leave surrogate.emulated(), and call the simulator on a thinned trace."
             )
         number = min(guesses, key=lambda number: self._distance(guesses[number]))
-        inputs, misfit = self._solved(number, values, guesses[number])
-        self._warn_if_far(inputs, misfit)
+        inputs, residual = self._solve_for_inputs(number, values, guesses[number])
+        self._warn_if_far(inputs, residual)
         [outputs] = self._outputs_at(inputs[None])
         return self._sites[number].results_in(outputs)
 
@@ -72,10 +73,11 @@ class Emulation:
         return self._predictions.density.emulator.predict(inputs).outputs
 
     def _distance(self, inputs: Array) -> float:
+        """Return the squared distance of `inputs` from the posterior's centre, in deviations."""
         return float(np.sum(((inputs - self._centre) / self._scale) ** 2))
 
     def _trace_arguments(self, is_integer: Array) -> None:
-        """Find each site's data and copies, from two points whose inputs all differ."""
+        """Find which of each site's arguments are data or copies of inputs, by varying inputs."""
         size = len(self._centre)
         shares = np.random.default_rng(0).uniform(1e-3, 1e-2, size)
         steps = np.where(
@@ -92,6 +94,7 @@ class Emulation:
             self._copies.append(np.array([column_of.get(pair, NOWHERE) for pair in pairs]))
 
     def _has_same_data(self, number: int, invocation: Invocation, values: Array) -> bool:
+        """Return whether `invocation` has the blackbox, shapes and data of site `number`."""
         site = self._sites[number]
         shapes = [arg.shape for arg in invocation.args]
         if (invocation.op.identity, shapes) != (site.op.identity, site.shapes):
@@ -100,24 +103,25 @@ class Emulation:
         return bool(is_same[self._is_data[number]].all())
 
     def _is_computed(self, number: int) -> Array:
+        """Return a mask of the site's arguments that are neither data nor copies of inputs."""
         return ~self._is_data[number] & (self._copies[number] == NOWHERE)
 
     def _guess(self, number: int, values: Array) -> Array:
-        """Inputs that give these arguments, to first order. The others stay at their centre."""
+        """Return inputs that give these arguments, to first order. Unread ones stay central."""
         inputs = self._centre.copy()
         if (is_computed := self._is_computed(number)).any():
-            _, spread, inverse = self._linearised[number]
+            _, spread, inverse = self._linearisations[number]
             change = (values - self._central[number])[is_computed]
             inputs += self._scale * (inverse @ np.nan_to_num(change / spread))
         is_copy = self._copies[number] != NOWHERE
         inputs[self._copies[number][is_copy]] = values[is_copy]
         return inputs
 
-    def _solved(self, number: int, values: Array, guess: Array) -> tuple[Array, float]:
-        """Inputs that give these arguments, and by how many posterior deviations they miss."""
+    def _solve_for_inputs(self, number: int, values: Array, guess: Array) -> tuple[Array, float]:
+        """Return inputs that give these arguments, and their residual in posterior deviations."""
         if not (is_computed := self._is_computed(number)).any() or not np.isfinite(values).all():
             return guess, 0.0
-        columns, spread, _ = self._linearised[number]
+        columns, spread, _ = self._linearisations[number]
         columns = np.setdiff1d(columns, self._copies[number])
 
         def moved(steps: Array) -> Array:
@@ -125,18 +129,22 @@ class Emulation:
             inputs[columns] += self._scale[columns] * steps
             return inputs
 
-        def misses(steps: Array) -> Array:
+        def residuals(steps: Array) -> Array:
             miss = (self._arguments_at(moved(steps))[number] - values)[is_computed] / spread
             return np.nan_to_num(miss, nan=1e6)
 
         steps = np.zeros(len(columns))
         if len(columns):
-            steps = least_squares(misses, steps, xtol=1e-5, ftol=1e-4, gtol=1e-5, max_nfev=30).x
-        return moved(steps), float(np.sqrt(np.mean(misses(steps) ** 2)))
+            steps = least_squares(residuals, steps, xtol=1e-5, ftol=1e-4, gtol=1e-5, max_nfev=30).x
+        return moved(steps), float(np.sqrt(np.mean(residuals(steps) ** 2)))
 
     @cached_property
-    def _linearised(self) -> list[tuple[Array, Array, Array]]:
-        """For each site's computed arguments: the inputs read, their spread, and an inverse."""
+    def _linearisations(self) -> list[tuple[Array, Array, Array]]:
+        """Return a linearisation of each site's computed arguments.
+
+        Each holds the inputs that those arguments read, the arguments' standard deviations, and the
+        pseudo-inverse of their scaled Jacobian.
+        """
         moved = [self._arguments_at(self._centre + step) for step in np.diag(self._scale)]
         parts = []
         for number, central in enumerate(self._central):
@@ -147,10 +155,11 @@ class Emulation:
             parts.append((np.flatnonzero(slopes.any(axis=0)), spread, inverse))
         return parts
 
-    def _warn_if_far(self, inputs: Array, misfit: float) -> None:
-        if self._has_warned or np.allclose(inputs, self._initial, atol=0):  # PyMC's probe of shapes
+    def _warn_if_far(self, inputs: Array, residual: float) -> None:
+        # PyMC evaluates the initial point to learn the shapes, which deserves no warning.
+        if self._has_warned or np.allclose(inputs, self._initial, atol=0):
             return
-        is_far = misfit > 0.5 or self._predictions.is_far(inputs[None])[0]
+        is_far = residual > 0.5 or self._predictions.is_far(inputs[None])[0]
         self._n_seen += 1
         self._n_far += int(is_far)
         if is_far and self._n_far > FAR_SHARE * self._n_seen:

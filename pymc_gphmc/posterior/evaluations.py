@@ -10,7 +10,7 @@ from pymc_gphmc.runs.run import Run, Runs
 
 
 class Evaluation(NamedTuple):
-    """A position, its true log density, and the run behind it: none where the prior is zero."""
+    """A position, its true log density, and the run behind it (None where the prior is zero)."""
 
     position: Array
     logp: float
@@ -37,7 +37,7 @@ class Evaluation(NamedTuple):
 
 
 class Evaluations(tuple[Evaluation, ...]):
-    """Runs as one model sees them: each with a position and a log density."""
+    """A tuple of evaluations, whose fields can be read as arrays."""
 
     @property
     def positions(self) -> Array:
@@ -53,19 +53,24 @@ class Evaluations(tuple[Evaluation, ...]):
 
     @property
     def good(self) -> "Evaluations":
-        """Those with any density."""
+        """Return the evaluations whose density is not zero."""
         return Evaluations(each for each in self if each.logp > -np.inf)
 
     @property
     def real(self) -> "Evaluations":
+        """Return the evaluations that have a run, other than a run of the coarse model."""
         return Evaluations(each for each in self if each.run and each.run.is_real)
 
     def extended(self, more: Iterable[Evaluation]) -> "Evaluations":
-        """These, and then those of `more` that have a run."""
+        """Return these evaluations, followed by those of `more` that have a run."""
         return Evaluations([*self, *(each for each in more if each.run)])
 
     def updated(self, more: Iterable[Evaluation]) -> "Evaluations":
-        """The same, but a run takes the place of one at the same inputs, unless it checks that."""
+        """Return these evaluations with `more`, each of which replaces one at the same inputs.
+
+        A run in the phase "check" is a deliberate repeat, so it is appended instead. Evaluations
+        with no run are left out.
+        """
         evaluations = list(self)
         rows = {each.inputs.tobytes(): row for row, each in [*enumerate(self)][::-1]}
         for each in more:

@@ -1,4 +1,4 @@
-"""Freeze a surrogate, fit its walkers' moves closely, and check that they give draws from it."""
+"""Fix a surrogate, tune its walkers' moves closely, and check that they give draws from it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,15 +19,19 @@ from pymc_gphmc.mcmc.annealing import (
 from pymc_gphmc.mcmc.convergence import MAX_SWEEPS, converge, converge_annealed
 from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 
-_MOST_STEPS = 1200  # of leapfrog: a ladder is quicker than walkers that need more
-_N_TOPS = 3
+_MOST_STEPS = 1200  # leapfrog steps in one move; a ladder is quicker than walkers that need more
+_N_LADDER_STARTS = 3  # ever lower powers beta that are tried as the start of a ladder
 
 
 @sampler_arithmetic()
 def finalised(
     q: SurrogatePosterior, rng: np.random.Generator, *, is_trusted: bool = True
 ) -> SurrogatePosterior:
-    """Only a thin mode is heated far, as it was while calls could still test what that finds."""
+    """Return q with tuned moves, a tested convergence, and no variance in its emulator.
+
+    Only a thin mode of a fit that `is_trusted` is tempered far, because such a mode was also
+    tempered during learning, when calls could still test what that found.
+    """
     modes, starts = [], []
     for index, mode in enumerate(q.modes):
         target = q.within(index)
@@ -43,39 +47,39 @@ def finalised(
 def check_convergence(
     q: SurrogatePosterior, starts: Sequence[Array], rng: np.random.Generator
 ) -> SurrogatePosterior:
-    """With the `convergence` of walkers from each mode's `starts`, or else of a ladder."""
-    may_heat = q.modes[0].can_resample
+    """Return q with the `convergence` of walkers from each mode's `starts`, or else of a ladder."""
+    may_temper = q.modes[0].can_resample
     n_steps = max(mode.dynamics.n_steps for mode in q.modes)
-    max_sweeps = min(MAX_SWEEPS, _MOST_STEPS // n_steps) if may_heat else MAX_SWEEPS
-    convergence = converge(q.kernel, _mixed(starts, q.shares, rng), rng, max_sweeps)
+    max_sweeps = min(MAX_SWEEPS, _MOST_STEPS // n_steps) if may_temper else MAX_SWEEPS
+    convergence = converge(q.kernel, _pooled_positions(starts, q.shares, rng), rng, max_sweeps)
     needs_ladder = not convergence.has_passed or any(map(has_short_trajectories, q.modes))
-    laddered = may_heat and needs_ladder and _laddered(q, rng)
-    return laddered or replace(q, convergence=convergence)
+    with_ladder = may_temper and needs_ladder and _with_ladder(q, rng)
+    return with_ladder or replace(q, convergence=convergence)
 
 
-def _laddered(q: SurrogatePosterior, rng: np.random.Generator) -> SurrogatePosterior | None:
-    """None if walkers do not converge at any top that is tried either."""
+def _with_ladder(q: SurrogatePosterior, rng: np.random.Generator) -> SurrogatePosterior | None:
+    """Return q with a temperature ladder, or None if walkers converge at no beta that is tried."""
     paths = [*map(q.path, range(len(q.modes)))]
     modes, beta = q.modes, 1.0
-    for _ in range(_N_TOPS):
+    for _ in range(_N_LADDER_STARTS):
         modes, beta = tempered_modes(modes, paths, rng, beta=beta)
         modes = [mode.finalised(path(beta), rng) for mode, path in zip(modes, paths, strict=True)]
         # The emulator is rough this far from its runs, and walkers with long steps would stick.
-        careful = [replace(mode, dynamics=mode.dynamics.halved().halved()) for mode in modes]
-        starts = _mixed([mode.sample(N_PARTICLES, rng) for mode in modes], q.shares, rng)
-        top = converge(q.kernel_at(beta, careful), starts, rng)
-        if top.has_passed:
+        short_stepped = [replace(mode, dynamics=mode.dynamics.halved().halved()) for mode in modes]
+        starts = _pooled_positions([mode.sample(N_PARTICLES, rng) for mode in modes], q.shares, rng)
+        at_start = converge(q.kernel_at(beta, short_stepped), starts, rng)
+        if at_start.has_passed:
             break
     else:
         return None
-    rungs, _ = choose_rungs(q.density.tempered, beta, modes[0], top.walkers, rng)
-    hot = q.kernel_at(beta, careful, top.n_sweeps)
-    ladder = Ladder(beta, careful, top.walkers, rungs)
-    ladder, convergence = converge_annealed(ladder, hot, q.density.tempered, rng)
+    rungs, _ = choose_rungs(q.density.tempered, beta, modes[0], at_start.walkers, rng)
+    tempered_kernel = q.kernel_at(beta, short_stepped, at_start.n_sweeps)
+    ladder = Ladder(beta, short_stepped, at_start.walkers, rungs)
+    ladder, convergence = converge_annealed(ladder, tempered_kernel, q.density.tempered, rng)
     return replace(q, ladder=ladder, convergence=convergence)
 
 
-def _mixed(by_mode: Sequence[Array], shares: Array, rng: np.random.Generator) -> Array:
-    """Each row of positions from one of the modes, which is drawn by their `shares`."""
+def _pooled_positions(by_mode: Sequence[Array], shares: Array, rng: np.random.Generator) -> Array:
+    """Return positions whose rows each come from one mode, chosen at random by the `shares`."""
     labels = rng.choice(len(by_mode), N_PARTICLES, p=shares)
     return np.array(by_mode)[labels, np.arange(N_PARTICLES)]

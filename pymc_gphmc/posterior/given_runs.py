@@ -1,4 +1,4 @@
-"""A user's table as the runs of a model's simulator."""
+"""Turn a user's table into runs of a model's simulator."""
 
 import numpy as np
 
@@ -10,13 +10,19 @@ from pymc_gphmc.runs.tables.table import RunTable, runs_in
 
 
 def given_runs(factorisation: Factorisation, table: RunTable, inputs: Array) -> Runs:
-    """Runs whose outputs leave the log-likelihood undefined have failed, as calls would have."""
+    """Return the table's runs at these `inputs`.
+
+    A run whose outputs leave the log-likelihood undefined is marked as failed, as a call would be.
+    """
     runs = runs_in(table, inputs)
     return Runs(mark_if_failed(factorisation, factorisation.initial, run) for run in runs)
 
 
 def distinct_runs(factorisation: Factorisation, table: RunTable) -> Runs:
-    """One run for each input, with the most central last: that is the one to check."""
+    """Return one run for each distinct row of inputs, ending with the most central.
+
+    The last run is the one that is checked against the simulator.
+    """
     assert table.inputs is not None
     runs = given_runs(factorisation, table, table.inputs)
     rows = np.unique(table.inputs, axis=0, return_index=True)[1]

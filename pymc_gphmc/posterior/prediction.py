@@ -1,4 +1,4 @@
-"""A simulator's outputs at any inputs, with standard deviations, for no call."""
+"""Predict a simulator's outputs at any inputs, with standard deviations, for no call."""
 
 from functools import cached_property
 
@@ -14,13 +14,15 @@ from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 from pymc_gphmc.runs.run import Runs
 
 FAR_SHARE = 0.05
-"""The share of far inputs that is let pass: any posterior has a few in its tails."""
+"""The share of inputs that may be far with no warning: any posterior has a few in its tails."""
 
-_UNSURE = 2.0  # nats
+_LEAST_FAR_SIGMA = 2.0  # nats of uncertainty in log q, under which an input is not in a gap
 
 
 class Predictions:
-    """The emulator of `q` where the posterior lies, and elsewhere a wide one of the `runs`.
+    """A predictor of the simulator's outputs, near the posterior or far from it.
+
+    It uses the emulator of `q` where the posterior lies, and elsewhere a global fit to the `runs`.
 
     Attributes
     ----------
@@ -35,17 +37,17 @@ class Predictions:
         self._positions = q.pooled_draws(512, np.random.default_rng(0))
         self.typical = self.density.factorisation.before(self._positions)[0]
         self._confined = self.density.emulator.confined(runs)
-        self._usual = np.median(self.density.emulator.uncertainty(self.typical[:64]))
+        self._usual_sigma = np.median(self.density.emulator.uncertainty(self.typical[:64]))
 
     @sampler_arithmetic()
     def __call__(self, inputs: Array) -> tuple[Array, Array]:
-        """The outputs' means and standard deviations (B, m). Many far inputs give a warning."""
+        """Return the outputs' means and standard deviations (B, m). Warn of many far inputs."""
         is_far = self.is_far(inputs)
         mean = self.density.emulator.predict(inputs).outputs
         sd = self.density.emulator.spread(inputs, self.runs)
         if is_far.any():
-            mean[is_far] = self._wide.mean(inputs[is_far])
-            sd[is_far] = self._wide.std(inputs[is_far])
+            mean[is_far] = self._global_emulator.mean(inputs[is_far])
+            sd[is_far] = self._global_emulator.std(inputs[is_far])
         if is_far.mean() > FAR_SHARE:
             warn(
                 f"{is_far.sum()} of {len(inputs)} inputs lie far from the runs around the "
@@ -55,17 +57,19 @@ class Predictions:
         return mean, sd
 
     def is_far(self, inputs: Array) -> Array:
-        """Whether each row lies beyond the runs that the emulator follows, or in a gap in them."""
+        """Return whether each row lies beyond the runs that the emulator follows, or in a gap."""
         sigma = self.density.emulator.uncertainty(inputs)
         is_beyond = self._confined.predict(inputs).log_penalty < -1
-        return is_beyond | (sigma > max(_UNSURE, 5 * self._usual))
+        return is_beyond | (sigma > max(_LEAST_FAR_SIGMA, 5 * self._usual_sigma))
 
     @cached_property
-    def _wide(self) -> GlobalEmulator:
+    def _global_emulator(self) -> GlobalEmulator:
+        """Return an emulator that is fitted to all successful runs, wherever they lie."""
         runs = Runs(run for run in self.runs if run.is_real and not run.failure)
         factorisation = self.density.factorisation
         is_category = factorisation.categorical
-        positions = self._positions.copy()  # The posterior may well have settled on one level.
+        # The categories are drawn afresh, since the posterior may hold only one level of each.
+        positions = self._positions.copy()
         positions[:, is_category] = np.random.default_rng(0).integers(
             2, size=(512, is_category.sum())
         )

@@ -20,18 +20,25 @@ from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.runs.run import Runs
 
 _MAX_OPTIMISM = 3.0  # nats: more uncertainty than this is no further attraction
-_WIDE_GUARDS = 4
+_WIDE_GUARDS = 4  # the factor by which `with_wide_guards` moves the guards out
 
 
 @dataclass(frozen=True)
 class SurrogateDensity:
+    """The surrogate density q, with its gradient and its tempered forms.
+
+    log q = level + log prior + power (beta loglik + penalty) + bounds. The log-likelihood is
+    computed from the emulator's outputs and capped by its ceiling, and the penalty comes from its
+    other guards.
+    """
+
     factorisation: Factorisation
     emulator: AnyEmulator
     bounds: SoftBounds
     beta: float = 1.0  # the power of the likelihood
-    fitted_beta: float = 1.0  # the one that gave the emulator its units
+    fitted_beta: float = 1.0  # the beta at which the emulator was fitted, which sets its units
     level: float = 0.0  # added to log q
-    power: float = 1.0  # of all that the emulator adds to the prior, its guards included
+    power: float = 1.0  # the power of the likelihood and the guards together
 
     @classmethod
     def fit(
@@ -45,7 +52,7 @@ class SurrogateDensity:
         beta: float = 1.0,
         blocks: Sequence[Block] = (),
     ) -> "SurrogateDensity":
-        """Learn from `evaluations`, so as to be accurate around each set of `draws`."""
+        """Return a density fitted to `evaluations`, to be accurate around each set of `draws`."""
         positions = evaluations.positions
 
         def loglik(rows: Array, outputs: Array) -> tuple[Array, Array]:
@@ -76,11 +83,14 @@ class SurrogateDensity:
         return cls(factorisation, emulator, bounds, beta, beta)
 
     def with_variance(self, runs: Runs) -> "SurrogateDensity":
-        """With the emulator's uncertainties, given the runs that it was fitted to."""
+        """Return a copy with the emulator's variance, given the runs that it was fitted to."""
         return replace(self, emulator=self.emulator.with_variance(runs))
 
     def broadened(self, nats: float, draws: Array) -> "SurrogateDensity":
-        """With the likelihood tempered, so that log q changes by about `nats` among its `draws`."""
+        """Return a tempered copy, whose log q differs by about `nats` among q's `draws`.
+
+        The power of the likelihood never falls below one half.
+        """
         low, middle, high = np.quantile(self.loglik(draws), [0.16, 0.5, 0.84])
         change = np.fmin(2 * nats / (high - low), 0.5)
         return replace(self, beta=1 - change, level=change * middle)
@@ -91,18 +101,19 @@ class SurrogateDensity:
 
     @property
     def noise(self) -> float:
-        """The standard deviation of a stochastic simulator's log-likelihood, in nats."""
+        """Return the standard deviation of a stochastic simulator's log-likelihood, in nats."""
         return self.emulator.noise / self.fitted_beta
 
     @property
     def target(self) -> Target:
-        """q, whose energy is Rasmussen's mu."""
+        """Return q as a target for walkers. Its potential energy is Rasmussen's mu."""
         return Target(self.value_and_gradient, value=self.value)
 
     def tempered(self, power: float) -> Target:
-        """A path from the prior to q.
+        """Return the target at this `power`, on a path from the prior (0) to q (1).
 
-        The guards widen as a normal would, or q would be a spike on a plateau that cooling loses.
+        The guards widen as a tempered normal would. Otherwise q would be a spike on a plateau,
+        which annealing would lose.
         """
         emulator = self.emulator
         if isinstance(emulator, Emulator):
@@ -111,53 +122,57 @@ class SurrogateDensity:
 
     @property
     def with_wide_guards(self) -> "SurrogateDensity":
-        """With the emulator's guards much further out, to find out whether they stand too close."""
+        """Return a copy with the guards much further out, to test whether they stand too close."""
         assert isinstance(self.emulator, Emulator)
         return replace(self, emulator=self.emulator.extrapolating(_WIDE_GUARDS))
 
     @property
     def optimistic(self) -> Target:
-        """The density whose energy is mu - sigma: high where q is high, or is unsure.
+        """Return the target log q + sigma, which is high where q is high or uncertain.
 
-        In place of the emulator's guards, it falls away where sigma says that nothing is known.
-        Sigma costs far more than mu, so it is paid for only at a trajectory's end.
+        Its potential energy is Rasmussen's mu - sigma. Its trajectories run past the emulator's
+        usual guards, so that a flat direction is followed to its bounds. The target falls away
+        instead where sigma says that nothing is known. Sigma costs far more than mu, so it is
+        computed only at a trajectory's end.
         """
         with_wide_guards = self.with_wide_guards
-        return with_wide_guards.target._replace(reshape=partial(_optimistic, with_wide_guards))
+        return with_wide_guards.target._replace(reshape=partial(_optimistic_logp, with_wide_guards))
 
     def outputs(self, positions: Array) -> Array:
-        """The simulator's predicted outputs (B, m)."""
+        """Return the simulator's predicted outputs (B, m)."""
         return self.emulator.predict(self.factorisation.before(positions)[0]).outputs
 
     def rows_of_outputs(self, positions: Array) -> Iterator[Array]:
-        """The same, one at a time: all together they may not fit in memory."""
+        """Return the predicted outputs row by row, since together they may not fit in memory."""
         return chain.from_iterable(map(self.outputs, self.chunks(positions)))
 
     def quantities(self, positions: Array) -> dict[str, Array]:
-        """The trace's variables (B, ...) by name, from the predicted outputs."""
+        """Return the trace's variables (B, ...) by name, computed from the predicted outputs."""
         return self.factorisation.quantities(positions, self.rows_of_outputs(positions))
 
     def loglik(self, positions: Array) -> Array:
-        """The factor (B,) of log q that `beta` scales."""
-        hot, cold = (replace(self, beta=beta).value(positions) for beta in (0.0, 1.0))
-        return cold - hot
+        """Return the emulated log-likelihood (B,): the term of log q that `beta` multiplies."""
+        without_likelihood, with_likelihood = (
+            replace(self, beta=beta).value(positions) for beta in (0.0, 1.0)
+        )
+        return with_likelihood - without_likelihood
 
     def sigma(self, positions: Array) -> Array:
-        """The standard deviation (B,) of log q, as the emulator judges it."""
+        """Return the emulator's standard deviation (B,) for log q."""
         sigma = self.emulator.uncertainty(self.factorisation.before(positions)[0])
         return sigma * self.beta / self.fitted_beta
 
     def value(self, positions: Array) -> Array:
-        """log q (B,)."""
+        """Return log q (B,)."""
         return np.concatenate(list(map(self._value, self.chunks(positions))))
 
     def value_and_gradient(self, positions: Array) -> tuple[Array, Array]:
-        """log q, and its gradient (B, D)."""
+        """Return log q (B,) and its gradient (B, D)."""
         logp, gradient = zip(*map(self._value_and_gradient, self.chunks(positions)), strict=True)
         return np.concatenate(logp), np.concatenate(gradient)
 
     def chunks(self, positions: Array) -> list[Array]:
-        """Groups of rows whose outputs fit in a few megabytes."""
+        """Return `positions` in groups of rows whose outputs fit in a few megabytes."""
         size = max(1, MOST_NUMBERS // self.emulator.row_size)
         return [positions[start : start + size] for start in range(0, len(positions), size)]
 
@@ -170,20 +185,24 @@ class SurrogateDensity:
         return self.level + log_prior + emulated + self.bounds(positions)[0]
 
     def _value_and_gradient(self, positions: Array) -> tuple[Array, Array]:
-        """By the chain rule in reverse."""
+        """Return log q and its gradient for one chunk, by the chain rule in reverse mode."""
         inputs, log_prior = self.factorisation.before(positions)
         outputs, ceiling, log_penalty, pullback = self.emulator.predict(inputs)
         loglik, direct, by_outputs = self.factorisation.after(positions, outputs)
-        ceiling, (wall, push) = ceiling / self.fitted_beta, self.bounds(positions)
+        ceiling, (log_bound, bound_gradient) = ceiling / self.fitted_beta, self.bounds(positions)
         is_capped, loglik = loglik > ceiling, np.minimum(loglik, ceiling)
         by_inputs = pullback(self.beta * by_outputs, is_capped * self.beta / self.fitted_beta)
         prior, indirect = self.factorisation.pullback(positions, by_inputs)
         slope = indirect + np.where(is_capped[:, None], 0.0, self.beta * direct)
         emulated = self.power * (self.beta * loglik + log_penalty)
-        return self.level + log_prior + emulated + wall, prior + self.power * slope + push
+        return (
+            self.level + log_prior + emulated + log_bound,
+            prior + self.power * slope + bound_gradient,
+        )
 
 
-def _optimistic(density: SurrogateDensity, positions: Array, logp: Array) -> Array:
+def _optimistic_logp(density: SurrogateDensity, positions: Array, logp: Array) -> Array:
+    """Return `logp` plus a bonus, which is sigma up to `_MAX_OPTIMISM` and falls beyond it."""
     sigma = density.sigma(positions)
     excess = np.maximum(sigma - _MAX_OPTIMISM, 0)
     return logp + sigma - excess - _MAX_OPTIMISM * np.log1p((excess / _MAX_OPTIMISM) ** 2)

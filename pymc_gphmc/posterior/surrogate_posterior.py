@@ -23,8 +23,8 @@ from pymc_gphmc.runs.run import Runs
 
 _NEGLIGIBLE_SHARE = 1e-6
 _MAX_CANDIDATES = 64
-_NEW_GROUND = 0.05  # of some draws; by chance it is under 0.02
-_CROSSING = 0.005
+_SHARE_BEYOND = 0.05  # the share of draws beyond q's own that counts; chance gives under 0.02
+_CROSSING = 0.005  # the share of trajectories that must cross each way to join two modes
 _SEPARATION = 3.5  # in standard deviations; the two halves of one normal are 2.7 apart
 
 
@@ -37,6 +37,7 @@ class Regions:
 
     @classmethod
     def around(cls, modes: Sequence[Population]) -> "Regions":
+        """Return one region for each mode, from a normal with that mode's mean and covariance."""
         parts = [Mixture.single(mode.mean, mode.factor) for mode in modes]
         return cls(Mixture.of(parts, np.ones(len(parts))), modes[0].joint)
 
@@ -46,10 +47,11 @@ class Regions:
 
 @dataclass(frozen=True)
 class SurrogatePosterior:
-    """q, the walkers in each of its modes, and each mode's share of the mass, largest first.
+    """The density q, the walkers in each of its modes, and each mode's share of the mass.
 
-    Once q is `finalised`, `convergence` says whether its `kernel` gives draws from it. If
-    walkers cannot cross q itself, those come down a `ladder` from a tempered q.
+    The largest mode comes first. Once q is `finalised`, `convergence` says whether its `kernel`
+    gives draws from it. If walkers cannot cross q itself, the draws come down a `ladder` from a
+    tempered q.
     """
 
     density: SurrogateDensity
@@ -68,9 +70,10 @@ class SurrogatePosterior:
         *,
         is_trusted: bool,
     ) -> "SurrogatePosterior":
-        """Move the walkers onto `density`, and keep one population for each of its modes.
+        """Return the posterior with the walkers moved onto `density`, one population to a mode.
 
-        Only a fit that `is_trusted` is worth annealing them on, which would find any invention.
+        Walkers are annealed only on a fit that `is_trusted`, since annealing would find any
+        spurious mass in a poor one.
         """
         start = cls(density, modes, np.ones(len(modes)))
         modes = [mode.equilibrated(start.within(i), rng) for i, mode in enumerate(modes)]
@@ -88,22 +91,26 @@ class SurrogatePosterior:
 
     @cached_property
     def regions(self) -> Callable[[Array], Array]:
+        """Return a function from positions (B, D) to the index (B,) of each one's mode."""
         return Regions.around(self.modes) if len(self.modes) > 1 else one_region
 
     def moved(self, rng: np.random.Generator) -> "SurrogatePosterior":
-        """With new draws in each mode."""
+        """Return a copy with new draws in each mode."""
         modes = [mode.adapted(self.within(i), 8, 1, rng) for i, mode in enumerate(self.modes)]
         return replace(self, modes=modes)
 
     def lacks(self, draws: Array) -> bool:
-        """Whether many `draws` lie beyond all its own. In many dimensions those are too few."""
+        """Return whether many `draws` lie outside the range of q's own, in some coordinate.
+
+        The answer is always False in many dimensions, where q's own draws are too few to tell.
+        """
         own = np.concatenate([mode.draws.position for mode in self.modes])
         is_beyond = (draws < own.min(axis=0)) | (draws > own.max(axis=0))
-        return self.modes[0].can_resample and bool(is_beyond.mean(axis=0).max() > _NEW_GROUND)
+        return self.modes[0].can_resample and bool(is_beyond.mean(axis=0).max() > _SHARE_BEYOND)
 
     @sampler_arithmetic()
     def with_walkers_at(self, draws: Array, rng: np.random.Generator) -> "SurrogatePosterior":
-        """With each mode's walkers among those of `draws` that are in its region."""
+        """Return a copy in which each mode takes half its draws from the `draws` in its region."""
         state, regions = self.density.target.at(draws), self.regions(draws)
         modes = [
             mode.mixed_with(state.rows(regions == i), 0.5, rng) if i in regions else mode
@@ -112,31 +119,31 @@ class SurrogatePosterior:
         return replace(self, modes=modes)
 
     def with_variance(self, runs: Runs) -> "SurrogatePosterior":
-        """With the emulator's uncertainties, given the runs that it was fitted to."""
+        """Return a copy with the emulator's variance, given the runs that it was fitted to."""
         return replace(self, density=self.density.with_variance(runs))
 
     def within(self, mode: int, target: Target | None = None) -> Target:
-        """`target`, by default q, in one mode's region alone."""
+        """Return `target`, by default q, confined to one mode's region."""
         return (target or self.density.target).confined(self.regions, mode)
 
     def path(self, mode: int) -> TemperingPath:
-        """From the prior to q, in one mode's region alone."""
+        """Return the tempering path from the prior to q, confined to one mode's region."""
         return lambda beta: self.within(mode, self.density.tempered(beta))
 
     @property
     def kernel(self) -> TransitionKernel:
-        """The moves of walkers on all of q, with the sweeps that were measured to be enough."""
+        """Return the walkers' kernel on all of q, with the number of sweeps found to be enough."""
         n_sweeps = self.convergence.n_sweeps if self.convergence else 1
         if not (ladder := self.ladder):
             return self.kernel_at(1.0, self.modes, n_sweeps)
-        hot = self.kernel_at(ladder.beta, ladder.modes, n_sweeps)
-        source = partial(ladder.draws, hot, self.density.tempered)
+        tempered_kernel = self.kernel_at(ladder.beta, ladder.modes, n_sweeps)
+        source = partial(ladder.draws, tempered_kernel, self.density.tempered)
         return replace(self.kernel_at(1.0, self.modes), source=source)
 
     def kernel_at(
         self, beta: float, modes: Sequence[Population], n_sweeps: int = 1
     ) -> TransitionKernel:
-        """The moves of walkers that are in these `modes` of q, tempered to `beta`."""
+        """Return the kernel for walkers in these `modes` of q, tempered to `beta`."""
         mode = modes[0]
         proposal = None
         if mode.can_resample or len(modes) > 1:
@@ -146,7 +153,7 @@ class SurrogatePosterior:
             self.density.tempered(beta),
             [each.dynamics for each in modes],
             proposal,
-            min(2 * mode.dynamics.n_steps, _MAX_CANDIDATES),  # as dear as a trajectory, at most
+            min(2 * mode.dynamics.n_steps, _MAX_CANDIDATES),  # at most a trajectory's cost
             np.flatnonzero(~mode.continuous),
             self.regions,
             n_sweeps,
@@ -154,23 +161,26 @@ class SurrogatePosterior:
 
     @property
     def mixes(self) -> bool:
-        """Whether a move of the `kernel` leaves the walkers independent of where they began."""
+        """Return whether a move of the `kernel` leaves the walkers independent of their starts."""
         return self.has_converged or self.ladder is not None
 
     @property
     def has_converged(self) -> bool:
-        """Whether its draws have passed their check."""
+        """Return whether the walkers have passed their test of convergence."""
         return self.convergence is not None and self.convergence.has_passed
 
     def walkers(self, n: int, rng: np.random.Generator) -> Array:
-        """Positions (n, D) of the checked populations or, until there are any, of the modes."""
+        """Return positions (n, D) from the tested walkers or, before any test, from the modes."""
         walkers = self.convergence.walkers if self.convergence else self.pooled_draws(n, rng)
         return np.resize(rng.permutation(walkers), (n, walkers.shape[1]))
 
     def with_shares(
         self, n_draws: int, rng: np.random.Generator, temperature: float = 1.0
     ) -> "SurrogatePosterior":
-        """Measure each mode's share of q ** (1 / `temperature`), by importance sampling."""
+        """Return a copy with each mode's share of q ** (1 / `temperature`) measured afresh.
+
+        Each mass is estimated by importance sampling, from `n_draws` candidates.
+        """
         if len(self.modes) == 1:
             return replace(self, shares=np.ones(1))
         log_masses = []
@@ -178,21 +188,22 @@ class SurrogatePosterior:
             starts = rng.choice(mode.draws.position, n_draws)
             target = self.within(index).at_temperature(temperature)
             log_weights = mode.proposal.candidates(starts, 1, target, rng).log_weight
-            # One invented spike, which no walker has found, must not outweigh the other modes.
+            # One spurious spike, which no walker has found, must not outweigh the other modes.
             cap = np.quantile(log_weights, 0.99, method="higher") + 3
             log_masses.append(logsumexp(np.minimum(log_weights, cap)))
         return replace(self, shares=softmax(np.maximum(log_masses, -1e300)))
 
     def pooled_draws(self, n: int, rng: np.random.Generator) -> Array:
-        """Positions (n, D) from among the walkers' draws, each mode in proportion to its share."""
+        """Return positions (n, D) from the walkers' draws, each mode in proportion to its share."""
         pools = zip(self.modes, rng.multinomial(n, self.shares), strict=True)
         return np.concatenate([m.sample(k, rng) for m, k in pools])
 
     def merged(self, rng: np.random.Generator, *, is_trusted: bool) -> list[Population]:
-        """The modes, heaviest first, with each that is close to a heavier one pooled into it.
+        """Return the modes, largest first, with each that is close to a larger one merged into it.
 
-        A poor fit invents both bridges and mass, and a mode that is lost never comes back. So only
-        one that `is_trusted` also pools those that are joined, and drops those with no mass.
+        A poor fit makes up both connections and mass, and a mode that is lost never comes back. So
+        only a fit that `is_trusted` also merges modes between which trajectories cross, and drops
+        modes of negligible mass.
         """
         kept, shares = dict[int, Population](), self.shares.copy()
         crossings = self._crossings(rng) if is_trusted else np.eye(len(shares))
@@ -212,7 +223,7 @@ class SurrogatePosterior:
         return list(kept.values())
 
     def _crossings(self, rng: np.random.Generator) -> Array:
-        """The share (c, c) of each mode's trajectories that end in each region, if let."""
+        """Return the share (c, c) of each mode's unconfined trajectories ending in each region."""
         if len(self.modes) == 1:
             return np.ones((1, 1))
         target, counts = self.density.target, []
@@ -224,7 +235,7 @@ class SurrogatePosterior:
 
 @sampler_arithmetic()
 def separate(walkers: Population, rng: np.random.Generator) -> list[Population]:
-    """Divide walkers among the groups of their mixture's components that stand far apart."""
+    """Return a population for each well-separated group of the walkers' mixture components."""
     if walkers.fitted is None:
         return [walkers]
     labels = walkers.mixture.joint_logpdf(walkers.draws.position[:, walkers.joint]).argmax(axis=0)
@@ -239,6 +250,6 @@ def separate(walkers: Population, rng: np.random.Generator) -> list[Population]:
 
 
 def _distance(a: Population, b: Population) -> float:
-    """The distance between two means, in pooled standard deviations."""
+    """Return the distance between two populations' means, in pooled standard deviations."""
     pooled = np.c_[a.factor, b.factor] / np.sqrt(2)
     return float(np.linalg.norm(np.linalg.lstsq(pooled, a.mean - b.mean)[0]))

@@ -18,7 +18,10 @@ from pymc_gphmc.runs.store.journal import Plan
 
 
 class Batch(NamedTuple):
-    """Positions (B, D) to evaluate, and `Evaluator.evaluate`'s options, for all or each."""
+    """Positions (B, D) to evaluate, with the options of `Evaluator.evaluate`.
+
+    `phase` and `repeat` hold either one value for all rows, or one for each.
+    """
 
     positions: Array
     phase: str | Sequence[str]
@@ -27,15 +30,16 @@ class Batch(NamedTuple):
 
 
 class TrueDensity(NamedTuple):
-    """Joins the cheap factors of a model to its simulator, which `evaluator` reaches."""
+    """The true density p: a model's cheap factors, and an `evaluator` that calls its simulator."""
 
     factorisation: Factorisation
     evaluator: Evaluator
 
     def __call__(self, batch: Batch) -> Evaluations:
+        """Return an evaluation for each position, with no call where the prior rules it out."""
         positions = self.factorisation.layout.rounded(batch.positions)
-        inputs, before = self.factorisation.before(positions)
-        possible = np.isfinite(before) & np.isfinite(inputs).all(axis=1)
+        inputs, log_prior = self.factorisation.before(positions)
+        possible = np.isfinite(log_prior) & np.isfinite(inputs).all(axis=1)
         phases = np.broadcast_to(batch.phase, len(positions))[possible].tolist()
         repeat = np.broadcast_to(batch.repeat, len(positions))[possible]
         called = positions[possible]
@@ -47,24 +51,24 @@ class TrueDensity(NamedTuple):
         options: dict[str, Any] = {"jacobian": batch.jacobian, "repeat": repeat, "review": review}
         runs = iter(self.evaluator.evaluate(inputs[possible], "", **options))
         return Evaluations(
-            _completed(self.factorisation, position, logp, next(runs) if is_possible else None)
-            for position, logp, is_possible in zip(positions, before, possible, strict=True)
+            _evaluation(self.factorisation, position, logp, next(runs) if is_possible else None)
+            for position, logp, is_possible in zip(positions, log_prior, possible, strict=True)
         )
 
     def with_plan(self, key: str, plan: Plan) -> "TrueDensity":
-        """See `Evaluator.noting`."""
+        """Return a copy whose evaluator records `plan` under `key`: see `Evaluator.with_plan`."""
         return self._replace(evaluator=self.evaluator.with_plan(key, plan))
 
     def recall(self, position: Array, run: Run | None) -> Evaluation | None:
-        """The evaluation at `position`, for free, if `run` was made at the same inputs."""
-        [inputs], [before] = self.factorisation.before(position[None])
+        """Return the evaluation at `position` for no call, or None if `run` has other inputs."""
+        [inputs], [log_prior] = self.factorisation.before(position[None])
         if run is None or not np.allclose(inputs, run.inputs, rtol=1e-14, atol=0):
             return None
-        return _completed(self.factorisation, position, before, run)
+        return _evaluation(self.factorisation, position, log_prior, run)
 
 
 def true_gradient(factorisation: Factorisation, evaluation: Evaluation) -> Array:
-    """Of the log density, by the chain rule; NaN unless the run gave a Jacobian."""
+    """Return the gradient (D,) of the true log density, or NaN if the run has no Jacobian."""
     position = evaluation.position[None]
     if evaluation.jacobian is None:
         return np.full(position.size, np.nan)
@@ -73,7 +77,7 @@ def true_gradient(factorisation: Factorisation, evaluation: Evaluation) -> Array
 
 
 def call_counts(evaluations: Iterable[Evaluation]) -> dict[str, Any]:
-    """What they cost, as entries of a trace's `sample_stats`."""
+    """Return the calls and time that `evaluations` took, as entries of a trace's `sample_stats`."""
     calls = [each.run for each in evaluations if each.run and each.run.phase != EMULATED]
     fresh = [call for call in calls if not call.replayed]
     return {
@@ -86,34 +90,35 @@ def call_counts(evaluations: Iterable[Evaluation]) -> dict[str, Any]:
 
 
 def nudged(positions: Array, rng: np.random.Generator) -> Array:
-    """Move the last few digits."""
+    """Return `positions` with their last few digits changed at random, so as to give new runs."""
     return positions + 1e-9 * (np.abs(positions) + 1e-3) * rng.uniform(-1, 1, positions.shape)
 
 
 def evaluation_from(factorisation: Factorisation, position: Array, run: Run | None) -> Evaluation:
-    """The evaluation at `position`, taking the outputs there to be those of `run`."""
-    return _completed(factorisation, position, factorisation.before(position[None])[1][0], run)
+    """Return the evaluation at `position`, taking the outputs there to be those of `run`."""
+    return _evaluation(factorisation, position, factorisation.before(position[None])[1][0], run)
 
 
 def evaluations_of(factorisation: Factorisation, runs: Sequence[Run], guess: Array) -> Evaluations:
-    """Those of `runs` that the model can reach, at positions near `guess`."""
+    """Return evaluations, at positions near `guess`, of the `runs` that the model can reach."""
     return Evaluations(
         evaluation_from(factorisation, *each) for each in locate(factorisation, runs, guess)
     )
 
 
 def mark_if_failed(factorisation: Factorisation, position: Array, run: Run) -> Run:
-    """The one place that decides whether a call that returned has failed.
+    """Return `run`, marked as failed if its outputs give no usable log-likelihood.
 
-    It has if its outputs make the log-likelihood undefined, or a sentinel. The size of a
-    prediction is no fault in itself, and nor is a NaN that the model never reads. A stochastic
-    simulator's estimate may be zero anywhere, and still be unbiased.
+    This is the one place that decides whether a call that returned has failed. A call has failed if
+    its outputs make the log-likelihood undefined, or as low as `SENTINEL`. The size of a prediction
+    is no fault in itself, and nor is a NaN that the model never reads. A stochastic simulator's
+    estimate of zero is no failure either, since an unbiased estimate may be zero anywhere.
     """
     if run.outputs is None or not (cause := failure_cause(run.outputs)):
         return run
     has_ndims = [len(shape) for shape in run.shapes] == factorisation.output_ndims
     is_whole = has_ndims and factorisation.output_shapes in (None, run.shapes)
-    if is_whole and _completed(factorisation, position, 0.0, run).logp > SENTINEL:
+    if is_whole and _evaluation(factorisation, position, 0.0, run).logp > SENTINEL:
         return run
     failed = replace(run, outputs=None, shapes=(), jacobian=None, failure=cause)
     if factorisation.simulator.is_stochastic and not failed.has_crashed:
@@ -121,9 +126,10 @@ def mark_if_failed(factorisation: Factorisation, position: Array, run: Run) -> R
     return failed
 
 
-def _completed(
-    factorisation: Factorisation, position: Array, before: float, run: Run | None
+def _evaluation(
+    factorisation: Factorisation, position: Array, log_prior: float, run: Run | None
 ) -> Evaluation:
+    """Return the evaluation whose log density is `log_prior` plus the log-likelihood of `run`."""
     if run is None or run.outputs is None:
         return Evaluation(position, -np.inf, run)
     if factorisation.output_shapes is None:
@@ -133,5 +139,5 @@ def _completed(
             f"The simulator returned shapes {run.shapes} at inputs {run.inputs}, but "
             f"{factorisation.output_shapes} before. If a solver stops early, raise or return NaN."
         )
-    logp = float(before + factorisation.after(position[None], run.outputs[None])[0][0])
+    logp = float(log_prior + factorisation.after(position[None], run.outputs[None])[0][0])
     return Evaluation(position, logp if logp < np.inf else -np.inf, run)
