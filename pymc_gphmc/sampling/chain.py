@@ -23,11 +23,11 @@ from pymc_gphmc.sampling.tolerance import EstimatedDensity
 from pymc_gphmc.sampling.tuning import TrueGradientTuning, Tuning
 from pymc_gphmc.sampling.walkers import Walkers
 
-_MAX_STARTS = 50
+_MAX_STARTS = 50  # walkers that are tried for a start with a finite density
 
 
 class Draw(NamedTuple):
-    """The chain's next state, and the proposal that was paid for on the way."""
+    """The chain's next state, `here`, and the proposal that was evaluated on the way to it."""
 
     here: Evaluation
     proposal: Evaluation
@@ -36,7 +36,7 @@ class Draw(NamedTuple):
     acceptance_rate: float
 
     def stats(self, n_inputs: int) -> dict[str, Any]:
-        """Its entries in a trace's `sample_stats`."""
+        """Return this draw's entries in a trace's `sample_stats`."""
         proposal = self.proposal
         return {
             "lp": self.here.logp,
@@ -51,16 +51,17 @@ class Draw(NamedTuple):
 
 
 class Stream(IntEnum):
-    """What a stream of random numbers is for."""
+    """The purpose of a stream of random numbers."""
 
     WALKERS, DRAW = range(2)
 
 
 class Chain:
-    """Exact transitions of the coordinates in the mask `free`; the others stay as given.
+    """A Markov chain on the true density, which moves the coordinates in the mask `free`.
 
-    Each draw takes its random numbers from a stream named by the seed and the count of draws
-    before it. So moves can be read from a store, and the next is still what it would have been.
+    The other coordinates stay as given. Each draw takes its random numbers from a stream that is
+    determined by the seed and the number of earlier draws. Moves can therefore be read from a
+    store, and the next move is still what it would have been.
 
     Parameters
     ----------
@@ -74,7 +75,7 @@ class Chain:
     Attributes
     ----------
     paid : list of Evaluation
-        Each that the chain has asked for, until its owner takes them.
+        The evaluations that the chain has made since its owner last cleared this list.
     """
 
     def __init__(
@@ -96,20 +97,26 @@ class Chain:
         self._seed = rng.integers(2**63, size=2).tolist()
         self._n_draws = 0
         self._walkers = Walkers(proposer, n_parallel, partial(self._stream, Stream.WALKERS))
-        self._called: deque[tuple[Moves, Evaluation]] = deque()
-        self._arrival: tuple[Evaluation, Moves] | None = None  # the last swap that was accepted
+        self._evaluated_moves: deque[tuple[Moves, Evaluation]] = deque()
+        self._last_swap: tuple[Evaluation, Moves] | None = None  # the last swap that was accepted
         self._dynamics = [each.holding(~free) for each in self._kernel.dynamics]
         error = proposer.error if free.all() else max(proposer.error, 0.5)
         self.tuning = (TrueGradientTuning if uses_true_gradient else Tuning)(
             error, self._dynamics[0]
         )
-        if proposer.q.density.noise:  # Trajectories cannot help with that.
+        if proposer.q.density.noise:  # Trajectories cannot avoid the rejections that noise causes.
             self.tuning.end_swap_trial(efficiency=1)
         elif not proposer.q.mixes:
+            # Walkers that do not mix would have their swaps accepted and still explore little,
+            # so the chain mostly makes Rasmussen's move.
             self.tuning.end_swap_trial(efficiency=0)
 
     def start(self, position: Array, phase: str, *, is_fresh: bool) -> Evaluation:
-        """Evaluate `position` or, if `is_fresh` or it has no density, start at a walker."""
+        """Return the evaluation at which the chain starts.
+
+        The start is `position`, unless `is_fresh` is set or the density is zero there. In those
+        cases it is the first walker that has a finite log density.
+        """
         if not is_fresh:
             key = self._key("start", [f"{x:.9g}" for x in position])
             if (here := self._evaluate_one(key, position, phase)).logp > -np.inf:
@@ -125,19 +132,19 @@ class Chain:
         )
 
     def advance(self, here: Evaluation, phase: str) -> Draw:
-        """Make one draw. In the phase "tune", the choice of move and its length adapt."""
+        """Return the next draw. In the phase "tune", the choice of move and its length adapt."""
         rng = self._stream(Stream.DRAW, self._n_draws)
         self._n_draws += 1
         tuning = self.tuning
-        is_due = phase == "tune" and tuning.share and not tuning.is_over
-        if not (is_due or rng.random() < tuning.share):
+        must_tune = phase == "tune" and tuning.share and not tuning.is_over
+        if not (must_tune or rng.random() < tuning.share):
             return self._swap(here, phase, rng)
         if isinstance(tuning, TrueGradientTuning):
             return self._true_gradient_trajectory(here, tuning, phase, rng)
         return self._surrogate_trajectory(here, phase, rng)
 
     def _swap(self, here: Evaluation, phase: str, rng: np.random.Generator) -> Draw:
-        """Offer the next walker the chain's free coordinates, in exchange for its own."""
+        """Return the draw from offering to swap the free coordinates with the next walker."""
         move, proposal = self._next_walker(here.position, phase)
         offered, logq = self._as_walker(here, move, rng)
         own_error = here.logp - logq
@@ -151,42 +158,46 @@ class Chain:
             self._walkers.end_turn(move.position)
             return Draw(here, proposal, move, error, rate)
         self._walkers.end_turn(offered)
-        self._arrival = proposal, move
+        self._last_swap = proposal, move
         return Draw(proposal, proposal, move, error, rate)
 
     def _as_walker(
         self, here: Evaluation, move: Moves, rng: np.random.Generator
     ) -> tuple[Array, float]:
-        """Where a swap would put the walker that has made `move`, and log q there."""
-        if self._arrival and self._arrival[0] is here and self._free.all():
-            return self._arrival[1].position, float(self._arrival[1].logp)
+        """Return where a swap would put the walker that has made `move`, and log q there."""
+        if self._last_swap and self._last_swap[0] is here and self._free.all():
+            return self._last_swap[1].position, float(self._last_swap[1].logp)
         integers = ~self._true_density.factorisation.layout.continuous
         own = dequantised(here.position[None], integers, rng)[0]
         position = np.where(self._free, own, move.position)
         logq = self._logq(position)
-        self._arrival = here, move._replace(position=position, logp=np.array(logq))
+        self._last_swap = here, move._replace(position=position, logp=np.array(logq))
         return position, logq
 
     def _next_walker(self, position: Array, phase: str) -> tuple[Moves, Evaluation]:
-        """Its move, and the true density there with the other coordinates as in `position`."""
-        if not self._called:
+        """Return the next walker's move, and the evaluation of the true density at its end.
+
+        The coordinates that are not free are taken from `position`.
+        """
+        if not self._evaluated_moves:
             key = self._key("swaps", self._walkers.n_turns)
-            if plan := self._planned(key):
+            if plan := self._stored_plan(key):
                 moves = [Moves(*map(np.array, each)) for each in plan["moves"]]
             else:
                 moves = self._walkers.next_block()
             positions = np.where(self._free, [move.position for move in moves], position)
             called = self._evaluate(key, {"moves": moves}, Batch(positions, phase))
-            self._called.extend(zip(moves, called, strict=True))
-        move, proposal = self._called.popleft()
+            self._evaluated_moves.extend(zip(moves, called, strict=True))
+        move, proposal = self._evaluated_moves.popleft()
         position = np.where(self._free, proposal.position, position)
         if np.array_equal(position, proposal.position):
             return move, proposal
-        known = self._true_density.recall(position, proposal.run)  # Another step method has moved.
+        # Another step method has moved the other coordinates since the call was made.
+        known = self._true_density.recall(position, proposal.run)
         return move, known or self._evaluate_one(None, position, phase)
 
     def _surrogate_trajectory(self, here: Evaluation, phase: str, rng: np.random.Generator) -> Draw:
-        """Rasmussen's move: a swap with a walker that set out from the chain's own point."""
+        """Return the draw from Rasmussen's move: a trajectory on q, accepted as a swap is."""
         with sampler_arithmetic():
             [region] = self._kernel.region_of(here.position[None])
             target = self._kernel.target.confined(self._kernel.region_of, region)
@@ -209,11 +220,15 @@ class Chain:
     def _true_gradient_trajectory(
         self, here: Evaluation, tuning: TrueGradientTuning, phase: str, rng: np.random.Generator
     ) -> Draw:
-        """The same, but the true gradient kicks the trajectory, at a call for each step."""
+        """Return the draw from an HMC trajectory on the true gradient, at one call a step.
+
+        The surrogate's gradient is not used at all, since a surrogate this poor is no better a
+        guide than the normal distribution that the metric describes.
+        """
         calls: list[Evaluation] = []
         states: list[State] = []
 
-        def note(evaluation: Evaluation) -> State:
+        def record(evaluation: Evaluation) -> State:
             force = np.nan_to_num(true_gradient(self._true_density.factorisation, evaluation))
             calls.append(evaluation)
             states.append(State(evaluation.position[None], np.r_[evaluation.logp], force[None]))
@@ -223,11 +238,13 @@ class Chain:
             key = self._draw_key(here, len(calls))
             return self._evaluate_one(key, position, phase, jacobian=True)
 
-        has_gradient = here.run is None or here.run.jacobian is not None  # A swap asks for none.
-        start = note(here if has_gradient else call(here.position))
-        target = Target(lambda positions: note(call(positions[0]))[1:])
+        # A point that was reached by a swap has no gradient, since a swap asks for none.
+        has_gradient = here.run is None or here.run.jacobian is not None
+        start = record(here if has_gradient else call(here.position))
+        target = Target(lambda positions: record(call(positions[0]))[1:])
         dynamics = tuning.dynamics(self._dynamics[0])
-        if start.logp[0] == -np.inf:  # The gradient fails here. No trajectory comes, so none goes.
+        # Where the gradient fails no trajectory can arrive, so for reversibility none may leave.
+        if start.logp[0] == -np.inf:
             dynamics = dynamics._replace(n_steps=0)
         end, outcome = hmc_step(start, target, dynamics, rng)
         rate = float(outcome.acceptance_rate[0])
@@ -247,22 +264,24 @@ class Chain:
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(use, number)))
 
     def _key(self, *place: Any) -> str | None:
+        """Return the store's key for the plan at this `place` in the chain, if it has a name."""
         return self._name and repr((self._name, Moves._fields, self._seed, place))
 
     def _draw_key(self, here: Evaluation, n_calls: int) -> str | None:
         return self._key(self._n_draws, digest(here.position), n_calls)
 
-    def _planned(self, key: str | None) -> Plan | None:
+    def _stored_plan(self, key: str | None) -> Plan | None:
         return self._true_density.evaluator.plan(key) if key else None
 
     def _evaluate_one(
         self, key: str | None, position: Array, phase: str, *, jacobian: bool = False
     ) -> Evaluation:
-        """At `position`, or at the one that a store has for it, which differs by rounding."""
-        plan = self._planned(key) or {"position": position}
+        """Return the evaluation at `position`, or at its stored copy, which differs by rounding."""
+        plan = self._stored_plan(key) or {"position": position}
         return self._evaluate(key, plan, Batch(np.array([plan["position"]]), phase, jacobian))[0]
 
     def _evaluate(self, key: str | None, plan: Plan, batch: Batch) -> Evaluations:
+        """Return the evaluations of `batch`, after recording `plan` under `key` if there is one."""
         evaluations = (self._true_density.with_plan(key, plan) if key else self._true_density)(
             batch
         )

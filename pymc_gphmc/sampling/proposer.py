@@ -1,4 +1,4 @@
-"""Proposals for exact draws, from a frozen surrogate."""
+"""The transition kernel that supplies the proposals for exact draws."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,11 +18,11 @@ _N_TUNING_DRAWS = 512
 
 @dataclass(frozen=True)
 class Proposer:
-    """The frozen kernel that all chains share, and the surrogate `q` that its walkers start from.
+    """The fixed kernel that all chains share, and the surrogate `q` that its walkers start from.
 
-    Wherever it can resample, its density is q plus a little of the heavy-tailed proposal: a
-    defensive mixture (Hesterberg 1995). So a chain can reach and leave any place that the
-    surrogate has got wrong.
+    Wherever the kernel can resample, its target is q plus a little of the heavy-tailed proposal,
+    which makes a defensive mixture (Hesterberg 1995). A chain can then reach and leave any place
+    that the surrogate has got wrong.
     """
 
     kernel: TransitionKernel
@@ -34,32 +34,41 @@ class Proposer:
     def tuned(
         cls, q: SurrogatePosterior, error: float, acceptance: float, *, moves_all: bool = False
     ) -> "Proposer":
-        """Given the `error` and `acceptance` of q's last batch.
+        """Return a proposer whose target is wider than q, the more so the poorer q is.
 
-        Integers that the simulator does not read stay as they are, unless it `moves_all`.
+        `error` and `acceptance` are those that were measured on q's last batch. Integers that the
+        simulator does not read stay as they are, unless `moves_all` is set.
         """
-        if q.ladder:  # It leads to q, and to no other density.
+        if q.ladder:  # A temperature ladder leads to q itself, and to no wider density.
             return cls(q.kernel, q, error)
         rng = np.random.default_rng(0)
         draws = q.pooled_draws(_N_TUNING_DRAWS, rng)
         mode = q.modes[0]
-        # A chain waits wherever q is too low, and at each lucky estimate. A wider q eases both,
-        # but must not cost more rejections than q has already.
+        # A chain sticks wherever q is too low, and wherever a noisy estimate of p came out high.
+        # A wider q eases both, but must not cause more rejections than q does already. The bound
+        # by the acceptance rate keeps one bad call in a tail, which inflates `error`, from
+        # spoiling the proposals in the bulk.
         nats = min(error, error**2, 1 / (acceptance + 1e-300) - 1) + min(q.density.noise, 1) / 4
         target = q.density.broadened(nats, draws).target
         kernel = q.kernel
         moved = mode.joint | moves_all
         proposal = kernel.proposal
         if proposal and np.array_equal(moved, mode.joint):
-            # The worse the surrogate, the lower it may be somewhere, and the more defence is worth.
-            level = np.log(min(0.03 + error / 2, 0.25)) + _log_mass(target, proposal, draws, rng)
-            target = target._replace(reshape=partial(_defended, proposal, level))
+            # The defensive component leaves the walkers' density nowhere zero. It has 3% to 25% of
+            # q's mass: the worse the surrogate, the further too low it may be somewhere.
+            log_weight = np.log(min(0.03 + error / 2, 0.25)) + _log_mass(
+                target, proposal, draws, rng
+            )
+            target = target._replace(reshape=partial(_defensive_logp, proposal, log_weight))
         integers = np.flatnonzero(moved & ~mode.continuous)
         return cls(replace(kernel, target=target, integers=integers), q, error)
 
 
 def _log_mass(target: Target, proposal: Proposal, draws: Array, rng: np.random.Generator) -> float:
-    """Of `target`, by importance sampling each way. Too high a figure would drown it."""
+    """Return the log of `target`'s integral: the lower of two importance-sampling estimates.
+
+    An estimate that was too high would let the defensive component swamp the target.
+    """
     forwards = proposal.candidates(draws, 1, target, rng).log_weight
     backwards = -proposal.weigh(draws, target.logp(draws)).log_weight
     log_n = np.log(len(draws))
@@ -67,5 +76,6 @@ def _log_mass(target: Target, proposal: Proposal, draws: Array, rng: np.random.G
     return max(log_mass, -1e10)
 
 
-def _defended(proposal: Proposal, level: float, positions: Array, logp: Array) -> Array:
-    return np.logaddexp(zero_if_undefined(logp), level + proposal.logpdf(positions))
+def _defensive_logp(proposal: Proposal, log_weight: float, positions: Array, logp: Array) -> Array:
+    """Return the log density of the defensive mixture, in which `proposal` has this log weight."""
+    return np.logaddexp(zero_if_undefined(logp), log_weight + proposal.logpdf(positions))

@@ -1,8 +1,9 @@
-"""Fewer calls than draws: an estimate of the true density that only sometimes takes a call.
+"""An estimate of the true density that only sometimes takes a call, for fewer calls than draws.
 
-With w = p / q scaled to be near 1, check a point with chance c. The estimate is q (1 + (w - 1) / c)
-if it is checked, and q if not. That is unbiased, so a pseudo-marginal chain on it is exact (Andrieu
-and Roberts 2009), except where it would be negative. The mass of that deficit bounds the error.
+Let w = p / q be scaled to be near 1, and let a point be checked (called) with probability c. The
+estimate is q (1 + (w - 1) / c) if the point is checked, and q if not. This estimate is unbiased, so
+a pseudo-marginal chain on it is exact (Andrieu and Roberts 2009), except that a negative estimate
+has to be truncated to zero. The mass that truncation adds bounds the error.
 """
 
 import hashlib
@@ -27,11 +28,19 @@ CONDITION = (
     "provided that the places which no check reached hold at most twice the mass that the "
     "surrogate gives them"
 )
-"""Of the bound. Those places may have the bound's worth of q, and then p differs by no more."""
+"""The condition under which the error bound holds.
+
+Places that no check reached may hold as much of q's mass as the bound. If p gives them at most
+twice that mass, p differs from q there by no more than the bound.
+"""
 
 
 class Tally(NamedTuple):
-    """Checks as good as `n` at random, and their summed deficits, of which each is below `span`."""
+    """The evidence so far on the truncation error.
+
+    The checks are worth `n` checks at random points. `truncation_error` is the sum of their
+    truncation errors, each of which is below `span`.
+    """
 
     n: float
     truncation_error: float
@@ -39,7 +48,10 @@ class Tally(NamedTuple):
 
     @property
     def bound(self) -> float:
-        """On the mean deficit, as for a count of rare events: 3 / n if none was seen."""
+        """Return an upper confidence bound on the mean truncation error.
+
+        The bound is that for a Poisson count of rare events: 3 `span` / n if none was seen.
+        """
         if self.span <= 0:
             return 0.0
         return float(
@@ -49,7 +61,10 @@ class Tally(NamedTuple):
 
 @dataclass(frozen=True)
 class CheckingRule:
-    """How often to check: `least` of the time, and more by `per_sigma` where q is unsure."""
+    """The rule for how often to check a proposal.
+
+    The probability is `least`, plus `per_sigma` for each nat of the emulator's uncertainty.
+    """
 
     density: SurrogateDensity  # with its uncertainties
     log_scale: float  # log(Z_p / Z_q)
@@ -58,23 +73,28 @@ class CheckingRule:
 
     @sampler_arithmetic()
     def chances(self, inputs: Array) -> Array:
-        """Certain beyond the emulator's guards and near failures, where sigma says nothing."""
+        """Return the probability (B,) of a check at each row of `inputs`.
+
+        A check is certain beyond the emulator's guards and near failures, where the emulator's
+        uncertainty says nothing.
+        """
         emulator = self.density.emulator
-        doubt = self.per_sigma * emulator.uncertainty(inputs) - emulator.predict(inputs).log_penalty
-        return np.fmin(self.least + doubt, 1.0)
+        extra = self.per_sigma * emulator.uncertainty(inputs) - emulator.predict(inputs).log_penalty
+        return np.fmin(self.least + extra, 1.0)
 
 
 def truncation_errors(log_weights: Array, chances: Array) -> Array:
-    """By how much of q the mean estimate is too high, since it cannot be negative."""
+    """Return the bias that truncation at zero gives each estimate, as a share of q."""
     return np.maximum(1 - chances - np.exp(np.minimum(log_weights, 0)), 0)
 
 
 @dataclass(frozen=True)
 class EstimatedDensity:
-    """Stands in for `true_density`. A point's own digits decide whether it is checked.
+    """A substitute for `true_density` that calls the simulator at only some points.
 
-    The estimate is thus a fixed function of the point. A chain keeps it for as long as it stays,
-    as the pseudo-marginal rule demands, and a resumed chain makes the same checks.
+    A hash of the point decides whether it is checked, so the estimate is a fixed function of the
+    point. A chain therefore keeps its estimate for as long as it stays, as pseudo-marginal MCMC
+    demands, and a resumed chain makes the same checks.
     """
 
     true_density: TrueDensity
@@ -104,7 +124,10 @@ class EstimatedDensity:
         )
 
     def recall(self, position: Array, run: Run | None) -> Evaluation | None:
-        """The estimate at `position`, if `run` has its inputs, and so its chance too."""
+        """Return the estimate at `position` for no call, or None if `run` has other inputs.
+
+        The same inputs have the same probability of a check.
+        """
         if (known := self.true_density.recall(position, run)) is None:
             return None
         if known.run and known.run.phase == EMULATED:
@@ -112,7 +135,7 @@ class EstimatedDensity:
         return self._corrected(known, self.checking.chances(known.inputs[None])[0])
 
     def tallied(self, tally: Tally, proposal: Evaluation) -> tuple[Tally, float]:
-        """With one more proposal; and its true log density, which is NaN if it was not checked."""
+        """Return `tally` with `proposal` added, and its true log density (NaN if unchecked)."""
         tally = tally._replace(n=tally.n + self.checking.least)
         if proposal.run is None or proposal.run.phase == EMULATED:
             return tally, np.nan
@@ -128,15 +151,18 @@ class EstimatedDensity:
         return tally._replace(truncation_error=truncation_error), actual.logp
 
     def _uniform(self, position: Array) -> float:
+        """Return a number in [0, 1) that is a hash of the free coordinates."""
         digest = hashlib.blake2b(position[self.free].tobytes(), digest_size=8).digest()
         return int.from_bytes(digest) / 2**64
 
     @sampler_arithmetic()
     def _logq(self, position: Array) -> float:
+        """Return log q, scaled so that p / q is near 1."""
         return float(self.checking.density.target.logp(position[None])[0]) + self.checking.log_scale
 
     @sampler_arithmetic()
     def _emulated(self, position: Array, inputs: Array) -> Evaluation:
+        """Return the estimate at an unchecked point, which is q, with the emulator's outputs."""
         [outputs] = self.checking.density.outputs(position[None])
         run = Run(
             inputs, outputs, self.factorisation.output_shapes or (), None, None, 0.0, EMULATED
@@ -145,7 +171,7 @@ class EstimatedDensity:
 
     @sampler_arithmetic()
     def _corrected(self, actual: Evaluation, chance: float) -> Evaluation:
-        """(p - (1 - c) q) / c, or zero."""
+        """Return the estimate at a checked point: (p - (1 - c) q) / c, truncated at zero."""
         if chance == 1 or actual.logp == -np.inf:
             return actual
         rest = max(0.0, 1 - (1 - chance) * np.exp(self._logq(actual.position) - actual.logp))

@@ -1,4 +1,4 @@
-"""How often a chain makes Rasmussen's move in place of a swap, and how that move runs."""
+"""Tune how often a chain makes Rasmussen's move in place of a swap, and that move's trajectory."""
 
 import math
 
@@ -11,35 +11,37 @@ from pymc_gphmc.mcmc.hamiltonian import LONGEST_STEP, Dynamics
 from pymc_gphmc.mcmc.swap import swap_efficiency
 from pymc_gphmc.mcmc.target import State
 
-_LEAST_TRIALS = 4
+_LEAST_TRIALS = 4  # swaps that are tried before the share of trajectories is set
 _MOST_TRIALS = 100
-_ENOUGH = 0.4  # an efficiency of swaps, to which trajectories would add nothing
-_N_TRAJECTORIES = 240
+_ENOUGH_EFFICIENCY = 0.4  # at which trajectories would add nothing to swaps
+_N_TRAJECTORIES = 240  # trajectories to tune on, which is multiplied by `Tuning.share`
 LONGEST_TUNING = _MOST_TRIALS + _N_TRAJECTORIES
-_ACCEPTANCE = 0.45
+_ACCEPTANCE = 0.45  # the target rate for trajectories on the surrogate
 _TRUE_GRADIENT_ACCEPTANCE = 0.85
-_WINDOW = 30  # trajectories
-_QUARTER_TURN = 2.2  # once jitter has shortened it
-_JUMP = 0.35  # one less the autocorrelation, in the slowest coordinate
+_WINDOW = 30  # trajectories between fits of the metric
+_QUARTER_PERIOD = 2.2  # a trajectory's length, which jitter shortens to a quarter period
+_TARGET_JUMP = 0.35  # the target for 1 - autocorrelation, in the slowest coordinate
 _MAX_CALLS = 256  # along one trajectory
 
 
 class Tuning:
-    """A chain first tries swaps. If they do badly, it tunes the length of its own trajectories.
+    """The adaptation of one chain's choice of move, and of its trajectories' length.
 
-    They follow the surrogate, and so are a random walk on its error.
+    The chain first tries swaps. If they do badly, it turns to Rasmussen's move. Those trajectories
+    follow the surrogate, so they make a random walk on its error, and their length is tuned as a
+    random walk's step would be.
 
     Parameters
     ----------
     error : float
-        What is expected of the surrogate, in nats. The larger it is, the more swaps are tried.
+        The expected surrogate error, in nats. The larger it is, the more swaps are tried.
     dynamics : Dynamics
-        The surrogate's own.
+        The dynamics of the walkers on the surrogate.
 
     Attributes
     ----------
     share : float
-        Of the draws after tuning that are Rasmussen's moves.
+        The share of the draws after tuning that are made by Rasmussen's move.
     """
 
     def __init__(self, error: float, dynamics: Dynamics) -> None:
@@ -51,13 +53,14 @@ class Tuning:
 
     @property
     def is_over(self) -> bool:
+        """Return whether nothing is left to adapt."""
         n_needed = max(_LEAST_TRIALS - len(self._errors), self.share * _N_TRAJECTORIES)
         return not self._n_trials and self.n_trajectories >= n_needed
 
     def dynamics(self, inner: Dynamics) -> Dynamics:
-        """Of Rasmussen's move, given those of the walkers near the chain."""
+        """Return the dynamics of Rasmussen's move, given those of the walkers near the chain."""
         steps = inner.n_steps * self.length / self._longest
-        n_steps = math.ceil(1.5 * steps)  # Finer ones are free, and are rejected less.
+        n_steps = math.ceil(1.5 * steps)  # Finer steps cost no calls, and are rejected less.
         step_size = inner.step_size * steps / n_steps
         return inner._replace(step_size=step_size, n_steps=n_steps)
 
@@ -69,12 +72,15 @@ class Tuning:
             self.end_swap_trial(swap_efficiency(own[len(own) // 2 :], offered))
 
     def end_swap_trial(self, efficiency: float) -> None:
-        """End the trial of swaps. Some always remain, as they alone cross between modes."""
-        self.share = float(np.clip(2 * (1 - efficiency / _ENOUGH), 0, 0.9))
+        """End the trial of swaps, and set `share` from their `efficiency`.
+
+        Some swaps always remain, as they alone cross between modes.
+        """
+        self.share = float(np.clip(2 * (1 - efficiency / _ENOUGH_EFFICIENCY), 0, 0.9))
         self._n_trials = 0
 
     def see_trajectory(self, rate: float, visited: list[State]) -> None:
-        """Learn from its acceptance rate, and from the states that took the chain to its point."""
+        """Adapt to a trajectory's acceptance `rate`, and to the states that the chain `visited`."""
         self.n_trajectories += 1
         gain = falling_gain(self.n_trajectories)
         length = adapted_step_size(self.length, rate, _ACCEPTANCE, gain)
@@ -82,14 +88,14 @@ class Tuning:
 
 
 class TrueGradientTuning(Tuning):
-    """The same for trajectories that follow the true gradient, at a call for each step.
+    """The adaptation of trajectories that follow the true gradient, at one call a step.
 
-    A poor surrogate has a poor metric too, so they learn their own.
+    A poor surrogate has a poor metric too, so these trajectories learn their own.
     """
 
     def __init__(self, error: float, dynamics: Dynamics) -> None:
         super().__init__(error, dynamics)
-        self.length = _QUARTER_TURN
+        self.length = _QUARTER_PERIOD
         self.step_size = dynamics.step_size
         self._factor = dynamics.dense_factor
         self._visited: list[State] = []
@@ -121,5 +127,5 @@ class TrueGradientTuning(Tuning):
         draws: Array = np.array([each.position[-1, factor.any(axis=1)] for each in visited])
         jumps = np.mean(np.diff(draws[-2 * _WINDOW :], axis=0) ** 2, axis=0) / 2
         slowest = np.min((jumps + 1e-300) / (draws.var(axis=0) + 1e-300))
-        length = self.length * np.clip(np.sqrt(_JUMP / slowest), 0.7, 2)
-        self.length = float(np.clip(length, _QUARTER_TURN, _MAX_CALLS * LONGEST_STEP))
+        length = self.length * np.clip(np.sqrt(_TARGET_JUMP / slowest), 0.7, 2)
+        self.length = float(np.clip(length, _QUARTER_PERIOD, _MAX_CALLS * LONGEST_STEP))

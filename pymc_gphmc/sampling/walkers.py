@@ -13,9 +13,10 @@ from pymc_gphmc.sampling.proposer import Proposer
 
 
 class Walkers:
-    """They move together, once each has had its turn. So all their calls are known in advance.
+    """One chain's walkers, which take turns to offer it a swap.
 
-    A move is worked out only when it is asked for, since a store may have it already.
+    The walkers all move together once each has had its turn, so all their calls are known in
+    advance. A move is computed only when it is asked for, since a store may have it already.
 
     Parameters
     ----------
@@ -34,7 +35,8 @@ class Walkers:
         self._stream = stream
         self._kernel = proposer.kernel
         n = n_parallel * math.ceil(proposer.q.modes[0].n_walkers / n_parallel)
-        if not proposer.q.mixes:  # Their memory must show at a lag where ArviZ looks.
+        if not proposer.q.mixes:
+            # With few walkers, their autocorrelation shows at a lag short enough for ArviZ to see.
             self._kernel = replace(proposer.kernel, n_sweeps=min(4, self._kernel.n_sweeps))
             n = n_parallel
         self._starts = proposer.q.walkers(n, stream(0))
@@ -43,7 +45,7 @@ class Walkers:
 
     @sampler_arithmetic()
     def next_block(self) -> list[Moves]:
-        """The moves of those whose turns come next, and whose calls can run at once."""
+        """Return the moves of the next walkers in turn, as many as can be called at once."""
         first = self.n_turns % len(self._starts)
         if self._moves is None:
             self._moves = self._kernel.move(self._starts, self._stream(1 + self.n_turns - first))
@@ -52,7 +54,7 @@ class Walkers:
         ]
 
     def end_turn(self, position: Array) -> None:
-        """Leave the walker whose turn it is at `position`: the chain's, if they have swapped."""
+        """Leave the current walker at `position`, which is the chain's old one after a swap."""
         self._ends[self.n_turns % len(self._starts)] = position
         self.n_turns += 1
         if self.n_turns % len(self._starts) == 0:
