@@ -1,4 +1,4 @@
-"""A state of the loop as plain facts, and back.
+"""Conversion of a loop state to a document of plain data, and back.
 
 Every key is spelt out here, so that the classes can change while the format stays.
 """
@@ -65,6 +65,7 @@ _SPARSE = "data", "indices", "indptr", "shape"
 
 
 def describe_state(state: LoopState, factorisation: Factorisation) -> Document:
+    """Return the document that describes `state`, without any calls that it awaits."""
     rows = {each.inputs.tobytes(): row for row, each in enumerate(state.evaluations)}
     blocks = state.blocks
     document = {
@@ -97,6 +98,7 @@ def describe_state(state: LoopState, factorisation: Factorisation) -> Document:
 
 
 def read_runs(document: Document) -> Evaluations:
+    """Return the document's runs, with their stored positions and log densities."""
     table, shapes = document["runs"], tuple(map(tuple, document["runs"]["shapes"]))
     outputs, jacobians = iter(table["outputs"]), iter(table["jacobians"])
     runs = [
@@ -114,6 +116,7 @@ def read_runs(document: Document) -> Evaluations:
 
 @sampler_arithmetic()
 def rebuild_state(document: Document, factorisation: Factorisation) -> LoopState:
+    """Return the loop state that `document` describes, attached to this model."""
     evaluations = read_runs(document)
     validations = [
         Validation(**from_entry(each, _VALIDATION), underpredicted=[*each["leads"]])
@@ -122,9 +125,9 @@ def rebuild_state(document: Document, factorisation: Factorisation) -> LoopState
     blocks = document["blocks"]
     return LoopState(
         evaluations=evaluations,
-        searches=[_local_search(entry, evaluations) for entry in document["anchors"]],
+        searches=[_rebuild_local_search(entry, evaluations) for entry in document["anchors"]],
         search_status=SearchStatus(**from_entry(document["search"], _SEARCH_STATUS)),
-        q=_approximation(document, factorisation, evaluations, validations),
+        q=_rebuild_surrogate(document, factorisation, evaluations, validations),
         validations=validations,
         is_tested=document["is_tested"],
         probes=Evaluations(evaluations[row] for row in document["probes"]),
@@ -134,18 +137,18 @@ def rebuild_state(document: Document, factorisation: Factorisation) -> LoopState
     )
 
 
-def _approximation(
+def _rebuild_surrogate(
     document: Document,
     factorisation: Factorisation,
     evaluations: Evaluations,
     validations: list[Validation],
 ) -> SurrogatePosterior | None:
-    """Condition the emulator on the runs again or, if the document has none, fit one."""
-    if not (modes := [_mode(entry, factorisation) for entry in document["modes"]]):
+    """Return the document's q, if any. Its emulator is rebuilt or, if none is stored, fitted."""
+    if not (modes := [_rebuild_mode(entry, factorisation) for entry in document["modes"]]):
         return None
     if document["emulator"] is None:
         error = validations[-1].error if validations else 0.0
-        density = _fitted(factorisation, evaluations, modes, error, document["uses_jacobian"])
+        density = _fit_density(factorisation, evaluations, modes, error, document["uses_jacobian"])
     else:
         emulator = rebuild_emulator(document["emulator"], evaluations.runs)
         bounds = SoftBounds(**from_entry(document["envelope"], _BOUNDS))
@@ -155,18 +158,18 @@ def _approximation(
     check = document["convergence"] and Convergence(
         **from_entry(document["convergence"], _CONVERGENCE)
     )
-    ladder = document["ladder"] and _ladder(document["ladder"], factorisation)
+    ladder = document["ladder"] and _rebuild_ladder(document["ladder"], factorisation)
     return SurrogatePosterior(density, modes, shares, check, ladder)
 
 
-def _fitted(
+def _fit_density(
     factorisation: Factorisation,
     evaluations: Evaluations,
     modes: list[Population],
     error: float,
     uses_jacobian: bool,
 ) -> SurrogateDensity:
-    """Twice, as scales are best chosen with a kernel that is already tuned."""
+    """Return a density fitted twice, since scales are best chosen with an already tuned kernel."""
     draws, last = [mode.draws for mode in modes], None
     for _ in range(2):
         fit = SurrogateDensity.fit(factorisation, evaluations, draws, last, error, uses_jacobian)
@@ -198,7 +201,7 @@ def _describe_local_search(search: LocalSearch, rows: dict[bytes, int]) -> Docum
     return centre | to_entry(search, (*_LOCAL_SEARCH, "stage", "heights"))
 
 
-def _local_search(entry: Document, evaluations: Evaluations) -> LocalSearch:
+def _rebuild_local_search(entry: Document, evaluations: Evaluations) -> LocalSearch:
     run = None if entry["run"] is None else evaluations[entry["run"]].run
     return LocalSearch(
         centre=Evaluation(entry["position"], entry["logp"], run),
@@ -217,8 +220,8 @@ def _describe_ladder(ladder: Ladder) -> Document:
     }
 
 
-def _ladder(entry: Document, factorisation: Factorisation) -> Ladder:
-    modes = [_mode(each, factorisation) for each in entry["modes"]]
+def _rebuild_ladder(entry: Document, factorisation: Factorisation) -> Ladder:
+    modes = [_rebuild_mode(each, factorisation) for each in entry["modes"]]
     rungs = [Rung(each["beta"], Dynamics(**from_entry(each, _DYNAMICS))) for each in entry["rungs"]]
     return Ladder(modes=modes, rungs=rungs, **from_entry(entry, _LADDER))
 
@@ -236,7 +239,7 @@ def _describe_mode(mode: Population) -> Document:
     }
 
 
-def _mode(entry: Document, factorisation: Factorisation) -> Population:
+def _rebuild_mode(entry: Document, factorisation: Factorisation) -> Population:
     draws = State(entry["draws"], entry["logp"], np.zeros_like(entry["draws"]))
     if isinstance(factor := entry["metric"], dict):
         factor = csr_array((factor["data"], factor["indices"], factor["indptr"]), factor["shape"])

@@ -1,4 +1,4 @@
-"""An exploration that has a surrogate, and what can be said of it."""
+"""The result of an exploration: a loop state with a surrogate, and measures of its quality."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,25 +17,32 @@ from pymc_gphmc.runs.run import Runs
 from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.validation import POOR_ERROR
 
-_POOR_ACCEPTANCE = 0.3
+_POOR_ACCEPTANCE = 0.3  # A surrogate is poor if a smaller share of swaps would be accepted.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Exploration(LoopState):
-    """A state of the loop whose surrogate is ready to be drawn from."""
+    """A loop state whose surrogate is ready to be sampled."""
 
     q: SurrogatePosterior
 
     @classmethod
     def finished(cls, state: LoopState) -> "Exploration":
-        """That of a stored state. One from before draws were checked is `finalised` now."""
+        """Return the exploration that a stored state holds.
+
+        A state from an older file has no convergence check of its walkers, and is finalised here.
+        """
         exploration = cls(**vars(state))
         is_checked = exploration.q.convergence is not None
         return exploration if is_checked else exploration.finalised(np.random.default_rng(0))
 
     @cached_property
     def error(self) -> float:
-        """On the last batch. A fit to given runs alone has only the emulator's word for it."""
+        """Return the surrogate error on the last batch, in nats, or infinity if it is unknown.
+
+        A fit to given runs alone has no held-out batch, so its error is the emulator's own
+        estimate.
+        """
         if (
             self.validations
             or not self.search_status.was_tempered
@@ -48,20 +55,22 @@ class Exploration(LoopState):
 
     @property
     def acceptance(self) -> float:
-        """Of the last batch's draws, or 0 if there was none."""
+        """Return the swap acceptance rate that the last batch implies, or 0 if there is none."""
         return self.validations[-1].acceptance if self.validations else 0.0
 
     @property
     def is_poor(self) -> bool:
+        """Return whether q is so inaccurate that most swaps would be rejected."""
         if self.noise or not self.validations:
             return self.error > POOR_ERROR
         return self.acceptance < _POOR_ACCEPTANCE
 
     @property
     def has_failed(self) -> bool:
-        """Whether tempering, with all the calls that it wanted, left q's draws far from any mass.
+        """Return whether tempering left q's draws far from the posterior, despite enough calls.
 
-        A posterior's own draws lie within half a nat of its peak for each parameter.
+        Draws from a posterior lie about half a nat below its maximum for each parameter. The test
+        is whether p is typically below q by more than one nat for each parameter.
         """
         search_status = self.search_status
         if (
@@ -73,23 +82,28 @@ class Exploration(LoopState):
         return bool(-np.inf < np.median(self.validations[-1].residuals) < -self.q.modes[0].size)
 
     def finalised(self, rng: np.random.Generator) -> "Exploration":
-        """With q frozen, its moves fitted closely, and its draws checked.
+        """Return the exploration with q fixed, its moves tuned and its walkers checked.
 
-        Those may come upon ground, real or invented, from which no test of q was drawn.
+        The walkers may reach a region, real or spurious, that no validation has covered. The result
+        is then marked as untested.
         """
         q = finalised(self.q, rng, is_trusted=not self.is_poor)
         is_tested = self.is_tested and not self.q.lacks(q.walkers(N_PARTICLES, rng))
         return replace(self, q=q, is_tested=is_tested)
 
     def reopened(self, state: LoopState, rng: np.random.Generator) -> LoopState:
-        """The `state` of which this was `finalised`, ready to test any new ground."""
+        """Return `state`, marked as untested if finalising it took the walkers to a new region.
+
+        `state` is the state from which this exploration was finalised. Some of its walkers are
+        moved to the finalised walkers' positions, so that the next batch tests the new region.
+        """
         if state.q is None or self.is_tested or not state.is_tested:
             return state
         q = state.q.with_walkers_at(self.q.walkers(N_PARTICLES, rng), rng)
         return replace(state, q=q, is_tested=False)
 
     def q_with_variance(self) -> SurrogatePosterior:
-        """q with the emulator's uncertainties."""
+        """Return q with the emulator's predictive variance restored."""
         return self.q.with_variance(self.evaluations.runs)
 
     @property
@@ -102,33 +116,33 @@ class Exploration(LoopState):
 
     @sampler_arithmetic()
     def failures_near_posterior(self) -> Runs:
-        """The failed runs at which the emulator's regression promises about a draw's density."""
+        """Return the failed runs at which q, without its failure classifier, is not negligible."""
         if not (failed := Evaluations(each for each in self.evaluations.real if each.failure)):
             return Runs()
         density = replace(self.q.density, emulator=self.q.density.emulator.without_classifier())
-        return failed.runs.take(np.flatnonzero(density.value(failed.positions) > self._edge))
+        return failed.runs.take(np.flatnonzero(density.value(failed.positions) > self._logp_cutoff))
 
     @sampler_arithmetic()
     def has_pattern(self, lost: Runs) -> bool:
-        """Whether the `lost` runs lie apart from those that worked near the posterior."""
-        edge = self._edge
-        good = Evaluations(each for each in self.evaluations.real if each.logp > edge).runs
+        """Return whether the `lost` runs are separable from the good runs near the posterior."""
+        cutoff = self._logp_cutoff
+        good = Evaluations(each for each in self.evaluations.real if each.logp > cutoff).runs
         inputs = Runs([*good, *lost]).inputs
         features = InputMap.fit(np.zeros(inputs.shape[1], int), inputs, inputs)(inputs)
         is_good = np.arange(len(inputs)) < len(good)
         return not good or fit_classifier(features, is_good, are_lost_jobs=True) is not None
 
     def of(self, factorisation: Factorisation) -> "Exploration":
-        """The same, for another copy of the model."""
+        """Return this exploration, attached to another copy of the model."""
         density = replace(self.q.density, factorisation=factorisation)
         return replace(self, q=replace(self.q, density=density))
 
     def extended(self, evaluations: Evaluations) -> "Exploration":
-        """With more runs on record, which are paid for but not yet learnt."""
+        """Return this exploration with more runs recorded and counted, but not yet learnt from."""
         n_calls = self.n_calls + len(evaluations.runs)
         return replace(self, evaluations=self.evaluations.extended(evaluations), n_calls=n_calls)
 
     @property
-    def _edge(self) -> float:
-        """The log density below which a run is no longer near the posterior."""
+    def _logp_cutoff(self) -> float:
+        """Return the log density below which a run no longer counts as near the posterior."""
         return min(np.quantile(mode.draws.logp, 0.001) for mode in self.q.modes) - 2

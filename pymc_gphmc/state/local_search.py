@@ -1,4 +1,4 @@
-"""One local search, as data."""
+"""The state of one local search. The functions that advance it are in `search.trust_region`."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -11,24 +11,27 @@ from pymc_gphmc.posterior.evaluations import Evaluation
 from pymc_gphmc.runs.run import Runs
 from pymc_gphmc.state.prior import Prior
 
-_PATIENCE = 3  # steps
+_N_RECENT_STEPS = 3  # steps over which the recent gain is averaged
 
 
 class Stage(StrEnum):
-    """What an anchor does next. One with residuals or a gradient needs no differences."""
+    """What a local search does next.
 
-    START = "visit"  # call the simulator at a start that was chosen for it
-    DIFFERENCES = "differences"
-    STEP = "step"
-    WIDTH = "width"  # measure the curvature, which steps show only along their own way
-    SAMPLE = "sample"  # draw from the normal at the top, for the emulator's first fit
-    AWAITS_WALKERS = "peak"  # wait to be given walkers
-    HAS_WALKERS = "seeded"
-    ENDED = "ended"  # at another's optimum, or far below the best
+    A search that has residuals or a gradient to work with needs no finite differences.
+    """
+
+    START = "visit"  # Call the simulator at the chosen start.
+    DIFFERENCES = "differences"  # Estimate the gradient by finite differences.
+    STEP = "step"  # Try steps within the trust region.
+    WIDTH = "width"  # Measure the curvature, which steps reveal only along their own direction.
+    SAMPLE = "sample"  # Draw from the normal at the optimum, for the emulator's first fit.
+    AWAITS_WALKERS = "peak"  # Wait at the optimum to be given walkers.
+    HAS_WALKERS = "seeded"  # Do nothing more, since walkers now cover the optimum.
+    ENDED = "ended"  # Do nothing more, having joined another search or fallen far below the best.
 
 
 class SearchContext(NamedTuple):
-    """All that anchors know beside their own calls."""
+    """What all local searches share: the prior, all runs and the `best` log density so far."""
 
     prior: Prior
     runs: Runs
@@ -42,33 +45,39 @@ class SearchContext(NamedTuple):
 
 @dataclass(frozen=True)
 class LocalSearch:
-    """The best point of a local search, and the normal distribution that fits there.
+    """A local search: its best point so far, and a normal approximation to the posterior there.
 
     Attributes
     ----------
     start : ndarray of shape (D,)
+        The position at which the search began.
     centre : Evaluation
+        The best point so far.
     factor : ndarray of shape (D, k)
-        A square root of the normal's covariance.
+        A square root of the normal's covariance, where k counts the continuous parameters.
     goal : ndarray of shape (D,)
-        Where the local model puts the top.
+        The optimum that the local model predicts.
     gain : float
-        How much higher that is.
+        The rise in log density that is still expected, in nats.
     stage : Stage
+        What the search does next.
     radius : float
-        Of the trust region, in prior deviations.
+        The radius of the trust region, in prior deviations.
     logp_history : tuple of float
         The log density at the start and after each step.
     path, gradients : ndarray of shape (n, d)
-        For a log-likelihood, the features of each centre, and the gradient by them there.
+        For a log-likelihood, the features of each centre so far, and the gradient with respect
+        to the features there. Both are empty if the local model is a regression.
     best_log_mass : float
-        The most log mass that the cheap part of the model has shown on the way.
+        The highest log mass at any centre so far, with the volume taken from the cheap part of
+        the model alone. A large fall from this value reveals a funnel.
     n_widths : int
-        How often the width has been measured.
+        How many times the normal's width has been measured.
     n_calls, n_around : int
-        How many calls it took to climb, and how many have since been drawn around it.
+        How many calls the search made while it ran, and how many were later drawn around it.
     is_neighbour : bool
-        Whether it tries another level of an integer beside an optimum, and so is no new start.
+        Whether the search tries another value of an integer parameter beside a known optimum.
+        Such a search does not count as a start.
     """
 
     start: Array
@@ -89,6 +98,7 @@ class LocalSearch:
 
     @classmethod
     def at(cls, position: Array, prior: Prior) -> Self:
+        """Return a new search that starts at `position`, which has yet to be evaluated."""
         return cls(position, Evaluation(position, -np.inf, None), prior.basis, position)
 
     @property
@@ -101,24 +111,26 @@ class LocalSearch:
 
     @property
     def is_at_top(self) -> bool:
+        """Return whether the search has reached an optimum, and has not been ended."""
         return self.stage in (Stage.SAMPLE, Stage.AWAITS_WALKERS, Stage.HAS_WALKERS)
 
     @property
     def log_mass(self) -> float:
+        """Return the Laplace estimate of the log mass around the centre, up to a constant."""
         return self.centre.logp + log_volume(self.factor)
 
     @property
     def recent_gain(self) -> float:
-        """The gain in each of the last few steps; infinite until there have been enough."""
-        if len(self.logp_history) <= _PATIENCE:
+        """Return the mean gain of the last few steps in nats, or infinity after too few steps."""
+        if len(self.logp_history) <= _N_RECENT_STEPS:
             return np.inf
-        return (self.logp_history[-1] - self.logp_history[-1 - _PATIENCE]) / _PATIENCE
+        return (self.logp_history[-1] - self.logp_history[-1 - _N_RECENT_STEPS]) / _N_RECENT_STEPS
 
     def whitened(self, positions: Array) -> Array:
-        """The offsets (B, k) of `positions` from the centre, in standard deviations."""
+        """Return the offsets (B, k) of `positions` from the centre, in standard deviations."""
         return np.linalg.lstsq(self.factor, (positions - self.centre.position).T)[0].T
 
 
 def log_volume(factor: Array) -> float:
-    """Of a normal whose covariance has this root, but for a constant."""
+    """Return the log volume of a normal whose covariance has this square root, up to a constant."""
     return float(np.log(np.linalg.svd(factor, compute_uv=False)).sum())

@@ -1,4 +1,4 @@
-"""All that the loop carries from one round to the next, beside the runs."""
+"""The state that the exploration loop carries from one round to the next."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,12 +15,12 @@ from pymc_gphmc.state.validation import Validation
 
 
 class SearchStatus(NamedTuple):
-    """How many starts were followed, and whether that was enough."""
+    """How many starts the search followed to their end, and whether that was enough."""
 
-    n_starts: int  # none if walkers were tempered from the prior instead
-    is_cut_short: bool  # before it was wide enough to show that there is no other mode
-    is_finding_modes: bool  # while starts were still finding new modes
-    is_unscreened: bool = False  # if walkers were tempered on runs that leave out part of the prior
+    n_starts: int  # This is 0 if the search used tempering instead of local searches.
+    is_cut_short: bool  # The search is unfinished, or too narrow to rule out another mode.
+    is_finding_modes: bool  # The modes found so far call for more starts than were made.
+    is_unscreened: bool = False  # Tempering relied on runs that leave out part of the prior.
 
     @property
     def is_complete(self) -> bool:
@@ -36,28 +36,31 @@ NOT_BEGUN = SearchStatus(0, is_cut_short=True, is_finding_modes=False)
 
 @dataclass(frozen=True, kw_only=True)
 class LoopState:
-    """What has been learnt so far, and what it cost. By default, nothing.
+    """What an exploration has learnt so far, and what it cost. The defaults are a fresh start.
 
     Attributes
     ----------
     evaluations : Evaluations
         The runs that have been seen. Emulators refer to their rows, so new ones come last.
-    request : Asked
+    request : Request
         The calls that are awaited.
-    searches : sequence of Anchor
+    searches : sequence of LocalSearch
         Every local search, in the order of their starts.
-    q : Approximation or None
+    search_status : SearchStatus
+        Whether the search has been wide enough.
+    q : SurrogatePosterior or None
         The surrogate posterior, once there is somewhere to put walkers.
-    validations : sequence of Round
+    validations : sequence of Validation
         The record of q's predictions, each made before its call.
     is_tested : bool
-        Whether the last round tested q, but for what that round itself has taught it.
+        Whether the last validation still holds for q, which has since learnt from that batch.
     probes : Evaluations
-        The calls made to find blocks, after the run from which they all differ.
+        The base run, and then the calls that vary its inputs in order to find blocks.
     blocks : sequence of Block, or None
-        None until it is known whether there are any.
+        The groups of outputs that read only a few inputs. None until it is known whether
+        there are any.
     gradient_fault, randomness : str or None
-        What was seen, if the simulator's gradient was dropped or its answers did not repeat.
+        The evidence, if the simulator's gradient was dropped or a repeated call disagreed.
     may_call : bool
         False if the runs are made elsewhere, as in a campaign.
     n_batches : int
@@ -85,12 +88,15 @@ class LoopState:
 
     @property
     def best(self) -> float:
-        """The highest log density that a call has found."""
+        """Return the highest log density that a call has found."""
         return float(self.evaluations.real.logp.max(initial=-np.inf))
 
     @property
     def optimality_gap(self) -> float:
-        """By about how many nats the best fit may lie above q's: any, until the search settles."""
+        """Return roughly how many nats the best fit may lie above q's best fit.
+
+        The gap is infinite until the search is complete.
+        """
         if not self.search_status.is_complete:
             return np.inf
         errors = np.abs(self.validations[-1].residuals) if self.validations else [0.0]
@@ -98,10 +104,10 @@ class LoopState:
 
     @property
     def is_untempered(self) -> bool:
-        """Whether there is a q, and it is no longer tempered."""
+        """Return whether q exists and has reached beta = 1."""
         return self.q is not None and self.q.density.beta == 1
 
     @property
     def n_outputs(self) -> int:
-        """Known once a call has worked."""
+        """Return the number of the simulator's outputs, which is known once a call has worked."""
         return self.evaluations.good[0].outputs.size

@@ -1,4 +1,4 @@
-"""Documents of earlier surrogate files, rewritten in the present format."""
+"""Migration of the documents in older surrogate files to the present format."""
 
 import math
 from typing import Any
@@ -9,8 +9,12 @@ from pymc_gphmc.common.types import Array
 
 
 def from_version_1(document: dict[str, Any], pools: dict[str, Array]) -> dict[str, Any]:
-    """Version 1 held the weights of its predictors but not their kernels, so it has no emulator."""
-    old = _unpooled(document["findings"], pools, dict.fromkeys(pools, 0))
+    """Return a version 1 document as version 2, with no emulator.
+
+    Version 1 held the weights of its predictors but not their kernels, so the emulator has to be
+    fitted again.
+    """
+    old = _restore_arrays(document["findings"], pools, dict.fromkeys(pools, 0))
     return {
         "model": document["model"],
         "emulate": document["emulate"],
@@ -31,14 +35,14 @@ def from_version_1(document: dict[str, Any], pools: dict[str, Array]) -> dict[st
 
 
 def from_version_2(document: dict[str, Any]) -> dict[str, Any]:
-    """Version 2 held no names and no audit."""
+    """Return a version 2 document as version 3, which adds the names and the audit."""
     outputs = [""] * len(document["runs"]["shapes"])
     names = {"inputs": [], "outputs": outputs, "arguments": [], "columns": []}
     return document | {"names": names, "audit": None, "may_call": True}
 
 
 def from_version_3(document: dict[str, Any]) -> dict[str, Any]:
-    """Version 3 held only finished explorations, and so nothing of the loop's own state."""
+    """Return a version 3 document as version 4, which can also hold an unfinished exploration."""
     return document | {
         "rounds": [each | {"leads": []} for each in document["rounds"]],
         "anchors": [],
@@ -51,12 +55,15 @@ def from_version_3(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def from_version_4(document: dict[str, Any]) -> dict[str, Any]:
-    """Version 4 held only dense metrics."""
+    """Return a version 4 document as version 5, which can also hold sparse metrics."""
     return document | {"modes": [each | {"owners": None} for each in document["modes"]]}
 
 
 def from_version_5(document: dict[str, Any]) -> dict[str, Any]:
-    """Version 5 held no check of the draws on q, and a store's states had no `may_call`."""
+    """Return a version 5 document as version 6, which adds the check of the walkers.
+
+    In version 5, the states in a store also had no `may_call`.
+    """
     return (
         {"may_call": True}
         | document
@@ -75,20 +82,23 @@ def from_version_5(document: dict[str, Any]) -> dict[str, Any]:
 MIGRATIONS = from_version_2, from_version_3, from_version_4, from_version_5
 
 
-def _unpooled(value: Any, pools: dict[str, Array], taken: dict[str, int]) -> Any:
-    """Each array is the next values in the pool of its dtype, in the order of the document."""
+def _restore_arrays(value: Any, pools: dict[str, Array], taken: dict[str, int]) -> Any:
+    """Return `value` with each array read, in document order, from the flat pool of its dtype."""
     if isinstance(value, list):
-        return [_unpooled(item, pools, taken) for item in value]
+        return [_restore_arrays(item, pools, taken) for item in value]
     if not isinstance(value, dict):
         return value
     if value.get("kind") != "array":
-        return {key: _unpooled(item, pools, taken) for key, item in value.items() if key != "kind"}
+        return {
+            key: _restore_arrays(item, pools, taken) for key, item in value.items() if key != "kind"
+        }
     dtype, start = value["dtype"], taken[value["dtype"]]
     taken[dtype] += math.prod(value["shape"])
     return pools[dtype][start : taken[dtype]].reshape(value["shape"])
 
 
 def _runs(evaluations: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return version 1's list of evaluations as a table of columns."""
     calls = [each["call"] for each in evaluations]
     table = {key: [call[key] for call in calls] for key in calls[0]}
     return {
@@ -104,6 +114,7 @@ def _runs(evaluations: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _mode(mode: dict[str, Any]) -> dict[str, Any]:
+    """Return version 1's nested entry for a mode as a flat one."""
     draws, dynamics = mode["population"]["draws"], mode["population"]["dynamics"]
     return {
         "share": mode["share"],

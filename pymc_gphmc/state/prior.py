@@ -1,4 +1,4 @@
-"""The prior as the search sees it: draws from it, and the units that they give."""
+"""Draws from the prior, and the scales and coordinates that the search derives from them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -16,19 +16,21 @@ from pymc_gphmc.emulator.inputs import LOGARITHM, Warp, plausible_kinds, warp_of
 from pymc_gphmc.model.factorisation import Factorisation
 
 _N_DRAWS = 400
-_N_REDRAWS = 10
-_N_ROWS = 256
-_FEW_LEVELS = 16
-_MOST_LEVELS = 256
-_FAR = 5.0  # prior deviations: an input that keeps its sign so far out is bounded by zero
+_N_REDRAWS = 10  # attempts at plain rejection sampling, before draws are shrunk
+_N_ROWS = 256  # rows of the inputs' Jacobian that are computed at once
+_FEW_LEVELS = 16  # An integer with fewer other values than this has all of them tried.
+_MOST_LEVELS = 256  # the largest change in an integer that is considered
+# An input that keeps its sign when the draws are spread this many times wider may be logged.
+_FAR = 5.0
 
 
 @dataclass(frozen=True)
 class Prior:
-    """A model, and `draws` (n, D) from its prior that keep to its constraints.
+    """A model together with `draws` (n, D) from its prior that satisfy its constraints.
 
-    Any `hints` (k, D) are draws from an earlier posterior, enough for a linear fit. The first is
-    the most central.
+    Any `hints` (k, D) are draws from an earlier posterior, enough for a linear fit, with the most
+    central one first. The simulator is called at the hints as well as at the draws from the prior,
+    because an earlier posterior says nothing about modes elsewhere.
     """
 
     factorisation: Factorisation
@@ -37,6 +39,7 @@ class Prior:
 
     @classmethod
     def of(cls, factorisation: Factorisation, rng: np.random.Generator, trace: Any = None) -> Self:
+        """Return the model's prior, with hints from the `trace` of an earlier study if given."""
         n = max(_N_DRAWS, factorisation.simulator.n_inputs + 64)
         prior = cls(factorisation, allowed_draws(factorisation, n, rng))
         if trace is None:
@@ -56,28 +59,28 @@ class Prior:
 
     @cached_property
     def inputs(self) -> Array:
-        """The simulator's inputs (n, d) at the draws."""
+        """Return the simulator's inputs (n, d) at the draws."""
         return self.factorisation.before(self.draws)[0]
 
     @cached_property
     def starts(self) -> Array:
-        """The first hint or `initvals`, and PyMC's own initial point if that is another."""
+        """Return the first starts: any first hint, the initial point, and PyMC's if it differs."""
         factorisation = self.factorisation
         return np.array([*self.hints[:1], factorisation.initial, *factorisation.other_starts()])
 
     @cached_property
     def basis(self) -> Array:
-        """A column (D, k) for each continuous coordinate, one prior deviation long."""
+        """Return a matrix (D, k) that steps one prior deviation in each continuous coordinate."""
         return np.diag(_spread(self.draws, 1.0))[:, self.factorisation.layout.continuous]
 
     @cached_property
     def n_features(self) -> int:
-        """In how many directions the simulator's inputs can change."""
+        """Return an upper bound on the number of directions in which the inputs can vary."""
         return min(self.factorisation.simulator.n_inputs, self.basis.shape[1])
 
     @cached_property
     def moves(self) -> Array:
-        """A mask (d, D) of the inputs that each coordinate moves."""
+        """Return a mask (d, D) of which inputs depend on which coordinates."""
         d = self.factorisation.simulator.n_inputs
         rows = [np.zeros((0, len(self.centre)), bool)]
         for first in range(0, d, _N_ROWS):
@@ -88,13 +91,17 @@ class Prior:
 
     @cached_property
     def is_unread(self) -> Array:
-        """A mask (D,) of the continuous coordinates that no input depends on, as a noise level."""
+        """Return a mask (D,) of the continuous coordinates that affect no input.
+
+        A noise level is a typical example.
+        """
         return self.factorisation.layout.continuous & ~self.moves.any(axis=0)
 
     def owners(self, blocks: Sequence[Block]) -> Array:
-        """For each coordinate, a number that it shares with all that reach the same `blocks`.
+        """Return a group label (D,) for each coordinate, shared by those that feed a common block.
 
-        It is -1 for one that reaches none, or more than the root of their number.
+        The label is -1 for a coordinate that feeds no block, or more blocks than the square root of
+        their number.
         """
         reaches = np.array([self.moves[block.inputs].any(axis=0) for block in blocks])
         counts = reaches.sum(axis=0)
@@ -104,9 +111,10 @@ class Prior:
         return np.where(is_own, groups, -1)
 
     def other_levels(self, position: Array) -> Array:
-        """Positions (n, D) that differ from this one in a single integer that the simulator reads.
+        """Return positions (n, D) that differ from `position` in one integer the simulator reads.
 
-        They have every level of one with few levels or with no order, and else the next two.
+        A level is a value of an integer parameter. Every level is included if the parameter is
+        categorical or has few levels, and otherwise only the two adjacent ones.
         """
         factorisation = self.factorisation
         steps = np.setdiff1d(np.arange(-_MOST_LEVELS, _MOST_LEVELS + 1), 0)
@@ -119,18 +127,19 @@ class Prior:
         return np.concatenate(others)
 
     def features(self, inputs: Array) -> Array:
-        """The `inputs` (B, d) in prior deviations; logged, where they cannot change sign."""
+        """Return `inputs` (B, d) in prior deviations, on a log scale if they cannot change sign."""
         warp, unit = self._scales
         return warp(inputs) / unit
 
     def feature_slopes(self, inputs: Array) -> Array:
-        """The derivative (B, d) of each feature by its input."""
+        """Return the derivative (B, d) of each feature with respect to its input."""
         warp, unit = self._scales
         return warp.slope(inputs) / unit
 
     @cached_property
     @sampler_arithmetic()
     def _scales(self) -> tuple[Warp, Array]:
+        """Return the transform of the inputs, and the prior deviation of each transformed input."""
         inputs = self.inputs
         far = self.factorisation.before(self.centre + _FAR * (self.draws - self.centre))[0]
         is_logged = plausible_kinds(inputs, np.where(far == 0, inputs, far))[LOGARITHM]
@@ -140,15 +149,15 @@ class Prior:
 
 @sampler_arithmetic()
 def is_allowed(factorisation: Factorisation, positions: Array) -> Array:
-    """A mask (B,) of the positions that the model does not rule out before any call."""
+    """Return a mask (B,) of the positions that have a finite log prior and finite inputs."""
     inputs, log_prior = factorisation.before(positions)
     return np.isfinite(log_prior) & np.isfinite(inputs).all(axis=1)
 
 
 def allowed_draws(factorisation: Factorisation, n: int, rng: np.random.Generator) -> Array:
-    """Positions (n, D) from the prior, by rejection where a potential rules some out.
+    """Return positions (n, D) from the prior, rejecting any that a potential rules out.
 
-    If that leaves too few, the rest are drawn nearer to a position that is allowed.
+    If rejection leaves too few, the rest are shrunk towards a position that is allowed.
     """
     kept = np.zeros((0, factorisation.layout.size))
     for attempt in range(2 * _N_REDRAWS):
@@ -168,18 +177,18 @@ def allowed_draws(factorisation: Factorisation, n: int, rng: np.random.Generator
 
 
 def shrunk(draws: Array, centre: Array, rng: np.random.Generator) -> Array:
-    """Each draw, moved between a half and nearly all of the way to `centre`."""
+    """Return the draws, each moved at random between 50% and 99% of the way to `centre`."""
     return centre + (draws - centre) * 10 ** rng.uniform(-2, -0.3, (len(draws), 1))
 
 
 def input_slopes(factorisation: Factorisation, position: Array, directions: Array) -> Array:
-    """The derivative (d, k) of the simulator's inputs along the columns of `directions`."""
+    """Return the derivative (d, k) of the simulator's inputs along the columns of `directions`."""
     n_inputs = factorisation.simulator.n_inputs
     _, rows = factorisation.pullback(np.tile(position, (n_inputs, 1)), np.eye(n_inputs))
     return np.nan_to_num(rows @ directions)
 
 
 def _spread(draws: Array, default: Array | float) -> Array:
-    """Half the width of each column's central 68%, or the `default` where that is zero."""
+    """Return half the width of each column's central 68%, or `default` where that is zero."""
     low, high = np.quantile(draws, [0.16, 0.84], axis=0)
     return np.where(high > low, (high - low) / 2, default)

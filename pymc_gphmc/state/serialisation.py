@@ -1,4 +1,4 @@
-"""A state of the loop as the bytes that a store keeps, and back."""
+"""Conversion of a loop state to the bytes that a store keeps, and back."""
 
 from dataclasses import replace
 from io import BytesIO
@@ -16,18 +16,22 @@ from pymc_gphmc.state.loop_state import LoopState
 
 
 def surrogate_digest(exploration: Exploration) -> str:
-    """A hash of a surrogate, which is the same on any machine that reads it from a file."""
+    """Return a hash of the surrogate that is the same on any machine that reads it from a file."""
     draws = [mode.draws for mode in exploration.q.modes]
     return digest(*(each.position for each in draws), *(each.logp for each in draws))
 
 
 def serialise(state: LoopState, factorisation: Factorisation) -> bytes:
+    """Return `state` as the bytes of a surrogate file."""
     surrogate_file.dump(documents.describe_state(state, factorisation), file := BytesIO())
     return file.getvalue()
 
 
 def deserialise(file: bytes, factorisation: Factorisation, name: str) -> LoopState | None:
-    """A stored state, unless it is that of a model whose key happens to be the same."""
+    """Return the stored state, or None if it belongs to another model that has the same key.
+
+    The state's runs are marked as replayed. `name` identifies the file in error messages.
+    """
     began = perf_counter()
     try:
         document = surrogate_file.parse(BytesIO(file), name)

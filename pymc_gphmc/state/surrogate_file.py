@@ -1,4 +1,7 @@
-"""A surrogate's file: a JSON document and its arrays in a zip (docs/surrogate-format.md)."""
+"""Reading and writing a surrogate file, which is a zip of a JSON document and its arrays.
+
+The format is specified in docs/surrogate-format.md.
+"""
 
 import json
 import uuid
@@ -17,7 +20,7 @@ FORMAT, VERSION = "pymc_gphmc surrogate", 6
 
 
 def write(document: Document, path: FilePath) -> None:
-    """A write that fails leaves nothing behind, and any earlier file as it was."""
+    """Write `document` to `path` atomically, so that a failure leaves any earlier file intact."""
     path = Path(path).expanduser()
     partial = path.parent / f".{uuid.uuid4().hex}.partial"
     if not path.parent.is_dir():
@@ -31,12 +34,13 @@ def write(document: Document, path: FilePath) -> None:
 
 
 def read(path: FilePath) -> Document:
-    """The file's document, migrated to the present version."""
+    """Return the document in the file at `path`, migrated to the present version."""
     with Path(path).expanduser().open("rb") as file:
         return parse(file, path)
 
 
 def dump(document: Document, file: BinaryIO) -> None:
+    """Write `document` to an open file, with each array as a separate member of the zip."""
     arrays: dict[str, Any] = {}
 
     def set_aside(value: Array | np.generic) -> Any:
@@ -50,6 +54,11 @@ def dump(document: Document, file: BinaryIO) -> None:
 
 
 def parse(file: BinaryIO, name: FilePath) -> Document:
+    """Return the document in an open file, migrated to the present version.
+
+    A ValueError that mentions `name` is raised if the file is damaged or its version is too new.
+    """
+
     def put_back(record: dict[str, Any]) -> Any:
         is_set_aside = record.keys() == {"array"} and isinstance(record["array"], str)
         return arrays[record["array"]] if is_set_aside else record
@@ -78,7 +87,7 @@ def parse(file: BinaryIO, name: FilePath) -> Document:
 
 @contextmanager
 def reporting_damage(name: FilePath, *kinds: type[Exception]) -> Iterator[None]:
-    """Report errors of these `kinds` as damage to the file."""
+    """Turn errors of these `kinds` into a ValueError that reports the file as damaged."""
     try:
         yield
     except MemoryError:

@@ -1,4 +1,4 @@
-"""The surrogate's honest error: its predictions, each made before its call."""
+"""The surrogate's held-out error, measured by predicting each batch before learning from it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ from scipy.special import softmax
 
 from pymc_gphmc.common.types import Array
 
-PLANNED_DRAWS = 4000
-POOR_ERROR = 1.0
+PLANNED_DRAWS = 4000  # the number of draws for which the stopping rule minimises the total cost
+POOR_ERROR = 1.0  # the surrogate error, in nats, above which a fit is poor
 
 
 @dataclass(frozen=True)
 class Validation:
-    """One batch of calls, each predicted before the surrogate had seen it.
+    """A comparison of log q with log p on one batch that the emulator had not yet learnt from.
 
     Attributes
     ----------
@@ -28,7 +28,7 @@ class Validation:
         For a stochastic simulator, the standard deviations that the surrogate gave to a call's
         noise and to its own error. A batch cannot measure an error that is less than the noise.
     underpredicted : sequence of ndarray
-        The positions that were `underpredicted_rows`, which guide the next batch.
+        The positions at the `underpredicted_rows`, which guide the next batch.
     """
 
     n_calls: int
@@ -42,41 +42,43 @@ class Validation:
     @property
     @np.errstate(invalid="ignore")
     def residuals(self) -> Array:
-        """log p - log q, which is NaN where neither has any density."""
+        """Return log p - log q (B,), which is NaN where both densities are zero."""
         return self.actual - self.predicted
 
     @property
     def error(self) -> float:
-        """About the standard deviation of log p - log q over the posterior, in nats.
+        """Return the surrogate error: roughly the standard deviation of log p - log q, in nats.
 
-        A chain sticks wherever the surrogate is too low, so such a place in the tails counts
-        too, and so does the share of proposals that would find no density at all.
+        A chain sticks wherever q is too low, so an underpredicted point in the tails raises the
+        error. So does the share of plain draws at which p is zero or negligible. The error is
+        infinite if fewer than two plain draws are left.
         """
         errors = self.residuals
-        is_lost = ~(errors > -20)
-        typical = errors[self.is_typical & ~is_lost]
+        is_negligible = ~(errors > -20)
+        typical = errors[self.is_typical & ~is_negligible]
         if len(typical) < 2:
             return np.inf
         spread = np.sqrt(np.mean(typical**2)) if len(typical) < 5 else typical.std(ddof=1)
         if self.noise:
-            chance = self.noise**2 * (1 + 2 * np.sqrt(2 / len(typical)))
-            return float(np.sqrt(max(spread**2 - chance, self.sigma**2)))
-        matters = self.actual > np.median(self.actual[self.is_typical & ~is_lost]) - 8
-        shortfall = errors[matters & ~is_lost].max() - np.median(typical)
-        return float(max(spread, 0.15 * shortfall) + 1.5 * is_lost[self.is_typical].mean())
+            noise_variance_bound = self.noise**2 * (1 + 2 * np.sqrt(2 / len(typical)))
+            return float(np.sqrt(max(spread**2 - noise_variance_bound, self.sigma**2)))
+        matters = self.actual > np.median(self.actual[self.is_typical & ~is_negligible]) - 8
+        shortfall = errors[matters & ~is_negligible].max() - np.median(typical)
+        return float(max(spread, 0.15 * shortfall) + 1.5 * is_negligible[self.is_typical].mean())
 
     @property
     def acceptance(self) -> float:
-        """The share of independent proposals that an exact chain would accept."""
+        """Return the estimated share of independent draws from q that an exact chain accepts."""
         errors = np.nan_to_num(self.residuals[self.is_typical], nan=-np.inf)
         weights = softmax(errors) if len(errors) else np.zeros(1)
         return float(np.minimum.outer(weights, weights).sum() / len(weights))
 
     @property
     def extra_calls(self) -> float:
-        """About how many more calls than one an effective draw would take.
+        """Return roughly how many calls beyond the first an effective draw would take.
 
-        Rejections cost little where q is too high, however far, which `error` overstates.
+        A region where q is too high costs few rejections, however large the difference, so `error`
+        alone would overstate the cost.
         """
         if (error := self.error) == np.inf or self.noise:
             return error**2  # Noise and error add in variance.
@@ -86,12 +88,12 @@ class Validation:
 
     @property
     def peak_excess(self) -> float:
-        """How far the best call lies above the best prediction."""
+        """Return how many nats the best call lies above the best prediction."""
         return float(self.actual.max() - self.predicted.max())
 
     @property
     def underpredicted_rows(self) -> Array:
-        """The rows that have real density, and far more than was predicted; the worst first."""
+        """Return the rows where p is appreciable and far above q, with the worst first."""
         is_found = self.actual > -np.inf
         if not (is_found & self.is_typical).any():
             return np.empty(0, int)
@@ -101,9 +103,10 @@ class Validation:
         return np.argsort(-excess)[: np.sum(excess > POOR_ERROR)]
 
     def supports(self, gains: Array) -> bool:
-        """Whether this batch can explain the `gains` (n,) in log density from learning it.
+        """Return whether this batch explains the `gains` (n,) in log q that came from learning it.
 
-        A good surrogate should rise nowhere by much more than the calls were above it.
+        An accurate surrogate should not rise anywhere by much more than the largest residual. A
+        poor surrogate may change by any amount.
         """
         shortfall = np.fmax.reduce(self.residuals, initial=0)
         return self.error > POOR_ERROR or bool(np.mean(gains > shortfall + 3) < 0.02)
