@@ -1,8 +1,8 @@
-"""The model near one run, with a cheap local fit in the simulator's place.
+"""Local models: the log density near one run, with a cheap fit in place of the simulator.
 
 Predictions are regressed on the runs nearby, as in the cluster Gauss-Newton method (Aoki et al.
-2020), here by a cubic spline (Wild, Regis and Shoemaker 2008). A log-likelihood gets BFGS, on its
-gradient or on finite differences. Nothing else in the search depends on the simulator's form.
+2020), here by a cubic spline (Wild, Regis and Shoemaker 2008). A log-likelihood is modelled by
+BFGS, from its gradient or from finite differences.
 """
 
 from dataclasses import dataclass, replace
@@ -18,15 +18,15 @@ from pymc_gphmc.posterior.evaluations import Evaluation
 from pymc_gphmc.runs.run import Runs
 from pymc_gphmc.state.prior import Prior
 
-_DIFFERENCE = 1e-4
-_DAMPINGS = np.r_[1e-12, np.geomspace(1e-3, 1e2, 11)]
-_N_NEWTON = 6
+_DIFFERENCE = 1e-4  # the step, in prior deviations, of the finite differences for the Hessian
+_DAMPINGS = np.r_[1e-12, np.geomspace(1e-3, 1e2, 11)]  # in units of gradient norm / radius
+_N_NEWTON = 6  # the most Newton iterations for one step
 _NEIGHBOURS_PER_FEATURE = 10
-_SMOOTHING = 0.3
+_SMOOTHING = 0.3  # the weight of the spline's nugget, which grows with distance from the centre
 
 
 class Spline(NamedTuple):
-    """A linear function of offsets (B, d) plus cubic radial ones about `knots`; zero at zero."""
+    """A linear function of offsets (B, d) plus cubic radial terms at `knots`, zero at zero."""
 
     slopes: Array  # (d, m)
     knots: Array  # (n, d)
@@ -38,7 +38,7 @@ class Spline(NamedTuple):
 
     @classmethod
     def fit(cls, knots: Array, values: Array) -> Self:
-        """The smoothing spline that follows `values` best where their `knots` are near zero."""
+        """Return a smoothing spline that follows `values` most closely at the knots near zero."""
         n, d = knots.shape
         unit = np.median(np.linalg.norm(knots, axis=1)) or 1.0
         X = knots / unit
@@ -53,22 +53,24 @@ class Spline(NamedTuple):
         return offsets @ self.slopes + radial @ self.weights
 
     def pullback(self, offsets: Array, by_values: Array) -> Array:
-        """Turn gradients by the values (B, m) into gradients by the offsets (B, d)."""
+        """Return gradients with respect to the offsets (B, d), from those for values (B, m)."""
         pulls = 3 * cdist(offsets, self.knots) * (by_values @ self.weights.T)
         return by_values @ self.slopes.T + pulls.sum(axis=1)[:, None] * offsets - pulls @ self.knots
 
     def tangent(self) -> Self:
-        """The linear function that touches it at zero."""
+        """Return the linear function that is tangent to the spline at zero."""
         pulls = 3 * np.linalg.norm(self.knots, axis=1, keepdims=True) * self.knots
         return self.linear(self.slopes - pulls.T @ self.weights)
 
 
 @dataclass(frozen=True)
 class LocalModel:
-    """The log density at `centre.position + prior.basis @ step`, with all but the simulator exact.
+    """The log density near `centre`, with only the simulator approximated.
 
-    The outputs, or their logarithms, `change` with the prior's features. A log-likelihood has
-    `curvature` (d, d) in them too, as it has no residuals to give it any.
+    A step leads to the position `centre.position + prior.basis @ step`. The spline `change` gives
+    the change in the outputs, or in their logarithms if `in_logs`, as a function of the change in
+    the features. A log-likelihood has no residuals to give it curvature, so its `curvature` (d, d)
+    in the features is a separate term.
     """
 
     prior: Prior
@@ -81,10 +83,11 @@ class LocalModel:
         return self.centre.position + steps @ self.prior.basis.T
 
     def __call__(self, steps: Array) -> tuple[Array, Array]:
-        """The log density (B,) and its gradient (B, k) after `steps` (B, k)."""
+        """Return the log density (B,) and its gradient (B, k) after `steps` (B, k)."""
         return self.at(self.positions(steps))
 
     def at(self, positions: Array) -> tuple[Array, Array]:
+        """Return the log density (B,) at `positions`, and its gradient (B, k) in step units."""
         prior = self.prior
         inputs, log_prior = prior.factorisation.before(positions)
         offsets = prior.features(inputs) - prior.features(self.centre.inputs)
@@ -100,11 +103,11 @@ class LocalModel:
         return zero_if_undefined(logp), gradient @ prior.basis
 
     def linearised(self) -> Self:
-        """The Gauss-Newton model. A spline's own curvature is too rough to give a width."""
+        """Return the Gauss-Newton model, as a spline's curvature is too rough to give a width."""
         return replace(self, change=self.change.tangent())
 
     def expand(self, step: Array) -> tuple[Array, Array, Array]:
-        """The gradient at `step`, and the curvatures' sizes and axes there."""
+        """Return the gradient at `step`, and the Hessian's absolute eigenvalues and its axes."""
         _, gradients = self(step + _DIFFERENCE * np.eye(len(step) + 1, len(step), -1))
         gradients = np.nan_to_num(gradients, posinf=0, neginf=0).clip(-1e100, 1e100)
         hessian = (gradients[0] - gradients[1:]) / _DIFFERENCE
@@ -112,12 +115,16 @@ class LocalModel:
         return gradients[0], np.abs(curvatures), axes
 
     def factor(self, step: Array, radius: float) -> Array:
-        """A root (D, k) of the covariance at `step`: flat directions get a few times `radius`."""
+        """Return a square root (D, k) of the covariance of the Laplace approximation at `step`.
+
+        A flat direction gets a standard deviation of about three times `radius`, or three prior
+        deviations if that is more.
+        """
         _, curvatures, axes = self.linearised().expand(step)
         return self.prior.basis @ axes / np.sqrt(curvatures + 0.1 / max(1.0, radius) ** 2)
 
     def best_level(self) -> tuple[Array, float]:
-        """The best position that differs in one ordered integer alone, and its gain."""
+        """Return the best position that differs in one ordered integer alone, and its gain."""
         here = self.centre.position
         others = self.prior.other_levels(here)
         others = others[(others == here)[:, self.prior.factorisation.categorical].all(axis=1)]
@@ -127,7 +134,7 @@ class LocalModel:
         return others[logp.argmax()], float(logp.max() - self.centre.logp)
 
     def best_step(self, radius: float) -> tuple[Array, float]:
-        """The best step of at most `radius` that damped Newton iterations find, and its gain."""
+        """Return the best step within `radius` that damped Newton steps find, and its gain."""
         step = np.zeros(self.prior.basis.shape[1])
         gain = 0.0
         for _ in range(_N_NEWTON):
@@ -146,14 +153,17 @@ class LocalModel:
 
 
 def has_residuals(prior: Prior, centre: Evaluation) -> bool:
-    """Whether the log density bends with the outputs. With log-likelihoods it only adds them up."""
+    """Return whether the log density is nonlinear in the outputs, as it is for predictions.
+
+    Outputs that are log-likelihoods are only added up.
+    """
     outputs = centre.outputs * np.array([[1.0], [0.99]]) + np.array([[0.0], [1e-3]])
     slopes = prior.factorisation.after(np.tile(centre.position, (2, 1)), outputs)[2]
     return not np.array_equal(*slopes)
 
 
 def jacobian_slopes(prior: Prior, centre: Evaluation) -> Array:
-    """The slopes (d, m) of the outputs by the features, from the run's Jacobian."""
+    """Return the derivatives (d, m) of the outputs in the features, from the run's Jacobian."""
     assert centre.jacobian is not None
     return (centre.jacobian / prior.feature_slopes(centre.inputs)).T
 
@@ -161,7 +171,10 @@ def jacobian_slopes(prior: Prior, centre: Evaluation) -> Array:
 def regression_model(
     prior: Prior, centre: Evaluation, runs: Runs, *, has_jacobian: bool
 ) -> LocalModel:
-    """The model that fits the good `runs` near `centre`, in logs if those are the more linear."""
+    """Return the local model that fits the good `runs` near `centre`, or uses its Jacobian.
+
+    The outputs are modelled on a log scale if they are closer to linear there.
+    """
     assert centre.run is not None
     offsets = prior.features(runs.inputs) - prior.features(centre.inputs)
     distances = np.linalg.norm(offsets, axis=1)
@@ -189,10 +202,11 @@ def regression_model(
 def quasi_newton(
     prior: Prior, centre: Evaluation, path: Array, gradients: Array, deficit: float
 ) -> LocalModel:
-    """The model of a log-likelihood with these `gradients` (n, d) along a `path` of features.
+    """Return the local model of a log-likelihood, from `gradients` (n, d) along a `path`.
 
-    Its curvature is that of limited-memory BFGS (Nocedal and Wright 2006, section 7.2). Until a
-    step has shown any, it is Polyak's guess: that of a round hill whose top lies `deficit` higher.
+    The path is in features. The curvature is that of limited-memory BFGS (Nocedal and Wright 2006,
+    section 7.2). Until a step has shown any curvature, it is Polyak's guess: that of an isotropic
+    quadratic whose maximum lies `deficit` nats higher.
     """
     pairs = zip(np.diff(path, axis=0), -np.diff(gradients, axis=0), strict=True)
     concave = [(s, y) for s, y in pairs if s @ y > 1e-6 * np.linalg.norm(s) * np.linalg.norm(y)]
@@ -209,5 +223,5 @@ def quasi_newton(
 
 
 def by_outputs(prior: Prior, centre: Evaluation) -> Array:
-    """The gradient (m,) of the log density by the outputs."""
+    """Return the gradient (m,) of the log density with respect to the outputs, at `centre`."""
     return prior.factorisation.after(centre.position[None], centre.outputs[None])[2][0]

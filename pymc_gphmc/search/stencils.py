@@ -1,6 +1,6 @@
-"""The fixed patterns of calls around an anchor: its start, its differences, and its width.
+"""Stencils: fixed patterns of calls for a local search's start, gradient and width.
 
-Answers are looked up among all the runs, so they can come in any order and over several rounds.
+Results are looked up among all the runs, so they can come in any order and over several rounds.
 """
 
 import numpy as np
@@ -15,12 +15,13 @@ from pymc_gphmc.search.local_model import by_outputs, jacobian_slopes
 from pymc_gphmc.state.local_search import LocalSearch, SearchContext, Stage
 from pymc_gphmc.state.prior import Prior, input_slopes, is_allowed
 
-_DIFFERENCE = 0.02  # in local standard deviations: wide enough to step over a solver's noise
-_ABOVE_NOISE = 8.0  # nats
+# This many local standard deviations is a long enough step to exceed solver noise.
+_DIFFERENCE = 0.02
+_ABOVE_NOISE = 8.0  # a fall in log density, in nats, that stands out from a simulator's noise
 
 
 def look_up(search: LocalSearch, context: SearchContext) -> tuple[Evaluations, Array]:
-    """The stencil's evaluations so far, and the positions (B, D) that are still to be called."""
+    """Return the stencil's evaluations so far, and the positions (B, D) still to be called."""
     prior = context.prior
     stencil = prior.factorisation.layout.rounded(_stencil(search, context))
     inputs = prior.factorisation.before(np.r_[stencil, [search.centre.position]])[0]
@@ -37,7 +38,7 @@ def look_up(search: LocalSearch, context: SearchContext) -> tuple[Evaluations, A
 
 
 def gradient(search: LocalSearch, differences: Evaluations, prior: Prior) -> Array:
-    """The log-likelihood's gradient (d,) by the features; zero where a difference failed."""
+    """Return the log-likelihood's gradient (d,) in the features, zero along any failed step."""
     if len(differences) == 1 and differences[0].jacobian is not None:
         return jacobian_slopes(prior, differences[0]) @ by_outputs(prior, search.centre)
     runs = Evaluations([search.centre, *differences.good]).runs
@@ -49,12 +50,14 @@ def gradient(search: LocalSearch, differences: Evaluations, prior: Prior) -> Arr
 def measure_width(
     search: LocalSearch, answers: Evaluations, prior: Prior
 ) -> tuple[Array, bool, bool]:
-    """The factor rescaled by the fall along each axis, whether it held, and if this is a flank.
+    """Return the search's rescaled covariance factor, whether it is stable, and a slope test.
 
-    At a draw from the posterior, a slope times the width along it is about standard normal. Under
-    noise that cannot be tested.
+    Each axis is rescaled by how far the log density falls along it. The factor is stable if no axis
+    changed much. The last value is True if the slope is so steep that the centre must be on a flank
+    of the mode: at a draw from the posterior, a slope times the width along it is about standard
+    normal. That test cannot be made for a stochastic simulator.
     """
-    axes = _felt_axes(search, prior)
+    axes = _input_axes(search, prior)
     falls = search.centre.logp - answers.logp
     if len(falls) < 2 * len(axes):  # The gradient gives the other side.
         rises = np.sqrt(2 * _fall(prior)) * axes @ true_gradient(prior.factorisation, search.centre)
@@ -70,12 +73,12 @@ def measure_width(
     )
     slopes = np.nan_to_num(falls[0] - falls[1], posinf=0, neginf=0) / 2 * scales
     is_flank = slopes @ slopes > 2 * chi2.isf(1e-3, len(axes))
-    has_held = not np.any((ratios < 0.1) | (ratios > 5))
-    return factor, has_held, is_flank and not prior.factorisation.simulator.is_stochastic
+    is_stable = not np.any((ratios < 0.1) | (ratios > 5))
+    return factor, is_stable, is_flank and not prior.factorisation.simulator.is_stochastic
 
 
 def n_near(search: LocalSearch, runs: Runs, prior: Prior) -> int:
-    """How many of `runs` lie in the anchor's normal. A cluster of differences counts once."""
+    """Return how many `runs` lie within the search's normal, counting a tight cluster once."""
     centre = search.centre
     slopes = input_slopes(prior.factorisation, centre.position, search.factor)
     root = prior.feature_slopes(centre.inputs)[:, None] * slopes
@@ -86,24 +89,27 @@ def n_near(search: LocalSearch, runs: Runs, prior: Prior) -> int:
 
 
 def _stencil(search: LocalSearch, context: SearchContext) -> Array:
-    """A gradient spares half of the first width's calls, and all but one of the differences."""
+    """Return the positions (B, D) that the search's present stage needs.
+
+    A gradient saves half of the calls for the first width, and all but one of the differences.
+    """
     prior, centre = context.prior, search.centre
     if search.stage == Stage.START:
         return centre.position[None]
-    axes = _felt_axes(search, prior)
+    axes = _input_axes(search, prior)
     if search.stage == Stage.WIDTH:
         is_one_sided = context.uses_jacobian and centre.jacobian is not None and not search.n_widths
         steps = axes if is_one_sided else np.r_[axes, -axes]
         return centre.position + np.sqrt(2 * _fall(prior)) * steps
     lengths = np.linalg.norm(np.linalg.lstsq(prior.basis, axes.T)[0], axis=0)
-    side = (-1) ** len(search.path)  # The simulator may fail on one of them.
+    side = (-1) ** len(search.path)  # Sides alternate, as the simulator may fail on one of them.
     steps = side * _DIFFERENCE * np.minimum(1, search.radius / lengths)[:, None] * axes
     was_not_asked = context.uses_jacobian and centre.run and centre.run.jacobian is None
     return centre.position + (steps[:1] if was_not_asked else steps)
 
 
-def _felt_axes(search: LocalSearch, prior: Prior) -> Array:
-    """Axes (j, D), one deviation long, that span all that the simulator's inputs feel."""
+def _input_axes(search: LocalSearch, prior: Prior) -> Array:
+    """Return axes (j, D), one standard deviation long, that span all changes in the inputs."""
     slopes = input_slopes(prior.factorisation, search.centre.position, search.factor)
     lengths = np.linalg.norm(slopes, axis=1, keepdims=True)
     _, sizes, rows = np.linalg.svd(slopes / np.maximum(lengths, 1e-300), full_matrices=False)
@@ -111,5 +117,5 @@ def _felt_axes(search: LocalSearch, prior: Prior) -> Array:
 
 
 def _fall(prior: Prior) -> float:
-    """The nats that a step should lose, if it is to measure a width."""
+    """Return how many nats the log density should fall over a step that measures a width."""
     return _ABOVE_NOISE if prior.factorisation.simulator.is_stochastic else 0.5

@@ -1,4 +1,4 @@
-"""How an anchor climbs: what it asks for at each stage, and what it makes of the answers."""
+"""One local search: which calls it asks for at each stage, and how it learns from the results."""
 
 from dataclasses import replace
 
@@ -19,18 +19,18 @@ from pymc_gphmc.search.local_model import (
 )
 from pymc_gphmc.state.local_search import LocalSearch, SearchContext, Stage, log_volume
 
-_STRETCHES = 1, 3, 1 / 3  # of the trust region, for each step's trials
+_RADIUS_MULTIPLES = 1, 3, 1 / 3  # multiples of the trust region's radius, for each step's trials
 _JITTER = 0.05  # the share of a step's gain that its jitter may lose
-_NEGLIGIBLE_GAIN = 0.1  # nats
+_NEGLIGIBLE_GAIN = 0.1  # the expected gain, in nats, under which a search stops climbing
 _MAX_STEPS = 80
-_MAX_WIDTHS = 5
-_FUNNEL = 5.0  # nats of lost mass
+_MAX_WIDTHS = 5  # the most times that a search measures the width of its normal
+_FUNNEL = 5.0  # the fall in log mass, in nats, at which a search is taken to be entering a funnel
 
 
 def n_wanted(search: LocalSearch, context: SearchContext) -> int:
-    """The least number of calls with which the anchor can go on."""
+    """Return the fewest calls with which the local search can go on."""
     if search.stage == Stage.STEP:
-        return len(_STRETCHES)
+        return len(_RADIUS_MULTIPLES)
     if search.stage == Stage.SAMPLE:
         return max(1, _n_lacking(search, context))
     return max(1, len(stencils.look_up(search, context)[1])) if search.is_running else 0
@@ -39,7 +39,7 @@ def n_wanted(search: LocalSearch, context: SearchContext) -> int:
 def positions(
     search: LocalSearch, n: int, context: SearchContext, rng: np.random.Generator
 ) -> Array:
-    """Up to `n` positions at which to call."""
+    """Return up to `n` positions at which the local search wants to call next."""
     if search.stage == Stage.STEP:
         return _trials(search, n, context, rng)
     if search.stage == Stage.SAMPLE:
@@ -49,12 +49,15 @@ def positions(
 
 
 def advance(search: LocalSearch, answers: Evaluations, context: SearchContext) -> LocalSearch:
-    """The anchor that has learnt the `answers` at its `positions`, of which any may be missing."""
+    """Return the search after it has learnt the `answers` at its `positions`.
+
+    Any of the answers may be missing.
+    """
     if not search.is_running:
         return replace(search, n_around=search.n_around + len(answers))
     search = replace(search, n_calls=search.n_calls + len(answers))
     if search.stage == Stage.STEP and answers:
-        return _stepped(search, answers, context)
+        return _take_step(search, answers, context)
     if search.stage == Stage.SAMPLE and answers:
         return replace(search, stage=Stage.AWAITS_WALKERS)
     if search.stage in (Stage.STEP, Stage.SAMPLE):
@@ -66,38 +69,39 @@ def advance(search: LocalSearch, answers: Evaluations, context: SearchContext) -
         return begin(search, found[0], context)
     if search.stage == Stage.DIFFERENCES:
         return _with_gradient(search, stencils.gradient(search, found, context.prior), context)
-    factor, has_held, is_flank = stencils.measure_width(search, found, context.prior)
+    factor, is_stable, is_flank = stencils.measure_width(search, found, context.prior)
     search = replace(search, factor=factor, n_widths=search.n_widths + 1)
-    if not has_held and search.n_widths < _MAX_WIDTHS:
+    if not is_stable and search.n_widths < _MAX_WIDTHS:
         return search
     if is_flank:
-        return _linearised(
+        return _update_slopes(
             replace(search, radius=1.0, logp_history=search.logp_history[-1:]), context
         )
-    return _sampling(search, context)
+    return _start_sampling(search, context)
 
 
 def begin(search: LocalSearch, centre: Evaluation, context: SearchContext) -> LocalSearch:
-    """The anchor that sets out from `centre`."""
+    """Return the search as it sets out from `centre`, or ended if the density there is zero."""
     if centre.logp == -np.inf:
         return replace(search, stage=Stage.ENDED)
     prior = context.prior
     search = replace(search, centre=centre, logp_history=(centre.logp,))
-    if not has_residuals(prior, centre):  # A long step would leap into another basin, unawares.
+    if not has_residuals(prior, centre):  # A long step could land in another basin unnoticed.
         gaps = cdist(prior.features(centre.inputs[None]), prior.features(context.runs.inputs))
         spacing = np.quantile(gaps, 0.03, method="higher") or np.inf
         search = replace(search, radius=min(search.radius, 2 * spacing))
-    return _linearised(search, context)
+    return _update_slopes(search, context)
 
 
 def at_top(search: LocalSearch, context: SearchContext) -> LocalSearch:
-    """The anchor that climbs no further."""
+    """Return the search with its climb over, ready to measure its width or sample around it."""
     if len(search.path) and search.n_widths < _MAX_WIDTHS:
         return replace(search, stage=Stage.WIDTH)
-    return _sampling(search, context)
+    return _start_sampling(search, context)
 
 
 def _model(search: LocalSearch, context: SearchContext) -> LocalModel:
+    """Return the local model at the centre: BFGS if there is a path, or else a regression."""
     centre = search.centre
     if len(search.path):
         deficit = max(context.best - centre.logp, 0) + context.prior.n_features
@@ -107,16 +111,16 @@ def _model(search: LocalSearch, context: SearchContext) -> LocalModel:
 
 
 def _trials(search: LocalSearch, n: int, context: SearchContext, rng: np.random.Generator) -> Array:
-    """Steps of several lengths. Most are jittered, to feed the next regression."""
+    """Return `n` trial positions at several step lengths, most jittered to aid the regression."""
     model = _model(search, context)
     trials = []
-    for index, stretch in enumerate(_STRETCHES[:n]):
-        radius = stretch * search.radius
-        step, gain = replace(model, curvature=model.curvature / stretch).best_step(radius)
+    for index, multiple in enumerate(_RADIUS_MULTIPLES[:n]):
+        radius = multiple * search.radius
+        step, gain = replace(model, curvature=model.curvature / multiple).best_step(radius)
         _, curvatures, axes = model.linearised().expand(step)
         temperature = max(0.5, _JITTER * gain / len(step))
         widths = 1 / np.sqrt(curvatures / temperature + 4 * len(step) / radius**2)
-        jitter = rng.standard_normal((len(range(index, n, len(_STRETCHES))), len(step)))
+        jitter = rng.standard_normal((len(range(index, n, len(_RADIUS_MULTIPLES))), len(step)))
         if gain > 0 and (index == 0 or len(search.path)):
             jitter[0] = 0
         trials.append(step + (jitter * widths) @ axes.T)
@@ -126,14 +130,17 @@ def _trials(search: LocalSearch, n: int, context: SearchContext, rng: np.random.
 
 
 def _other_level(search: LocalSearch, model: LocalModel) -> tuple[Array, float]:
-    """A step of an integer, which only a regression can foresee. A neighbour keeps to its level."""
+    """Return the best move of one integer, and its gain.
+
+    Only a regression can predict such a move, and a neighbour keeps to its own level.
+    """
     if search.is_neighbour or len(search.path):
         return search.centre.position, -np.inf
     return model.best_level()
 
 
-def _stepped(search: LocalSearch, trials: Evaluations, context: SearchContext) -> LocalSearch:
-    """Move to the best trial, and make the trust region as long as the step that worked."""
+def _take_step(search: LocalSearch, trials: Evaluations, context: SearchContext) -> LocalSearch:
+    """Return the search moved to any better trial, with its trust region resized to suit."""
     prior = context.prior
     steps = np.linalg.lstsq(prior.basis, (trials.positions - search.centre.position).T)[0]
     lengths = np.linalg.norm(steps, axis=0)
@@ -142,23 +149,23 @@ def _stepped(search: LocalSearch, trials: Evaluations, context: SearchContext) -
     logp_history = *search.logp_history, max(best.logp, search.centre.logp)
     if best.logp <= search.centre.logp:
         radius = max(min(search.radius, lengths.min()) / 2, 1e-12)
-        return _judged(replace(search, radius=radius, logp_history=logp_history), context)
+        return _plan_step(replace(search, radius=radius, logp_history=logp_history), context)
     # Down a funnel the density rises without end, but the mass does not.
-    still = LocalModel(prior, best, Spline.linear(np.zeros((best.inputs.size, best.outputs.size))))
-    mass = best.logp + log_volume(still.factor(np.zeros(len(steps)), 1.0))
+    cheap = LocalModel(prior, best, Spline.linear(np.zeros((best.inputs.size, best.outputs.size))))
+    mass = best.logp + log_volume(cheap.factor(np.zeros(len(steps)), 1.0))
     if mass < search.best_log_mass - _FUNNEL:
         return at_top(search, context)
     radius = max(1.5 * lengths[trials.logp.argmax()], search.radius / 3)
     search = replace(search, centre=best, radius=radius, logp_history=logp_history)
-    return _linearised(replace(search, best_log_mass=max(mass, search.best_log_mass)), context)
+    return _update_slopes(replace(search, best_log_mass=max(mass, search.best_log_mass)), context)
 
 
-def _linearised(search: LocalSearch, context: SearchContext) -> LocalSearch:
-    """Find the slopes at a new centre, or ask for the differences that will give them."""
+def _update_slopes(search: LocalSearch, context: SearchContext) -> LocalSearch:
+    """Return the search with slopes at its new centre, or set to ask for finite differences."""
     prior = context.prior
     centre = search.centre
     if has_residuals(prior, centre) and not len(search.path):
-        return _judged(search, context)
+        return _plan_step(search, context)
     if context.uses_jacobian and centre.jacobian is not None:
         gradient = jacobian_slopes(prior, centre) @ by_outputs(prior, centre)
         return _with_gradient(search, gradient, context)
@@ -166,20 +173,21 @@ def _linearised(search: LocalSearch, context: SearchContext) -> LocalSearch:
 
 
 def _with_gradient(search: LocalSearch, gradient: Array, context: SearchContext) -> LocalSearch:
+    """Return the search with its centre and `gradient` added to the path, and its step planned."""
     path = np.array([*search.path, context.prior.features(search.centre.inputs)])
     gradients = np.array([*search.gradients, np.nan_to_num(gradient)])
-    return _judged(replace(search, path=path, gradients=gradients), context)
+    return _plan_step(replace(search, path=path, gradients=gradients), context)
 
 
-def _judged(search: LocalSearch, context: SearchContext) -> LocalSearch:
-    """Go on stepping, unless the model promises no more or the steps have stalled."""
+def _plan_step(search: LocalSearch, context: SearchContext) -> LocalSearch:
+    """Return the search set to step again, or stopped if it has stalled or expects no gain."""
     model = _model(search, context)
     step, gain = model.best_step(3 * max(1.0, search.radius))
     factor = model.factor(step if gain < len(step) else 0 * step, search.radius)
     goal = search.centre.position
     if len(search.logp_history) == 1 or len(context.good_runs) <= context.prior.n_features:
         gain = np.inf  # The model has yet to be tried.
-    elif len(search.path):  # BFGS can promise too little, and knows nothing of a valley.
+    elif len(search.path):  # BFGS can promise too little, especially in a curved valley.
         gain = max(gain, search.logp_history[-1] - search.logp_history[-2])
     else:
         goal = model.positions(step)
@@ -189,15 +197,19 @@ def _judged(search: LocalSearch, context: SearchContext) -> LocalSearch:
     return at_top(search, context) if gain < _NEGLIGIBLE_GAIN or has_stalled else search
 
 
-def _sampling(search: LocalSearch, context: SearchContext) -> LocalSearch:
+def _start_sampling(search: LocalSearch, context: SearchContext) -> LocalSearch:
+    """Return the search set to sample around its optimum, or to await walkers if it need not."""
     return replace(
         search, stage=Stage.SAMPLE if _n_lacking(search, context) else Stage.AWAITS_WALKERS
     )
 
 
 def _n_lacking(search: LocalSearch, context: SearchContext) -> int:
-    """How many more runs a first fit needs here: a quadratic's, for a bare log-likelihood."""
+    """Return how many more runs near the centre the emulator's first fit needs.
+
+    A log-likelihood with no gradient needs enough runs to determine a quadratic.
+    """
     d = context.prior.n_features
-    is_bare = not (has_residuals(context.prior, search.centre) or context.uses_jacobian)
-    n_needed = (d + 1) * (d + 2) // 2 + 3 if is_bare else d + 4
+    is_loglik_only = not (has_residuals(context.prior, search.centre) or context.uses_jacobian)
+    n_needed = (d + 1) * (d + 2) // 2 + 3 if is_loglik_only else d + 4
     return max(0, n_needed - stencils.n_near(search, context.good_runs, context.prior))
