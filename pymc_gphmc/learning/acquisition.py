@@ -1,4 +1,7 @@
-"""Where to call next: Rasmussen's exploration, by HMC on the energy mu - sigma."""
+"""The choice of calls for learning, by Rasmussen's rule: HMC on log q + sigma.
+
+Here sigma is the emulator's standard deviation for log q.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,22 +16,24 @@ from pymc_gphmc.mcmc.population import Population, tail_temperature
 from pymc_gphmc.mcmc.target import State
 from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 
-_RUNS_PER_LEAD = 4
-_LEAD_LENGTH = 0.5  # in standard deviations
+_CALLS_PER_FOLLOW_UP = 4  # the most calls that follow up each underpredicted point
+_FOLLOW_UP_LENGTH = 0.5  # the length of the trajectories from those points, in standard deviations
 
 
 def next_batch(
     q: SurrogatePosterior, size: int, rng: np.random.Generator, underpredicted: Sequence[Array] = ()
 ) -> tuple[Array, Array]:
-    """Plain draws, which measure the error, and acquired points; also which are the plain.
+    """Return `size` positions for a batch, and a mask of the plain draws that measure the error.
 
-    The latter go mostly to the modes that are least sure. Up to half of them follow the `underpredicted`:
-    positions where the last fit was far too low.
+    Half of the positions are plain draws from q, although the mask leaves out those in modes with
+    under 1% of the mass. The other half are acquired points, which go mostly to the most uncertain
+    modes. Up to half of the acquired points lie near the `underpredicted` positions, where the last
+    fit was far too low.
     """
-    needs = q.shares**0.25  # A light mode needs nearly as many runs as a heavy one.
-    doubts = [q.density.sigma(mode.draws.position[-64:]).mean() + 1e-100 for mode in q.modes]
+    needs = q.shares**0.25  # A mode of little mass needs nearly as many runs as a large one.
+    sigmas = [q.density.sigma(mode.draws.position[-64:]).mean() + 1e-100 for mode in q.modes]
     counts = zip(
-        _divided(size - size // 2, needs), _divided(size // 2, needs * doubts), strict=True
+        _apportion(size - size // 2, needs), _apportion(size // 2, needs * sigmas), strict=True
     )
     batches = []
     is_typical = []
@@ -41,8 +46,8 @@ def next_batch(
     return np.concatenate(batches), np.array(is_typical)
 
 
-def _divided(n: int, weights: Array) -> Array:
-    """Whole numbers in proportion to `weights`, whose sum is `n`."""
+def _apportion(n: int, weights: Array) -> Array:
+    """Return whole numbers that are in proportion to `weights` and add up to `n`."""
     return np.diff(np.rint(np.cumsum([0, *weights]) / weights.sum() * n).astype(int))
 
 
@@ -53,18 +58,18 @@ def acquire(
     underpredicted: Sequence[Array],
     rng: np.random.Generator,
 ) -> Array:
-    """Positions (n, D) in one mode that have density, are uncertain, and teach different things."""
+    """Return positions (n, D) in one mode that are probable, uncertain and unlike each other."""
     population = q.modes[mode]
     if q.density.emulator.structure:
-        return _stretched(q, population, n, rng)
+        return _overdispersed_draws(q, population, n, rng)
     temperature = tail_temperature(population.size)
-    hot = q.within(mode, q.density.optimistic).at_temperature(temperature)
+    tempered = q.within(mode, q.density.optimistic).at_temperature(temperature)
     factor = population.dynamics.factor * np.sqrt(temperature)
     dynamics = population.dynamics._replace(factor=factor, jitter=4.0)
 
     def best(state: State, dynamics: Dynamics, n: int) -> Array:
         assert isinstance(q.density.emulator, Emulator)
-        visited = [state := hmc_step(state, hot, dynamics, rng)[0] for _ in range(3 + n // 64)]
+        visited = [state := hmc_step(state, tempered, dynamics, rng)[0] for _ in range(3 + n // 64)]
         candidates = State(*map(np.concatenate, zip(*visited, strict=True)))
         deficit = np.median(population.draws.logp) - temperature * candidates.logp
         weights = np.exp(-0.3 * np.maximum(deficit, 0))
@@ -73,25 +78,34 @@ def acquire(
         )
         return candidates.position[most_informative(covariance, weights, n)]
 
-    n_led = min(n // 2, _RUNS_PER_LEAD * len(underpredicted))
-    if is_thin(population):  # Only annealing takes scouts to its ends, and beyond the guards.
+    n_follow_ups = min(n // 2, _CALLS_PER_FOLLOW_UP * len(underpredicted))
+    if is_thin(population):  # Only annealing reaches a thin ridge's ends, and passes the guards.
         path = replace(q, density=q.density.with_wide_guards).path(mode)
-        scouts = annealed_draws(population, path, rng).position[::2]
+        walkers = annealed_draws(population, path, rng).position[::2]
     else:  # Resampling reaches any mode that the fit has invented, as the chains' walkers would.
-        kernel = replace(population.kernel(hot, n_candidates=2), dynamics=[dynamics], n_sweeps=4)
-        scouts = kernel.move(population.walkers(hot, rng).position, rng).position
-    found = best(hot.at(scouts), dynamics, n - n_led)
-    if not n_led:
+        kernel = replace(
+            population.kernel(tempered, n_candidates=2), dynamics=[dynamics], n_sweeps=4
+        )
+        walkers = kernel.move(population.walkers(tempered, rng).position, rng).position
+    found = best(tempered.at(walkers), dynamics, n - n_follow_ups)
+    if not n_follow_ups:
         return found
-    # A bent tail is a small target for walkers, but one run in it shows where the next ones lie.
-    starts = hot.at(
-        np.resize(underpredicted[: 1 + n_led // 2], (population.n_walkers, len(underpredicted[0])))
+    # Walkers rarely find a curved tail, but one run in the tail shows where to call next.
+    starts = tempered.at(
+        np.resize(
+            underpredicted[: 1 + n_follow_ups // 2], (population.n_walkers, len(underpredicted[0]))
+        )
     )
-    return np.r_[found, best(starts, dynamics.shortened(_LEAD_LENGTH), n_led)]
+    return np.r_[found, best(starts, dynamics.shortened(_FOLLOW_UP_LENGTH), n_follow_ups)]
 
 
-def _stretched(q: SurrogatePosterior, mode: Population, n: int, rng: np.random.Generator) -> Array:
-    """With hundreds of inputs every draw is new. These are widened to reach each expert's tails."""
+def _overdispersed_draws(
+    q: SurrogatePosterior, mode: Population, n: int, rng: np.random.Generator
+) -> Array:
+    """Return `n` draws from the mode, spread out to reach the tails of each expert's inputs.
+
+    With hundreds of inputs every draw is informative, so there is no need to choose among them.
+    """
     n_features = max(len(expert.hyper.input_map.axes) for expert in q.density.emulator.experts)
     draws, mean = mode.sample(n, rng), mode.draws.position.mean(axis=0)
     return np.where(
@@ -100,7 +114,10 @@ def _stretched(q: SurrogatePosterior, mode: Population, n: int, rng: np.random.G
 
 
 def most_informative(covariance: Array, weights: Array, n: int) -> Array:
-    """Pick `n` indices, each the most uncertain given those before: a pivoted Cholesky."""
+    """Return `n` indices, each with the largest weighted variance given those before it.
+
+    This is a pivoted Cholesky factorisation.
+    """
     variances = np.diag(covariance).copy()
     rows = np.zeros((n, len(variances)))
     picks: list[int] = []

@@ -1,4 +1,4 @@
-"""Judge q by the calls that it chose, and fit it again."""
+"""Validation of q on the calls that it chose, and refitting of q to all the runs."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,14 +22,16 @@ from pymc_gphmc.state.prior import Prior
 from pymc_gphmc.state.request import Request, Role
 from pymc_gphmc.state.validation import POOR_ERROR, Validation
 
-_UNTESTED_ERROR = 0.2  # nats
+_UNTESTED_ERROR = 0.2  # the surrogate error, in nats, that is assumed before any validation
+# The fewest plain draws that make a validation, in a batch shared with the search.
 _LEAST_TESTED = 6
 
 
 def validate(q: SurrogatePosterior, state: LoopState, runs: Evaluations) -> Validation | None:
-    """What `q` had predicted of the calls that it chose, beside their answers among `runs`.
+    """Return the comparison of q's predictions with the `runs` at the points that q chose.
 
-    None if too few of q's draws are left, or if they merely filled up a batch of the search.
+    The result is None if too few plain draws were answered. More are required if the batch also
+    served local searches, since the draws may merely have filled it up.
     """
     answers, is_typical = state.request.tests(runs)
     if is_typical.sum() < (_LEAST_TESTED if any(state.request.roles >= 0) else 2):
@@ -45,7 +47,7 @@ def validate(q: SurrogatePosterior, state: LoopState, runs: Evaluations) -> Vali
 def request_from_surrogate(
     prior: Prior, state: LoopState, n: int, rng: np.random.Generator
 ) -> Request:
-    """`n` calls that test q and teach it; while it is tempered, its walkers' positions."""
+    """Return a request for `n` calls that test and improve q, or draws from q if it is tempered."""
     assert state.q is not None
     if not state.is_untempered:
         return Request.of(state.q.pooled_draws(n, rng), Role.TAIL)
@@ -63,7 +65,11 @@ def update_surrogate(
     validation: Validation | None,
     rng: np.random.Generator,
 ) -> LoopState:
-    """The state with `validation` on record, and a new fit whose walkers are q's and the `new_optima`'."""
+    """Return the state with `validation` recorded and q refitted.
+
+    The new q has the old q's walkers, unless their mode has proved negligible or spurious, and new
+    walkers at each of the `new_optima`.
+    """
     old = state.q
     validations = [*state.validations, *filter(None, [validation])]
     searches = [
@@ -79,10 +85,10 @@ def update_surrogate(
     modes = [
         mode for mode in (old.modes if old else ()) if mode.draws.logp.max() > floor - mode.size
     ]
-    if validation and validation.error == np.inf and (peaks := significant_optima(searches)):
+    if validation and validation.error == np.inf and (significant := significant_optima(searches)):
         modes = []  # Walkers in an invented mode would lead each fit further astray.
-        new_optima = peaks
-    modes += [_walkers(prior, state, optimum, rng) for optimum in new_optima]
+        new_optima = significant
+    modes += [_initial_walkers(prior, state, optimum, rng) for optimum in new_optima]
     last = old.density.emulator if old else None
     try:
         q = refit(prior, state, modes, last, validation.error if validation else None, rng)
@@ -106,10 +112,10 @@ def fit_density(
     error: float,
     beta: float = 1.0,
 ) -> SurrogateDensity:
-    """The surrogate density that has learnt all the runs, so as to be accurate around `draws`."""
+    """Return a surrogate density that is fitted to the runs, to be accurate around `draws`."""
     return SurrogateDensity.fit(
         prior.factorisation,
-        _beside(prior, state.evaluations, draws[0].position),
+        _with_typical_unread(prior, state.evaluations, draws[0].position),
         draws,
         last,
         error,
@@ -127,9 +133,10 @@ def refit(
     error: float | None,
     rng: np.random.Generator,
 ) -> SurrogatePosterior:
-    """A new `fit_density`, with the walkers in `modes` moved onto it.
+    """Return a newly fitted q, with the walkers in `modes` moved onto it.
 
-    `error` is that of the `last` fit on new calls, if there were any.
+    `error` is the surrogate error of the `last` fit on new calls, if there were any. The fit is
+    repeated whenever moving the walkers changes the number of modes.
     """
     earlier = state.validations[-1].error if state.validations else _UNTESTED_ERROR
     guess = earlier if error is None else error
@@ -141,28 +148,28 @@ def refit(
     return refit(prior, state, q.modes, density.emulator, error, rng)
 
 
-def _walkers(
+def _initial_walkers(
     prior: Prior, state: LoopState, optimum: LocalSearch, rng: np.random.Generator
 ) -> Population:
-    """WalkerState_ from the seed's normal, and some at runs far outside it that have a typical density.
+    """Return walkers from the optimum's normal, and some at distant runs of typical density.
 
-    Searches land all along a bent ridge, where walkers from its top would never get. While any
-    are running, such a run may belong to another mode.
+    Local searches end all along a curved ridge, in places that walkers from the optimum would never
+    reach. No distant run is used while any search is running, as it may belong to another mode.
     """
-    top = optimum.centre
+    centre = optimum.centre
     walkers = Population.gaussian(
-        top.position, top.logp, optimum.factor, prior.factorisation.joint, rng
+        centre.position, centre.logp, optimum.factor, prior.factorisation.joint, rng
     )
     k = optimum.factor.shape[1]
     runs = state.evaluations
-    typical = Evaluations(each for each in runs if each.logp > top.logp - chi2.isf(0.01, k) / 2)
+    typical = Evaluations(each for each in runs if each.logp > centre.logp - chi2.isf(0.01, k) / 2)
     if not typical or any(each.is_running for each in state.searches):
         return walkers
     white = optimum.whitened(typical.positions)
     distances = np.linalg.norm(white, axis=1)
     is_far = distances > 2 * chi.isf(1e-4, k)
-    for peak in significant_optima(state.searches):
-        is_far &= distances <= np.linalg.norm(peak.whitened(typical.positions), axis=1)
+    for other in significant_optima(state.searches):
+        is_far &= distances <= np.linalg.norm(other.whitened(typical.positions), axis=1)
     if not is_far.any():
         return walkers
     # Finite differences come in clusters, of which one run is enough.
@@ -174,9 +181,11 @@ def _walkers(
     return walkers.mixed_with(outliers, min(0.5, len(rows) / 16), rng)
 
 
-def _beside(prior: Prior, evaluations: Evaluations, draws: Array) -> Evaluations:
-    """A run from a table says nothing of parameters that the simulator does not read, such as a
-    noise level. It takes those of `draws`, so that its density shows how well its outputs fit.
+def _with_typical_unread(prior: Prior, evaluations: Evaluations, draws: Array) -> Evaluations:
+    """Return the evaluations, with tabulated runs given the draws' median unread parameters.
+
+    A run from a table says nothing about the parameters that the simulator does not read, such as a
+    noise level. With typical values for those, its density shows how well its outputs fit.
     """
     rows = [
         row

@@ -1,9 +1,12 @@
-"""The one loop that finds a posterior and learns the simulator there. It makes no dear call.
+"""The exploration loop, which finds the posterior and learns the simulator there.
 
-    asked, state = loop.propose(runs, state, n)
-    runs += simulator(asked)
+The loop chooses the calls, and its caller makes them:
 
-A batch is shared among draws from the prior, anchors that climb, and walkers on the surrogate.
+    request, state = loop.propose(runs, state, n)
+    runs = true_density(Batch(request.positions, request.phases))
+
+A batch is shared among draws from the prior, local searches and walkers on the surrogate. The only
+calls that the loop makes itself are those of a cheap coarse model.
 """
 
 import math
@@ -28,23 +31,27 @@ from pymc_gphmc.state.prior import Prior, is_allowed
 from pymc_gphmc.state.request import Request, Role
 from pymc_gphmc.state.validation import POOR_ERROR
 
-_MAX_REFILLS = 100
+_MAX_REFILLS = 100  # the most attempts to fill a batch with new, allowed positions
 
 
 @dataclass(frozen=True)
 class Loop:
-    """What stays the same in every round.
+    """The settings of an exploration, and the rules that take its state from round to round.
 
     Attributes
     ----------
     prior : Prior
+        The model, and draws from its prior.
     seed : int
+        The seed that, with the number of calls so far, fixes each round's random numbers.
     max_calls : float
+        The budget of calls.
     starts : int or None
-        How many local searches to make.
+        How many local searches to make, or None for as many as it takes.
     n_parallel : int
         How many calls run at once.
-    coarse : Coarse or None
+    coarse : CoarseModel or None
+        A cheap approximation to the simulator, if there is one.
     """
 
     prior: Prior
@@ -57,9 +64,9 @@ class Loop:
     def propose(
         self, runs: Evaluations, state: LoopState, n: int | None = None
     ) -> tuple[Request, LoopState]:
-        """The next `n` calls, and the state that has learnt from `runs` and awaits those.
+        """Return the next `n` calls, and the state that has learnt from `runs` and awaits them.
 
-        By default there are as many as are useful, and none once the exploration is over.
+        By default there are as many calls as are useful, and none once the exploration is over.
         """
         state = self.learn(runs, state)
         request = self.choose(state, self.n_useful(state) if n is None else n)
@@ -67,7 +74,10 @@ class Loop:
 
     @sampler_arithmetic()
     def learn(self, runs: Evaluations, state: LoopState) -> LoopState:
-        """The state that has seen `runs`, which may come from anywhere, and awaits no call."""
+        """Return the state after learning from `runs`, with no calls awaited.
+
+        The runs need not be the ones that were requested.
+        """
         state = replace(state, evaluations=state.evaluations.updated(runs))
         rng = self._rng(state, "learn")
         if state.best > -np.inf:
@@ -80,19 +90,21 @@ class Loop:
         if state.best > -np.inf and state.blocks is not None and not self._n_to_screen(state):
             if self.coarse and state.uses_coarse:
                 state = self.coarse.applied(self.prior, state, rng)
-            if self._is_tempered(state) and not state.is_untempered:
-                state = self._annealed(state, rng)
+            if self._uses_tempering(state) and not state.is_untempered:
+                state = self._advance_tempering(state, rng)
             else:
-                state = self._refitted(self._searched(state, runs), runs, rng)
+                state = self._refit(self._advance_search(state, runs), runs, rng)
                 if not (state.search_status.is_complete or self._n_searching(state)):
-                    state = self._searched(state, Evaluations())  # A good fit frees the budget.
+                    # A good fit releases the calls that were reserved for it.
+                    state = self._advance_search(state, Evaluations())
         return replace(state, request=Request.joined())
 
     @sampler_arithmetic()
     def choose(self, state: LoopState, n: int) -> Request:
-        """`n` calls that the prior allows, and that have been neither made nor asked for.
+        """Return up to `n` calls that the prior allows, and that are new or deliberate repeats.
 
-        The search takes what it needs, and until there are walkers all that it can use.
+        The search gets the calls that it needs and, until there are walkers, all that it can use.
+        The rest come from q or, if there is no q yet, from the prior.
         """
         if not n:
             return Request.joined()
@@ -100,28 +112,28 @@ class Loop:
         first = np.array([*self._multistart.chosen, *self.prior.hints])
         starts = Request.of(first[: n * (state.q is None)], Role.SCREEN)
         tests = self._checks(state), probes(self.prior, state, self.n_parallel, rng)
-        request = self._extended(state, Request.joined(), Request.joined(starts, *tests))
+        request = self._add_new_calls(state, Request.joined(), Request.joined(starts, *tests))
         n_left = n - request.size
         if state.searches and n_left > 0 and (n_searching := self._n_searching(state)):
             n_searching = min(n_left, max(n_searching, n_left // 2)) if state.q else n_left
-            request = self._extended(
+            request = self._add_new_calls(
                 state, request, self._multistart.request(state, n_searching, rng)
             )
         draw = fitting.request_from_surrogate if state.q else screening.request_from_prior
         for n_refills in range(_MAX_REFILLS):
             if request.size >= n:
                 break
-            if n_refills and state.q:  # Its walkers' draws may all have been called.
+            if n_refills and state.q:  # The walkers' present draws may all have been called.
                 state = replace(state, q=state.q.moved(rng))
             awaiting = replace(state, request=Request.joined(state.request, request))
-            request = self._extended(
+            request = self._add_new_calls(
                 state, request, draw(self.prior, awaiting, n - request.size, rng)
             )
         return request.rows(slice(n))
 
     @sampler_arithmetic()
     def n_useful(self, state: LoopState) -> int:
-        """How many calls the next batch should have, in whole loads of the workers."""
+        """Return the size of the next batch: a multiple of `n_parallel`, if the budget allows."""
         n = (
             self._n_searching(state) or n_to_learn(state, self.max_calls)
             if state.best > -np.inf
@@ -133,7 +145,11 @@ class Loop:
         return int(max(0, min(n, self.max_calls - state.n_calls)))
 
     def finish(self, state: LoopState) -> tuple[Exploration, Request, LoopState]:
-        """The polished result; and, as in `propose`, any calls that should test it first."""
+        """Return the finalised exploration, any calls that must still test it, and the state.
+
+        The request and the state are as in `propose`. The exploration is over if the request is
+        empty.
+        """
         rng = self._rng(state, "finish")
         exploration = self.result(state).finalised(rng)
         state = exploration.reopened(state, rng)
@@ -141,12 +157,15 @@ class Loop:
         return exploration, request, replace(state, request=request)
 
     def is_searching(self, state: LoopState) -> bool:
-        """Whether calls are still wanted to find the posterior."""
+        """Return whether more calls are wanted to find the posterior."""
         return state.q is None or self._n_searching(state) > 0
 
     @sampler_arithmetic()
     def result(self, state: LoopState) -> Exploration:
-        """The exploration as it stands. If it has not reached the posterior, q is a guess."""
+        """Return the exploration as it stands, without finalising it.
+
+        If the search has not reached the posterior, q is only a guess.
+        """
         rng = self._rng(state, "result")
         search_status = state.search_status
         if self.is_searching(state) and self.max_calls:
@@ -161,21 +180,22 @@ class Loop:
             state = replace(state, q=tempering.annealed(self.prior, state, rng))
         return replace(Exploration(**vars(state)), search_status=search_status)
 
-    def _searched(self, state: LoopState, runs: Evaluations) -> LoopState:
+    def _advance_search(self, state: LoopState, runs: Evaluations) -> LoopState:
+        """Return the state after any local searches have learnt from `runs`."""
         if self.coarse and state.uses_coarse:
             search_status = self.coarse.explored.search_status
             is_cut_short = search_status.is_cut_short or not self._multistart.is_screened(state)
             return replace(state, search_status=search_status._replace(is_cut_short=is_cut_short))
-        is_open = (
+        is_unfinished = (
             state.searches
             or state.search_status.is_cut_short
             or state.search_status.is_finding_modes
         )
-        is_search = is_open and not self._is_tempered(state)
+        is_search = is_unfinished and not self._uses_tempering(state)
         return self._multistart.advance(state, runs) if is_search else state
 
-    def _annealed(self, state: LoopState, rng: np.random.Generator) -> LoopState:
-        """A step nearer to the posterior or, if no more calls can go into that, all the way."""
+    def _advance_tempering(self, state: LoopState, rng: np.random.Generator) -> LoopState:
+        """Return the state with beta raised: all the way to 1 if tempering gets no more calls."""
         state = replace(state, q=tempering.annealed(self.prior, state, rng))
         state = replace(
             state,
@@ -185,8 +205,11 @@ class Loop:
             state = replace(state, q=tempering.annealed(self.prior, state, rng))
         return state
 
-    def _refitted(self, state: LoopState, runs: Evaluations, rng: np.random.Generator) -> LoopState:
-        """New optima get walkers once the search leaves calls to spare."""
+    def _refit(self, state: LoopState, runs: Evaluations, rng: np.random.Generator) -> LoopState:
+        """Return the state with q validated on `runs` and refitted, if there is reason to refit.
+
+        New optima get walkers once the search leaves some of the parallel calls unused.
+        """
         q = state.q
         n_searching = self._n_searching(state)
         new_optima = self._multistart.new_optima(state, is_over=not n_searching) * (
@@ -195,9 +218,8 @@ class Loop:
         validation = fitting.validate(q, state, runs) if q else None
         if not (new_optima or validation or (q and not n_searching)):
             return state
-        if (
-            validation and validation.error < POOR_ERROR and state.search_status.was_tempered
-        ):  # It has arrived.
+        # A small error shows that tempering has reached the posterior.
+        if validation and validation.error < POOR_ERROR and state.search_status.was_tempered:
             state = replace(state, search_status=state.search_status._replace(is_cut_short=False))
         state = fitting.update_surrogate(self.prior, state, new_optima, validation, rng)
         if (
@@ -208,14 +230,15 @@ class Loop:
         ):
             return state
         is_poor = validation.error > POOR_ERROR / 3 and state.n_calls < self.max_calls
-        if is_poor and state.blocks and self.prior.n_features <= MAX_DENSE:  # They may be wrong.
+        # A poor final fit may mean that the blocks are wrong, so try again without them.
+        if is_poor and state.blocks and self.prior.n_features <= MAX_DENSE:
             state = replace(state, blocks=(), validations=(), is_tested=False)
             return fitting.update_surrogate(self.prior, state, [], None, rng)
-        # No call will test a fit that may have invented a mode, so the one before is better.
+        # No call will test a fit that may have invented a mode, so the previous fit is safer.
         return state if state.is_tested else replace(state, q=q)
 
-    def _extended(self, state: LoopState, request: Request, more: Request) -> Request:
-        """`request`, and the rows of `more` that are allowed, and are new or are meant to repeat."""
+    def _add_new_calls(self, state: LoopState, request: Request, more: Request) -> Request:
+        """Return `request` plus the allowed rows of `more` that are new or deliberate repeats."""
         factorisation = self.prior.factorisation
         if not more.size:
             return request
@@ -230,13 +253,15 @@ class Loop:
         return Request.joined(request, more.rows(is_new))
 
     def _checks(self, state: LoopState) -> Request:
+        """Return the calls that are due to test the simulator's determinism and gradient."""
         is_frugal = state.best > -np.inf and not self._multistart.n_spare(state)
         return simulator_checks(self.prior, state, self._rng(state, "check"), is_frugal=is_frugal)
 
     def _n_to_screen(self, state: LoopState) -> int:
+        """Return how many more draws from the prior to call before the search can begin."""
         if state.q or state.searches:
             return 0
-        if self._is_tempered(state):
+        if self._uses_tempering(state):
             n_wanted = max(2 * tempering.batch_size(self.prior, state), LEAST_SCREENED)
             lacking = screening.lacking(self.prior, state.evaluations.runs.inputs, LEAST_SCREENED)
             n = max(n_wanted - len(state.evaluations), len(lacking))
@@ -244,7 +269,7 @@ class Loop:
         return self._multistart.n_to_screen(state)
 
     def _n_searching(self, state: LoopState) -> int:
-        """How many calls the next step towards the posterior needs, and can have."""
+        """Return how many calls the search's next step needs, within the budget."""
         if state.blocks is None:
             n = probes(self.prior, state, self.n_parallel, self._rng(state, "choose")).size
         elif state.q and not state.is_untempered:
@@ -253,12 +278,16 @@ class Loop:
             n = self._n_to_screen(state) or self._multistart.n_wanted(state)
         return int(min(n, self._multistart.n_allowed(state)))
 
-    def _is_tempered(self, state: LoopState) -> bool:
-        """Local models are too dear in hundreds of inputs, are lost in noise, and need calls."""
+    def _uses_tempering(self, state: LoopState) -> bool:
+        """Return whether the search uses tempering instead of local searches.
+
+        Local searches are too expensive with hundreds of inputs, are misled by noise, and cannot
+        work without new calls.
+        """
         if self.prior.factorisation.simulator.is_stochastic and self.max_calls:
             return self.starts != 1
-        is_wide = needs_subspace(self.prior.n_features, state.n_outputs, state.uses_jacobian)
-        return bool(state.blocks) or is_wide or not self.max_calls
+        is_large = needs_subspace(self.prior.n_features, state.n_outputs, state.uses_jacobian)
+        return bool(state.blocks) or is_large or not self.max_calls
 
     @property
     def _multistart(self) -> Multistart:

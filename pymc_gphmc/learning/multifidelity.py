@@ -1,7 +1,7 @@
-"""Learn a coarse model from many cheap calls, and its discrepancy from a few dear ones.
+"""Learning from many cheap calls of a coarse model and a few expensive calls of the simulator.
 
-This is Kennedy and O'Hagan's (2000) autoregression. The coarse runs are corrected by it, and then
-an ordinary emulator learns from them.
+The discrepancy between the two is Kennedy and O'Hagan's (2000) autoregression. It corrects the
+coarse runs, and an ordinary emulator then learns from the corrected runs.
 """
 
 from collections.abc import Sequence
@@ -25,17 +25,22 @@ from pymc_gphmc.state.loop_state import NOT_BEGUN, LoopState
 from pymc_gphmc.state.prior import Prior
 from pymc_gphmc.state.validation import POOR_ERROR
 
-_USELESS = 0.3  # the share of the outputs' variance that a coarse model may leave unexplained
-_PATIENCE = 4  # rounds
-_MOST_CHEAP = 3000
+# The share of the outputs' variance that a coarse model may leave unexplained.
+_MOST_UNEXPLAINED = 0.3
+_PATIENCE = 4  # rounds after which a very poor surrogate makes the loop drop the coarse model
+_MOST_CHEAP = 3000  # coarse runs beyond which no more are acquired for learning
 
 Pair = tuple[Evaluation, Evaluation]
-"""The dear evaluation at a position, and the cheap one."""
+"""The expensive evaluation at a position, and the cheap one at the same position."""
 
 
 @dataclass(frozen=True)
 class Discrepancy:
-    """On the scale of `link`, dear = `gain` x cheap + a Gaussian process in the inputs."""
+    """A regression of the simulator's outputs on the coarse model's.
+
+    On the scale of `link`, expensive = `gain` x cheap + a Gaussian process in the inputs.
+    `unexplained` is the share of the outputs' variance that the linear term leaves.
+    """
 
     link: Link
     gain: Array
@@ -48,7 +53,10 @@ class Discrepancy:
     def fit(
         cls, q: SurrogatePosterior, pairs: Sequence[Pair], others: Evaluations
     ) -> "Discrepancy":
-        """`others` are further cheap evaluations, which the link must be able to take."""
+        """Return the discrepancy that fits `pairs`, with a link that is valid for `others` too.
+
+        `others` are the further cheap evaluations that are to be corrected.
+        """
         expensive, cheap = map(Evaluations, zip(*pairs, strict=True))
         factorisation = q.density.factorisation
         link, gain, rest, unexplained = _regression(factorisation, expensive, cheap, others)
@@ -70,14 +78,14 @@ class Discrepancy:
         return cls(link, gain, input_map, output_map, gp, unexplained)
 
     def __call__(self, cheap: Evaluations) -> Array:
-        """What the dear model would return."""
+        """Return the simulator's predicted outputs (B, m) at the `cheap` evaluations."""
         components = self.gp.predictor().mean(self.input_map(cheap.runs.inputs))
         rest = self.output_map.invert(components)
         return self.link.invert(self.gain * self.link(imputed(cheap.runs.outputs)) + rest)
 
 
 class CoarseModel:
-    """A coarse model, and its own exploration. Its calls are cheap, and are made when wanted."""
+    """A coarse model and its own exploration. Its calls are cheap, and are made on demand."""
 
     def __init__(self, true_density: TrueDensity, explored: Exploration) -> None:
         self._true_density = true_density
@@ -86,9 +94,10 @@ class CoarseModel:
         self._n_new = 0
 
     def applied(self, prior: Prior, state: LoopState, rng: np.random.Generator) -> LoopState:
-        """The state with the coarse runs corrected by the dear ones, or else without any.
+        """Return the state with corrected coarse runs, or with none if the coarse model is unfit.
 
-        The first time, it takes over the coarse model's modes, unless that may have hidden one.
+        On the first use, the state takes over the coarse model's modes, unless the coarse model
+        seems to miss one. If the coarse model is dropped, the search begins again on the simulator.
         """
         expensive = state.evaluations.real.good
         q = (
@@ -96,11 +105,11 @@ class CoarseModel:
             if state.q
             else self.explored.q_with_variance()
         )
-        is_lost = (
+        has_failed = (
             len(state.validations) > _PATIENCE and state.validations[-1].error > 3 * POOR_ERROR
         )
-        is_sound = not is_lost if state.q else self._hides_nothing(prior, expensive)
-        corrected = self._corrected(q, expensive, rng) if is_sound else None
+        is_sound = not has_failed if state.q else self._misses_no_mode(prior, expensive)
+        corrected = self._corrected_runs(q, expensive, rng) if is_sound else None
         state = replace(state, n_coarse_calls=state.n_coarse_calls + self._n_new)
         self._n_new = 0
         if corrected is None:
@@ -109,7 +118,7 @@ class CoarseModel:
         return replace(state, evaluations=state.evaluations.updated(corrected), q=q)
 
     def at(self, positions: Array) -> Evaluations:
-        """The coarse model's evaluations, which are kept."""
+        """Return the coarse model's evaluations at `positions`, calling only at new ones."""
         new = positions[[row.tobytes() not in self._runs for row in positions]]
         self._runs |= zip(
             map(np.ndarray.tobytes, new), self._true_density(Batch(new, "explore")), strict=True
@@ -117,10 +126,11 @@ class CoarseModel:
         self._n_new += len(new)
         return Evaluations(self._runs[row.tobytes()] for row in positions)
 
-    def _hides_nothing(self, prior: Prior, expensive: Evaluations) -> bool:
-        """Whether no `expensive` run lies far higher than the coarse model has it.
+    def _misses_no_mode(self, prior: Prior, expensive: Evaluations) -> bool:
+        """Return whether the coarse model explains the `expensive` runs, with none far above it.
 
-        Its outputs may have any gain and offset. A mode that it lacks shows on that mode's flanks.
+        The coarse outputs may have any gain and offset. A mode that the coarse model lacks shows as
+        runs that are too high on that mode's flanks.
         """
         cheap = self.at(expensive.positions)
         if not np.all(cheap.logp > -np.inf):
@@ -129,33 +139,35 @@ class CoarseModel:
         outputs = link.invert(gain * link(imputed(cheap.runs.outputs)) + np.median(rest, axis=0))
         predicted = profiled(prior, _with_outputs(prior.factorisation, cheap, outputs)).logp
         actual = profiled(prior, expensive).logp
-        top = max(actual.max(), self.explored.best) + len(prior.centre)
-        return unexplained < _USELESS and bool(np.all(top - predicted < 3 * (top - actual)))
+        bound = max(actual.max(), self.explored.best) + len(prior.centre)
+        return unexplained < _MOST_UNEXPLAINED and bool(
+            np.all(bound - predicted < 3 * (bound - actual))
+        )
 
-    def _corrected(
+    def _corrected_runs(
         self, q: SurrogatePosterior, expensive: Evaluations, rng: np.random.Generator
     ) -> Evaluations | None:
-        """What the dear model would give at the cheap runs; None if the coarse one is useless."""
+        """Return the cheap runs with corrected outputs, or None if the coarse model is useless."""
         factorisation = q.density.factorisation
         near = Evaluations(each for each in expensive if each.run and each.run.phase == "explore")
-        twins = zip(near, self.at(near.positions) if near else (), strict=True)
-        pairs = [pair for pair in twins if pair[1].logp > -np.inf]
+        all_pairs = zip(near, self.at(near.positions) if near else (), strict=True)
+        pairs = [pair for pair in all_pairs if pair[1].logp > -np.inf]
         if pairs and len(self._runs) < _MOST_CHEAP:  # The posterior may have moved.
             self.at(next_batch(q, q.density.emulator.n_learnt // 3 + 16, rng)[0])
-        has_twin = {each.inputs.tobytes() for each in expensive}
+        paired = {each.inputs.tobytes() for each in expensive}
         good = Evaluations(self._runs.values()).good
-        alone = Evaluations(each for each in good if each.inputs.tobytes() not in has_twin)
+        unpaired = Evaluations(each for each in good if each.inputs.tobytes() not in paired)
         if len(pairs) < 3:
-            return _with_outputs(factorisation, alone, alone.runs.outputs)
+            return _with_outputs(factorisation, unpaired, unpaired.runs.outputs)
         discrepancy = Discrepancy.fit(q, pairs, good)
-        is_useful = discrepancy.unexplained < _USELESS
-        return _with_outputs(factorisation, alone, discrepancy(alone)) if is_useful else None
+        is_useful = discrepancy.unexplained < _MOST_UNEXPLAINED
+        return _with_outputs(factorisation, unpaired, discrepancy(unpaired)) if is_useful else None
 
 
 def _regression(
     factorisation: Factorisation, expensive: Evaluations, cheap: Evaluations, others: Evaluations
 ) -> tuple[Link, Array, Array, float]:
-    """The link, each output's gain, what that leaves (n, m), and its share of the variance."""
+    """Return the link, the gains (m,), the residuals (n, m) and their share of the variance."""
     outputs = imputed(expensive.runs.outputs)
     link = Link.of(np.full(outputs.shape[1], LOG), np.r_[outputs, imputed(others.runs.outputs)])
     x = link(imputed(cheap.runs.outputs))
@@ -169,6 +181,7 @@ def _regression(
 
 
 def _with_outputs(factorisation: Factorisation, cheap: Evaluations, outputs: Array) -> Evaluations:
+    """Return the `cheap` evaluations with these outputs, marked as coarse runs."""
     return Evaluations(
         evaluation_from(factorisation, each.position, replace(run, outputs=row, phase=COARSE))
         for each, run, row in zip(cheap, cheap.runs, outputs, strict=True)

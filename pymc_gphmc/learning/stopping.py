@@ -1,4 +1,4 @@
-"""How many calls the next round of learning should make: none, once more would not pay."""
+"""The size of the next round of learning, which is zero once more calls would not pay."""
 
 import math
 from collections.abc import Sequence
@@ -9,16 +9,19 @@ import numpy as np
 from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.validation import PLANNED_DRAWS, POOR_ERROR, Validation
 
-_NEGLIGIBLE_WASTE = 0.003
-_GROWTH = 0.3
-_WORTH_OF_SEARCH = 50  # calls of learning
-_LEAST_BATCH = 16  # for each mode
+_NEGLIGIBLE_EXTRA_CALLS = 0.003  # extra calls per effective draw that are not worth reducing
+_GROWTH = 0.3  # the size of a batch, as a share of the runs learnt from so far
+# The search's finite differences teach the emulator little, so together they count as at most this
+# many runs in the stopping rule.
+_WORTH_OF_SEARCH = 50
+_LEAST_BATCH = 16  # calls for each mode
 
 
 def n_to_learn(state: LoopState, max_calls: float) -> int:
-    """A fixed share of the runs so far, or the rest of a budget; or none.
+    """Return how many calls the next round of learning should make, or 0 to stop.
 
-    The fit of a log-likelihood strays easily, so its budget is spread over a dozen rounds.
+    A round is a fixed share of the runs so far, or what is left of the budget. The fit of a
+    log-likelihood goes wrong easily, so its budget is spread over a dozen rounds.
     """
     if state.q is None:
         return 0
@@ -28,7 +31,7 @@ def n_to_learn(state: LoopState, max_calls: float) -> int:
     growth = _GROWTH * n_learnt
     if not emulator.structure:  # The search's runs say little of how many more are needed.
         growth = min(growth, _LEAST_BATCH + n_spent)
-    if state.n_outputs == 1 and not state.uses_jacobian:  # Most of them are finite differences.
+    if state.n_outputs == 1 and not state.uses_jacobian:  # Most runs are finite differences.
         n_learnt = min(n_learnt, _WORTH_OF_SEARCH + n_spent)
     n_draws = PLANNED_DRAWS if max_calls == math.inf else math.inf
     # True gradients can take over from a poor surrogate, but a subspace gains from every run.
@@ -46,7 +49,10 @@ def n_to_learn(state: LoopState, max_calls: float) -> int:
 
 
 def _n_since_arrival(validations: Sequence[Validation]) -> int:
-    """The calls of `validations`, but for early ones that lay wholly below where the walkers got to."""
+    """Return how many calls learning has made since the walkers reached the posterior.
+
+    Early batches do not count if they lie wholly below the highest median log density of any batch.
+    """
     level = max((np.median(each.actual) for each in validations), default=0)
     return sum(
         len(each.actual) for each in dropwhile(lambda r: r.actual.max() < level, validations)
@@ -54,22 +60,22 @@ def _n_since_arrival(validations: Sequence[Validation]) -> int:
 
 
 def is_hopeless(validations: Sequence[Validation]) -> bool:
-    """Whether many calls have left the surrogate so poor that only true gradients could help."""
+    """Return whether q is still so poor after many calls that only true gradients could help."""
     n_spent = sum(len(each.actual) for each in validations)
     return n_spent > PLANNED_DRAWS / 8 and all(each.error > 3 for each in validations[-3:])
 
 
 def has_plateaued(validations: Sequence[Validation]) -> bool:
-    """Whether the error has ceased to fall."""
+    """Return whether the surrogate error has ceased to fall."""
     errors = [each.error for each in validations]
     return len(errors) >= 7 and bool(np.median(errors[-3:]) >= 0.8 * np.median(errors[-7:-4]))
 
 
 def would_pay(validations: Sequence[Validation], n_learnt: int, n_draws: float) -> bool:
-    """Whether more learning would save more calls among `n_draws` than it costs.
+    """Return whether more learning would save more calls over `n_draws` draws than it costs.
 
-    The calls s that a draw wastes fall about as 1 / n in those learnt from. So (1 + s)(n + n_draws)
-    is least once s = n / (n + n_draws).
+    The extra calls per effective draw, s, fall roughly as 1 / n after learning from n runs. The
+    total cost (1 + s)(n + n_draws) is therefore least when s = n / (n + n_draws).
     """
     last = validations[-1].extra_calls
     # One small batch can be lucky.
@@ -78,8 +84,8 @@ def would_pay(validations: Sequence[Validation], n_learnt: int, n_draws: float) 
     )
     errors = [each.error for each in validations]
     has_stalled = has_plateaued(validations) and max(errors[-3:]) < 2
-    # A call far above all predictions has found something new, and that is no stall.
-    is_news = any(each.peak_excess > 3 for each in validations[-2:])
-    is_wasteful = forecast > max(_NEGLIGIBLE_WASTE, n_learnt / (n_learnt + n_draws))
-    # A poor fit that is mostly accepted has holes, which one batch cannot size.
-    return (is_wasteful or errors[-1] > POOR_ERROR) and (is_news or not has_stalled)
+    # A call far above all predictions has found something new, so learning has not stalled.
+    has_new_optimum = any(each.peak_excess > 3 for each in validations[-2:])
+    is_inefficient = forecast > max(_NEGLIGIBLE_EXTRA_CALLS, n_learnt / (n_learnt + n_draws))
+    # A poor fit whose draws are mostly accepted has gaps, whose mass one batch cannot measure.
+    return (is_inefficient or errors[-1] > POOR_ERROR) and (has_new_optimum or not has_stalled)

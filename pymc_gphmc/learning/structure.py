@@ -1,6 +1,7 @@
-"""Which outputs read which inputs, by group testing: O(k log d) calls if each reads k of d.
+"""Detection of which outputs read which inputs, by group testing.
 
-A probe changes some inputs of one base run. An output that stays as it was reads none of them.
+A probe changes some inputs of one base run, and an output that stays the same reads none of those
+inputs. If each output reads k of the d inputs, this takes O(k log d) calls.
 """
 
 from dataclasses import replace
@@ -20,15 +21,18 @@ FEW_INPUTS = 12
 
 _MAX_INPUTS = 1000
 _MAX_PARAMETERS = 1200
-_MAX_IN_BLOCKS = 5000
-_MAX_BLOCK = 24
-_N_SINGLE = 4
-_N_GROUPS = 16
+_MAX_IN_BLOCKS = 5000  # the limit on inputs and on parameters, for a model that has blocks
+_MAX_BLOCK = 24  # the most inputs that one block may read
+_N_SINGLE = 4  # initial probes, each of which changes a single input
+_N_GROUPS = 16  # the fewest probes in a batch that changes random groups of inputs
 _MOST_PROBES = 640
 
 
 def check_dimensions(factorisation: Factorisation, *, has_blocks: bool) -> None:
-    """Refuse a model that is too large. Without blocks, the metric and the emulator are dense."""
+    """Raise a ValueError if the model has too many inputs or parameters.
+
+    The limits are lower without blocks, because the metric and the emulator are then dense.
+    """
     n_parameters = factorisation.layout.size
     n_inputs = min(factorisation.simulator.n_inputs, n_parameters)
     sizes = {"inputs": (n_inputs, _MAX_INPUTS), "parameters": (n_parameters, _MAX_PARAMETERS)}
@@ -41,23 +45,23 @@ def check_dimensions(factorisation: Factorisation, *, has_blocks: bool) -> None:
 
 
 def probes(prior: Prior, state: LoopState, n_parallel: int, rng: np.random.Generator) -> Request:
-    """The next calls that look for blocks, while it is open whether there are any."""
+    """Return the next calls that look for blocks, or none once the blocks are known."""
     if state.blocks is not None or prior.factorisation.simulator.n_inputs <= FEW_INPUTS:
         return Request.joined()
     base, tests = prior.factorisation.initial, None
     if made := state.probes:
         base, tests = made[0].position, _Tests(made.runs.inputs, made.runs.outputs)
-    # The first fit learns from them too, so they span the prior unless that makes calls fail.
+    # The first fit also learns from the probes, so they span the prior unless calls have failed.
     reach = 0.5 if state.evaluations.runs.failures else 1.0
     return Request.of(
-        base + reach * (_changed(prior, base, tests, n_parallel, rng) - base), Role.BLOCKS
+        base + reach * (_probe_positions(prior, base, tests, n_parallel, rng) - base), Role.BLOCKS
     )
 
 
 def update_blocks(
     prior: Prior, state: LoopState, runs: Evaluations, rng: np.random.Generator
 ) -> LoopState:
-    """The state that has learnt from the `probes` among `runs`, or for free from the graph."""
+    """Return the state with what the probes among `runs`, or free dry runs, show of the blocks."""
     factorisation = prior.factorisation
     if state.blocks is not None:
         return state
@@ -79,13 +83,14 @@ def update_blocks(
 
 
 class _Tests:
-    """What the probes show. The first row of `inputs` and of `outputs` is that of the base."""
+    """The results of the probes. The first row of `inputs` and of `outputs` is the base run."""
 
     def __init__(self, inputs: Array, outputs: Array) -> None:
         self.is_moved = ~np.isclose(inputs[1:], inputs[0], rtol=1e-13, atol=0)
         sizes = np.abs(outputs[1:]) + np.abs(outputs[0]) + 1e-300
         changes = np.nan_to_num(np.abs(outputs[1:] - outputs[0]) / sizes)
-        # One adaptive solver for all subjects disturbs every output a little, even in these.
+        # An adaptive solver that all subjects share disturbs every output a little, so the
+        # single-input probes set the size of change that counts as none.
         singles = changes[:_N_SINGLE]
         quiet = [np.median(row) for row in singles if np.median(row) < 1e-3 * row.max()]
         self.is_sparse = bool(quiet)
@@ -95,12 +100,12 @@ class _Tests:
         return len(self.is_moved)
 
     def reads(self, n: int | None = None) -> Array:
-        """A mask (m, d) of the inputs that each output may read, after the first `n` probes."""
+        """Return a mask (m, d) of the inputs each output may read, given the first `n` probes."""
         return self.is_same[:n].T.astype(np.float32) @ self.is_moved[:n] == 0
 
     @property
     def n_read(self) -> int:
-        """How many inputs a typical output most likely reads, from how often it stays as it was."""
+        """Return the maximum-likelihood estimate of how many inputs a typical output reads."""
         may_vary = ~self.is_same.all(axis=0) | (len(self) < _N_GROUPS)
         same = self.is_same[:, may_vary].mean(axis=1)
         counts = np.arange(1, 2 * _MAX_BLOCK)
@@ -108,7 +113,7 @@ class _Tests:
         return int(counts[np.argmax(np.log(chances) @ same + np.log1p(-chances) @ (1 - same))])
 
     def blocks(self) -> list[Block] | None:
-        """Empty if outputs read most inputs, and None if it takes more probes to say."""
+        """Return the blocks: none if outputs read many inputs, or None if more probes are due."""
         if len(self) < _N_SINGLE:
             return None
         if not self.is_sparse or len(self) > _MOST_PROBES:
@@ -122,29 +127,33 @@ class _Tests:
         return [] if is_complete or (len(self) > _N_GROUPS and self.n_read > most) else None
 
 
-def _changed(
+def _probe_positions(
     prior: Prior, base: Array, tests: _Tests | None, n_parallel: int, rng: np.random.Generator
 ) -> Array:
-    """Probes around `base`: of single inputs at first, or if a round holds all; else of many."""
+    """Return the positions of the next probes around `base`.
+
+    A probe changes a single input at first, or if one round can cover all the remaining inputs.
+    Otherwise it changes a random group of inputs.
+    """
     moves = prior.moves
-    # For each input, the coordinate that moves it and the fewest others.
-    levers = np.where(moves, moves.sum(axis=0), np.inf).argmin(axis=1)
-    singles = levers[:, None] == np.arange(len(base))
+    # Each input is changed through the coordinate that moves the fewest other inputs.
+    coordinates = np.where(moves, moves.sum(axis=0), np.inf).argmin(axis=1)
+    singles = coordinates[:, None] == np.arange(len(base))
     if tests is not None:
         singles = singles[~tests.is_moved[tests.is_moved.sum(axis=1) == 1].any(axis=0)]
     if tests is None or len(tests) < _N_SINGLE:
-        is_pulled = rng.permutation(singles)[:_N_SINGLE]
-    elif len(singles) <= n_parallel and len(tests) < len(levers):
-        is_pulled = singles
+        is_changed = rng.permutation(singles)[:_N_SINGLE]
+    elif len(singles) <= n_parallel and len(tests) < len(coordinates):
+        is_changed = singles
     else:
         share = 1 / (tests.n_read + 1)
-        is_pulled = rng.random((max(_N_GROUPS, n_parallel), len(base))) < share
-        is_pulled &= np.isin(np.arange(len(base)), levers)
-    return np.where(is_pulled, rng.choice(prior.draws, len(is_pulled)), base)
+        is_changed = rng.random((max(_N_GROUPS, n_parallel), len(base))) < share
+        is_changed &= np.isin(np.arange(len(base)), coordinates)
+    return np.where(is_changed, rng.choice(prior.draws, len(is_changed)), base)
 
 
 def _blocks_from_dry_runs(prior: Prior, rng: np.random.Generator) -> list[Block]:
-    """The blocks that the graph shows, when it runs with stand-ins for its blackboxes."""
+    """Return the blocks found by running the graph with stand-ins for its blackboxes."""
     factorisation = prior.factorisation
     positions = prior.centre[None]
     inputs: list[Array] = []
@@ -158,11 +167,15 @@ def _blocks_from_dry_runs(prior: Prior, rng: np.random.Generator) -> list[Block]
         tests = _Tests(np.array(inputs), np.array(outputs))
         if (blocks := tests.blocks()) is not None:
             return blocks
-        positions = _changed(prior, prior.centre, tests, 1, rng)
+        positions = _probe_positions(prior, prior.centre, tests, 1, rng)
 
 
 def _blocks(reads: Array) -> list[Block]:
-    """An output joins any block that has all its inputs: it may be numb to one at the base."""
+    """Return the blocks that the mask `reads` (m, d) implies.
+
+    An output joins the largest block that has all its inputs, because at the base run it may happen
+    to be insensitive to an input that it reads.
+    """
     patterns, labels = np.unique(reads, axis=0, return_inverse=True)
     patterns[0, 0] |= not patterns.any()
     overlaps = patterns.astype(np.float32) @ patterns.T

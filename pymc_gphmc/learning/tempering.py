@@ -1,6 +1,7 @@
-"""Sequential Monte Carlo on the surrogate, with real calls on the way from prior to posterior.
+"""The search by tempering: sequential Monte Carlo on q, with calls between prior and posterior.
 
-It follows mass, and so needs neither a peak nor a difference (Fielding, Nott and Liong 2011).
+The walkers follow the mass, so this search needs neither an optimum nor finite differences
+(Fielding, Nott and Liong 2011).
 """
 
 from dataclasses import replace
@@ -18,15 +19,18 @@ from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior, separat
 from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.prior import Prior
 
-_LEAST_COOLING = 2.0  # In many dimensions weights allow only tiny steps, and trajectories do more.
-_COOLING_PER_FIT = 8.0
-_N_SWEEPS = 3
+# Each step multiplies beta by at least this. In many dimensions the importance weights allow only
+# tiny steps, and the walkers' trajectories make up the rest.
+_LEAST_BETA_RATIO = 2.0
+# One fit serves until beta has grown by this factor, and is then made again.
+_BETA_RATIO_PER_FIT = 8.0
+_N_SWEEPS = 3  # sweeps of the walkers after each fit and each step in beta
 
 
 def annealed(prior: Prior, state: LoopState, rng: np.random.Generator) -> SurrogatePosterior:
-    """q after learning from the runs, and cooling by one step and then for as long as it is sure.
+    """Return q refitted to the runs, with beta raised for as long as the emulator is accurate.
 
-    Once it is cold, its walkers are divided among its modes.
+    Beta rises by at least one step. Once it reaches 1, the walkers are divided among q's modes.
     """
     if state.q:
         [walkers] = state.q.modes
@@ -35,25 +39,25 @@ def annealed(prior: Prior, state: LoopState, rng: np.random.Generator) -> Surrog
     else:
         walkers, beta = _from_prior(prior, state, rng)
         last = None
-    is_sure = True
-    while last is None or (is_sure and beta < 1):
+    is_accurate = True
+    while last is None or (is_accurate and beta < 1):
         emulator = last.emulator.untuned() if last else None
         last = fit_density(prior, state, [walkers.draws], emulator, 1.0, beta)
-        walkers = _moved(walkers, last, rng)
-        while is_sure and beta < _largest_beta(last):
-            walkers, beta = _resampled(walkers, last, rng)
+        walkers = _move(walkers, last, rng)
+        while is_accurate and beta < _largest_beta(last):
+            walkers, beta = _resample(walkers, last, rng)
             last = replace(last, beta=beta)
-            walkers = _moved(walkers, last, rng)
-            is_sure = _is_sure(walkers, last)
-        # Refitted to colder walkers with no new calls, a log-likelihood's emulator loses modes.
-        is_sure &= not prior.factorisation.simulator.is_stochastic
+            walkers = _move(walkers, last, rng)
+            is_accurate = _is_accurate(walkers, last)
+        # A log-likelihood's emulator loses modes if refitted at a higher beta with no new calls.
+        is_accurate &= not prior.factorisation.simulator.is_stochastic
     if beta < 1:
         return SurrogatePosterior(last, [walkers], np.ones(1))
     return refit(prior, state, separate(walkers, rng), last.emulator.untuned(), None, rng)
 
 
 def batch_size(prior: Prior, state: LoopState) -> int:
-    """Enough calls to fit a trend afresh."""
+    """Return the number of calls for one round of tempering: enough to fit a trend afresh."""
     d = prior.factorisation.simulator.n_inputs
     if state.blocks:
         return 4 * max(len(block.inputs) for block in state.blocks) + 8
@@ -65,7 +69,7 @@ def batch_size(prior: Prior, state: LoopState) -> int:
 def _from_prior(
     prior: Prior, state: LoopState, rng: np.random.Generator
 ) -> tuple[Population, float]:
-    """Walkers at the prior's draws, and a power of the likelihood that evens out the runs."""
+    """Return walkers at the prior's draws, and a first beta that keeps half the runs effective."""
     log_prior = prior.factorisation.before(state.evaluations.positions)[1]
     loglik = state.evaluations.logp - log_prior
     beta = next_beta(loglik, 0.0)
@@ -76,32 +80,33 @@ def _from_prior(
     return replace(walkers, draws=draws, owners=owners), beta
 
 
-def _resampled(
+def _resample(
     walkers: Population, density: SurrogateDensity, rng: np.random.Generator
 ) -> tuple[Population, float]:
-    """The walkers, weighted to the next power of the likelihood; and that power."""
+    """Return the walkers resampled towards the next beta, and that beta."""
     draws = walkers.draws
     loglik = zero_if_undefined(density.loglik(draws.position))
-    # Where the emulator's ceiling makes the likelihood level, the weights would allow any step.
+    # Where the emulator's ceiling makes the likelihood flat, the weights would allow any step.
     beta = min(next_beta(loglik, density.beta), _largest_beta(density))
     if loglik.max() > -np.inf:
         weights = softmax(np.where(loglik > -np.inf, (beta - density.beta) * loglik, -np.inf))
         draws = draws.rows(rng.choice(len(weights), len(weights), p=weights))
-    beta = max(beta, _LEAST_COOLING * density.beta)
+    beta = max(beta, _LEAST_BETA_RATIO * density.beta)
     return replace(walkers, draws=draws), min(beta, _largest_beta(density))
 
 
 def _largest_beta(density: SurrogateDensity) -> float:
-    """The largest power of the likelihood for which its fit may serve."""
-    return min(1.0, _COOLING_PER_FIT * density.fitted_beta)
+    """Return the largest beta for which the density's present fit may be used."""
+    return min(1.0, _BETA_RATIO_PER_FIT * density.fitted_beta)
 
 
-def _moved(walkers: Population, density: SurrogateDensity, rng: np.random.Generator) -> Population:
+def _move(walkers: Population, density: SurrogateDensity, rng: np.random.Generator) -> Population:
+    """Return the walkers after a few adaptive sweeps on `density`."""
     return walkers.adapted(density.target, _N_SWEEPS, min(4, walkers.most_components), rng)
 
 
-def _is_sure(walkers: Population, density: SurrogateDensity) -> bool:
-    """Whether the emulator's error is less than the likelihood's spread among the walkers."""
+def _is_accurate(walkers: Population, density: SurrogateDensity) -> bool:
+    """Return whether sigma is under 1 nat, or under the walkers' spread in log-likelihood."""
     positions = walkers.draws.position[-64:]
     low, high = np.quantile(density.beta * density.loglik(positions), [0.16, 0.84])
     return bool(np.median(density.sigma(positions)) < max(1.0, (high - low) / 2))

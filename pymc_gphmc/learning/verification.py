@@ -1,4 +1,4 @@
-"""Checks that the simulator is what it claims: a function, and one with that gradient."""
+"""Tests that the simulator is deterministic, and that its gradient is correct."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,18 +10,20 @@ from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.prior import Prior
 from pymc_gphmc.state.request import Request, Role
 
-# One can be too long for a narrow posterior, and the other too short for a noisy solver.
+# The gradient is tested at two step sizes, in standard deviations, because the first can be too
+# long for a narrow posterior and the second too short for a noisy solver.
 _STEP_SIZES = 1e-2, 1e-5
-_N_PROBES = 3
+_N_PROBES = 3  # calls at each step size
 
 
 def simulator_checks(
     prior: Prior, state: LoopState, rng: np.random.Generator, *, is_frugal: bool
 ) -> Request:
-    """The calls that test the simulator, whenever the runs have doubled and when learning begins.
+    """Return the calls that are due to test the simulator, if any.
 
-    The run that is repeated is a new one each time, and early, on the posterior's flank if it can
-    be: there the density feels the least drift. A loop that `is_frugal` tests the gradient once.
+    Tests are due whenever the number of runs has doubled, and when learning begins. Each test
+    repeats a different early run, on the posterior's flank if possible, where the density is most
+    sensitive to a drift in the outputs. If `is_frugal`, the gradient is tested only once.
     """
     real = state.evaluations.real
     own = Evaluations(real[max(0, len(real) - state.n_calls) :]).good
@@ -50,22 +52,24 @@ def simulator_checks(
 
 
 def update_checks(prior: Prior, state: LoopState, runs: Evaluations) -> LoopState:
-    """The state that has learnt from the `simulator_checks` among `runs`."""
+    """Return the state updated with the results of the `simulator_checks` among `runs`."""
     for again in state.request.answers(runs, Role.REPEAT):
         first = next(e for e in state.evaluations if np.array_equal(e.position, again.position))
         if abs(again.logp - first.logp) > 1e-6 * max(1, abs(first.logp) * 1e-3):
             densities = f"log densities of {first.logp:.8g} and {again.logp:.8g}"
             state = replace(state, randomness=f"the inputs {first.inputs}: {densities}")
     fault = state.gradient_fault or _gradient_fault(state.request.answers(runs, Role.GRADIENT))
-    can_ask = any(
-        run.is_full_precision for run in state.evaluations.runs
-    )  # A table holds no Jacobian.
+    # Runs from a table hold no Jacobian.
+    can_ask = any(run.is_full_precision for run in state.evaluations.runs)
     uses_jacobian = can_ask and not fault and prior.factorisation.offers_jacobian(state.n_outputs)
     return replace(state, uses_jacobian=uses_jacobian, gradient_fault=fault)
 
 
 def _gradient_fault(probes: Evaluations) -> str | None:
-    """What is wrong with the Jacobian, unless it predicts the probes of one size."""
+    """Return what is wrong with the Jacobian, or None if it passes at either step size.
+
+    The result is also None if too few of the calls worked to make the test.
+    """
     if len(probes.good) < len(_STEP_SIZES) * _N_PROBES:
         return None
     if any(each.jacobian is None for each in probes):
@@ -77,7 +81,7 @@ def _gradient_fault(probes: Evaluations) -> str | None:
 
 
 def _agrees(probes: Sequence[Evaluation]) -> bool:
-    """Whether the trapezium rule, on the Jacobians at both ends, gives each change in outputs."""
+    """Return whether the trapezium rule on the Jacobians predicts the changes in the outputs."""
     changes = np.diff([probe.outputs for probe in probes], axis=0)
     steps = np.diff([probe.inputs for probe in probes], axis=0)
     jacobians = np.array([probe.jacobian for probe in probes])
