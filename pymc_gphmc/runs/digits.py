@@ -1,4 +1,4 @@
-"""How much of some numbers was lost when they were written down."""
+"""Estimate how much precision numbers lost when they were written into a table."""
 
 import numpy as np
 
@@ -8,10 +8,11 @@ from pymc_gphmc.runs.run import Runs
 
 @np.errstate(all="ignore")
 def rounding(table: Array, fewest: int = 1) -> Array:
-    """Half a unit in the last place of each number (n, k), as far as its column's digits show.
+    """Return the largest rounding error of each number in a `table` of shape (n, k).
 
-    A column may have fixed decimal places or fixed significant digits, of which at least `fewest`
-    are assumed. Each number gets the coarser of the two.
+    The error is half a unit in the last place, as far as the digits in the number's column show. A
+    column may have fixed decimal places or fixed significant digits, of which at least `fewest` are
+    assumed. Each number gets the coarser of the two.
     """
     table = np.where(np.isfinite(table), table, 0.0)
     orders = np.floor(np.log10(np.where(table == 0, 1, np.abs(table))))
@@ -30,7 +31,11 @@ def rounding(table: Array, fewest: int = 1) -> Array:
 
 @np.errstate(all="ignore")
 def allowance(runs: Runs) -> Array:
-    """How far each output of the last of these good runs may lie from the simulator's own."""
+    """Return how far rounding may have moved each output of the last of these successful runs.
+
+    The bound adds the rounding of the outputs to the effect of rounding the inputs, which is judged
+    from the steepest slope towards a nearby run.
+    """
     inputs, outputs = runs.inputs, np.nan_to_num(runs.outputs, posinf=0, neginf=0)
     scale = inputs.std(axis=0) + 1e-300
     gaps = np.linalg.norm((inputs - inputs[-1]) / scale, axis=1)

@@ -22,9 +22,9 @@ class Names:
     ----------
     inputs : mapping of str to shape
     outputs : sequence of str
-        One for each result. All are empty if the model names none.
+        A name for each result. All are empty if the model names none.
     arguments : sequence of str
-        Those of its blackbox, data included, if it has just one.
+        The names of the blackbox's arguments, data included, if there is just one blackbox.
     columns : sequence of str
         For outputs with no names, the columns that the first table gave them.
     is_ordered : bool
@@ -43,13 +43,13 @@ class Names:
 
     @classmethod
     def of(cls, document: Mapping[str, Any]) -> "Names":
-        """Undo `document`."""
+        """Return the names that a file's `document` holds. This inverts the method `document`."""
         inputs = {name: tuple(shape) for name, shape in document["inputs"]}
         lists = (document[key] for key in ("outputs", "arguments", "columns"))
         return cls(inputs, *lists, **{key: document.get(key, {}) for key in _COORDS})
 
     def document(self) -> dict[str, Any]:
-        """The names as files hold them."""
+        """Return the names as plain data for a file."""
         return {
             "inputs": list(self.inputs.items()),
             "outputs": self.outputs,
@@ -63,15 +63,16 @@ class Names:
 
     @property
     def results(self) -> Sequence[str]:
-        """The names of the outputs or, if they have none, `y`, `y.1` and so on."""
+        """The name of each result: the model's own, or else `y`, `y.1` and so on."""
         return self.outputs if self.has_named_outputs else distinct("y" for _ in self.outputs)
 
     @property
     def by_position(self) -> "Names":
-        """The same names with no coords, so that every label holds a position."""
+        """A copy without coords, whose labels hold positions, as in `head[0]`."""
         return self.with_coords(Names())
 
     def with_coords(self, other: "Names") -> "Names":
+        """Return a copy that has the coords of `other`."""
         return replace(self, input_coords=other.input_coords, output_coords=other.output_coords)
 
     @property
@@ -79,13 +80,13 @@ class Names:
         return labels(self.inputs, self.inputs.values(), self.input_coords)
 
     def output_labels(self, shapes: Sequence[Shape]) -> list[str]:
-        """A label for each output, given the results' `shapes`; none if nothing names them."""
+        """Return a label for each output, given the results' `shapes`; [] if nothing names them."""
         if self.has_named_outputs or self.output_coords:
             return labels(self.results, shapes, self.output_coords) if shapes else []
         return list(self.columns)
 
     def relabelling(self, earlier: "Names") -> str | None:
-        """The first of the `earlier` coords that now has another label in its place, in words."""
+        """Describe the first label that differs from the `earlier` coords, or return None."""
         for key in _COORDS:
             for name, coords in getattr(earlier, key).items():
                 for axes in zip(coords, getattr(self, key).get(name, ()), strict=False):
@@ -95,14 +96,14 @@ class Names:
         return None
 
     def spare(self, column: str) -> str:
-        """A name for one more `column` in a table: `run_` for `run`, if that is taken."""
+        """Return a name for an extra `column` that is not yet taken: `run`, or else `run_`."""
         return self.spare(f"{column}_") if column in (*self.input_labels, *self.outputs) else column
 
 
 def labels(
     names: Iterable[str], shapes: Iterable[Shape], coords: Mapping[str, Coords] | None = None
 ) -> list[str]:
-    """A label for each number in some arrays, such as `width`, `grid[0,1]` or `head[north, 3]`."""
+    """Return a label for each number in some arrays: `width`, `grid[0,1]` or `head[north, 3]`."""
     found = []
     for name, shape in zip(names, shapes, strict=True):
         axes = axis_labels(shape, (coords or {}).get(name, ()))
@@ -112,25 +113,30 @@ def labels(
 
 
 def axis_labels(shape: Shape, coords: Coords = ()) -> list[list[str]]:
-    """The labels along each axis: its `coords` if they have its length, and else its positions."""
+    """Return the labels along each axis: its `coords` if they fit, and else its positions."""
     pairs = zip(shape, coords if len(coords) == len(shape) else [()] * len(shape), strict=True)
     return [[*map(str, texts if len(texts) == n else range(n))] for n, texts in pairs]
 
 
 def plain_label(label: str) -> str:
-    """One spelling for a label's dates and decimals, without the `well=` of `head[well=2]`."""
+    """Return `label` in a standard spelling, so that labels can be compared.
+
+    Case and spaces are dropped, as is the `well=` of `head[well=2]`. Dates and decimals each get
+    one form.
+    """
     label = re.sub(r"(?<=[\[,])\w*=|\s", "", label.lower())
     label = re.sub(r"(\d{4}-\d\d-\d\d)t?([\d:.]*)", lambda m: m[1] + m[2].rstrip("0:."), label)
     return re.sub(r"(?<![^\[,])-?\d+\.\d+(?![^],])", lambda m: f"{float(m[0]):.12g}", label)
 
 
 def fits(shape: Shape, lengths: Lengths) -> bool:
+    """Return whether `shape` matches `lengths`, in which None is any length."""
     pairs = zip(shape, lengths, strict=True)
     return len(shape) == len(lengths) and all(length in (None, found) for found, length in pairs)
 
 
 def distinct(names: Iterable[str]) -> list[str]:
-    """`names`, with repeats numbered as pandas numbers them: `flow`, `flow.1`, `flow.2`."""
+    """Return `names` with repeats numbered as pandas numbers them: `flow`, `flow.1`, `flow.2`."""
     seen: Counter[str] = Counter()
     numbered = []
     for name in names:

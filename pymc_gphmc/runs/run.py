@@ -1,4 +1,4 @@
-"""The record of what a simulator did."""
+"""The record of one call of a simulator, and a table of such records."""
 
 import math
 from collections.abc import Iterable
@@ -18,12 +18,12 @@ RETRACTED = "retracted"
 """The phase of a result that was told to a campaign, and then taken back or replaced."""
 
 EMULATED = "emulated"
-"""The phase of a run that stands for a call which was not made."""
+"""The phase of a run that holds the emulator's outputs, in place of a call that was not made."""
 
 
 @dataclass(frozen=True)
 class Run:
-    """What the simulator answered at one input.
+    """The record of one call: its inputs, and its outputs or its failure.
 
     Attributes
     ----------
@@ -39,7 +39,7 @@ class Run:
     seconds : float
         Wall time inside the simulator.
     phase : str
-        The part of the run that asked for this call.
+        The purpose of the call, such as "search" or "sample".
     replayed : bool
         Whether the answer came from a store, and so was not paid for now.
     """
@@ -55,25 +55,27 @@ class Run:
 
     @property
     def is_real(self) -> bool:
+        """Whether the run comes from the simulator itself, and not from a coarse model."""
         return self.phase != COARSE
 
     @property
     def is_full_precision(self) -> bool:
-        """Whether its outputs are the simulator's own, to the last digit."""
+        """Whether the outputs are the simulator's own to the last digit, unlike a table's."""
         return self.phase not in (GIVEN, COARSE)
 
     @property
     def has_crashed(self) -> bool:
-        """Whether it failed by accident. A -inf or a sentinel says "impossible" on purpose."""
+        """Whether the call failed by accident. A -inf or a sentinel is a deliberate failure."""
         return self.failure is not None and not self.failure.startswith(("-inf", "sentinel"))
 
     @property
     def is_lost(self) -> bool:
-        """Whether it crashed elsewhere, where a node or the queue may have been to blame."""
+        """Whether the call crashed outside this package, perhaps through a node or a queue."""
         return self.has_crashed and not self.is_full_precision
 
     @property
     def finite_jacobian(self) -> Array | None:
+        """The Jacobian if there is one and all of it is finite, or else None."""
         is_finite = self.jacobian is not None and np.isfinite(self.jacobian).all()
         return self.jacobian if is_finite else None
 
@@ -87,7 +89,7 @@ class Runs(tuple[Run, ...]):
 
     @property
     def outputs(self) -> Array:
-        """Of runs that did not fail."""
+        """The outputs, of shape (n, m). The table must hold no failed run."""
         return np.array([run.outputs for run in self])
 
     @property
@@ -99,8 +101,11 @@ class Runs(tuple[Run, ...]):
 
 
 def failure_cause(outputs: Array) -> str | None:
-    """Name what may make `outputs` a failure. Only the model's density can say whether it does."""
-    if math.sqrt(np.vdot(outputs, outputs)) < -SENTINEL / 2:  # The usual case, in one pass.
+    """Return a short cause, such as "NaN", if `outputs` may be a failure, or else None.
+
+    Only the model's density can decide, since the model may never read the bad output.
+    """
+    if math.sqrt(np.vdot(outputs, outputs)) < -SENTINEL / 2:  # The usual case takes one pass.
         return None
     if np.isnan(outputs).any():
         return "NaN"

@@ -13,7 +13,7 @@ from pymc_gphmc.common.messages import warn
 
 QUIET_SECONDS = 5.0
 PATIENT_SECONDS = 600.0
-"""How long a lock is waited for before that is said, and before giving up."""
+"""How long to wait for a lock before warning, and before giving up."""
 
 LOCK_ADVICE = (
     "Close any program that holds a transaction on it. If there is none, its file system has no "
@@ -22,7 +22,7 @@ LOCK_ADVICE = (
 )
 
 SYNCHRONOUS = "EXTRA"
-"""A commit deletes the journal, and only this level waits for that to reach the disk."""
+"""A commit deletes SQLite's rollback journal, and only this level syncs that deletion to disk."""
 
 # SQLite's locks belong to a process. They are dropped when any thread closes the file, and a
 # child forked with an open connection would believe that it held them.
@@ -52,7 +52,7 @@ def transaction(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connecti
 
 
 def _begin(db: sqlite3.Connection, write: bool) -> None:
-    """Take every lock that the transaction will need, so that nothing later waits in silence."""
+    """Take every lock that the transaction will need, so that no later statement waits silently."""
     db.execute(f"PRAGMA synchronous = {SYNCHRONOUS}")
     db.execute("PRAGMA fullfsync = ON")  # On macOS, a plain sync stops at the drive's cache.
     db.execute("BEGIN EXCLUSIVE" if write else "BEGIN")
@@ -61,9 +61,9 @@ def _begin(db: sqlite3.Connection, write: bool) -> None:
 
 @contextmanager
 def scratch_transaction(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connection]:
-    """A far cheaper transaction, on an existing file that only this machine uses.
+    """Open a cheap transaction on an existing file that only this machine uses.
 
-    Its commit survives the death of the process, but not that of the machine.
+    The commit survives the death of the process, but not a crash of the machine.
     """
     with FILE_LOCK:
         if path not in _KEPT_OPEN:

@@ -1,4 +1,4 @@
-"""A store as an xarray dataset."""
+"""Present the runs of a store, or any other runs, as an xarray dataset."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ from pymc_gphmc.runs.store.schema import COLUMNS, access, check_header, decode, 
 
 
 def read_store(path: FilePath) -> xr.Dataset:
-    """Read the calls committed to a store, also while a run is writing to it.
+    """Return the calls that a store holds, even while another process is writing to it.
 
     Parameters
     ----------
@@ -33,7 +33,7 @@ def read_store(path: FilePath) -> xr.Dataset:
         ``seconds``, the flags ``repeat`` and ``asked_jacobian``, and ``data_key``, a hash of any
         data that the simulator was given. The coordinates ``input`` and ``output`` hold labels
         such as ``"width"`` and ``"depth[weir]"``, where those have names. If the model has coords,
-        ``input_position`` and ``output_position`` hold the likes of ``"depth[0]"``.
+        ``input_position`` and ``output_position`` hold labels such as ``"depth[0]"``.
     """
     path = Path(path).expanduser().absolute()
     check_header(path)
@@ -62,7 +62,7 @@ def read_store(path: FilePath) -> xr.Dataset:
 
 
 def dataset_of(calls: Sequence[Run], names: Names, name: str, n_inputs: int) -> xr.Dataset:
-    """The `calls` of the simulator with this `name`."""
+    """Return a dataset of the `calls` of the simulator with this `name`."""
     outputs, output_labels = _outputs(calls, names)
     variables = {
         "inputs": (("call", "input"), _stack([call.inputs for call in calls], n_inputs)),
@@ -86,7 +86,10 @@ def dataset_of(calls: Sequence[Run], names: Names, name: str, n_inputs: int) -> 
 
 
 def _outputs(calls: Sequence[Run], names: Names) -> tuple[Array, list[str]]:
-    """The outputs and their labels, if they have any. Other data may have given other shapes."""
+    """Return a table of the calls' outputs, and the labels of its columns if they have any.
+
+    Calls that were made with different data may have results of different shapes.
+    """
     shapes = dict.fromkeys(call.shapes for call in calls if call.shapes)
     is_named = names.has_named_outputs or (names.output_coords and len(shapes) == 1)
     if not (is_named and all(len(each) == len(names.outputs) for each in shapes)):
@@ -102,7 +105,7 @@ def _outputs(calls: Sequence[Run], names: Names) -> tuple[Array, list[str]]:
 
 
 def _stack(rows: Sequence[Array | None], width: int = 0) -> Array:
-    """Stack vectors, with NaN for whatever is missing."""
+    """Return the vectors as the rows of a table, with NaN for whatever is missing."""
     present = {index: row for index, row in enumerate(rows) if row is not None}
     table = np.full((len(rows), max(map(len, present.values()), default=width)), np.nan)
     for index, row in present.items():

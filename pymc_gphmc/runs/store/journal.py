@@ -1,4 +1,4 @@
-"""What a store keeps beside its calls, so that a run resumes without redoing its arithmetic."""
+"""What a store keeps beside its runs, so that work resumes without repeating its computations."""
 
 import hashlib
 import json
@@ -15,35 +15,42 @@ from pymc_gphmc.runs.names import Names
 from pymc_gphmc.runs.store.schema import access, pack, version
 
 Plan = dict[str, Any]
-"""Why a batch was called, in numbers and text. Its arrays come back from a store as lists."""
+"""The reasons for a batch's calls, in numbers and text. Arrays come back from a store as lists."""
 
-_MAX_BLOB = 999_000_000  # SQLite's limit on a row
+_MAX_BLOB = 999_000_000  # bytes, just under SQLite's limit on a row
 
 
 @dataclass(frozen=True)
 class Journal:
-    """Plans, finished surrogates and seeds, for one `data_key`. No entry is overwritten."""
+    """The plans, finished surrogates and seeds that a store holds for one `data_key`.
+
+    A second write under the same key does not overwrite the first.
+    """
 
     path: Path
     data_key: str
 
     def plan(self, key: str) -> Plan | None:
+        """Return the plan under `key`, or None."""
         with access(self.path) as db:
             entry = _entry(db, self._name(key)) if version(db) > 1 else None
         return entry and json.loads(entry[0])
 
     def inputs(self, key: str) -> Array | None:
-        """Those of a plan, flat."""
+        """Return the flattened inputs of the plan under `key`, or None."""
         with access(self.path) as db:
             entry = _entry(db, self._name(key))
         return entry and np.frombuffer(entry[1], "<f8")
 
     def coords(self) -> Names:
-        """The names with the coords that the model had when it last opened the store."""
+        """Return `Names` that hold only the coords that the model last recorded in the store."""
         return Names.of(self.plan("coords") or Names().document())
 
     def keep_coords(self, names: Names) -> None:
-        """Add those of `names`. They are kept by `data_key`, as other data may have other sites."""
+        """Add the coords of `names` to the stored ones.
+
+        Coords are kept for each `data_key`, since other data may come with other labels.
+        """
         old = self.coords()
         inputs = {**old.input_coords, **names.input_coords}
         outputs = {**old.output_coords, **names.output_coords}
@@ -53,7 +60,7 @@ class Journal:
             self.note("coords", plan, np.zeros(0))
 
     def note(self, key: str, plan: Plan, inputs: Array) -> Array:
-        """Commit a plan and its inputs, unless `key` has one. Return the inputs on record, flat."""
+        """Commit a plan and its inputs unless `key` has one, and return the stored inputs, flat."""
         with access(self.path, write=True) as db:
             if entry := _entry(db, self._name(key)):
                 return np.frombuffer(entry[1], "<f8")
@@ -69,25 +76,34 @@ class Journal:
             db.execute("DELETE FROM plans WHERE key = ?", (self._name(key),))
 
     def surrogate(self, key: str) -> bytes | None:
+        """Return the contents of the surrogate file under `key`, or None."""
         with access(self.path) as db:
             query = "SELECT file FROM surrogates WHERE key = ?"
             row = db.execute(query, (self._name(key),)).fetchone()
         return row and row[0]
 
     def keep_surrogate(self, key: str, file: bytes) -> None:
-        """One that is too large is left out: its plans are then replayed instead."""
+        """Store a surrogate's file under `key`, unless it is too large for SQLite.
+
+        Without the file, a resumed exploration replays its plans instead.
+        """
         if len(file) < _MAX_BLOB:
             with access(self.path, write=True) as db:
                 row = self._name(key), file
                 db.execute("INSERT OR IGNORE INTO surrogates VALUES (?, ?)", row)
 
     def adopt_seed(self, key: str, step: str, entropy: int) -> int:
-        """The entropy for a step's n-th unseeded run: that of the first step to make an n-th."""
+        """Return the entropy to use in place of the `entropy` of an unseeded `pm.sample`.
+
+        The n-th unseeded sampling with any `step` gets the entropy of the first step that sampled
+        an n-th time. A script without a seed can therefore resume.
+        """
         name, drawn = self._name(key), str(entropy)
         with access(self.path, write=True) as db:
             rows = db.execute("SELECT step, turn, drawn, used FROM seeds WHERE key = ?", (name,))
             seeds = rows.fetchall()
-            if used := {row[2]: row[3] for row in seeds}.get(drawn):  # by another of its chains
+            # Another chain of the same `pm.sample` may have recorded this entropy already.
+            if used := {row[2]: row[3] for row in seeds}.get(drawn):
                 return int(used)
             turn = sum(row[0] == step for row in seeds)
             used = {row[1]: row[3] for row in seeds}.get(turn, drawn)
@@ -95,10 +111,12 @@ class Journal:
         return int(used)
 
     def _name(self, key: str) -> str:
+        """Return the key in the file, which is a hash of `key` and the data key."""
         return hashlib.sha256(f"{self.data_key} {key}".encode()).hexdigest()[:32]
 
 
 def _entry(db: sqlite3.Connection, name: str) -> tuple[str, bytes] | None:
+    """Return a stored plan's JSON text and packed inputs, or None. Damage raises an error."""
     row = db.execute("SELECT plan, inputs, checksum FROM plans WHERE key = ?", (name,)).fetchone()
     if row and zlib.crc32(row[0].encode() + row[1]) != row[2]:
         raise sqlite3.DatabaseError("a plan is damaged: its checksum is wrong")

@@ -83,7 +83,10 @@ def encode(call: Run) -> tuple[Any, ...]:
 
 
 def decode(row: tuple[Any, ...]) -> Run:
-    """Invert `encode`. SQLite itself would not notice damage inside a value."""
+    """Return the run that `encode` made into `row`, after verifying its checksum.
+
+    SQLite itself would not notice damage inside a value.
+    """
     phase, seconds, failure, shapes, checksum, *blobs = row
     try:
         if _crc(blobs) != checksum:
@@ -97,7 +100,11 @@ def decode(row: tuple[Any, ...]) -> Run:
 
 
 def check_header(path: Path) -> None:
-    """Refuse a file that is not ours, before SQLite can replay its journal or checkpoint it."""
+    """Raise if the file is not a store that this release can read. An empty file passes.
+
+    The header is read directly, because SQLite could change the file on opening it, by replaying
+    its rollback journal or by a checkpoint.
+    """
     with FILE_LOCK, path.open("rb") as file:
         header = file.read(100)
     if not header:
@@ -115,7 +122,7 @@ def check_header(path: Path) -> None:
 
 
 def version(db: sqlite3.Connection) -> int:
-    """The file's format: 0 if it has no tables yet."""
+    """Return the version of the file's format, which is 0 if the file has no tables yet."""
     return db.execute("PRAGMA user_version").fetchone()[0]
 
 
@@ -125,7 +132,7 @@ def upgrade(db: sqlite3.Connection, data_key: str) -> None:
         db.execute("ALTER TABLE calls RENAME TO old")
         for statement in _SINCE_VERSION_2:
             db.execute(statement)
-        # The ids of deleted calls must not come back, since `runs` refers to them.
+        # The ids of deleted calls must not come back, as the table `runs` refers to them.
         db.execute("UPDATE sqlite_sequence SET name = 'calls' WHERE name = 'old'")
         db.execute("INSERT INTO calls SELECT *, ? FROM old", (data_key,))
         db.execute("DROP TABLE old")
@@ -135,7 +142,10 @@ def upgrade(db: sqlite3.Connection, data_key: str) -> None:
 
 
 def read_names(db: sqlite3.Connection) -> Names | None:
-    """The simulator's names. Before version 3, only its calls tell how many results it has."""
+    """Return the simulator's names, or None if the file tells nothing about them.
+
+    A file from before version 3 has no names, and only its calls tell how many results there are.
+    """
     if version(db) >= 3 and (text := db.execute("SELECT names FROM simulator").fetchone()[0]):
         try:
             return Names.of(json.loads(text))
@@ -148,7 +158,10 @@ def read_names(db: sqlite3.Connection) -> Names | None:
 
 @contextmanager
 def access(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connection]:
-    """One transaction on a store, with SQLite's errors explained. One inside it is part of it."""
+    """Open one transaction on a store, and turn SQLite's errors into a `StoreError`.
+
+    A nested block in the same thread joins the transaction that is already open.
+    """
     opened = vars(_OPEN)
     if str(path) in opened:
         yield opened[str(path)]
@@ -163,6 +176,7 @@ def access(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connection]:
 
 
 def _explain(error: sqlite3.DatabaseError) -> str:
+    """Return the cause of a SQLite error and its remedy, as the end of a sentence on the store."""
     resume = "Every call committed so far is safe, and the same script resumes from there."
     if re.search("BUSY|LOCK|PROTOCOL", getattr(error, "sqlite_errorname", "")):
         return f"is locked, or cannot be locked ({error}). {LOCK_ADVICE} {resume}"

@@ -1,4 +1,4 @@
-"""Every call, committed to SQLite as it finishes."""
+"""Commit each call to a SQLite file as it finishes, and look up the calls already made."""
 
 import json
 import sqlite3
@@ -20,16 +20,16 @@ from pymc_gphmc.runs.store.journal import Journal
 from pymc_gphmc.runs.store.schema import CHANGED, COLUMNS, access, decode, encode, pack
 
 INHERITED = 4000
-"""The most calls that a run takes over from earlier ones."""
+"""The most calls that an exploration inherits from earlier ones."""
 
 # A failed Jacobian request may be the gradient's fault, so it says nothing about the value.
 HAS_VALUE = "(failure IS NULL OR NOT asked_jacobian)"
 
 
 def stored_names(path: FilePath | None) -> Names | None:
-    """The names of the simulator whose calls are in the store at `path`, if there are any."""
+    """Return the simulator's names from the store at `path`, or None if there are none."""
     if path is not None:
-        with suppress(OSError):  # It is new, or else `Store` will say what is wrong.
+        with suppress(OSError):  # The file is new, or else `Store` will say what is wrong.
             schema.check_header(file := _absolute(path))
             with access(file) as db:
                 return schema.read_names(db)
@@ -37,12 +37,14 @@ def stored_names(path: FilePath | None) -> Names | None:
 
 
 class Store:
-    """The calls of one simulator. It holds only a path, so any process can use a copy.
+    """The runs of one simulator, in a SQLite file.
 
-    A request is an input, whether a Jacobian was asked for, and `repeat`: 0 for the first answer
-    at that input, 1 and up for independent ones. A request's answer never changes once stored.
-    Calls made with other data in the simulator's arguments, so under another `data_key`, stay in
-    the file but are not seen.
+    The object holds no connection, so any process can use a copy.
+
+    A request is an input, whether a Jacobian was asked for, and `repeat`: 0 for the first answer at
+    that input, 1 and up for independent ones. A request's answer never changes once stored, unless
+    it is retracted. Calls that were made with other data in the simulator's arguments have another
+    `data_key`. They stay in the file, but this object does not see them.
     """
 
     def __init__(self, path: FilePath, name: str, n_inputs: int, data_key: str) -> None:
@@ -60,16 +62,16 @@ class Store:
         self._check_simulator(name, n_inputs)
 
     def transaction(self, *, write: bool = False) -> AbstractContextManager[Any]:
-        """A block in which all reads see one state of the file, and all writes count or none do."""
+        """Return a context in which reads see one state of the file, and writes are atomic."""
         return access(self.path, write=write)
 
     def columns(self) -> Sequence[str]:
-        """Those that the first table gave to outputs with no names."""
+        """Return the column names that the first table gave to outputs with no names."""
         with access(self.path) as db:
             return (schema.read_names(db) or Names()).columns
 
     def outputs(self) -> list[Array]:
-        """Those of every call that succeeded."""
+        """Return the outputs of every call that succeeded and has not been retracted."""
         with access(self.path) as db:
             query = (
                 "SELECT outputs FROM calls WHERE data_key = ? AND repeat >= 0 AND outputs NOTNULL"
@@ -77,7 +79,10 @@ class Store:
             return [np.frombuffer(blob, "<f8") for (blob,) in db.execute(query, (self.data_key,))]
 
     def adopt(self, names: Names) -> None:
-        """Bring the format up to date, and give the calls these `names` unless they have some."""
+        """Upgrade the file's format, and record the simulator's `names` and their coords.
+
+        Names that are already stored are kept, once any call has succeeded.
+        """
         with access(self.path, write=True) as db:
             schema.upgrade(db, self.data_key)
             earlier = schema.read_names(db)
@@ -92,9 +97,10 @@ class Store:
             return _find(db, self.data_key, inputs, jacobian, repeat)
 
     def add(self, call: Run, jacobian: bool, repeat: int) -> Run:
-        """Commit a call and return it, unless another chain answered the same request first.
+        """Commit a call, and return the run that the store now holds for its request.
 
-        Then return that answer, since it is the one that a resumed run will see.
+        If another chain answered the same request first, the earlier answer is returned, since
+        resumed work will see that one.
         """
         with access(self.path, write=True) as db:
             if first := _find(db, self.data_key, call.inputs, jacobian, repeat):
@@ -103,9 +109,9 @@ class Store:
         return call
 
     def add_all(self, calls: Iterable[Run], columns: Sequence[str] = ()) -> None:
-        """Commit calls and the `columns` that they came from: all, or nothing.
+        """Commit `calls`, and the names of the `columns` that they came from, in one transaction.
 
-        Each takes the place of any earlier answer at its inputs, which is kept as retracted.
+        Each call replaces any earlier answer at its inputs, which is kept as retracted.
         """
         with access(self.path, write=True) as db:
             if columns and (names := schema.read_names(db)) and not names.columns:
@@ -115,26 +121,27 @@ class Store:
                 _insert(db, self.data_key, call, False, 0)
 
     def retract(self, inputs: Array) -> None:
-        """Set aside the answers at these rows of `inputs`. They stay in the file."""
+        """Mark the answers at these rows of `inputs` as retracted. They stay in the file."""
         with access(self.path, write=True) as db:
             for row in inputs:
                 _retract(db, self.data_key, row)
 
     def add_emulated(self, run: Run) -> None:
-        """Keep the outputs that an emulator gave to a draw which was not checked."""
+        """Keep the emulator's outputs for a draw that the simulator did not check."""
         *_, shapes, checksum, inputs, outputs, _ = encode(run)
         with access(self.path, write=True) as db:
             row = inputs, self.data_key, outputs, shapes, checksum
             db.execute("INSERT OR IGNORE INTO emulated VALUES (?, ?, ?, ?, ?)", row)
 
     def emulated(self) -> list[Run]:
+        """Return the runs that `add_emulated` kept."""
         columns = "?, 0.0, NULL, shapes, checksum, inputs, outputs, NULL"
         with access(self.path) as db:
             query = f"SELECT {columns} FROM emulated WHERE data_key = ?"
             return list(map(decode, db.execute(query, (EMULATED, self.data_key))))
 
     def all(self) -> list[Run]:
-        """The first answer at each input, oldest first."""
+        """Return the first answer at each input, oldest first."""
         return self._select(
             f"data_key = ? AND repeat = 0 AND {HAS_VALUE} ORDER BY id", self.data_key
         )
@@ -142,10 +149,10 @@ class Store:
     def inherit(self, key: str) -> list[Run]:
         """Register an exploration, and return the runs stored before `key` was first registered.
 
-        So a resumed script sees what it saw the first time, and a changed one sees everything.
-        Each input comes once, oldest first, with its Jacobian if one is stored; a mode's optimum
-        comes again as a "check". Of more than a few thousand, the newest are kept, and those from
-        outside the chains before all others.
+        A resumed script therefore sees what it saw the first time, and a changed script sees every
+        run. Each input comes once, oldest first, with its Jacobian if one is stored. A mode's
+        optimum comes a second time, with the phase "check". At most `INHERITED` runs are returned:
+        those from outside the chains have priority, and then the newest.
         """
         with access(self.path, write=True) as db:
             db.execute(
@@ -162,11 +169,14 @@ class Store:
             self.data_key,
             INHERITED,
         )
-        # Checks apart, a later row at the same input can only be one that adds a Jacobian.
+        # Except for a check, a later row at the same input can only be one that adds a Jacobian.
         return list({(c.inputs.tobytes(), c.phase == "check"): c for c in calls}.values())
 
     def latest(self, n: int) -> list[Run]:
-        """The newest `n` calls that succeeded, or else that did not, oldest first; any format."""
+        """Return the newest `n` successful calls, oldest first, or failed ones if none succeeded.
+
+        This also works on a file in an older format.
+        """
         with access(self.path) as db:
             is_ours = "? NOTNULL" if schema.version(db) == 1 else "data_key = ?"
         for condition in ("failure IS NULL", HAS_VALUE):
@@ -222,7 +232,10 @@ def _insert(db: sqlite3.Connection, data_key: str, call: Run, jacobian: bool, re
 
 
 def _retract(db: sqlite3.Connection, data_key: str, inputs: Array) -> None:
-    """A negative `repeat` answers no request, and its own id keeps the row unique."""
+    """Retract the first answer at `inputs`, by setting its `repeat` to minus its id.
+
+    A negative `repeat` answers no request, and the id keeps the row unique.
+    """
     db.execute(
         "UPDATE calls SET phase = ?, repeat = -id WHERE inputs = ? AND data_key = ? AND repeat = 0",
         (RETRACTED, pack(inputs), data_key),
@@ -232,6 +245,7 @@ def _retract(db: sqlite3.Connection, data_key: str, inputs: Array) -> None:
 def _find(
     db: sqlite3.Connection, data_key: str, inputs: Array, jacobian: bool, repeat: int
 ) -> Run | None:
+    """Return the stored answer to a request, with a Jacobian only if one is asked for, or None."""
     row = db.execute(
         f"""SELECT {COLUMNS} FROM calls
         WHERE inputs = ? AND repeat = ? AND data_key = ?

@@ -1,4 +1,4 @@
-"""The table of runs that a user is asked to make, and which of them the rows of a reply are."""
+"""Write the table of runs that a user is asked to make, and match the user's reply to it."""
 
 from functools import partial
 from itertools import compress
@@ -11,23 +11,31 @@ from pymc_gphmc.runs.digits import rounding
 from pymc_gphmc.runs.names import Names
 from pymc_gphmc.runs.tables.table import NUMBER, RunTable
 
-_CHANCE = 0.01  # that a run of the user's own is taken for one that was asked for
+_MAX_FALSE_MATCH = 0.01  # the chance of taking a run of the user's own for one that was asked for
 
 
 def asked_frame(
     numbers: Array, inputs: Array, names: Names, *, labels: bool = False
 ) -> pd.DataFrame:
-    """Runs to make, as the user is handed them. Columns hold positions, or the model's `labels`."""
+    """Return the table of runs to make, with their run `numbers` and their `inputs`.
+
+    The column names hold positions or, if `labels` is true, the model's coords.
+    """
     frame = pd.DataFrame(inputs, columns=(names if labels else names.by_position).input_labels)
     frame.insert(0, names.spare(NUMBER), numbers)
     return frame
 
 
 def matched(table: RunTable, asked: Array) -> Array:
-    """The inputs of each row with all their digits, if it is one of the runs that were `asked`."""
+    """Return each row's inputs, restored to full precision if the row is a run that was `asked`."""
     if table.numbers is None:
         assert table.inputs is not None
-        rows = map(partial(_like, asked), table.inputs, 1.01 * rounding(table.inputs), table.places)
+        rows = map(
+            partial(_match_row, asked),
+            table.inputs,
+            1.01 * rounding(table.inputs),
+            table.places,
+        )
         return np.reshape(list(rows), table.inputs.shape)
     is_own = np.isnan(table.numbers) & (table.inputs is not None)
     is_whole = table.numbers == np.abs(table.numbers.round())
@@ -45,13 +53,13 @@ def matched(table: RunTable, asked: Array) -> Array:
     return inputs
 
 
-def _like(asked: Array, inputs: Array, margin: Array, place: str) -> Array:
-    """The run that `inputs` were rounded from, or else they themselves: the user chose them."""
+def _match_row(asked: Array, inputs: Array, margin: Array, place: str) -> Array:
+    """Return the `asked` row that `inputs` were rounded from, or else `inputs` themselves."""
     fits = asked[is_within(asked, inputs, margin)]
     if not len(fits) or (fits == inputs).all(axis=1).any():
         return inputs
     coincidences = len(asked) * np.prod(2 * margin / np.maximum(np.abs(inputs), 2 * margin))
-    if len(fits) > 1 or coincidences > _CHANCE:
+    if len(fits) > 1 or coincidences > _MAX_FALSE_MATCH:
         raise ValueError(
             f"In {place}: this row has too few digits to tell which run it is. Add the column "
             f"{NUMBER!r}, and leave it empty for a run of your own choosing."
@@ -60,5 +68,5 @@ def _like(asked: Array, inputs: Array, margin: Array, place: str) -> Array:
 
 
 def is_within(asked: Array, written: Array, margin: Array) -> Array:
-    """Whether each row of inputs that was `asked` for rounds to those that were `written`."""
+    """Return whether each row of `asked` inputs equals the `written` ones, to within `margin`."""
     return np.all(np.abs(asked - written) <= margin + 1e-12 * np.abs(written), axis=-1)

@@ -1,4 +1,4 @@
-"""Which columns of a table hold which of a simulator's numbers."""
+"""Find which columns of a table hold which of a simulator's inputs and outputs."""
 
 import math
 import re
@@ -15,33 +15,36 @@ from pymc_gphmc.runs.names import Coords, Lengths, axis_labels, fits, labels, pl
 
 Found = tuple[list[int], tuple[int, ...]]  # an array's columns, and its shape
 
-_FORMS = "{0}[{1}]", "{0}({1})", "{0}_{1}", "{0}.{1}", "{0}{1}", "{1}"  # of a name and a label
+# A column's name may join an array's name {0} and a label {1} in any of these ways.
+_FORMS = "{0}[{1}]", "{0}({1})", "{0}_{1}", "{0}.{1}", "{0}{1}", "{1}"
 
 
 class Header:
-    """The names of a table's columns. Spaces in them do not count, and case only to break a tie."""
+    """The names of a table's columns. Lookups ignore spaces, and use case only to break a tie."""
 
     def __init__(self, columns: Iterable[Any], source: str) -> None:
         self.names = list(map(_key, columns))
         self.source = source
         self._places = defaultdict(list)
         for place, name in enumerate(self.names):
-            self._places[_folded(name)].append(place)
+            self._places[_lookup_key(name)].append(place)
 
     def find(self, label: str) -> int | None:
-        """The place of the column called `label`, if there is one."""
-        return self._only(self._places.get(_folded(_key(label)), []), label)
+        """Return the index of the column called `label`, or None."""
+        return self._only(self._places.get(_lookup_key(_key(label)), []), label)
 
     def _only(self, places: list[int], label: str) -> int | None:
+        """Return the single column among `places`, or None. The exact case breaks a tie."""
         places = [place for place in places if self.names[place] == _key(label)] or places
         if len(places) > 1:
             raise ValueError(f"The header of {self.source} has two columns called {label!r}.")
         return places[0] if places else None
 
     def places(self, name: str, lengths: Lengths, coords: Coords = ()) -> Found:
-        """The columns of an array and its shape, in which the table decides any length of None.
+        """Return the indices of the columns of the array `name`, and the array's shape.
 
-        They go by its `coords`, or else by position. Integers that could be either are refused.
+        The table decides any length that is None. Columns are found by the array's `coords`, or
+        else by position. Integers that could be either labels or positions are refused.
         """
         if not any(coords):
             return self._by_position(name, lengths)
@@ -66,9 +69,9 @@ class Header:
     def check_order(
         self, name: str | None, places: list[int], lengths: Lengths, coords: Coords
     ) -> None:
-        """Refuse columns taken by position if, read as labels, they would be in another order.
+        """Raise if columns that were found by position would have another order as labels.
 
-        Positions from 0 are in no doubt unless all the labels are there too.
+        Positions that count from 0 are not in doubt, unless every label has a column too.
         """
         first = self.names[places[0]]
         name = name or re.sub(r"[\[(]?[\d,._]*[\])]?$", "", first)
@@ -83,7 +86,10 @@ class Header:
                 )
 
     def stem(self, places: Iterable[int], lengths: Lengths, coords: Coords) -> str | None:
-        """The `head` of `head[north]`, if some of the columns at `places` hold such `coords`."""
+        """Return the array name, such as `head` in `head[north]`, of columns that have `coords`.
+
+        Only the columns at `places` are considered. The result is None if no name fits.
+        """
         texts = {plain_label(",".join(index)) for index in product(*_axes(lengths, coords))}
         is_numeric = not any(re.search("[a-z]|\\d-", text) for text in texts)
         stems: Counter[str] = Counter()
@@ -104,13 +110,14 @@ class Header:
 
     @cached_property
     def _plain(self) -> dict[str, list[int]]:
+        """The indices of the columns, by the standard spelling of their names."""
         places = defaultdict(list)
         for place, name in enumerate(self.names):
             places[plain_label(name)].append(place)
         return places
 
     def _by_label(self, name: str, axes: Coords) -> list[Any]:
-        """The column of each label, or None, in the form of which the table has most."""
+        """Return each label's column or None, in whichever of `_FORMS` finds the most columns."""
         readings = []
         for form in _FORMS:
             wanted = [form.format(name, ",".join(index)) for index in product(*axes)]
@@ -118,7 +125,7 @@ class Header:
         return min(readings, key=lambda places: places.count(None))
 
     def _by_position(self, name: str, lengths: Lengths) -> Found:
-        """Columns such as `name[0]`, `name[1]`, or numbered as in `name1`, `name_0`, `name.1`."""
+        """Return the columns and shape of an array written as `name[0]`, `name1` or the like."""
         shape: Any = tuple(length or 1 for length in lengths)
         if None not in lengths:
             places: Any = [self.find(label) for label in labels([name], [shape])]
@@ -137,9 +144,10 @@ class Header:
         raise self.error(f"has {cause}, where {name} has the shape {tuple(lengths)}")
 
     def unnamed_outputs(self, columns: dict[int, Array], size: int | None) -> list[int]:
-        """Of the `columns` of numbers, by place, those of `size` outputs that have no names.
+        """Return the indices of the columns that hold `size` outputs with no names.
 
-        They are a family such as y[0], y[1] in the order of its numbers, or else all of them.
+        `columns` maps the index of each candidate to its values. The outputs are a numbered family,
+        such as y[0], y[1], in the order of its numbers, or else all the candidates.
         """
         places = list(columns)
         families: defaultdict[str, dict[int, tuple[int, ...]]] = defaultdict(dict)
@@ -151,14 +159,15 @@ class Header:
         sized = {stem: grid for stem, grid in grids.items() if len(grid) == (size or len(grid))}
         if len(sized) == 1:
             [(stem, members)] = sized.items()
-            # Settings are numbered too. They stay constant, and leave enough other columns.
+            # A numbered family may hold settings instead, which are constant or few among the
+            # columns.
             varies = any(len(np.unique(columns[place])) > 1 for place in members)
             if len(places) < 2 * len(members) or ("[" in stem and varies):
                 return members
         if [*grids] == ["y[]"]:
             raise self.error(f"has {len(grids['y[]'])} columns of y, for {size} outputs")
         filled = [place for place in places if not np.isnan(columns[place]).all()]
-        # An empty column at either end is one for remarks, unless those could be a failed run's.
+        # Empty columns at either end are for remarks, unless they could be a failed run's outputs.
         if len(filled) == size and len(places) < 2 * len(filled):
             places = places[places.index(filled[0]) : places.index(filled[-1]) + 1]
         if len(places) != (size or max(1, len(places))):
@@ -176,30 +185,40 @@ class Header:
         return list(places)
 
     def error(self, cause: str) -> ValueError:
+        """Return an error that gives the `cause` and lists the header's columns."""
         listed = ", ".join(f"{name!r:.40}" for name in self.names[:40] if name.isprintable())
         return ValueError(f"The header of {self.source} {cause}. Its columns are: {listed}.")
 
 
 def _key(name: Any) -> str:
+    """Return `name` as text without whitespace."""
     return re.sub(r"\s", "", str(name))
 
 
 def _axes(lengths: Lengths, coords: Coords) -> Coords:
+    """Return the labels along each axis, taking any length that is None from `coords`."""
     shape = tuple(n or len(texts) for n, texts in zip(lengths, coords, strict=True))
     return axis_labels(shape, coords)
 
 
-def _folded(name: str) -> str:
-    """A header that begins with a name such as `%clay` is read as a comment, and loses its mark."""
+def _lookup_key(name: str) -> str:
+    """Return `name` in lower case, without any comment mark at its start.
+
+    A header that begins with a name such as `%clay` is read as a comment, and loses its mark.
+    """
     return name.lower().lstrip("#%")
 
 
 def _numbers(name: str, pattern: str = r"(?:(?<![a-zA-Z\d])-)?\d+(?:\.\d+)?") -> tuple[Any, ...]:
+    """Return the numbers that appear in a column's `name`."""
     return tuple(map(float, re.findall(pattern, name)))
 
 
 def _grid(family: dict[int, tuple[int, ...]]) -> Found | None:
-    """The places in order, and their shape, if the numbers index a whole array from 0 or from 1."""
+    """Return a family's columns in order and their shape, or None if they form no whole array.
+
+    `family` maps each column to the numbers in its name, which may count from 0 or from 1.
+    """
     if len({len(index) for index in family.values()}) != 1 or not all(family.values()):
         return None
     places = sorted(family, key=family.__getitem__)
@@ -211,7 +230,7 @@ def _grid(family: dict[int, tuple[int, ...]]) -> Found | None:
 
 
 def _is_in_order(names: Sequence[str]) -> bool:
-    """Whether the numbers in `names` rise from left to right, with their signs or without."""
+    """Return whether the numbers in `names` rise from left to right, with or without signs."""
     signed = [_numbers(name) for name in names]
     unsigned = [tuple(map(abs, numbers)) for numbers in signed]
     return signed == sorted(signed) or unsigned == sorted(unsigned)

@@ -1,4 +1,4 @@
-"""The numbers in a table's cells, however they were written."""
+"""Parse the numbers in a table's cells, however they were written."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -14,12 +14,12 @@ from pymc_gphmc.runs.tables.columns import Header
 from pymc_gphmc.runs.tables.delimited import Cells
 
 _MISSING = ["", "na", "nan", "-nan", "n/a", "#n/a", "null", "none", "<na>", "nat"]
-_GROUPED = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"  # Its mark may be one of thousands.
+_GROUPED = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"  # The comma or point may separate thousands.
 _NINES = [float("9" * n + "." + "9" * decimals) for n in range(3, 16) for decimals in range(5)]
 
 
 class Numbers(NamedTuple):
-    """The `values` (n, k) of some cells. They are NaN where a cell is empty or `is_text`."""
+    """A table's cells with their `values` (n, k), which are NaN where a cell is empty or text."""
 
     cells: Cells
     header: Header
@@ -28,12 +28,13 @@ class Numbers(NamedTuple):
 
     @classmethod
     def of(cls, cells: Cells) -> "Numbers":
+        """Return the table that results from parsing `cells`."""
         frame = cells.frame
         is_real = np.array([dtype.kind in "iuf" for dtype in frame.dtypes], bool)
         values = np.full(frame.shape, np.nan)
         values[:, is_real] = frame.loc[:, is_real].to_numpy(float, na_value=np.nan)
         is_text = np.zeros(frame.shape, bool)
-        values[:, ~is_real], is_text[:, ~is_real] = _parsed(frame.loc[:, ~is_real].to_numpy(object))
+        values[:, ~is_real], is_text[:, ~is_real] = _parse(frame.loc[:, ~is_real].to_numpy(object))
         return cls(cells, Header(frame.columns, cells.source), values, is_text)
 
     @property
@@ -54,7 +55,10 @@ class Numbers(NamedTuple):
         return bool(np.any(self.is_text[0] & ~np.isnan(self.values[1])))
 
     def holds_remarks(self, place: int) -> bool:
-        """Whether a column has text and no numbers, not even such as 4,852 that cannot be read."""
+        """Return whether the column at `place` holds only text, and so cannot be an output.
+
+        A number that could not be parsed, such as 4,852, does not count as text here.
+        """
         if not (self.is_text[:, place].any() and np.isnan(self.values[:, place]).all()):
             return False
         cells = map(str, self.cells.frame.iloc[:, place])
@@ -62,7 +66,7 @@ class Numbers(NamedTuple):
         return not (is_grouped or "[" in self.header.names[place])
 
     def rows(self, rows: Array) -> "Numbers":
-        """The table of these rows alone."""
+        """Return a table of these rows alone."""
         cells = self.cells._replace(
             frame=self.cells.frame.iloc[rows],
             places=[self.cells.places[row] for row in rows],
@@ -71,7 +75,10 @@ class Numbers(NamedTuple):
         return Numbers(cells, self.header, self.values[rows], self.is_text[rows])
 
     def take(self, places: Sequence[int], *, is_required: bool = False) -> Array:
-        """The columns at `places`. They must hold no text, and no gap if they are required."""
+        """Return the values of the columns at `places`, or raise if a cell holds text.
+
+        If `is_required`, a missing or infinite value raises too.
+        """
         values = self.values[:, places]
         is_bad = ~np.isfinite(values) if is_required else self.is_text[:, places]
         frame = self.cells.frame
@@ -89,7 +96,7 @@ class Numbers(NamedTuple):
         return values
 
     def _may_be_cut(self) -> bool:
-        """Whether the last cell is written with fewer digits than those above it, or beside it."""
+        """Return whether the last cell has fewer digits than those above it, or else beside it."""
         cells = self.cells.frame.to_numpy(object)
         last = cells[-1, -1]
         if np.isnan(self.values[-1, -2:]).all() or (last and last.lower() in _MISSING):
@@ -110,9 +117,10 @@ class Numbers(NamedTuple):
 
 
 def without_fills(outputs: Array, earlier: Callable[[], Iterable[Array]] = tuple) -> Array:
-    """`outputs`, with NaN for a code such as -9999 that lies far outside its output's other values.
+    """Return `outputs` with NaN in place of each fill value.
 
-    Those include the `earlier` runs' outputs, which are fetched only if there is such a code.
+    A fill value is a code, such as -9999, that lies far outside the other values of its output. The
+    other values include the outputs of `earlier` runs, which are fetched only if there is a code.
     """
     is_code = _is_code(outputs)
     if not is_code.any():
@@ -132,21 +140,23 @@ def without_fills(outputs: Array, earlier: Callable[[], Iterable[Array]] = tuple
 
 
 def _is_code(outputs: Array) -> Array:
+    """Return whether each output may be a fill value: all nines, or huge across its row."""
     is_huge = _is_constant(outputs) & (outputs >= -SENTINEL) & np.isfinite(outputs)
     return np.isin(np.abs(outputs), _NINES) | is_huge
 
 
 def _is_constant(outputs: Array) -> Array:
+    """Return whether each row has several outputs that are all equal."""
     return (outputs == outputs[:, :1]).all(axis=1, keepdims=True) & (outputs.shape[1] > 1)
 
 
 def _tail(cell: str) -> str:
-    """All that follows the whole part of a number."""
+    """Return the text that follows the integer part of a number."""
     return cell.lstrip("+-0123456789")
 
 
-def _parsed(cells: Array) -> tuple[Array, Array]:
-    """The numbers, and which cells are neither numbers nor missing."""
+def _parse(cells: Array) -> tuple[Array, Array]:
+    """Return the cells' numbers, and a mask of the cells that are neither numbers nor missing."""
     text = pd.Series([*map(str, cells.flat)], dtype=object)
     text = text.str.strip().str.lower().str.replace("\N{MINUS SIGN}", "-")
     is_missing = text.isin(_MISSING)

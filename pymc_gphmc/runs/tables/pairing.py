@@ -1,4 +1,4 @@
-"""Which row of a table of inputs belongs to each row of a table of outputs."""
+"""Find which row of a table of inputs belongs to each row of a table of outputs."""
 
 from collections.abc import Sequence
 
@@ -13,10 +13,11 @@ from pymc_gphmc.runs.tables.numbers import Numbers
 def matching_rows(
     left: Numbers, right: Numbers, number: str, inputs: Sequence[int], outputs: Sequence[int]
 ) -> Array:
-    """The row of `left` for each of `right`: by a key that they share, else by index or order.
+    """Return the row of the inputs' table `left` for each row of the outputs' table `right`.
 
-    Only runs that have a `number` may lack their outputs. The tables' columns of `inputs` and of
-    `outputs` are given by place.
+    Rows are matched by a key column that the tables share, or else by their index or their order. A
+    row of inputs may lack its outputs only if both tables have the column of run numbers, whose
+    name is `number`. `inputs` and `outputs` are the indices of the columns that hold them.
     """
     ours, theirs = _columns(left), _columns(right)
     results = {right.header.names[place].lower() for place in outputs}
@@ -30,9 +31,9 @@ def matching_rows(
     rows = matches[0] if matches else _by_index(left, right)
     cause = "index"
     if rows is not None and len(rows) == len(ours) == len(set(rows)):
-        echoes = {left.header.names[place].lower() for place in inputs}
+        input_names = {left.header.names[place].lower() for place in inputs}
         for cause in alike if matches else shared:
-            if _differs(ours[cause].iloc[rows], theirs[cause], is_input=cause in echoes):
+            if _differs(ours[cause].iloc[rows], theirs[cause], is_input=cause in input_names):
                 break
         else:
             return rows
@@ -44,25 +45,25 @@ def matching_rows(
 
 
 def _columns(table: Numbers) -> pd.DataFrame:
-    """The named columns and levels of the index, with a number or else a text in each cell."""
+    """Return the named columns and index levels, with a number or else a text in each cell."""
     frame = table.cells.frame
     levels = frame.index.to_frame().drop(columns=[*range(frame.index.nlevels), ""], errors="ignore")
     columns = {}
     for each in Numbers.of(table.cells._replace(frame=levels)), table:
         for place, name in enumerate([] if each.is_bare else each.header.names):
             cells = each.values[:, place]
-            is_inexact = np.abs(cells) > 2**53  # Long keys would share their floats.
-            if (is_wordy := np.isnan(cells) | is_inexact).any():
+            is_inexact = np.abs(cells) > 2**53  # Distinct long keys could round to one float.
+            if (is_not_number := np.isnan(cells) | is_inexact).any():
                 is_text = each.is_text[:, place] | is_inexact
                 texts = np.where(is_text, each.cells.frame.iloc[:, place].map(str), "")
-                cells = np.where(is_wordy, texts, cells.astype(object))
+                cells = np.where(is_not_number, texts, cells.astype(object))
             columns[name.lower()] = cells
     columns.pop("", None)
     return pd.DataFrame(columns, pd.RangeIndex(len(frame)))
 
 
 def _by_index(left: Numbers, right: Numbers) -> Array | None:
-    """By their order, if the indices are the same or either has none."""
+    """Return the matching rows by index, or by order if the indices are equal or one is missing."""
     ours, theirs = (pd.DataFrame([*map(str, each.cells.frame.index)]) for each in (left, right))
     if left.cells.has_index and right.cells.has_index and not ours.equals(theirs):
         return _rows(ours, theirs)
@@ -70,14 +71,17 @@ def _by_index(left: Numbers, right: Numbers) -> Array | None:
 
 
 def _rows(ours: pd.DataFrame, theirs: pd.DataFrame) -> Array | None:
-    """The row of `ours` that equals each of `theirs`, if there is just one."""
+    """Return the row of `ours` that equals each row of `theirs`, or None if that is not unique."""
     places = {row: place for place, row in enumerate(ours.itertuples(index=False, name=None))}
     rows = [places.get(row) for row in theirs.itertuples(index=False, name=None)]
     return None if None in rows or len(places) < len(ours) else np.array(rows, int)
 
 
 def _differs(ours: pd.Series, theirs: pd.Series, *, is_input: bool) -> bool:
-    """Whether a column of both tables speaks against their matching. A measurement need not."""
+    """Return whether a column that both tables have contradicts the matching of their rows.
+
+    An input must agree up to rounding, and a key exactly. Any other measurement may differ.
+    """
     if not ours.dtype == theirs.dtype == float:
         return ours.tolist() != theirs.tolist()
     a, b = ours.to_numpy()[:, None], theirs.to_numpy()[:, None]

@@ -1,4 +1,4 @@
-"""A table of runs as users have it: a frame, a file, a pair of those or of arrays, or a store."""
+"""Read a table of runs from a frame, a file, a pair of those or of arrays, or a store's dataset."""
 
 import math
 import re
@@ -34,13 +34,13 @@ class RunTable(NamedTuple):
     inputs : ndarray of shape (n, d), or None if the runs are known by their numbers alone
     outputs : ndarray of shape (n, m)
     shapes : tuple of tuple of int
-        Of the results that a row of outputs holds.
+        The shapes of the results that a row of outputs holds.
     numbers : ndarray of shape (n,), or None if there is no such column
-        NaN for a run that has none.
+        The run numbers, with NaN for a run that has none.
     places : sequence of str
         Where each run was found, for messages.
     columns : sequence of str
-        Those that were taken for outputs with no names.
+        The names of the columns that were taken to hold outputs with no names.
     """
 
     inputs: Array | None
@@ -60,10 +60,10 @@ def read_table(
     ignored: Sequence[str] = (),
     earlier: Callable[[], Iterable[Array]] = tuple,
 ) -> RunTable:
-    """The runs of a simulator with these `names`, and with results of these `shapes`.
+    """Return the runs in `source`, for a simulator with these `names` and results' `shapes`.
 
-    If it `may_number` its runs, a table needs no inputs. The `ignored` columns hold no outputs.
-    A fill value is also judged against the outputs of `earlier` runs.
+    If `may_number` is true, a column of run numbers may stand in for the inputs. The `ignored`
+    columns hold no outputs. A fill value is also judged against the outputs of `earlier` runs.
     """
     if isinstance(source, xr.Dataset) and {"inputs", "outputs"} <= set(source):
         source, names = _stored_pair(source, names)
@@ -82,7 +82,7 @@ def read_table(
     number = names.spare(NUMBER)
     run = left.header.find(number) if may_number else None
     if run is not None and left.header.names[run] in (*names.inputs, *names.outputs):
-        run = None  # It is a variable's, whose name differs in case alone.
+        run = None  # The column belongs to a variable whose name differs only in case.
     inputs = _input_places(left, names, is_pair=is_pair, is_numbered=run is not None)
     taken = left.header.names if is_pair else [left.header.names[place] for place in inputs]
     taken = [*taken, *ignored, number]
@@ -105,6 +105,7 @@ def read_table(
 
 
 def _by_order(numbers: Numbers, size: int | None) -> list[int]:
+    """Return the indices of all columns, or raise if `size` is given and is not their number."""
     width = numbers.values.shape[1]
     if width != (size or width):
         raise ValueError(
@@ -115,7 +116,7 @@ def _by_order(numbers: Numbers, size: int | None) -> list[int]:
 
 
 def _input_places(numbers: Numbers, names: Names, *, is_pair: bool, is_numbered: bool) -> list[int]:
-    """The columns of the inputs; none if the table `is_numbered`, and names no input."""
+    """Return the columns of the inputs, or [] if the table's run numbers stand in for them."""
     header = numbers.header
     wanted = names.input_labels
     if is_pair and (numbers.is_bare or (len(header.names) == len(wanted) == 1 and not is_numbered)):
@@ -146,7 +147,7 @@ def _input_places(numbers: Numbers, names: Names, *, is_pair: bool, is_numbered:
 def _places(
     header: Header, names: Iterable[str], shapes: Iterable[Lengths], coords: Mapping[str, Coords]
 ) -> tuple[list[int], Any]:
-    """The columns of some arrays, and their shapes."""
+    """Return the columns of the named arrays, and the arrays' shapes."""
     pairs = zip(names, shapes, strict=True)
     found = [header.places(name, shape, coords.get(name, ())) for name, shape in pairs]
     return [place for places, _ in found for place in places], tuple(shape for _, shape in found)
@@ -155,7 +156,7 @@ def _places(
 def _output_places(
     numbers: Numbers, names: Names, shapes: Any, taken: Sequence[str], *, is_pair: bool
 ) -> tuple[list[int], Any, list[str]]:
-    """The columns of the outputs, the results' shapes, and the names of any columns guessed at."""
+    """Return the outputs' columns, the results' shapes, and the names of any guessed columns."""
     header = numbers.header
     is_open = any(None in shape for shape in shapes)
     size = None if is_open else sum(map(math.prod, shapes))
@@ -190,7 +191,7 @@ def _output_places(
 
 
 def _cells(source: Any, names: Names, role: str, coords: Mapping[str, Coords] = {}) -> Cells:
-    """A file, a frame, a dict of arrays or an array, with a row for each run."""
+    """Return the cells of a file, a frame, a dict of arrays or an array, with a row per run."""
     known = [names.spare(NUMBER), *names.inputs, *filter(None, names.outputs), *names.columns]
     if isinstance(source, str | PathLike):
         return read_cells(Path(source).expanduser(), known)
@@ -211,7 +212,7 @@ def _cells(source: Any, names: Names, role: str, coords: Mapping[str, Coords] = 
 
 
 def _in_order(part: Any, coords: Coords) -> Array:
-    """An array with a row for each run. Axes that have the labels of `coords` take their order."""
+    """Return `part` as an array with a row per run, and labelled axes in the order of `coords`."""
     array = np.atleast_1d(np.asarray(part, float))
     if isinstance(part, pd.DataFrame | xr.DataArray) and array.ndim == len(coords) + 1:
         part = xr.DataArray(part)
@@ -227,15 +228,15 @@ def _in_order(part: Any, coords: Coords) -> Array:
 
 
 def _as_labels(columns: Iterable[str], labelled: Iterable[str]) -> pd.Index:
-    """`columns`, spelt so that no integer of the `labelled` arrays can pass for a position."""
+    """Return `columns`, spelt so that no label of a `labelled` array reads as a position."""
     stems = "|".join(re.escape(f"{name}[") for name in labelled) or "(?!)"
     return pd.Index(re.sub(rf"^({stems})(?=\d)", r"\1=", str(column)) for column in columns)
 
 
 def _stored_pair(calls: xr.Dataset, names: Names) -> tuple[Any, Names]:
-    """The inputs and the outputs of a store, and the names to read them by.
+    """Return the pair (inputs, outputs) of a store's dataset, and the names to read it by.
 
-    They go by the coords if both the store and the model have them, and else by position.
+    Columns are matched by coords if both the store and the model have them, and else by position.
     """
     calls = calls.isel(call=~calls["repeat"].values) if "repeat" in calls else calls
     pair, coords = [], []
@@ -257,10 +258,11 @@ def _stored_pair(calls: xr.Dataset, names: Names) -> tuple[Any, Names]:
 
 
 def names_in(source: Any) -> Names:
-    """What a table tells of its simulator's results: only a store's dataset knows their number."""
+    """Return `Names` with an empty name for each result, whose number only a dataset tells."""
     return Names(outputs=[""] * getattr(source, "attrs", {}).get("results", 0))
 
 
 def runs_in(table: RunTable, inputs: Any) -> Runs:
+    """Return the rows of `table` as runs of the phase `GIVEN`, at these `inputs`."""
     pairs = zip(inputs, table.outputs, strict=True)
     return Runs(Run(x, z, table.shapes, None, None, 0.0, GIVEN, replayed=True) for x, z in pairs)
