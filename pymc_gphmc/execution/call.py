@@ -22,7 +22,7 @@ class Simulator(Protocol):
 
     @property
     def name(self) -> str:
-        """A description that is the same in every process and every run."""
+        """A description that is the same in every process, and whenever the model is rebuilt."""
 
     @property
     def n_inputs(self) -> int:
@@ -30,7 +30,7 @@ class Simulator(Protocol):
 
     @property
     def names(self) -> Names:
-        """Those of its inputs and outputs."""
+        """The names of the inputs and outputs."""
 
     def __call__(self, inputs: Array, jacobian: bool, /) -> tuple[list[Array], Array | None]:
         """Return the outputs, of total size m, and if asked their (m, d) Jacobian."""
@@ -41,9 +41,10 @@ class CallFailed(Exception):
 
 
 def call_simulator(simulator: Simulator, inputs: Array, phase: str, jacobian: bool) -> Run:
-    """Call `simulator` once. Exceptions become failures, except an `EvaluationError`.
+    """Call `simulator` once, and return the run.
 
-    Raises `InterruptedError` if its program was killed, as by a queue or for lack of memory.
+    Any exception but an `EvaluationError` becomes a failed run. If the simulator's program was
+    killed, as by a queue or for lack of memory, the call is lost and `InterruptedError` is raised.
     """
     start = time.perf_counter()
     try:
@@ -66,10 +67,10 @@ def call_simulator(simulator: Simulator, inputs: Array, phase: str, jacobian: bo
 def describe_failure(error: BaseException) -> str:
     """Return a one-line cause, then the traceback."""
     text = error.args[0] if isinstance(error, CallFailed) else format_failure(error)
-    # File names can hold what UTF-8 cannot.
+    # File names can hold characters that UTF-8 cannot encode.
     return _without_hints(text).encode(errors="replace").decode()
 
 
 def _without_hints(message: str) -> str:
-    """Drop the page of hints that PyTensor appends to an error."""
+    """Return `message` without the page of hints that PyTensor appends to an error."""
     return re.split(r"\n+(?:Apply node that caused the error|HINT: Set PyTensor)", message)[0]

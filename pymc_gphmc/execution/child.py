@@ -1,7 +1,7 @@
 """The code that runs inside a local worker process.
 
-It is sent by value and uses only the standard library: importing this package would import PyMC,
-and add seconds to the restart after every timeout.
+This module is pickled by value and uses only the standard library. Importing the package would
+import PyMC, and add seconds to the restart after every timeout.
 """
 
 import faulthandler
@@ -17,23 +17,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-MAX_CAUSE = 500
-MAX_TRACEBACK = 10_000
+MAX_CAUSE = 500  # characters
+MAX_TRACEBACK = 10_000  # characters
 
 KILLED = "killed from outside"
-"""How a failure begins that says nothing about the inputs."""
+"""The first words of the failure of a lost call, which says nothing about the inputs."""
 
-# SIGKILL and SIGTERM, as Python reports them and as a shell does.
+# These are SIGKILL and SIGTERM, as Python reports them and as a shell does.
 _EXIT_STATUSES_OF_KILLS = (-9, -15, 128 + 9, 128 + 15)
 
 
 def follow(parent: int) -> None:
-    """Arrange to die with `parent`, even after `kill -9`, along with any programs started here."""
+    """Make this process, and any program that it starts, die with `parent`, even on `kill -9`."""
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
-        os.killpg(os.getpid(), signal.SIGKILL)  # The group made below, and never another.
+        os.killpg(os.getpid(), signal.SIGKILL)  # This is only ever the group made below.
 
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)  # A solver that prompts must not wait for an answer.
@@ -49,12 +49,15 @@ def follow(parent: int) -> None:
 
 
 def load(payload: bytes) -> None:
-    """Keep a function for `run`: on the process, as code sent by value has no lasting globals."""
+    """Unpickle a function, and keep it for `run`.
+
+    The function is kept on the process object, as code pickled by value has no lasting globals.
+    """
     vars(multiprocessing.current_process())["resident"] = pickle.loads(payload)
 
 
 def run(args: tuple[Any, ...], timeout: float | None) -> Any:
-    """Call the loaded function."""
+    """Return the result of the function that `load` kept, called on `args`."""
     function = vars(multiprocessing.current_process())["resident"]
     if timeout is None:
         return function(*args)
@@ -68,7 +71,11 @@ def run(args: tuple[Any, ...], timeout: float | None) -> Any:
 
 
 def attempt(function: Callable[..., Any], args: Any, named: Any) -> tuple[Any, str | None]:
-    """Return the result, or else the failure as text: not every exception survives pickling."""
+    """Return (result, None) if `function` succeeds, or else (None, the failure as text).
+
+    The failure is text because not every exception survives pickling. An `EvaluationError` is
+    raised as it is.
+    """
     try:
         return function(*args, **named), None
     except (Exception, SystemExit) as error:
@@ -88,7 +95,7 @@ def format_failure(error: BaseException) -> str:
 
 
 def _exit_status(error: BaseException | None) -> int | None:
-    """That of the program whose end led to `error`, as a `CalledProcessError` holds it."""
+    """Return the exit status that `error` or one of its causes holds as `returncode`, or None."""
     seen = []
     while error is not None and error not in seen:
         if hasattr(error, "returncode"):
@@ -99,7 +106,7 @@ def _exit_status(error: BaseException | None) -> int | None:
 
 
 def _cut(text: str, limit: int) -> str:
-    """Keep both ends of a long text: a solver's log tends to give the reason last."""
+    """Return both ends of a `text` over `limit`, as a solver's log often gives the reason last."""
     if len(text) <= limit:
         return text
     kept = limit // 2 - 25

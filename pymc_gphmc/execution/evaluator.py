@@ -1,4 +1,4 @@
-"""The one road to the expensive function."""
+"""The evaluator, which turns each batch of inputs into runs of the simulator."""
 
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Executor
@@ -17,7 +17,7 @@ Review = Callable[[int, Run], Run]
 
 
 class Evaluator:
-    """Call a simulator at batches of inputs, wherever it runs.
+    """An object that calls a simulator at batches of inputs, here or on workers.
 
     Parameters
     ----------
@@ -50,19 +50,19 @@ class Evaluator:
         repeat: bool | Array = False,
         review: Review = lambda row, run: run,
     ) -> list[Run]:
-        """Return one call for each row of `inputs`, in that order.
+        """Return one run for each row of `inputs`, in that order.
 
         Parameters
         ----------
         inputs : ndarray of shape (B, d)
         phase : str
-            The part of the run that is asking.
+            The purpose of the calls, such as "search" or "sample".
         jacobian : bool
-            Also ask for derivatives. A failure may then be theirs alone.
+            Also ask for derivatives. A failure may then come from the derivatives alone.
         repeat : bool, or ndarray of shape (B,)
             Ask for a second, independent answer at inputs that were called before.
         review : callable
-            Takes a row and its new run, and returns the run to keep: perhaps a failed one.
+            Takes a row's index and its run, and returns the run to keep, which may be a failure.
         """
         points = np.array(inputs, dtype=np.float64)
         if len(points) and points.shape[1:] != (self.simulator.n_inputs,):
@@ -73,7 +73,7 @@ class Evaluator:
 
     @contextmanager
     def recording(self) -> Iterator[list[Run]]:
-        """A list that takes each call within the block as it ends, also if its batch never does."""
+        """Yield a list that collects each run as its call ends, even if its batch never does."""
         self._records.append([])
         try:
             yield self._records[-1]
@@ -81,26 +81,27 @@ class Evaluator:
             self._records.pop()
 
     def inherit(self, key: str) -> list[Run]:
-        """The runs that earlier explorations left for the one called `key`."""
+        """Return the stored runs that the exploration called `key` inherits from earlier ones."""
         return []
 
     def plan(self, key: str) -> Plan | None:
-        """The plan that an earlier run noted under `key`."""
+        """Return the plan that was recorded under `key`, or None."""
         return None
 
     def with_plan(self, key: str, plan: Plan) -> "Evaluator":
-        """An evaluator for one batch, which notes `plan` and the inputs before it calls.
+        """Return an evaluator for one batch, which records `plan` and the inputs before calling.
 
-        If `key` was noted before, inputs that differ from those only by rounding become those.
+        If a plan was recorded under `key` before, its inputs replace any new ones that differ from
+        them only by rounding. Without a store, nothing is recorded.
         """
         return self
 
     def unstored(self) -> "Evaluator":
-        """An evaluator on the same workers whose every answer is a new call."""
+        """Return an evaluator that uses the same workers and no store, so each call is new."""
         return self
 
     def options(self) -> dict[str, Any]:
-        """The arguments with which another evaluator would run its calls in the same place."""
+        """Return the arguments that give another evaluator this executor and number of workers."""
         return {"executor": self._runner.executor(), "workers": self.n_parallel}
 
     def close(self) -> None:
@@ -110,12 +111,14 @@ class Evaluator:
     def _answer(
         self, points: Array, phase: str, jacobian: bool, repeat: Array, review: Review
     ) -> list[Run]:
+        """Return the reviewed run for each point, in order."""
         runs = dict(self._run(points, phase, jacobian))
         return [review(index, runs[index]) for index in range(len(points))]
 
     def _run(
         self, points: Array, phase: str, jacobian: bool
     ) -> Generator[tuple[int, Run], None, None]:
+        """Yield each point's index and run as its call ends, adding the run to any recording."""
         with closing(self._runner.run(points, phase, jacobian)) as finished:
             for index, run in finished:
                 for record in self._records:

@@ -21,7 +21,7 @@ from pymc_gphmc.runs.run import Run
 
 
 class Runner(Protocol):
-    """A place to run `n_parallel` calls at once."""
+    """An object that makes the calls of a batch, up to `n_parallel` at once."""
 
     n_parallel: int
 
@@ -52,11 +52,11 @@ def choose_runner(simulator: Simulator, executor: Executor | None, workers: int 
             f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}. "
             "For a Dask client, pass client.get_executor()."
         )
-    return Borrowed(simulator, executor, workers or _width_of(executor))
+    return Borrowed(simulator, executor, workers or _n_parallel_of(executor))
 
 
 class Serial(Runner):
-    """One call after another, in this process."""
+    """A runner that makes one call after another, in this process."""
 
     def __init__(self, simulator: Simulator) -> None:
         self.simulator = simulator
@@ -68,7 +68,7 @@ class Serial(Runner):
 
 
 class Vectorised(Runner):
-    """`n_parallel` rows at once, in one invocation of the user's function in this process."""
+    """A runner that passes `n_parallel` rows at once to the user's function, in this process."""
 
     def __init__(self, simulator: Simulator, n_parallel: int) -> None:
         self.simulator, self.n_parallel = simulator, n_parallel
@@ -78,7 +78,7 @@ class Vectorised(Runner):
 
 
 class Local(Runner):
-    """Worker processes on this machine. Each process that uses the runner starts its own."""
+    """A runner with workers on this machine. Each process that uses it starts its own workers."""
 
     def __init__(self, simulator: Simulator, n_parallel: int) -> None:
         serialize(simulator)
@@ -102,12 +102,15 @@ class Local(Runner):
 
 
 class Borrowed(Runner):
-    """The user's executor, which is never shut down. A chain process reaches it by a relay."""
+    """A runner on the user's executor, which it never shuts down.
+
+    A chain's process reaches the executor through a `Relay`.
+    """
 
     def __init__(self, simulator: Simulator, executor: Executor, n_parallel: int) -> None:
         self.n_parallel = n_parallel
-        cargo = simulator if isinstance(executor, ThreadPoolExecutor) else serialize(simulator)
-        self._executor, self._run = executor, partial(_submit_all, executor, cargo)
+        payload = simulator if isinstance(executor, ThreadPoolExecutor) else serialize(simulator)
+        self._executor, self._run = executor, partial(_submit_all, executor, payload)
         self._relay = Relay(self._run)
         self._owner: int | None = os.getpid()
 
@@ -130,6 +133,7 @@ class Borrowed(Runner):
 def _submit_all(
     executor: Executor, simulator: Simulator | bytes, points: Array, phase: str, jacobian: bool
 ) -> Finished:
+    """Submit a call for each point to `executor`, and return the runs as they finish."""
     task = partial(simulate, simulator, phase, jacobian)
     # Without a unique argument, Dask answers a repeat or a retry with the earlier outcome.
     return gather(lambda point: executor.submit(task, point, uuid.uuid4().hex), points)
@@ -159,11 +163,11 @@ def _load(payload: bytes) -> Simulator:
         ) from error
 
 
-def _width_of(executor: Any) -> int:
-    """Ask an executor for its size, for which there is no standard interface."""
+def _n_parallel_of(executor: Any) -> int:
+    """Return how many calls an executor can make at once, for which there is no standard query."""
     if type(executor).__module__.startswith("distributed."):
         n_parallel = _dask_threads()
-    else:  # mpi4py, then the standard library and loky
+    else:  # mpi4py has `num_workers`, and the standard library and loky have `_max_workers`.
         n_parallel = getattr(executor, "num_workers", None) or getattr(executor, "_max_workers", 0)
     if not n_parallel:
         raise ValueError(
@@ -174,7 +178,7 @@ def _width_of(executor: Any) -> int:
 
 
 def _dask_threads() -> int:
-    """The threads of the current Dask client, as an executor does not show its own."""
+    """Return the current Dask client's number of threads, which its executor does not show."""
     from distributed import Client
 
     try:

@@ -10,11 +10,11 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.call import Finished, Simulator, call_simulator
 from pymc_gphmc.runs.run import Run
 
-ATTEMPTS = 3
+ATTEMPTS = 3  # how many times a call may be lost before that is an error
 
 
 def gather(submit: Callable[[Array], Future[Run]], points: Array) -> Finished:
-    """Yield (index, call) in order of completion. Leaving early cancels what is pending.
+    """Yield (index, run) in order of completion. Leaving early cancels the pending calls.
 
     The simulator's own exceptions come back inside a `Run`, so one that comes from a future is
     the executor's, and says nothing about the density. If a point runs out of attempts, the rest
@@ -27,7 +27,7 @@ def gather(submit: Callable[[Array], Future[Run]], points: Array) -> Finished:
 
     def start(index: int) -> None:
         attempts[index] += 1
-        future = _submitted(submit, points[index])
+        future = _try_submit(submit, points[index])
         pending[future] = index
         future.add_done_callback(finished.put)
 
@@ -51,7 +51,7 @@ def gather(submit: Callable[[Array], Future[Run]], points: Array) -> Finished:
 
 
 def call_here(simulator: Simulator, point: Array, phase: str, jacobian: bool) -> Run:
-    """One call in this thread, with as many attempts as it would have on an executor."""
+    """Make one call in this thread and return its run, retrying a lost call as `gather` does."""
     for _ in range(ATTEMPTS):
         try:
             return call_simulator(simulator, point, phase, jacobian)
@@ -60,8 +60,8 @@ def call_here(simulator: Simulator, point: Array, phase: str, jacobian: bool) ->
     raise _gave_up(point, loss) from loss
 
 
-def _submitted(submit: Callable[[Array], Future[Run]], point: Array) -> Future[Run]:
-    """Submit `point`, treating an executor that refuses like one that loses the call."""
+def _try_submit(submit: Callable[[Array], Future[Run]], point: Array) -> Future[Run]:
+    """Return the future of a call at `point`. An executor's refusal counts as a lost call."""
     try:
         return submit(point)
     except Exception as error:
@@ -71,12 +71,13 @@ def _submitted(submit: Callable[[Array], Future[Run]], point: Array) -> Future[R
 
 
 def _loss(future: Future[Run]) -> BaseException | None:
-    """Return the executor's error, if that is how `future` ended."""
+    """Return the error with which the call of `future` was lost, or None if it was not lost."""
     error = CancelledError() if future.cancelled() else future.exception()
     return None if isinstance(error, EvaluationError | KeyboardInterrupt) else error
 
 
 def _gave_up(point: Array, loss: BaseException) -> WorkerError:
+    """Return the error to raise for a call that was lost at every attempt."""
     if isinstance(loss, InterruptedError):
         return WorkerError(
             f"The call at {point} was lost {ATTEMPTS} times, last {loss}\n"

@@ -1,4 +1,4 @@
-"""Tell the blackbox calls that a simulator makes from those that anybody else makes."""
+"""Track the invocations of blackboxes within a simulator's call, and count those outside one."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -14,7 +14,11 @@ T = TypeVar("T")
 
 
 class Invocation(NamedTuple):
-    """A blackbox's Op and its arguments, and how often this call has already drawn with them."""
+    """One use of a blackbox's function: its Op and its arguments.
+
+    For a stochastic blackbox, `occurrence` counts the earlier invocations with the same arguments
+    in the same call of the simulator.
+    """
 
     op: Any
     args: Sequence[Array]
@@ -22,12 +26,12 @@ class Invocation(NamedTuple):
 
     @property
     def key(self) -> Hashable:
-        """The same for invocations that must give the same results."""
+        """A key that is equal for invocations that must give the same results."""
         return self.op.identity, self.occurrence, *((a.shape, a.tobytes()) for a in self.args)
 
 
 StandIn = Callable[[Invocation], list[Array]]
-"""Answers in place of a blackbox's function, with an array for each result."""
+"""A function that answers in place of a blackbox's own, with an array for each result."""
 
 
 @dataclass
@@ -35,13 +39,14 @@ class Call:
     """One call of a simulator, and what each invocation of a blackbox has returned within it."""
 
     stand_in: StandIn | None = None
-    shares_results: bool = True  # among equal invocations: a scan's gradient runs its steps again
+    # Equal invocations share their results, because a scan's gradient runs its steps again.
+    shares_results: bool = True
     prepared: Mapping[Hashable, list[Array]] = field(default_factory=dict)
     results: dict[Hashable, list[Array]] = field(default_factory=dict)
     _draws: Counter[Hashable] = field(default_factory=Counter)
 
     def answer(self, op: Any, args: Sequence[Array]) -> list[Array]:
-        """The results of `op`. A stochastic one draws again, even for the same arguments."""
+        """Return the results of `op` at `args`. A stochastic Op draws anew for equal arguments."""
         invocation = Invocation(op, args)
         if op.is_stochastic:
             seed = op.name, op.stream, *(arg.tobytes() for arg in args)
@@ -61,6 +66,7 @@ _made_elsewhere = 0
 
 @contextmanager
 def _setting(variable: ContextVar[Any], value: T) -> Iterator[T]:
+    """Set a context variable to `value` for the length of the block."""
     token = variable.set(value)
     try:
         yield value
@@ -69,14 +75,15 @@ def _setting(variable: ContextVar[Any], value: T) -> Iterator[T]:
 
 
 def prepared(results: Mapping[Hashable, list[Array]]) -> AbstractContextManager[Any]:
-    """Let the simulator's next calls use `results`, which were computed in a batch."""
+    """Return a context in which a simulator's calls use `results` computed in a batch."""
     return _setting(_PREPARED, results)
 
 
 @contextmanager
 def simulating(stand_in: StandIn | None = None, *, shares_results: bool = True) -> Iterator[Call]:
-    """Make every blackbox in this thread ignore its memo, and raise when it fails.
+    """Mark the block as one call of a simulator, and yield its `Call`.
 
+    Within the block, every blackbox in this thread ignores its memo, and raises when it fails.
     Unlike a rewrite of the graph, this reaches into scans and other inner graphs.
     """
     with _setting(_CALL, Call(stand_in, shares_results, _PREPARED.get())) as call:
@@ -84,18 +91,20 @@ def simulating(stand_in: StandIn | None = None, *, shares_results: bool = True) 
 
 
 def current_call() -> Call | None:
+    """Return the simulator's call that is in progress in this thread, or None."""
     return _CALL.get()
 
 
 def note_call() -> None:
-    """Count a call of a blackbox's function that no simulator asked for."""
+    """Count an invocation of a blackbox's function outside any simulator's call."""
     global _made_elsewhere
     _made_elsewhere += 1
 
 
 def calls_made_elsewhere() -> int:
-    """How often this process has run a blackbox's function for others, such as PyMC's steps.
+    """Return how often this process has invoked a blackbox outside any simulator's call.
 
-    A forked process inherits the count, so use differences.
+    PyMC's own step methods make such invocations. A forked process inherits the count, so use
+    differences.
     """
     return _made_elsewhere

@@ -33,9 +33,10 @@ _THREAD_LIMITS = (
 
 
 def _thread_limits(n_parallel: int) -> dict[str, str]:
-    """An equal share of the cores for each of `n_parallel` workers, wherever the user has set none.
+    """Return environment variables that give each of `n_parallel` workers a share of the cores.
 
-    BLAS libraries follow OpenMP's variable unless their own is set, and so do the others here.
+    Variables that the user has set are kept. BLAS libraries follow OpenMP's variable unless their
+    own is set, and every variable here follows the same rule.
     """
     share = str(max(1, loky.cpu_count() // n_parallel))
     limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or share
@@ -43,7 +44,7 @@ def _thread_limits(n_parallel: int) -> dict[str, str]:
 
 
 def serialize(function: object) -> bytes:
-    """Pickle `function` for a worker, or say why it cannot go there."""
+    """Return `function` pickled for a worker, or raise a `WorkerError` with advice."""
     try:
         return cloudpickle.dumps(function)
     except Exception as error:
@@ -54,7 +55,7 @@ def serialize(function: object) -> bytes:
 
 
 def check_picklable(simulator: object) -> None:
-    """Raise what pickling `simulator` for a chain's process would, with advice added."""
+    """Raise the pickling error, with advice, if `simulator` cannot be sent to a chain's process."""
     try:
         cloudpickle.dumps(simulator)
     except Exception as error:
@@ -68,11 +69,11 @@ def check_picklable(simulator: object) -> None:
 
 
 class Worker:
-    """One process, in a loky pool of its own because a death breaks a whole pool."""
+    """One worker process, in a loky pool of its own because one death breaks a whole pool."""
 
     def __init__(self, n_parallel: int) -> None:
-        # PyMC's chains and Dask's workers are daemons, which may not have children lest they
-        # leave orphans. `child.follow` rules those out.
+        # PyMC's chains and Dask's workers are daemons, which may not have children because those
+        # could be orphaned. `child.follow` prevents orphans.
         multiprocessing.current_process().daemon = False
         self.pool = loky.ProcessPoolExecutor(
             max_workers=1,
@@ -86,7 +87,7 @@ class Worker:
         self.kill = Finalize(None, _kill, (weakref.ref(self.pool), self._pids), exitpriority=100)
 
     def responds(self) -> bool:
-        """Wait until the process is free to begin a call; False if it has died."""
+        """Wait until the process is free to begin a call, and return whether it is alive."""
         try:
             self._pids.add(self.pool.submit(os.getpid).result())
         except BrokenExecutor:
@@ -95,6 +96,7 @@ class Worker:
 
 
 def _kill(reference: weakref.ref[loky.ProcessPoolExecutor], pids: set[int]) -> None:
+    """Shut down a worker's pool, and end any programs that the worker started."""
     if pool := reference():
         pool.shutdown(kill_workers=True)
         if os.name == "posix":
@@ -106,16 +108,16 @@ def _end_group(leader: int) -> None:
     """End the programs that a dead worker left behind, which loky no longer finds as children."""
     with suppress(ProcessLookupError, PermissionError):
         try:
-            os.kill(leader, 0)  # If this finds a process, the number has passed to a stranger.
+            os.kill(leader, 0)  # If this finds a process, the id has been reused by another.
         except ProcessLookupError:
             os.killpg(leader, signal.SIGKILL)
 
 
 class Processes:
-    """Run one function in other processes, as many as there are threads calling at once.
+    """A pool that runs one function in other processes, one for each thread that is calling.
 
-    Workers start on demand and are kept. A copy made by fork or pickle starts its own. `n_parallel`
-    workers share the cores.
+    Workers start on demand and are kept. A copy of the pool that is made by fork or pickle starts
+    its own workers. The cores are shared among `n_parallel` workers.
     """
 
     def __init__(self, function: Callable[..., Any], n_parallel: int = 1) -> None:
@@ -164,6 +166,7 @@ class Processes:
         )
 
     def _start(self) -> Worker:
+        """Return a new worker that has loaded the function."""
         payload = serialize(self.function)
         worker = Worker(self.n_parallel)
         self._started[os.getpid()].add(worker)

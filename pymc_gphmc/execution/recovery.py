@@ -11,17 +11,17 @@ from pymc_gphmc.runs.store.dataset import dataset_of
 
 @contextmanager
 def attaching_runs_to_errors(evaluator: Evaluator) -> Iterator[None]:
-    """Any error that ends this block holds the calls that were made within it."""
-    with evaluator.recording() as paid:
+    """Attach the runs that are made within this block to any error that ends the block."""
+    with evaluator.recording() as runs:
         try:
             yield
         except BaseException as error:
-            attach_runs(error, paid, evaluator.simulator)
+            attach_runs(error, runs, evaluator.simulator)
             raise
 
 
 def attach_runs(error: BaseException, runs: Sequence[Run], simulator: Simulator) -> None:
-    """Give `error` the `runs` that were paid for before it, in a form that ``runs=`` takes."""
+    """Set the attribute `runs` of `error` to a dataset of `runs`, which ``runs=`` accepts."""
     if runs:
         table = dataset_of(runs, simulator.names, simulator.name, simulator.n_inputs)
         vars(error)["runs"] = table

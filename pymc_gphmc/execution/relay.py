@@ -16,9 +16,10 @@ RunBatch = Callable[[Array, str, bool], Finished]
 
 
 class Relay:
-    """Runs batches in the process that made it, for its copies in others on the same machine.
+    """A server that makes calls in its own process on behalf of its copies in other processes.
 
-    They talk over a Unix socket or a named pipe, which closes when the original is collected.
+    The copies must be on the same machine. They connect through a Unix socket or a named pipe,
+    which closes when the original is garbage-collected.
     """
 
     def __init__(self, run: RunBatch) -> None:
@@ -50,6 +51,7 @@ class Relay:
 
 
 def _serve(listener: Listener, run: RunBatch, stopped: threading.Event) -> None:
+    """Accept connections until `stopped` is set, and answer each in a thread of its own."""
     with listener:
         while not stopped.is_set():
             with suppress(ConnectionError, EOFError, AuthenticationError):
@@ -58,7 +60,7 @@ def _serve(listener: Listener, run: RunBatch, stopped: threading.Event) -> None:
 
 
 def _answer(connection: Connection, run: RunBatch) -> None:
-    """Run one batch. If the chain has gone, what is pending is cancelled."""
+    """Make one batch of calls and send back the runs. If the chain has gone, cancel the rest."""
     with connection, suppress(OSError, EOFError), closing(run(*connection.recv())) as finished:
         try:
             for answer in finished:
@@ -70,4 +72,4 @@ def _answer(connection: Connection, run: RunBatch) -> None:
 def _stop(address: str, stopped: threading.Event) -> None:
     stopped.set()
     with suppress(OSError):
-        Client(address).close()  # Nothing but a visitor wakes `accept`.
+        Client(address).close()  # Only a connection can wake `accept`.

@@ -1,4 +1,4 @@
-"""Tell, from one call, whether a simulator is still the one that made some runs."""
+"""Test, usually with one call, whether a simulator is still the one that made some runs."""
 
 import math
 from collections.abc import Sequence
@@ -14,25 +14,26 @@ from pymc_gphmc.runs.names import Names
 from pymc_gphmc.runs.run import Run, Runs, failure_cause
 
 N_RECENT_RUNS = 50
-"""How many of the latest runs give each output its scale."""
+"""How many of the latest runs are used to estimate each output's scale."""
 
-_N_EXTREMES = 4
-_NOISY_CALLS = 5
-_FALSE_ALARMS = 0.001  # of each of the two tests for noise
+_N_EXTREMES = 4  # the largest number of extreme runs to repeat
+_NOISY_CALLS = 5  # calls in all, if the simulator turns out to be noisy
+_FALSE_ALARMS = 0.001  # the false-alarm rate of each of the two tests for noise
 
 
 class SpotCheck(NamedTuple):
-    """What has changed, if anything, and the calls that it took to tell."""
+    """A description of the simulator's change, or None, and the number of calls made to test it."""
 
     change: str | None
     n_calls: int
 
 
 def spot_check(runs: Sequence[Run], evaluator: Evaluator) -> SpotCheck:
-    """Repeat the latest good run, and compare each output up to its own rounding or noise.
+    """Repeat the latest successful run, and return whether and how the simulator has changed.
 
-    Nothing cheaper will do: a hash of the function's code misses the programs and files behind
-    it. Only a disagreement costs further calls, which tell a change from noise or bad luck.
+    Each output may differ by its own rounding or noise. Only a disagreement costs further calls,
+    which tell a change from noise or bad luck. A hash of the function's code would be cheaper, but
+    would miss the programs and files that the function uses.
     """
     runs = [run for run in runs if run.is_full_precision] or [run for run in runs if run.is_real]
     if not runs:
@@ -43,7 +44,7 @@ def spot_check(runs: Sequence[Run], evaluator: Evaluator) -> SpotCheck:
     names = evaluator.simulator.names
 
     def call_again() -> Run:
-        answers.extend(evaluator.evaluate(_nudged(before.inputs, len(answers))[None], "check"))
+        answers.extend(evaluator.evaluate(_jitter(before.inputs, len(answers))[None], "check"))
         return answers[-1]
 
     for _ in range(2):
@@ -59,9 +60,9 @@ def spot_check(runs: Sequence[Run], evaluator: Evaluator) -> SpotCheck:
 
 
 def change_at_extremes(runs: Sequence[Run], evaluator: Evaluator) -> str | None:
-    """Describe any change in the few runs that have most of the outputs' highs and lows.
+    """Describe any change at the few runs that hold most of the outputs' extremes, or return None.
 
-    That is where a limit or a threshold shows, which one scenario has and the next has not.
+    A changed limit or threshold shows at the extremes, and may not affect any other run.
     """
     good = Runs(run for run in runs if not run.failure)
     if not good:
@@ -77,17 +78,17 @@ def change_at_extremes(runs: Sequence[Run], evaluator: Evaluator) -> str | None:
     return None
 
 
-def _nudged(inputs: Array, times: int) -> Array:
-    """Move the last digits, so that an output which is all rounding error shows as noise."""
+def _jitter(inputs: Array, times: int) -> Array:
+    """Return `inputs` with their last digits changed, so that rounding error shows as noise."""
     return np.where(inputs == np.rint(inputs), inputs, inputs * (1 + 1e-13 * times))
 
 
 @np.errstate(all="ignore")
 def _tolerance(good: Sequence[Run]) -> Array:
-    """How far each output of the last run may move, on another processor or by known noise."""
+    """Return how far each output of the last run may differ, by rounding or by known noise."""
     alike = [run for run in good if run.shapes == good[-1].shapes]
     outputs = _finite(np.array([run.outputs for run in alike[-N_RECENT_RUNS:]]))
-    # The median, as a search far from the posterior can give outputs of any size.
+    # The median is used, as a search far from the posterior can give outputs of any size.
     spread = np.median(np.abs(outputs - np.median(outputs, axis=0)), axis=0)
     is_single = np.array_equal(outputs, outputs.astype(np.float32))
     tolerance = (1e-5 if is_single else 1e-8) * (np.abs(outputs[-1]) + spread)
@@ -103,7 +104,7 @@ def _tolerance(good: Sequence[Run]) -> Array:
 
 @np.errstate(all="ignore")
 def _change(before: Run, now: Run, tolerance: Array, names: Names) -> str | None:
-    """Describe how two answers differ, if they do by more than `tolerance`."""
+    """Describe how two runs differ, or return None if they agree to within `tolerance`."""
     if now.outputs is None:
         return None if before.outputs is None else f"it now fails with {now.failure}"
     if before.outputs is None:
@@ -121,7 +122,10 @@ def _change(before: Run, now: Run, tolerance: Array, names: Names) -> str | None
 
 @np.errstate(all="ignore")
 def _is_noise(before: Run, answers: list[Run], tolerance: Array) -> bool:
-    """Whether `before` is in Student's prediction interval, as a whole and in each output."""
+    """Return whether `before` differs from the new `answers` by no more than their noise.
+
+    The run must lie in Student's t prediction interval, both as a whole and in each output.
+    """
     sample = np.array([call.outputs for call in answers if call.shapes == before.shapes])
     if (n := len(sample)) < 2:
         return False
@@ -134,6 +138,6 @@ def _is_noise(before: Run, answers: list[Run], tolerance: Array) -> bool:
 
 
 def _finite(outputs: Array | None) -> Array:
-    """A good run may have NaN in outputs that the model never reads."""
+    """Return `outputs` with 0 for each non-finite value, as an output that is never read may be."""
     assert outputs is not None
     return np.where(np.isfinite(outputs), outputs, 0.0)

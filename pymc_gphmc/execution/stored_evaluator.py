@@ -1,4 +1,4 @@
-"""An evaluator that keeps its runs in a store, and never pays twice."""
+"""An evaluator that keeps its runs in a store, and never makes the same call twice."""
 
 from collections import Counter
 from contextlib import closing
@@ -25,10 +25,10 @@ AnswerKey = tuple[bytes, int]
 def open_evaluator(
     simulator: Simulator, *, store: FilePath | None = None, recheck: str = "", **options: Any
 ) -> Evaluator:
-    """An evaluator with `Evaluator`'s options, and a store if one is named.
+    """Return an evaluator with `Evaluator`'s `options`, which uses a `store` if one is named.
 
-    If the store holds runs, one is repeated now, to check that the simulator has not changed.
-    So are the most extreme runs of the phase `recheck`.
+    If the store holds runs, one is repeated now, to check that the simulator has not changed. The
+    most extreme runs of the phase `recheck` are repeated too.
     """
     evaluator = Evaluator(simulator, **options)
     if store is None:
@@ -51,19 +51,19 @@ def open_evaluator(
 
 
 def reopen_evaluator(old: Evaluator, simulator: Simulator, **changes: Any) -> Evaluator:
-    """An evaluator for `simulator` with the options of `old`, but for `changes`."""
+    """Return an evaluator for `simulator` with the options of `old`, updated by `changes`."""
     is_moved = changes.keys() & {"executor", "workers"}
     options = changes if is_moved else old.options() | changes
     if isinstance(old, StoredEvaluator):
         path = options.setdefault("store", old.store.path)
         if simulator is old.simulator and Path(path).expanduser().absolute() == old.store.path:
-            del options["store"]  # It has passed its spot check.
+            del options["store"]  # The store has already passed its spot check.
             return StoredEvaluator(Evaluator(simulator, **options), old.store)
     return open_evaluator(simulator, **options)
 
 
 class StoredEvaluator(Evaluator):
-    """`evaluator`, but `store` receives every run and replays those that it has."""
+    """An evaluator that answers from a store where it can, and commits each new run to it."""
 
     def __init__(
         self, evaluator: Evaluator, store: Store, entry: tuple[str, Plan] | None = None
@@ -87,7 +87,7 @@ class StoredEvaluator(Evaluator):
         self, points: Array, phase: str, jacobian: bool, repeat: Array, review: Review
     ) -> list[Run]:
         if self._entry:
-            points = _snapped(points, self.store.journal.note(*self._entry, points))
+            points = _snap_to_recorded(points, self.store.journal.note(*self._entry, points))
         store, requests = self.store, _requests(points, repeat)
         answers: dict[AnswerKey, Run] = {}
         for row, (point, nth) in enumerate(requests):
@@ -102,24 +102,24 @@ class StoredEvaluator(Evaluator):
         calls = []
         for request in requests:
             calls.append(answers[request])
-            answers[request] = replace(answers[request], replayed=True)  # Paid for only once.
+            answers[request] = replace(answers[request], replayed=True)  # A duplicate is free.
         return calls
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _snapped(points: Array, noted: Array) -> Array:
-    """`points`, but the `noted` row wherever only rounding sets the two apart."""
-    if noted.size != points.size or not points.size:
+def _snap_to_recorded(points: Array, recorded: Array) -> Array:
+    """Return `points`, taking the `recorded` row wherever the two differ only by rounding."""
+    if recorded.size != points.size or not points.size:
         return points
-    noted = noted.reshape(points.shape)
-    precision = np.where(noted == noted.astype(np.float32), 1e-6, 1e-11)
-    spread = np.median(np.abs(noted - np.median(noted, axis=0)), axis=0)
-    is_same = np.abs(points - noted) <= precision * np.abs(noted) + 1e-6 * spread
-    return np.where(is_same.all(axis=1, keepdims=True), noted, points)
+    recorded = recorded.reshape(points.shape)
+    precision = np.where(recorded == recorded.astype(np.float32), 1e-6, 1e-11)
+    spread = np.median(np.abs(recorded - np.median(recorded, axis=0)), axis=0)
+    is_same = np.abs(points - recorded) <= precision * np.abs(recorded) + 1e-6 * spread
+    return np.where(is_same.all(axis=1, keepdims=True), recorded, points)
 
 
 def _requests(points: Array, repeat: Array) -> list[AnswerKey]:
-    """Name each row's request. An input repeated several times gets an answer for each."""
+    """Return each row's key in the store. Each repeat of an input gets a key of its own."""
     seen: Counter[bytes] = Counter()
     requests = []
     for point, is_repeat in zip(map(np.ndarray.tobytes, points), repeat.tolist(), strict=True):

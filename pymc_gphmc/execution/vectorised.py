@@ -18,7 +18,11 @@ from pymc_gphmc.execution.invocations import Invocation, prepared
 def run_together(
     simulator: Any, points: Array, phase: str, jacobian: bool, n_parallel: int
 ) -> Finished:
-    """Rehearse each call to learn its arguments, make all the invocations, and then finish it."""
+    """Yield each point's index and run, invoking vectorised blackboxes on many rows at once.
+
+    A dry run of each call finds its blackboxes' arguments. The invocations are then made together,
+    and each call is completed from their results.
+    """
     for first in range(0, len(points), n_parallel):
         began, chunk = time.perf_counter(), points[first : first + n_parallel]
         results = _invoke_all(_requests(simulator, chunk), n_parallel)
@@ -30,22 +34,30 @@ def run_together(
 
 
 def _requests(simulator: Any, points: Array) -> list[Invocation]:
-    """Arguments that come from another blackbox's result are not known yet, and are left out."""
+    """Return the invocations of vectorised blackboxes that calls at `points` would make.
+
+    Arguments that come from another blackbox's result are not known yet, so an invocation that has
+    such an argument is left out.
+    """
     requests = []
 
-    def noting(invocation: Invocation) -> list[Array]:
+    def record(invocation: Invocation) -> list[Array]:
         op, args, _ = invocation
         if op.box.is_vectorised and not any(np.isnan(arg).all() and arg.size for arg in args):
             requests.append(invocation._replace(args=[arg.copy() for arg in args]))
         return [np.full(shape, np.nan) for shape in op.shapes_at(args) or [()] * len(op.keys)]
 
     for point in points:
-        simulator.dry_run(point, noting)
+        simulator.dry_run(point, record)
     return requests
 
 
 def _invoke_all(requests: list[Invocation], n_parallel: int) -> dict[Hashable, list[Array]]:
-    """An exception does not say which row raised it, so those rows are left to be called alone."""
+    """Return the results of the `requests` by key, invoking up to `n_parallel` rows at once.
+
+    An exception does not say which row raised it, so the rows of a failed batch are left out, and
+    are later invoked one at a time.
+    """
 
     def kind(request: Invocation) -> tuple[str, list[tuple[int, ...]]]:
         return request.op.identity, [arg.shape for arg in request.args]
