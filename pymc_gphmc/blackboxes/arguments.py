@@ -1,4 +1,4 @@
-"""The names of a blackbox's arguments, in an order that no call's order of keywords changes."""
+"""Name a blackbox's arguments, in an order that does not depend on the order of keywords."""
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
@@ -8,12 +8,12 @@ Function = Callable[..., Any]
 
 
 class Arguments(NamedTuple):
-    """The arguments of one call in a model.
+    """The names of the arguments in one use of a blackbox in a model.
 
     Attributes
     ----------
     names : tuple of str
-        As the function declares them. Those that go to its ``**kwargs`` follow alphabetically.
+        The names in the function's own order. Any that go to ``**kwargs`` follow alphabetically.
     keywords : tuple of str
         The last of the `names`, which the call gave by keyword.
     is_ordered : bool
@@ -28,7 +28,7 @@ class Arguments(NamedTuple):
     def of(
         cls, parameters: Sequence[str], n_positional: int, keywords: Collection[str]
     ) -> "Arguments":
-        """Those of a call to a function with these named `parameters`."""
+        """Return the arguments of a call to a function that has these named `parameters`."""
         unnamed = ["x"] if n_positional == 1 else [f"x{place}" for place in range(n_positional)]
         positional = [name for name in parameters if name not in keywords][:n_positional]
         declared = [name for name in parameters if name in keywords]
@@ -45,7 +45,7 @@ class Arguments(NamedTuple):
 
 
 def parameters_of(function: Function, keywords: Collection[str]) -> list[str]:
-    """The names of its positional parameters, and of those that take `keywords`, in order."""
+    """Return the names of the positional parameters, and of those among `keywords`, in order."""
     try:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # Native functions need not have a signature.
@@ -61,7 +61,10 @@ def parameters_of(function: Function, keywords: Collection[str]) -> list[str]:
 def refusal(
     function: Function, n_positional: int, keywords: Collection[str], *, is_partial: bool = False
 ) -> str | None:
-    """Why `function` cannot take such arguments, or None. If `is_partial`, others may follow."""
+    """Return the reason why `function` cannot take such arguments, or None if it can.
+
+    If `is_partial` is true, further arguments may follow.
+    """
     try:
         signature = inspect.signature(function, follow_wrapped=False)
     except ValueError:

@@ -34,7 +34,7 @@ def blackbox(
     coarse: Function | None = None,
     vectorized: bool = False,
 ) -> Any:
-    """Wrap a function of NumPy arrays so that it can be called on a model's variables.
+    """Return a function of NumPy arrays, wrapped so that it can be called on a model's variables.
 
     Also a decorator, as ``@blackbox`` or ``@blackbox(shape=14)``. Results are remembered, so
     Deterministics, ``compute_log_likelihood`` and ``sample_posterior_predictive`` cost no calls
@@ -43,32 +43,35 @@ def blackbox(
     Parameters
     ----------
     function : callable, optional
-        Takes one array per argument, its own to modify, with floats in double precision. Returns
+        Takes one array per argument, which it may modify, with floats in double precision. Returns
         real numbers of the given shape: a float, list, array or pandas object, or a dict of
-        those. To fail, it may raise or return NaN. To stop the run, it raises
-        `pymc_gphmc.EvaluationError`. Leave it out for a `Campaign`.
+        those. To mark a failed call, it may raise or return NaN. To stop all further work, it
+        raises `pymc_gphmc.EvaluationError`. Leave the function out for a `Campaign`.
     shape : int, None, tuple of those, callable, or dict of those, default ()
         The shape of the result. A dict names several results: ``{"flow": 24, "depth": 36}``.
         None stands for any length. A callable takes the same arrays as the function, and returns
         the shape: ``lambda rate, times: times.shape``. A length equal to that of a ``pm.Data``
-        argument may follow it through ``pm.set_data``.
+        argument may change with that argument after ``pm.set_data``.
     gradient : callable, optional
-        Takes the same arguments. Returns for each the derivative of the result, an array of shape
-        ``shape + argument.shape``, or None for an argument that is data: in order, or in a dict.
-        With one argument, it may return just the array. Named results each get such an answer, in
-        a dict.
+        Takes the same arguments as `function`, and returns the derivative of the result with
+        respect to each, either in order or in a dict. A derivative is an array of shape
+        ``shape + argument.shape``, or None for an argument that is data. With one argument, the
+        gradient may return just the array. If the results have names, it returns a dict that
+        holds the derivatives of each result.
     timeout : float, optional
         Seconds allowed for a call. Calls then run in another process, so that a hang or a crash
         in native code is one failed call. The function must survive cloudpickle.
     stochastic : bool
-        The function also takes a keyword ``rng``, a new NumPy generator, for all its random
-        numbers. It returns the log of an unbiased estimate of a likelihood, or random predictions.
+        If true, the function also takes a keyword ``rng``, a new NumPy generator, for all its
+        random numbers. It returns either the log of an unbiased estimate of a likelihood, or
+        random predictions.
     coarse : callable, optional
         A cheap approximation, with the same arguments and shape. Exploration searches on it, and
         spends calls of `function` only on the difference.
     vectorized : bool
-        The function takes a leading batch axis on every argument, and returns one. So do `gradient`
-        and `coarse`. ``workers=n`` hands it n rows at once, and a row of NaN is one failure.
+        If true, every argument and result of the function has a leading batch axis, as do those of
+        `gradient` and `coarse`. ``workers=n`` then passes n rows at once, and a row of NaN is one
+        failed call.
 
     Returns
     -------
@@ -97,9 +100,11 @@ def blackbox(
 
 
 class BlackBox:
-    """What `blackbox` returns. Each call adds a `BlackBoxOp` to a graph, and all share one memo.
+    """A wrapped function, as `blackbox` returns it.
 
-    Without a function it is a decorator, or else stands for a simulator that Python never calls.
+    Applying it to variables adds a `BlackBoxOp` to a graph, and all those Ops share one memo. A
+    blackbox with no function is a decorator, or else stands for a simulator that Python never
+    calls.
     """
 
     def __init__(
@@ -124,7 +129,7 @@ class BlackBox:
                 "its random numbers from that generator."
             )
         self.shapes = shapes
-        self.shapes_seen: dict[Any, Any] = {}  # of results, by those of the arguments
+        self.shapes_seen: dict[Any, Any] = {}  # the results' shapes, by the arguments' shapes
         self.is_stochastic = is_stochastic
         self.is_vectorised = is_vectorised
         self.memo = Memo()
@@ -157,7 +162,10 @@ class BlackBox:
         return results.get("", results)
 
     def _parameters(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[str]:
-        """The function's, once it is known to take such a call; or else the first call's names."""
+        """Return the function's parameter names, or raise if it cannot take these arguments.
+
+        A blackbox with no function takes the names from its first use.
+        """
         if self.is_absent:
             by_place = Arguments.of([], len(args), ()).names
             pairs = zip(args, by_place, strict=True)
@@ -171,7 +179,10 @@ class BlackBox:
 
 
 def simulator(*args: Any, **named: Any) -> NoReturn:
-    """Stands for a function that was left out. Stores know such a blackbox by this name."""
+    """Raise an error in place of a function that was left out of `blackbox`.
+
+    Stores know such a blackbox by this function's name, so the name must not change.
+    """
     raise EvaluationError(
         "This blackbox has no function, so Python cannot call it. Get its runs with Campaign, "
         "and make predictions inside `with surrogate.emulated():`."
@@ -179,11 +190,12 @@ def simulator(*args: Any, **named: Any) -> NoReturn:
 
 
 def _is_continuous(arg: Variable) -> bool:
+    """Return whether `arg` is a floating-point variable, and not a constant or data."""
     return arg.dtype.startswith("float") and not isinstance(arg, Constant | SharedVariable)
 
 
 def _as_argument(arg: Any, name: str) -> Variable:
-    """Convert to a tensor, going through NumPy because PyTensor would make 100 an int8."""
+    """Return `arg` as a tensor, by way of NumPy because PyTensor would make 100 an int8."""
     if not isinstance(arg, Variable):
         with suppress(TypeError, ValueError):
             if (array := np.asarray(arg)).dtype.kind in "biuf":

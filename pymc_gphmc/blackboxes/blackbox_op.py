@@ -1,4 +1,4 @@
-"""One call of a blackbox in a graph."""
+"""The PyTensor Op that stands for one use of a blackbox in a graph."""
 
 import uuid
 from collections.abc import Iterator, Sequence
@@ -31,7 +31,7 @@ class BlackBoxOp(Differentiable, ShapedOp, PythonOp):
     Attributes
     ----------
     identity : str
-        The same for all Ops that give the same results for the same arguments.
+        A key that is equal for all Ops that give the same results for the same arguments.
     """
 
     __props__ = ("identity", "shapes", "_draw")
@@ -54,9 +54,10 @@ class BlackBoxOp(Differentiable, ShapedOp, PythonOp):
         return f"BlackBoxOp{{{self.name}}}"
 
     def keywords_for(self, function: Function) -> tuple[str, ...]:
-        """The keywords to hand to a gradient, a coarse model or a rule for the shape.
+        """Return the keywords with which to call a gradient, a coarse model or a shape's rule.
 
-        There are none if it spells its parameters otherwise, and so takes them by position.
+        There are none if `function` names its parameters differently, and so takes them by
+        position.
         """
         names, keywords, is_ordered = self.arguments
         if not (cause := refusal(function, self.arguments.n_positional, keywords)):
@@ -72,7 +73,10 @@ class BlackBoxOp(Differentiable, ShapedOp, PythonOp):
         return Apply(self, inputs, outputs)
 
     def compute(self, args: Sequence[Array], dtype: str) -> list[Array]:
-        """The results from the memo, a store, an emulator or the function, in that order."""
+        """Return the results from the memo, a store, an emulator or the function, in that order.
+
+        Within a simulator's call, the current `Call` answers instead.
+        """
         if call := current_call():
             return call.answer(self, args)
         memo = self.box.memo
@@ -89,13 +93,13 @@ class BlackBoxOp(Differentiable, ShapedOp, PythonOp):
         return known
 
     def remember(self, args: Sequence[Array], results: Sequence[Array]) -> None:
-        """Keep results that were computed elsewhere, such as on a cluster or in an earlier run."""
+        """Keep results that were computed elsewhere, as on a cluster or by an earlier script."""
         self.box.routine.note_success()
         self._note_shapes(args, results)
         self.box.memo.put(self.identity, args, results)
 
     def invoke(self, invocation: Invocation) -> list[Array]:
-        """The function's results, or NaN if it fails and that can be forgiven."""
+        """Return the function's results, or arrays of NaN if it fails and that is tolerated."""
         try:
             return self.invoke_rows([invocation])[0]
         except Exception as error:
@@ -107,7 +111,7 @@ class BlackBoxOp(Differentiable, ShapedOp, PythonOp):
         return results
 
     def invoke_rows(self, rows: Sequence[Invocation]) -> list[list[Array]]:
-        """The results of each row, from one run of the function: only a vectorised takes many."""
+        """Run the function once, and return each row's results. Several rows need `vectorized`."""
         table = self._results(self.box.routine, self.arguments.keywords, rows)
         for row, results in zip(rows, table, strict=True):
             self._note_shapes(row.args, results)
@@ -116,7 +120,7 @@ class BlackBoxOp(Differentiable, ShapedOp, PythonOp):
         return table
 
     def invoke_coarse(self, invocation: Invocation) -> list[Array]:
-        """The coarse model's results, which are never remembered."""
+        """Return the coarse model's results, which are never kept in the memo."""
         try:
             return self._results(self.box.coarse, self._coarse_keywords, [invocation])[0]
         except Exception as error:
@@ -124,14 +128,17 @@ class BlackBoxOp(Differentiable, ShapedOp, PythonOp):
             raise
 
     def shapes_at(self, args: Sequence[Array]) -> Any:
-        """The results' shapes, if they are declared or have been seen for arguments like these."""
+        """Return the results' shapes, as declared or as seen for such arguments, or else None."""
         shapes = [shape.expected(args) for shape in self.shapes]
         if any(None in shape for shape in shapes):
             return self.box.shapes_seen.get((self.identity, *map(np.shape, args)))
         return shapes
 
     def known_lengths(self, inputs: Sequence[Variable]) -> list[Lengths]:
-        """The results' lengths: freezing the data can settle some that their types leave open."""
+        """Return each result's shape for these `inputs`, with None for a length that may vary.
+
+        Making the data constant can fix lengths that their types left open.
+        """
         return [shape.given([arg.type.shape for arg in inputs]) for shape in self.shapes]
 
     def output_shapes(self, node: Apply, input_shapes: Any) -> list[tuple[Any, ...]]:
@@ -157,6 +164,7 @@ class BlackBoxOp(Differentiable, ShapedOp, PythonOp):
     def _results(
         self, routine: UserFunction, keywords: Sequence[str], rows: Sequence[Invocation]
     ) -> list[list[Array]]:
+        """Run `routine` once on the `rows`, and return each row's results as checked arrays."""
         args = rows[0].args
         if self.box.is_vectorised:
             args = list(map(np.stack, zip(*(row.args for row in rows), strict=True)))
@@ -176,7 +184,10 @@ class BlackBoxOp(Differentiable, ShapedOp, PythonOp):
 
 
 class Result(pt.TensorVariable):
-    """Unpacks by its declared length, which its type leaves open if some data share that length."""
+    """A blackbox's output variable, which can be unpacked by its declared length.
+
+    The variable's type leaves the length open if some `pm.Data` argument has the same length.
+    """
 
     def __iter__(self) -> Iterator[Variable]:
         op = self.owner and self.owner.op

@@ -1,4 +1,4 @@
-"""Which emulators answer for blackboxes, in every thread and in the processes of chains."""
+"""Let emulators answer for blackboxes, in every thread and in the processes of chains."""
 
 import multiprocessing
 import os
@@ -14,7 +14,7 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.invocations import Invocation
 
 EmulatedAnswer = Callable[[Invocation], list[Array] | None]
-"""Returns an invocation's results, or None for a blackbox that it does not know."""
+"""An emulation: it returns an invocation's results, or None for a blackbox it does not know."""
 
 _ACTIVE: list[EmulatedAnswer] = []
 _IS_PACKING = ContextVar("is_packing", default=False)
@@ -31,10 +31,10 @@ def emulating(emulation: EmulatedAnswer) -> Iterator[None]:
 
 
 class Emulations:
-    """Those that may answer for one blackbox: this process's, and any that came with its pickle.
+    """The emulations that may answer for one blackbox: this process's, and any pickled with it.
 
-    A spawned chain inherits nothing but pickles. Only a child of the process that made one
-    honours it, so a model that is saved within `emulating` does not stay emulated.
+    A spawned chain inherits nothing but pickles. Only a child of the process that made a pickle
+    uses its emulations, so a model that is saved within `emulating` does not stay emulated.
     """
 
     def __init__(self, packed: Sequence[bytes] = (), sender: int | None = None) -> None:
@@ -42,7 +42,7 @@ class Emulations:
         self._packed = packed if parent and parent.pid == sender else ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if _IS_PACKING.get():  # An emulation refers to its blackboxes.
+        if _IS_PACKING.get():  # An emulation refers to its blackboxes, so pickling would recurse.
             return Emulations, ()
         token = _IS_PACKING.set(True)
         try:
@@ -51,7 +51,7 @@ class Emulations:
             _IS_PACKING.reset(token)
 
     def __call__(self, invocation: Invocation) -> list[Array] | None:
-        """The results that the innermost emulation gives, or None if none knows the blackbox."""
+        """Return the results from the innermost emulation that knows the blackbox, or None."""
         answers = (emulation(invocation) for emulation in [*_ACTIVE, *self._inherited])
         return next(filter(None, answers), None)
 

@@ -1,4 +1,4 @@
-"""The derivatives of a blackbox's results."""
+"""The PyTensor Op that gives the derivatives of a blackbox's results."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,10 +18,11 @@ from pymc_gphmc.common.types import Array
 
 
 class JacobianOp(ShapedOp, PythonOp):
-    """The derivatives of a `BlackBoxOp`. It takes no cotangent, so one call serves every output.
+    """The Op that computes the Jacobians of a `BlackBoxOp` with the user's gradient.
 
-    Its inputs are the shape of each result, and then the arguments. Its outputs are the first
-    result's derivative by each argument, then the second's, and so on.
+    The Op takes no cotangent, so one invocation serves every output. Its inputs are the shape of
+    each result, and then the arguments. Its outputs are the first result's derivative with respect
+    to each argument, then the second result's, and so on.
     """
 
     __props__ = ("identity",)
@@ -45,7 +46,7 @@ class JacobianOp(ShapedOp, PythonOp):
     def products(
         self, args: Sequence[Variable], results: Sequence[Variable], cotangents: Sequence[Variable]
     ) -> list[Variable]:
-        """For each argument, the sum of the `cotangents` times the derivatives by it."""
+        """Return the vector-Jacobian product for each argument, summed over the results."""
         shapes = [
             each.shape if None in each.type.shape else pt.constant(np.int64(each.type.shape))
             for each in results
@@ -62,7 +63,7 @@ class JacobianOp(ShapedOp, PythonOp):
 
     def make_node(self, *inputs: Variable) -> Apply:
         outputs = [
-            pt.tensor(dtype=pytensor.config.floatX, shape=_static(shape) + arg.type.shape)
+            pt.tensor(dtype=pytensor.config.floatX, shape=_static_shape(shape) + arg.type.shape)
             for shape in inputs[: len(self._keys)]
             for arg in inputs[len(self._keys) :]
         ]
@@ -70,7 +71,7 @@ class JacobianOp(ShapedOp, PythonOp):
 
     def output_shapes(self, node: Apply, input_shapes: Any) -> list[tuple[Any, ...]]:
         return [
-            (*(shape[axis] for axis in range(len(_static(shape)))), *of_argument)
+            (*(shape[axis] for axis in range(len(_static_shape(shape)))), *of_argument)
             for shape in node.inputs[: len(self._keys)]
             for of_argument in input_shapes[len(self._keys) :]
         ]
@@ -98,18 +99,18 @@ class JacobianOp(ShapedOp, PythonOp):
         return jacobians
 
     def _part(self, value: Any, key: str, name: str, n_axes: int) -> Any:
-        """The derivative of one result by one argument, whichever `value` is divided by first."""
+        """Return the derivative of result `key` by argument `name`, however `value` is nested."""
         if not key or (isinstance(value, Mapping) and key in value):
-            return self._by(entry(value, key, self.name), name, n_axes)
-        by_argument = self._by(value, name, n_axes=0)
+            return self._for_argument(entry(value, key, self.name), name, n_axes)
+        by_argument = self._for_argument(value, name, n_axes=0)
         return None if by_argument is None else entry(by_argument, key, self.name)
 
-    def _by(self, value: Any, name: str, n_axes: int) -> Any:
-        """The part of `value` for one argument."""
+    def _for_argument(self, value: Any, name: str, n_axes: int) -> Any:
+        """Return the part of the gradient's `value` that belongs to the argument `name`."""
         if is_failure(value):
             return value
         if isinstance(value, Mapping):
-            if value.keys().isdisjoint(self._names):  # It must be a dict of the results.
+            if value.keys().isdisjoint(self._names):  # Then the keys must name the results.
                 return value
             return value.get(name)
         if len(self._names) == 1 and value is not None:
@@ -124,8 +125,8 @@ class JacobianOp(ShapedOp, PythonOp):
         )
 
 
-def _static(shape: Variable) -> tuple[int | None, ...]:
-    """The lengths that a symbolic `shape` is known to have."""
+def _static_shape(shape: Variable) -> tuple[int | None, ...]:
+    """Return the known lengths of a symbolic `shape`, with None for those that are unknown."""
     if isinstance(shape, Constant):
         return tuple(shape.data.tolist())
     return (None,) * pt.get_vector_length(shape)

@@ -1,4 +1,4 @@
-"""Results shared between processes, and found again from arguments that differ by rounding."""
+"""A cache of results that processes share, and that matches arguments up to rounding."""
 
 import atexit
 import os
@@ -23,7 +23,7 @@ from pymc_gphmc.runs.store.database import FILE_LOCK, close_scratch_files, scrat
 CAPACITY = 2**29
 """Bytes of arguments and results kept, for all the functions of one process and its children."""
 
-ROW_OVERHEAD = 128
+ROW_OVERHEAD = 128  # bytes counted for each row, beside its arguments and results
 
 # `id` is the count of bytes written so far, which makes the table a ring buffer.
 _SCHEMA = """CREATE TABLE memo (
@@ -37,11 +37,12 @@ NEIGHBOURS = """
     )"""
 RECENT = "SELECT point FROM (SELECT * FROM memo ORDER BY id DESC LIMIT 32) WHERE family = ?"
 
-_DEFERRED: dict[str, Callable[[], None]] = {}  # by token, so that no pickle carries them
+# Deferred loaders are kept here, by the memo's token, so that no pickle of a memo carries them.
+_DEFERRED: dict[str, Callable[[], None]] = {}
 
 
 class Memo:
-    """The results of one function, in a temporary file that every copy of this object shares.
+    """A cache of one function's results, in a temporary file that every copy of it shares.
 
     Rows are sorted by a projection of their arguments onto one number. Arguments that differ by
     rounding are then neighbours, with no bin edges to fall between. On another machine, or once
@@ -53,22 +54,22 @@ class Memo:
         self.path, self._host = _scratch_file(os.getpid()), platform.node()
 
     def revive(self) -> None:
-        """Move to this process's file if the old one went with the process that made it."""
+        """Switch to this process's file, if the old file is gone or is on another machine."""
         if not (self._is_local() and self.path.exists()):
             self.path, self._host = _scratch_file(os.getpid()), platform.node()
 
     def defer(self, fill: Callable[[], None]) -> None:
-        """Note a source of many results, such as a store, to be read only if one is missing."""
+        """Register a function that loads many results, as from a store, at a cache miss."""
         _DEFERRED[self.token] = fill
 
     def fill(self) -> bool:
-        """Whether there was a source that had not been read."""
+        """Run the function that `defer` registered, once only, and return whether there was one."""
         if fill := _DEFERRED.pop(self.token, None):
             fill()
         return fill is not None
 
     def put(self, identity: str, args: Sequence[Array], results: Sequence[Array]) -> None:
-        """Keep the results of the Ops with this `identity`, and forget those beyond `CAPACITY`."""
+        """Keep the results of the Ops with this `identity`, and drop the oldest past `CAPACITY`."""
         if not self._is_local():
             return
         point = _flatten(args)
@@ -85,7 +86,11 @@ class Memo:
                 _warn_of(error, self.path)
 
     def get(self, identity: str, args: Sequence[Array], precision: str) -> list[Array] | None:
-        """Return a copy of the results at `args`, which were computed in `precision`."""
+        """Return a copy of the results at `args`, or None if there are none.
+
+        `precision` is the dtype in which the arguments were computed, and sets the rounding
+        allowed.
+        """
         if not self._is_local():
             return None
         point, family = _flatten(args), _family(identity, args)
@@ -103,11 +108,15 @@ class Memo:
         return None
 
     def _is_local(self) -> bool:
-        """A cluster's nodes may share TMPDIR, but SQLite's write-ahead log needs shared memory."""
+        """Return whether this is the machine on which the file was made.
+
+        A cluster's nodes may share TMPDIR, but SQLite's write-ahead log needs shared memory.
+        """
         return platform.node() == self._host
 
 
 def _family(identity: str, args: Sequence[Array]) -> str:
+    """Return a key for the rows that have this `identity` and arguments of these shapes."""
     return f"{identity}{[np.shape(arg) for arg in args]}"
 
 
@@ -118,7 +127,7 @@ def _result(db: sqlite3.Connection, row: int) -> list[Array]:
 
 def _closest(candidates: Array, point: Array, tolerance: Array) -> int | None:
     """Return the row nearest to `point`, of those within `tolerance` in every component."""
-    same = candidates.view(np.int64) == point.view(np.int64)  # Holds for NaN and inf as well.
+    same = candidates.view(np.int64) == point.view(np.int64)  # Bits match for NaN and inf too.
     with np.errstate(all="ignore"):
         gaps = np.where(same, 0, np.abs(candidates - point) / tolerance)
     worst = np.nan_to_num(gaps, nan=np.inf).max(axis=1, initial=0)
@@ -126,26 +135,30 @@ def _closest(candidates: Array, point: Array, tolerance: Array) -> int | None:
 
 
 def _tolerance(args: Sequence[Array], precision: str, recent: Array) -> Array:
-    """How far rounding can move each component of the arguments.
+    """Return how far rounding can move each component of the arguments.
 
-    A component that changes sign is a difference, and near zero its error is set by the size of
-    its terms, for which its recent swing stands in. Any other may matter however tiny it is.
+    A component that has changed sign in the `recent` arguments is taken to be a difference. Near
+    zero, its error is set by the size of its terms, which is estimated from its recent range on
+    both sides of zero. Any other component may matter however tiny it is.
     """
     relative = [np.full(arg.size, _rounding(arg.dtype, precision)) for arg in args]
-    swing = np.maximum(np.minimum(recent.max(axis=0), -recent.min(axis=0)), 0)
-    size = np.nan_to_num(np.maximum(np.abs(_flatten(args)), swing), posinf=0)
+    amplitude = np.maximum(np.minimum(recent.max(axis=0), -recent.min(axis=0)), 0)
+    size = np.nan_to_num(np.maximum(np.abs(_flatten(args)), amplitude), posinf=0)
     return _flatten(relative) * size
 
 
 def _rounding(dtype: np.dtype, precision: str) -> float:
-    """16 ulps in single precision, 256 in double, and none for integers."""
+    """Return the relative tolerance: 16 ulps in single precision, 256 in double, 0 for integers."""
     if dtype.kind != "f":
         return 0.0
     return 2.0**-44 if dtype == precision == "float64" else 2.0**-19
 
 
 def _key(point: Array) -> float:
-    """Project onto one number. The cube root keeps huge components from drowning tiny ones."""
+    """Return a projection of `point` onto one number, by which the rows are sorted.
+
+    The cube root keeps huge components from hiding tiny ones.
+    """
     return float(_weights(point.size) @ np.cbrt(np.where(np.isfinite(point), point, 0)))
 
 
@@ -164,7 +177,7 @@ def _stack(blobs: Sequence[bytes]) -> Array:
 
 @cache
 def _scratch_file(owner: int) -> Path:
-    """Create the file of process `owner`, which is removed when it exits or is killed."""
+    """Create and return the memo file of process `owner`, which lasts until that process ends."""
     folder = tempfile.mkdtemp(prefix="pymc_gphmc-")
     resource_tracker.register(folder, "folder")
 
@@ -183,7 +196,7 @@ def _scratch_file(owner: int) -> Path:
             db.execute(_SCHEMA)
     except sqlite3.Error as error:
         _warn_of(error, path)
-        path.unlink()  # Or each call would wait for a lock that never comes.
+        path.unlink()  # Otherwise each call would wait for a lock that never comes.
     return path
 
 

@@ -36,6 +36,7 @@ class PythonOp(Op):
 
 
 def _runs_python(op: Op) -> bool:
+    """Return whether `op` is a `PythonOp`, or contains one."""
     if isinstance(op, Blockwise):
         return _runs_python(op.core_op)
     if isinstance(op, HasInnerGraph):
@@ -48,9 +49,10 @@ def _never(fgraph: Any, node: Apply) -> bool:
 
 
 class _KeepUnfolded(GraphRewriter, Feature):
-    """Marks the maps and scans around a `PythonOp`, also those that later rewrites make.
+    """A rewrite that turns off constant folding for the maps and scans around a `PythonOp`.
 
-    They do not ask the Ops inside them whether they may be run while compiling.
+    Such Ops do not ask the Ops inside them whether they may be run while compiling. The rewrite
+    also covers maps and scans that later rewrites make.
     """
 
     def apply(self, fgraph: FunctionGraph) -> None:
@@ -64,19 +66,21 @@ class _KeepUnfolded(GraphRewriter, Feature):
             node.op.do_constant_folding = _never
 
 
-# First in each sequence of rewrites: for compiling, for a log density, and for a canonical form.
+# The rewrite comes first in each sequence: for compiling, a log density and a canonical form.
 optdb.register("gphmc_unfolded", _KeepUnfolded(), "fast_run", "fast_compile", position=-1)
 logprob_rewrites_db.register("gphmc_unfolded", _KeepUnfolded(), "basic", position=-1)
 optdb["canonicalize"].register("gphmc_still_unfolded", _KeepUnfolded(), "fast_run")
 
 
 def _outputs(op: PythonOp, inputs: Sequence[Any], dtype: str) -> list[Array]:
+    """Return the results of `op` at `inputs`, as C-ordered arrays of `dtype`."""
     results = op.compute([np.asarray(value) for value in inputs], dtype)
     with np.errstate(over="ignore"):  # A sentinel may become -inf in float32.
         return [np.asarray(result, dtype=dtype, order="C") for result in results]
 
 
-# Numba pickles whatever object mode refers to, and may then call the copy. So it gets a number.
+# Numba pickles whatever object mode refers to, and may then call the copy. The compiled code
+# therefore holds only an integer handle, and looks its Op up here.
 _COMPILED: WeakValueDictionary[int, PythonOp] = WeakValueDictionary()
 
 
@@ -87,7 +91,10 @@ def _call_back(handle: int, dtype: str, inputs: Sequence[Any]) -> Any:
 
 @numba_funcify.register(PythonOp)
 def _funcify(op: PythonOp, node: Apply, **kwargs: Any) -> Callable[..., Any]:
-    """Call back into Python. With no cache key, Numba's disk cache cannot mix up two functions."""
+    """Return a Numba function that calls back into Python for the results of `op`.
+
+    The function has no cache key, so Numba's disk cache cannot mix up two blackboxes.
+    """
     handle, dtype = id(op), node.outputs[0].dtype
     _COMPILED[handle] = op
     types = [get_numba_type(output.type) for output in node.outputs]

@@ -1,4 +1,4 @@
-"""What a user's function may return, as arrays."""
+"""Check what a user's function returns, and convert it to arrays."""
 
 from typing import Any
 
@@ -11,7 +11,10 @@ from pymc_gphmc.runs.run import SENTINEL
 
 
 def entry(value: Any, key: str, source: str) -> Any:
-    """The part of what `source` returned that has this `key`: all of it, if the key is empty."""
+    """Return the result with this `key` from the `value` that the function `source` returned.
+
+    The whole value is returned if the key is empty, or if the value marks a failure.
+    """
     if not key or is_failure(value):
         return value
     try:
@@ -24,13 +27,13 @@ def entry(value: Any, key: str, source: str) -> Any:
 
 
 def is_failure(value: Any) -> bool:
-    """Whether `value` is one NaN, infinity or sentinel, which may stand for a whole result."""
+    """Return whether `value` is one NaN, infinity or sentinel, which fails a whole result."""
     is_number = np.isscalar(value) or getattr(value, "shape", None) == ()
     return is_number and np.asarray(value).dtype.kind in "if" and not SENTINEL < value < np.inf
 
 
 def rows_of(value: Any, n_rows: int, source: str) -> list[Any]:
-    """What a vectorised `source` returned, along its first axis."""
+    """Return the `n_rows` rows of the `value` that the vectorised function `source` returned."""
     value = value.to_numpy() if hasattr(value, "to_numpy") else value
     if not np.iterable(value) or len(rows := list(value)) != n_rows:
         raise ResultError(
@@ -41,7 +44,7 @@ def rows_of(value: Any, n_rows: int, source: str) -> list[Any]:
 
 
 def as_result(value: Any, shape: tuple[int | None, ...], source: str) -> Array:
-    """Copy what `source` returned into a float64 array of `shape`, or name what is wrong."""
+    """Return a float64 copy of `value` with this `shape`, or raise an error that names `source`."""
     try:
         array = value if np.ma.isMaskedArray(value) else np.asarray(value)
     except (TypeError, ValueError):
@@ -66,5 +69,5 @@ def as_result(value: Any, shape: tuple[int | None, ...], source: str) -> Array:
 
 
 def source_of(name: str, key: str) -> str:
-    """The subject of a message about the result with this `key`."""
+    """Return the words with which a message names the function, and its result with this `key`."""
     return f"{name}, for {key!r}," if key else name

@@ -1,4 +1,4 @@
-"""The shapes of a blackbox's results, which may follow the arguments."""
+"""The shapes of a blackbox's results, which may depend on the arguments."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,11 +19,12 @@ Rule = Callable[[Sequence[Array]], Any]
 
 @dataclass(frozen=True)
 class ResultShape:
-    """One result's `key`, empty if it has none, and its lengths or a `rule` that gives them.
+    """The declared shape of one result, as `lengths` or as a `rule` that computes them.
 
-    A length of None is any. Each of the `links` is (axis, argument, its axis), for a declared
-    length that equalled one of some `pm.Data`. That may be chance, so when the data change, either
-    length is accepted.
+    `key` is the result's name, and is empty if it has none. A length of None is any length. Each of
+    the `links` is (result's axis, argument, argument's axis), for a declared length that equalled a
+    length of a `pm.Data` argument. The equality may be chance, so when the data change, both the
+    declared length and the data's new length are accepted.
     """
 
     key: str
@@ -32,12 +33,12 @@ class ResultShape:
     links: tuple[tuple[int, int, int], ...] = ()
 
     def given(self, shapes: Sequence[Lengths]) -> Lengths:
-        """The lengths that are certain, for arguments of these shapes."""
+        """Return the lengths for arguments of these `shapes`, with None for any in doubt."""
         loose = {axis for axis, i, j in self.links if shapes[i][j] != self.lengths[axis]}
         return tuple(None if axis in loose else n for axis, n in enumerate(self.lengths))
 
     def expected(self, args: Sequence[Array], value: Any = None) -> Lengths:
-        """The shape of the result at `args`, with `value` to decide what is open, if it can."""
+        """Return the result's shape at `args`, taking open lengths from `value` where it can."""
         if self.rule is not None:
             return _by_rule(self.rule, args)[self.key]
         lengths = self.given([arg.shape for arg in args])
@@ -50,10 +51,12 @@ class ResultShape:
 
 
 def declared(shape: Any) -> dict[str, Any]:
-    """The lengths or the function that `shape=` gives for each key; a bad one is refused."""
+    """Return the lengths or the function that `shape=` gives for each key, or raise if invalid."""
     if isinstance(shape, Mapping) and not (shape and all(k and isinstance(k, str) for k in shape)):
         raise ValueError(f"A dict given as shape must have names for its keys, not {shape!r}.")
-    entries = {key: each if callable(each) else _as_tuple(each) for key, each in _keyed(shape)}
+    entries = {
+        key: each if callable(each) else _as_tuple(each) for key, each in _shape_items(shape)
+    }
     for key, lengths in entries.items():
         if not (callable(lengths) or all(map(_is_length, lengths))):
             raise ValueError(
@@ -66,7 +69,11 @@ def declared(shape: Any) -> dict[str, Any]:
 def result_shapes(
     entries: Mapping[str, Any], args: Sequence[Variable], as_rule: Callable[[Any], Rule]
 ) -> tuple[ResultShape, ...]:
-    """The shapes of a call on `args`. `as_rule` makes a user's function take their values."""
+    """Return the `ResultShape` of each result of a blackbox that is applied to `args`.
+
+    `entries` come from `declared`. `as_rule` turns a user's function into one that takes a sequence
+    of the arguments' values.
+    """
     ones = [np.ones([n or 2 for n in arg.type.shape], arg.dtype) for arg in args]
     shapes = []
     for key, entry in entries.items():
@@ -81,6 +88,7 @@ def result_shapes(
 
 
 def _links(lengths: Lengths, args: Sequence[Variable]) -> tuple[tuple[int, int, int], ...]:
+    """Return (axis, argument, its axis) for each length that equals one of a `pm.Data` argument."""
     return tuple(
         (axis, place, its_axis)
         for place, arg in enumerate(args)
@@ -96,8 +104,9 @@ def _under_key(key: str, rule: Rule, args: Sequence[Array]) -> dict[str, Any]:
 
 
 def _by_rule(rule: Rule, args: Sequence[Array]) -> dict[str, Lengths]:
+    """Return the shape that `rule` gives at `args`, for each key."""
     try:
-        return {key: tuple(map(int, _as_tuple(shape))) for key, shape in _keyed(rule(args))}
+        return {key: tuple(map(int, _as_tuple(shape))) for key, shape in _shape_items(rule(args))}
     except Exception as error:
         raise ResultError(
             "A function given as shape= must take the blackbox's arguments, as arrays, and "
@@ -105,7 +114,8 @@ def _by_rule(rule: Rule, args: Sequence[Array]) -> dict[str, Lengths]:
         ) from error
 
 
-def _keyed(shape: Any) -> list[tuple[str, Any]]:
+def _shape_items(shape: Any) -> list[tuple[str, Any]]:
+    """Return the pairs (key, shape) in `shape`, with an empty key if it is not a dict."""
     return list(shape.items()) if isinstance(shape, Mapping) else [("", shape)]
 
 

@@ -1,4 +1,4 @@
-"""A stream of random numbers of its own for each invocation of a stochastic blackbox.
+"""Give each invocation of a stochastic blackbox its own stream of random numbers.
 
 A product of unbiased estimates is unbiased only if they are independent.
 """
@@ -18,9 +18,10 @@ _TOKENS: WeakKeyDictionary[Any, dict[str, list[str]]] = WeakKeyDictionary()
 
 
 def stream_number(name: str, token: str) -> int:
-    """How many other blackboxes of this `name` the present model used before this one.
+    """Return how many other blackboxes of this `name` the current model used before this one.
 
-    It is the same whenever the model is built again. Calls outside any model count together.
+    `token` identifies the blackbox. The number is the same whenever the model is built again.
+    Blackboxes that are used outside any model are counted together.
     """
     context = pm.Model.get_context(error_if_none=False, allow_block_model_access=True)
     tokens = _TOKENS.setdefault(getattr(context, "root", pm.Model), {}).setdefault(name, [])
@@ -30,11 +31,11 @@ def stream_number(name: str, token: str) -> int:
 
 
 def generator(name: str, args: Sequence[Array], numbers: Sequence[int] = ()) -> np.random.Generator:
-    """A generator seeded by every digit of `args`, and by `numbers` that tell equal calls apart.
+    """Return a generator seeded by `name`, `args` and `numbers` that tell equal invocations apart.
 
-    The arguments come from the run's seeds, and no two proposals share them. So a run repeats and
-    resumes wherever its calls are made, and every step method that asks about the current point
-    gets the estimate that the chain holds.
+    The arguments derive from the sampler's seeds, and no two proposals share them. Sampling can
+    therefore be reproduced and resumed wherever its calls are made, and every step method that asks
+    about the current point gets the estimate that the chain holds.
     """
     parts = [name.encode(), *(arg.tobytes() for arg in args)]
     if any(numbers):

@@ -1,4 +1,4 @@
-"""A user's function, and how it is called."""
+"""Call a user's function, with an optional timeout, and decide what its failures mean."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor
@@ -28,15 +28,15 @@ class UserFunction:
         self._processes = Processes(partial(attempt, function))
         self._failures_left = 0
         self._warned = False
-        self._pickles = False
+        self._is_picklable = False
 
     def __getstate__(self) -> dict[str, Any]:
-        if not self._pickles:
-            self._pickles = True  # Set first, as the function may refer to its own blackbox.
+        if not self._is_picklable:
+            self._is_picklable = True  # Set this first, as the function may refer to its blackbox.
             try:
                 check_picklable(self.function)
             except Exception:
-                self._pickles = False
+                self._is_picklable = False
                 raise
         return vars(self)
 
@@ -44,7 +44,7 @@ class UserFunction:
         return self  # Copying a model must not need its function to pickle.
 
     def __call__(self, args: Sequence[Array], keywords: Sequence[str] = (), **others: Any) -> Any:
-        """Call the function on copies of `args`, the last of which go by these `keywords`."""
+        """Return the function's value at copies of `args`, passing the last ones by `keywords`."""
         copies = doubles(args)
         n_positional = len(args) - len(keywords)
         positional = copies[:n_positional]
@@ -52,7 +52,7 @@ class UserFunction:
         if self.timeout is None:
             result = self.function(*positional, **named)
         else:
-            result = self._isolated(positional, named)
+            result = self._call_in_worker(positional, named)
         self.note_success()
         return result
 
@@ -61,9 +61,10 @@ class UserFunction:
         self._failures_left = MAX_FAILURES_IN_A_ROW
 
     def raise_unless_tolerated(self, error: Exception) -> None:
-        """Raise, unless NaN may stand in for the call that ended in `error`.
+        """Raise, unless NaN may stand in for the invocation that ended in `error`.
 
-        It may outside a simulator's call, if the function has worked of late.
+        NaN may stand in only outside a simulator's call, and only if the function has succeeded
+        within its last `MAX_FAILURES_IN_A_ROW` invocations.
         """
         is_strict = current_call() is not None
         if is_strict and not isinstance(error, EvaluationError | CallFailed):
@@ -80,7 +81,8 @@ class UserFunction:
                 f"failure and return a value of zero density. The cause: {describe_failure(error)}"
             )
 
-    def _isolated(self, positional: Sequence[Array], named: dict[str, Any]) -> Any:
+    def _call_in_worker(self, positional: Sequence[Array], named: dict[str, Any]) -> Any:
+        """Return the function's value from a worker process, or raise `CallFailed` if it fails."""
         try:
             result, failure = self._processes.run(positional, named, timeout=self.timeout)
         except TimeoutError:
@@ -99,12 +101,12 @@ class UserFunction:
 
 
 def doubles(args: Sequence[Array]) -> list[Array]:
-    """Copies of `args`, with floats in double precision."""
+    """Return copies of `args`, with floats in double precision."""
     return [np.array(arg, np.float64 if arg.dtype.kind == "f" else None) for arg in args]
 
 
 def name_of(function: Any) -> str:
-    """A name without addresses or module paths, which differ between runs."""
+    """Return a function's name without an address or module path, which can differ next time."""
     if isinstance(function, partial):
         return name_of(function.func)
     return getattr(function, "__name__", type(function).__name__)
