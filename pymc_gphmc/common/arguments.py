@@ -1,4 +1,4 @@
-"""Checks on what users pass in."""
+"""Limits and checks for the arguments that users pass in."""
 
 from numbers import Integral
 from typing import Any
@@ -7,14 +7,17 @@ import numpy as np
 
 from pymc_gphmc.common.types import Seed
 
-MAX_AUDIT = 100_000
-MAX_DRAWS = 10_000_000  # of all chains together
-MAX_STARTS = 10_000
+MAX_AUDIT = 100_000  # calls in one audit
+MAX_DRAWS = 10_000_000  # draws of all chains together
+MAX_STARTS = 10_000  # starts of the search
 MAX_WORKERS = 1024
 
 
 def count(name: str, value: Any, least: int = 1, most: int | None = None) -> Any:
-    """`value` as an int, if it is a whole number from `least` to `most`; None passes."""
+    """Return `value` as an int, or raise if it is not a whole number from `least` to `most`.
+
+    None is returned unchanged. `name` is the argument's name, for the error message.
+    """
     if value is None:
         return None
     is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
@@ -26,5 +29,8 @@ def count(name: str, value: Any, least: int = 1, most: int | None = None) -> Any
 
 
 def independent_rng(rng: Seed) -> np.random.Generator:
-    """A generator apart from `rng`'s, so that the same seed may also be given to `pymc.sample`."""
+    """Return a generator that is seeded from `rng`, but has a separate stream of numbers.
+
+    The same seed may therefore also be given to `pymc.sample`. None stands for the seed 0.
+    """
     return np.random.default_rng(np.random.default_rng(0 if rng is None else rng).integers(2**62))

@@ -1,4 +1,4 @@
-"""The conditions under which the sampler's own arithmetic runs. A simulator never runs in them."""
+"""Floating-point and thread settings for the sampler's own arithmetic, never for a simulator's."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,10 +10,11 @@ from threadpoolctl import ThreadpoolController
 
 @contextmanager
 def sampler_arithmetic() -> Iterator[None]:
-    """Silence overflow, which is a rejection here, and keep BLAS and OpenMP to one thread.
+    """Silence NumPy's floating-point warnings, and keep BLAS and OpenMP to one thread.
 
-    The matrices are too small to gain from threads, chains would fight over them, and the number
-    of threads changes rounding, so that draws would depend on `cores`.
+    An overflow only leads to a rejection, and so needs no warning. The matrices are too small to
+    gain from threads, and chains would compete for them. The number of threads also changes
+    rounding, which would make the draws depend on `cores`.
     """
     with _thread_pools().limit(limits=1), np.errstate(all="ignore"):
         yield

@@ -27,7 +27,10 @@ class Differentiable:
 
 
 class ShapedOp:
-    """Mixin for an Op that defines `output_shapes`; `infer_shape` lost `fgraph` after 3.0."""
+    """Mixin for an Op that defines `output_shapes`, to serve either form of `infer_shape`.
+
+    `infer_shape` lost its argument `fgraph` after PyTensor 3.0.
+    """
 
     def output_shapes(self, node: Apply, input_shapes: Any) -> list[tuple[Any, ...]]:
         raise NotImplementedError
@@ -38,7 +41,7 @@ class ShapedOp:
 
 
 class ChainHooks:
-    """Mixin for a step method: either version's per-chain hook calls `start_chain`."""
+    """Mixin for a step method, which makes either version's per-chain hook call `start_chain`."""
 
     def start_chain(self, rng: np.random.Generator) -> None:
         raise NotImplementedError
@@ -53,10 +56,11 @@ class ChainHooks:
 def compile_function(
     inputs: Sequence[Variable], outputs: Sequence[Variable], mode: Any = None
 ) -> Any:
-    """Compile without input checks, and without PyTensor 3's warning that an Op runs Python.
+    """Return a compiled PyTensor function that does not check its inputs.
 
-    Numba's fast math rounds one way when fresh and another when cached, so with it a script's
-    first run would not repeat.
+    PyTensor 3's warning that an Op runs Python is silenced. Numba's fast math is turned off,
+    because it rounds differently in fresh and in cached code, so that a script would not reproduce
+    the results of its first execution.
     """
     with warnings.catch_warnings(), pytensor.config.change_flags(numba__fastmath=False):
         warnings.filterwarnings("ignore", "Numba will use object mode")
@@ -66,7 +70,10 @@ def compile_function(
 
 
 def pareto_k(log_weights: np.ndarray) -> float:
-    """ArviZ's estimate of the shape of the weights' upper tail; -inf if they tie, and have none."""
+    """Return ArviZ's estimate of the Pareto shape k of the weights' upper tail.
+
+    The result is -inf if the largest weights are all equal, since there is then no tail.
+    """
     n_tail = int(min(len(log_weights) / 5, 3 * np.sqrt(len(log_weights))))
     if np.ptp(np.sort(log_weights)[-n_tail:]) < 1e-9:  # ArviZ 1 would raise, and ArviZ 0 say inf.
         return -np.inf
@@ -74,5 +81,6 @@ def pareto_k(log_weights: np.ndarray) -> float:
         return float(arviz.psislw(log_weights.copy())[1])
     from arviz_stats.base import array_stats
 
-    weights = np.exp(log_weights - log_weights.max())  # Its log_weights=True does not undo a log.
+    # ArviZ's own log_weights=True does not undo the logarithm.
+    weights = np.exp(log_weights - log_weights.max())
     return float(array_stats.pareto_khat(weights[None], r_eff=1, tail="right"))

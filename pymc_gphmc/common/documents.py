@@ -1,4 +1,4 @@
-"""Plain data for a file, from the attributes of a record and back."""
+"""Convert between the attributes of a record and the plain data that a file holds."""
 
 from typing import Any
 

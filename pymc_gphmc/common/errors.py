@@ -2,9 +2,9 @@
 
 
 class EvaluationError(RuntimeError):
-    """A fault in the set-up rather than at one input: it stops the run.
+    """An error that stops the work, because the fault lies in the set-up and not at one input.
 
-    A simulator may raise it too, say when its server is down. The call is then not stored.
+    A simulator may raise this error too, say when its server is down. The call is then not stored.
     """
 
 
