@@ -1,4 +1,4 @@
-"""A function of vectors, which runs on many rows at once."""
+"""Evaluate a PyTensor function of vectors on many rows at once."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -18,12 +18,15 @@ from pymc_gphmc.model.numpy_function import NumPyFunction
 from pymc_gphmc.runs.names import Shape
 
 Finish = Callable[[Sequence[Variable], Sequence[Variable]], Sequence[Variable]]
-"""From inputs and outputs, of one row or of many, to the results. It is where gradients are taken,
-since PyTensor vectorises many of them by a loop over the rows."""
+"""A last step that maps a graph's inputs and outputs, of one row or of many, to the results.
+
+Gradients are taken in this step, after vectorising, since PyTensor would vectorise many of them by
+a loop over the rows.
+"""
 
 
 class Batched:
-    """Maps float64 matrices to outputs with one more leading axis.
+    """A function that maps float64 matrices of B rows to arrays with a leading axis of B.
 
     A row outside the support gives NaN. Vectorising is an optimisation only: whenever it fails,
     the graph runs as written, a row at a time, and any error that is left is the model's own.
@@ -45,7 +48,7 @@ class Batched:
             matrices = [pt.tensor(dtype="float64", shape=(None, *v.type.shape)) for v in vectors]
             outputs = vectorize_graph(outputs, dict(zip(vectors, matrices, strict=True)))
             results = zip(finish(matrices, outputs), shapes, strict=True)
-            graph = matrices, [_in_rows(*each, matrices[0].shape[0]) for each in results]
+            graph = matrices, [_with_row_axis(*each, matrices[0].shape[0]) for each in results]
             try:
                 self._of_matrices = NumPyFunction(*graph)
             except NotImplementedError:
@@ -63,6 +66,7 @@ class Batched:
         return compile_function(self._vectors, self._outputs)
 
     def _by_rows(self, matrices: Sequence[Array]) -> list[Array]:
+        """Return the results computed one row at a time, with NaN for rows outside the support."""
         results = [np.full((len(matrices[0]), *shape), np.nan) for shape in self._shapes]
         n_outside = 0
         for i, row in enumerate(zip(*matrices, strict=True)):
@@ -76,16 +80,21 @@ class Batched:
             for result, value in zip(results, values, strict=True):
                 result[i] = value
         if len(matrices[0]) and not n_outside:
-            self._of_matrices = None  # No row was to blame, so it would only fail again.
+            # No row was to blame, so the vectorised function would only fail again.
+            self._of_matrices = None
         return results
 
 
-def _in_rows(output: Variable, shape: Shape, n_rows: Variable) -> Variable:
+def _with_row_axis(output: Variable, shape: Shape, n_rows: Variable) -> Variable:
+    """Return `output` with a leading axis of `n_rows`, repeating it if it has no such axis."""
     return output if output.ndim > len(shape) else pt.alloc(output, n_rows, *shape)
 
 
 def _is_outside_support(error: Exception) -> bool:
-    """Whether an index, a factorisation or a check failed, or SciPy refused an overflow."""
+    """Return whether `error` is due to the parameters' values, and not to a fault in the model.
+
+    Such errors are a bad index, a failed matrix factorisation or parameter check, and an overflow.
+    """
     if isinstance(error, IndexError | ArithmeticError | np.linalg.LinAlgError):
         return True
     is_refusal = re.search("infs or NaNs|math domain", str(error).partition("\n")[0])

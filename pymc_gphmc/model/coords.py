@@ -1,4 +1,4 @@
-"""A model's coords, and how they pass from its variables to the tensors beside them."""
+"""Read a model's coords, and carry them from its variables to related tensors."""
 
 from collections.abc import Mapping
 
@@ -18,21 +18,25 @@ from pytensor.tensor.subtensor import AdvancedSubtensor
 from pymc_gphmc.runs.names import Coords, Shape, labels
 
 Labelled = Mapping[Variable, Coords]
+"""The coords of each tensor that has any."""
 
 _KEEP_AXES = (Elemwise, ViewOp, SpecifyShape, CheckAndRaise, Alloc)
-# Those of pymc.dims go by name, as importing them changes PyTensor's rewrites.
+# The Ops of pymc.dims are matched by name, as importing them changes PyTensor's rewrites.
 _OF_DIMS = "XElemwise", "XRV", "Transpose"
 _CONVERSIONS = "XTensorFromTensor", "TensorFromXTensor"
 _RANDOM = RandomVariable, SymbolicRandomVariable
 
 
 def variable_labels(model: pm.Model, name: str, shape: Shape) -> list[str]:
-    """A label for each number in a variable of the model, such as `head[MW-101]`."""
+    """Return a label for each number in a variable of the model, such as `head[MW-101]`."""
     return labels([name], [shape], {name: variable_coords(model, name)})
 
 
 def variable_coords(model: pm.Model, name: str) -> Coords:
-    """A variable's labels along each axis, as ArviZ prints them; none where they repeat."""
+    """Return a variable's labels along each axis, as ArviZ prints them.
+
+    An axis whose labels are not all distinct gets none.
+    """
     axes = []
     for dim in model.named_vars_to_dims.get(name, ()):
         values = np.fromiter(model.coords.get(dim) or (), object)
@@ -42,7 +46,7 @@ def variable_coords(model: pm.Model, name: str) -> Coords:
 
 
 def labelled_tensors(model: pm.Model, tensors: Mapping[str, Variable]) -> Labelled:
-    """The coords of those `tensors` that stand, by name, for variables with any."""
+    """Return the coords of each tensor whose name is that of a model variable with coords."""
     named = [*tensors.items()]
     for name, tensor in tensors.items():
         # Where data have gaps, PyMC picks the parameters of "y_observed" out of those of "y".
@@ -60,7 +64,11 @@ def labelled_tensors(model: pm.Model, tensors: Mapping[str, Variable]) -> Labell
 
 
 def tensor_coords(tensor: Variable, labelled: Labelled) -> Coords:
-    """Its own coords, or those of the tensors that it meets element for element, if they agree."""
+    """Return a tensor's own coords, or else those that it inherits from `labelled` tensors.
+
+    An axis inherits labels from the axes that it matches element for element, upstream or
+    downstream, provided that they all agree.
+    """
     if tensor in labelled:
         return labelled[tensor]
     axes = []
@@ -77,7 +85,7 @@ def tensor_coords(tensor: Variable, labelled: Labelled) -> Coords:
 
 
 def _sources(tensor: Variable, axis: int) -> set[tuple[Variable, int]]:
-    """The axes of the tensors from which this axis is computed, element for element."""
+    """Return the (tensor, axis) pairs from which this axis is computed, element for element."""
     found = set()
     waiting = [(tensor, axis)]
     while waiting:
@@ -103,5 +111,5 @@ def _sources(tensor: Variable, axis: int) -> set[tuple[Variable, int]]:
 
 
 def _is_as_long(source: Variable, tensor: Variable, axis: int) -> bool:
-    """Whether `source` is not broadcast along this axis of `tensor`."""
+    """Return whether `source` is not broadcast along this axis of `tensor`."""
     return source.type.shape[axis] != 1 or tensor.type.shape[axis] == 1

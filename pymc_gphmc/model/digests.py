@@ -1,4 +1,4 @@
-"""Hashes of the numbers in a graph."""
+"""Hash arrays and the constants of a graph, so that stored runs can be matched with a model."""
 
 import hashlib
 import zlib
@@ -15,7 +15,7 @@ from pymc_gphmc.model.opaque import all_nodes, is_opaque
 
 
 def digest(*arrays: Any) -> str:
-    """A hash of the shapes and contents of some arrays."""
+    """Return a hash of the shapes and contents of some arrays."""
     hasher = hashlib.sha256()
     for each in arrays:
         array = np.asarray(sparse.find(each) if sparse.issparse(each) else each)
@@ -24,32 +24,37 @@ def digest(*arrays: Any) -> str:
 
 
 def rounded_for_digest(numbers: Array) -> str:
-    """A text of the `numbers` without their last digits, which depend on the processor."""
+    """Return `numbers` as text, without their last digits, which depend on the processor."""
     return repr([f"{x:.6g}" for x in numbers.round(12).ravel() + 0.0])
 
 
 def run_numbers(inputs: Array, key: str) -> Array:
-    """A hash (n,) of nine digits for each row of `inputs` under a `key`, whatever the processor."""
+    """Return a nine-digit number (n,) that identifies each row of `inputs` under a `key`.
+
+    The numbers are hashes of rounded inputs, so they are the same on any processor.
+    """
     hashes = [zlib.crc32(key.encode() + row.tobytes()) for row in _rounded(inputs)]
     return 10**8 + np.array(hashes) % (9 * 10**8)
 
 
 def data_key(outputs: Iterable[Variable], order: Sequence[str]) -> str:
-    """A hash of the constants behind `outputs`, whatever the processor; empty if there are none.
+    """Return a hash of the constants that `outputs` depend on, or "" if there are none.
 
-    Rewrites may reorder arithmetic, so only an opaque Op's arguments are told apart by place. A
-    blackbox's take their places from the `order` of their names.
+    The hash is the same on any processor. Rewrites may reorder arithmetic, so a constant's place
+    among the arguments counts only for an opaque Op. A blackbox's arguments take their places from
+    the `order` of their names.
     """
     parts = [
         digest(place if is_opaque(node.op) else -1, _rounded(numbers))
         for node in all_nodes(outputs)
         for place, variable in enumerate(arguments_in_order(node, order))
-        if (numbers := _numbers(variable)) is not None
+        if (numbers := _constant_value(variable)) is not None
     ]
     return digest(*sorted(parts)) if parts else ""
 
 
-def _numbers(variable: Variable) -> Array | None:
+def _constant_value(variable: Variable) -> Array | None:
+    """Return the value of a numeric constant, or None for any other variable."""
     if not isinstance(variable, Constant):
         return None
     data = variable.data
@@ -58,7 +63,7 @@ def _numbers(variable: Variable) -> Array | None:
 
 
 def _rounded(numbers: Array) -> Array:
-    """Floats with the digits of single precision, but the range of double."""
+    """Return `numbers` with floats rounded to single precision, but kept in double's range."""
     if numbers.dtype.kind == "c":
         return _rounded(np.stack([numbers.real, numbers.imag]))
     if numbers.dtype.kind != "f":
@@ -66,4 +71,5 @@ def _rounded(numbers: Array) -> Array:
     mantissa, exponent = np.frexp(numbers.astype(np.float64))
     with np.errstate(over="ignore"):
         rounded = np.ldexp(mantissa.astype(np.float32).astype(np.float64), exponent)
-    return np.where(np.isnan(rounded), np.nan, rounded + 0.0)  # One NaN, and one zero.
+    # All NaNs must have the same bytes, and so must both zeros.
+    return np.where(np.isnan(rounded), np.nan, rounded + 0.0)

@@ -1,4 +1,4 @@
-"""A model factorised at its expensive part, as functions of flat arrays."""
+"""Split a model's log density at its simulator, into functions of flat arrays."""
 
 import math
 import textwrap
@@ -30,34 +30,43 @@ from pymc_gphmc.runs.names import Names, Shape
 
 Emulate: TypeAlias = str | Variable | Sequence[str | Variable] | None
 
-_MAX_JACOBIAN = 20_000  # entries, kept for every call
+_MAX_JACOBIAN = 20_000  # entries in the largest Jacobian that is kept with every run
 
 
 class Factorisation:
-    """The log density as `before(x) + after(x, z)`, where `z = simulator(u(x))` is expensive.
+    """A log density written as `before(x) + after(x, z)`, where `z = simulator(u(x))`.
 
-    All but the simulator is exact, differentiable and cheap, and takes B rows at once. The loop
-    and the chains learn of a model from this class alone, and never read its graph.
+    Everything but the simulator is the model's own: it is differentiable and cheap, and takes B
+    rows at once. The exploration and the chains know a model through this class alone, and never
+    read its graph.
 
-    Earlier runs, which `like` describes, decide the order of the inputs and of the outputs.
-    A stochastic simulator is cut at the log-likelihood, unless it is wanted `as_called`.
+    `like` holds the names of earlier runs, which decide the order of the inputs and of the outputs.
+    A stochastic simulator is cut at the log-likelihood, unless `as_called` asks for the outputs
+    that the simulator itself returns.
 
     Attributes
     ----------
-    before : positions (B, D) -> inputs u (B, d), log density that needs no call (B,)
-    pullback : positions, cotangents (B, d) -> gradients (B, D) of `before`, of cotangent . u
-    after : positions, outputs z (B, m) -> log density (B,), its slopes (B, D) and (B, m).
-        It exists once `bind` has been told the outputs' shapes, which may take a call to learn.
+    before : Batched
+        Maps positions (B, D) to the inputs u (B, d) and the log density that needs no call (B,).
+    pullback : Batched
+        Maps positions and cotangents (B, d) to the gradients (B, D) of that log density and of
+        cotangent . u.
+    after : Batched
+        Maps positions and outputs z (B, m) to the rest of the log density (B,), and its gradients
+        (B, D) and (B, m). `bind` compiles it from the outputs' shapes, which may cost a call.
     subject : str
         What is emulated, in words.
-    read_variables, discrete_inputs : list of str
-        Those that the simulator reads, and the integers among them, which move with the others.
+    read_variables : list of str
+        The value variables that the simulator reads.
+    discrete_inputs : list of str
+        The integers among the `read_variables`. They move with the continuous variables.
     joint : ndarray of shape (D,)
-        A mask of the coordinates that are proposed together: the continuous ones, and those.
+        A mask of the coordinates that are proposed together: the continuous ones, and those of the
+        `discrete_inputs`.
     categorical : ndarray of shape (D,)
-        A mask of the coordinates that are labels, and have no order.
+        A mask of the coordinates whose values are categories, and have no order.
     free_rvs, prior_data : list, dict
-        The free variables and the data in their priors, as they were before any later change.
+        The free variables and the data in their priors, as they were when the model was factorised.
     has_simulated_prior : bool
         Whether a prior depends on the simulator, so that an initial point costs a call.
     """
@@ -80,7 +89,9 @@ class Factorisation:
         self.layout = Layout.of(point)
         self.initial = self.layout.flatten(point)
         at_loglik = isinstance(emulate, str) and emulate == "loglik"
-        self.graph = model_graph(model, self.layout, [] if at_loglik else _tensors(model, emulate))
+        self.graph = model_graph(
+            model, self.layout, [] if at_loglik else _chosen_tensors(model, emulate)
+        )
         start = list(point.values())
         partition = partition_graph(self.graph, start, at_loglik=at_loglik, as_called=as_called)
         self.partition, names = arranged(partition, like)
@@ -108,7 +119,10 @@ class Factorisation:
         self._position = pt.tensor("position", dtype="float64", shape=(self.layout.size,))
 
     def compile(self) -> "Factorisation":
-        """Compile `before` and `pullback`, once the cut has passed any quick checks."""
+        """Compile `before` and `pullback`, and return `self`.
+
+        The constructor leaves this undone, so that quick checks of the cut can fail first.
+        """
         if hasattr(self, "before"):
             return self
         x, size, n_inputs = self._position, self.layout.size, self.simulator.n_inputs
@@ -118,19 +132,19 @@ class Factorisation:
         cotangent = pt.tensor("cotangent", dtype="float64", shape=(n_inputs,))
         self.before = Batched([x], [u, before], [(n_inputs,), ()])
         costs = before, (cotangent * u).sum()
-        self.pullback = Batched([x, cotangent], costs, [(size,), (size,)], _slopes_by_position)
+        self.pullback = Batched([x, cotangent], costs, [(size,), (size,)], _position_gradients)
         return self
 
     def bind(self, output_shapes: tuple[Shape, ...]) -> None:
         """Compile `after` for outputs of these shapes."""
         self.output_shapes = output_shapes
         x, z, [after] = self._of_position_and_outputs([self.partition.after])
-        self.after = Batched([x, z], [after], [(), x.type.shape, z.type.shape], _with_slopes)
+        self.after = Batched([x, z], [after], [(), x.type.shape, z.type.shape], _with_gradients)
 
     def quantities(self, positions: Array, outputs: Iterable[Array]) -> dict[str, Array]:
-        """The trace's variables (B, ...) by name, given a row of `outputs` for each position.
+        """Return the trace's variables (B, ...) by name, given `outputs` at each position.
 
-        Those that are `unlearnt` are left out.
+        The variables in `unlearnt` are left out.
         """
         names, function = self._quantities
         rows = (
@@ -141,7 +155,7 @@ class Factorisation:
 
     @property
     def unlearnt(self) -> list[str]:
-        """The trace's variables that do not follow from the outputs, and so need a call."""
+        """The names of the trace's variables that need a call even when the outputs are known."""
         quantities = self.graph.quantities.items()
         return [name for name, each in quantities if opaque_nodes([each], self.partition.outputs)]
 
@@ -152,6 +166,7 @@ class Factorisation:
 
     @cached_property
     def _quantities(self) -> tuple[list[str], Callable[[Array, Array], list[Array]]]:
+        """The names of the trace's variables that need no call, and a function for their values."""
         unlearnt = self.unlearnt
         named = {name: each for name, each in self.graph.quantities.items() if name not in unlearnt}
         x, z, tensors = self._of_position_and_outputs(list(named.values()))
@@ -159,18 +174,19 @@ class Factorisation:
 
     @property
     def observed(self) -> dict[str, Array]:
-        """The data of each observed variable whose `replicates` need no call.
+        """The data of each observed variable whose `replicates` can be drawn without a call.
 
-        One whose density alone reads the simulator may well call it to draw.
+        A variable is also left out if its density reads the outputs but its random graph does not,
+        since its random function may well call the simulator.
         """
         outputs = self.partition.outputs
-        costly = descendants(outputs, self.graph.factors).union(ancestors(outputs))
+        expensive = descendants(outputs, self.graph.factors).union(ancestors(outputs))
         pairs = zip(self.graph.replicates.items(), self.graph.likelihoods, strict=False)
         names = [
             name
             for (name, replicate), term in pairs
             if not opaque_nodes([replicate], outputs)
-            and (term not in costly or not set(outputs).isdisjoint(ancestors([replicate])))
+            and (term not in expensive or not set(outputs).isdisjoint(ancestors([replicate])))
         ]
         data = interpreted([], [self.graph.observed[name] for name in names])()
         return dict(zip(names, data, strict=True))
@@ -178,7 +194,7 @@ class Factorisation:
     def replicates(
         self, positions: Array, outputs: Iterable[Array], rng: np.random.Generator
     ) -> dict[str, Array]:
-        """New data (B, ...) like the `observed`, given a row of `outputs` for each position."""
+        """Return new data (B, ...) like the `observed`, given `outputs` at each position."""
         data = self.observed
         x, z, tensors = self._of_position_and_outputs([self.graph.replicates[n] for n in data])
         functions = [
@@ -189,12 +205,12 @@ class Factorisation:
         return dict(zip(data, map(np.array, zip(*rows, strict=True)), strict=True))
 
     def positions_in(self, trace: Any, others: Array, rng: np.random.Generator) -> Array:
-        """Positions at draws of a trace, with the rows of `others` for whatever it lacks."""
+        """Return positions at random draws of a trace, with `others` filling in what it lacks."""
         return positions_in(trace, self.model, self.layout, others, rng)
 
     @property
     def signature(self) -> dict[str, str]:
-        """What must match before a surrogate of one model can even be tried on another."""
+        """The variables and the simulator, which two models must share to share a surrogate."""
         variables = zip(self.layout.names, self.layout.shapes, strict=True)
         return {
             "variables": ", ".join(f"{name}{list(shape) or ''}" for name, shape in variables),
@@ -209,12 +225,15 @@ class Factorisation:
         )
 
     def offers_jacobian(self, n_outputs: int) -> bool:
-        """Whether the simulator claims a Jacobian of use: none is along a discrete input."""
+        """Return whether the simulator claims a Jacobian that can be used.
+
+        A Jacobian cannot be used if it is too large to keep, or if any input is discrete.
+        """
         is_small = n_outputs * self.simulator.n_inputs <= _MAX_JACOBIAN
         return is_small and not self.discrete_inputs and self.simulator.offers_jacobian(n_outputs)
 
     def prior_draws(self, n: int, rng: np.random.Generator) -> Array:
-        """Positions (n, D) from the prior, or around `initial` where it cannot be drawn from.
+        """Return positions (n, D) from the prior, or near `initial` where it cannot be drawn from.
 
         Discrete variables that the simulator does not read keep their initial values.
         """
@@ -224,42 +243,51 @@ class Factorisation:
         return np.where(self.joint, self.layout.rounded(draws), self.initial)
 
     def function_of(self, tensors: list[Variable]) -> Batched:
-        """Some cheap `tensors` of the graph, as a function of positions (B, D)."""
+        """Return a function from positions (B, D) to the values of some cheap `tensors`."""
         x, tensors = self._position, self._of_position(tensors)
         return Batched(
             [x], tensors, [each.shape for each in interpreted([x], tensors)(self.initial)]
         )
 
     def other_starts(self) -> list[Array]:
-        """PyMC's own initial point, if `initvals` has displaced it and it costs no call."""
+        """Return PyMC's default initial point in a list, if `initvals` has displaced it.
+
+        The list is empty otherwise, and also if the default point would cost a call.
+        """
         if self.has_simulated_prior:
             return []
         default = self.layout.flatten(initial_point(self.model, None))
         return [] if np.array_equal(default, self.initial) else [default]
 
     def is_stale(self) -> bool:
-        """Whether new data or a new variable has changed the log density since it was cut."""
+        """Return whether the model's data or variables have changed since it was factorised."""
         return self._model_digest() != self._model_as_factorised
 
     def again(self, model: pm.Model | None = None) -> "Factorisation":
-        """A factorisation of `model`, or of this one's as it is now, that can use the same runs."""
+        """Return a new factorisation that orders its inputs and outputs as this one does.
+
+        The new one is of `model` or, by default, of this model as it is now. It can use the same
+        runs.
+        """
         return Factorisation(model or self.model, self.emulate, like=self.simulator.names)
 
     def _reads_chosen(self) -> bool:
+        """Return whether the chosen tensors lie between the free variables and the log density."""
         varying = descendants(self.graph.values, self.graph.factors)
         return bool(self.graph.chosen) and varying.issuperset(self.graph.chosen)
 
     def _of_position(self, tensors: list[Variable]) -> list[Variable]:
-        values = _typed(split(self._position, self.layout.shapes), self.graph.values)
+        """Return `tensors` rewritten in terms of the flat position."""
+        values = _cast_stand_ins(split(self._position, self.layout.shapes), self.graph.values)
         return graph_replace(tensors, values, strict=False)
 
     def _of_position_and_outputs(
         self, tensors: list[Variable]
     ) -> tuple[Variable, Variable, list[Variable]]:
-        """A flat position, flat outputs, and `tensors` of the graph in terms of those two."""
+        """Return a flat position, flat outputs, and `tensors` rewritten in terms of those two."""
         assert self.output_shapes is not None
         z = pt.tensor("outputs", dtype="float64", shape=(sum(map(math.prod, self.output_shapes)),))
-        outputs = _typed(split(z, self.output_shapes), self.partition.outputs)
+        outputs = _cast_stand_ins(split(z, self.output_shapes), self.partition.outputs)
         return self._position, z, self._of_position(cut_at(tensors, outputs))
 
     def _model_digest(self) -> str:
@@ -267,30 +295,36 @@ class Factorisation:
         return digest(*sorted(terms), *(data.get_value() for data in self.graph.data))
 
 
-def _slopes_by_position(inputs: Sequence[Variable], costs: Sequence[Variable]) -> list[Variable]:
+def _position_gradients(inputs: Sequence[Variable], costs: Sequence[Variable]) -> list[Variable]:
     return [pt.grad(cost.sum(), inputs[0], disconnected_inputs="ignore") for cost in costs]
 
 
-def _with_slopes(inputs: Sequence[Variable], costs: Sequence[Variable]) -> list[Variable]:
-    """One harmless output, such as a Poisson rate of zero, must not cost the whole gradient."""
-    slopes = pt.grad(costs[0].sum(), list(inputs), disconnected_inputs="ignore")
-    return [*costs, *(pt.switch(pt.isnan(slope), 0.0, slope) for slope in slopes)]
+def _with_gradients(inputs: Sequence[Variable], costs: Sequence[Variable]) -> list[Variable]:
+    """Return the log density and its gradients, with zero for any entry that is NaN.
+
+    One harmless output, such as a Poisson rate of zero, must not spoil the whole gradient.
+    """
+    gradients = pt.grad(costs[0].sum(), list(inputs), disconnected_inputs="ignore")
+    return [*costs, *(pt.switch(pt.isnan(gradient), 0.0, gradient) for gradient in gradients)]
 
 
-def _typed(parts: list[Variable], like: list[Variable]) -> dict[Variable, Variable]:
-    """Pair each tensor with its float64 stand-in, cast to the tensor's type."""
+def _cast_stand_ins(parts: list[Variable], like: list[Variable]) -> dict[Variable, Variable]:
+    """Return a map from each tensor in `like` to its float64 part, cast to the tensor's dtype."""
     return {
-        tensor: (part if tensor.dtype.startswith("float") else _rounded(part)).astype(tensor.dtype)
+        tensor: (part if tensor.dtype.startswith("float") else _safe_round(part)).astype(
+            tensor.dtype
+        )
         for part, tensor in zip(parts, like, strict=True)
     }
 
 
-def _rounded(part: Variable) -> Variable:
-    """A trajectory that has diverged holds NaN, which no integer can."""
+def _safe_round(part: Variable) -> Variable:
+    """Return `part` rounded, with zero for the NaN or huge values of a diverged trajectory."""
     return pt.round(pt.switch(pt.abs(part) < 2.0**62, part, 0.0))
 
 
-def _tensors(model: pm.Model, emulate: Emulate) -> list[Variable]:
+def _chosen_tensors(model: pm.Model, emulate: Emulate) -> list[Variable]:
+    """Return the model's tensors that `emulate` names, or raise if one cannot be emulated."""
     items = emulate if isinstance(emulate, list | tuple) else [] if emulate is None else [emulate]
     tensors = [model.named_vars.get(item) if isinstance(item, str) else item for item in items]
     if not all(isinstance(tensor, Variable) for tensor in tensors):

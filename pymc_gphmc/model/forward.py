@@ -1,4 +1,4 @@
-"""Run a model forwards from a trace's draws, one at a time and with no compiler."""
+"""Evaluate a model forwards from a trace's draws, one at a time and with no compiler."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -23,9 +23,9 @@ from pymc_gphmc.runs.names import Shape, fits
 def interpreted(
     inputs: Sequence[Variable], outputs: Sequence[Variable], rng: np.random.Generator | None = None
 ) -> Any:
-    """A function whose random variables are drawn afresh in every call.
+    """Return an uncompiled function of `inputs` that draws its random variables at every call.
 
-    It has generators of its own, as PyMC would reseed those of the user's model.
+    The function has generators of its own, as PyMC would reseed those of the user's model.
     """
     own = {each: shared(np.random.default_rng(0)) for each in find_rng_nodes(outputs)}
     options = {"mode": Mode("py", "fast_compile"), "on_unused_input": "ignore"}
@@ -36,7 +36,7 @@ def interpreted(
 
 
 def tolerant(function: Any, shape: Shape) -> Callable[..., Array]:
-    """`function`, whose one result has this shape, or is NaN where it cannot be drawn."""
+    """Return a wrapper that gives `function`'s one result in this `shape`, or NaN if it raises."""
 
     def draw(*args: Array) -> Array:
         with suppress(Exception):  # A CustomDist may have no `random`, or a rate may be negative.
@@ -49,7 +49,7 @@ def tolerant(function: Any, shape: Shape) -> Callable[..., Array]:
 def forward(
     tensors: Sequence[Variable], given: Mapping[Variable, Array], rng: np.random.Generator
 ) -> list[Array]:
-    """The values (n, ...) of `tensors`, at each of n values of the variables that are `given`."""
+    """Return the values (n, ...) of `tensors`, at each of n values of the `given` variables."""
     rows = map(row_function(tensors, given, rng), *given.values())
     return list(map(np.array, zip(*rows, strict=True)))
 
@@ -57,19 +57,19 @@ def forward(
 def row_function(
     tensors: Sequence[Variable], given: Iterable[Variable], rng: np.random.Generator
 ) -> Any:
-    """A function from one value of each variable that is `given` to those of `tensors`."""
+    """Return a function from one value of each `given` variable to the values of `tensors`."""
     stand_ins = {variable: variable.type() for variable in given}
     return interpreted([*stand_ins.values()], cut_at([*map(plain, tensors)], stand_ins), rng)
 
 
 def posterior_of(trace: Any) -> Any:
-    """The draws of a trace, or `trace` itself if it is such a dataset; otherwise None."""
+    """Return a trace's posterior group, `trace` itself if it is such a group, or else None."""
     posterior = getattr(trace, "posterior", trace)
     return posterior if {"chain", "draw"} <= set(getattr(posterior, "dims", ())) else None
 
 
 def draws_of(model: pm.Model, trace: Any) -> dict[Variable, Array]:
-    """The draws (n, ...) of the free variables that the trace has by name, chain after chain."""
+    """Return the draws (n, ...) of each free variable that the trace has, chain after chain."""
     posterior = posterior_of(trace)
     return {
         rv: np.concatenate(by_label(posterior[rv.name].transpose("chain", "draw", ...), model))
@@ -79,20 +79,23 @@ def draws_of(model: pm.Model, trace: Any) -> dict[Variable, Array]:
 
 
 def by_label(array: xr.DataArray, model: pm.Model) -> Array:
-    """The values of a trace's `array`, in the order of its variable's dims and coords in `model`.
+    """Return the values of a trace's `array`, ordered by its variable's dims and coords in `model`.
 
-    An axis goes by position unless both have labels for it, and the array has all of the model's.
+    An axis is matched by label if both have labels for it, and the array has all of the model's.
+    Any other axis is matched by position.
     """
     array = _transposed(array, model)
-    for dim, places in _places(array, model).items():
+    for dim, places in _label_indices(array, model).items():
         array = array if -1 in places else array.isel({dim: places})
     return array.values
 
 
 def lacks_labels(array: xr.DataArray, model: pm.Model) -> list[str]:
-    """The dims of a trace's `array` along which its variable in `model` has other labels."""
+    """Return the dims along which a trace's `array` lacks some of the labels in `model`."""
     return [
-        dim for dim, places in _places(_transposed(array, model), model).items() if -1 in places
+        dim
+        for dim, places in _label_indices(_transposed(array, model), model).items()
+        if -1 in places
     ]
 
 
@@ -101,8 +104,8 @@ def _transposed(array: xr.DataArray, model: pm.Model) -> xr.DataArray:
     return array.transpose(..., *dims) if set(dims) <= set(array.dims) else array
 
 
-def _places(array: xr.DataArray, model: pm.Model) -> dict[str, Array]:
-    """Where each of the model's labels lies along the array's axis; -1 if it is not there."""
+def _label_indices(array: xr.DataArray, model: pm.Model) -> dict[str, Array]:
+    """Return, by dim, the index in `array` of each of the model's labels, or -1 if it is absent."""
     places: dict[str, Array] = {}
     dims = model.named_vars_to_dims.get(array.name, ())
     for own, dim in zip(reversed(array.dims), reversed(dims), strict=False):
@@ -117,10 +120,10 @@ def _places(array: xr.DataArray, model: pm.Model) -> dict[str, Array]:
 def positions_in(
     trace: Any, model: pm.Model, layout: Layout, others: Array, rng: np.random.Generator
 ) -> Array:
-    """Positions (n, D) at n random draws of a trace, which may be that of another model.
+    """Return positions (n, D) at n random draws of a trace, which may be that of another model.
 
-    The rows of `others` (n, D) fill in any variable that it lacks, or has in another shape, and
-    any value that the prior now rules out.
+    The rows of `others` (n, D) fill in any variable that the trace lacks or has in another shape,
+    and any value that the prior now rules out.
     """
     draws = draws_of(model, trace)
     draws = {rv: each for rv, each in draws.items() if fits(each.shape[1:], rv.type.shape)}
@@ -142,6 +145,6 @@ def positions_in(
 
 
 def transformed(rv: Variable, model: pm.Model) -> Variable:
-    """A free variable on its unconstrained scale."""
+    """Return a free variable on its unconstrained scale."""
     transform = model.rvs_to_transforms[rv]
     return transform.forward(rv, *rv.owner.inputs) if transform else rv

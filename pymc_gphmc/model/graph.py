@@ -1,4 +1,4 @@
-"""A model's log density as one graph, in which equal subexpressions are one node."""
+"""Build a model's log density as one graph, in which equal subexpressions are one node."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -26,16 +26,20 @@ from pymc_gphmc.model.opaque import opaque_nodes
 
 @dataclass(frozen=True)
 class ModelGraph:
-    """Tensors that depend on `values`. The data that the log density reads are frozen into them."""
+    """A model's log density, traced variables and replicates, as tensors of its `values`.
+
+    The data that the log density reads are replaced by constants, so a later `pm.set_data` does not
+    change the graph.
+    """
 
     values: list[Variable]
     priors: list[Variable]  # a scalar per free variable, Jacobian included
     likelihoods: list[Variable]  # a scalar per observed variable or potential
     quantities: dict[str, Variable]  # what a trace holds
     chosen: list[Variable]  # the tensors that the user asked to emulate
-    data: list[SharedVariable]  # where the frozen data came from
+    data: list[SharedVariable]  # the shared variables that were replaced by constants
     observed: dict[str, Variable]  # each observed variable's data
-    replicates: dict[str, Variable]  # and a random tensor of such data as the model would make
+    replicates: dict[str, Variable]  # a random tensor of new data for each observed variable
     labelled: Labelled  # the quantities and replicates that have coords
 
     @property
@@ -44,7 +48,7 @@ class ModelGraph:
 
 
 class _Mark(Op):
-    """An identity that no rewrite knows, so a tensor can be found again in the rewritten graph."""
+    """An identity Op that no rewrite knows, by which a tensor is found again after rewriting."""
 
     __props__ = ()
 
@@ -56,7 +60,7 @@ class _Mark(Op):
 
 
 def model_graph(model: pm.Model, layout: Layout, chosen: Sequence[Variable] = ()) -> ModelGraph:
-    """Build the graph of `model`, and follow the `chosen` tensors of the model into it."""
+    """Return the graph of `model`, with the counterparts in it of the model's `chosen` tensors."""
     with model:  # A CustomDist may call a blackbox only now.
         factors, quantities, replicates = _in_terms_of_values(model, chosen)
     if is_random(factors):
@@ -71,7 +75,8 @@ def model_graph(model: pm.Model, layout: Layout, chosen: Sequence[Variable] = ()
     pairs = zip(model.value_vars, values, strict=True)
     fixed = {old: old.type.filter_variable(new) for old, new in pairs}
     data = frozen_data(factors)
-    # To rewrite the replicates as well could change the factors. So only their results go along.
+    # Rewriting the replicates along with the factors could change the factors. So only the results
+    # of the replicates' opaque Ops are rewritten, and the replicates are then rebuilt on those.
     opaque = {output for node in opaque_nodes(replicates.values()) for output in node.outputs}
     results = [v for v in ancestors(replicates.values()) if v in opaque and not is_random([v])]
     tensors = factors + quantities + results
@@ -81,7 +86,7 @@ def model_graph(model: pm.Model, layout: Layout, chosen: Sequence[Variable] = ()
     fixed |= frozen_data([*replicates.values(), *observed]) | {v: new[v] for v in results}
     names = [variable.name for variable in model.free_RVs + model.deterministics]
     traced = dict(zip(names, map(new.__getitem__, quantities), strict=True))
-    replicates = dict(zip(replicates, _grafted([*replicates.values()], fixed), strict=True))
+    replicates = dict(zip(replicates, _rebuilt_on([*replicates.values()], fixed), strict=True))
     return ModelGraph(
         values=values,
         priors=outputs[: len(model.free_RVs)],
@@ -89,7 +94,7 @@ def model_graph(model: pm.Model, layout: Layout, chosen: Sequence[Variable] = ()
         quantities=traced,
         chosen=marked,
         data=list(data),
-        observed=dict(zip(replicates, map(plain, _grafted(observed, fixed)), strict=True)),
+        observed=dict(zip(replicates, map(plain, _rebuilt_on(observed, fixed)), strict=True)),
         replicates=replicates,
         labelled=labelled_tensors(model, traced | replicates),
     )
@@ -100,18 +105,21 @@ def is_random(tensors: Sequence[Variable]) -> bool:
 
 
 def frozen_data(tensors: Sequence[Variable]) -> dict[SharedVariable, Variable]:
-    """The data behind `tensors`, each with a constant of its present value."""
+    """Return a map from each shared variable that `tensors` read to a constant of its value."""
     shared = [root for root in graph_inputs(tensors) if isinstance(root, SharedVariable)]
-    return {data: _frozen(data) for data in shared if not isinstance(data.type, RandomType)}
+    return {data: _as_constant(data) for data in shared if not isinstance(data.type, RandomType)}
 
 
 def cut_at(tensors: Sequence[Variable], stand_ins: Mapping[Variable, Variable]) -> list[Variable]:
-    """`tensors` in terms of `stand_ins`. `graph_replace` fails if one lies behind another."""
+    """Return a copy of `tensors` in which each key of `stand_ins` is replaced by its value.
+
+    `graph_replace` would fail if one replaced tensor were an ancestor of another.
+    """
     return clone_replace(list(tensors), stand_ins)
 
 
-def _grafted(tensors: list[Variable], others: Mapping[Variable, Variable]) -> list[Variable]:
-    """`tensors` on top of the `others` themselves, which `cut_at` would copy."""
+def _rebuilt_on(tensors: list[Variable], others: Mapping[Variable, Variable]) -> list[Variable]:
+    """Return `tensors` rebuilt on the very replacements in `others`, which `cut_at` would copy."""
     stand_ins = {old: old.type() for old in others}
     grafts = {stand_ins[old]: new for old, new in others.items()}
     return graph_replace(cut_at(tensors, stand_ins), grafts, strict=False) if tensors else []
@@ -120,11 +128,11 @@ def _grafted(tensors: list[Variable], others: Mapping[Variable, Variable]) -> li
 def _in_terms_of_values(
     model: pm.Model, chosen: Sequence[Variable]
 ) -> tuple[list[Variable], list[Variable], dict[str, Variable]]:
-    """The terms of `model.logp()`, the traced quantities and the replicates; `chosen` is marked."""
+    """Return the log density's factors, the quantities and the replicates, with `chosen` marked."""
     # PyMC 5 lists an observed variable twice once its posterior predictive has been sampled.
     rvs = list(dict.fromkeys(model.free_RVs + model.observed_RVs))
     originals = rvs + model.potentials + model.deterministics
-    marks = {tensor: _Mark()(tensor) for tensor in map(_viewed, chosen)}
+    marks = {tensor: _Mark()(tensor) for tensor in map(_without_views, chosen)}
     copies = graph_replace(originals, marks, strict=False) if marks else originals
     copy = dict(zip(originals, copies, strict=True))
     maps = {
@@ -142,37 +150,38 @@ def _in_terms_of_values(
     return [plain(term).sum() for term in terms], others[len(model.potentials) :], replicates
 
 
-def _viewed(tensor: Variable) -> Variable:
-    """The expression behind a Deterministic, which the model may use in its place."""
+def _without_views(tensor: Variable) -> Variable:
+    """Return the expression that a Deterministic wraps, which the model may use in its place."""
     is_view = tensor.owner is not None and isinstance(tensor.owner.op, ViewOp)
-    return _viewed(tensor.owner.inputs[0]) if is_view else tensor
+    return _without_views(tensor.owner.inputs[0]) if is_view else tensor
 
 
 def plain(tensor: Variable) -> Variable:
-    """A tensor without the dimension names that `pymc.dims` gives it."""
+    """Return a tensor without the dimension names that `pymc.dims` gives it."""
     return getattr(tensor, "values", tensor)
 
 
 def simplified(outputs: list[Variable]) -> list[Variable]:
-    """Settle shapes, turn failed parameter checks into -inf, and merge equal nodes."""
+    """Return `outputs` with shapes inferred, equal nodes merged, and -inf for failed checks."""
     fgraph = FunctionGraph(outputs=outputs, clone=True, copy_inputs=False)
     in2out(local_check_parameter_to_ninf_switch).rewrite(fgraph)
     # Asking for rewrites that are not registered yet would break a later `import pymc.dims`.
     lowering = ["lower_xtensor"] if "pytensor.xtensor" in sys.modules else []
-    with pytensor.config.change_flags(cxx=""):  # or each Op on constants is compiled, to run once
+    # With a C compiler, each Op on constants would be compiled only to run once.
+    with pytensor.config.change_flags(cxx=""):
         rewrite_graph(fgraph, include=("ShapeOpt", *lowering, "canonicalize", "stabilize"))
     return list(fgraph.outputs)
 
 
-def _frozen(data: SharedVariable) -> Variable:
-    """The data's present value, with a static shape if it is a dense tensor."""
+def _as_constant(data: SharedVariable) -> Variable:
+    """Return a constant of the data's present value, with a static shape if it is dense."""
     if type(data.type) is pt.TensorType:
         return data.type.filter_variable(pt.constant(data.get_value()))
     return data.type.make_constant(data.get_value())
 
 
 def _unmarked(outputs: list[Variable]) -> tuple[list[Variable], list[Variable]]:
-    """The graph without its marks, and the tensors that bore them."""
+    """Return the graph's outputs without their marks, and the tensors that were marked."""
     marks = [v for v in ancestors(outputs) if v.owner and isinstance(v.owner.op, _Mark)]
     fgraph = FunctionGraph(outputs=outputs + marks, clone=False)
     for mark in marks:

@@ -1,4 +1,4 @@
-"""PyMC's points, which are dictionaries of arrays, as flat positions."""
+"""Convert between PyMC's points, which are dictionaries of arrays, and flat positions."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -13,13 +13,13 @@ from pymc_gphmc.runs.names import Shape
 
 
 def split(flat: Any, shapes: Sequence[Shape]) -> list[Any]:
-    """Cut a vector, numeric or symbolic, into consecutive pieces of the given shapes."""
+    """Return the consecutive pieces of a numeric or symbolic vector, in the given shapes."""
     edges = [0, *accumulate(math.prod(shape) for shape in shapes)]
     return [_piece(flat, start, shape) for start, shape in zip(edges, shapes, strict=False)]
 
 
 def _piece(flat: Any, start: int, shape: Shape) -> Any:
-    """Reshaping is avoided, as PyTensor vectorises it by a loop over the rows."""
+    """Return one piece, reshaped only if it must be: PyTensor vectorises a reshape by a loop."""
     if not shape:
         return flat[start, ...]
     piece = flat[start : start + math.prod(shape)]
@@ -27,13 +27,13 @@ def _piece(flat: Any, start: int, shape: Shape) -> Any:
 
 
 def join(arrays: Iterable[Any]) -> Array:
-    """Undo `split`, as a new float64 vector."""
+    """Return the arrays flattened into one new float64 vector, which undoes `split`."""
     return np.concatenate([np.empty(0), *(np.ravel(array) for array in arrays)])
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Where each value variable lies in a position: a float64 vector, integers included."""
+    """The place of each value variable in a position, a float64 vector that holds integers too."""
 
     names: tuple[str, ...]
     shapes: tuple[Shape, ...]
@@ -52,17 +52,17 @@ class Layout:
 
     @property
     def continuous(self) -> Array:
-        """Mask of the coordinates that belong to continuous variables."""
+        """A mask (D,) of the coordinates that belong to continuous variables."""
         kinds = zip(self.names, self.dtypes, strict=True)
         return self.mask([name for name, dtype in kinds if dtype.startswith("float")])
 
     def mask(self, names: Collection[str]) -> Array:
-        """Mask of the coordinates that belong to the named variables."""
+        """Return a mask (D,) of the coordinates that belong to the named variables."""
         sizes = [math.prod(shape) for shape in self.shapes]
         return np.repeat([name in names for name in self.names], sizes)
 
     def rounded(self, positions: Array) -> Array:
-        """`positions` with whole numbers for the discrete variables.
+        """Return `positions` with the discrete variables rounded to whole numbers.
 
         Walkers give each integer a uniform offset within its unit cell, so that one continuous
         proposal covers all the variables.

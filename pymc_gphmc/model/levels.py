@@ -1,4 +1,4 @@
-"""The simulator's inputs whose values are labels, and so have no order."""
+"""Find the variables and inputs whose values are categories, and so have no order."""
 
 import numpy as np
 import pymc as pm
@@ -7,15 +7,16 @@ from pymc_gphmc.common.types import Array
 
 
 def categorical_variables(model: pm.Model) -> list[str]:
-    """The names of the free variables whose distribution is `Categorical`."""
+    """Return the names of the free variables whose distribution is `Categorical`."""
     return [rv.name for rv in model.free_RVs if isinstance(rv.owner.op, pm.Categorical)]
 
 
 def nominal_inputs(inputs: Array, categories: Array) -> Array:
-    """A mask (d,) of the columns of `inputs` (n, d) that repeat one of `categories` (n, c).
+    """Return a mask (d,) of the columns of `inputs` (n, d) that copy a categorical variable.
 
-    The rows are joint draws. So a label is found however the model has cast or stacked it, and a
-    number that the model has looked up by it is left a number.
+    `categories` (n, c) holds the categorical variables at the same n draws, and a copy may differ
+    by a constant. Comparing values finds a category however the model has cast or stacked it. A
+    number that the model looks up by category still counts as a number.
     """
     is_nominal = np.zeros(inputs.shape[1], bool)
     for labels in categories.T:

@@ -1,4 +1,4 @@
-"""The names of a cut's inputs and outputs, and the order that earlier runs gave them."""
+"""Name a cut's inputs and outputs, and put them in the order of earlier runs."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -15,13 +15,16 @@ AnyCut = TypeVar("AnyCut", bound=Cut)
 
 
 def names_of(cut: Cut) -> Names:
-    """An input is called after the argument that it is, or else after the model's variable."""
+    """Return the names and coords of a cut's inputs and outputs.
+
+    An input takes the name of the blackbox's argument that it is, or else of the model's variable.
+    """
     nodes = list(filter(blackbox_of, opaque_nodes(cut.outputs, cut.inputs)))
     last = {output.owner for output in cut.read}
     by_last = _argument_names([node for node in nodes if {node} == last])
     by_any = _argument_names(nodes)
     inputs = [by_last.get(v) or v.name or by_any.get(v, "input") for v in cut.inputs]
-    outputs = list(map(_key, cut.outputs))
+    outputs = list(map(_result_name, cut.outputs))
     if any(outputs):
         pairs = zip(outputs, cut.outputs, strict=True)
         outputs = distinct(key or op_name(tensor.owner.op) for key, tensor in pairs)
@@ -40,10 +43,10 @@ def names_of(cut: Cut) -> Names:
 
 
 def arranged(cut: AnyCut, like: Names | None) -> tuple[AnyCut, Names]:
-    """`cut` and its names, laid out as the runs that are described by `like` are.
+    """Return `cut` and its names, reordered to match the earlier runs that `like` describes.
 
-    Those may order the same names otherwise, and may lack the results that only other blackboxes
-    read. Results that have names are always kept.
+    The earlier runs may have the same names in another order. They may also lack the results that
+    only other blackboxes read, which are then dropped. Results that have names are always kept.
     """
     names = names_of(cut)
     if like is None:
@@ -70,14 +73,17 @@ def arranged(cut: AnyCut, like: Names | None) -> tuple[AnyCut, Names]:
 
 
 def order(names: Sequence[str], earlier: Sequence[str]) -> list[int]:
-    """The places of `names` in the `earlier` order, if that holds just them; else as they are."""
+    """Return the indices that put `names` in the `earlier` order.
+
+    The order is left as it is unless both hold the same distinct names.
+    """
     if len(set(names)) == len(names) and sorted(names) == sorted(earlier):
         return list(map(list(names).index, earlier))
     return list(range(len(names)))
 
 
 def arguments_in_order(node: Apply, earlier: Sequence[str]) -> list[Variable]:
-    """The inputs of `node`, in the `earlier` order of their names if it is a blackbox's."""
+    """Return the inputs of `node`, in the `earlier` order of their names if it is a blackbox."""
     if not (op := blackbox_of(node)):
         return node.inputs
     return [node.inputs[i] for i in order(op.arguments.names, earlier)]
@@ -89,7 +95,7 @@ def _coords(names: Iterable[str], tensors: list[Variable], labelled: Labelled) -
 
 
 def _argument_names(nodes: Sequence[Apply]) -> dict[Variable, str]:
-    """The name that each tensor has where it is first an argument."""
+    """Return the name of the first blackbox argument for which each tensor is passed."""
     names: dict[Variable, str] = {}
     for node in nodes:
         for tensor, name in zip(node.inputs, core(node.op).arguments.names, strict=True):
@@ -97,6 +103,7 @@ def _argument_names(nodes: Sequence[Apply]) -> dict[Variable, str]:
     return names
 
 
-def _key(output: Variable) -> str:
+def _result_name(output: Variable) -> str:
+    """Return the name that a blackbox gives this result, or "" if it has none."""
     op = output.owner and blackbox_of(output.owner)
     return op.keys[output.index] if op else ""

@@ -1,7 +1,7 @@
-"""Run a graph as a list of NumPy calls, which is ready at once.
+"""Run a graph as a list of NumPy calls, which needs no compilation.
 
-A compiler takes up to half a minute over a model's cheap factors. On many rows at a time it would
-never earn that back.
+A compiler takes up to half a minute over a model's cheap factors. The graph is evaluated on many
+rows at a time, so compiled code would never earn that time back.
 """
 
 import pkgutil
@@ -19,7 +19,7 @@ from pytensor.tensor.elemwise import Elemwise
 
 from pymc_gphmc.common.types import Array
 
-_UNNAMED: dict[str, Callable[..., Array]] = {
+_NUMPY_EQUIVALENTS: dict[str, Callable[..., Array]] = {
     "Add": lambda *terms: reduce(np.add, terms),
     "Mul": lambda *factors: reduce(np.multiply, factors),
     "Cast": np.asarray,
@@ -28,11 +28,14 @@ _UNNAMED: dict[str, Callable[..., Array]] = {
     "Second": lambda *pair: np.broadcast_arrays(*pair)[1],
     "Softplus": partial(np.logaddexp, 0.0),
 }
-"""Scalar Ops that name no function of NumPy's, or one that takes fewer arguments."""
+"""NumPy equivalents of the scalar Ops that name none, or name one that takes too few arguments."""
 
 
 class NumPyFunction:
-    """Like `pytensor.function`. Raises NotImplementedError if Python would have to loop."""
+    """A replacement for `pytensor.function` that evaluates each node with NumPy.
+
+    The constructor raises NotImplementedError if a node would need a loop in Python.
+    """
 
     def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
         self._graph = FunctionGraph(list(inputs), list(outputs), clone=True)
@@ -57,13 +60,13 @@ class NumPyFunction:
         for function, node, spent in self._steps:
             results = function(*[values[v] for v in node.inputs])
             values.update(zip(node.outputs, results, strict=True))
-            for variable in spent:  # Its memory is used again while it is still in the cache.
+            for variable in spent:  # Freed memory is reused while it is still in the cache.
                 del values[variable]
         return [np.array(values[v]) for v in self._graph.outputs]
 
 
 def _function_of(node: Apply) -> Callable[..., list[Any]]:
-    """From the values of a node's inputs to those of its outputs."""
+    """Return a function from the values of a node's inputs to the values of its outputs."""
     op = node.op
     if isinstance(op, Blockwise | HasInnerGraph):
         raise NotImplementedError(op)
@@ -79,10 +82,10 @@ def _function_of(node: Apply) -> Callable[..., list[Any]]:
 
 
 def _elementwise(scalar_op: Any, dtype: str) -> Callable[..., list[Any]]:
-    if not (function := _UNNAMED.get(type(scalar_op).__name__)):
+    if not (function := _NUMPY_EQUIVALENTS.get(type(scalar_op).__name__)):
         if not (spec := getattr(scalar_op, "nfunc_spec", None)):
             raise NotImplementedError(scalar_op)
         function = pkgutil.resolve_name(spec[0] if "." in spec[0] else f"numpy.{spec[0]}")
     if isinstance(function, np.ufunc) and dtype.startswith("float"):
-        function = partial(function, dtype=dtype)  # or a small integer gives half precision
+        function = partial(function, dtype=dtype)  # A small integer would give half precision.
     return lambda *inputs: [np.asarray(function(*inputs), dtype)]

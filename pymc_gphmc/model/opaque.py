@@ -1,4 +1,4 @@
-"""Which Ops are somebody's simulator, and not PyTensor's or PyMC's own arithmetic."""
+"""Find the opaque Ops, which run outside code and not PyTensor's or PyMC's own arithmetic."""
 
 from collections.abc import Iterable, Iterator
 
@@ -16,17 +16,17 @@ _TRANSPARENT_PACKAGES = {"pytensor", "pymc", "pymc_extras"}
 
 
 def core(op: Op) -> Op:
-    """The Op that a vectorised Op repeats; any other Op as it is."""
+    """Return the Op that a vectorised Op repeats, or any other Op as it is."""
     return op.core_op if isinstance(op, Blockwise) else op
 
 
 def blackbox_of(node: Apply) -> BlackBoxOp | None:
-    """The Op of the blackbox that `node` runs, once or mapped over some axes, if it does."""
+    """Return the blackbox Op that `node` runs, once or mapped over some axes, or else None."""
     return op if isinstance(op := core(node.op), BlackBoxOp) else None
 
 
 def is_opaque(op: Op) -> bool:
-    """Whether `op` runs outside code, itself or somewhere in its inner graph."""
+    """Return whether `op` runs outside code, itself or somewhere in its inner graph."""
     op = core(op)
     if isinstance(op, FromFunctionOp | DifferentialEquation) or _wraps_jax(op):
         return True
@@ -38,12 +38,12 @@ def is_opaque(op: Op) -> bool:
 
 
 def opaque_nodes(outputs: Iterable[Variable], given: Iterable[Variable] = ()) -> list[Apply]:
-    """The opaque nodes that must run, in this order, to get `outputs` when `given` are known."""
+    """Return the opaque nodes that must run, in order, to compute `outputs` from `given`."""
     return [node for node in toposort(list(outputs), list(given)) if is_opaque(node.op)]
 
 
 def all_nodes(outputs: Iterable[Variable]) -> Iterator[Apply]:
-    """The nodes behind `outputs`, with those of inner graphs."""
+    """Yield the nodes that `outputs` depend on, including those of inner graphs."""
     for node in toposort(list(outputs)):
         yield node
         if isinstance(op := core(node.op), HasInnerGraph):
@@ -51,17 +51,17 @@ def all_nodes(outputs: Iterable[Variable]) -> Iterator[Apply]:
 
 
 def is_stochastic(outputs: Iterable[Variable]) -> bool:
-    """Whether they depend on a blackbox that declares itself random."""
+    """Return whether `outputs` depend on a blackbox that is declared stochastic."""
     return any(getattr(core(node.op), "is_stochastic", False) for node in all_nodes(outputs))
 
 
 def op_name(op: Op) -> str:
-    """A name for messages and stores, the same in every process."""
+    """Return a name for `op` in messages and stores, which is the same in every process."""
     op = core(op)
     name = str(op) if isinstance(op, FromFunctionOp) else getattr(op, "name", None)
     return name if isinstance(name, str) else type(op).__name__
 
 
 def _wraps_jax(op: Op) -> bool:
-    """Whether `pytensor.wrap_jax` made `op`. It goes by name, as importing the class needs JAX."""
+    """Return whether `pytensor.wrap_jax` made `op`, judged by name to avoid importing JAX."""
     return any(base.__name__ == "JAXOp" for base in type(op).__mro__)

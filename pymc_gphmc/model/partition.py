@@ -20,27 +20,28 @@ from pymc_gphmc.model.graph import ModelGraph, cut_at
 from pymc_gphmc.model.opaque import blackbox_of, core, is_stochastic, op_name, opaque_nodes
 from pymc_gphmc.runs.names import Shape
 
-_MAX_INNER = 10_000  # numbers that pass between blackboxes, and are kept with every call
+_MAX_INNER = 10_000  # the most numbers passed between blackboxes that are kept with every run
 
 
 @dataclass(frozen=True)
 class Cut:
-    """The tensors on either side of a graph's expensive part."""
+    """The input and output tensors that bound the expensive part of a graph."""
 
     inputs: list[Variable]
     input_shapes: list[Shape]
     outputs: list[Variable]
-    n_inner: int  # the last outputs, which only other blackboxes read
+    n_inner: int  # how many of the last `outputs` are read only by other blackboxes
     labelled: Labelled = field(default_factory=dict, kw_only=True)
 
     @property
     def read(self) -> list[Variable]:
+        """The outputs other than those that only blackboxes read."""
         return self.outputs[: len(self.outputs) - self.n_inner]
 
 
 @dataclass(frozen=True)
 class Partition(Cut):
-    """A cut through the log density, which is `before + after`. Only `after` reads outputs."""
+    """A cut that splits the log density into `before + after`. Only `after` reads the outputs."""
 
     before: Variable
     after: Variable
@@ -54,21 +55,25 @@ class _CannotCut(Exception):
 def partition_graph(
     graph: ModelGraph, start: Sequence[Array], *, at_loglik: bool, as_called: bool = False
 ) -> Partition:
-    """Cut around the opaque Ops and the chosen tensors or, failing that, at the log-likelihood."""
+    """Return the log density split at the simulator's outputs, or else at the log-likelihood.
+
+    The simulator consists of the opaque Ops and of any tensors that the user has chosen to emulate.
+    """
     if at_loglik:
-        return _at_loglik(graph, "the log-likelihood")
-    if is_stochastic(graph.factors) and not as_called:  # The likelihood's mean is what counts.
-        return _at_loglik(graph, "the log-likelihood, as the simulator is stochastic")
+        return _partition_at_loglik(graph, "the log-likelihood")
+    # The posterior depends on the mean of the likelihood, which the mean outputs do not give.
+    if is_stochastic(graph.factors) and not as_called:
+        return _partition_at_loglik(graph, "the log-likelihood, as the simulator is stochastic")
     try:
-        return _at_outputs(graph, start)
+        return _partition_at_outputs(graph, start)
     except _CannotCut as reason:
-        return _at_loglik(graph, f"the log-likelihood, as {reason}")
+        return _partition_at_loglik(graph, f"the log-likelihood, as {reason}")
 
 
 def cut_around(
     values: list[Variable], tensors: list[Variable], chosen: list[Variable], start: Sequence[Array]
 ) -> Cut:
-    """Cut out the opaque Ops and `chosen` tensors that lie between the `values` and `tensors`."""
+    """Return the cut around the opaque Ops and `chosen` tensors between `values` and `tensors`."""
     nodes = _simulator_nodes(values, tensors)
     seeds = [output for node in nodes for output in node.outputs] + chosen
     inside = descendants(seeds, tensors).intersection(ancestors(seeds))
@@ -77,11 +82,11 @@ def cut_around(
     if chosen:
         return Cut(behind, [value.type.shape for value in behind], outputs, 0)
     inner = _inner_results(nodes, outputs)
-    return Cut(*_narrow_inputs(values, outputs, inside, start), outputs + inner, len(inner))
+    return Cut(*_choose_inputs(values, outputs, inside, start), outputs + inner, len(inner))
 
 
 def descendants(sources: Iterable[Variable], outputs: Sequence[Variable]) -> set[Variable]:
-    """The `sources`, and whatever is computed from them on the way to `outputs`."""
+    """Return the `sources`, and whatever is computed from them on the way to `outputs`."""
     found = set(sources)
     for node in toposort(outputs):
         if not found.isdisjoint(node.inputs):
@@ -90,7 +95,7 @@ def descendants(sources: Iterable[Variable], outputs: Sequence[Variable]) -> set
 
 
 def is_differentiable(tensors: Sequence[Variable], roots: Sequence[Variable]) -> bool:
-    """Whether PyTensor can build a gradient, which says nothing about its being right."""
+    """Return whether PyTensor can build the gradient, which does not show that it is right."""
     cost = _total([tensor.sum() for tensor in tensors if tensor.dtype.startswith("float")])
     try:
         pt.grad(
@@ -106,20 +111,29 @@ def _total(terms: Iterable[Variable]) -> Variable:
 
 
 def _simulator_nodes(values: list[Variable], tensors: list[Variable]) -> list[Apply]:
+    """Return the opaque nodes that lie between `values` and `tensors`."""
     varying = descendants(values, tensors)
     return [node for node in opaque_nodes(tensors) if node.outputs[0] in varying]
 
 
 def _values_behind(values: list[Variable], tensors: Sequence[Variable]) -> list[Variable]:
+    """Return the `values` that `tensors` depend on."""
     behind = set(ancestors(tensors))
     return [value for value in values if value in behind]
 
 
-def _at_loglik(graph: ModelGraph, subject: str) -> Partition:
+def _partition_at_loglik(graph: ModelGraph, subject: str) -> Partition:
+    """Return a partition whose one output is the sum of all the expensive factors.
+
+    A factor is expensive if it reads an opaque Op or has no gradient. In a model with no opaque Op,
+    every likelihood term is expensive.
+    """
     nodes = _simulator_nodes(graph.values, graph.factors)
     simulated = [output for node in nodes for output in node.outputs]
-    tainted = descendants(simulated or graph.likelihoods, graph.factors)
-    cheap = [f for f in graph.factors if f not in tainted and is_differentiable([f], graph.values)]
+    downstream = descendants(simulated or graph.likelihoods, graph.factors)
+    cheap = [
+        f for f in graph.factors if f not in downstream and is_differentiable([f], graph.values)
+    ]
     loglik = _total(factor for factor in graph.factors if factor not in cheap)
     inputs = _values_behind(graph.values, [loglik])
     shapes = [value.type.shape for value in inputs]
@@ -128,7 +142,8 @@ def _at_loglik(graph: ModelGraph, subject: str) -> Partition:
     )
 
 
-def _at_outputs(graph: ModelGraph, start: Sequence[Array]) -> Partition:
+def _partition_at_outputs(graph: ModelGraph, start: Sequence[Array]) -> Partition:
+    """Return a partition at the simulator's outputs, or raise `_CannotCut`."""
     nodes = _simulator_nodes(graph.values, graph.factors)
     if not (nodes or graph.chosen):
         raise _CannotCut("the model holds no opaque Op")
@@ -136,9 +151,9 @@ def _at_outputs(graph: ModelGraph, start: Sequence[Array]) -> Partition:
         raise _CannotCut("an opaque Op runs inside a scan or another inner graph")
 
     cut = cut_around(graph.values, graph.factors, graph.chosen, start)
-    tainted = descendants(cut.read, graph.factors)
-    before = _total(factor for factor in graph.factors if factor not in tainted)
-    after = _total(factor for factor in graph.factors if factor in tainted)
+    downstream = descendants(cut.read, graph.factors)
+    before = _total(factor for factor in graph.factors if factor not in downstream)
+    after = _total(factor for factor in graph.factors if factor in downstream)
 
     stand_ins = {output: output.type() for output in cut.read}
     [rest] = cut_at([after], stand_ins)
@@ -151,7 +166,10 @@ def _at_outputs(graph: ModelGraph, start: Sequence[Array]) -> Partition:
 
 
 def _read_from_outside(inside: Collection[Variable], factors: list[Variable]) -> list[Variable]:
-    """The tensors `inside` that the rest of the model reads, and a blackbox's other results."""
+    """Return the tensors `inside` that the rest of the model reads.
+
+    If one result of a blackbox is read, all its results are included.
+    """
     order = list(toposort(factors))
     read = {v for node in order if node.outputs[0] not in inside for v in node.inputs}
     read.update(factors)
@@ -162,19 +180,26 @@ def _read_from_outside(inside: Collection[Variable], factors: list[Variable]) ->
 
 
 def _inner_results(nodes: list[Apply], outputs: list[Variable]) -> list[Variable]:
-    """What blackboxes hand to others. With it, a run can answer for each of them."""
+    """Return the results that blackboxes pass only to each other, unless they are too large.
+
+    A run that keeps these results can answer for each blackbox separately.
+    """
     inner = [v for node in nodes if blackbox_of(node) for v in node.outputs if v not in outputs]
     size = sum(math.prod(length or 1 for length in tensor.type.shape) for tensor in inner)
     return inner if size <= _MAX_INNER else []
 
 
-def _narrow_inputs(
+def _choose_inputs(
     values: list[Variable],
     outputs: list[Variable],
     inside: Collection[Variable],
     start: Sequence[Array],
 ) -> tuple[list[Variable], list[Shape]]:
-    """The Ops' varying arguments or, where those are a poor choice, the variables behind them."""
+    """Return the tensors that serve as the simulator's inputs, and their shapes.
+
+    These are the opaque Ops' varying arguments. The value variables that the arguments depend on
+    are used instead if they are far fewer, or if an argument is not a dense tensor.
+    """
     behind = _values_behind(values, outputs)
     upstream = behind, [value.type.shape for value in behind]
     nodes = [node for node in toposort(outputs) if not set(node.outputs).isdisjoint(inside)]

@@ -1,4 +1,4 @@
-"""From the arguments that a user gives to `predict` to rows of inputs, and from outputs back."""
+"""Convert the arguments of `predict` to rows of inputs, and its outputs to the user's shapes."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,12 +19,12 @@ _REMEDY = "To predict for new data, call the simulator itself, or explore again.
 def bound_inputs(
     factorisation: Factorisation, args: Sequence[Any], named: Mapping[str, Any]
 ) -> Array:
-    """The inputs (..., d) for these arguments, whose leading axes broadcast.
+    """Return the simulator's inputs (..., d) for these arguments, whose leading axes broadcast.
 
-    Data may be left out. If given, they must be those that the runs were made with.
+    Arguments that are data may be left out. If given, they must equal the data of the runs.
     """
     partition = factorisation.partition
-    parameters = _parameters(factorisation)
+    parameters = _accepted_arguments(factorisation)
     first_names = {tensor: name for name, tensor in reversed(parameters.items())}
     shapes = {
         first_names[tensor]: shape
@@ -59,7 +59,10 @@ def bound_inputs(
 
 
 def as_results(factorisation: Factorisation, outputs: Array) -> Any:
-    """`outputs` (..., m) in the results' shapes: a dict if they have names, else one or a list."""
+    """Return `outputs` (..., m) split into the simulator's results, each in its own shape.
+
+    Named results come as a dict. Otherwise one result comes as an array, and several as a list.
+    """
     columns = split(np.arange(outputs.shape[-1]), factorisation.output_shapes or ())
     results = [outputs[..., each] for each in columns]
     if (names := factorisation.simulator.names).has_named_outputs:
@@ -68,8 +71,12 @@ def as_results(factorisation: Factorisation, outputs: Array) -> Any:
     return results[0] if len(results) == 1 else results
 
 
-def _parameters(factorisation: Factorisation) -> dict[str, Variable]:
-    """The arguments of the one Op that takes all the inputs, with its data; or else the inputs."""
+def _accepted_arguments(factorisation: Factorisation) -> dict[str, Variable]:
+    """Return the tensor for each argument that `predict` accepts, by name.
+
+    If one Op takes all the inputs, these are its arguments, data included. Otherwise they are the
+    simulator's inputs.
+    """
     partition = factorisation.partition
     inputs = dict(zip(factorisation.simulator.names.inputs, partition.inputs, strict=True))
     node, *others = {output.owner for output in partition.outputs}
@@ -87,12 +94,13 @@ def _value(data: Variable) -> Array:
 
 
 def _is_same(given: Array, known: Array) -> bool:
+    """Return whether `given` equals `known` to six digits, along any leading axes."""
     is_alike = given.size and given.shape[given.ndim - np.ndim(known) :] == np.shape(known)
     return bool(is_alike) and np.allclose(given, known, rtol=1e-6, atol=0, equal_nan=True)
 
 
 def _check_data(factorisation: Factorisation) -> None:
-    """Refuse a model whose simulator now reads other data. New observations do no harm."""
+    """Raise if the simulator now reads other data. New observations do no harm."""
     old = factorisation.simulator.data_key
     if factorisation.is_stale() and factorisation.again().simulator.data_key != old:
         raise ValueError(

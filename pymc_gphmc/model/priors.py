@@ -1,4 +1,4 @@
-"""The priors as they were when a model was factorised: their draws, and what they tie together."""
+"""Draw from the priors as they were when the model was factorised, and find dependent inputs."""
 
 import numpy as np
 import pytensor
@@ -14,13 +14,13 @@ from pymc_gphmc.model.opaque import opaque_nodes
 from pymc_gphmc.model.starts import undrawable
 from pymc_gphmc.runs.names import labels
 
-_N_PAIRS = 256  # of draws, at most
-_N_SWAPS = 100_000
+_N_PAIRS = 256  # the most pairs of draws at which dependence is tested
+_N_SWAPS = 100_000  # about how many evaluations of the prior that test may take
 
 
 @np.errstate(all="ignore")
 def true_draws(factorisation: Factorisation, n: int, rng: np.random.Generator) -> Array:
-    """Positions (n, D) from the priors themselves, and NaN where they cannot be drawn from."""
+    """Return positions (n, D) from the prior, with NaN for variables that cannot be drawn."""
     model, layout = factorisation.model, factorisation.layout
     rvs = dict(zip(layout.names, factorisation.free_rvs, strict=True))
     names = sorted(rvs.keys() - undrawable(model), key=layout.names.index)
@@ -34,9 +34,10 @@ def true_draws(factorisation: Factorisation, n: int, rng: np.random.Generator) -
 
 
 def parameters(factorisation: Factorisation, positions: Array) -> tuple[Array, list[str], Array]:
-    """The free variables' numbers (n, k) as a trace has them, their labels, and their variables.
+    """Return the parameters' values (n, k) on the trace's scale, their labels and variable names.
 
-    One that would cost a call, as the simulator gives its bounds, stays on its unconstrained scale.
+    A variable whose bounds come from the simulator stays on its unconstrained scale, since
+    transforming it would cost a call.
     """
     graph = factorisation.graph
     tensors = {}
@@ -54,11 +55,12 @@ def parameters(factorisation: Factorisation, positions: Array) -> tuple[Array, l
 
 @np.errstate(all="ignore")
 def dependent_groups(factorisation: Factorisation, draws: Array, others: Array) -> Array:
-    """A number (d,) for each input, which those share that depend on each other under the prior.
+    """Return a group number (d,) for each input, shared by inputs that are dependent a priori.
 
-    They do if they read one coordinate, or two that the log density ties together: the effect of
-    changing one then depends on the other. Coordinates are changed from allowed `draws` to
-    `others`, in which any that a constraint rules out should come first.
+    Two inputs are dependent if they read the same coordinate, or two coordinates that interact in
+    the log prior, so that the effect of changing one depends on the other. The test changes
+    coordinates from their values in `draws`, which the constraints allow, to those in `others`.
+    Rows of `others` that a constraint rules out should come first.
     """
     graph, layout = factorisation.graph, factorisation.layout
     priors = dict(zip(graph.values, graph.priors, strict=True))

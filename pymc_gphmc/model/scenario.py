@@ -1,4 +1,4 @@
-"""Variables of a model under new conditions, cut at the simulator that they depend on."""
+"""Compute a model's variables under new conditions, given the outputs of its simulator."""
 
 import math
 from collections.abc import Sequence
@@ -34,19 +34,23 @@ from pymc_gphmc.runs.names import Names, Shape, distinct, fits, labels
 
 
 class Scenario:
-    """The variables called `names`, at every draw of a trace, for any outputs of the simulator.
+    """The variables called `names` at every draw of a trace, as a function of the outputs.
 
     Attributes
     ----------
     simulator : GraphSimulator
     inputs : ndarray of shape (n, d)
-        Its inputs at each draw. Those that have no order are in the mask `is_nominal`.
+        The simulator's inputs at each draw.
+    is_nominal : ndarray of shape (d,)
+        A mask of the inputs that are categories, and have no order.
     unfitted : list of Variable
-        The random variables that it reads and the trace lacks. They are drawn once, given the rest.
+        The random variables that the simulator reads and the trace lacks. They are drawn once for
+        each draw of the trace, given the other variables.
     outdated : list of str
-        Those that count as lacking, since the data in their priors are no longer the trace's.
+        The variables whose draws are ignored, since the data in their priors have changed.
     judged_for : list of (str, bool)
-        For each of the `judged` tensors, the name of its variable and whether it has steps.
+        For each array that `judged` returns, the name of its variable and whether it is a step
+        function of the outputs.
     """
 
     def __init__(
@@ -59,7 +63,7 @@ class Scenario:
     ) -> None:
         self.names = names
         tensors = [plain(model[name]) for name in names]
-        draws = _fitted(model, tensors, trace)
+        draws = _fitted_draws(model, tensors, trace)
         outdated = descendants(_changed_data(model, trace), [*draws])
         draws, fitted = {rv: each for rv, each in draws.items() if rv not in outdated}, draws
         needed = set(ancestors(tensors, draws))
@@ -67,7 +71,9 @@ class Scenario:
         nodes = opaque_nodes(tensors, draws)
         read = set(ancestors([tensor for node in nodes for tensor in node.inputs], draws))
         self.unfitted = [rv for rv in model.basic_RVs if rv in read and rv not in draws]
-        _check(draws, self.unfitted, names, is_simulated=not read.isdisjoint(model.basic_RVs))
+        _check_can_forecast(
+            draws, self.unfitted, names, is_simulated=not read.isdisjoint(model.basic_RVs)
+        )
         if self.unfitted:
             posterior = posterior_of(trace)
             n_draws = posterior.sizes["chain"] * posterior.sizes["draw"]
@@ -85,18 +91,18 @@ class Scenario:
         cut = replace(cut_around([*self._draws], tensors, [], first), labelled=labelled)
         self._cut, arrangement = arranged(cut, like)
         self.simulator = GraphSimulator(self._cut, arrangement)
-        self.inputs = _in_rows(forward(self._cut.inputs, self._draws, rng))
+        self.inputs = _as_matrix(forward(self._cut.inputs, self._draws, rng))
         categories = [each for rv, each in draws.items() if rv.name in categorical_variables(model)]
-        self.is_nominal = nominal_inputs(self.inputs, _in_rows([self.inputs[:, :0], *categories]))
-        self._judged, self.judged_for = [], []
+        self.is_nominal = nominal_inputs(self.inputs, _as_matrix([self.inputs[:, :0], *categories]))
+        self._noise_free_tensors, self.judged_for = [], []
         for name, variable in self._variables.items():
             for tensor, is_step in _before_noise(variable, self._cut.outputs):
-                self._judged.append(tensor)
+                self._noise_free_tensors.append(tensor)
                 self.judged_for.append((name, is_step))
 
     @property
     def result_names(self) -> list[str]:
-        """A result of the simulator that has no name takes its variable's, or its function's."""
+        """A name for each of the simulator's results: its own, its variable's or its function's."""
         variables = {tensor: name for name, tensor in self._variables.items()}
         results = zip(self.simulator.names.outputs, self._cut.outputs, strict=True)
         return distinct(name or variables.get(v) or op_name(v.owner.op) for name, v in results)
@@ -107,26 +113,33 @@ class Scenario:
         return labels(self.result_names, shapes, dict(zip(self.result_names, coords, strict=True)))
 
     def is_read(self, shapes: Sequence[Shape]) -> Array:
-        """A mask (m,) of the outputs in those results that some variable is computed from."""
+        """Return a mask (m,) of the outputs in the results that any of the variables reads."""
         behind = set(ancestors(self._variables.values(), self._cut.outputs))
         return np.repeat([v in behind for v in self._cut.outputs], [*map(math.prod, shapes)])
 
     def results(self, outputs: Array, shapes: Sequence[Shape]) -> dict[str, Array]:
-        """The simulator's results (n, ...) by name, from its `outputs` (n, m) at every draw."""
+        """Return the simulator's results (n, ...) by name, from its `outputs` (n, m)."""
         columns = split(np.arange(outputs.shape[1]), shapes)
         return dict(zip(self.result_names, (outputs[:, each] for each in columns), strict=True))
 
     def judged(self, outputs: Array, shapes: Sequence[Shape]) -> list[Array]:
-        """The values (n, ...) through which errors in the `outputs` reach the variables."""
+        """Return the values (n, ...) on which the emulator's error in the variables is measured.
+
+        These are the variables themselves or, for one that is drawn at random given the `outputs`,
+        the parameters of its distribution.
+        """
         results = zip(self._cut.outputs, self.results(outputs, shapes).values(), strict=True)
-        return forward(self._judged, self._draws | dict(results), np.random.default_rng(0))
+        return forward(
+            self._noise_free_tensors, self._draws | dict(results), np.random.default_rng(0)
+        )
 
     def variables(
         self, outputs: Array, allowed: Array, shapes: Sequence[Shape], rng: np.random.Generator
     ) -> dict[str, Array]:
-        """Each variable's values (n, ...), given the `outputs`.
+        """Return each variable's values (n, ...), given the `outputs` (n, m) at each draw.
 
-        An output that the model refuses, as it would a negative rate, is `allowed` instead.
+        If the model refuses an output, as it would a negative rate, that column is taken from
+        `allowed` instead.
         """
         function = row_function(
             [*self._variables.values()], [*self._draws, *self._cut.outputs], rng
@@ -148,12 +161,13 @@ class Scenario:
         return dict(zip(self._variables, map(np.array, arrays), strict=True))
 
 
-def _in_rows(arrays: Sequence[Array]) -> Array:
+def _as_matrix(arrays: Sequence[Array]) -> Array:
+    """Return arrays (n, ...) flattened and joined into one matrix of n rows."""
     return np.hstack([each.reshape(len(each), each[0].size) for each in arrays], dtype=float)
 
 
-def _fitted(model: pm.Model, tensors: list[Variable], trace: Any) -> dict[Variable, Array]:
-    """The trace's draws, which must have the model's labels wherever the `tensors` read them."""
+def _fitted_draws(model: pm.Model, tensors: list[Variable], trace: Any) -> dict[Variable, Array]:
+    """Return the trace's draws, or raise if those that `tensors` read lack the model's labels."""
     if not (draws := draws_of(model, trace)):
         raise ValueError("The trace has none of the model's free variables. They go by name.")
     for rv in draws.keys() & {*ancestors(tensors, draws)}:
@@ -166,7 +180,7 @@ def _fitted(model: pm.Model, tensors: list[Variable], trace: Any) -> dict[Variab
 
 
 def _changed_data(model: pm.Model, trace: Any) -> list[Variable]:
-    """The `pm.Data` in the model's priors that the trace has recorded with other values."""
+    """Return the `pm.Data` in the model's priors that the trace recorded with other values."""
     recorded = getattr(trace, "constant_data", {})
     changed = []
     for data in {*model.data_vars} & {*ancestors(model.free_RVs)}:
@@ -178,9 +192,10 @@ def _changed_data(model: pm.Model, trace: Any) -> list[Variable]:
 
 
 def _before_noise(variable: Variable, outputs: list[Variable]) -> list[tuple[Variable, bool]]:
-    """The variable or, if it is drawn given the `outputs`, the parameters of that draw.
+    """Return the variable or, if it is drawn given the `outputs`, the parameters of that draw.
 
-    Each comes with whether it has steps, which a comparison or a whole number on its way makes.
+    Each tensor is paired with whether it is a step function of the outputs, as it is when computed
+    through a comparison or an integer.
     """
     behind = [*ancestors([variable], outputs)]
     simulated = descendants(outputs, [variable]).intersection(behind)
@@ -194,13 +209,14 @@ def _before_noise(variable: Variable, outputs: list[Variable]) -> list[tuple[Var
     return [(v, v in steps) for v in tensors if v in read]
 
 
-def _check(
+def _check_can_forecast(
     draws: dict[Variable, Array],
     unfitted: list[Variable],
     names: Sequence[str],
     *,
     is_simulated: bool,
 ) -> None:
+    """Raise if the variables cannot be forecast from these `draws`."""
     for rv, each in draws.items():
         if not fits(each.shape[1:], rv.type.shape):
             raise ValueError(

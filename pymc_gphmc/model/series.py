@@ -1,4 +1,4 @@
-"""An observed variable as the user laid it out: with its name, its coords and its gaps."""
+"""Describe an observed variable as the user laid it out, with its name, coords and gaps."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,18 +16,19 @@ from pymc_gphmc.runs.names import Coords, Shape, labels
 
 @dataclass(frozen=True)
 class Series:
-    """Where each of an observed variable's numbers belongs.
+    """The layout of one observed variable, whose *gaps* are its missing values.
 
     Attributes
     ----------
     name : str
-        The user's. Of data "y" with gaps, PyMC calls the rest "y_observed".
+        The user's name for the variable. If "y" has gaps, PyMC calls its seen part "y_observed".
     is_seen : ndarray of bool
-        Of the user's shape, and false at the gaps.
+        A mask in the shape of the user's data, which is false at the gaps.
     dims, coords : tuple
         The name of each axis, and the labels along it, if it has any.
     scales : tuple of ndarray or None
-        For each axis its numbers, times or else positions; None if it holds categories.
+        For each axis, its coords if they are numbers or times, or its indices if it has no coords.
+        An axis of categories has None.
     """
 
     name: str
@@ -38,7 +39,7 @@ class Series:
 
     @classmethod
     def of(cls, model: pm.Model, name: str, shape: Shape) -> "Series":
-        """That of the observed variable `name`, whose data have this `shape`."""
+        """Return the layout of the observed variable `name`, whose data have this `shape`."""
         is_seen = np.ones(shape, bool)
         whole = name.removesuffix("_observed")
         if whole != name and (mask := _seen_part(model, whole, shape)) is not None:
@@ -49,12 +50,15 @@ class Series:
 
     @property
     def labels(self) -> Array:
-        """One for each number that was seen."""
+        """A label for each number that was observed."""
         every = labels([self.name], [self.is_seen.shape], {self.name: self.coords})
         return np.array(every)[self.is_seen.ravel()]
 
     def lines(self, axis: int) -> Array:
-        """The numbers' indices (lines, length) in the order of this axis, with -1 at the gaps."""
+        """Return the observations' indices (lines, length), with one line along `axis` per row.
+
+        Each line is sorted by the axis's scale, and has -1 at the gaps.
+        """
         indices = np.full(self.is_seen.shape, -1)
         indices[self.is_seen] = np.arange(self.is_seen.sum())
         lines = np.moveaxis(indices, axis, -1).reshape(-1, indices.shape[axis])
@@ -69,12 +73,12 @@ class Series:
 
     @cached_property
     def neighbours(self) -> Array:
-        """The indices (2, pairs) of numbers that follow each other in the `sequences`."""
+        """The indices (2, pairs) of the observations that are adjacent in the `sequences`."""
         return np.hstack([[each[:-1], each[1:]] for each in self.sequences])
 
 
 def _seen_part(model: pm.Model, name: str, shape: Shape) -> Array | None:
-    """The mask with which PyMC sets the seen numbers into `name`, if it imputes the others."""
+    """Return the mask of the observed numbers in `name` if PyMC imputes the rest, or else None."""
     if not model.named_vars.keys() >= {name, f"{name}_unobserved"}:
         return None
     part = model[f"{name}_observed"]
@@ -82,12 +86,13 @@ def _seen_part(model: pm.Model, name: str, shape: Shape) -> Array | None:
         node = tensor.owner
         if node and isinstance(node.op, AdvancedIncSubtensor) and node.inputs[1] is part:
             mask = node.inputs[2].data
-            # For a multivariate distribution, it may cover only the leading axes.
+            # For a multivariate distribution, the mask may cover only the leading axes.
             return np.multiply.outer(mask, np.ones(shape[1:], bool))
     return None
 
 
 def _scale(coord: tuple | None, length: int) -> Array | None:
+    """Return an axis's numbers or times, its indices if unlabelled, or None for categories."""
     if coord is None or len(coord) != length:
         return np.arange(length)
     index = pd.Index(coord)

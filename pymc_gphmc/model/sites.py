@@ -1,6 +1,7 @@
-"""Where a simulator's inputs and outputs meet the arguments and results of its blackboxes.
+"""Match a simulator's inputs and outputs with the arguments and results of its blackboxes.
 
-They are traced by rehearsing a call with marked numbers, which sees through loops and maps.
+The match is found by a dry run in which every number that a blackbox returns is a distinct marker.
+Unlike a reading of the graph, this works through loops and maps.
 """
 
 import math
@@ -14,12 +15,12 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.invocations import Invocation
 from pymc_gphmc.model.subgraph import GraphSimulator
 
-NOWHERE = -1
+NOWHERE = -1  # the column of a blackbox's number that is not among the simulator's outputs
 
 
 @dataclass(frozen=True)
 class Site:
-    """One invocation of a blackbox within a call."""
+    """One invocation of a blackbox within a call, and the outputs that its results fill."""
 
     op: BlackBoxOp
     shapes: list[tuple[int, ...]]  # of the arguments
@@ -27,23 +28,28 @@ class Site:
 
     @property
     def is_emulated(self) -> bool:
+        """Whether every number that the invocation returns is among the simulator's outputs."""
         return all(np.all(columns != NOWHERE) for columns in self.columns)
 
     def results_in(self, outputs: Array) -> list[Array]:
-        """Its results, out of the `outputs` (m,) of a whole call."""
+        """Return this invocation's results, picked from the `outputs` (m,) of a whole call."""
         return [np.asarray(outputs[columns]) for columns in self.columns]
 
 
 def flat(args: Sequence[Array]) -> Array:
+    """Return the arguments flattened and joined into one float64 vector."""
     return np.concatenate(args, axis=None, dtype=np.float64)
 
 
 def find_sites(simulator: GraphSimulator, inputs: Array) -> list[Site]:
-    """The invocations of a call at `inputs`; none if it runs outside code other than blackboxes."""
+    """Return a site for each invocation in a call at `inputs`.
+
+    The list is empty if the dry run fails, or if the simulator has outside code besides blackboxes.
+    """
     seen: list[tuple[Invocation, list[Array]]] = []
     n_marks = 0
 
-    def marking(invocation: Invocation) -> list[Array]:
+    def answer_with_markers(invocation: Invocation) -> list[Array]:
         nonlocal n_marks
         marks = []
         for shape in invocation.op.shapes_at(invocation.args):
@@ -52,7 +58,7 @@ def find_sites(simulator: GraphSimulator, inputs: Array) -> list[Site]:
         seen.append((invocation, marks))
         return marks
 
-    if (outputs := simulator.dry_run(inputs, marking, shares_results=False)) is None:
+    if (outputs := simulator.dry_run(inputs, answer_with_markers, shares_results=False)) is None:
         return []
     column_of = {mark: column for column, mark in enumerate(outputs)}
     column_at = np.vectorize(lambda mark: column_of.get(mark, NOWHERE), otypes=[int])
@@ -65,7 +71,7 @@ def find_sites(simulator: GraphSimulator, inputs: Array) -> list[Site]:
 def site_arguments(
     simulator: GraphSimulator, sites: Sequence[Site], outputs_at: Callable[[Array], Array]
 ) -> Callable[[Array], list[Array]]:
-    """A function from inputs (d,) to each site's arguments, flattened and joined.
+    """Return a function from inputs (d,) to each site's arguments, flattened and joined.
 
     Where one blackbox feeds another, `outputs_at` gives the first one's results.
     """
@@ -74,11 +80,11 @@ def site_arguments(
         [outputs] = outputs_at(inputs[None])
         seen: list[Array] = []
 
-        def answering(invocation: Invocation) -> list[Array]:
+        def answer_from_outputs(invocation: Invocation) -> list[Array]:
             seen.append(flat(invocation.args))
             return sites[len(seen) - 1].results_in(outputs)
 
-        simulator.dry_run(inputs, answering, shares_results=False)
+        simulator.dry_run(inputs, answer_from_outputs, shares_results=False)
         return seen
 
     return arguments_at

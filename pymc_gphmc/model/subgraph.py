@@ -1,4 +1,4 @@
-"""The expensive side of the cut, as a plain function of one vector."""
+"""Run the expensive part of a model's graph as a plain function of one vector."""
 
 import math
 import threading
@@ -43,14 +43,16 @@ _COMPILING = threading.Lock()
 
 
 class GraphSimulator:
-    """Runs the graph between a cut's inputs and outputs. Thread-safe and picklable.
+    """The simulator as a callable, which runs the graph between a cut's inputs and outputs.
+
+    It is thread-safe and picklable.
 
     Attributes
     ----------
     data_key : str
-        A digest of the constants and data frozen into that graph; empty if there are none.
+        A hash of the constants and data in that graph, which is empty if there are none.
     can_dry_run : bool
-        Whether the graph invokes blackboxes many times, and holds no other outside code.
+        Whether the graph invokes blackboxes more than once, and holds no other outside code.
     """
 
     def __init__(self, cut: Cut, names: Names) -> None:
@@ -68,7 +70,7 @@ class GraphSimulator:
         self.blackboxes = [op.box for op in leaves if isinstance(op, BlackBoxOp)]
         for box in self.blackboxes:
             box.memo.revive()
-        # Other outside code would really run, in a rehearsal as in a coarse call.
+        # Other outside code would really run, both in a dry run and in a call of the coarse model.
         self._is_known = 0 < len(self.blackboxes) == len(leaves)
         self.can_dry_run = self._is_known and (len(ops) > 1 or ops[0] is not core(ops[0]))
         self.has_coarse = self._is_known and all(box.coarse for box in self.blackboxes)
@@ -92,12 +94,13 @@ class GraphSimulator:
 
     @property
     def coarse(self) -> "GraphSimulator":
-        """The same graph around the blackboxes' coarse models."""
+        """A copy of this simulator in which each blackbox runs its coarse model."""
         twin = object.__new__(GraphSimulator)
-        twin.__dict__.update(vars(self), _stand_in=_coarsely)
+        twin.__dict__.update(vars(self), _stand_in=_coarse_results)
         return twin
 
     def __call__(self, inputs: Array, jacobian: bool) -> tuple[list[Array], Array | None]:
+        """Return the results at `inputs` (d,), and their Jacobian (m, d) if asked for, or None."""
         with simulating(self._stand_in):
             return self._run(inputs, jacobian)
 
@@ -115,24 +118,28 @@ class GraphSimulator:
     def dry_run(
         self, inputs: Array, stand_in: StandIn | None = None, *, shares_results: bool = True
     ) -> Array | None:
-        """The outputs, for no call, if blackboxes are answered by `stand_in` or else by a hash."""
+        """Return the outputs (m,) with `stand_in` answering for the blackboxes, so at no call.
+
+        The default stand-in returns a hash of its arguments. The result is None if the graph
+        raises, or if it holds outside code other than blackboxes.
+        """
         if self._is_known:
-            call = simulating(stand_in or _scrambled, shares_results=shares_results)
+            call = simulating(stand_in or _hashed_results, shares_results=shares_results)
             with suppress(Exception), call:
                 outputs = self._compiled(self._value_graph)(*self._arguments(inputs))
                 return np.concatenate(outputs, axis=None, dtype=np.float64)
         return None
 
     def invocations(self, inputs: Array) -> int:
-        """How often one call runs outside code, if none of it fails."""
+        """Return how many times one call runs outside code, if none of that code fails."""
         if self.can_dry_run:
-            with suppress(Exception), simulating(_scrambled) as call:
+            with suppress(Exception), simulating(_hashed_results) as call:
                 self._compiled(self._value_graph)(*self._arguments(inputs))
                 return len(call.results)
-        return max(1, sum(map(_repeats, opaque_nodes(self._outputs))))
+        return max(1, sum(map(_n_repeats, opaque_nodes(self._outputs))))
 
     def offers_jacobian(self, n_outputs: int) -> bool:
-        """Whether the graph claims a Jacobian that costs one call, not one per output."""
+        """Return whether the graph claims a Jacobian that costs one call, not one per output."""
         floats = self._float_inputs()
         if not floats or not is_differentiable(self._outputs, floats):
             return False
@@ -141,7 +148,7 @@ class GraphSimulator:
         return n_outputs == 1 or all(cotangent not in ancestors(node.inputs) for node in nodes)
 
     def declared_shapes(self) -> tuple[Any, ...]:
-        """The outputs' shapes, with None for a length that only a call can tell."""
+        """Return the shape of each result, with None for a length that only a call can tell."""
         return tuple(
             v.owner.op.known_lengths(v.owner.inputs)[v.index]
             if v.owner and isinstance(v.owner.op, BlackBoxOp)
@@ -150,10 +157,11 @@ class GraphSimulator:
         )
 
     def least_outputs(self) -> int:
+        """Return a lower bound on the number of outputs, which counts an unknown length as one."""
         return sum(math.prod(length or 1 for length in shape) for shape in self.declared_shapes())
 
     def remember_later(self, runs: Callable[[], Iterable[Run]]) -> None:
-        """Let the blackboxes answer from `runs`, which are read when a result is first missed."""
+        """Let the blackboxes answer from `runs`, which are read at the first miss in a memo."""
 
         @cache
         def fill() -> None:
@@ -166,7 +174,7 @@ class GraphSimulator:
             box.memo.defer(fill)
 
     def remember(self, inputs: Array, outputs: Any, shapes: Sequence[Shape]) -> None:
-        """Tell each blackbox of a call that ran elsewhere, so that the trace need not repeat it."""
+        """Add a call made elsewhere to each blackbox's memo, so the trace need not repeat it."""
         nodes, roots, _ = self._memo_graph
         if not nodes:
             return
@@ -185,11 +193,14 @@ class GraphSimulator:
         return [tensor for tensor in self._inputs if tensor.dtype.startswith("float")]
 
     def _pullback(self, cotangent: Variable) -> Variable:
+        """Return the gradient (d,) of cotangent . outputs, which is zero along integer inputs."""
         flat = pt.concatenate([output.ravel() for output in self._outputs])
         floats = self._float_inputs()
-        slopes = pt.grad(None, floats, known_grads={flat: cotangent}, disconnected_inputs="ignore")
-        slope = dict(zip(floats, slopes, strict=True))
-        parts = [slope.get(v, pt.zeros_like(v)).ravel() for v in self._inputs]
+        gradients = pt.grad(
+            None, floats, known_grads={flat: cotangent}, disconnected_inputs="ignore"
+        )
+        gradient_of = dict(zip(floats, gradients, strict=True))
+        parts = [gradient_of.get(v, pt.zeros_like(v)).ravel() for v in self._inputs]
         return pt.concatenate([pt.zeros(0), *parts])
 
     def _value_graph(self) -> tuple[list[Variable], list[Variable]]:
@@ -208,7 +219,7 @@ class GraphSimulator:
         return self._memo_graph[1:]
 
     def _compiled(self, graph: Callable[[], tuple[list[Variable], list[Variable]]]) -> Any:
-        """This thread's own function: a compiled function holds its working memory."""
+        """Return this thread's own compiled `graph`, as a function holds its working memory."""
         functions = vars(self._local)
         if graph.__name__ not in functions:
             with _COMPILING:
@@ -216,19 +227,23 @@ class GraphSimulator:
         return functions[graph.__name__]
 
     def _mode(self) -> Mode | None:
-        """Outside code with a little glue gains nothing from a compiler, which takes seconds."""
+        """Return PyTensor's Python mode if the graph is mostly outside code, or else None.
+
+        Such a graph gains nothing from a compiler, which takes seconds.
+        """
         ops = [node.op for node in toposort(self._outputs)]
         opaque = [op for op in ops if is_opaque(op)]
-        is_glue = opaque and len(ops) <= 10 * len(opaque)
+        is_mostly_opaque = opaque and len(ops) <= 10 * len(opaque)
         needs_compiler = any(isinstance(core(op), COp) for op in opaque)
-        return Mode("py", "fast_compile") if is_glue and not needs_compiler else None
+        return Mode("py", "fast_compile") if is_mostly_opaque and not needs_compiler else None
 
 
-def _coarsely(invocation: Invocation) -> list[Array]:
+def _coarse_results(invocation: Invocation) -> list[Array]:
     return invocation.op.invoke_coarse(invocation)
 
 
-def _scrambled(invocation: Invocation) -> list[Array]:
+def _hashed_results(invocation: Invocation) -> list[Array]:
+    """Return stand-in results that are filled with a hash of the invocation's arguments."""
     op, args, _ = invocation
     digest = zlib.crc32(b"".join(arg.tobytes() for arg in args))
     return [np.full(shape, (1 + digest) / 2**32) for shape in op.shapes_at(args)]
@@ -238,12 +253,13 @@ def _n_mapped_axes(node: Apply) -> int:
     return node.op.batch_ndim(node) if isinstance(node.op, Blockwise) else 0
 
 
-def _repeats(node: Apply) -> int:
+def _n_repeats(node: Apply) -> int:
+    """Return how many times `node` runs its Op, which is more than once if it is mapped."""
     return math.prod(length or 1 for length in node.outputs[0].type.shape[: _n_mapped_axes(node)])
 
 
 def _remember_each(node: Apply, args: Sequence[Array], results: Sequence[Array]) -> None:
-    """Tell the blackbox of `node` of each invocation: there are many if it is mapped."""
+    """Add each invocation of `node` to its blackbox's memo. A mapped node has many."""
     batch = results[0].shape[: _n_mapped_axes(node)]
     args = [np.broadcast_to(arg, batch + arg.shape[len(batch) :]) for arg in args]
     for index in np.ndindex(batch):
@@ -253,7 +269,10 @@ def _remember_each(node: Apply, args: Sequence[Array], results: Sequence[Array])
 def _memo_graph(
     inputs: list[Variable], outputs: list[Variable]
 ) -> tuple[list[Apply], list[Variable], list[Variable]]:
-    """The blackboxes whose arguments and results follow from a call's record, and that graph."""
+    """Return the blackbox nodes whose arguments and results can be computed from a run.
+
+    The inputs and the outputs of the graph that computes them are returned as well.
+    """
     stand_ins = {output: output.type() for output in outputs}
     nodes = []
     tensors = []

@@ -1,4 +1,4 @@
-"""Draws that `pm.sample` did not make, as the trace that it would have returned."""
+"""Build the trace that `pm.sample` would have returned, from draws that it did not make."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ def trace_of(
     stats: Mapping[str, Array],
     attrs: Mapping[str, Any],
 ) -> Any:
-    """From each chain's `quantities`, and statistics (chain, draw, ...)."""
+    """Return a trace of each chain's `quantities`, with sample statistics (chain, draw, ...)."""
     if left_out := factorisation.unlearnt:
         warn(
             f"The trace leaves out {', '.join(left_out)}, which would cost a call for each draw. "
@@ -38,7 +38,7 @@ def _chain(model: pm.Model, samples: dict[str, Array], index: int) -> NDArray:
     chain = NDArray(
         model=model,
         vars=[model[name] for name in samples],
-        fn=tuple,  # nothing is recorded point by point, and PyMC's own would call the simulator
+        fn=tuple,  # No point is recorded singly, and PyMC's default would call the simulator.
         var_shapes={name: value.shape[1:] for name, value in samples.items()},
         var_dtypes={name: value.dtype for name, value in samples.items()},
     )
