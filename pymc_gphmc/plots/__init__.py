@@ -1,4 +1,9 @@
-"""Pictures of a run. They need Matplotlib, make no calls, and each takes and returns axes."""
+"""Plot a surrogate, its draws and the model's fit to the data.
+
+The plots need Matplotlib and make no calls. Each takes optional axes and returns the axes that it
+drew on. Each module holds one or two plots, and `_canvas`, which is the one to read first, holds
+what they share. The *training calls* in a plot are the calls that the emulator learnt from.
+"""
 
 try:
     import matplotlib  # noqa: F401

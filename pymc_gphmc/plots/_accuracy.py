@@ -1,4 +1,4 @@
-"""The surrogate against calls that it had not seen."""
+"""Plot the surrogate's accuracy on held-out calls."""
 
 from collections.abc import Sequence
 
@@ -10,11 +10,11 @@ from pymc_gphmc.api.surrogate import Surrogate
 from pymc_gphmc.plots._canvas import BLUE, FAILURES, ORANGE, axes_for, padded_range
 from pymc_gphmc.state.validation import POOR_ERROR, Validation
 
-_ROUNDING = 1e-12
+_SMALLEST_ERROR = 1e-12  # nats: the smallest error that is drawn, as a log scale cannot show zero
 
 
 def learning(surrogate: Surrogate | Campaign, *, ax: Axes | None = None) -> Axes:
-    """The surrogate's error on each new batch, against the calls made before that batch.
+    """Plot the surrogate's error on each new batch, against the calls made before that batch.
 
     Parameters
     ----------
@@ -36,9 +36,9 @@ def learning(surrogate: Surrogate | Campaign, *, ax: Axes | None = None) -> Axes
     axes: Axes = axes_for(ax, (), (5.5, 3.8))
     n_searching = min(calls[~np.isnan(errors)], default=calls.max(initial=1))
     axes.axvspan(0, n_searching, color="0.92", label="search and first calls")
-    axes.plot(calls, np.maximum(errors, _ROUNDING), "o-", color=BLUE, label="next batch")
+    axes.plot(calls, np.maximum(errors, _SMALLEST_ERROR), "o-", color=BLUE, label="next batch")
     if isinstance(surrogate, Surrogate) and (audit := surrogate.last_audit):
-        point = surrogate.n_calls - len(audit.actual), max(audit.error, _ROUNDING)
+        point = surrogate.n_calls - len(audit.actual), max(audit.error, _SMALLEST_ERROR)
         axes.plot(*point, "D", color=ORANGE, label="audit")
     axes.axhline(POOR_ERROR, color="0.4", linestyle=":", label="poor above this")
     axes.set(xlabel="calls made", ylabel="error of the log density (nats)", yscale="log")
@@ -48,10 +48,11 @@ def learning(surrogate: Surrogate | Campaign, *, ax: Axes | None = None) -> Axes
 
 
 def predictions(surrogate: Surrogate, *, ax: Axes | None = None) -> Axes:
-    """The predicted log density against the true one, on calls that the surrogate had not seen.
+    """Plot the predicted log density against the true one, on held-out calls.
 
-    They are the last audit's or, without one, the last batch of exploration. A call that found
-    no density, or far less than any was predicted to, is marked on the left edge.
+    The calls are those of the last audit or, if there was none, of the last batch of the
+    exploration. A call is marked on the left edge if its true density was zero, or far below every
+    prediction.
 
     Parameters
     ----------
@@ -65,18 +66,18 @@ def predictions(surrogate: Surrogate, *, ax: Axes | None = None) -> Axes:
     batch = surrogate.last_audit or _validations_of(surrogate)[-1]
     axes: Axes = axes_for(ax, (), (4.5, 4.3))
     actual, predicted = batch.actual, batch.predicted
-    is_found = actual > predicted[np.isfinite(predicted)].min() - 5
-    both = np.r_[actual[is_found], predicted]
+    is_on_scale = actual > predicted[np.isfinite(predicted)].min() - 5
+    both = np.r_[actual[is_on_scale], predicted]
     limits = padded_range(both[np.isfinite(both)], 0.06)
     axes.plot(limits, limits, color="0.6", linewidth=1, zorder=0)
     for rows, colour, marker, label in (
-        (is_found & ~batch.is_typical, ORANGE, "^", "in the tails"),
-        (is_found & batch.is_typical, BLUE, "o", "typical draws"),
+        (is_on_scale & ~batch.is_typical, ORANGE, "^", "in the tails"),
+        (is_on_scale & batch.is_typical, BLUE, "o", "typical draws"),
     ):
         axes.scatter(actual[rows], predicted[rows], 18, colour, marker=marker, label=label)
-    if (lost := predicted[~is_found]).size:
-        edge = np.full_like(lost, limits[0])
-        axes.scatter(edge, lost, clip_on=False, label="off the scale, or zero", **FAILURES)
+    if (off_scale := predicted[~is_on_scale]).size:
+        edge = np.full_like(off_scale, limits[0])
+        axes.scatter(edge, off_scale, clip_on=False, label="off the scale, or zero", **FAILURES)
     source = "The audit" if surrogate.last_audit else "The last batch"
     axes.set(xlim=limits, ylim=limits, xlabel="true log density", ylabel="predicted log density")
     axes.set_title(f"{source}: {len(actual)} calls, error {batch.error:.2g} nats", size="medium")
@@ -85,6 +86,7 @@ def predictions(surrogate: Surrogate, *, ax: Axes | None = None) -> Axes:
 
 
 def _validations_of(surrogate: Surrogate) -> Sequence[Validation]:
+    """Return the surrogate's tests on held-out batches, or raise if there are none."""
     if not surrogate.exploration.validations:
         raise ValueError(
             "The budget ran out before the surrogate could be tried on new calls, so there is "

@@ -1,4 +1,4 @@
-"""What the pictures share: axes, marks, labels and the calls to show."""
+"""Provide what the plots share: axes, marker styles, labels and the calls to show."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from pymc_gphmc.api.surrogate import Surrogate
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.posterior.evaluations import Evaluations
 
-# From Okabe and Ito's palette, which readers who are colour-blind can tell apart.
+# These are from Okabe and Ito's palette, which readers who are colour-blind can tell apart.
 BLUE, ORANGE, RED = "#0072b2", "#e69f00", "#d55e00"
 
 CALLS: dict[str, Any] = {"s": 10, "facecolors": "none", "edgecolors": "black", "linewidths": 0.6}
@@ -17,7 +17,7 @@ FAILURES: dict[str, Any] = {"s": 28, "marker": "x", "color": RED, "linewidths": 
 
 
 def axes_for(axes: Any, shape: tuple[int, ...], size: tuple[float, float]) -> Any:
-    """The user's `axes` if they have this shape, or those of a new figure of `size` inches."""
+    """Return the user's `axes` in this `shape` or, given None, a new figure's of `size` inches."""
     if axes is None:
         axes = plt.subplots(*(1, 1, *shape)[-2:], figsize=size, layout="constrained")[1]
     elif np.size(axes) != np.prod(shape):
@@ -27,7 +27,7 @@ def axes_for(axes: Any, shape: tuple[int, ...], size: tuple[float, float]) -> An
 
 
 def shown_calls(surrogate: Surrogate) -> tuple[Evaluations, Array]:
-    """The calls that were learnt from or that failed, and a mask of the failed ones."""
+    """Return the calls that were learnt from or that failed, and a mask of the failed ones."""
     held_out = "audit" if surrogate.last_audit else None
     evaluations = surrogate.exploration.evaluations.real
     shown = Evaluations(e for e in evaluations if e.run and (e.failure or e.run.phase != held_out))
@@ -35,11 +35,14 @@ def shown_calls(surrogate: Surrogate) -> tuple[Evaluations, Array]:
 
 
 def element_names(name: str, shape: tuple[int, ...]) -> list[str]:
-    """By position, as an element can also be chosen where the model has coords."""
+    """Return a name by index, such as `k[0]`, for each element of a variable.
+
+    A user can choose an element by index even where the model has coords.
+    """
     return [f"{name}{list(index) or ''}" for index in np.ndindex(shape)]
 
 
 def padded_range(values: Array, share: float) -> tuple[float, float]:
-    """The range of `values`, widened on each side by a share of its length."""
+    """Return the range of `values`, extended on each side by a `share` of its length."""
     margin = share * (np.ptp(values) or 1.0)
     return float(values.min() - margin), float(values.max() + margin)

@@ -1,4 +1,4 @@
-"""The data beside the model's predictions."""
+"""Plot the data beside the model's predictions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,12 +23,13 @@ def fit(
     var_names: str | Sequence[str] | None = None,
     axes: Any = None,
 ) -> Array:
-    """Each observed variable among its posterior predictive bands, above its residuals.
+    """Plot each observed variable with its posterior predictive bands, above its residuals.
 
-    The predictions are the emulator's. A series that `report` names as a misfit is drawn in red.
+    The predictions come from the emulator. A variable that `report` names as a misfit is red.
 
-    A series is drawn against its coordinate of times or numbers, or else its positions, with a line
-    for each place along its other axes. Categories are labelled, and are never joined.
+    A variable is drawn against its coordinate of times or numbers or, if it has none, against its
+    indices. If it has other axes, each place along them gets a line of its own. Categories are
+    labelled, and are never joined by a line.
 
     Parameters
     ----------
@@ -44,10 +45,10 @@ def fit(
     ndarray of matplotlib.axes.Axes, of shape (2, n)
     """
     check = PredictiveCheck.of(surrogate.exploration, trace)
-    blamed = [misfit.name for misfit in check.misfits()]
+    misfits = [misfit.name for misfit in check.misfits()]
     keys = {series.name: key for key, series in check.series.items()}
     names = [var_names] if isinstance(var_names, str) else var_names
-    names = names or list(dict.fromkeys([*blamed, *keys]))[:_MAX_SERIES]
+    names = names or list(dict.fromkeys([*misfits, *keys]))[:_MAX_SERIES]
     chosen = [keys.get(name, name) for name in names]
     if not chosen or not check.rows.keys() >= set(chosen):
         raise ValueError(
@@ -58,14 +59,15 @@ def fit(
     grid = axes_for(axes, (2, len(names)), (1 + 4 * len(names), 5))
     for key, (above, below) in zip(chosen, grid.T, strict=True):
         name = check.series[key].name
-        above.set_title(name + " does not fit" * (name in blamed), size="medium", parse_math=False)
-        _draw(check, key, RED if name in blamed else "black", above, below)
+        above.set_title(name + " does not fit" * (name in misfits), size="medium", parse_math=False)
+        _draw(check, key, RED if name in misfits else "black", above, below)
     grid[0, 0].legend(fontsize="small")
     grid[1, 0].set_ylabel("residual (standard deviations)")
     return grid
 
 
 def _draw(check: PredictiveCheck, key: str, colour: str, above: Any, below: Any) -> None:
+    """Draw one variable's data and bands on the axes `above`, and its residuals `below`."""
     series, rows, residuals = check.series[key], check.rows[key], check.residuals(key)
     x, lines = _lay_out(series, below)
     lone = np.setdiff1d(range(len(x)), np.concatenate([[], *lines]))
@@ -93,7 +95,7 @@ def _draw(check: PredictiveCheck, key: str, colour: str, above: Any, below: Any)
 
 
 def _lay_out(series: Series, ax: Any) -> tuple[Array, list[Array]]:
-    """Where each number goes along `ax`, and the indices of lines to join. It labels `ax`."""
+    """Label `ax`, and return each observation's x value and the indices of each line to draw."""
     ordered = {
         axis: scale
         for axis, scale in enumerate(series.scales)

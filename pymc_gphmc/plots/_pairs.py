@@ -1,4 +1,4 @@
-"""The draws, with the places where the simulator was called."""
+"""Plot the draws, with the points at which the simulator was called."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -44,17 +44,17 @@ def pairs(
     var_names: str | Sequence[str] | None = None,
     axes: Any = None,
 ) -> Array:
-    """A pair plot of the draws, with the training calls and the calls that failed.
+    """Plot the draws of each pair of parameters, with the training calls and the failed calls.
 
-    The view follows the draws, so most of the search's calls lie outside it.
+    The axes are scaled to the draws, so most of the search's calls lie outside the plot.
 
     Parameters
     ----------
     trace : InferenceData or DataTree
-        Exact or approximate.
+        The draws, which may be exact or approximate.
     surrogate : Surrogate
     var_names : str or list of str, optional
-        Variables, or elements by label or position, such as ``"k[sand]"`` or ``"k[0]"``. By default
+        Variables, or elements by label or index, such as ``"k[sand]"`` or ``"k[0]"``. By default
         the first six free scalars.
     axes : array of matplotlib.axes.Axes, optional
         Of shape (n, n), for n scalars.
@@ -72,9 +72,9 @@ def pairs(
             ax.set_axis_off()
             continue
         if column == row:
-            _marginal(ax, x)
+            _draw_marginal(ax, x)
         else:
-            _joint(ax, x, y)
+            _draw_joint(ax, x, y)
         ax.set_xlim(x.limits)
         ax.tick_params(labelbottom=row == n - 1, labelleft=column == 0 < row, labelsize="small")
         ax.set_xlabel(x.label if row == n - 1 else "", parse_math=False)
@@ -85,7 +85,7 @@ def pairs(
     return grid
 
 
-def _joint(ax: Axes, x: _Column, y: _Column) -> None:
+def _draw_joint(ax: Axes, x: _Column, y: _Column) -> None:
     thinned = slice(None, None, 1 + (len(x.draws) - 1) // _MAX_DOTS)
     ax.scatter(x.draws[thinned], y.draws[thinned], 7, BLUE, alpha=0.3, lw=0, label="draws")
     ax.scatter(x.trained, y.trained, label="training calls", **CALLS)
@@ -94,8 +94,8 @@ def _joint(ax: Axes, x: _Column, y: _Column) -> None:
     ax.set_ylim(y.limits)
 
 
-def _marginal(ax: Axes, x: _Column) -> None:
-    """A histogram, above a rug of the calls."""
+def _draw_marginal(ax: Axes, x: _Column) -> None:
+    """Draw a histogram of the draws, above a rug of the calls."""
     counts, _, _ = ax.hist(x.draws, bins=48, range=x.limits, color=BLUE, alpha=0.6, label="draws")
     height = np.max(counts)
     ax.scatter(x.trained, np.full(len(x.trained), -0.05 * height), label="training calls", **CALLS)
@@ -107,7 +107,7 @@ def _marginal(ax: Axes, x: _Column) -> None:
 def _columns(
     trace: Any, surrogate: Surrogate, var_names: str | Sequence[str] | None
 ) -> list[_Column]:
-    """The chosen scalars, on the scale of the trace."""
+    """Return the scalars to plot, on the scale of the trace."""
     density = surrogate.exploration.q.density
     seen, is_failed = shown_calls(surrogate)
     inputs = seen.runs.inputs
@@ -121,16 +121,19 @@ def _columns(
         labels = variable_labels(density.factorisation.model, name, shape)
         names = zip(labels, element_names(name, shape), strict=True)
         variables[name] = [
-            _Column(*each, x, at[~is_failed], np.r_[at[is_failed], _along(at, inputs, in_chains)])
+            _Column(
+                *each, x, at[~is_failed], np.r_[at[is_failed], _values_at(at, inputs, in_chains)]
+            )
             for each, x, at in zip(names, draws.T, at_calls.T, strict=True)
         ]
     if var_names is None:
         free = [rv.name for rv in density.factorisation.model.free_RVs if rv.name in variables]
-        return _chosen(variables, free or list(variables))[:_MAX_COLUMNS]
-    return _chosen(variables, [var_names] if isinstance(var_names, str) else var_names)
+        return _select_columns(variables, free or list(variables))[:_MAX_COLUMNS]
+    return _select_columns(variables, [var_names] if isinstance(var_names, str) else var_names)
 
 
-def _chosen(variables: dict[str, list[_Column]], names: Sequence[str]) -> list[_Column]:
+def _select_columns(variables: dict[str, list[_Column]], names: Sequence[str]) -> list[_Column]:
+    """Return the scalars that `names` select, by variable, by label or by index."""
     columns = [column for each in variables.values() for column in each]
     choices = {c.position: [c] for c in columns} | {c.label: [c] for c in columns} | variables
     if not names or not choices.keys() >= set(names):
@@ -142,15 +145,18 @@ def _chosen(variables: dict[str, list[_Column]], names: Sequence[str]) -> list[_
 
 
 def _failed_inputs(trace: Any, n_inputs: int) -> Array:
-    """The simulator's inputs (n, d) at the calls that failed in exact chains."""
+    """Return the simulator's inputs (n, d) at the calls that failed in exact chains."""
     if not n_inputs or "failed_inputs" not in getattr(trace, "sample_stats", ()):
         return np.empty((0, n_inputs))
     inputs = trace.sample_stats["failed_inputs"].values.reshape(-1, n_inputs)
     return inputs[np.isfinite(inputs).all(axis=1)]
 
 
-def _along(values: Array, inputs: Array, other_inputs: Array) -> Array:
-    """A scalar at `other_inputs`, if its `values` show it to be one of the `inputs`; else NaN."""
+def _values_at(values: Array, inputs: Array, other_inputs: Array) -> Array:
+    """Return a scalar's values at `other_inputs` if it is one of the inputs, or else NaN.
+
+    The scalar is taken to be an input if its `values` equal a column of `inputs`.
+    """
     is_same = np.isclose(inputs, values[:, None], rtol=1e-6, atol=0).all(axis=0)
     if not is_same.any():
         return np.full(len(other_inputs), np.nan)

@@ -1,4 +1,4 @@
-"""Which inputs matter, and which parameters the data have informed."""
+"""Plot which inputs matter, and which parameters the data have informed."""
 
 from typing import Any
 
@@ -13,16 +13,17 @@ _MAX_TICKS = 12
 
 
 def sensitivity(indices: xr.Dataset, *, axes: Any = None) -> Array:
-    """The total Sobol index of each input for each output, beside each parameter's contraction.
+    """Plot each input's total Sobol index for each output, beside each parameter's contraction.
 
-    An index that was withheld is grey.
+    The contraction is the share of a parameter's prior variance that the data have removed. An
+    index that `pymc_gphmc.sensitivity` withheld is grey.
 
     Parameters
     ----------
     indices : xarray.Dataset
         What `pymc_gphmc.sensitivity` returns, or a part of it.
     axes : array of matplotlib.axes.Axes, optional
-        Two of them.
+        Of shape (2,).
 
     Returns
     -------

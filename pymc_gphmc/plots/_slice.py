@@ -1,4 +1,4 @@
-"""A two-dimensional slice through the surrogate."""
+"""Plot a two-dimensional slice through the surrogate."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -28,10 +28,11 @@ from pymc_gphmc.plots._canvas import (
 )
 from pymc_gphmc.state.exploration import Exploration
 
-_RESOLUTION = 72
-_DEPTHS = [0, 0.5, 1, 2, 4, 8, 16]  # nats
-_PALE_PURPLES = ListedColormap(colormaps["Purples"](np.linspace(0, 0.7, 128)))  # marks stay clear
-_SUBSTEPS = 8  # a chain's own steps are too long to draw a curve with
+_RESOLUTION = 72  # grid points along each axis
+_CONTOUR_LEVELS = [0, 0.5, 1, 2, 4, 8, 16]  # nats below the slice's highest log density
+# The colours are pale so that the markers on top of them stay visible.
+_PALE_PURPLES = ListedColormap(colormaps["Purples"](np.linspace(0, 0.7, 128)))
+_SUBSTEPS = 8  # per step of a chain, whose own steps are too long to draw a smooth curve
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class _Plane:
 
     @classmethod
     def through(cls, population: Population, columns: list[int]) -> "_Plane":
-        """The plane through the best draw, as wide as the posterior is within it."""
+        """Return the plane through the best draw, as wide as the posterior is within that plane."""
         draws, dynamics = population.draws.position, population.dynamics
         centre = draws[population.draws.logp.argmax()]
         covariance = dynamics.dense_factor @ dynamics.dense_factor.T
@@ -63,7 +64,7 @@ class _Plane:
         return cls(columns, grid, Dynamics(factor, step_size, round(np.pi / 2 / step_size)))
 
     def project(self, positions: Array) -> Array:
-        """The two coordinates of `positions` (..., D), as (2, ...)."""
+        """Return the plane's two coordinates (2, ...) of `positions` (..., D)."""
         return np.moveaxis(positions[..., self.columns], -1, 0)
 
 
@@ -77,10 +78,12 @@ def landscape(
     random_seed: Seed = 0,
     axes: Any = None,
 ) -> Array:
-    """The surrogate's energy mu with HMC trajectories on it, beside its uncertainty sigma.
+    """Plot a slice of the surrogate's energy with HMC trajectories, beside its uncertainty.
 
-    The slice passes through the top of one mode, on PyMC's unconstrained scale. The trajectories
-    stay in the slice, and the calls are projected onto it.
+    The energy, mu, is minus the surrogate's log density, and the uncertainty, sigma, is the
+    emulator's standard deviation for it. The slice passes through the best draw of one mode, on
+    PyMC's unconstrained scale. The trajectories stay in the slice, and the calls are projected onto
+    it.
 
     Parameters
     ----------
@@ -124,7 +127,7 @@ def landscape(
 def _coordinates(
     factorisation: Factorisation, x: str | None, y: str | None
 ) -> tuple[list[int], list[str]]:
-    """The two columns of a position that `x` and `y` name, and their labels."""
+    """Return the two columns of a position that `x` and `y` name, and their labels."""
     rv_names = {value.name: rv.name for value, rv in factorisation.model.values_to_rvs.items()}
     labels, names, positions = [], [], []
     for value, shape in zip(factorisation.layout.names, factorisation.layout.shapes, strict=True):
@@ -151,7 +154,7 @@ def _coordinates(
 
 
 def _trajectories(plane: _Plane, target: Target, logp: Array, n: int, seed: Seed) -> Array:
-    """Paths (step, n, D) from points of the grid, drawn by their density."""
+    """Return HMC paths (step, n, D), from grid points drawn in proportion to their density."""
     rng, dynamics = np.random.default_rng(seed), plane.dynamics
     if not n:
         return plane.grid[:1, :0]
@@ -163,7 +166,7 @@ def _trajectories(plane: _Plane, target: Target, logp: Array, n: int, seed: Seed
 
 
 def _sigma(exploration: Exploration, grid: Array) -> Array:
-    """The uncertainty of the log density."""
+    """Return the emulator's standard deviation for the log density at each point of the grid."""
     emulator = exploration.q_with_variance().density.emulator
     return np.array(
         [emulator.uncertainty(exploration.factorisation.before(row)[0]) for row in grid]
@@ -173,9 +176,9 @@ def _sigma(exploration: Exploration, grid: Array) -> Array:
 def _draw_energy(ax: Axes, plane: _Plane, energy: Array, paths: Array) -> None:
     filled = ax.contourf(
         *plane.project(plane.grid),
-        np.minimum(energy, 2 * _DEPTHS[-1]),
-        _DEPTHS,
-        colors=colormaps["Blues"](np.linspace(0.9, 0, len(_DEPTHS))),
+        np.minimum(energy, 2 * _CONTOUR_LEVELS[-1]),
+        _CONTOUR_LEVELS,
+        colors=colormaps["Blues"](np.linspace(0.9, 0, len(_CONTOUR_LEVELS))),
         extend="max",
     )
     ax.figure.colorbar(filled, ax=ax, label="nats above the lowest", format="%g")
