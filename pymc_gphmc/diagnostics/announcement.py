@@ -1,4 +1,4 @@
-"""Say what exploration found, and warn of its findings."""
+"""Tell the user what the exploration found."""
 
 from pymc_gphmc.common.messages import log, warn
 from pymc_gphmc.diagnostics import verdict
@@ -7,6 +7,10 @@ from pymc_gphmc.state.exploration import Exploration
 
 
 def announce(exploration: Exploration) -> None:
+    """Log a summary of the exploration, and warn of each finding against it.
+
+    If a finding asks for more calls, any misfit is warned of first, as calls cannot cure one.
+    """
     shares = [f"{share:.1%}" for share in exploration.q.shares]
     modes = f"{len(shares)} modes ({', '.join(shares)})" if len(shares) > 1 else "1 mode"
     n_calls, error = exploration.n_calls, exploration.error

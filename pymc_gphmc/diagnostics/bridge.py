@@ -1,4 +1,4 @@
-"""The ratio of two densities' integrals, from draws of both."""
+"""Estimate the ratio of two normalising constants by bridge sampling."""
 
 import math
 
@@ -10,9 +10,10 @@ from pymc_gphmc.common.types import Array
 
 
 def log_bridge(at_first: Array, at_second: Array) -> tuple[float, float]:
-    """log(Z1 / Z2) and its standard error, by the optimal bridge (Meng and Wong 1996).
+    """Return log(Z1 / Z2) and its standard error, by the optimal bridge (Meng and Wong 1996).
 
-    The arguments are log(f1 / f2) at draws from f1 and from f2, each in the order drawn.
+    Z1 and Z2 are the integrals of two densities f1 and f2. The arguments are log(f1 / f2) at draws
+    from f1 and from f2, each in the order drawn.
     """
     at_first, at_second = (np.clip(v, -1e12, 1e12) for v in (at_first, at_second))
     odds = np.log(len(at_first) / len(at_second))
@@ -30,6 +31,6 @@ def log_bridge(at_first: Array, at_second: Array) -> tuple[float, float]:
 
 
 def _relative_error(terms: Array) -> float:
-    """The standard error of the mean over the mean, from batches, as draws may be correlated."""
+    """Return the mean's relative standard error, by batch means, as draws may be correlated."""
     means = np.array([batch.mean() for batch in np.array_split(terms, 50)])
     return means.std(ddof=1) / np.sqrt(len(means)) / means.mean()

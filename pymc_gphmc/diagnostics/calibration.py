@@ -1,4 +1,7 @@
-"""Decide, from a batch of fresh calls, how rarely chains can check and still keep a tolerance."""
+"""Decide, from a batch of new calls, how rarely chains can check and still keep a tolerance.
+
+To *check* a proposal is to call the simulator at it. `sampling.tolerance` has the estimator.
+"""
 
 import math
 
@@ -16,17 +19,23 @@ from pymc_gphmc.sampling.tolerance import CheckingRule, Tally, truncation_errors
 from pymc_gphmc.state.exploration import Exploration
 from pymc_gphmc.state.validation import PLANNED_DRAWS
 
-_CHECKS = 3.3  # over the tolerance: 3 if all are clean, and a little room for those that are not
-_FEWEST = 30
-_HOPELESS = 0.5  # nats of error, at which nearly every draw would have to be checked
+# The batch has this many calls divided by the tolerance. The rule of three needs 3 if no call shows
+# a truncation error, and the rest leaves room for a few that do.
+_CALLS_TIMES_TOLERANCE = 3.3
+_MIN_CALLS = 30  # calls in the batch
+_MAX_SURROGATE_ERROR = 0.5  # nats, above which nearly every draw would have to be checked
 
 
 def calibration_batch(
     exploration: Exploration, tolerance: float, rng: np.random.Generator
 ) -> Batch | None:
-    """Draws from q; none if checking every draw would take no more calls."""
-    n = max(_FEWEST, math.ceil(_CHECKS / tolerance))
-    if n > PLANNED_DRAWS / 2 or exploration.error > _HOPELESS or exploration.noise:
+    """Return a batch of draws from q to calibrate on, or None if every draw should be checked.
+
+    Every draw is checked if the batch would be too large to pay for itself, if the surrogate is
+    poor, or if the simulator is noisy.
+    """
+    n = max(_MIN_CALLS, math.ceil(_CALLS_TIMES_TOLERANCE / tolerance))
+    if n > PLANNED_DRAWS / 2 or exploration.error > _MAX_SURROGATE_ERROR or exploration.noise:
         return None
     return Batch(surrogate_draws(exploration.q, n, rng).position, "audit")
 
@@ -35,11 +44,15 @@ def calibration_batch(
 def calibrate(
     exploration: Exploration, checks: Evaluations, tolerance: float, *, is_alone: bool
 ) -> tuple[CheckingRule, Tally] | None:
-    """The checking with the fewest calls per effective draw, unless that is to check every draw.
+    """Return the rule that keeps the tolerance with the fewest calls per effective draw.
 
-    Other step methods see the outputs and not the estimate, and undo part of its correction. So
-    unless the step `is_alone`, the surrogate must keep the tolerance with no correction at all.
-    Nor does anything correct the outputs of a draw that is not checked.
+    The rule comes with the tally of the `checks` under it. The result is None if every draw should
+    be checked instead.
+
+    Other step methods see the outputs and not the estimated density, so they undo part of its
+    correction. Unless the step `is_alone`, the surrogate must therefore keep the tolerance with no
+    correction at all. The emulated outputs must always keep it, since nothing corrects the outputs
+    of a draw that is not checked.
     """
     density = exploration.q_with_variance().density
     errors = checks.logp - density.target.logp(checks.positions)
@@ -53,11 +66,11 @@ def calibrate(
         log.info("GPHMC checks every draw: the emulator's %s would miss the tolerance.", names)
         return None
     sigma = density.sigma(checks.positions)
-    guards = CheckingRule(density, log_scale, 0.0, 0.0).chances(inputs)
+    guard_chances = CheckingRule(density, log_scale, 0.0, 0.0).chances(inputs)
     options = []
     for least in np.geomspace(tolerance / 2, 1, 40):
         per_sigma = least / (sigma.mean() + 1e-300)
-        chances = np.minimum(least + per_sigma * sigma + guards, 1)
+        chances = np.minimum(least + per_sigma * sigma + guard_chances, 1)
         tally = Tally(n, truncation_errors(errors, chances).sum(), 1 - least)
         if tally.bound <= tolerance:
             cost = _cost(errors, chances, exploration.n_calls + n)
@@ -67,7 +80,11 @@ def calibrate(
 
 
 def _cost(errors: Array, chances: Array, n_spent: int) -> float:
-    """Calls per effective draw. A chain stays wherever the estimate is high, as long as it is."""
+    """Return a figure proportional to the calls per effective draw, for these chances of a check.
+
+    A chain sticks wherever the estimated density is too high, for a time in proportion to the
+    excess. So the estimate's variance lowers the number of effective draws.
+    """
     variance = np.mean(np.expm1(np.minimum(errors, 10)) ** 2 / chances)
     # The worst place that a chain will find is worse than any in a few hundred checks.
     return float((n_spent + PLANNED_DRAWS * chances.mean()) * (1 + 6 * variance))

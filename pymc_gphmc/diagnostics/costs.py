@@ -1,4 +1,4 @@
-"""What each phase of a run cost, in calls and in seconds."""
+"""Count what each phase of the inference cost, in calls and in seconds."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -9,11 +9,11 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.runs.run import Run
 from pymc_gphmc.state.exploration import Exploration
 
-_LATER = "audit", "sensitivity"
+_LATER_PHASES = "audit", "sensitivity"  # phases that add runs after the exploration
 
 
 class Cost(NamedTuple):
-    """One phase's account. A figure that the run did not record is None.
+    """The calls and seconds that one phase took. A figure that was not recorded is None.
 
     Attributes
     ----------
@@ -42,7 +42,7 @@ class Cost(NamedTuple):
 
     @classmethod
     def total(cls, costs: Mapping[str, "Cost"]) -> "Cost":
-        """The sum of each figure over the phases that recorded it."""
+        """Return the sum of each figure over the phases that recorded it."""
         columns = ([x for x in xs if x is not None] for xs in zip(*costs.values(), strict=True))
         return cls._make(sum(column) if column else None for column in columns)
 
@@ -50,11 +50,13 @@ class Cost(NamedTuple):
 def learning_costs(
     exploration: Exploration, n_workers: int, stats: Mapping[str, Array]
 ) -> dict[str, Cost]:
-    """The phases that made the surrogate. One clock runs through search and exploration.
+    """Return the cost of each phase whose runs the surrogate holds, by name.
 
-    A campaign's exact runs that it has learnt are left to the chains with these `stats`.
+    The search and the learning are timed together, so their time outside the simulator all goes
+    under "exploration". Runs of a campaign's exact batches that the emulator has since learnt from
+    are not counted here, as they belong to the chains whose `stats` are given.
     """
-    phases: dict[str, list[Run]] = {name: [] for name in ("search", "exploration", *_LATER)}
+    phases: dict[str, list[Run]] = {name: [] for name in ("search", "exploration", *_LATER_PHASES)}
     names = {"check": "search"} | {name: name for name in phases}
     for run in exploration.evaluations.runs:
         if run.is_full_precision:
@@ -72,24 +74,27 @@ def learning_costs(
     costs = {
         "search": search._replace(calls=search.calls + checks),
         "exploration": learning._replace(
-            sampler_seconds=_rest(exploration.seconds, in_model, n_workers)
+            sampler_seconds=_overhead_seconds(exploration.seconds, in_model, n_workers)
         ),
     }
-    return costs | {name: Cost.of(phases[name]) for name in _LATER if phases[name]}
+    return costs | {name: Cost.of(phases[name]) for name in _LATER_PHASES if phases[name]}
 
 
 def chain_costs(stats: Mapping[str, Array], n_workers: int) -> dict[str, Cost]:
-    """Tuning and sampling, from statistics (chain, draw), or (chain, draw, step) if shared."""
+    """Return the costs of tuning and of sampling, from a trace's sample statistics.
+
+    A statistic has the shape (chain, draw), or (chain, draw, step) if several steps record it.
+    """
     n_calls, reused, failures = (int(stats[n].sum()) for n in ("n_calls", "n_reused", "n_failures"))
     in_model = float(stats["model_seconds"].sum())
     sampling = Cost(n_calls, reused, failures, in_model)
     if "step_seconds" in stats and stats["step_seconds"].shape == stats["n_calls"].shape:
         wall = float(stats["step_seconds"].sum())
-        sampling = sampling._replace(sampler_seconds=_rest(wall, in_model, n_workers))
+        sampling = sampling._replace(sampler_seconds=_overhead_seconds(wall, in_model, n_workers))
     tuning = Cost(int(stats["total_calls"][:, -1].sum()) - n_calls)
     return {"tuning": tuning, "sampling": sampling}
 
 
-def _rest(wall: float, in_model: float, n_workers: int) -> float:
-    """Wall time outside the model, taking the workers to have shared its calls evenly."""
+def _overhead_seconds(wall: float, in_model: float, n_workers: int) -> float:
+    """Return the wall time outside the simulator, if the workers shared its calls evenly."""
     return max(0.0, wall - in_model / n_workers)

@@ -1,4 +1,4 @@
-"""The marginal likelihood: the surrogate's integral, corrected by real calls."""
+"""Estimate the marginal likelihood, as the surrogate's integral corrected by real calls."""
 
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ class Evidence(NamedTuple):
 
 
 def check_proper(model: pm.Model) -> None:
+    """Raise if any prior is flat, since the marginal likelihood is then undefined."""
     if names := ", ".join(variable.name for variable in improper_variables(model)):
         raise ValueError(
             f"The evidence is undefined: the prior of {names} is improper (flat), so it has no "
@@ -34,21 +35,27 @@ def check_proper(model: pm.Model) -> None:
 
 @sampler_arithmetic()
 def log_evidence(q: SurrogatePosterior, audit: Audit, rng: np.random.Generator) -> Evidence:
-    """Bridge from the surrogate to a normalised sketch of it, then apply the audit's Z_p / Z_q."""
+    """Return the log marginal likelihood and its standard error.
+
+    Bridge sampling between q and a normalised mixture that approximates q gives Z_q. The audit's
+    estimate of Z_p / Z_q then corrects that to Z_p.
+    """
     draws = surrogate_draws(q, _N_DRAWS, rng).position
     joint, target = q.modes[0].joint, q.density.target
     mixture = Mixture.of([mode.mixture for mode in q.modes], q.shares)
-    # The sketch draws each other integer by itself, as often as the surrogate's draws hold it.
-    sketched = rng.permuted(draws, axis=0)
-    sketched[:, joint] = mixture.sample(_N_DRAWS, rng)
+    # Integers outside the mixture are drawn independently, with their frequencies under q.
+    reference_draws = rng.permuted(draws, axis=0)
+    reference_draws[:, joint] = mixture.sample(_N_DRAWS, rng)
 
     def log_ratio(positions: Array) -> Array:
-        sketch = mixture.logpdf(positions[:, joint])
+        log_reference = mixture.logpdf(positions[:, joint])
         for column in np.flatnonzero(~joint):
             values, counts = np.unique(draws[:, column], return_counts=True)
-            sketch += np.log(counts / _N_DRAWS)[np.searchsorted(values, positions[:, column])]
+            log_reference += np.log(counts / _N_DRAWS)[
+                np.searchsorted(values, positions[:, column])
+            ]
         logq = [target.logp(chunk) for chunk in np.array_split(positions, 20)]
-        return np.concatenate(logq) - sketch
+        return np.concatenate(logq) - log_reference
 
-    log_z, error = log_bridge(log_ratio(draws), log_ratio(sketched))
+    log_z, error = log_bridge(log_ratio(draws), log_ratio(reference_draws))
     return Evidence(log_z + audit.log_ratio, float(np.hypot(error, audit.log_ratio_error)))

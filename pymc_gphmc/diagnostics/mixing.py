@@ -1,4 +1,4 @@
-"""How well the chains of an exact trace mixed."""
+"""Measure how well the chains of an exact trace mixed."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,20 +10,22 @@ import numpy as np
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 
-_MIN_DRAWS = 8
+_MIN_DRAWS = 8  # per chain, below which no variable is judged
 
 
 class Mixing(NamedTuple):
-    """The worst of each figure over the variables. One that cannot be had is NaN.
+    """A trace's convergence diagnostics, each at its worst over the variables.
+
+    A figure that cannot be computed is NaN.
 
     Attributes
     ----------
     n_draws : int
-        In all chains together.
+        The number of draws in all chains together.
     ess : float
         The smallest bulk or tail effective sample size.
     slowest : str
-        The variable that it belongs to.
+        The variable with that effective sample size.
     r_hat : float
     acceptance_rate : float
         The mean over the draws, for the step method that accepted least.
@@ -50,7 +52,10 @@ class Mixing(NamedTuple):
         stats: Mapping[str, Array],
         q: SurrogatePosterior | None = None,
     ) -> "Mixing":
-        """From variables (chain, draw, ...), sample statistics, and any surrogate behind them."""
+        """Return the diagnostics of `draws` (chain, draw, ...) and their sample statistics.
+
+        `q`, if given, shows which variables should have moved.
+        """
         columns = [
             (name, column)
             for name, values in draws.items()
@@ -73,9 +78,10 @@ class Mixing(NamedTuple):
 
 
 def _is_stuck(name: str, values: Array, q: SurrogatePosterior | None) -> bool:
-    """Whether a variable never moved, or a part of it that does move under q.
+    """Return whether a variable never moved, or has an element that moves under q but never did.
 
-    A part may well be certain. So may a discrete input, as the search has tried its other values.
+    An element may well be constant under the posterior. So may a whole discrete input, as the
+    search has tried its other values. These count as stuck only if q often puts them elsewhere.
     """
     is_still = (values == values[:, :1]).all(axis=(0, 1))
     if values.shape[1] < _MIN_DRAWS or not is_still.any():
@@ -88,11 +94,15 @@ def _is_stuck(name: str, values: Array, q: SurrogatePosterior | None) -> bool:
 
 
 def _ess(column: Array) -> float:
+    """Return the smaller of the bulk and the tail effective sample size."""
     bulk, tail = az.ess(column, method="bulk"), az.ess(column, method="tail", prob=(0.05, 0.95))
     return float(np.fmin(bulk, tail))
 
 
 def spread(errors: Array) -> float:
-    """Quantiles, because a few proposals are sent far into the tails on purpose."""
+    """Return half the width of the central 68% of the finite `errors`, or NaN if there are none.
+
+    A standard deviation would mislead, as a few proposals are sent far into the tails on purpose.
+    """
     errors = errors[np.isfinite(errors)]
     return float(np.ptp(np.quantile(errors, [0.16, 0.84]))) / 2 if errors.size else math.nan

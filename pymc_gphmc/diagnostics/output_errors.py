@@ -1,4 +1,7 @@
-"""Whether emulated outputs can stand in a trace, which the log density alone does not tell."""
+"""Test whether emulated outputs are accurate enough to be recorded in a trace.
+
+An accurate log density does not show that they are.
+"""
 
 import numpy as np
 
@@ -6,14 +9,17 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.posterior.surrogate_density import SurrogateDensity
 
-JITTER = 1e-4  # of an array's largest number: a spread below this may be the solver's own error
-_LEAST_COMPARED = 6
-_STRAY = 10.0  # times the usual error
-_HARMLESS = 0.3  # nats
+JITTER = 1e-4  # of an array's largest number; a smaller spread may be the solver's own error
+_MIN_RUNS = 6  # runs needed to tell what a usual error is
+_OUTLIER_FACTOR = 10.0  # times the median error, above which a run is an outlier
+_HARMLESS_ERROR = 0.3  # nats of error, below which no run is an outlier
 
 
 def misrecorded(density: SurrogateDensity, checks: Evaluations, limit: float) -> list[str]:
-    """The trace's variables that the emulator misplaces by over `limit`, at fresh draws."""
+    """Return the names of the trace's variables whose `misplacement` exceeds `limit`.
+
+    `checks` are new calls at draws from q, which give the variables' true values.
+    """
     checks = checks.good
     if not checks or not density.factorisation.has_recorded_outputs:
         return []
@@ -23,7 +29,10 @@ def misrecorded(density: SurrogateDensity, checks: Evaluations, limit: float) ->
 
 
 def mispredicted(density: SurrogateDensity, checks: Evaluations, limit: float) -> list[str]:
-    """The same for the outputs that the likelihood does not read, which a user may yet ask for."""
+    """Return the labels of the unread outputs whose `misplacement` at `checks` exceeds `limit`.
+
+    An output is unread if the likelihood does not depend on it. A user may still ask for it.
+    """
     if not (checks := checks.good):
         return []
     true = checks.runs.outputs
@@ -35,32 +44,33 @@ def mispredicted(density: SurrogateDensity, checks: Evaluations, limit: float) -
 
 
 def strays(density: SurrogateDensity, checks: Evaluations) -> Array:
-    """The rows of `checks` whose outputs are far off, although the rest are predicted well.
+    """Return the rows of `checks` whose outputs are far off, while the rest are predicted well.
 
-    A run with another's outputs has a usual log density, and so the weights would hardly see it.
-    One with next to none counts only if it was told. Each output counts as far as the likelihood
-    reads it.
+    A run that was given another run's outputs has a usual log density, so the importance weights
+    would hardly show the mistake. A run with a very low density counts only if the user supplied
+    its result. Each output is weighted by the likelihood's gradient with respect to it.
     """
     rows = np.flatnonzero(checks.logp > -np.inf)
-    if len(rows) < _LEAST_COMPARED:
+    if len(rows) < _MIN_RUNS:
         return rows[:0]
     positions, true = checks.good.positions, checks.good.runs.outputs
     emulated = density.outputs(positions)
-    slopes = np.nan_to_num(density.factorisation.after(positions, emulated)[2])
-    weights = np.sqrt(np.mean(slopes**2, axis=0))
+    gradients = np.nan_to_num(density.factorisation.after(positions, emulated)[2])
+    weights = np.sqrt(np.mean(gradients**2, axis=0))
     errors = np.linalg.norm(np.nan_to_num(true - emulated) * weights, axis=1)
     spread = np.linalg.norm(np.nan_to_num(emulated.std(axis=0)) * weights)
-    is_stray = errors > max(_STRAY * np.median(errors), spread / 3, _HARMLESS)
-    is_told = np.array([not run.is_full_precision for run in checks.good.runs])
+    is_outlier = errors > max(_OUTLIER_FACTOR * np.median(errors), spread / 3, _HARMLESS_ERROR)
+    is_from_user = np.array([not run.is_full_precision for run in checks.good.runs])
     is_usual = checks.good.logp > np.median(checks.good.logp) - 10
-    return rows[is_stray & (is_usual | is_told)]
+    return rows[is_outlier & (is_usual | is_from_user)]
 
 
 def misplacement(true: Array, emulated: Array) -> Array:
-    """For each column of n draws, about the share that a threshold would put on its wrong side.
+    """Return, for each column of n draws, about the share that emulation moves across a threshold.
 
-    An error of e standard deviations carries e / sqrt(2 pi) of a normal across its centre. A
-    number that barely varies, such as a flow before the rain, is judged on its array's scale.
+    An error of e standard deviations carries e / sqrt(2 pi) of a normal distribution across its
+    centre. A number that barely varies, such as a river's flow before the rain, is judged on the
+    scale of its whole array.
     """
     true, emulated = (np.reshape(x, (len(x), x[0].size)).astype(float) for x in (true, emulated))
     known = np.ma.masked_invalid(true)

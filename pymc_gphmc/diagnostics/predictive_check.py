@@ -1,4 +1,4 @@
-"""Whether the model can fit its data: a posterior predictive check of each observed variable.
+"""Test whether the model fits its data, by a posterior predictive check of each observed variable.
 
 The data are compared with replicates from the model itself, so any noise model will do (Gelman,
 Meng and Stern 1996).
@@ -24,16 +24,18 @@ from pymc_gphmc.state.exploration import Exploration
 MAX_DATA_POINTS = 50_000
 _MAX_NUMBERS = 10_000_000  # in all the replicates together
 _N_REPLICATES = 1000
-_FALSE_ALARMS = 0.04  # at most, shared by two discrepancies of residuals and two of normal scores
-_N_DIRECTIONS = 30
-# How many posterior deviations a refit may move: for other noise, and without a wrong series.
-_SCATTER = 2.0
-_PULL = 30.0
-_MARGIN = 5.0  # by which a misfit must exceed the search's headroom
+# Four tests share this chance of a false alarm: two on the residuals and two on normal scores.
+_FALSE_ALARM_RATE = 0.04
+_N_DIRECTIONS = 30  # principal components of the posterior along which a refit may move
+# These are the ridge prior's scales in a refit, in posterior standard deviations. The first allows
+# for another draw of the noise, and the second for undoing the pull of a series that does not fit.
+_NOISE_REFIT_SD = 2.0
+_LEAVE_OUT_REFIT_SD = 30.0
+_GAP_FACTOR = 5.0  # the factor by which a misfit, in nats, must exceed the optimality gap
 
 
 class Misfit(NamedTuple):
-    """A series that the model cannot fit, and its `residuals` in predictive deviations."""
+    """A series that the model cannot fit, with its residuals in predictive standard deviations."""
 
     series: Series
     residuals: Array
@@ -61,10 +63,17 @@ class Misfit(NamedTuple):
 
 @dataclass(frozen=True)
 class PredictiveCheck:
-    """For each observed variable its `rows` (1 + n, size): the data, and then n replicates.
+    """A comparison of each observed variable, or *series*, with replicates from the model.
 
-    Those were made at the last n of the `positions`. A replicate that could not be drawn is NaN.
-    The `optimality_gap` is the exploration's.
+    Attributes
+    ----------
+    rows : dict of str to ndarray of shape (1 + n, size)
+        For each series, the data and then n replicates. A replicate that could not be drawn is NaN.
+    series : dict of str to Series
+    positions : ndarray of shape (1 + n, D)
+        A position for each row. The replicates were drawn at the last n.
+    optimality_gap : float
+        About how many nats the best fit may lie above the best that the exploration has found.
     """
 
     rows: dict[str, Array]
@@ -75,7 +84,10 @@ class PredictiveCheck:
     @classmethod
     @sampler_arithmetic()
     def of(cls, exploration: Exploration, trace: Any = None) -> "PredictiveCheck":
-        """With the emulator's outputs, at draws of the trace or else of q."""
+        """Return the check at draws of `trace`, or else of q, using the emulator's outputs.
+
+        The check is empty if the model has no data that can be replicated, or too many.
+        """
         rng = np.random.default_rng(0)
         q = exploration.q
         factorisation = exploration.factorisation
@@ -98,77 +110,86 @@ class PredictiveCheck:
         return cls(kept, series, np.r_[positions[:1], positions], exploration.optimality_gap)
 
     def residuals(self, name: str) -> Array:
-        """The data's, in standard deviations of the posterior predictive distribution."""
-        return _standardised(self.rows[name], self.rows[name][1:])[0]
+        """Return the data's residuals, in standard deviations of the posterior predictive."""
+        return _z_scores(self.rows[name], self.rows[name][1:])[0]
 
     def misfits(self) -> list[Misfit]:
-        """The `suspects` that lack far more nats than the search may yet find."""
+        """Return the `suspects` whose lack of fit is too large for further search to remove."""
         return [
             each
             for each in self.suspects
-            if self.optimality_gap < max(1, np.sum(each.residuals**2 - 1) / 2 / _MARGIN)
+            if self.optimality_gap < max(1, np.sum(each.residuals**2 - 1) / 2 / _GAP_FACTOR)
         ]
 
     @cached_property
     @sampler_arithmetic()
     def suspects(self) -> list[Misfit]:
-        """The series that are to blame, the worst first.
+        """The series that fail the check through their own fault, the worst first.
 
-        One wrong series pulls the parameters, and so spoils the fit of the others. Each of those
-        is therefore judged again, as if the parameters had been fitted without it. Normal scores
-        see through a noise with heavy tails, but are too far from linear for that.
+        One wrong series pulls the parameters, and so spoils the fit of the others. Each of the
+        others is therefore judged again, as if the parameters had been fitted without the wrong
+        one. Normal scores detect a misfit even under noise with heavy tails, but they are too far
+        from linear in the parameters to be used in that second test.
         """
         blamed: list[Misfit] = []
-        left = {name: _standardised(rows, rows) for name, rows in self.rows.items()}
-        scores = {name: _normal_scores(rows) for name, rows in left.items()}
-        suspects = self._rejected(left, _SCATTER) | self._rejected(scores, _SCATTER)
-        alone = {name: self._tests({name: left[name]}, _PULL)[0].max() for name in suspects}
+        remaining = {name: _z_scores(rows, rows) for name, rows in self.rows.items()}
+        scores = {name: _normal_scores(rows) for name, rows in remaining.items()}
+        suspects = self._failing_series(remaining, _NOISE_REFIT_SD) | self._failing_series(
+            scores, _NOISE_REFIT_SD
+        )
+        alone = {
+            name: self._test_statistics({name: remaining[name]}, _LEAVE_OUT_REFIT_SD)[0].max()
+            for name in suspects
+        }
         while suspects:
             worst = max(sorted(suspects), key=alone.__getitem__)
             blamed.append(Misfit(self.series[worst], self.residuals(worst)))
             suspects.remove(worst)
-            del left[worst]
-            suspects &= self._rejected(left, _PULL)
+            del remaining[worst]
+            suspects &= self._failing_series(remaining, _LEAVE_OUT_REFIT_SD)
         return blamed
 
-    def _rejected(self, residuals: Mapping[str, Array], freedom: float) -> set[str]:
-        """The series with a discrepancy that few replicates reach in any series at all.
+    def _failing_series(self, residuals: Mapping[str, Array], prior_sd: float) -> set[str]:
+        """Return the series with a discrepancy that few replicates reach in any series.
 
-        To compare with the largest holds the level however many series there are, and whatever
-        the shape of the discrepancies' tails (Westfall and Young 1993).
+        Comparing with each replicate's largest discrepancy keeps the rate of false alarms, however
+        many series there are and whatever the discrepancies' tails (Westfall and Young 1993).
         """
         if not residuals:
             return set()
-        tests = self._tests(residuals, freedom)
-        limits = np.quantile(tests.max(axis=1), 1 - _FALSE_ALARMS / 4, axis=0, method="higher")
+        tests = self._test_statistics(residuals, prior_sd)
+        limits = np.quantile(tests.max(axis=1), 1 - _FALSE_ALARM_RATE / 4, axis=0, method="higher")
         return set(compress(residuals, (tests[0] > limits).any(axis=1)))
 
-    def _tests(self, residuals: Mapping[str, Array], freedom: float) -> Array:
-        """The `_discrepancies` (1 + n, series, 2) of what a refit leaves."""
-        refitted = self._refitted(residuals, freedom).items()
+    def _test_statistics(self, residuals: Mapping[str, Array], prior_sd: float) -> Array:
+        """Return the discrepancies (1 + n, series, 2) of the residuals that a refit leaves."""
+        refitted = self._residuals_after_refit(residuals, prior_sd).items()
         return np.stack([_discrepancies(rows, self.series[name]) for name, rows in refitted], 1)
 
     @cached_property
     def _directions(self) -> Array:
-        """Where each row lies (1 + n, k) along the posterior's main directions."""
+        """Each row's scores (1 + n, k) on the leading principal components of the positions."""
         return np.linalg.svd(scale(self.positions), full_matrices=False)[0][:, :_N_DIRECTIONS]
 
-    def _refitted(self, residuals: Mapping[str, Array], freedom: float) -> dict[str, Array]:
-        """What is left of each row, once the parameters are fitted to it by ridge regression.
+    def _residuals_after_refit(
+        self, residuals: Mapping[str, Array], prior_sd: float
+    ) -> dict[str, Array]:
+        """Return each row's residuals after the parameters are refitted to it by ridge regression.
 
-        The slopes are those that the replicates show, along the `_directions`.
+        The residuals' slopes along the `_directions` are estimated from the replicates. `prior_sd`
+        is how far the parameters may move, in posterior standard deviations.
         """
         rows = np.hstack([*residuals.values()])
         slopes = self._directions.T @ rows / np.sqrt(len(rows))
-        precision = slopes @ slopes.T + np.eye(len(slopes)) / freedom**2
+        precision = slopes @ slopes.T + np.eye(len(slopes)) / prior_sd**2
         rows -= rows @ slopes.T @ np.linalg.solve(precision, slopes)
         parts = np.split(rows, np.cumsum([each[0].size for each in residuals.values()]), axis=1)
         return dict(zip(residuals, parts, strict=False))
 
 
 @np.errstate(all="ignore")
-def _standardised(rows: Array, reference: Array) -> Array:
-    """In the units of the `reference` or, where that never varies, in those of the `rows`."""
+def _z_scores(rows: Array, reference: Array) -> Array:
+    """Return `rows` as z-scores under the `reference`, using their own scale where it has none."""
     sd = np.nanstd(reference, axis=0)
     sd = np.where(sd > 0, sd, np.nanstd(rows, axis=0))
     return np.nan_to_num((rows - np.nanmean(reference, axis=0)) / sd)
@@ -179,25 +200,29 @@ def _normal_scores(rows: Array) -> Array:
 
 
 def _discrepancies(residuals: Array, series: Series) -> Array:
-    """Each row's size, and how far its residuals run in one sign (Durbin and Watson 1950).
+    """Return two statistics for each row: its residuals' norm, and their serial correlation.
 
-    Both are standardised over the rows, so that series can be compared.
+    The second is minus the log of the statistic of Durbin and Watson (1950). Both are standardised
+    over the rows, so that series can be compared.
     """
     earlier, later = series.neighbours
     sizes = np.sum(residuals**2, axis=1) + 1e-300
     steps = np.sum((residuals[:, later] - residuals[:, earlier]) ** 2, axis=1) + 1e-300
     both = np.c_[np.sqrt(sizes), np.log(sizes / steps) if len(later) else 0 * sizes]
-    return _standardised(both, both)
+    return _z_scores(both, both)
 
 
 def _worst_stretch(residuals: Array, series: Series) -> Array:
-    """The indices of the run of one sign with the largest sum of squares, less its shallow ends."""
-    runs = [
-        list(run)
+    """Return the indices of the stretch of residuals of one sign with the largest sum of squares.
+
+    Residuals under half of the stretch's largest are trimmed from its ends.
+    """
+    stretches = [
+        list(stretch)
         for sequence in series.sequences
-        for _, run in groupby(sequence, lambda index: residuals[index] > 0)
+        for _, stretch in groupby(sequence, lambda index: residuals[index] > 0)
     ]
-    run = np.array(max(runs, key=lambda run: np.sum(residuals[run] ** 2)))
-    depths = np.abs(residuals[run])
-    deep = np.flatnonzero(depths >= depths.max() / 2)
-    return run[deep[0] : deep[-1] + 1]
+    stretch = np.array(max(stretches, key=lambda stretch: np.sum(residuals[stretch] ** 2)))
+    sizes = np.abs(residuals[stretch])
+    large = np.flatnonzero(sizes >= sizes.max() / 2)
+    return stretch[large[0] : large[-1] + 1]
