@@ -1,4 +1,4 @@
-"""From a trace to predictions under new conditions, for a few calls."""
+"""Predict under new conditions at every draw of a trace, for a few calls."""
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
@@ -43,8 +43,8 @@ from pymc_gphmc.runs.store.store import stored_names
 from pymc_gphmc.runs.tables.asked import asked_frame
 from pymc_gphmc.runs.tables.table import names_in
 
-_LEAST_CALLS = 20  # by default
-_FEW_FAILURES = 0.25  # of the runs
+_MIN_DEFAULT_CALLS = 20  # the fewest calls that are made by default
+_MAX_NAN_SHARE = 0.25  # the share of runs up to which a NaN among the outputs is a failure
 _PHASE = "forecast"
 
 
@@ -71,16 +71,16 @@ def forecast(
     Parameters
     ----------
     trace : InferenceData or DataTree
-        Its variables are matched with the model's by name, and their values by label.
+        The fitted draws. Variables are matched with the model's by name, and values by label.
     model : pymc.Model, optional
-        With the new conditions: a blackbox that was added after the fit, or new ``pm.Data``. By
-        default the model of the enclosing ``with`` block.
+        The model with the new conditions: a blackbox that was added after the fit, or new
+        ``pm.Data``. By default the model of the enclosing ``with`` block.
     var_names : str or list of str, optional
         Deterministics or random variables. By default those that depend on a simulator and are not
         in the trace or, if there are none, all that depend on one.
     max_calls : int, optional
-        By default ten for each of the simulator's inputs, or for each level of a categorical one,
-        and at least 20; or none beside `runs`.
+        How many new runs to make. By default ten for each of the simulator's inputs, or for each
+        level of a categorical one, and at least 20. If `runs` are given, the default is none.
     random_seed : int or numpy.random.Generator, optional
         The default is a fixed seed.
     store, executor, workers
@@ -96,17 +96,17 @@ def forecast(
     Returns
     -------
     InferenceData or DataTree
-        With a group `predictions`. Its coordinate ``held_out_error`` has, for each of the
-        simulator's outputs, the emulator's error in posterior standard deviations. Each variable
-        has its own largest in an attribute of that name. The group's attribute
-        ``smallest_probability`` is that of the rarest event which the runs can rule out.
+        The forecast is in the group `predictions`. Its coordinate ``held_out_error`` has, for each
+        of the simulator's outputs, the emulator's error in posterior standard deviations. Each
+        variable has its own largest error in an attribute of that name. The group's attribute
+        ``smallest_probability`` is the probability of the rarest event that the runs can rule out.
     """
     model = pm.modelcontext(model)
     if (posterior := posterior_of(trace)) is None:
         raise TypeError(f"forecast needs a trace with a posterior, not {type(trace).__name__}.")
     rng = independent_rng(random_seed)
     like = stored_names(store) or (None if runs is None else names_in(runs))
-    scenario = Scenario(model, _chosen(model, trace, var_names), trace, like, rng)
+    scenario = Scenario(model, _forecast_names(model, trace, var_names), trace, like, rng)
     if unfitted := printable(", ".join(rv.name for rv in scenario.unfitted)):
         log.info("The trace lacks %s, which the forecast draws from the prior.", unfitted)
     if scenario.outdated:
@@ -117,26 +117,26 @@ def forecast(
     simulator, levels = scenario.simulator, Levels.of(scenario.inputs, scenario.is_nominal)
     n_calls = _n_calls(max_calls, scenario, levels, has_runs=runs is not None, ask=ask)
     asked = AskedDraws(simulator, scenario.inputs, levels)
-    known = Runs() if runs is None else _reviewed(asked.read(runs), scenario)
+    known = Runs() if runs is None else _with_failures_marked(asked.read(runs), scenario)
     if ask:
         rows = np.sort(asked.next(n_calls, known))
         return asked_frame(asked.numbers[rows], asked.inputs[rows], simulator.names, labels=labels)
     if n_calls:
         options: dict[str, Any] = {"store": store, "executor": executor, "workers": workers}
         with closing(open_evaluator(simulator, recheck=_PHASE, **options)) as evaluator:
-            known = _extended(known, evaluator, asked, n_calls)
+            known = _with_new_runs(known, evaluator, asked, n_calls)
     elif missing := [*map(str, asked.missing(known))]:
         warn(
             f"Runs that were asked for are missing, such as {listed(missing)}. If the slow ones "
             "were lost, the forecast lacks what made them slow. ask=True beside runs= asks again."
         )
-    good = _good(known, scenario, n_least=min(simulator.n_inputs + 3, len(asked.inputs)))
-    outputs, variables, errors = _emulated(scenario, good, levels, rng)
-    for doubt in (
+    good = _successful_runs(known, scenario, n_least=min(simulator.n_inputs + 3, len(asked.inputs)))
+    outputs, variables, errors = _emulate(scenario, good, levels, rng)
+    for message in (
         *emulator_warnings(scenario, good, levels, errors),
         *coverage_warnings(scenario, known.inputs, levels),
     ):
-        warn(printable(doubt))
+        warn(printable(message))
     sizes, shapes = (posterior.sizes["chain"], posterior.sizes["draw"]), good[0].shapes
     arrays = {name: each.reshape(*sizes, *each.shape[1:]) for name, each in variables.items()}
     result = pm.predictions_to_inference_data(arrays, model=model)
@@ -154,7 +154,10 @@ def forecast(
     return result
 
 
-def _chosen(model: pm.Model, trace: Any, var_names: str | Sequence[str] | None) -> list[str]:
+def _forecast_names(
+    model: pm.Model, trace: Any, var_names: str | Sequence[str] | None
+) -> list[str]:
+    """Return the names of the variables to forecast: `var_names`, checked, or else the default."""
     if var_names is None:
         variables = model.deterministics + model.basic_RVs
         fitted = [rv for rv in model.free_RVs if rv.name in posterior_of(trace)]
@@ -173,6 +176,7 @@ def _chosen(model: pm.Model, trace: Any, var_names: str | Sequence[str] | None) 
 def _n_calls(
     max_calls: int | None, scenario: Scenario, levels: Levels, *, has_runs: bool, ask: bool
 ) -> int:
+    """Return the number of calls to make or to ask for: `max_calls`, checked, or the default."""
     n_inputs = scenario.simulator.n_inputs
     if n_inputs > MAX_DENSE:
         raise ValueError(
@@ -181,13 +185,16 @@ def _n_calls(
         )
     if max_calls is None:
         n_features = levels.encoded(scenario.inputs[:1]).size
-        n_calls = min(max(CALLS_PER_INPUT * n_features, _LEAST_CALLS), MAX_RUNS)
+        n_calls = min(max(CALLS_PER_INPUT * n_features, _MIN_DEFAULT_CALLS), MAX_RUNS)
         return 0 if has_runs and not ask else n_calls
     return count("max_calls", max_calls, 0 if has_runs else n_inputs + 3, MAX_RUNS)
 
 
-def _extended(known: Runs, evaluator: Evaluator, asked: AskedDraws, n_calls: int) -> Runs:
-    """With the stored runs of other forecasts, and new ones."""
+def _with_new_runs(known: Runs, evaluator: Evaluator, asked: AskedDraws, n_calls: int) -> Runs:
+    """Return the `known` runs, the stored runs of other forecasts, and up to `n_calls` new runs.
+
+    A few known runs are repeated first, to test that they come from this simulator.
+    """
     if change := change_at_extremes(known, evaluator.unstored()):
         raise ValueError(
             f"The runs do not come from {evaluator.simulator.name} as it is now: {change} "
@@ -199,24 +206,27 @@ def _extended(known: Runs, evaluator: Evaluator, asked: AskedDraws, n_calls: int
     return Runs([*known, *evaluator.with_plan(key, {}).evaluate(inputs, _PHASE)])
 
 
-def _good(runs: Runs, scenario: Scenario, n_least: int) -> Runs:
-    """Those that have not failed. The others are warned of."""
-    runs = _reviewed(runs, scenario)
+def _successful_runs(runs: Runs, scenario: Scenario, n_least: int) -> Runs:
+    """Return the runs that did not fail. Warn of any that did, and raise if too few are left."""
+    runs = _with_failures_marked(runs, scenario)
     simulator, good = scenario.simulator, Runs(run for run in runs if not run.failure)
-    news = f"{len(runs.failures)} of the {len(runs)} runs of {simulator.name} failed."
-    news += example(runs.failures[0], simulator.names) if runs.failures else ""
+    message = f"{len(runs.failures)} of the {len(runs)} runs of {simulator.name} failed."
+    message += example(runs.failures[0], simulator.names) if runs.failures else ""
     if len(good) < n_least:
-        raise ValueError(printable(f"A forecast needs {n_least} good runs at other inputs. {news}"))
+        raise ValueError(
+            printable(f"A forecast needs {n_least} good runs at other inputs. {message}")
+        )
     if runs.failures:
-        news += " The forecast at such draws is emulated from the other runs, and may be wrong."
-        warn(printable(news))
+        message += " The forecast at such draws is emulated from the other runs, and may be wrong."
+        warn(printable(message))
     return good
 
 
-def _reviewed(runs: Runs, scenario: Scenario) -> Runs:
-    """`runs`, of which those have failed that lack an output, or have a fill value for it.
+def _with_failures_marked(runs: Runs, scenario: Scenario) -> Runs:
+    """Return `runs`, with those marked as failed that have NaN or a fill value for an output.
 
-    An output that is not read, or that many runs lack, may well be undefined on purpose.
+    An output that no variable reads, or that many runs lack, may well be undefined on purpose, and
+    so does not fail a run.
     """
     if not (returned := Runs(run for run in runs if not run.failure)):
         return runs
@@ -227,7 +237,7 @@ def _reviewed(runs: Runs, scenario: Scenario) -> Runs:
     is_blank = lacks.all(axis=1)
     has_gap = lacks[:, is_read & ~lacks.all(axis=0)].any(axis=1) & ~is_blank
     causes = np.select(
-        [is_fill.any(axis=1), is_blank | has_gap & (has_gap.mean() <= _FEW_FAILURES)],
+        [is_fill.any(axis=1), is_blank | has_gap & (has_gap.mean() <= _MAX_NAN_SHARE)],
         ["a fill value", "NaN"],
         "",
     )
@@ -235,12 +245,13 @@ def _reviewed(runs: Runs, scenario: Scenario) -> Runs:
     return Runs([*runs.failures, *(replace(run, failure=cause or None) for run, cause in pairs)])
 
 
-def _emulated(
+def _emulate(
     scenario: Scenario, runs: Runs, levels: Levels, rng: np.random.Generator
 ) -> tuple[EmulatedOutputs, dict[str, Array], dict[str, float]]:
-    """The outputs, the variables, and the error of each variable.
+    """Return the emulated outputs, the forecast variables, and each variable's error.
 
-    The calls are paid for by now, so the simulator's results outlive any fault of the model.
+    The calls are paid for by now. So if the model raises, the simulator's results are returned in
+    place of the variables.
     """
     outputs, shapes = EmulatedOutputs.of(runs, scenario.inputs, levels, rng), runs[0].shapes
     try:
@@ -253,7 +264,7 @@ def _emulated(
             old, new = np.array([[*errors.values()], [*its_errors.values()]])
             if new.max() < max(old.max() / 2, POOR) and np.all(new <= np.maximum(old, POOR)):
                 outputs, errors = other, its_errors
-        allowed = _with_usual_signs(outputs.random, imputed(runs.outputs))
+        allowed = _with_usual_bounds(outputs.random, imputed(runs.outputs))
         return outputs, scenario.variables(outputs.random, allowed, shapes, rng), errors
     except Exception as error:
         cause = str(error).partition("\n")[0]
@@ -265,14 +276,15 @@ def _emulated(
         return outputs, scenario.results(outputs.random, shapes), errors
 
 
-def _with_usual_signs(outputs: Array, seen: Array) -> Array:
-    """`outputs`, but positive and under one wherever all those `seen` are."""
+def _with_usual_bounds(outputs: Array, seen: Array) -> Array:
+    """Return `outputs`, kept above zero or below one in each column where all `seen` are."""
     low, high = seen.min(axis=0), seen.max(axis=0)
     outputs = np.where((low >= 0) & (outputs < 0), low / 2, outputs)
     return np.where((high <= 1) & (outputs > 1), (1 + high) / 2, outputs)
 
 
 def _result_errors(scenario: Scenario, outputs: EmulatedOutputs, runs: Runs) -> dict[str, Array]:
+    """Return the `relative_error` of each number in each of the simulator's results, by name."""
     results = [scenario.results(each, runs[0].shapes) for each in outputs]
     return {
         name: relative_error(EmulatedOutputs(*(each[name] for each in results)))

@@ -1,4 +1,4 @@
-"""How far a forecast can be trusted: the emulator's errors, and what the runs cannot show."""
+"""Measure a forecast's emulation error, and warn of what its runs cannot show."""
 
 from collections.abc import Iterator, Sequence
 from itertools import compress
@@ -14,27 +14,30 @@ from pymc_gphmc.emulator.space_filling import Levels, nearest
 from pymc_gphmc.model.scenario import Scenario
 from pymc_gphmc.runs.run import Runs
 
-POOR = 0.1  # posterior standard deviations
-_BEYOND = 0.1  # of the draws
+POOR = 0.1  # the error, in posterior standard deviations, above which a forecast is poor
+_MAX_SHARE_BEYOND = 0.1  # the share of draws that may lie beyond the runs on one side of an input
 
 
 @np.errstate(all="ignore")
 def relative_error(versions: EmulatedOutputs, *, is_step: bool = False) -> Array:
-    """The root mean square error of each number (k,), over its standard deviation.
+    """Return the root mean square error of each number (k,), over its standard deviation.
 
-    A value has the mean's error, of which the larger estimate is taken, and its own random one.
-    A step is wholly wrong in the few draws next to it, however good the emulator. So its error
-    is the mean absolute one over the mean absolute deviation, or over what sampling leaves unsure.
+    A forecast value has two errors, which add in quadrature: that of the emulator's mean, for which
+    the larger of two estimates is taken, and the random error that was added to the mean.
+
+    A step function of the outputs (`is_step`) is wholly wrong in the few draws next to the step,
+    however good the emulator. Its error is therefore the mean absolute error, over the mean
+    absolute deviation or, if that is larger, over a multiple of the Monte Carlo error.
     """
     values = np.reshape(versions, (3, len(versions.mean), versions.mean[0].size)).astype(float)
     is_finite = np.isfinite(values)
     known = np.ma.array(np.where(is_finite, values, 0), mask=~is_finite)
-    misses, drawn = known[1:] - known[0], known[2]
-    error, spread = np.sqrt(np.mean(misses**2, axis=1)), drawn.std(axis=0)
+    deviations, drawn = known[1:] - known[0], known[2]
+    error, spread = np.sqrt(np.mean(deviations**2, axis=1)), drawn.std(axis=0)
     if is_step:
-        error = abs(misses).mean(axis=1)
-        unsure = 2 * spread / np.sqrt(len(drawn)) / POOR
-        spread = np.maximum(abs(drawn - drawn.mean(axis=0)).mean(axis=0), unsure)
+        error = abs(deviations).mean(axis=1)
+        sampling_floor = 2 * spread / np.sqrt(len(drawn)) / POOR
+        spread = np.maximum(abs(drawn - drawn.mean(axis=0)).mean(axis=0), sampling_floor)
     spread = np.maximum(spread.filled(0), JITTER * abs(drawn.data).max(initial=1e-290))
     is_undefined = np.any(is_finite[2] != is_finite[0], axis=0)
     nearby, random = np.ma.filled(error, 0)
@@ -42,7 +45,7 @@ def relative_error(versions: EmulatedOutputs, *, is_step: bool = False) -> Array
 
 
 def variable_errors(scenario: Scenario, outputs: EmulatedOutputs, runs: Runs) -> dict[str, float]:
-    """The largest `relative_error` in each variable."""
+    """Return the largest `relative_error` in each variable, by name."""
     errors = dict.fromkeys(scenario.names, 0.0)
     values = (scenario.judged(each, runs[0].shapes) for each in outputs)
     for (name, is_step), *versions in zip(scenario.judged_for, *values, strict=True):
@@ -52,28 +55,29 @@ def variable_errors(scenario: Scenario, outputs: EmulatedOutputs, runs: Runs) ->
 
 
 def smallest_probability(scenario: Scenario, runs: Runs, levels: Levels) -> float:
-    """That of an event which random runs would have met with 95% certainty: the rule of three.
+    """Return the probability of the rarest event that the runs can rule out.
 
-    Each run is weighted by the draws nearest to it, and counts as in Kish's effective size. Nor
-    can the runs rule out one that lies beyond them all.
+    By the rule of three, that is an event which random runs would have met with 95% certainty. Each
+    run is weighted by the draws nearest to it, and the runs count as Kish's effective sample size.
+    The result is at least the share of draws that lie outside the runs' range in any one input.
     """
     draws = scenario.inputs
     rows = nearest(draws, runs.inputs, levels)
     weights = np.bincount(rows) / len(draws)
     is_unknown = np.any(runs.inputs[rows] != draws, axis=1) | scenario.simulator.is_stochastic
     unmet = is_unknown.mean() * (1 - 0.05 ** np.sum(weights**2))
-    return float(max(unmet, _beyond(draws, runs.inputs).sum(axis=0).max()))
+    return float(max(unmet, _shares_beyond(draws, runs.inputs).sum(axis=0).max()))
 
 
-def _beyond(draws: Array, tried: Array) -> Array:
-    """The shares (2, d) of the `draws` that lie below, and above, all the inputs `tried`."""
+def _shares_beyond(draws: Array, tried: Array) -> Array:
+    """Return the shares (2, d) of the `draws` that lie below, and above, all the inputs `tried`."""
     return np.mean([draws < tried.min(axis=0), draws > tried.max(axis=0)], axis=1)
 
 
 def emulator_warnings(
     scenario: Scenario, runs: Runs, levels: Levels, errors: dict[str, float]
 ) -> Iterator[str]:
-    """A message for each reason not to trust a forecast from these good `runs`."""
+    """Yield a message for each reason not to trust a forecast from these successful `runs`."""
     simulator, shapes = scenario.simulator, runs[0].shapes
     names, is_read = scenario.output_labels(shapes), scenario.is_read(shapes)
     if poor := [name for name, error in errors.items() if error > POOR]:
@@ -97,25 +101,25 @@ def emulator_warnings(
     is_flat = is_constant(runs.outputs) & is_read
     if is_flat.any() and probability:
         yield (
-            f"No run has varied {_named(names, is_flat)}, so the forecast "
+            f"No run has varied {_names_in(names, is_flat)}, so the forecast "
             f"takes it for a constant. {caveat} If it has a threshold, have the simulator return "
             "the smooth quantity behind it."
         )
     if (is_patchy := ~is_finite.all(axis=0) & is_read).any():
-        yield f"Many runs lack {_named(names, is_patchy)}, and so do the draws nearest to them."
+        yield f"Many runs lack {_names_in(names, is_patchy)}, and so do the draws nearest to them."
 
 
 def coverage_warnings(scenario: Scenario, tried: Array, levels: Levels) -> Iterator[str]:
-    """A message if some draws have a level, or many a value, beyond the inputs `tried`."""
+    """Yield a message if the inputs `tried` miss a level, or if many draws lie beyond them."""
     names, draws = scenario.simulator.names.input_labels, scenario.inputs
-    beyond = _beyond(draws, tried).max(axis=0)
+    beyond = _shares_beyond(draws, tried).max(axis=0)
     more = "so the forecast there is a guess. Add runs, with max_calls or ask=True beside runs=."
     if untried := levels.untried(tried, names):
         yield f"No run has {listed(untried)}, {more}"
-    elif (is_far := beyond > _BEYOND).any():
-        far = _named(names, is_far)
+    elif (is_far := beyond > _MAX_SHARE_BEYOND).any():
+        far = _names_in(names, is_far)
         yield f"{beyond.max():.0%} of the draws lie beyond the runs in {far}, {more}"
 
 
-def _named(names: Sequence[str], mask: Array) -> str:
+def _names_in(names: Sequence[str], mask: Array) -> str:
     return listed([*compress(names, mask)])

@@ -1,4 +1,4 @@
-"""A simulator's outputs at many draws, with and without the errors of emulating them."""
+"""Emulate a simulator's outputs at many draws, with and without the emulator's errors."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
@@ -14,7 +14,17 @@ from pymc_gphmc.runs.run import Runs
 
 
 class EmulatedOutputs(NamedTuple):
-    """Arrays (n, ...): the `mean`, and that with errors like a `nearby` or a `random` run's."""
+    """Three versions (n, ...) of the outputs at n draws, whose differences show their error.
+
+    Attributes
+    ----------
+    mean : ndarray
+        The emulator's mean.
+    nearby : ndarray
+        The mean, plus an error like the held-out error of the nearest run.
+    random : ndarray
+        The mean, plus an error like that of a random run. The forecast reports this version.
+    """
 
     mean: Array
     nearby: Array
@@ -25,11 +35,14 @@ class EmulatedOutputs(NamedTuple):
     def of(
         cls, runs: Runs, draws: Array, levels: Levels, rng: np.random.Generator, basis: Any = None
     ) -> Self:
-        """The outputs, which are emulated in the `basis` of any scikit-learn transformer.
+        """Return the outputs at the inputs `draws` (n, d), from an emulator fitted to `runs`.
 
-        A draw that was run has its own. One is not finite where that of the nearest run is not.
-        Nor does it get a random error where both lie on a plateau, such as that of no spill.
-        An output that is a whole number in every run is one at every draw.
+        `basis` is an optional scikit-learn transformer, in whose space the outputs are emulated.
+
+        A draw at which the simulator was called keeps its true outputs. An output that is not
+        finite in the nearest run is not finite at the draw. No random error is added where the draw
+        and its nearest run both lie on a plateau, such as a reservoir's spill of zero. An output
+        that is a whole number in every run is rounded at every draw.
         """
         seen, rows = runs.outputs, nearest(draws, runs.inputs, levels)
         real = seen[rows]
@@ -52,6 +65,6 @@ class EmulatedOutputs(NamedTuple):
 
 
 def _on_plateau(outputs: Array) -> Array:
-    """A mask (n, m) of the least and the greatest `outputs`, where three runs or more have them."""
+    """Return a mask (n, m) of the outputs at a minimum or maximum that three or more runs share."""
     is_end = np.array([outputs == outputs.min(axis=0), outputs == outputs.max(axis=0)])
     return np.any(is_end & (is_end.sum(axis=1, keepdims=True) >= 3), axis=0)

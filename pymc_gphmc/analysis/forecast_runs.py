@@ -1,4 +1,4 @@
-"""The draws at which a forecast runs the simulator. They are known by their inputs alone."""
+"""Choose the draws at which a forecast calls the simulator, and match results with them."""
 
 from itertools import compress
 from typing import Any
@@ -14,14 +14,15 @@ from pymc_gphmc.runs.run import Runs
 from pymc_gphmc.runs.tables.asked import matched
 from pymc_gphmc.runs.tables.table import read_table, runs_in
 
-_EXTREME_EVERY = 4
+_EXTREME_EVERY = 4  # One call in this many goes to the draw that is furthest from all earlier runs.
 
 
 class AskedDraws:
-    """The distinct `inputs` (n, d) of a trace's draws, in the order of their `numbers`.
+    """The distinct `inputs` (n, d) of a trace's draws, from which a forecast's calls are chosen.
 
-    The draws to run form one sequence, whatever the seed and the order of the trace. So a later
-    process can tell which were asked for.
+    The inputs are sorted by their run `numbers`, which are hashes of them. The calls therefore
+    follow one fixed sequence, whatever the seed and the order of the trace, and a later process can
+    tell which were asked for.
     """
 
     def __init__(self, simulator: GraphSimulator, draws: Array, levels: Levels) -> None:
@@ -29,21 +30,24 @@ class AskedDraws:
         self.simulator, self.inputs, self.levels = simulator, draws[rows], levels
 
     def next(self, n: int, known: Runs) -> Array:
-        """The first `n` rows of the sequence that are not among the `known` runs."""
-        told = self._rows(known)
-        rows = self._sequence(n + len(told))
-        return rows[~np.isin(rows, told)][:n]
+        """Return the first `n` rows of the sequence that are not among the `known` runs."""
+        done = self._rows(known)
+        rows = self._sequence(n + len(done))
+        return rows[~np.isin(rows, done)][:n]
 
     def missing(self, known: Runs) -> Array:
-        """The numbers of the gaps in the sequence, if the `known` runs follow it at all."""
-        told = self._rows(known)
-        rows = self._sequence(len(told))
-        is_told = np.isin(rows, told)
-        is_chance = is_told.sum() <= max(2, len(told) * np.sqrt(len(told) / len(self.inputs)))
-        return self.numbers[rows[~is_told & ~is_chance]]
+        """Return the run numbers of the gaps that the `known` runs leave in the sequence.
+
+        None are returned if the runs match the sequence no better than they would by chance.
+        """
+        done = self._rows(known)
+        rows = self._sequence(len(done))
+        has_run = np.isin(rows, done)
+        is_chance = has_run.sum() <= max(2, len(done) * np.sqrt(len(done) / len(self.inputs)))
+        return self.numbers[rows[~has_run & ~is_chance]]
 
     def read(self, source: Any) -> Runs:
-        """A table's runs. One with the number of no draw must come with its inputs."""
+        """Return the runs in a table. A run whose number matches no draw must have its inputs."""
         simulator = self.simulator
         table = read_table(source, simulator.names, simulator.declared_shapes(), may_number=True)
         if table.numbers is None:
@@ -58,11 +62,12 @@ class AskedDraws:
         return runs_in(table, matched(table._replace(numbers=rows), self.inputs))
 
     def _sequence(self, n: int) -> Array:
+        """Return the rows of `inputs` for the first `n` calls, in a space-filling order."""
         draws = self.inputs
         return space_filling(draws, draws[:0], n, self.levels, extreme_every=_EXTREME_EVERY)
 
     def _rows(self, runs: Runs) -> Array:
-        """Those of the draws at which some `runs` were made, up to the digits that were written."""
+        """Return the rows of `inputs` at which `runs` were made, allowing for rounded digits."""
         if not runs:
             return np.zeros(0, int)
         rows = nearest(runs.inputs, self.inputs, self.levels)

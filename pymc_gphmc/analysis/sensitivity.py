@@ -1,4 +1,4 @@
-"""Which inputs the simulator's outputs depend on, and which parameters the data have informed."""
+"""Find which inputs the outputs depend on, and which parameters the data have informed."""
 
 import numpy as np
 import xarray as xr
@@ -22,19 +22,22 @@ from pymc_gphmc.search.screening import prior_coverage
 from pymc_gphmc.state.prior import Prior, is_allowed
 
 _N_DRAWS = 8192
-_MAX_INDICES = 50_000
-_LEAST_SPREAD = 20  # runs
-_LEAST_R2 = 0.8
-_MOST_FAILURES = 0.1  # of the prior
+_MAX_INDICES = 50_000  # pairs of an input and an output
+_MIN_COVERAGE = 20  # the size of a sample from the prior that the runs must be as dense as
+_MIN_R2 = 0.8  # the held-out R squared below which an output's indices are withheld
+_MAX_FAILURE_SHARE = 0.1  # the share of the prior over which the simulator may fail
 
 
 def sensitivity(
     surrogate: Surrogate, *, max_calls: int = 0, random_seed: Seed = None
 ) -> xr.Dataset:
-    """Sobol indices of the simulator's outputs over the prior, and what the data have informed.
+    """Return the outputs' Sobol indices over the prior, and each parameter's contraction.
 
-    The indices are those of an emulator of the runs. Any that the runs cannot support, or that
-    dependent inputs leave undefined, are NaN, and a warning says why.
+    A Sobol index is the share of an output's variance that is due to an input. The contraction says
+    how much the data have narrowed a parameter.
+
+    The indices are computed on an emulator that is fitted to the runs. An index is NaN if the runs
+    cannot support it, or if dependent inputs leave it undefined, and a warning says why.
 
     Parameters
     ----------
@@ -51,8 +54,8 @@ def sensitivity(
         explains alone; ``total``, the share in which it has any part; their 95% intervals,
         ``first_lower``, ``first_upper``, ``total_lower`` and ``total_upper``; and ``withheld``, the
         reason for a NaN. On `output`: ``r2``, the emulator's held-out R squared. On `parameter`:
-        ``contraction``, one less the posterior's variance over the prior's, on the scale of the
-        prior's quantiles.
+        ``contraction``, one minus the ratio of the posterior variance to the prior variance, on the
+        scale of the prior's quantiles.
     """
     if not isinstance(surrogate, Surrogate):
         raise TypeError(
@@ -62,22 +65,22 @@ def sensitivity(
     max_calls = count("max_calls", max_calls or 0, least=0, most=MAX_RUNS)
     rng = independent_rng(random_seed)
     factorisation = surrogate.true_density.factorisation
-    prior, groups = _prior(surrogate, rng)
-    before, parameter_labels, variables = parameters(factorisation, prior.draws)
+    prior, groups = _prior_and_groups(surrogate, rng)
+    at_prior, parameter_labels, variables = parameters(factorisation, prior.draws)
     is_category = np.isin(variables, categorical_variables(factorisation.model))
-    levels = Levels.of(prior.inputs, nominal_inputs(prior.inputs, before[:, is_category]))
+    levels = Levels.of(prior.inputs, nominal_inputs(prior.inputs, at_prior[:, is_category]))
     if max_calls:
         n_calls = max_calls - (0 if surrogate.is_verified else surrogate.verify())
-        rows = space_filling(prior.inputs, _runs(surrogate).inputs, n_calls, levels)
+        rows = space_filling(prior.inputs, _informative_runs(surrogate).inputs, n_calls, levels)
         surrogate.call(Batch(prior.draws[rows], "sensitivity"), f"sensitivity {rows.tolist()}")
-    runs = _runs(surrogate)
+    runs = _informative_runs(surrogate)
     good = Runs(run for run in runs if not run.failure)
     emulator = GlobalEmulator.fit(good, levels, MAX_RUNS // 2 + max_calls // 2)
     some = prior.inputs[: _N_DRAWS // 4]
     with np.errstate(all="ignore"):
         unexplained = emulator.error(some) ** 2 / emulator.mean(some).var(axis=0)
     unexplained[is_constant(good.outputs)] = np.nan
-    reasons = _reasons(prior, runs, levels, groups, unexplained)
+    reasons = _reasons_to_withhold(prior, runs, levels, groups, unexplained)
     values, margins = sobol(emulator, prior.inputs, groups, unexplained, rng)
     values[:, reasons != ""] = np.nan
     dims = "output", "input"
@@ -87,24 +90,24 @@ def sensitivity(
         for suffix, sign in (("", 0), ("_lower", -1), ("_upper", 1))
     }
     walkers = surrogate_draws(surrogate.exploration.q, _N_DRAWS, rng)
-    after = parameters(factorisation, walkers.position)[0]
+    at_posterior = parameters(factorisation, walkers.position)[0]
     coords = _coordinates(factorisation) | {"parameter": parameter_labels}
     result = xr.Dataset(indices, coords, {"interval_level": LEVEL}).assign(
         withheld=(dims, reasons),
         r2=("output", 1 - unexplained),
-        contraction=("parameter", [*map(_contraction, before.T, after.T, is_category)]),
+        contraction=("parameter", [*map(_contraction, at_prior.T, at_posterior.T, is_category)]),
     )
     _warn_of_withheld(result["withheld"])
     return result
 
 
-def _runs(surrogate: Surrogate) -> Runs:
-    """Those that tell of their inputs: a job that was lost does not."""
+def _informative_runs(surrogate: Surrogate) -> Runs:
+    """Return the real runs, without the lost calls, which say nothing about their inputs."""
     return Runs(run for run in surrogate.exploration.evaluations.real.runs if not run.is_lost)
 
 
-def _prior(surrogate: Surrogate, rng: np.random.Generator) -> tuple[Prior, Array]:
-    """Draws that keep to the constraints, and the groups of dependent inputs."""
+def _prior_and_groups(surrogate: Surrogate, rng: np.random.Generator) -> tuple[Prior, Array]:
+    """Return prior draws that satisfy the constraints, and the groups of dependent inputs."""
     factorisation = surrogate.true_density.factorisation
     n_inputs = factorisation.simulator.n_inputs
     n_indices = n_inputs * surrogate.exploration.n_outputs
@@ -135,8 +138,10 @@ def _prior(surrogate: Surrogate, rng: np.random.Generator) -> tuple[Prior, Array
     return Prior(factorisation, draws[is_kept]), groups
 
 
-def _reasons(prior: Prior, runs: Runs, levels: Levels, groups: Array, unexplained: Array) -> Array:
-    """Why each index (m, d) is withheld; empty if it is not."""
+def _reasons_to_withhold(
+    prior: Prior, runs: Runs, levels: Levels, groups: Array, unexplained: Array
+) -> Array:
+    """Return the reason (m, d) for withholding each index, or "" where there is none."""
     unknown = np.full(len(unexplained), np.nan)
     outputs = np.array([unknown if run.failure else run.outputs for run in runs])
     weights = np.bincount(nearest(prior.inputs, runs.inputs, levels), minlength=len(runs))
@@ -149,26 +154,26 @@ def _reasons(prior: Prior, runs: Runs, levels: Levels, groups: Array, unexplaine
             np.bincount(groups)[groups] > 1
         ),
         f"Too few of the runs are spread over the prior. {more}": (
-            np.median(prior_coverage(prior, runs.inputs)) < _LEAST_SPREAD
+            np.median(prior_coverage(prior, runs.inputs)) < _MIN_COVERAGE
         ),
-        f"The simulator fails over more than {_MOST_FAILURES:.0%} of the prior. Narrow it.": (
-            failures[:, None] > _MOST_FAILURES
+        f"The simulator fails over more than {_MAX_FAILURE_SHARE:.0%} of the prior. Narrow it.": (
+            failures[:, None] > _MAX_FAILURE_SHARE
         ),
         f"No good run has {listed(untried)}. {more}": bool(untried),
         "The output is the same in every run, but for rounding.": is_constant(outputs)[:, None],
-        f"The runs leave the held-out R squared under {_LEAST_R2}. {more}": (
-            ~(unexplained[:, None] < 1 - _LEAST_R2)
+        f"The runs leave the held-out R squared under {_MIN_R2}. {more}": (
+            ~(unexplained[:, None] < 1 - _MIN_R2)
         ),
     }
     return np.select([*causes.values()], [*causes], "").astype(object)
 
 
 def _contraction(prior: Array, posterior: Array, is_category: bool) -> float:
-    """One less the ratio of the variances of the draws' quantiles under the `prior`.
+    """Return one minus the ratio of posterior to prior variance, on the prior's quantile scale.
 
     Categories have no quantiles, so their indicators' variances are summed (Gini's impurity).
     """
-    if not np.ptp(prior) > 0:  # It could not be drawn.
+    if not np.ptp(prior) > 0:  # The parameter could not be drawn from its prior.
         return np.nan
     ordered = np.sort(prior)
 

@@ -1,4 +1,4 @@
-"""Sobol indices of an emulator over draws from the prior, and how far they can be trusted."""
+"""Estimate an emulator's Sobol indices over draws from the prior, with their uncertainty."""
 
 from typing import NamedTuple
 
@@ -10,13 +10,13 @@ from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.global_emulator import GlobalEmulator
 
-LEVEL = 0.95
-_N_REPEATS = 8
-_N_POINTS = 512
+LEVEL = 0.95  # the probability of each index's interval
+_N_REPEATS = 8  # independent estimates, whose scatter gives the Monte Carlo error
+_N_POINTS = 512  # quasi-random base points in each estimate
 
 
 class Indices(NamedTuple):
-    """Of the first order and total (2, m, d), and the half-widths of their intervals."""
+    """The first-order and total indices (2, m, d), and the half-widths of their intervals."""
 
     values: Array
     margins: Array
@@ -30,11 +30,14 @@ def sobol(
     unexplained: Array,
     rng: np.random.Generator,
 ) -> Indices:
-    """The indices of each input's group, over `draws` (n, d) of the inputs.
+    """Return the Sobol indices of each input's group, over `draws` (n, d) of the inputs.
 
-    A margin has room for the Monte Carlo error, for the emulator's errors as they happen to line
-    up with the input's effect, for all the share (m,) of variance that it leaves `unexplained`, and
-    for the share that one run in a heavy tail may carry.
+    A margin allows for four errors:
+
+    - the Monte Carlo error;
+    - chance correlation between the emulator's errors and the input's effect;
+    - the whole share (m,) of the variance that the emulator leaves `unexplained`;
+    - the share of the variance that one run in a heavy tail may carry.
     """
     parts = np.array_split(draws, _N_REPEATS)
     repeats = np.array([_estimate(emulator, part, groups, rng) for part in parts])
@@ -50,7 +53,11 @@ def sobol(
 def _estimate(
     emulator: GlobalEmulator, draws: Array, groups: Array, rng: np.random.Generator
 ) -> Array:
-    """A uniform number for each group picks one of the draws, in the order of its first input."""
+    """Return one estimate (2, m, d) of the first-order and total indices.
+
+    Each group of inputs is one uniform variable, which picks among the draws sorted by the group's
+    first input. Inputs within a group so keep their dependence.
+    """
     _, firsts, groups = np.unique(groups, return_index=True, return_inverse=True)
     ordered = np.take_along_axis(draws, draws[:, firsts[groups]].argsort(axis=0), axis=0)
 
