@@ -1,4 +1,4 @@
-"""An emulator for a simulator whose outputs fall into blocks that each read a few inputs.
+"""An emulator for a simulator whose outputs fall into blocks that each depend on a few inputs.
 
 One call gives a run to every block at once, so a hundred subjects cost no more calls than ten.
 """
@@ -23,26 +23,30 @@ from pymc_gphmc.emulator.training import ModeDraws, PosteriorSummary
 from pymc_gphmc.emulator.training_set import Scales, TrainingSet
 from pymc_gphmc.runs.run import Run, Runs
 
-_N_TUNED = 4  # Blocks are alike, so the others borrow the scales and the kernel of one of these.
-_RUNS_PER_INPUT = 60
-_ENOUGH = 0.03  # nats of error in all blocks together, below which more runs only cost time
+# About this many blocks are tuned. Blocks are alike, so the rest borrow their scales and kernel.
+_N_TUNED = 4
+_RUNS_PER_INPUT = 60  # the most runs that a block learns from, for each of its inputs
+_TARGET_ERROR = 0.03  # nats of error in all blocks together, below which more runs only cost time
 
 
 class Block(NamedTuple):
-    """The columns of some outputs, and of all the inputs that they read."""
+    """The columns of a group of outputs, and the columns of all the inputs that they depend on."""
 
     inputs: Array
     outputs: Array
 
     def of(self, runs: Runs) -> Runs:
-        """The runs as this block sees them."""
-        view = _View(runs)
+        """Return a view of the runs that has only this block's inputs and outputs."""
+        view = _BlockView(runs)
         view.block = self
         return view
 
 
-class _View(Runs):
-    """It cuts down only the good runs that are taken: all, for every block, would take seconds."""
+class _BlockView(Runs):
+    """Runs whose `take` returns only one block's columns, and leaves out failed runs.
+
+    Selecting the columns of all runs in advance, for every block, would take seconds.
+    """
 
     block: Block
 
@@ -57,7 +61,10 @@ class _View(Runs):
 
 @dataclass(frozen=True)
 class BlockEmulator(Experts):
-    """One expert for each block. Its methods are those of `Emulator`."""
+    """An emulator with one expert for each block, and with no ceiling or failure classifier.
+
+    A method that `Emulator` also has means the same here.
+    """
 
     blocks: Sequence[Block]
 
@@ -70,6 +77,7 @@ class BlockEmulator(Experts):
         mode_draws: ModeDraws,
         last: "BlockEmulator | None",
     ) -> "BlockEmulator":
+        """Return an emulator fitted to the good runs, starting from the choices of `last`."""
         good = np.flatnonzero(posterior.logp > -np.inf)[::-1]
         _, by_outputs = posterior.loglik(good, runs.take(good).outputs)
         inputs = runs.take(good).inputs
@@ -81,13 +89,15 @@ class BlockEmulator(Experts):
             earlier = last.experts[index].hyper if last else None
             like = earlier if is_tuned else tuned[size]
             most = _RUNS_PER_INPUT * size if is_tuned else len(tuned[size].rows)
-            rows, deficits = _nearby(inputs[:, block.inputs], draws, like, most)
+            rows, deficits = _nearby_rows(inputs[:, block.inputs], draws, like, most)
             nugget = np.hypot(0.01 * np.maximum(deficits, 0), 0.03 * error)
             slopes = by_outputs[np.ix_(rows, block.outputs)]
             data = TrainingSet(own.take(good[rows]), 0 * nugget, slopes, deficits, nugget, False)
             hyper = _hyperparameters(data, good[rows], draws, like, is_tuned)
             if is_tuned:
-                hyper = tuned[size] = _thinned(hyper, own, draws, _ENOUGH / math.sqrt(len(blocks)))
+                hyper = tuned[size] = _with_fewer_runs(
+                    hyper, own, draws, _TARGET_ERROR / math.sqrt(len(blocks))
+                )
             experts.append(Expert.conditioned(hyper, own))
         return cls(experts, blocks)
 
@@ -101,6 +111,7 @@ class BlockEmulator(Experts):
 
     @property
     def structure(self) -> str:
+        """Return a description of the blocks, for the user."""
         most = max(len(block.inputs) for block in self.blocks)
         return f"{len(self.blocks)} blocks of outputs, each reading at most {most} inputs"
 
@@ -108,7 +119,7 @@ class BlockEmulator(Experts):
         return [block.of(runs) for block in self.blocks]
 
     def untuned(self) -> "BlockEmulator":
-        return self  # Every fit tunes.
+        return self  # Every fit of blocks chooses its scales and kernels again anyway.
 
     def spread(self, inputs: Array, runs: Runs) -> Array:
         spread = np.empty((len(inputs), self._link[1]))
@@ -139,6 +150,7 @@ class BlockEmulator(Experts):
 
     @cached_property
     def _stacks(self) -> list[Stack]:
+        """Return the experts in stacks, one for each shape of input map."""
         groups: dict[tuple[int, ...], list[tuple[Array, Array, Expert]]] = {}
         for block, expert in zip(self.blocks, self.experts, strict=True):
             groups.setdefault(expert.hyper.input_map.whiten.shape, []).append((*block, expert))
@@ -146,23 +158,28 @@ class BlockEmulator(Experts):
 
     @cached_property
     def _link(self) -> tuple[Link, int]:
-        """Of all the outputs, and their number."""
+        """Return the link of all the blocks' outputs together, and the number of outputs."""
         pairs = zip(self.blocks, self.experts, strict=True)
         links = [[b.outputs[kind] for kind in expert.hyper.output_map.link] for b, expert in pairs]
         link = Link(*map(np.concatenate, zip(*links, strict=True)))
         return link, sum(len(block.outputs) for block in self.blocks)
 
 
-def _warps(like: Hyperparameters | None, draws: Array, seen: Array) -> Array:
+def _plausible_warps(like: Hyperparameters | None, draws: Array, seen: Array) -> Array:
+    """Return the kinds of warp (d,) of `like` where they are still plausible, and else no warp."""
     warps = np.zeros(draws.shape[1], int) if like is None else like.input_map.kinds
     return warps * np.choose(warps, plausible_kinds(draws, seen))
 
 
-def _nearby(
+def _nearby_rows(
     inputs: Array, draws: Array, like: Hyperparameters | None, most: int
 ) -> tuple[Array, Array]:
-    """Rows, and their depths by the block's own inputs, as the other blocks swamp its density."""
-    features = InputMap.fit(_warps(like, draws, inputs), draws, inputs)(inputs)
+    """Return the rows of the runs that a block learns from, and their deficits.
+
+    The deficits come from a normal approximation in the block's own inputs, because the other
+    blocks' terms would swamp this block's in the true log density.
+    """
+    features = InputMap.fit(_plausible_warps(like, draws, inputs), draws, inputs)(inputs)
     k = features.shape[1]
     deficits = (np.sum(features**2, axis=1) - chi2.isf(1e-3, k)) / 2
     rows = np.argsort(np.maximum(deficits, 20), kind="stable")
@@ -170,8 +187,13 @@ def _nearby(
     return rows, deficits[rows]
 
 
-def _thinned(hyper: Hyperparameters, runs: Runs, draws: Array, error: float) -> Hyperparameters:
-    """With no more of its newest runs than keep its uncertainty at the `draws` within `error`."""
+def _with_fewer_runs(
+    hyper: Hyperparameters, runs: Runs, draws: Array, error: float
+) -> Hyperparameters:
+    """Return `hyper` with only enough runs to keep the uncertainty at `draws` under `error`.
+
+    The newest runs are kept, and all are kept if no smaller number is enough.
+    """
     for n in np.linspace(0, len(hyper.rows), 7)[2:].astype(int):
         fewer = replace(hyper, rows=hyper.rows[:n], nugget=hyper.nugget[:n])
         if n and np.mean(Expert.conditioned(fewer, runs).uncertainty(draws[-128:]) ** 2) < error**2:
@@ -182,9 +204,10 @@ def _thinned(hyper: Hyperparameters, runs: Runs, draws: Array, error: float) -> 
 def _hyperparameters(
     data: TrainingSet, rows: Array, draws: Array, like: Hyperparameters | None, is_tuned: bool
 ) -> Hyperparameters:
+    """Return one block's hyperparameters, borrowed from `like` if they fit and not `is_tuned`."""
     links = np.zeros(data.by_outputs.shape[1], int)
     links += 0 if like is None else np.bincount(like.output_map.kinds).argmax()
-    scales = Scales(_warps(like, draws, data.runs.inputs), links)
+    scales = Scales(_plausible_warps(like, draws, data.runs.inputs), links)
     k = InputMap.fit(scales.warps, draws, data.runs.inputs).whiten.shape[1]
     kernel = like.kernel if like and like.input_map.whiten.shape[1] == k else None
     if is_tuned or kernel is None:

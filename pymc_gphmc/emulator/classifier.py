@@ -1,9 +1,13 @@
-"""A classifier for what a smooth regression cannot learn: failures and cliffs.
+"""The failure classifier, which learns where calls fail or the density drops off a cliff.
 
-One best boundary would fence off good ground between the calls. No later call would go there to
-correct it, and an exact chain that strayed in would stick. So this is a committee of
-boundaries, drawn from a Gaussian-process classifier's posterior: a predictor with one output,
-the log odds that a call is good, for each member. Where they disagree, the way stays ajar.
+Failures and cliffs are kept out of the regression, because a smooth GP cannot learn them, and they
+would spoil its fit everywhere else.
+
+A single best boundary would exclude good regions between the runs. No later call would go there to
+correct the mistake, and a chain on p that strayed in would stick. So the classifier is a
+*committee* of boundaries, drawn from the posterior of a GP classifier. The committee is a
+`Predictor` with one output for each member: the log odds that a call is good. Where the members
+disagree, q is lowered only a little, so walkers can still enter.
 """
 
 from operator import itemgetter
@@ -17,20 +21,23 @@ from pymc_gphmc.emulator.inputs import spread_rows
 from pymc_gphmc.emulator.probit import fit_probit
 from pymc_gphmc.gp import Predictor
 
-_N_MEMBERS = 32
-_N_CENTRES = 96
+_N_MEMBERS = 32  # boundaries in the committee
+_N_CENTRES = 96  # the most basis functions that a boundary is made of
 _ODDS_PER_PROBIT = 1.7  # expit(1.7 f) is within 0.01 of Phi(f)
 
-# A length scale in typical radii, and a steepness in probits per standard deviation: boundaries
-# that are straight, bent or winding; and a vague one.
+# Each shape is a length scale in typical radii, and a steepness in probits per standard deviation.
+# The first three give sharp boundaries that are straight, bent or winding. The last is gradual.
 _SHAPES = (8, 30), (3, 30), (1, 30), (3, 1)
-_ACCIDENT_LOG_ODDS = 4.0  # that lost jobs have no pattern, before their inputs are seen
+_ACCIDENT_LOG_ODDS = 4.0  # the prior log odds that lost calls are unrelated to their inputs
 
 
 def fit_classifier(
     features: Array, is_good: Array, *, are_lost_jobs: bool = False
 ) -> Predictor | None:
-    """The committee of the shape with the most evidence, or None if failures show no pattern."""
+    """Return the committee with the most evidence, or None if the failures show no pattern.
+
+    If all the failures are lost calls (`are_lost_jobs`), a pattern needs stronger evidence.
+    """
     if is_good.all() or not is_good.any():
         return None
     centres = features[spread_rows(features, _N_CENTRES)]
@@ -42,12 +49,13 @@ def fit_classifier(
 
 
 def log_chance(classifier: Predictor, features: Array) -> Array:
-    """The log probability (B,) that calls at `features` (B, k) are good."""
+    """Return the log probability (B,) that calls at `features` (B, k) are good."""
     odds = classifier.mean(features)
     return np.logaddexp.reduce(log_expit(odds), axis=1) - np.log(odds.shape[1])
 
 
 def log_chance_gradient(classifier: Predictor, features: Array) -> Array:
+    """Return the gradient (B, k) of `log_chance` with respect to the features."""
     odds, pullback = classifier(features)
     return pullback(softmax(log_expit(odds), axis=1) * expit(-odds))
 
@@ -55,7 +63,10 @@ def log_chance_gradient(classifier: Predictor, features: Array) -> Array:
 def _fit(
     features: Array, is_good: Array, centres: Array, length: float, steepness: float
 ) -> tuple[float, Predictor]:
-    """One shape's log evidence and committee. Few `centres` keep the cost linear in the calls."""
+    """Return the log evidence and the committee for one shape of boundary.
+
+    Using only a few `centres` keeps the cost linear in the number of runs.
+    """
     length_scale = length * np.sqrt(features.shape[1])
     kernel = RBF(length_scale)
     values, vectors = np.linalg.eigh(kernel(centres))

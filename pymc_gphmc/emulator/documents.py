@@ -1,4 +1,4 @@
-"""An emulator's hyperparameters as plain facts, and back. The runs give the rest."""
+"""Serialise an emulator's hyperparameters, and rebuild the emulator from them and its runs."""
 
 from functools import partial
 
@@ -17,15 +17,17 @@ from pymc_gphmc.gp import PolynomialTrend
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.runs.run import Runs
 
+# These are the keys under which a file holds the fields of each kind of record.
 MIXTURE = "weights", "means", "factors"
 _CEILING = "anchors", "height", "reach", "fall"
 _EXPERT = "rows", "slack", "size", "radius", "good", "bad", "n_selected", "offsets", "noise"
 _BLOCK = "inputs", "outputs"
 _TREND = "slopes", "hessian"
-_BOUNDS = 1e-12, 1e12
+_BOUNDS = 1e-12, 1e12  # the limits on a kernel's variances
 
 
 def describe_emulator(emulator: AnyEmulator) -> Document:
+    """Return the emulator's hyperparameters, and its gate or its blocks, as plain data."""
     experts = {"experts": [_describe_expert(expert.hyper) for expert in emulator.experts]}
     if isinstance(emulator, BlockEmulator):
         return experts | {"blocks": [to_entry(block, _BLOCK) for block in emulator.blocks]}
@@ -36,13 +38,14 @@ def describe_emulator(emulator: AnyEmulator) -> Document:
 
 
 def rebuild_emulator(entry: Document, runs: Runs) -> AnyEmulator:
-    hypers = list(map(_hyper, entry["experts"]))
+    """Return the emulator that `describe_emulator` serialised, conditioned on `runs` again."""
+    hypers = list(map(_rebuild_hyperparameters, entry["experts"]))
     if "blocks" in entry:
         blocks = [Block(**from_entry(each, _BLOCK)) for each in entry["blocks"]]
         own_runs = [block.of(runs) for block in blocks]
         return BlockEmulator([*map(Expert.conditioned, hypers, own_runs)], blocks)
     gate = entry["gate"] and Gate(
-        _input_map(entry["gate"]), Mixture(**from_entry(entry["gate"], MIXTURE))
+        _rebuild_input_map(entry["gate"]), Mixture(**from_entry(entry["gate"], MIXTURE))
     )
     return Emulator([Expert.conditioned(hyper, runs) for hyper in hypers], gate)
 
@@ -67,7 +70,8 @@ def _describe_expert(hyper: Hyperparameters) -> Document:
     }
 
 
-def _hyper(entry: Document) -> Hyperparameters:
+def _rebuild_hyperparameters(entry: Document) -> Hyperparameters:
+    """Return the hyperparameters that `_describe_expert` serialised."""
     outputs, kernel = entry["outputs"], entry["kernel"]
     link = Link(outputs["logs"], outputs["odds"], outputs["clipped"])
     family = partial(Matern, nu=2.5) if kernel["matern"] else RBF
@@ -75,7 +79,7 @@ def _hyper(entry: Document) -> Hyperparameters:
         kernel["length_scale"], (1e-2, 1e3)
     )
     return Hyperparameters(
-        input_map=_input_map(entry["inputs"]),
+        input_map=_rebuild_input_map(entry["inputs"]),
         output_map=OutputMap(link, outputs["centre"], outputs["reduce"], outputs["expand"]),
         kernel=signal + WhiteKernel(kernel["noise"], _BOUNDS) + PolynomialTrend(kernel["trend"]),
         ceiling=Ceiling(**from_entry(entry["ceiling"], _CEILING)),
@@ -90,6 +94,7 @@ def _describe_inputs(inputs: InputMap) -> Document:
     )
 
 
-def _input_map(entry: Document) -> InputMap:
+def _rebuild_input_map(entry: Document) -> InputMap:
+    """Return the input map that `_describe_inputs` serialised."""
     warp = Warp(entry["offset"], entry["width"])
     return InputMap(entry["kinds"], warp, entry["centre"], entry["whiten"], entry["axes"])

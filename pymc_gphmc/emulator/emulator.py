@@ -1,4 +1,4 @@
-"""The stand-in for a simulator: local experts, and a gate that sends each input to one."""
+"""The usual emulator: local experts, and a gate that sends each input to one of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,33 +16,40 @@ from pymc_gphmc.emulator.training import MAX_POINTS, ModeDraws, PosteriorSummary
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.runs.run import Runs
 
-_OVERLAP = 0.1  # an expert also learns from the runs for which it is this much responsible
+_OVERLAP = 0.1  # An expert also learns from other experts' runs if it has this responsibility.
 
 
 @dataclass(frozen=True)
 class Gate:
-    """Each expert has one component of `mixture`, over the features that `input_map` gives."""
+    """A rule that assigns each input to the expert whose mixture component is highest there.
+
+    Each expert has one component of `mixture`, over the features that `input_map` gives.
+    """
 
     input_map: InputMap
     mixture: Mixture
 
     @classmethod
     def fit(cls, draws_by_mode: Sequence[Array]) -> "Gate":
+        """Return a gate with one component for each mode's draws (n, d) of the inputs."""
         pooled = np.concatenate(draws_by_mode)
         input_map = InputMap.fit(np.zeros(pooled.shape[1], int), pooled, pooled)
         parts = [Mixture.of_draws(input_map(mode_draws)) for mode_draws in draws_by_mode]
         return cls(input_map, Mixture.of(parts, np.ones(len(parts))))
 
     def __call__(self, inputs: Array) -> Array:
-        """The experts' log responsibilities (c, B), up to a constant for each input."""
+        """Return the c experts' log responsibilities (c, B), up to a constant for each input."""
         return self.mixture.joint_logpdf(self.input_map(inputs))
 
 
 @dataclass(frozen=True)
 class Emulator(Experts):
-    """A mixture of experts with a hard gate. Its methods are those of `Expert`."""
+    """A mixture of experts with a hard gate, so that one expert predicts at each input.
 
-    gate: Gate | None  # One expert needs none.
+    A method that `Expert` also has means the same here.
+    """
+
+    gate: Gate | None  # A single expert needs no gate.
 
     @classmethod
     def fit(
@@ -52,9 +59,11 @@ class Emulator(Experts):
         draws_by_mode: Sequence[ModeDraws],
         last: "Emulator | None",
     ) -> "Emulator":
-        """Fit an expert for each cloud that has a good run, starting from those of `last`.
+        """Return an emulator with an expert for each mode that has a good run.
 
-        A cloud with too many runs for one expert is split, so the cost is linear in the runs.
+        The fit starts from the hyperparameters of `last`. A mode with too many runs for one expert
+        is split in two, so the cost is linear in the number of runs. With very many inputs there is
+        a single expert, which is nonlinear only in a subspace.
         """
         n_features = min(runs.inputs.shape[1], posterior.n_parameters)
         n_outputs = runs.take([int(posterior.logp.argmax())]).outputs.size
@@ -67,10 +76,10 @@ class Emulator(Experts):
         served = np.unique(owners[good])
         if len(served) < len(draws_by_mode):
             return cls.fit(runs, posterior, [draws_by_mode[i] for i in served], last)
-        is_deep = posterior.logp < posterior.logp.max() - posterior.n_parameters - 20
-        crowds = np.bincount(owners[~is_deep], minlength=len(draws_by_mode))
+        is_far_below = posterior.logp < posterior.logp.max() - posterior.n_parameters - 20
+        n_owned = np.bincount(owners[~is_far_below], minlength=len(draws_by_mode))
         if (
-            crowds[index := int(crowds.argmax())] > MAX_POINTS
+            n_owned[index := int(n_owned.argmax())] > MAX_POINTS
             and len(draws_by_mode[index].inputs) >= 200
         ):
             halves = _halves(draws_by_mode[index])
@@ -90,23 +99,24 @@ class Emulator(Experts):
 
     @property
     def n_learnt(self) -> int:
+        """Return the number of runs that any expert's regression learns from."""
         return len(set().union(*(expert.hyper.rows for expert in self.experts)))
 
     @property
     def row_size(self) -> int:
-        """About how many numbers a prediction holds for each row of inputs."""
+        """Return roughly how many numbers a prediction holds for each row of inputs."""
         return len(self.experts[0].hyper.output_map.centre)
 
     @property
     def structure(self) -> str | None:
-        """What it makes use of, in words; None if it is nonlinear in all the inputs."""
+        """Return a description of the subspace for the user, or None if there is no subspace."""
         hyper = self.experts[0].hyper
         if not hyper.is_in_subspace:
             return None
         return f"a subspace of {hyper.input_map.axes.shape[1]} nonlinear directions"
 
     def untuned(self) -> "Emulator":
-        """As a start for a fit that must choose its scales and kernels again."""
+        """Return a copy that makes a fit which starts from it choose scales and kernels again."""
         return replace(
             self, experts=[replace(e, hyper=replace(e.hyper, n_selected=0)) for e in self.experts]
         )
@@ -115,13 +125,13 @@ class Emulator(Experts):
         return replace(self, experts=[expert.extrapolating(factor) for expert in self.experts])
 
     def owners(self, inputs: Array) -> Array:
-        """The expert (B,) that answers for each input."""
+        """Return the index (B,) of the expert that predicts at each row of `inputs`."""
         return self.gate(inputs).argmax(axis=0) if self.gate else np.zeros(len(inputs), int)
 
     def predict(self, inputs: Array) -> Prediction:
         if len(self.experts) == 1:
             return self.experts[0].predict(inputs)
-        groups, order = self._grouped(inputs)
+        groups, order = self._group_by_expert(inputs)
         parts = [(rows, expert.predict(inputs[rows])) for rows, expert in groups]
 
         def pullback(by_outputs: Array, on_ceiling: Array) -> Array:
@@ -133,30 +143,31 @@ class Emulator(Experts):
         return Prediction(outputs, ceiling, log_penalty, pullback)
 
     def uncertainty(self, inputs: Array) -> Array:
-        groups, order = self._grouped(inputs)
+        groups, order = self._group_by_expert(inputs)
         return np.concatenate([expert.uncertainty(inputs[rows]) for rows, expert in groups])[order]
 
     def spread(self, inputs: Array, runs: Runs) -> Array:
-        groups, order = self._grouped(inputs)
+        groups, order = self._group_by_expert(inputs)
         return np.concatenate([expert.spread(inputs[rows], runs) for rows, expert in groups])[order]
 
     def hyper_around(self, mode_draws: ModeDraws) -> Hyperparameters:
+        """Return the hyperparameters of the expert that owns the most of these draws."""
         return self.experts[int(np.bincount(self.owners(mode_draws.inputs)).argmax())].hyper
 
     def covariance(self, inputs: Array) -> Array:
-        groups, order = self._grouped(inputs)
+        groups, order = self._group_by_expert(inputs)
         blocks = [expert.covariance(inputs[rows]) for rows, expert in groups]
         return block_diag(*blocks)[np.ix_(order, order)]
 
-    def _grouped(self, inputs: Array) -> tuple[list[tuple[Array, Expert]], Array]:
-        """Each expert's rows, and the order that puts their joined results back in place."""
+    def _group_by_expert(self, inputs: Array) -> tuple[list[tuple[Array, Expert]], Array]:
+        """Return each expert with its rows, and the order that puts their results back in place."""
         owners = self.owners(inputs)
         groups = [(np.flatnonzero(owners == i), self.experts[i]) for i in np.unique(owners)]
         return groups, np.argsort(np.concatenate([rows for rows, _ in groups]))
 
 
 def _halves(mode_draws: ModeDraws) -> list[ModeDraws]:
-    """Either side of the median, along the standardised inputs' first principal axis."""
+    """Return the draws split at the median of the standardised inputs' first principal axis."""
     standard = np.nan_to_num(zscore(mode_draws.inputs))
     along = standard @ np.linalg.svd(standard, full_matrices=False)[2][0]
     return [

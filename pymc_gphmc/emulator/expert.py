@@ -1,4 +1,4 @@
-"""One local Gaussian process, kept safe where it has seen nothing."""
+"""An expert: one local GP, with guards that keep it safe far from its runs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ from pymc_gphmc.runs.run import Runs
 
 
 class Prediction(NamedTuple):
-    """What an emulator says at B inputs.
+    """An emulator's prediction at B rows of inputs.
 
     Attributes
     ----------
@@ -29,10 +29,11 @@ class Prediction(NamedTuple):
     ceiling : ndarray of shape (B,)
         The highest log-likelihood that these outputs can be trusted to give.
     log_penalty : ndarray of shape (B,)
-        A penalty for lying among failures, or far from all runs.
+        A term that lowers the log density among failures, and far from all runs.
     pullback : callable
-        Takes the log-likelihood's gradient by the outputs (B, m), and each row's weight on
-        its ceiling: zero unless it meets it. Returns the gradient (B, d), penalty included.
+        Takes the log-likelihood's gradient with respect to the outputs (B, m), and the weight (B,)
+        of each row's ceiling, which is zero unless the row meets its ceiling. Returns the gradient
+        (B, d) with respect to the inputs, with that of the penalty included.
     """
 
     outputs: Array
@@ -43,33 +44,36 @@ class Prediction(NamedTuple):
 
 @dataclass(frozen=True)
 class Hyperparameters:
-    """All that was chosen in fitting an expert. With the runs, it gives that expert again."""
+    """All the choices made in fitting an expert, from which the runs can rebuild that expert."""
 
     input_map: InputMap
     output_map: OutputMap
     kernel: Kernel
-    rows: Array  # of the runs that the regression learns from
-    nugget: Array  # each one's noise
-    size: int  # of its values and gradient entries together, at most
-    radius: float
+    rows: Array  # the indices of the runs that the regression learns from
+    nugget: Array  # the standard deviation, in nats, by which the fit may miss each of those runs
+    size: int  # Gradients are added while values and gradient entries number no more than this.
+    radius: float  # the sphere's radius, in the units of the features
     ceiling: Ceiling
-    good: Array  # the rows that the classifier learns from, on either side
-    bad: Array
+    good: Array  # the rows that the failure classifier learns as good
+    bad: Array  # the rows that it learns as failures or cliffs
     n_selected: int  # how many rows there were when the kernel and the scales were chosen
     trend: Trend | None = None  # the prior mean
-    offsets: Array | None = None  # from the mean of a noisy log-likelihood to the log of the mean
-    noise: float = 0.0  # its standard deviation over the posterior, in nats
+    offsets: Array | None = None  # the log of a noisy likelihood's mean, less the mean of its log
+    noise: float = 0.0  # a noisy log-likelihood's standard deviation over the posterior, in nats
 
     def regression(self, runs: Runs) -> GradientGPR:
+        """Return the GP conditioned on its rows of `runs`, with no tuning."""
         gp, maps = GradientGPR(self.kernel, optimizer=None), (self.input_map, self.output_map)
         runs = runs.take(self.rows)
         return regress(gp, runs, maps, self.nugget, self.size, self.offsets, self.trend)
 
     @property
     def is_in_subspace(self) -> bool:
+        """Return whether the GP sees fewer directions than there are features."""
         return self.input_map.axes.shape[1] < len(self.input_map.axes)
 
     def classifier(self, runs: Runs) -> Predictor | None:
+        """Return the fitted failure classifier, or None if there is no pattern of failures."""
         if not len(self.bad):
             return None
         rows = np.union1d(self.good, self.bad)
@@ -80,10 +84,12 @@ class Hyperparameters:
 
 @dataclass(frozen=True)
 class Expert:
-    """inputs -> features -> Gaussian-process mean -> outputs.
+    """One local GP with its guards, which maps inputs -> features -> components -> outputs.
 
-    Within the sphere of a `Projection`, a ceiling holds down the gaps in the data and the
-    classifier fences off failures. Only uncertainties need `gp`, whose memory is quadratic.
+    Outside the sphere of a `Projection`, heavy tails replace the GP. Inside the sphere, the ceiling
+    bounds the log-likelihood in gaps between the runs, and the failure classifier lowers the
+    density among failures. Only uncertainties need `gp`, whose size is quadratic in the number of
+    runs.
     """
 
     hyper: Hyperparameters
@@ -93,33 +99,36 @@ class Expert:
 
     @classmethod
     def conditioned(cls, hyper: Hyperparameters, runs: Runs) -> "Expert":
+        """Return the expert that has these hyperparameters and is conditioned on `runs`."""
         gp = hyper.regression(runs)
         return cls(hyper, gp.predictor(), hyper.classifier(runs), gp)
 
     def with_variance(self, runs: Runs) -> "Expert":
+        """Return a copy that can give uncertainties, by rebuilding `gp` if it was dropped."""
         return replace(self, gp=self.gp or self.hyper.regression(runs))
 
     def without(self, rows: Array, runs: Runs) -> "Expert":
-        """As if those runs had never been made, but for the hyperparameters."""
+        """Return a copy whose regression leaves out these `rows`, with the same hyperparameters."""
         hyper, kept = self.hyper, ~np.isin(self.hyper.rows, rows)
         offsets = None if hyper.offsets is None else hyper.offsets[kept]
         hyper = replace(hyper, rows=hyper.rows[kept], nugget=hyper.nugget[kept], offsets=offsets)
         return Expert.conditioned(hyper, runs)
 
     def confined(self, runs: Runs) -> "Expert":
-        """With a sphere that holds no more than the posterior and the runs that it follows best."""
-        features = self.hyper.input_map(self._closest(runs).inputs)
+        """Return a copy whose sphere is shrunk to hold just the posterior and low-nugget runs."""
+        features = self.hyper.input_map(self._low_nugget_runs(runs).inputs)
         radius = np.linalg.norm(features, axis=1).max(initial=chi.isf(1e-4, features.shape[1]))
         return replace(self, hyper=replace(self.hyper, radius=min(radius, self.hyper.radius)))
 
     def extrapolating(self, factor: float) -> "Expert":
-        """With guards that stand further out, by this `factor`."""
+        """Return a copy with the sphere's radius and the ceiling's reach multiplied by `factor`."""
         ceiling = replace(self.hyper.ceiling, reach=factor * self.hyper.ceiling.reach)
         hyper = replace(self.hyper, radius=factor * self.hyper.radius, ceiling=ceiling)
         return replace(self, hyper=hyper)
 
     def predict(self, inputs: Array) -> Prediction:
-        hyper, classifier, projection = self.hyper, self.classifier, self._projected(inputs)
+        """Return the prediction at `inputs` (B, d), with its guards and its pullback."""
+        hyper, classifier, projection = self.hyper, self.classifier, self._projection(inputs)
         features, log_penalty, axes = (
             projection.features,
             projection.log_penalty,
@@ -146,20 +155,22 @@ class Expert:
         return Prediction(outputs, hyper.ceiling(features), log_penalty, pullback)
 
     def uncertainty(self, inputs: Array) -> Array:
-        """The log-likelihood's standard deviation (B,) in nats."""
+        """Return the standard deviation (B,) of the emulated log-likelihood, in nats."""
         assert self.gp is not None
         # A trajectory that diverges may end at inputs that have overflowed.
-        features = np.nan_to_num(self._projected(inputs).features, posinf=0, neginf=0)
+        features = np.nan_to_num(self._projection(inputs).features, posinf=0, neginf=0)
         std = self.gp.latent_std(features @ self.hyper.input_map.axes)
-        if self.hyper.is_in_subspace:  # What lies outside it looks like noise, but is error.
+        # Variation outside the subspace looks like noise to the GP, but is the emulator's error.
+        if self.hyper.is_in_subspace:
             std += np.sqrt(self.hyper.kernel.k1.k2.noise_level)
         return nats_per_unit(self.gp) * std
 
     def spread(self, inputs: Array, runs: Runs) -> Array:
-        """Each output's standard deviation (B, m).
+        """Return the standard deviation (B, m) of each predicted output.
 
-        The outputs share a kernel, so each gets the amplitude that fits it best. To that comes what
-        the fit leaves of its own closest runs, which is lost to slack and to dropped components.
+        The outputs share a kernel, so each output gets the amplitude that fits it best. The
+        residuals at the runs with the smallest nuggets are added in quadrature, because they show
+        what is lost to the nugget and to dropped components.
         """
         assert self.gp is not None
         hyper, outputs = self.hyper, self.predict(inputs).outputs
@@ -167,63 +178,70 @@ class Expert:
         std = np.hypot(self.gp.latent_std(features), np.sqrt(hyper.kernel.k1.k2.noise_level))
         innovations = self.gp.L_.T @ self.gp.alpha_ @ hyper.output_map.expand
         linked = np.outer(std, np.sqrt(np.mean(innovations**2, axis=0)))
-        own = self._closest(runs)
+        own = self._low_nugget_runs(runs)
         link = hyper.output_map.link
         residuals = link(imputed(own.outputs)) - link(self.predict(own.inputs).outputs)
         linked = np.hypot(linked, np.sqrt(np.mean(residuals**2, axis=0)))
         return np.abs(link.pullback(outputs, linked))
 
     def covariance(self, inputs: Array) -> Array:
-        """The covariance (B, B) of the log-likelihood's errors, in squared nats."""
+        """Return the covariance (B, B) of the log-likelihood's errors, in squared nats."""
         assert self.gp is not None
-        along_axes = self._projected(inputs).features @ self.hyper.input_map.axes
+        along_axes = self._projection(inputs).features @ self.hyper.input_map.axes
         return nats_per_unit(self.gp) ** 2 * self.gp.latent_cov(along_axes)
 
-    def _closest(self, runs: Runs) -> Runs:
-        """The half of its runs that it has least slack to miss."""
+    def _low_nugget_runs(self, runs: Runs) -> Runs:
+        """Return the training runs whose nugget is at most the median."""
         return runs.take(self.hyper.rows[self.hyper.nugget <= np.median(self.hyper.nugget)])
 
-    def _projected(self, inputs: Array) -> Projection:
+    def _projection(self, inputs: Array) -> Projection:
+        """Return the features of `inputs`, with any outside the sphere projected onto it."""
         return Projection.of(self.hyper.input_map(inputs), self.hyper.radius)
 
 
 @dataclass(frozen=True)
 class Experts:
-    """What an emulator knows from its experts, however it divides the work among them."""
+    """The base class of the emulators, with the methods that treat every expert alike."""
 
     experts: Sequence[Expert]
 
     @property
     def noise(self) -> float:
-        """The standard deviation of a stochastic simulator's log-likelihood, as it was fitted."""
+        """Return the largest fitted standard deviation of a stochastic log-likelihood, in nats."""
         return max(expert.hyper.noise for expert in self.experts)
 
     def seen_by_each(self, runs: Runs) -> list[Runs]:
-        """The runs as each expert sees them."""
+        """Return, for each expert, the runs with the inputs and outputs that the expert uses."""
         return [runs] * len(self.experts)
 
     def without_classifier(self) -> Self:
-        """The regression alone, as if no call had failed."""
+        """Return a copy with no failure classifiers, as if no call had failed."""
         return replace(self, experts=[replace(expert, classifier=None) for expert in self.experts])
 
     def confined(self, runs: Runs) -> Self:
+        """Return a copy with each sphere shrunk, as by `Expert.confined`."""
         return replace(self, experts=[*map(Expert.confined, self.experts, self.seen_by_each(runs))])
 
     def without(self, rows: Array, runs: Runs) -> Self:
+        """Return a copy whose regressions leave out these `rows` of `runs`."""
         pairs = zip(self.experts, self.seen_by_each(runs), strict=True)
         return replace(self, experts=[expert.without(rows, own) for expert, own in pairs])
 
     def with_variance(self, runs: Runs) -> Self:
-        """Undo `without_variance`, given the runs that it was fitted to."""
+        """Return a copy that can give uncertainties again, from the runs that it was fitted to."""
         return replace(
             self, experts=[*map(Expert.with_variance, self.experts, self.seen_by_each(runs))]
         )
 
     def without_variance(self) -> Self:
-        """The same predictions in far less memory, but no uncertainties."""
+        """Return a copy that predicts the same in far less memory, but gives no uncertainties."""
         return replace(self, experts=[replace(expert, gp=None) for expert in self.experts])
 
 
 def nats_per_unit(gp: GradientGPR) -> float:
-    """Each output component adds as much to the uncertainty of the log-likelihood."""
+    """Return the factor that turns the GP's standard deviation into the log-likelihood's.
+
+    Each component is scaled to add the same variance to the log-likelihood, so the factor is the
+    square root of the number of components.
+    """
     return float(np.sqrt(gp.y_train_.shape[1]))

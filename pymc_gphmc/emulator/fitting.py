@@ -19,6 +19,10 @@ def fit_emulator(
     last: AnyEmulator | None,
     blocks: Sequence[Block],
 ) -> AnyEmulator:
+    """Return a `BlockEmulator` if there are `blocks`, and otherwise an `Emulator`.
+
+    The fit starts from `last`, the previous emulator, if that is of the same class.
+    """
     if blocks:
         pooled = ModeDraws(*map(np.concatenate, zip(*draws_by_mode, strict=True)))
         earlier = last if isinstance(last, BlockEmulator) else None

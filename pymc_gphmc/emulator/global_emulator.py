@@ -1,7 +1,7 @@
-"""An emulator that weighs every run alike: for the prior, a forecast, or all the ground explored.
+"""An emulator that weights all runs equally: for the prior, a forecast or the explored region.
 
-The experts are made to be precise in the likelihood, and give up the runs outside the posterior.
-Their links and quadratic trends also extrapolate wildly, so these are plain Gaussian processes.
+The experts are made to be precise in the likelihood, and neglect the runs outside the posterior.
+Their links and quadratic trends also extrapolate badly, so this emulator uses plain GPs.
 """
 
 import math
@@ -27,12 +27,14 @@ from pymc_gphmc.runs.run import Runs
 MAX_RUNS = 1000
 _N_TUNING_RUNS = 200
 _N_TUNING_OUTPUTS = 100
-_N_KERNELS = 8  # along the outputs, and as many again for the results
+# The outputs are cut into this many equal groups, each with its own kernel. They are also cut at
+# up to this many of the boundaries between the arrays that the simulator returns.
+_N_KERNELS = 8
 
 
 @dataclass(frozen=True)
 class Regression:
-    """Matern's kernel and a linear trend, from standardised inputs to standardised outputs."""
+    """A GP with a Matérn kernel and a linear trend, on standardised inputs and outputs."""
 
     input_map: InputMap
     scaler: StandardScaler
@@ -40,14 +42,17 @@ class Regression:
 
     @classmethod
     def fit(cls, inputs: Array, outputs: Array) -> "Regression":
-        """The first rows tune the kernel, and choose whether the inputs are logged."""
+        """Return a regression of `outputs` (n, m) on `inputs` (n, d).
+
+        Only the first rows are used to tune the kernel, and to choose whether to log the inputs.
+        """
         scaler = StandardScaler().fit(outputs)
         y = scaler.transform(outputs)
         first = slice(max(_N_TUNING_RUNS, 2 * inputs.shape[1]))
         some = y[first, :: 1 + y.shape[1] // _N_TUNING_OUTPUTS]
         logs = logarithms(inputs)
         maps = [InputMap.standardising(kinds, inputs) for kinds in (logs, 0 * logs)]
-        fits = [(_tuned(each(inputs[first]), some), each) for each in maps[: 1 + logs.any()]]
+        fits = [(_tuned_gp(each(inputs[first]), some), each) for each in maps[: 1 + logs.any()]]
         tuned, input_map = max(fits, key=lambda fit: fit[0].log_marginal_likelihood_value_)
         gp = GradientGPR(tuned.kernel_, trend="linear", optimizer=None)
         return cls(input_map, scaler, gp.fit(input_map(inputs), y))
@@ -56,24 +61,30 @@ class Regression:
         return self.scaler.inverse_transform(self.gp.predictor().mean(self.input_map(inputs)))
 
     def std(self, inputs: Array) -> Array:
-        """In the kernel's units (B, 1), which `deviates` turn into each output's own."""
+        """Return the predictive standard deviation (B, 1), in the kernel's units.
+
+        Multiplying by `deviates` gives errors in each output's own units.
+        """
         noise = np.sqrt(self.gp.kernel_.k1.k2.noise_level)
         return np.hypot(self.gp.latent_std(self.input_map(inputs)), noise)[:, None]
 
     @cached_property
     def held_out_std(self) -> Array:
-        """`std` (n, 1) at each run, from the others alone (Rasmussen and Williams, eq. 5.12)."""
+        """Return the leave-one-out `std` (n, 1) at each run (Rasmussen and Williams, eq. 5.12)."""
         return np.diag(precision_of(self.gp.L_))[:, None] ** -0.5
 
     @cached_property
     def deviates(self) -> Array:
-        """Each run's held-out errors (n, m), over its `held_out_std`."""
+        """Return each run's leave-one-out errors (n, m), divided by its `held_out_std`."""
         return self.gp.alpha_ * self.held_out_std * np.sqrt(self.scaler.var_)
 
 
 @dataclass(frozen=True)
 class GlobalEmulator:
-    """Neighbouring outputs share a regression, so that a rough one spoils few of the others."""
+    """An emulator made of one plain regression for each group of neighbouring outputs.
+
+    The groups keep a rough output from spoiling the fit of more than a few others.
+    """
 
     runs: Runs
     levels: Levels
@@ -82,7 +93,10 @@ class GlobalEmulator:
     @classmethod
     @sampler_arithmetic()
     def fit(cls, runs: Runs, levels: Levels, n_runs: int = _N_TUNING_RUNS) -> "GlobalEmulator":
-        """Learn from about `n_runs` good `runs`, spread out so that no crowd of them rules."""
+        """Return an emulator fitted to about `n_runs` of the `runs`, which must all be good.
+
+        The chosen runs are far apart, so that no cluster of runs dominates the fit.
+        """
         inputs = levels.encoded(runs.inputs)
         n_inputs = inputs.shape[1]
         features = InputMap.standardising(logarithms(inputs), inputs)(inputs)
@@ -97,27 +111,31 @@ class GlobalEmulator:
         return cls(runs, levels, [Regression.fit(inputs[rows], group) for group in groups])
 
     def mean(self, inputs: Array) -> Array:
-        """The outputs (B, m)."""
+        """Return the predicted outputs (B, m)."""
         inputs = self.levels.encoded(inputs)
         return np.hstack([part.mean(inputs) for part in self.parts])
 
     def std(self, inputs: Array) -> Array:
-        """Their standard deviations (B, m)."""
+        """Return the standard deviations (B, m) of the predicted outputs."""
         inputs = self.levels.encoded(inputs)
         sizes = [np.sqrt(np.mean(part.deviates**2, axis=0)) for part in self.parts]
         pairs = zip(self.parts, sizes, strict=True)
         return np.hstack([part.std(inputs) * size for part, size in pairs])
 
     def errors_like(self, inputs: Array, rows: Array) -> Array:
-        """Errors (B, m) of the size of `std`, each like that of the held-out run in `rows` (B,)."""
+        """Return plausible errors (B, m) of the predictions at `inputs`, of the size of `std`.
+
+        Each row is the rescaled leave-one-out error of the run that `rows` (B,) names.
+        """
         inputs = self.levels.encoded(inputs)
         return np.hstack([part.std(inputs) * part.deviates[rows] for part in self.parts])
 
     @sampler_arithmetic()
     def error(self, inputs: Array) -> Array:
-        """Each output's root mean square error (m,) over these `inputs`, or what `std` implies.
+        """Return an estimate of each output's root mean square error (m,) over these `inputs`.
 
-        The run that is nearest to an input stands for it, and is held out of the fit.
+        The leave-one-out error of the nearest run stands for the error at each input. If `std`
+        implies a larger error, that is returned instead.
         """
         rows = nearest(inputs, self.runs.inputs, self.levels)
         weights = np.bincount(rows, minlength=len(self.runs))
@@ -128,10 +146,10 @@ class GlobalEmulator:
 
 @np.errstate(all="ignore")
 def is_constant(outputs: Array) -> Array:
-    """A mask (m,) of the `outputs` (n, m) that vary by rounding at most.
+    """Return a mask (m,) of the `outputs` (n, m) that vary by no more than rounding error.
 
-    That is in the last of six digits or more or, as in the residual of a balance, by a few
-    multiples of a tiny power of two.
+    Such an output varies only in the last of six or more digits. Or, like the residual of a
+    conservation law, it varies by a few multiples of a tiny power of two.
     """
     outputs = imputed(outputs)
     span, size = np.ptp(outputs, axis=0), np.abs(outputs).max(axis=0)
@@ -141,7 +159,8 @@ def is_constant(outputs: Array) -> Array:
     return is_residual | (span <= np.minimum(1e-12 * size + 5 * last_digit, 1e-4 * size))
 
 
-def _tuned(features: Array, y: Array) -> GradientGPR:
+def _tuned_gp(features: Array, y: Array) -> GradientGPR:
+    """Return a GP fitted to `y`, with its Matérn kernel tuned by marginal likelihood."""
     n_features = features.shape[1]
     lengths = np.sqrt(n_features) * (np.ones(n_features) if n_features <= MAX_DENSE else 1)
     kernel = ConstantKernel() * Matern(lengths, (1e-2, 1e3), nu=2.5) + WhiteKernel(1e-4, (1e-8, 1))

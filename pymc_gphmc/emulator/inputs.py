@@ -1,4 +1,4 @@
-"""From the simulator's inputs to the features that the Gaussian process sees."""
+"""The map from the simulator's inputs to the features that the GP sees."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -9,10 +9,11 @@ from pymc_gphmc.common.types import Array
 
 
 class Warp(NamedTuple):
-    """asinh((u - offset) / width) for each input: straight within the width, then a logarithm.
+    """The transform asinh((u - offset) / width) of each input u.
 
-    One formula gives the identity, the logarithm and a compression of heavy tails, and unlike
-    the logarithm it is defined wherever a walker may stray.
+    The transform is linear within `width` of `offset`, and logarithmic further out. So one formula
+    gives the identity, the logarithm and a compression of heavy tails. Unlike the logarithm, it is
+    defined wherever a walker may stray.
     """
 
     offset: Array
@@ -22,14 +23,15 @@ class Warp(NamedTuple):
         return np.arcsinh((inputs - self.offset) / self.width)
 
     def slope(self, inputs: Array) -> Array:
+        """Return the derivative (B, d) of each warped input with respect to that input."""
         return 1 / np.hypot(inputs - self.offset, self.width)
 
 
-STRAIGHT, LOGARITHM, HEAVY_TAILS = range(3)
+STRAIGHT, LOGARITHM, HEAVY_TAILS = range(3)  # the kinds of warp
 
 
 def warp_of(kinds: Array, draws: Array) -> Warp:
-    """The warp of the given kinds (d,), scaled to posterior `draws` (n, d) of the inputs."""
+    """Return the warp of these `kinds` (d,), scaled to posterior `draws` (n, d) of the inputs."""
     low, median, high = np.quantile(draws, [0.16, 0.5, 0.84], axis=0)
     spread = np.where(high > low, high - low, 1.0)
     offsets = median, np.zeros_like(median), median
@@ -38,37 +40,46 @@ def warp_of(kinds: Array, draws: Array) -> Warp:
 
 
 def plausible_kinds(draws: Array, seen: Array) -> Array:
-    """Which kinds of warp (3, d) are worth trying, given the draws and the inputs called."""
+    """Return a mask (3, d) of the kinds of warp that are worth trying for each input.
+
+    `draws` are posterior draws of the inputs, and `seen` are the inputs of the runs.
+    """
     both = np.r_[draws, seen]
     one_sign = (both > 0).all(axis=0) | (both < 0).all(axis=0)
     far_low, low, high, far_high = np.quantile(draws, [0.005, 0.16, 0.84, 0.995], axis=0)
-    is_heavy = far_high - far_low > 3.5 * (high - low)  # the ratio is 2.6 for a normal
-    return np.array([np.ones_like(one_sign), one_sign & (high > low), is_heavy & (high > low)])
+    has_heavy_tails = far_high - far_low > 3.5 * (high - low)  # The ratio is 2.6 for a normal.
+    return np.array(
+        [np.ones_like(one_sign), one_sign & (high > low), has_heavy_tails & (high > low)]
+    )
 
 
 @dataclass(frozen=True)
 class InputMap:
-    """Warp, then whiten: over the posterior, features have mean zero and unit covariance.
+    """A map from inputs to features, which warps the inputs and then whitens them.
 
-    A Gaussian process has a length scale for each of its `axes`, along which it sees the features.
+    Over the posterior, the features have mean zero and unit covariance. The GP sees `features @
+    axes`, and so has one length scale for each column of `axes`.
     """
 
-    kinds: Array  # (d,), of the warps
+    kinds: Array  # (d,), the kind of each input's warp
     warp: Warp
     centre: Array  # (d,)
     whiten: Array  # (d, k), where k < d if the inputs depend on each other
-    axes: Array  # (k, k)
+    axes: Array  # (k, k), or with fewer columns if the GP works in a subspace
 
     @classmethod
     def fit(cls, kinds: Array, draws: Array, seen: Array) -> "InputMap":
-        """Whiten `draws` (n, d). An input that only varies among those `seen` is kept as well."""
+        """Return the map that whitens `draws` (n, d) after warps of these `kinds`.
+
+        An input that is constant among the draws is kept if it varies among the inputs `seen`.
+        """
         warp = warp_of(kinds, draws)
         warped = warp(draws)
-        centre, is_still = warped.mean(axis=0), np.ptp(warped, axis=0) == 0
-        scale = np.where(is_still, warp(seen).std(axis=0), warped.std(axis=0))
+        centre, is_constant = warped.mean(axis=0), np.ptp(warped, axis=0) == 0
+        scale = np.where(is_constant, warp(seen).std(axis=0), warped.std(axis=0))
         scale = np.where(np.ptp(np.r_[draws, seen], axis=0) > 0, scale, np.inf)
         standard = (warped - centre) / scale
-        correlation = standard.T @ standard / len(draws) + np.diag(is_still & (scale < np.inf))
+        correlation = standard.T @ standard / len(draws) + np.diag(is_constant & (scale < np.inf))
         variances, axes = np.linalg.eigh(correlation)
         kept = variances > 1e-10
         whiten = axes[:, kept] / np.sqrt(variances[kept])
@@ -81,7 +92,7 @@ class InputMap:
 
     @classmethod
     def standardising(cls, kinds: Array, draws: Array) -> "InputMap":
-        """For more inputs than `draws` could whiten."""
+        """Return a map that only standardises, for more inputs than `draws` could whiten."""
         warp = warp_of(kinds, draws)
         scale = np.where(np.ptp(draws, axis=0) > 0, warp(draws).std(axis=0), np.inf)
         return cls(kinds, warp, warp(draws).mean(axis=0), np.diag(1 / scale), np.eye(len(scale)))
@@ -90,18 +101,18 @@ class InputMap:
         return (self.warp(inputs) - self.centre) @ self.whiten
 
     def along_inputs(self) -> "InputMap":
-        """With the standardised inputs for axes, so that a kernel can ignore one of them."""
+        """Return a copy whose axes are the standardised inputs, so a kernel can ignore an input."""
         if self.whiten.shape[0] != self.whiten.shape[1] or not self.whiten.any():
             return self
         colour = np.linalg.inv(self.whiten)
         return replace(self, axes=colour / np.linalg.norm(colour, axis=0))
 
     def pullback(self, inputs: Array, by_features: Array) -> Array:
-        """Turn gradients by the features (B, k) into gradients by the inputs (B, d)."""
+        """Return the gradients by the inputs (B, d), given those by the features (B, k)."""
         return (by_features @ self.whiten.T) * self.warp.slope(inputs)
 
     def tangents(self, inputs: Array) -> Array:
-        """The derivative (B, d, k) of the inputs by the features."""
+        """Return the derivatives (B, d, k) of the inputs with respect to the features."""
         scale = np.linalg.norm(self.whiten, axis=1, keepdims=True) + 1e-300
         is_used = self.whiten.any(axis=1, keepdims=True)
         colour = np.linalg.pinv(self.whiten / scale).T / scale * is_used
@@ -109,9 +120,11 @@ class InputMap:
 
 
 def spread_rows(points: Array, n: int, n_taken: int = 0) -> list[int]:
-    """Up to `n` rows, each the furthest from those before and from the first `n_taken`.
+    """Return the indices of up to `n` well-separated `points`, by farthest-point sampling.
 
-    With none taken, the most central comes first. If too few differ, the last picks are row 0.
+    Each pick is the furthest from the earlier picks and from the first `n_taken` rows. If `n_taken`
+    is zero, the first pick is the point nearest the origin. If too few points are distinct, the
+    last picks are row 0.
     """
     picks = [*range(n_taken)] or [int(np.argmin(np.sum(points**2, axis=1)))]
     gaps = np.full(len(points), np.inf)

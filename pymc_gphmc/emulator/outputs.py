@@ -1,4 +1,4 @@
-"""From the simulator's outputs to the few components that the Gaussian process predicts."""
+"""The map from the simulator's outputs to the few components that the GP predicts."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,14 +8,18 @@ from scipy.special import expit, logit
 
 from pymc_gphmc.common.types import Array
 
-IDENTITY, LOG, LOGIT = range(3)
-MOST_NUMBERS = 2**21  # of outputs that are worked on at once, as each step makes copies
+IDENTITY, LOG, LOGIT = range(3)  # the kinds of link
+MOST_NUMBERS = 2**21  # the most output values to work on at once, since each step makes copies
 _MAX_COMPONENTS = 200
-_MAX_NATS = 1e6
+_MAX_NATS = 1e6  # the most that one output's spread is taken to change the log density
 
 
 class Link(NamedTuple):
-    """Which outputs are predicted as logs, which as log odds, and which are cut off at zero."""
+    """The transform of each output to the scale on which the GP predicts it.
+
+    `logs` and `odds` hold the columns that are predicted as logarithms and as log odds. `clipped`
+    holds the columns whose predictions are cut off at zero.
+    """
 
     logs: Array
     odds: Array
@@ -23,7 +27,7 @@ class Link(NamedTuple):
 
     @classmethod
     def of(cls, kinds: Array, seen: Array) -> "Link":
-        """The links of these `kinds` (m,), wherever they can represent the outputs `seen`."""
+        """Return links of these `kinds` (m,), or the identity where one cannot represent `seen`."""
         kinds = kinds * np.choose(kinds, possible_kinds(seen))
         masks = kinds == LOG, kinds == LOGIT, seen.min(axis=0) == 0
         return cls(*map(np.flatnonzero, masks))
@@ -35,7 +39,7 @@ class Link(NamedTuple):
         return linked
 
     def invert(self, linked: Array) -> Array:
-        """The outputs; `linked` is overwritten."""
+        """Return the outputs that have these `linked` values. `linked` may be overwritten."""
         if len(self.logs) == linked.shape[1]:
             return np.exp(linked)
         if len(self.logs):
@@ -47,7 +51,7 @@ class Link(NamedTuple):
         return linked
 
     def pullback(self, outputs: Array, by_outputs: Array) -> Array:
-        """Turn gradients by the outputs into gradients by the linked outputs."""
+        """Return the gradients by the linked outputs, given the gradients by the outputs."""
         if len(self.logs) == outputs.shape[1]:
             return by_outputs * outputs
         by_linked = by_outputs.copy()
@@ -59,7 +63,10 @@ class Link(NamedTuple):
 
 
 def imputed(outputs: Array) -> Array:
-    """A good run is finite wherever the model reads it. Elsewhere, the median stands in."""
+    """Return `outputs` (n, m) with each non-finite value replaced by its column's median.
+
+    A good run is finite wherever the model reads it, so only unused values are replaced.
+    """
     if (is_finite := np.isfinite(outputs)).all():
         return outputs
     medians = np.ma.median(np.ma.masked_invalid(outputs), axis=0).filled(0)
@@ -67,14 +74,17 @@ def imputed(outputs: Array) -> Array:
 
 
 def possible_kinds(seen: Array) -> Array:
-    """Which links (3, m) can represent all the outputs `seen` (n, m)."""
+    """Return a mask (3, m) of the kinds of link that can represent the outputs `seen` (n, m)."""
     is_positive = (seen > 0).all(axis=0)
     return np.array([np.ones_like(is_positive), is_positive, is_positive & (seen < 1).all(axis=0)])
 
 
 @dataclass(frozen=True)
 class OutputMap:
-    """Link, then reduce to principal components whose unit is about one nat of log density."""
+    """A map from outputs to components, which applies the links and then reduces the dimension.
+
+    The components are principal components, scaled so that a unit is about one nat of log density.
+    """
 
     link: Link
     centre: Array  # (m,)
@@ -83,9 +93,10 @@ class OutputMap:
 
     @classmethod
     def fit(cls, kinds: Array, outputs: Array, by_outputs: Array, is_typical: Array) -> "OutputMap":
-        """Fit `outputs` (n, m), weighted by the log density's gradient at the typical ones.
+        """Return the map for `outputs` (n, m), with links of these `kinds`.
 
-        If they are very many, the components are those of a few runs.
+        Each output is weighted by the log density's gradient, `by_outputs`, at the typical runs. If
+        there are very many outputs, the components are found from only a few runs.
         """
         link = Link.of(kinds, outputs)
         if outputs.size > MOST_NUMBERS:
@@ -110,7 +121,7 @@ class OutputMap:
 
     @property
     def kinds(self) -> Array:
-        """Each output's kind of link."""
+        """Return each output's kind of link (m,)."""
         kinds = np.zeros(len(self.centre), int)
         kinds[self.link.logs], kinds[self.link.odds] = LOG, LOGIT
         return kinds
@@ -119,13 +130,14 @@ class OutputMap:
         return (self.link(outputs) - self.centre) @ self.reduce
 
     def invert(self, components: Array) -> Array:
+        """Return the outputs (B, m) that have these `components` (B, r)."""
         return self.link.invert(self.centre + components @ self.expand)
 
     def pullback(self, outputs: Array, by_outputs: Array) -> Array:
-        """Turn gradients by the outputs (B, m) into gradients by the components (B, r)."""
+        """Return the gradients by the components (B, r), given those by the outputs (B, m)."""
         return self.link.pullback(outputs, by_outputs) @ self.expand.T
 
     def push_forward(self, outputs: Array, jacobians: Array) -> Array:
-        """Turn derivatives of the outputs (B, m, k) into those of the components (B, r, k)."""
+        """Return the components' Jacobians (B, r, k), given those of the outputs (B, m, k)."""
         stretch = self.link.pullback(outputs, np.ones_like(outputs))
         return self.reduce.T @ (jacobians / stretch[..., None])

@@ -1,7 +1,10 @@
 """Bayesian probit regression, by expectation propagation (Rasmussen and Williams 2006, 3.6).
 
-scikit-learn offers only Laplace's approximation, which is poor when the classes can be
-separated (Kuss and Rasmussen 2005), as a simulator's failures mostly can.
+A *site* is the Gaussian factor that stands in for one row's likelihood. A row's *cavity* is the
+approximate posterior of its latent value with its own site left out.
+
+scikit-learn offers only Laplace's approximation, which is poor when the classes can be separated
+(Kuss and Rasmussen 2005), as a simulator's failures mostly can.
 """
 
 from typing import NamedTuple
@@ -17,7 +20,7 @@ _DAMPING = 0.5  # All rows are updated at once, so a full step would overshoot.
 
 
 class Probit(NamedTuple):
-    """A normal posterior over the weights: its mean (r,) and its covariance's root (r, r)."""
+    """A normal posterior over the weights, with a mean (r,) and a covariance factor (r, r)."""
 
     mean: Array
     factor: Array
@@ -25,9 +28,12 @@ class Probit(NamedTuple):
 
 
 def fit_probit(design: Array, labels: Array) -> Probit:
-    """Fit P(label) = Phi(f), where f = `design` (n, r) @ w and w has a standard normal prior."""
+    """Return the posterior of the weights w, where P(label) = Phi(f) and f = `design` (n, r) @ w.
+
+    The weights have a standard normal prior.
+    """
     signed, identity = np.where(labels[:, None], design, -design), np.eye(design.shape[1])
-    # A site, exp(shift f - precision f^2 / 2), stands in for each row's likelihood.
+    # Each row's site is exp(shift f - precision f^2 / 2).
     precision, shift = new_precision, new_shift = np.zeros((2, len(design)))
     for _ in range(_N_SWEEPS):
         precision = precision + _DAMPING * (new_precision - precision)
@@ -36,19 +42,19 @@ def fit_probit(design: Array, labels: Array) -> Probit:
         factor = solve_triangular(lower, identity, lower=True).T
         white = signed @ factor
         mean, variances = factor @ (shift @ white), np.sum(white**2, axis=1)
-        # The cavities: the belief about each row's f, with that row's own site left out.
+        # Dividing out each row's own site gives the mean and variance of its cavity.
         kept = 1 - precision * variances
         centres, variances = (signed @ mean - shift * variances) / kept, variances / kept
-        new_precision, new_shift = _matched(centres, variances)
-    # The sites' own integral, corrected row by row for what each misses under its cavity.
+        new_precision, new_shift = _moment_matched_sites(centres, variances)
+    # The evidence is the integral of the sites, corrected for each site's error under its cavity.
     whole = shift @ signed @ mean / 2 - np.log(np.diag(lower)).sum()
     exponents = shift * (2 * centres + shift * variances) - precision * centres**2
     misses = log_ndtr(centres / np.sqrt(1 + variances)) - (np.log(kept) + kept * exponents) / 2
     return Probit(mean, factor, float(whole + misses.sum()))
 
 
-def _matched(centres: Array, variances: Array) -> tuple[Array, Array]:
-    """The sites that change each cavity's mean and variance just as the factor Phi does."""
+def _moment_matched_sites(centres: Array, variances: Array) -> tuple[Array, Array]:
+    """Return the sites' precisions and shifts that match the moments of each cavity times Phi."""
     scale = np.sqrt(1 + variances)
     slope = np.sqrt(2 / np.pi) / erfcx(-centres / scale / np.sqrt(2)) / scale
     curvature = slope * (slope + centres / scale**2)

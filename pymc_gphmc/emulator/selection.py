@@ -1,4 +1,4 @@
-"""Let the runs decide on which scales the inputs and outputs are easiest to learn."""
+"""Choose, from the runs, the scales and the kernel with which the simulator is easiest to learn."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,12 +16,14 @@ from pymc_gphmc.emulator.training_set import Scales, TrainingSet
 from pymc_gphmc.gp import GradientGPR, PolynomialTrend
 
 N_COMPARED = 300
-"""Observations enough to compare scales on, and few enough to fit again for every input."""
+"""The number of observations on which scales are compared: few enough to refit for every input."""
 
-_TUNING_OBSERVATIONS = 700
-_HANDICAP = 0.1  # nats for each observation
-_WARP_ODDS = 4.0  # nats against changing a warp, which all the output components overcome together
-_NOISELESS = 1e-3  # squared nats
+_TUNING_OBSERVATIONS = 700  # values and gradient entries on which the kernel is tuned
+# The Matérn kernel gets this bonus, in nats for each observation. A change of axes has to gain a
+# quarter as much.
+_MATERN_BONUS = 0.1
+_WARP_ODDS = 4.0  # nats that a change of warp has to gain, over all the components together
+_NOISELESS = 1e-3  # the most white noise, in squared nats, that counts as none
 
 
 def select(
@@ -32,9 +34,13 @@ def select(
     *,
     is_thorough: bool,
 ) -> tuple[Scales, Kernel]:
-    """Improve the scales and the kernel; if `is_thorough`, also its smoothness and its axes."""
+    """Return improved scales and a tuned kernel, starting from those given.
+
+    If `is_thorough` and there is a kernel to start from, its smoothness and its axes are also
+    chosen again.
+    """
     n_features = InputMap.fit(scales.warps, input_draws, data.runs.inputs).whiten.shape[1]
-    n_quadratic = int(0.75 * n_features**2)  # half as many again as a quadratic has terms
+    n_quadratic = int(0.75 * n_features**2)  # about 1.5 times the number of terms in a quadratic
     n_compared, size = max(N_COMPARED, n_quadratic), max(_TUNING_OBSERVATIONS, n_quadratic)
     head = data.head(n_compared)
     scales = scales._replace(links=choose_links(head, input_draws, scales, kernel))
@@ -42,34 +48,40 @@ def select(
     if InputMap.fit(scales.warps, input_draws, data.runs.inputs).whiten.shape[1] != n_features:
         kernel = None
     if is_thorough and kernel is not None:
-        kernel = _revived(kernel)
+        kernel = _with_trend_restored(kernel)
         scales, kernel = choose_kernel(
             head.for_size(n_compared), input_draws, scales, kernel, n_compared
         )
-    return scales, _tuned(data.for_size(size), data.maps(scales, input_draws), kernel, size).kernel_
+    return scales, _tuned_gp(
+        data.for_size(size), data.maps(scales, input_draws), kernel, size
+    ).kernel_
 
 
 def choose_kernel(
     data: TrainingSet, input_draws: Array, scales: Scales, kernel: Kernel, size: int
 ) -> tuple[Scales, Kernel]:
-    """Try the other smoothness, and then the other axes, by marginal likelihood.
+    """Return the scales and the kernel with the best smoothness and axes, by marginal likelihood.
 
-    The squared-exponential kernel is unbeatable on an analytic function that is well resolved.
-    A plateau, a wall or a cusp forces short length scales on it, which Matern's does not need.
+    The other smoothness is tried first. The squared-exponential kernel is best for an analytic
+    function that is well resolved. But a plateau, a wall or a cusp forces short length scales on
+    that kernel, which the Matérn kernel does not need.
+
+    The other axes are tried next. The length scales lie either along the posterior's whitened axes
+    or along the inputs. The latter suits an input that matters on only one side of the posterior.
     """
     maps = data.maps(scales, input_draws)
     other = scales._replace(is_along_inputs=not scales.is_along_inputs)
-    # A kernel that has once explained the function as noise feels no pull back from there.
-    is_trapped = kernel.k1.k2.noise_level > _NOISELESS and not data.is_noisy
-    starts = [kernel, _other_smoothness(kernel), *[None] * bool(is_trapped)]
-    best = max((_tuned(data, maps, each, size) for each in starts), key=_merit)
-    turned = data.maps(other, input_draws)
-    rival = _tuned(data, turned, best.kernel_, size)
+    # A kernel that explains the function as noise is at a local optimum, so a new one is tried too.
+    fits_as_noise = kernel.k1.k2.noise_level > _NOISELESS and not data.is_noisy
+    starts = [kernel, _other_smoothness(kernel), *[None] * bool(fits_as_noise)]
+    best = max((_tuned_gp(data, maps, each, size) for each in starts), key=_kernel_score)
+    other_maps = data.maps(other, input_draws)
+    rival = _tuned_gp(data, other_maps, best.kernel_, size)
     gain = rival.log_marginal_likelihood_value_ - best.log_marginal_likelihood_value_
-    gain += _log_jacobian(data, turned[0], rival) - _log_jacobian(data, maps[0], best)
+    gain += _log_jacobian(data, other_maps[0], rival) - _log_jacobian(data, maps[0], best)
     return (
         (other, rival.kernel_)
-        if gain > _HANDICAP / 4 * best.alpha_.size
+        if gain > _MATERN_BONUS / 4 * best.alpha_.size
         else (scales, best.kernel_)
     )
 
@@ -77,25 +89,27 @@ def choose_kernel(
 def choose_warps(
     data: TrainingSet, input_draws: Array, scales: Scales, kernel: Kernel | None, size: int
 ) -> Array:
-    """Improve the warps by the marginal likelihood of `size` observations.
+    """Return the kinds of warp (d,) with the best marginal likelihood on `size` observations.
 
-    All inputs are changed together and then, if fits are cheap, one at a time.
+    The search is greedy. All inputs are changed together and then, if fits are cheap, one at a
+    time.
     """
     warps, plausible = scales.warps, plausible_kinds(input_draws, data.runs.inputs)
-    # These inputs are unconstrained, and tempered walkers could not get past a logarithm's zero.
+    # A noisy simulator's inputs are unconstrained, and tempered walkers could not cross a
+    # logarithm's zero.
     plausible[LOGARITHM] &= not data.is_noisy
     if not plausible[1:].any():
         return warps
     input_map, output_map = data.maps(scales, input_draws)
-    # An untuned kernel chooses almost at random, and gradients pin down a quadratic in its place.
+    # An untuned kernel would choose almost at random. Gradients determine a quadratic instead.
     is_quadratic = kernel is None and data.has_gradients
 
-    def misfit(kinds: Array) -> float:
+    def loss(kinds: Array) -> float:
         trial = InputMap.fit(kinds, input_draws, data.runs.inputs)
         trial = trial.along_inputs() if scales.is_along_inputs else trial
         same_size = trial.whiten.shape == input_map.whiten.shape
         gp = GradientGPR(kernel if same_size else None, optimizer=None)
-        gp = data.fit(_polynomial(2) if is_quadratic else gp, (trial, output_map), size)
+        gp = data.fit(_polynomial_gp(2) if is_quadratic else gp, (trial, output_map), size)
         # The kernel's amplitude is profiled out, or it would favour the warps it was tuned on.
         squares = np.sum((gp.L_.T @ gp.alpha_) ** 2)
         stretch = _log_jacobian(data, trial, gp) / gp.y_train_.shape[1]
@@ -105,11 +119,11 @@ def choose_warps(
     changes = [(everything, 0 * warps), (everything, LOGARITHM * plausible[LOGARITHM])]
     if size <= N_COMPARED:
         changes += [(column, kind) for column, kind in np.argwhere(plausible.T)]
-    least, margin = misfit(warps), max(1, _WARP_ODDS / len(output_map.expand))
+    least, margin = loss(warps), max(1, _WARP_ODDS / len(output_map.expand))
     for columns, kinds in changes:
         trial = warps.copy()
         trial[columns] = kinds
-        if (trial != warps).any() and (score := misfit(trial)) < least - margin:
+        if (trial != warps).any() and (score := loss(trial)) < least - margin:
             warps, least = trial, score
     return warps
 
@@ -117,18 +131,22 @@ def choose_warps(
 def choose_links(
     data: TrainingSet, input_draws: Array, scales: Scales, kernel: Kernel | None
 ) -> Array:
-    """For each output, the link whose leave-one-out errors disturb the log density least."""
+    """Return the kinds of link (m,) whose leave-one-out errors change the log density least."""
     if data.is_noisy or data.is_loglik or not possible_kinds(data.outputs)[1:].any():
         return scales.links
     maps = data.maps(scales, input_draws)
     # A flexible kernel fits every link about as well, and would miss one that is exactly linear.
-    rivals = [GradientGPR(kernel, optimizer=None), _polynomial(1), _polynomial(2)]
+    rivals = [GradientGPR(kernel, optimizer=None), _polynomial_gp(1), _polynomial_gp(2)]
     smoothers = [_leave_one_out(data.fit(gp, maps).L_) for gp in rivals]
     return least_harmful_links(data, lambda linked: np.array(smoothers) @ linked)[0]
 
 
 def least_harmful_links(data: TrainingSet, errors: Callable[[Array], Array]) -> tuple[Array, float]:
-    """The links, and their harm in nats. `errors` maps targets to those (c, n, m) of c fits."""
+    """Return the kinds of link (m,) whose errors change the log density least, and that change.
+
+    The change, or *harm*, is in nats, averaged over the typical runs and summed over the outputs.
+    `errors` maps targets (n, m) to the errors (c, n, m) of c fits, of which the best counts.
+    """
     outputs = data.outputs
     harms = np.empty(possible_kinds(outputs).shape)
     for columns in gen_batches(outputs.shape[1], 1 + MOST_NUMBERS // 4 // len(outputs)):
@@ -143,27 +161,37 @@ def least_harmful_links(data: TrainingSet, errors: Callable[[Array], Array]) -> 
     return harms.argmin(axis=0), float(harms.min(axis=0).sum())
 
 
-def _tuned(
+def _tuned_gp(
     data: TrainingSet, maps: tuple[InputMap, OutputMap], kernel: Kernel | None, size: int
 ) -> GradientGPR:
+    """Return a GP fitted to `data`, with its hyperparameters optimised from those of `kernel`."""
     gp = GradientGPR(kernel, max_iter=15 if kernel else 30, length_scale_spread=1.0)
     return data.fit(gp, maps, size)
 
 
-def _merit(gp: GradientGPR) -> float:
-    """Matern's kernel gains more from further runs, so it wins a tie once there are many."""
+def _kernel_score(gp: GradientGPR) -> float:
+    """Return the log marginal likelihood, with a bonus for a Matérn kernel on many observations.
+
+    The Matérn kernel gains more from further runs, so it should win a tie.
+    """
     is_favoured = isinstance(gp.kernel_.k1.k1.k2, Matern) and len(gp.L_) > N_COMPARED / 2
-    return gp.log_marginal_likelihood_value_ + _HANDICAP * is_favoured * gp.alpha_.size
+    return gp.log_marginal_likelihood_value_ + _MATERN_BONUS * is_favoured * gp.alpha_.size
 
 
-def _revived(kernel: Kernel) -> Kernel:
-    """A term that has been tuned to nothing feels no gradient, and would never come back."""
+def _with_trend_restored(kernel: Kernel) -> Kernel:
+    """Return a copy of `kernel` with its trend's amplitudes raised to at least 1e-3.
+
+    An amplitude that has been tuned to almost zero has no gradient, and would never grow again.
+    """
     amplitudes = np.maximum(kernel.k2.amplitudes, 1e-3)
     return clone(kernel).set_params(k2__amplitudes=amplitudes)
 
 
 def _other_smoothness(kernel: Kernel) -> Kernel:
-    """Matern's kernel for the squared-exponential one, or back. It needs the longer scales."""
+    """Return `kernel` with Matérn in place of squared-exponential, or the reverse.
+
+    The Matérn kernel needs longer length scales, so those are rescaled too.
+    """
     shape = kernel.k1.k1.k2
     family, stretch = (RBF, 1 / 3) if isinstance(shape, Matern) else (partial(Matern, nu=2.5), 3)
     other = family(stretch * shape.length_scale, shape.length_scale_bounds)
@@ -171,26 +199,29 @@ def _other_smoothness(kernel: Kernel) -> Kernel:
 
 
 def _log_jacobian(data: TrainingSet, input_map: InputMap, gp: GradientGPR) -> float:
-    """Gradients are observed along the axes, so their likelihood must be put on one scale."""
+    """Return the log Jacobian that makes marginal likelihoods comparable between input maps.
+
+    Gradients are observed along the map's axes, so their likelihood depends on the map's scale.
+    """
     n, k = gp.X_train_.shape
     tangents = input_map.tangents(data.runs.inputs[: (len(gp.L_) - n) // k])
     volumes = np.log(np.linalg.svd(tangents @ np.linalg.inv(input_map.axes).T, compute_uv=False))
     return float(np.nan_to_num(volumes, neginf=0).sum()) * gp.y_train_.shape[1]
 
 
-def _polynomial(degree: int) -> GradientGPR:
-    """Least squares, in effect."""
+def _polynomial_gp(degree: int) -> GradientGPR:
+    """Return a GP that is, in effect, a least-squares polynomial of this `degree`."""
     kernel = ConstantKernel(1e-12) * RBF() + WhiteKernel(1e-4) + PolynomialTrend([1e3] * 3)
     return GradientGPR(kernel, trend=["linear", "quadratic"][degree - 1], optimizer=None)
 
 
 def _leave_one_out(L: Array) -> Array:
-    """The matrix from targets to their leave-one-out errors (Rasmussen and Williams, eq. 5.12)."""
+    """Return the matrix from targets to leave-one-out errors (Rasmussen and Williams, eq. 5.12)."""
     precision = precision_of(L)
     return precision / np.diag(precision)[:, None]
 
 
 def precision_of(L: Array) -> Array:
-    """The inverse of L L'."""
+    """Return the inverse of L L', for a lower-triangular L."""
     root = solve_triangular(L, np.eye(len(L)), lower=True)
     return root.T @ root

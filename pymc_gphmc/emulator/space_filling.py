@@ -1,4 +1,4 @@
-"""How runs cover some draws of the inputs, and which draws to run next."""
+"""Choose runs that cover a set of draws of the inputs, and find the run nearest to each draw."""
 
 from typing import NamedTuple, Self
 
@@ -10,15 +10,16 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.inputs import LOGARITHM, InputMap, plausible_kinds
 
 CALLS_PER_INPUT = 10
-_N_CANDIDATES = 4  # for each call: with many more, the calls would all lie in the far tails
-_FEW_LEVELS = 12
-_RARE = 0.01  # A rarer level of an ordered input is left to its neighbours.
+_N_CANDIDATES = 4  # candidates per call; with many more, all calls would lie in the far tails
+_FEW_LEVELS = 12  # An ordered input with more distinct values is treated as continuous.
+_RARE = 0.01  # A level of an ordered input with a smaller share of the draws needs no run.
 
 
 class Levels(NamedTuple):
-    """The `values` (L,) of some inputs, in these `columns` (L,), that each need a run of their own.
+    """The levels of the discrete inputs, each of which needs a run of its own.
 
-    The inputs in the columns `nominal` have no order.
+    A *level* is one value of one input: `values` (L,) holds the values, and `columns` (L,) says
+    whose they are. The inputs in the columns `nominal` are categories with no order.
     """
 
     columns: Array = np.zeros(0, int)
@@ -27,6 +28,7 @@ class Levels(NamedTuple):
 
     @classmethod
     def of(cls, draws: Array, is_nominal: Array) -> Self:
+        """Return the levels in `draws` (n, d) of the inputs that are nominal or have few values."""
         columns: list[int] = []
         values: list[float] = []
         for column, each in enumerate(draws.T):
@@ -38,16 +40,16 @@ class Levels(NamedTuple):
         return cls(np.array(columns, int), np.array(values), np.flatnonzero(is_nominal))
 
     def indicators(self, inputs: Array) -> Array:
-        """Whether each row has each level (B, L), up to the digits that a table may have lost."""
+        """Return whether each row has each level (B, L), allowing for a table's rounding."""
         return np.isclose(inputs[:, self.columns], self.values, rtol=1e-5, atol=0)
 
     def encoded(self, inputs: Array) -> Array:
-        """`inputs` (B, d), with a column of zeros and ones for each level of a nominal one."""
+        """Return `inputs` (B, d) with each nominal input replaced by its one-hot columns."""
         one_hot = self.indicators(inputs)[:, np.isin(self.columns, self.nominal)]
         return np.c_[np.delete(inputs, self.nominal, axis=1), one_hot]
 
     def untried(self, inputs: Array, names: list[str]) -> list[str]:
-        """The levels that no row of `inputs` has, such as `law=2`."""
+        """Return labels, such as `law=2`, for the levels that no row of `inputs` has."""
         missed = np.flatnonzero(~self.indicators(inputs).any(axis=0))
         return [f"{names[self.columns[i]]}={self.values[i]:g}" for i in missed]
 
@@ -56,10 +58,11 @@ class Levels(NamedTuple):
 def space_filling(
     candidates: Array, known: Array, n: int, levels: Levels, *, extreme_every: int = 0
 ) -> Array:
-    """Up to `n` rows of the shuffled `candidates`, each the furthest from those run before it.
+    """Return the indices of up to `n` `candidates`, each far from `known` and from earlier picks.
 
-    Levels that have no run come first. A pick is made among the first few candidates or, once in
-    `extreme_every`, among all, which finds the most extreme. A larger `n` only adds rows.
+    The candidates must be in random order. Levels that have no run are picked first. Each pick is
+    the furthest among the first few candidates, except that one pick in `extreme_every` is made
+    among all candidates, and so finds the most extreme. A larger `n` only appends indices.
     """
     inputs = np.array([*known, *candidates])
     encoded, has_level = levels.encoded(inputs), levels.indicators(inputs)
@@ -82,12 +85,15 @@ def space_filling(
 
 
 def nearest(inputs: Array, others: Array, levels: Levels) -> Array:
-    """For each row of `inputs`, that of `others` which is nearest, in the units of the `inputs`."""
+    """Return the index of the row of `others` that is nearest to each row of `inputs`.
+
+    Distances are measured in standard deviations of `inputs`, on a log scale where possible.
+    """
     inputs, others = levels.encoded(inputs), levels.encoded(others)
     features = InputMap.standardising(logarithms(np.r_[inputs, others]), inputs)
     return pairwise_distances_argmin(features(inputs), features(others))
 
 
 def logarithms(inputs: Array) -> Array:
-    """The kinds of warp (d,) that log the `inputs` which keep their sign."""
+    """Return the kinds of warp (d,) that take the logarithm of each input of constant sign."""
     return LOGARITHM * plausible_kinds(inputs, inputs)[LOGARITHM]

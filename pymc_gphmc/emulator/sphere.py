@@ -1,6 +1,7 @@
-"""Beyond a radius, a prediction is held at its value on that sphere, and trust falls as a power.
+"""The sphere of features outside which heavy tails replace an expert's GP.
 
-A regression invents modes far from its data, and a steep wall would hide real tails.
+Beyond the sphere, a prediction is held at its value on the sphere, and the density falls as a power
+of the distance. A GP would invent modes far from its runs, and a steep wall would hide real tails.
 """
 
 from typing import NamedTuple, Self
@@ -11,7 +12,10 @@ from pymc_gphmc.common.types import Array
 
 
 class Projection(NamedTuple):
-    """Features (..., k) within the sphere, and the factor (..., 1) by which each was shrunk."""
+    """Features (..., k) that have been projected onto the sphere if they lay outside it.
+
+    `overshoot` (..., 1) is the factor by which each row was shrunk, and is 1 inside the sphere.
+    """
 
     features: Array
     overshoot: Array
@@ -25,15 +29,22 @@ class Projection(NamedTuple):
 
     @property
     def power(self) -> int:
-        """High enough that little mass is left outside, even under a flat prior."""
+        """Return the power of the distance by which the density falls outside the sphere.
+
+        The power is high enough that little mass is left outside, even under a flat prior.
+        """
         return 2 * self.features.shape[-1] + 2
 
     @property
     def log_penalty(self) -> Array:
+        """Return the term that lowers the log density outside the sphere, and is zero inside."""
         return -self.power * np.log(self.overshoot[..., 0])
 
     def pullback(self, slope: Array) -> Array:
-        """The gradient of f + `log_penalty` by the features as they were, given the `slope` of f."""
+        """Return the gradient of f + `log_penalty` with respect to the unprojected features.
+
+        `slope` is the gradient of a function f with respect to the projected features.
+        """
         features, overshoot, radius = self
         if overshoot.max() == 1:
             return slope

@@ -1,6 +1,6 @@
-"""An expert for hundreds of inputs: linear in all of them, and nonlinear in a few directions.
+"""Fit an expert for hundreds of inputs: linear in all of them, and nonlinear in a few directions.
 
-Data inform few directions of a field (Cui et al. 2014; Constantine 2015).
+This works because data inform only a few directions of a field (Cui et al. 2014; Constantine 2015).
 """
 
 from dataclasses import replace
@@ -22,35 +22,42 @@ from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.runs.run import Runs
 
 MAX_DENSE = 64
-"""The most inputs in which a Gaussian process is nonlinear: its trend is quadratic in them."""
+"""The most inputs for which a GP is nonlinear in all of them, since its trend is quadratic."""
 
-_MAX_WITH_GRADIENT = 50  # A fit holds only a hundred such runs, and takes a minute over them.
-_MAX_DIRECTIONS = 20
-_N_TUNING = 500
+# This limit replaces MAX_DENSE for a single output with a gradient. At this many inputs, a fit
+# holds only a hundred runs, and takes a minute.
+_MAX_WITH_GRADIENT = 50
+_MAX_DIRECTIONS = 20  # the largest dimension of the subspace
+_N_TUNING = 500  # runs on which the kernel is tuned
 
 
 def needs_subspace(n_features: int, n_outputs: int, has_gradients: bool) -> bool:
+    """Return whether there are too many features for a GP that is nonlinear in all of them."""
     return n_features > (_MAX_WITH_GRADIENT if has_gradients and n_outputs == 1 else MAX_DENSE)
 
 
 def train_in_subspace(runs: Runs, posterior: PosteriorSummary, mode_draws: ModeDraws) -> Expert:
-    """Fit the trend, find the directions from it, and then improve each by the other."""
+    """Return an expert with a trend in all the features, and a GP in a few directions.
+
+    The trend is fitted first, and gives the directions. If the runs have no gradients, the trend
+    and the GP are then improved in turn.
+    """
     rows, data = _training_set(runs, posterior)
     input_map, output_map = _maps(data, mode_draws.inputs)
     features, y, gp = input_map(data.runs.inputs), output_map(data.outputs), GradientGPR()
     if data.has_gradients:
-        trend, spread = _from_gradients(data, input_map, output_map)
+        trend, spread = _trend_from_gradients(data, input_map, output_map)
     else:
-        trend = Trend(_regressed(features, y, 1 / np.hypot(1, data.nugget)))
+        trend = Trend(_ridge_slopes(features, y, 1 / np.hypot(1, data.nugget)))
     for _ in range(1 if data.has_gradients else 2):
-        axes = _leading(spread if data.has_gradients else trend.slopes @ trend.slopes.T)
+        axes = _leading_directions(spread if data.has_gradients else trend.slopes @ trend.slopes.T)
         axes /= (input_map(mode_draws.inputs) @ axes).std(axis=0) + 1e-300
         X, rest, noise = features @ axes, y - trend(features), data.nugget**2
         gp = GradientGPR(max_iter=20, length_scale_spread=1.0)
         gp.fit(X[:_N_TUNING], rest[:_N_TUNING], noise=noise[:_N_TUNING])
         if not data.has_gradients:
             gp = GradientGPR(gp.kernel_, optimizer=None).fit(X, rest, noise=noise)
-            trend = _corrected(trend, gp, features, axes)
+            trend = _refitted_trend(trend, gp, features, axes)
     radius, none = 1.5 * np.linalg.norm(features, axis=1).max(), np.empty(0, int)
     height = data.loglik.max() + 2 + 2 * data.loglik[data.is_typical].std()
     ceiling, maps = (
@@ -62,7 +69,10 @@ def train_in_subspace(runs: Runs, posterior: PosteriorSummary, mode_draws: ModeD
 
 
 def _training_set(runs: Runs, posterior: PosteriorSummary) -> tuple[Array, TrainingSet]:
-    """Newest first. Those far below the latest batch get noise, as in any expert."""
+    """Return the rows of the good runs, newest first, and their training set.
+
+    Runs whose log density is far below that of the latest runs get a nugget, as in any expert.
+    """
     rows = np.flatnonzero(posterior.logp > -np.inf)[::-1][: 2 * MAX_POINTS]
     logp = posterior.logp[rows]
     deficits = np.median(logp[:30]) - 2 * np.sqrt(posterior.n_parameters / 2) - logp
@@ -75,7 +85,10 @@ def _training_set(runs: Runs, posterior: PosteriorSummary) -> tuple[Array, Train
 
 
 def _maps(data: TrainingSet, mode_draws: Array) -> tuple[InputMap, OutputMap]:
-    """With the inputs all straight or all logged, whichever leaves a linear fit less to explain."""
+    """Return the input map and the output map under which a linear fit has the least error.
+
+    Either no input is logged, or every input is logged that can be.
+    """
     inputs, weights, trials = data.runs.inputs, 1 / np.hypot(1, data.nugget), []
     for kinds in np.unique(
         np.outer([0, LOGARITHM], plausible_kinds(mode_draws, inputs)[LOGARITHM]), axis=0
@@ -93,8 +106,8 @@ def _maps(data: TrainingSet, mode_draws: Array) -> tuple[InputMap, OutputMap]:
     return input_map, OutputMap.fit(links, data.outputs, data.by_outputs, data.is_typical)
 
 
-def _regressed(features: Array, y: Array, weights: Array) -> Array:
-    """Slopes (k, r) by ridge regression, again with each feature scaled by how much it matters."""
+def _ridge_slopes(features: Array, y: Array, weights: Array) -> Array:
+    """Return slopes (k, r) by ridge regression, repeated with features scaled by their effects."""
     scales = np.ones(features.shape[1])
     for _ in range(3):
         fit = RidgeCV(np.geomspace(1e-6, 1e3, 19)).fit(features * scales, y, weights**2)
@@ -103,10 +116,10 @@ def _regressed(features: Array, y: Array, weights: Array) -> Array:
     return slopes
 
 
-def _from_gradients(
+def _trend_from_gradients(
     data: TrainingSet, input_map: InputMap, output_map: OutputMap
 ) -> tuple[Trend, Array]:
-    """A trend that fits the Jacobians, and the mean outer product of what it leaves of them."""
+    """Return a trend that fits the Jacobians, and the summed outer product of its residuals."""
     rows = [i for i, run in enumerate(data.runs) if run.finite_jacobian is not None]
     runs, weights = data.runs.take(rows), 1 / (1 + data.nugget[rows] ** 2)
     stretch = 1 / (np.diag(input_map.whiten) * input_map.warp.slope(runs.inputs) + 1e-300)
@@ -116,35 +129,43 @@ def _from_gradients(
     rest = jacobians - trend.slopes.T
     if data.outputs.shape[1] == 1:
         features = input_map(runs.inputs)
-        trend = _quadratic(features, jacobians[:, 0], weights, np.sign(output_map.reduce.item()))
+        trend = _quadratic_trend(
+            features, jacobians[:, 0], weights, np.sign(output_map.reduce.item())
+        )
         rest = (jacobians[:, 0] - trend.pullback(features, np.ones((len(rows), 1))))[:, None]
     rest = np.concatenate(rest * np.sqrt(weights)[:, None, None])
     return trend, rest.T @ rest
 
 
-def _quadratic(features: Array, gradients: Array, weights: Array, sign: float) -> Trend:
-    """The symmetric least-squares Hessian, by a Lyapunov equation, of `sign` times a loglik."""
+def _quadratic_trend(features: Array, gradients: Array, weights: Array, sign: float) -> Trend:
+    """Return the quadratic trend whose gradient fits `gradients` by weighted least squares.
+
+    The symmetric Hessian solves a Lyapunov equation. The fitted output is `sign` times a
+    log-likelihood, which is constrained to be concave.
+    """
     centre, mean = (np.average(each, axis=0, weights=weights) for each in (features, gradients))
     offsets = (features - centre) * weights[:, None] / weights.sum()
     variances, axes = np.linalg.eigh(offsets.T @ (features - centre))
     cross = axes.T @ offsets.T @ (gradients - mean) @ axes
     hessian = axes @ ((cross + cross.T) / (np.add.outer(variances, variances) + 1e-3)) @ axes.T
     curvatures, axes = np.linalg.eigh(hessian)
-    hessian = (
-        axes * (sign * np.minimum(sign * curvatures, 0)) @ axes.T
-    )  # Walkers would run up any other.
+    # Walkers would climb without limit along any direction of positive curvature.
+    hessian = axes * (sign * np.minimum(sign * curvatures, 0)) @ axes.T
     return Trend((mean - centre @ hessian)[:, None], hessian)
 
 
-def _leading(spread: Array) -> Array:
-    """The directions (k, j) that carry most of an outer product, or of its diagonal."""
+def _leading_directions(spread: Array) -> Array:
+    """Return the leading eigenvectors (k, j) of the sum of `spread` (k, k) and its diagonal."""
     sizes, axes = np.linalg.eigh(spread + np.diag(np.diag(spread)))
     kept = np.flatnonzero(sizes >= 1e-3 * sizes[-1])[::-1]
     return axes[:, kept[:_MAX_DIRECTIONS]]
 
 
-def _corrected(trend: Trend, gp: GradientGPR, features: Array, axes: Array) -> Trend:
-    """By generalised least squares, in which the nonlinear part no longer counts as noise."""
+def _refitted_trend(trend: Trend, gp: GradientGPR, features: Array, axes: Array) -> Trend:
+    """Return `trend` refitted by generalised least squares, with the GP's covariance.
+
+    The nonlinear part of the outputs then no longer counts as noise.
+    """
     design, rest = (solve_triangular(gp.L_, a, lower=True) for a in (features, gp.y_train_))
     prior = np.mean(trend.slopes**2, axis=1)
     precision = design.T @ design + np.diag(1 / (prior + 1e-3 * prior.mean() + 1e-300))

@@ -20,36 +20,38 @@ from pymc_gphmc.emulator.training_set import Scales, TrainingSet
 from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.runs.run import Runs
 
-MAX_POINTS = 2500
+MAX_POINTS = 2500  # the most runs that one expert learns from
 MAX_OBSERVATIONS = 5000  # values and gradient entries: a covariance matrix of 200 MB
-_RARE = 1e-4
-_SURE = 0.3  # nats
-_LEEWAY = 2.0
+_TAIL_MASS = 1e-4  # the share of a normal posterior's mass that lies beyond its edge
+_ACCURATE = 0.3  # nats of uncertainty or error, below which a fit counts as accurate
+# The sphere reaches at least this many times as far as any draw at which the GP is confident.
+_RADIUS_MARGIN = 2.0
 
 
 class ModeDraws(NamedTuple):
-    """Draws from one part of the posterior: their inputs (n, d), and their log density."""
+    """Posterior draws from one mode, or a part of one: their inputs (n, d) and log densities."""
 
     inputs: Array
     logp: Array
 
 
 class PosteriorSummary(NamedTuple):
-    """All that an emulator is told of the posterior that it serves.
+    """Everything that an emulator is told about the posterior for which it is fitted.
 
     Attributes
     ----------
     log_prior, logp : ndarray of shape (n,)
-        At each run, the part of the log density that needs no call, and all of it.
+        At each run, the part of the log density that needs no call, and the whole log density.
     loglik : callable
         Takes rows of the runs and outputs for them (B, m). Returns the rest of the log density
-        (B,), and its gradient by the outputs.
+        (B,), and its gradient with respect to the outputs.
     n_parameters : int
     error : float
-        The last fit's, in nats, on new runs.
+        The last fit's surrogate error on held-out runs, in nats.
     trusts_jacobians, is_noisy : bool
+        Whether to learn from the runs' Jacobians, and whether the simulator is stochastic.
     foreign : ndarray
-        The rows of runs in categories that the posterior lacks, which would only mislead.
+        The rows of runs in categories that the posterior lacks, which would mislead the fit.
     """
 
     log_prior: Array
@@ -70,35 +72,42 @@ def train(
     mode_draws: ModeDraws,
     last: Hyperparameters | None,
 ) -> Expert:
-    """Fit the usable runs among `rows`. Those in the mask `is_own` say how far the fit reaches."""
+    """Return an expert, with its guards, fitted to the usable runs among `rows`.
+
+    The mask `is_own` marks the runs that the gate assigns to this expert. Those runs set the
+    posterior's edge, and how distant a usable run may be. `last` holds the previous fit's choices.
+    """
     deficits = (
-        _edge(posterior.logp[is_own], mode_draws.logp, posterior.n_parameters) - posterior.logp
+        _edge_logp(posterior.logp[is_own], mode_draws.logp, posterior.n_parameters) - posterior.logp
     )
     warps = np.zeros(mode_draws.inputs.shape[1], int) if last is None else last.input_map.kinds
     features = InputMap.fit(warps, mode_draws.inputs, runs.inputs[rows])(runs.inputs)
-    usable = _usable(rows, features, deficits, _trusted_radius(features[is_own & (deficits < 0)]))
-    usable = (usable if posterior.is_noisy else _thinned(usable, features, posterior.error))[
-        :MAX_POINTS
-    ]
+    usable = _usable_rows(
+        rows, features, deficits, _trusted_radius(features[is_own & (deficits < 0)])
+    )
+    usable = (
+        usable if posterior.is_noisy else _one_per_cluster(usable, features, posterior.error)
+    )[:MAX_POINTS]
     data = _training_set(runs, posterior, usable, deficits[usable])
     if posterior.is_noisy and last:
         last = replace(last, kernel=_with_noise(last.kernel, last.noise**2 + 1e-6))
-    scales, kernel, n_selected = _scales(data, mode_draws.inputs, last, posterior.error)
+    scales, kernel, n_selected = _scales_and_kernel(data, mode_draws.inputs, last, posterior.error)
     maps, size = data.maps(scales, mode_draws.inputs), MAX_OBSERVATIONS * data.has_gradients
     gp = data.fit(GradientGPR(kernel, optimizer=None), maps, size)
 
     if posterior.is_noisy:
-        data, gp = _allowing_for_noise(data, gp, maps)
+        data, gp = _refit_with_noise(data, gp, maps)
 
     def uncertainty(features: Array) -> Array:
         return gp.latent_std(features @ maps[0].axes) * nats_per_unit(gp)
 
     X, typical, none = maps[0](data.runs.inputs), data.is_typical, np.empty(0, int)
-    radius = _widened(_trusted_radius(X[data.deficits < 0]), X.shape[1], uncertainty)
-    # Walkers press against the guards where a bent tail goes on. If the fit is sure, those yield.
-    sure = _sure_outliers(maps[0](mode_draws.inputs), uncertainty)
-    radius = max(radius, _LEEWAY * np.linalg.norm(sure, axis=1).max(initial=0))
-    ceiling = Ceiling.fit(np.r_[X[typical], sure], data.loglik[typical], uncertainty, radius)
+    radius = _extended_radius(_trusted_radius(X[data.deficits < 0]), X.shape[1], uncertainty)
+    # Walkers press against the guards where a curved tail goes on. If the GP is confident there,
+    # the guards are moved outwards.
+    confident = _confident_outliers(maps[0](mode_draws.inputs), uncertainty)
+    radius = max(radius, _RADIUS_MARGIN * np.linalg.norm(confident, axis=1).max(initial=0))
+    ceiling = Ceiling.fit(np.r_[X[typical], confident], data.loglik[typical], uncertainty, radius)
     hyper = Hyperparameters(
         *maps, gp.kernel_, usable, data.nugget, size, radius, ceiling, none, none, n_selected
     )
@@ -109,47 +118,57 @@ def train(
     )
 
 
-def _allowing_for_noise(
+def _refit_with_noise(
     data: TrainingSet, gp: GradientGPR, maps: tuple[InputMap, OutputMap]
 ) -> tuple[TrainingSet, GradientGPR]:
-    """Give each run the noise that is found near it, and fit the log of the mean likelihood."""
-    sd, gaps = learn_noise(gp, data.deficits)
+    """Return the data and the GP refitted to the log of the mean likelihood, with local noise."""
+    sd, biases = learn_noise(gp, data.deficits)
     data = replace(
-        data, nugget=np.hypot(data.nugget, sd), offsets=np.outer(gaps, np.sign(maps[1].reduce))
+        data, nugget=np.hypot(data.nugget, sd), offsets=np.outer(biases, np.sign(maps[1].reduce))
     )
     return data, data.fit(GradientGPR(_with_noise(gp.kernel_, 1e-6), optimizer=None), maps)
 
 
 def _with_noise(kernel: Kernel, variance: float) -> Kernel:
+    """Return a copy of `kernel` whose white noise has this `variance`."""
     return clone(kernel).set_params(k1__k2__noise_level=variance)
 
 
-def _edge(at_runs: Array, at_draws: Array, n_parameters: int) -> float:
-    """The log density below which the posterior holds next to no mass."""
-    gaussian = at_runs.max() - chi2.isf(_RARE, n_parameters) / 2
+def _edge_logp(at_runs: Array, at_draws: Array, n_parameters: int) -> float:
+    """Return the log density below which the posterior has almost no mass."""
+    gaussian = at_runs.max() - chi2.isf(_TAIL_MASS, n_parameters) / 2
     return float(min(gaussian, np.quantile(at_draws, 0.005, method="lower") - 2))
 
 
 def _trusted_radius(features: Array) -> float:
+    """Return a radius that holds these `features`, and nearly all of a standard normal."""
     furthest = np.linalg.norm(features, axis=1).max(initial=0)
-    return float(max(1.2 * furthest, chi.isf(_RARE, features.shape[1])))
+    return float(max(1.2 * furthest, chi.isf(_TAIL_MASS, features.shape[1])))
 
 
-def _widened(radius: float, n_features: int, uncertainty: Callable[[Array], Array]) -> float:
-    """Twice the radius if the fit is sure even there: a bent tail leaves a sphere early."""
+def _extended_radius(
+    radius: float, n_features: int, uncertainty: Callable[[Array], Array]
+) -> float:
+    """Return twice `radius` if the GP is confident even that far out, and otherwise `radius`.
+
+    The larger sphere is better where it is safe, because a curved tail soon leaves a small one.
+    """
     probes = np.random.default_rng(0).standard_normal((64, n_features))
     probes *= 2 * radius / np.linalg.norm(probes, axis=1, keepdims=True)
-    return 2 * radius if uncertainty(probes).max() < _SURE else radius
+    return 2 * radius if uncertainty(probes).max() < _ACCURATE else radius
 
 
-def _sure_outliers(draws: Array, uncertainty: Callable[[Array], Array]) -> Array:
-    """Of the draws' furthest features, those where a call would tell nothing new."""
+def _confident_outliers(draws: Array, uncertainty: Callable[[Array], Array]) -> Array:
+    """Return those of the outermost `draws`, given as features, at which the GP is confident."""
     furthest = draws[np.argsort(np.linalg.norm(draws, axis=1))[-32:]]
-    return furthest[uncertainty(furthest) < _SURE / 3]
+    return furthest[uncertainty(furthest) < _ACCURATE / 3]
 
 
-def _usable(rows: Array, features: Array, deficits: Array, radius: float) -> Array:
-    """The rows that are neither far below the posterior's edge nor far beyond it, newest first."""
+def _usable_rows(rows: Array, features: Array, deficits: Array, radius: float) -> Array:
+    """Return the rows that are neither far below the posterior's edge nor far out, newest first.
+
+    If too few qualify, the rows with the highest density are returned instead.
+    """
     is_near = np.linalg.norm(features[rows], axis=1) < 1.5 * radius
     usable = rows[is_near & (deficits[rows] < 60)][::-1]
     if len(usable) < (least := features.shape[1] + 2):
@@ -160,9 +179,12 @@ def _usable(rows: Array, features: Array, deficits: Array, radius: float) -> Arr
     return usable[np.argsort(turn, kind="stable")]
 
 
-def _thinned(rows: Array, features: Array, error: float) -> Array:
-    """One of each cluster of runs, such as finite differences, that a poor fit cannot resolve."""
-    if error < _SURE or len(rows) < 10 * features.shape[1]:
+def _one_per_cluster(rows: Array, features: Array, error: float) -> Array:
+    """Return `rows` with one run from each cluster that a fit with this `error` cannot resolve.
+
+    Finite differences make such clusters.
+    """
+    if error < _ACCURATE or len(rows) < 10 * features.shape[1]:
         return rows
     cells = np.rint(features[rows] / (0.1 * min(error, 3)))
     return rows[np.sort(np.unique(cells, axis=0, return_index=True)[1])]
@@ -171,10 +193,12 @@ def _thinned(rows: Array, features: Array, error: float) -> Array:
 def _training_set(
     runs: Runs, posterior: PosteriorSummary, rows: Array, deficits: Array
 ) -> TrainingSet:
-    """Deep runs get noise, so that they shape the fit without dominating it.
+    """Return the training set of these `rows`, with a nugget for each run.
 
-    So does every run, as a fraction of the last error: a fit that is forced through its runs far
-    more closely than it can predict swings wildly between them.
+    The nugget grows with the run's deficit, so that runs far below the posterior shape the fit
+    without dominating it. Every nugget also includes a fraction of the last error, because a fit
+    that is forced through its runs far more closely than it can predict oscillates between them.
+    That matters most at a sharp peak, whose exact interpolation oscillates widely in the tails.
     """
     runs = runs.take(rows)
     nugget = np.hypot(0.05 * np.maximum(deficits, 0), 0.03 * min(posterior.error, 3))
@@ -193,10 +217,13 @@ def _training_set(
     )
 
 
-def _scales(
+def _scales_and_kernel(
     data: TrainingSet, mode_draws: Array, last: Hyperparameters | None, error: float
 ) -> tuple[Scales, Kernel, int]:
-    """Those of `last`, with its kernel, until the runs have grown by a fifth."""
+    """Return the scales, the kernel and the number of runs on which they were chosen.
+
+    The choices of `last` are kept until the runs have grown by a fifth, or shrunk by a tenth.
+    """
     inputs, n, kernel = data.runs.inputs, len(data.runs), None
     scales = Scales(np.zeros(mode_draws.shape[1], int), np.zeros(data.by_outputs.shape[1], int))
     if last is not None:
@@ -207,20 +234,23 @@ def _scales(
             kernel = last.kernel
             if 0.9 * last.n_selected < n < 1.2 * last.n_selected:
                 return scales, kernel, last.n_selected
-    return *select(data, mode_draws, scales, kernel, is_thorough=error > _SURE / 3), n
+    return *select(data, mode_draws, scales, kernel, is_thorough=error > _ACCURATE / 3), n
 
 
 def _with_classifier(
     expert: Expert, runs: Runs, posterior: PosteriorSummary, rows: Array, deficits: Array
 ) -> Expert:
-    """Fence off the runs that had next to no density although the regression promises some."""
+    """Return `expert` with a failure classifier for the runs whose density it overpredicts.
+
+    Those are the runs with almost no true density that the regression puts above the edge.
+    """
     hyper, inputs = expert.hyper, runs.inputs
     rows = rows[np.linalg.norm(hyper.input_map(inputs[rows]), axis=1) < 1.5 * hyper.radius]
     good, bad = rows[deficits[rows] < 10], rows[deficits[rows] >= 10]
     if not len(bad):
         return expert
     outputs, ceiling, log_penalty, _ = expert.predict(inputs[bad])
-    promised = np.minimum(posterior.loglik(bad, outputs)[0], ceiling) + log_penalty
+    predicted = np.minimum(posterior.loglik(bad, outputs)[0], ceiling) + log_penalty
     edge = posterior.logp.max() + deficits.min()
-    hyper = replace(hyper, good=good, bad=bad[posterior.log_prior[bad] + promised > edge])
+    hyper = replace(hyper, good=good, bad=bad[posterior.log_prior[bad] + predicted > edge])
     return replace(expert, hyper=hyper, classifier=hyper.classifier(runs))

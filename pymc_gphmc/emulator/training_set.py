@@ -1,4 +1,4 @@
-"""The runs that one Gaussian process learns from, as arrays."""
+"""The runs that one GP learns from, as arrays."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from pymc_gphmc.runs.run import Runs
 
 
 class Scales(NamedTuple):
-    """The kinds of the inputs' warps (d,) and of the outputs' links (m,), and the kernel's axes."""
+    """The kinds of the inputs' warps (d,) and the outputs' links (m,), and the choice of axes."""
 
     warps: Array
     links: Array
@@ -30,9 +30,9 @@ def regress(
     offsets: Array | None = None,
     trend: Trend | None = None,
 ) -> GradientGPR:
-    """Fit `gp` to all values, and to as many gradients as `size` observations leave room for.
+    """Return `gp` fitted to all values, and to gradients up to a total of `size` observations.
 
-    `offsets` (n, r) are added to the output components, and the `trend` is taken from them.
+    `offsets` (n, r) are added to the components, and `trend` is subtracted from them.
     """
     input_map, output_map = maps
     inputs = runs.inputs
@@ -56,24 +56,28 @@ def regress(
 
 @dataclass(frozen=True)
 class TrainingSet:
-    """Runs, most useful first, and how much each matters to the posterior."""
+    """The runs to learn from, most useful first, and how much each matters to the posterior."""
 
     runs: Runs
     loglik: Array  # (n,), the part of the log density that reads the outputs
-    by_outputs: Array  # (n, m), its gradient by them
+    by_outputs: Array  # (n, m), the gradient of `loglik` with respect to the outputs
     deficits: Array  # (n,), how far below the posterior's edge each log density lies
     nugget: Array  # (n,), by how many nats the fit may miss each run
     has_gradients: bool
     is_noisy: bool = False
-    is_loglik: bool = False  # whether the one output is, but for a factor, the log-likelihood
+    is_loglik: bool = False  # whether the only output is a multiple of the log-likelihood
     offsets: Array | None = None  # (n, r), see `regress`
 
     def head(self, n: int) -> "TrainingSet":
+        """Return the training set of the first `n` runs."""
         columns = "loglik", "by_outputs", "deficits", "nugget"
         return replace(self, runs=Runs(self.runs[:n]), **{c: getattr(self, c)[:n] for c in columns})
 
     def for_size(self, size: int) -> "TrainingSet":
-        """The first runs, as many as make a fair sample of `size` observations."""
+        """Return as many of the first runs as give about `size` observations.
+
+        If there are gradients, half of the runs are counted with theirs.
+        """
         return self.head(int(size / (1 + self.has_gradients * len(self.runs[0].inputs) / 2)))
 
     @property
@@ -82,24 +86,31 @@ class TrainingSet:
 
     @property
     def is_typical(self) -> Array:
+        """Return a mask of the runs above the posterior's edge, or of the best fifth if more."""
         return self.deficits <= max(0, np.quantile(self.deficits, 0.2))
 
     def maps(self, scales: Scales, input_draws: Array) -> tuple[InputMap, OutputMap]:
+        """Return the input map and the output map for these `scales`, fitted to the runs."""
         output_map = OutputMap.fit(scales.links, self.outputs, self.by_outputs, self.is_typical)
         input_map = InputMap.fit(scales.warps, input_draws, self.runs.inputs)
         return input_map.along_inputs() if scales.is_along_inputs else input_map, output_map
 
     def fit(self, gp: GradientGPR, maps: tuple[InputMap, OutputMap], size: int = 0) -> GradientGPR:
+        """Return `gp` fitted to these runs through `maps`, as by `regress`."""
         size *= self.has_gradients
         return regress(
             gp, self.runs, maps, self.nugget, size, self.offsets, self.quadratic_mean(maps)
         )
 
     def quadratic_mean(self, maps: tuple[InputMap, OutputMap]) -> Trend | None:
-        """A log-likelihood's prior mean: a round bowl, as wide as the runs have it.
+        """Return a concave, isotropic quadratic as the GP's prior mean for a log-likelihood.
 
-        Where a few runs leave a quadratic open, a mean of zero lets it rise, and walkers and calls
-        would follow. Gradients leave nothing open. VBMC's mean is concave too (Acerbi 2018).
+        The curvature is fitted to the runs. With a prior mean of zero, a quadratic that a few runs
+        leave undetermined could rise, and walkers and calls would follow it. The mean in VBMC is
+        concave too (Acerbi 2018).
+
+        The result is None if the output is not a log-likelihood, or if there are gradients, which
+        determine the quadratic.
         """
         if not self.is_loglik or self.has_gradients:
             return None
