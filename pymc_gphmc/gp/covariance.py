@@ -19,31 +19,34 @@ from pymc_gphmc.gp.radial import radial
 
 
 class Sites(NamedTuple):
-    """Points, and the rows that each takes in a covariance matrix: value, then any gradient."""
+    """Points, and whether the gradient is observed at each as well as the value.
+
+    In a covariance matrix, each point has a row for its value, followed by any for its gradient.
+    """
 
     X: Array
     has_gradient: Array
 
     @classmethod
     def at(cls, X: Array, *, gradients: bool = False) -> Self:
-        """Take the same quantities at every point."""
+        """Return sites with a value at every point, and with a gradient at all points or none."""
         return cls(X, np.full(len(X), gradients))
 
     @property
     def sizes(self) -> Array:
-        """The number of rows of each point."""
+        """Return the number of rows (n,) that each point has in a covariance matrix."""
         return 1 + self.X.shape[1] * self.has_gradient
 
     @property
     def rows(self) -> tuple[Array, Array]:
-        """Those of the values (n,), and of the gradients (m, d)."""
+        """Return the row indices of the values (n,) and of the gradients (g, d)."""
         values = np.cumsum(self.sizes) - self.sizes
         return values, values[self.has_gradient, None] + 1 + np.arange(self.X.shape[1])
 
 
 @dataclass(frozen=True, eq=False)
 class PriorCovariance:
-    """A kernel's hyperparameters as plain numbers, under their scikit-learn names."""
+    """A GP's prior covariance, with hyperparameters as plain numbers under scikit-learn's names."""
 
     length_scale: Array
     matern: bool = False
@@ -53,16 +56,16 @@ class PriorCovariance:
 
     @property
     def precision(self) -> Array:
-        """The inverse squared length scale of each input."""
+        """Return the inverse squared length scale of each input."""
         return self.length_scale**-2.0
 
     @property
     def polynomial(self) -> Array:
-        """The three coefficients of p, zero beyond the trend's degree."""
+        """Return the three coefficients of the polynomial p, with zeros beyond its degree."""
         return np.array([*self.amplitudes, 0.0, 0.0, 0.0][:3])
 
     def covariance(self, rows: Sites, columns: Sites) -> Array:
-        """Return the noise-free covariance."""
+        """Return the noise-free covariance between the observations at two sets of sites."""
         X, left = rows
         Y, right = columns
         w = self.precision
@@ -102,7 +105,7 @@ class PriorCovariance:
         return 2 * X * (a1 + 2 * a2 * np.sum(X**2, axis=1, keepdims=True))
 
     def weighted_gradient(self, X: Array, sites: Sites, W: Array) -> Array:
-        """Return the gradient (k, d) by each X[i] of covariance(X[i], sites) . W[i]."""
+        """Return the gradient (B, d) of covariance(X[i], sites) . W[i] by each X[i]."""
         Y, given = sites
         _, a1, a2 = self.polynomial
         _, f1, f2 = self.constant_value * radial(X, Y, self.precision, self.matern, 3)
@@ -116,15 +119,15 @@ class PriorCovariance:
         return direct + on_y @ Y + self.precision * (on_u @ Y - on_u.sum(axis=1, keepdims=True) * X)
 
     def contract(self, W: Array, sites: Sites) -> dict[str, Array]:
-        """Differentiate sum(W * K) by each log hyperparameter, for lower-triangular W.
+        """Return the derivative of sum(W * K) by each log hyperparameter, for lower-triangular W.
 
-        K includes the white noise. No derivative of K is ever stored.
+        K is the covariance of the `sites`, with the white noise. No derivative of K is ever stored.
         """
         X, given = sites
         w = self.precision
         f = radial(X, X, w, self.matern, 4 if given.any() else 2)
         t = X @ X.T
-        by_term = np.zeros(4)  # f0, 1, x.y and (x.y)^2
+        by_term = np.zeros(4)  # for the terms f0, 1, x.y and (x.y)^2
         by_scale = np.zeros(len(w))
         by_distance = np.zeros_like(t)
         on_values = W
@@ -132,8 +135,8 @@ class PriorCovariance:
             values, slopes = sites.rows
             on_values = W[values[:, None], values]
             S = W + W.T
-            mixed = S[values[:, None, None], slopes]  # (n, m, d), for both dk/dx and dk/dy
-            both = S[slopes[:, None, :, None], slopes[:, None]] / 2  # (m, m, d, d)
+            mixed = S[values[:, None, None], slopes]  # (n, g, d), for both dk/dx and dk/dy
+            both = S[slopes[:, None, :, None], slopes[:, None]] / 2  # (g, g, d, d)
             diagonal = np.einsum("ijaa->ija", both)
             u = self._offsets(X, X[given])
             shares = mixed * u
@@ -165,5 +168,5 @@ class PriorCovariance:
         }
 
     def _offsets(self, X: Array, Y: Array) -> Array:
-        """Return u (n, m, d)."""
+        """Return u = w (x - y) for each pair of rows, with the shape (len(X), len(Y), d)."""
         return self.precision * (X[:, None] - Y)

@@ -28,7 +28,7 @@ _LENGTH_SCALE_BOUNDS = (1e-2, 1e3)
 
 
 class PolynomialTrend(Kernel):
-    """Covariance of a polynomial with normal coefficients: sum_m amplitudes[m] (x . y)^m.
+    """The kernel of a polynomial with normal coefficients: sum_j amplitudes[j] (x . y)^j.
 
     Parameters
     ----------
@@ -73,12 +73,13 @@ class PolynomialTrend(Kernel):
         return f"{type(self).__name__}(amplitudes=[{amplitudes}])"
 
     def _terms(self, products: Array) -> Array:
+        """Return each degree's term of the kernel, along a new last axis."""
         amplitudes = np.ravel(self.amplitudes)
         return amplitudes * products[..., None] ** np.arange(len(amplitudes))
 
 
 def starting_kernel(kernel: Kernel | None, trend: str | None, X: Array, y: Array) -> Kernel:
-    """Copy `kernel` and give it the terms of `trend`, scaling whatever is new to the data."""
+    """Return a copy of `kernel` with the terms of `trend`, and any new term scaled to the data."""
     variance = np.mean(y**2) or 1.0
     squared_radius = np.mean(np.sum(X**2, axis=1)) or 1.0
     kernel = _default_kernel(variance, X.shape[1]) if kernel is None else clone(kernel)
@@ -98,7 +99,7 @@ def starting_kernel(kernel: Kernel | None, trend: str | None, X: Array, y: Array
 
 
 def latent_kernel(kernel: Kernel) -> Kernel:
-    """Leave out the white noise."""
+    """Return `kernel` without its white noise."""
     return reduce(Sum, [k for k in _operands(kernel, Sum) if not isinstance(k, WhiteKernel)])
 
 
@@ -139,7 +140,7 @@ class Parametrization:
             )
 
     def prior(self, theta: Array | None = None) -> PriorCovariance:
-        """Return the prior at `theta`, by default the kernel's own."""
+        """Return the prior covariance at `theta`, which by default is the kernel's own."""
         values = self.values
         if theta is not None:
             values = values | {name: np.exp(theta[span]) for name, span in self.free.items()}
@@ -152,7 +153,7 @@ class Parametrization:
         )
 
     def pull_back(self, gradient: dict[str, Array]) -> Array:
-        """Turn a gradient by the prior's log hyperparameters into one by `theta`."""
+        """Return the gradient by `theta`, given the gradient by the prior's log hyperparameters."""
         pieces = [
             gradient[name].reshape(len(self.values[name]), -1).sum(axis=1) for name in self.free
         ]
@@ -160,7 +161,7 @@ class Parametrization:
 
 
 def _operands(kernel: Kernel, operator: Any) -> Iterator[Kernel]:
-    """Flatten nested sums or products, in the order of `theta`."""
+    """Yield the operands of nested sums or products, in the order of `theta`."""
     if isinstance(kernel, operator):
         yield from _operands(kernel.k1, operator)
         yield from _operands(kernel.k2, operator)
@@ -169,7 +170,7 @@ def _operands(kernel: Kernel, operator: Any) -> Iterator[Kernel]:
 
 
 def _parts(kernel: Kernel) -> list[Kernel]:
-    """List the elementary kernels in the order of `theta`, if their combination is supported."""
+    """Return the elementary kernels in the order of `theta`, or raise if they are unsupported."""
     terms = [list(_operands(term, Product)) for term in _operands(kernel, Sum)]
     parts = [part for term in terms for part in term]
     form = [{type(part) for part in term} for term in terms]

@@ -1,4 +1,4 @@
-"""Choosing hyperparameters by marginal likelihood."""
+"""Choose a GP's hyperparameters by maximising the marginal likelihood."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +10,13 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.gp.kernels import Parametrization
 from pymc_gphmc.gp.posterior import Observations, Posterior
 
-# The search ends when this many iterations together gain less than this many nats per target.
+# The optimiser stops when _PATIENCE iterations together gain under _TOLERANCE nats per target.
 _PATIENCE, _TOLERANCE = 3, 3e-4
 
 
 @dataclass(frozen=True)
 class Loss:
-    """Negative log marginal likelihood of `theta`, in the form scikit-learn's optimizers take.
+    """The negative log marginal likelihood of `theta`, in the form that scikit-learn optimises.
 
     A `spread` adds a normal prior of that standard deviation on the differences between the
     log length scales and their mean.
@@ -35,6 +35,7 @@ class Loss:
         return value, slope - self.parametrization.pull_back(posterior.hyperparameter_gradient())
 
     def _penalty(self, theta: Array) -> tuple[float, Array]:
+        """Return the negative log prior of the length scales, and its gradient by `theta`."""
         deviation = np.zeros(len(theta))
         scales = self.parametrization.free.get("length_scale")
         if self.spread is None or scales is None:
@@ -44,11 +45,12 @@ class Loss:
 
 
 def descend(loss: Loss, start: Array, bounds: Array, max_iter: int) -> tuple[Array, float, int]:
-    """Run L-BFGS-B until it stalls; return the minimiser, its loss and the iteration count."""
+    """Return the minimiser, its loss and the iteration count, from L-BFGS-B run until it stalls."""
     start = np.clip(start, *bounds.T)
     first = loss(start)
     tolerance = _TOLERANCE * loss.data.targets.size
-    # Within bounds, the first trial step is the whole gradient: make it one unit long at most.
+    # With bounds, the first trial step is the whole gradient, so the loss is scaled to make that
+    # step at most one unit long.
     scale = max(float(np.linalg.norm(first[1])), 1.0)
     history = [first[0]]
 

@@ -11,11 +11,12 @@ from scipy.linalg import LinAlgError, blas, cho_solve, lapack
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.gp.covariance import PriorCovariance, Sites
 
-# Fractions of the diagonal added to it. The first is always there, so that the marginal
-# likelihood stays smooth as the noise goes to zero; the rest follow failed factorisations.
+# A jitter is the fraction by which the covariance's diagonal is increased. The first is always
+# used, so that the marginal likelihood stays smooth as the noise goes to zero. The others are tried
+# in turn if the factorisation fails.
 JITTERS = (1e-12, 1e-10, 1e-8, 1e-6, 1e-4, 1e-2, 1.0)
 
-_BATCH_ENTRIES = 2**23
+_BATCH_ENTRIES = 2**23  # the most entries in one batch's covariance with the observations
 
 
 class Observations(NamedTuple):
@@ -29,7 +30,10 @@ class Observations(NamedTuple):
     def stack(
         cls, X: Array, y: Array, gradients: ArrayLike | None, noise: ArrayLike | None, alpha: float
     ) -> Self:
-        """Follow each value by its gradient, unless that holds NaN; add `alpha` to all noise."""
+        """Return validated observations, in which each value is followed by its gradient.
+
+        A gradient that contains NaN is left out. `alpha` is added to every noise variance.
+        """
         n, d = X.shape
         noise = np.zeros(n) if noise is None else np.asarray(noise, dtype=float)
         if noise.shape != (n,):
@@ -61,7 +65,7 @@ class Observations(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
-    """The factor L L' = K of the observations' covariance, and the weights alpha = K^-1 y."""
+    """A conditioned GP: the factor L L' = K of the observations' covariance, and alpha = K^-1 y."""
 
     prior: PriorCovariance
     data: Observations
@@ -71,7 +75,7 @@ class Posterior:
 
     @classmethod
     def condition(cls, prior: PriorCovariance, data: Observations) -> Self:
-        """Factorise with the least jitter that succeeds."""
+        """Return the posterior given `data`, with the least jitter that lets K be factorised."""
         for jitter in JITTERS:
             L = _cholesky(_noisy_covariance(prior, data, jitter))
             if L is not None:
@@ -79,7 +83,7 @@ class Posterior:
         raise LinAlgError(f"The covariance is not finite under {prior}. Rescale X and y.")
 
     def extend(self, new: Observations) -> "Posterior":
-        """Condition on k more observations in O(N^2 k), by appending rows to L."""
+        """Return the posterior given k more observations, in O(N^2 k) by appending rows to L."""
         data = self.data.join(new)
         V = self._whiten(new.sites)
         corner = _cholesky(_noisy_covariance(self.prior, new, self.jitter) - V.T @ V)
@@ -97,7 +101,10 @@ class Posterior:
         return float(-np.sum(self.data.targets * self.alpha) / 2 - r * log_normaliser)
 
     def hyperparameter_gradient(self) -> dict[str, Array]:
-        """Return sum((alpha alpha' - r K^-1) * dK) / 2 by log hyperparameter (equation 5.9)."""
+        """Return the log marginal likelihood's derivative by each log hyperparameter.
+
+        The derivative is sum((alpha alpha' - r K^-1) * dK) / 2 (equation 5.9).
+        """
         inverse, _ = lapack.dpotri(self.L.T)
         r = self.alpha.shape[1]
         W = blas.dsyrk(1.0, self.alpha, beta=-r, c=inverse, overwrite_c=True).T
@@ -106,25 +113,25 @@ class Posterior:
         return self.prior.contract(W, self.data.sites)
 
     def mean(self, X: Array, *, gradients: bool = False) -> Array:
-        """Return the mean (k, 1, r) of the values, or (k, 1 + d, r) with the gradients."""
+        """Return the mean (B, 1, r) of the values, or (B, 1 + d, r) with the gradients."""
         batches = self._batches(X, gradients)
         means = [self.prior.covariance(sites, self.data.sites) @ self.alpha for sites in batches]
         return np.concatenate(means).reshape(len(X), -1, self.alpha.shape[1])
 
     def covariance(self, X: Array) -> Array:
-        """Return the covariance (k, k) of the latent values (equation 2.24)."""
+        """Return the covariance (B, B) of the latent values (equation 2.24)."""
         sites = Sites.at(X)
         V = self._whiten(sites)
         return self.prior.covariance(sites, sites) - V.T @ V
 
     def std(self, X: Array) -> Array:
-        """Return the standard deviation (k,) of the latent values."""
+        """Return the standard deviation (B,) of the latent values."""
         whitened = map(self._whiten, self._batches(X))
         explained = np.concatenate([np.einsum("ij,ij->j", V, V) for V in whitened])
         return np.sqrt(np.maximum(self.prior.variance(X) - explained, 0))
 
     def std_and_gradient(self, X: Array) -> tuple[Array, Array]:
-        """Return `std` (k,) and its gradient (k, d), which is zero where `std` is."""
+        """Return `std` (B,) and its gradient (B, d), which is taken as zero where `std` is zero."""
         explained, slopes = [], []
         for sites in self._batches(X):
             V = self._whiten(sites)
@@ -141,21 +148,21 @@ class Posterior:
         return blas.dtrsm(1.0, self.L.T, K, trans_a=True, overwrite_b=True)
 
     def _batches(self, X: Array, gradients: bool = False) -> Iterator[Sites]:
-        """Split the queries so that their covariance with the observations stays small."""
+        """Yield the queries in batches whose covariance with the observations stays small."""
         size = max(_BATCH_ENTRIES // ((1 + gradients * X.shape[1]) * len(self.L)), 1)
         for start in range(0, max(len(X), 1), size):
             yield Sites.at(X[start : start + size], gradients=gradients)
 
 
 def _noisy_covariance(prior: PriorCovariance, data: Observations, jitter: float) -> Array:
-    """Return the observations' covariance."""
+    """Return the observations' covariance, with noise and jitter on its diagonal."""
     K = prior.covariance(data.sites, data.sites)
     np.fill_diagonal(K, (K.diagonal() + prior.noise_level + data.noise) * (1 + jitter))
     return K
 
 
 def _cholesky(K: Array) -> Array | None:
-    """Overwrite K with its lower factor, or return None if it has none."""
+    """Return the lower Cholesky factor of K, or None if there is none. K is overwritten."""
     # LAPACK reads the transpose without a copy.
     U, info = lapack.dpotrf(K.T, overwrite_a=True)
     return U.T if info == 0 and np.isfinite(U.diagonal()).all() else None

@@ -11,7 +11,7 @@ from pymc_gphmc.gp.radial import radial
 
 
 def padded(arrays: Sequence[Array]) -> Array:
-    """Stack arrays of different shapes, with zeros after the ends of the smaller."""
+    """Return arrays of different shapes stacked on a new first axis, padded with trailing zeros."""
     stack = np.zeros((len(arrays), *np.max([each.shape for each in arrays], axis=0).astype(int)))
     for layer, each in enumerate(arrays):
         stack[layer, ...][tuple(map(slice, each.shape))] = each
@@ -19,21 +19,24 @@ def padded(arrays: Sequence[Array]) -> Array:
 
 
 class Predictor(NamedTuple):
-    """A posterior mean, frozen as a quadratic and a weighted sum of kernels and their slopes.
+    """A GP's posterior mean, as a quadratic plus a weighted sum of kernels and their slopes.
 
-    Nothing is validated. A row of X that is not finite gives NaN. Many can be `stacked`, and then
-    all arrays have one more leading axis.
+    Nothing is validated, and a row of X that is not finite gives NaN. In a predictor made by
+    `stacked`, all arrays have one more leading axis.
 
     Attributes
     ----------
     centres : ndarray of shape (n, d)
+        The training points, of which those with a gradient come first.
     precision : ndarray of shape (d,)
         Inverse squared length scales.
     matern : ndarray of shape ()
-        Whether the kernel is Matern 5/2 rather than squared-exponential.
+        Whether the kernel is Matérn 5/2 rather than squared-exponential.
     weights : ndarray of shape (n, r)
-    slopes : ndarray of shape (m, 1 + d, r)
-        For each of the first m centres, a linear function of x that multiplies the kernel's f1.
+        The weight of each centre's kernel in each output.
+    slopes : ndarray of shape (g, 1 + d, r)
+        For each of the first g centres, a linear function of x that multiplies the kernel's
+        derivative f1 (see `radial`).
     trend : ndarray of shape (1 + d, 1 + d, r)
         A symmetric quadratic form in (1, x).
     """
@@ -47,7 +50,7 @@ class Predictor(NamedTuple):
 
     @classmethod
     def from_expansion(cls, centres: Array, weights: Array, length_scale: float) -> Self:
-        """Represent sum_j weights[j] exp(-|x - centres[j]|^2 / (2 length_scale^2))."""
+        """Return the predictor sum_j weights[j] exp(-|x - centres[j]|^2 / (2 length_scale^2))."""
         d = centres.shape[1]
         zeros = np.zeros((1 + d, 1 + d, weights.shape[1]))
         return cls(
@@ -56,7 +59,7 @@ class Predictor(NamedTuple):
 
     @classmethod
     def from_posterior(cls, posterior: Posterior) -> Self:
-        """Freeze a posterior's mean, with its trend reduced to polynomial coefficients."""
+        """Return the predictor of a posterior's mean, with the trend as polynomial coefficients."""
         prior = posterior.prior
         sites = posterior.data.sites
         order = np.argsort(~sites.has_gradient, kind="stable")
@@ -78,7 +81,7 @@ class Predictor(NamedTuple):
 
     @classmethod
     def stacked(cls, predictors: Sequence[Self]) -> Self:
-        """Predictors in equally many inputs, as one."""
+        """Return one predictor that evaluates all of these, which must have equally many inputs."""
         return cls._make(map(padded, zip(*predictors, strict=True)))
 
     def mean(self, X: Array) -> Array:
@@ -86,24 +89,27 @@ class Predictor(NamedTuple):
         return self(X)[0]
 
     def __call__(self, X: Array) -> tuple[Array, Callable[[Array], Array]]:
-        """Return the mean, and a map from a cotangent to the gradient (B, d) of their product."""
-        *stack, m, size, r = self.slopes.shape
+        """Return the mean (B, r) at X (B, d), and its pullback.
+
+        The pullback maps a cotangent (B, r) to the gradient (B, d) of sum(cotangent * mean).
+        """
+        *stack, g, size, r = self.slopes.shape
         X = np.where(np.isfinite(X), X, np.nan)
-        f = radial(X, self.centres, self.precision, self.matern, 3 if m else 2)
+        f = radial(X, self.centres, self.precision, self.matern, 3 if g else 2)
         affine = np.concatenate([np.ones((*X.shape[:-1], 1)), X], axis=-1)
-        slopes = self.slopes.reshape(*stack, m, size * r)
-        bent = affine @ self.trend.reshape(*stack, size, size * r)
-        linear = bent + f[1][..., :m] @ slopes if m else bent
+        slopes = self.slopes.reshape(*stack, g, size * r)
+        from_trend = affine @ self.trend.reshape(*stack, size, size * r)
+        linear = from_trend + f[1][..., :g] @ slopes if g else from_trend
         shape = *affine.shape, r
 
         def pullback(cotangent: Array) -> Array:
-            pull = cotangent @ self.weights.mT
-            pull *= f[1]
-            if m:
-                products = (affine[..., None] * cotangent[..., None, :]).reshape(bent.shape)
-                pull[..., :m] += f[2][..., :m] * (products @ slopes.mT)
-            towards = pull @ self.centres - pull.sum(axis=-1, keepdims=True) * X
-            direct = np.einsum("...dr,...r->...d", (linear + bent).reshape(shape), cotangent)
+            by_centre = cotangent @ self.weights.mT
+            by_centre *= f[1]
+            if g:
+                products = (affine[..., None] * cotangent[..., None, :]).reshape(from_trend.shape)
+                by_centre[..., :g] += f[2][..., :g] * (products @ slopes.mT)
+            towards = by_centre @ self.centres - by_centre.sum(axis=-1, keepdims=True) * X
+            direct = np.einsum("...dr,...r->...d", (linear + from_trend).reshape(shape), cotangent)
             return self.precision[..., None, :] * towards + direct[..., 1:]
 
         polynomial = np.einsum("...dr,...d->...r", linear.reshape(shape), affine)

@@ -1,6 +1,7 @@
 """Stationary kernels and their radial derivatives.
 
-This is the one loop that is compiled: NumPy's exponential alone takes several times as long.
+This is the only loop that is compiled, because NumPy's exponential alone takes several times as
+long as the whole compiled loop.
 """
 
 import math
@@ -14,8 +15,8 @@ from numba import njit
 from pymc_gphmc.common.types import Array
 
 
-def _cached(function: Callable[..., Any]) -> Any:
-    """`njit` with a cache on disk, or without if Numba finds no folder that it may write to."""
+def _compile_with_cache(function: Callable[..., Any]) -> Any:
+    """Return `function` compiled by Numba, with a cache on disk if a folder can be written to."""
     compiler = partial(njit, function, error_model="numpy", fastmath={"contract"})
     try:
         return compiler(cache=True)
@@ -24,7 +25,7 @@ def _cached(function: Callable[..., Any]) -> Any:
 
 
 _LOG2_E = 1 / math.log(2)
-_LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
+_LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10  # log(2), in two parts
 _ROUNDER = 1.5 * 2.0**52  # Adding it leaves the nearest integer in a double's low bits.
 _TAYLOR = tuple(1 / math.factorial(k) for k in range(12, -1, -1))
 _NEGLIGIBLE = 200.0  # Cutting off well before underflow keeps slow subnormals out of BLAS.
@@ -47,10 +48,11 @@ def decay(x: float) -> float:
 
 
 def radial(X: Array, centres: Array, precision: Array, matern: Array | bool, n: int) -> Array:
-    """Return (-d/ds)^m k(x, centre) for m < `n`, which is 2 to 4, with the shape (n, ..., B, N).
+    """Return the kernel and its derivatives f_j = (-d/ds)^j k(x, centre), for j < `n`.
 
-    k is the unit squared-exponential or Matern 5/2 kernel, as a function of
-    s = sum(precision * (x - centre)^2) / 2. `X` is (..., B, d) and `centres` is (..., N, d).
+    k is the unit squared-exponential or Matérn 5/2 kernel, as a function of s = sum(precision * (x
+    - centre)^2) / 2. `n` is 2 to 4. `X` is (..., B, d), `centres` is (..., N, d) and the result is
+    (n, ..., B, N).
     """
     f = np.empty((n, *X.shape[:-1], centres.shape[-2]))
     n_kernels = math.prod(X.shape[:-2])
@@ -64,9 +66,9 @@ def radial(X: Array, centres: Array, precision: Array, matern: Array | bool, n: 
     return f
 
 
-@_cached
+@_compile_with_cache
 def _tabulate(X: Array, centres: Array, precision: Array, matern: Array, f: Array) -> None:
-    """The innermost loops run over the centres, and vectorise."""
+    """Fill `f` with the result of `radial`. The inner loops run over centres, and vectorise."""
     n_kernels, d, n = centres.shape
     for g in range(n_kernels):
         for i in range(X.shape[1]):
@@ -91,7 +93,8 @@ def _tabulate(X: Array, centres: Array, precision: Array, matern: Array, f: Arra
                 continue
             for j in range(n if len(f) > 2 else 0):
                 f[2, g, i, j] = 25 / 3 * f1[j]
-            for j in range(n if len(f) > 3 else 0):  # Its pole multiplies what vanishes faster.
+            # f3 has a pole at zero distance, but only multiplies terms that vanish faster.
+            for j in range(n if len(f) > 3 else 0):
                 f[3, g, i, j] = 125 / 3 * f1[j] / (f0[j] + 1e-100)
             for j in range(n):
                 a, e = f0[j], f1[j]

@@ -21,8 +21,12 @@ from pymc_gphmc.gp.predictor import Predictor
 class GradientGPR(GaussianProcessRegressor):
     """Gaussian-process regression with a polynomial trend, gradient data and gradient predictions.
 
-    Unlike the parent's, predicted uncertainties describe the latent function: they leave out
-    the white noise. All outputs share one kernel, so they share those uncertainties too.
+    This extends scikit-learn's `GaussianProcessRegressor`. Unlike that class, it predicts the
+    uncertainty of the latent function, which leaves out the white noise. All outputs share one
+    kernel, so they also share one uncertainty.
+
+    Shapes use n for training points, B for query points, d for inputs and r for outputs. N counts
+    the observations of one output: its values and the entries of its gradients.
 
     Parameters
     ----------
@@ -36,9 +40,9 @@ class GradientGPR(GaussianProcessRegressor):
     alpha : float
         Variance added to every observation.
     optimizer : "fmin_l_bfgs_b", callable or None
-        As in the parent. None keeps the starting hyperparameters.
+        As in scikit-learn. None keeps the starting hyperparameters.
     n_restarts_optimizer : int
-        Further starts, drawn log-uniformly within the kernel's bounds.
+        The number of further starts, drawn log-uniformly within the kernel's bounds.
     max_iter : int
         Limit on L-BFGS-B iterations from each start. Reaching it is not an error.
     length_scale_spread : float, optional
@@ -51,9 +55,10 @@ class GradientGPR(GaussianProcessRegressor):
     kernel_ : Kernel
         The fitted kernel, trend included.
     L_, alpha_ : ndarray of shapes (N, N) and (N,) or (N, r)
-        As in the parent, with each point's value followed by its gradient where observed.
+        The Cholesky factor of the observations' covariance, and their weights, as in scikit-learn.
+        Each point's value is followed by its gradient, where that was observed.
     log_marginal_likelihood_value_ : float
-        The marginal likelihood of all observations, without the prior on length scales.
+        The log marginal likelihood of all observations, without the prior on length scales.
     n_iter_ : int
         L-BFGS-B iterations taken, over all starts.
     """
@@ -81,14 +86,17 @@ class GradientGPR(GaussianProcessRegressor):
         gradients: ArrayLike | None = None,
         noise: ArrayLike | None = None,
     ) -> Self:
-        """Learn the hyperparameters and condition on the observations.
+        """Learn the hyperparameters, condition on the observations and return this regressor.
 
         Parameters
         ----------
         X : array-like of shape (n, d)
+            The training points.
         y : array-like of shape (n,) or (n, r)
+            The values observed at those points.
         gradients : array-like of shape (n, d) or (n, r, d), optional
-            A point with NaN anywhere in its gradient contributes only its value.
+            The gradients observed at those points. A point with NaN anywhere in its gradient
+            contributes only its value.
         noise : array-like of shape (n,), optional
             Known variance of each point's value and of each entry of its gradient.
         """
@@ -97,7 +105,7 @@ class GradientGPR(GaussianProcessRegressor):
         data = Observations.stack(X, y, gradients, noise, self.alpha)
         kernel = starting_kernel(self.kernel, self.trend, X, y)
         self.n_iter_ = 0
-        self.kernel_ = kernel if self.optimizer is None else self._optimised(kernel, data)
+        self.kernel_ = kernel if self.optimizer is None else self._optimised_kernel(kernel, data)
         prior = Parametrization(self.kernel_, X.shape[1]).prior()
         return self._adopt(Posterior.condition(prior, data), y)
 
@@ -108,9 +116,10 @@ class GradientGPR(GaussianProcessRegressor):
         gradients: ArrayLike | None = None,
         noise: ArrayLike | None = None,
     ) -> Self:
-        """Add observations, given as to `fit`, by extending the Cholesky factor.
+        """Add observations, given as to `fit`, and return this regressor.
 
-        The result equals a fit to all observations at the hyperparameters of `kernel_`.
+        The Cholesky factor is extended, and the hyperparameters do not change. The result equals a
+        fit to all the observations at the hyperparameters of `kernel_`.
         """
         posterior = self._fitted
         X, y = self._validate_targets(X, y, reset=False)
@@ -123,13 +132,13 @@ class GradientGPR(GaussianProcessRegressor):
     def predict(
         self, X: ArrayLike, return_std: bool = False, return_cov: bool = False
     ) -> Array | tuple[Array, Array]:
-        """Return the mean and, if asked, the latent uncertainty, in the parent's shapes.
+        """Return the mean at X and, if asked, the latent standard deviation or covariance.
 
-        Before `fit`, these come from the prior.
+        The shapes are those of scikit-learn. Before `fit`, the predictions come from the prior.
         """
         X = self._validate_queries(X)
         if not hasattr(self, "_posterior") or (return_std and return_cov):
-            # The parent knows the prior, and refuses to return both.
+            # scikit-learn's class predicts from the prior, and raises if asked for both.
             kernel = starting_kernel(self.kernel, self.trend, np.ones_like(X), np.ones(1))
             parent = GaussianProcessRegressor(latent_kernel(kernel))
             return parent.predict(X, return_std, return_cov)
@@ -141,26 +150,30 @@ class GradientGPR(GaussianProcessRegressor):
         return mean, np.multiply.outer(shared, np.ones(mean.shape[1:]))
 
     def latent_std(self, X: ArrayLike) -> Array:
-        """Return the standard deviation (k,) that all outputs share at X (k, d)."""
+        """Return the noise-free standard deviation (B,) that all outputs share at X (B, d)."""
         return self._fitted.std(self._validate_queries(X))
 
     def latent_cov(self, X: ArrayLike) -> Array:
-        """Return the covariance (k, k) that all outputs share at X (k, d)."""
+        """Return the noise-free covariance (B, B) that all outputs share at X (B, d)."""
         return self._fitted.covariance(self._validate_queries(X))
 
     def predict_gradient(self, X: ArrayLike) -> Array:
-        """Return the mean's gradient: (k, d) after fitting y (n,), (k, r, d) after y (n, r)."""
+        """Return the gradient of the mean at X (B, d).
+
+        Its shape is (B, d) if the fitted y had the shape (n,), and (B, r, d) if y had (n, r).
+        """
         gradient = self._fitted.mean(self._validate_queries(X), gradients=True)[:, 1:]
         return gradient[..., 0] if self.y_train_.ndim == 1 else gradient.swapaxes(1, 2)
 
     def predict_std_gradient(self, X: ArrayLike) -> Array:
-        """Return the gradient (k, d) of `latent_std`, taken as zero where that vanishes."""
+        """Return the gradient (B, d) of `latent_std`, taken as zero where `latent_std` is zero."""
         return self.latent_std_and_gradient(self._validate_queries(X))[1]
 
     def latent_std_and_gradient(self, X: Array) -> tuple[Array, Array]:
-        """Return `latent_std` (k,) and its gradient (k, d), in two triangular solves.
+        """Return `latent_std` (B,) and its gradient (B, d), in two triangular solves.
 
-        Meant for leapfrog, so only the shape of X is checked: a row that is not finite gives NaN.
+        This method is meant for inner loops such as leapfrog, so only the shape of X is checked. A
+        row that is not finite gives NaN.
         """
         posterior, X = self._fitted, np.asarray(X, dtype=float)
         if X.shape[1:] != (self.n_features_in_,):
@@ -168,15 +181,16 @@ class GradientGPR(GaussianProcessRegressor):
         return posterior.std_and_gradient(X)
 
     def predictor(self) -> Predictor:
-        """Freeze the current mean for fast, unvalidated evaluation."""
+        """Return a snapshot of the current mean, which is fast to evaluate and checks no input."""
         return Predictor.from_posterior(self._fitted)
 
     def log_marginal_likelihood(
         self, theta: ArrayLike | None = None, eval_gradient: bool = False, clone_kernel: bool = True
     ) -> float | tuple[float, Array]:
-        """Return its value at `theta`, laid out as `kernel_.theta`, and optionally its gradient.
+        """Return the log marginal likelihood at `theta` and, if asked, its gradient.
 
-        `kernel_` is never modified, whatever `clone_kernel` is.
+        `theta` holds log hyperparameters in the order of `kernel_.theta`, and defaults to the
+        fitted ones. `kernel_` is never modified, whatever `clone_kernel` is.
         """
         data = self._fitted.data
         if theta is None:
@@ -189,19 +203,20 @@ class GradientGPR(GaussianProcessRegressor):
 
     @property
     def _fitted(self) -> Posterior:
+        """Return the posterior, or raise if `fit` has not been called."""
         if not hasattr(self, "_posterior"):
             raise NotFittedError(f"This {type(self).__name__} has no data yet. Call fit first.")
         return self._posterior
 
     def _adopt(self, posterior: Posterior, y: Array) -> Self:
-        """Publish a posterior under the parent's attribute names."""
+        """Store `posterior`, set scikit-learn's fitted attributes from it and return `self`."""
         self._posterior = posterior
         self.X_train_, self.y_train_ = posterior.data.sites.X, y
         self.L_, self.alpha_ = posterior.L, posterior.alpha.reshape(-1, *y.shape[1:])
         self.log_marginal_likelihood_value_ = posterior.log_marginal_likelihood()
         return self
 
-    def _optimised(self, kernel: Kernel, data: Observations) -> Kernel:
+    def _optimised_kernel(self, kernel: Kernel, data: Observations) -> Kernel:
         """Return the kernel of greatest marginal likelihood."""
         X = data.sites.X
         loss = Loss(Parametrization(kernel, X.shape[1]), data, self.length_scale_spread)
@@ -214,8 +229,9 @@ class GradientGPR(GaussianProcessRegressor):
             return theta, value
 
         if restarts := self.n_restarts_optimizer:
-            # The parent draws the starts and keeps the best. `loss` holds the data, so one point
-            # spares it a factorisation. An amplitude at its bound is a term switched off.
+            # scikit-learn draws the starts and keeps the best. `loss` holds the data, so fitting
+            # one point avoids a large factorisation. Warnings are ignored, because an amplitude at
+            # its bound only means that a term is switched off.
             search = GaussianProcessRegressor(kernel, optimizer=minimise)
             search.set_params(n_restarts_optimizer=restarts, random_state=self.random_state)
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
