@@ -1,4 +1,4 @@
-"""Learning a step size, a metric and an integration time. None of this runs after tuning."""
+"""Adapt the step size, the metric and the trajectory length. None of this runs after tuning."""
 
 from typing import Literal
 
@@ -16,19 +16,25 @@ Metric = Literal["unit", "diagonal", "dense"]
 
 
 def adapted_step_size(step_size: float, rate: float, target: float, gain: float) -> float:
-    """One Robbins-Monro update of the log step size towards an acceptance rate of `target`."""
+    """Return the step size after one Robbins-Monro update towards the acceptance rate `target`.
+
+    The update is made to the logarithm of the step size.
+    """
     return step_size * float(np.exp(gain * (rate - target)))
 
 
 def falling_gain(n_updates: int) -> float:
-    """The gain for a single chain, whose acceptance rates are too noisy for a constant one."""
+    """Return a Robbins-Monro gain that decays with the number of updates.
+
+    A single chain's acceptance rates are too noisy for a constant gain.
+    """
     return float(2 / n_updates**0.6)
 
 
 def adapted_factor(draws: Array, factor: Array) -> Array:
-    """A square root of the covariance of `draws` (n, k), given the last such estimate (k, k).
+    """Return a square root of the covariance of `draws` (n, k), given the last `factor` (k, k).
 
-    Too few draws are made up for by shrinking towards the last estimate's shape.
+    The estimate is shrunk towards the shape of the last one, which makes up for too few draws.
     """
     white = np.linalg.solve(factor, (draws - draws.mean(axis=0)).T).T
     covariance, _ = oas(white)
@@ -37,34 +43,37 @@ def adapted_factor(draws: Array, factor: Array) -> Array:
 
 
 def fisher_factor(draws: Array, forces: Array, factor: Array) -> Array:
-    """Like `adapted_factor`, from the forces too, as in nutpie.
+    """Return a square root of a covariance estimated from both draws and forces, as in nutpie.
 
-    The covariance is the geometric mean of that of the draws and the inverse of that of the forces.
-    For a normal their sampling errors cancel, so a few hundred draws do for as many dimensions.
-    It is a diagonal change to the last estimate, and then one of low rank, within the draws' span.
+    The estimate is the geometric mean of the draws' covariance and the inverse of the forces'
+    covariance. For a normal their sampling errors cancel, so a few hundred draws are enough for as
+    many dimensions. The last `factor` gets a diagonal update, and then a low-rank update within the
+    span of the draws and forces.
     """
     x, g = np.linalg.solve(factor, (draws - draws.mean(axis=0)).T).T, np.nan_to_num(forces) @ factor
     lengths = np.linalg.norm(g, axis=1, keepdims=True) + 1e-300
-    g *= np.minimum(1, 3 * np.median(lengths) / lengths)  # A wall's force says nothing of the bulk.
+    # The huge forces at a steep wall are capped, because they say nothing about the bulk.
+    g *= np.minimum(1, 3 * np.median(lengths) / lengths)
     g -= g.mean(axis=0)
     scales = np.sqrt((x.std(axis=0) + 1e-6) / (g.std(axis=0) + 1e-6)).clip(0.03, 30)
     x, g = x / scales, g * scales
     span = np.linalg.qr(np.r_[x, g].T)[0] if 2 * len(x) < len(factor) else np.eye(len(factor))
-    spread, pull = (
+    draw_cov, force_cov = (
         (a @ span).T @ (a @ span) / len(a) + 0.03 * np.eye(span.shape[1]) for a in (x, g)
     )
-    lower = np.linalg.cholesky(pull)
-    sizes, axes = np.linalg.eigh(lower.T @ spread @ lower)
+    lower = np.linalg.cholesky(force_cov)
+    sizes, axes = np.linalg.eigh(lower.T @ draw_cov @ lower)
     root = np.linalg.solve(lower.T, axes * sizes**0.25)
     change = np.linalg.cholesky(root @ root.T) - np.eye(len(root))
     return factor * scales + (factor * scales) @ span @ change @ span.T
 
 
 def force_factor(forces: Array, last: Array, widest: Array) -> Array:
-    """A root (D, k) of the inverse of the forces' covariance, hardly wider than `widest` (D, k).
+    """Return a square root (D, k) of the inverse of the covariance of `forces`.
 
-    In this metric a few steps cross a bent ridge and every straight direction alike, but go nowhere
-    along the ridge. The `last` such root says which forces are outliers.
+    In this metric, a few steps cross a curved ridge and every straight direction alike, but make no
+    progress along the ridge. The result is at most sqrt(2) times as wide as the factor `widest` (D,
+    k) in any direction. The previous result, `last`, says which forces are outliers to be capped.
     """
     forces = np.nan_to_num(forces, posinf=0, neginf=0).clip(-1e100, 1e100)
     lengths = np.linalg.norm(forces @ last, axis=1, keepdims=True) + 1e-300
@@ -74,11 +83,15 @@ def force_factor(forces: Array, last: Array, widest: Array) -> Array:
 
 
 def arrowhead_factor(draws: Array, forces: Array, owners: Array) -> csr_array:
-    """Like `adapted_factor`, but sparse: each block is regressed on the shared coordinates alone.
+    """Return a sparse square root of the covariance of `draws`, for blocks of coordinates.
 
-    `owners` (k,) numbers the blocks, and is -1 where shared. A block's forces are uncorrelated
-    with other coordinates, and explain nearly all of its own scatter. So as control variates they
-    keep a thousand regressions' errors from adding up.
+    `owners` (k,) gives each coordinate's block, or -1 if the coordinate is shared. Each block is
+    regressed on the shared coordinates alone, so the cost of a leapfrog step with this metric is
+    linear in the number of blocks.
+
+    A block's forces are uncorrelated with the other coordinates, and explain nearly all of the
+    block's own scatter. They serve as control variates, which keep the errors of a thousand
+    regressions from adding up.
     """
     x = draws - draws.mean(axis=0)
     g = np.nan_to_num(forces)
@@ -91,14 +104,14 @@ def arrowhead_factor(draws: Array, forces: Array, owners: Array) -> csr_array:
         own = owners == owner
         design = np.c_[shared, g[:, own] - g[:, own].mean(axis=0)]
         slopes[own] = np.linalg.lstsq(design, x[:, own])[0][: shared.shape[1]].T
-        roots.append(_root(x[:, own] - shared @ slopes[own].T))
+        roots.append(_covariance_factor(x[:, own] - shared @ slopes[own].T))
     order = np.argsort(np.argsort(owners, kind="stable"))
     local = block_diag([csr_array((is_shared.sum(), 0)), *roots], format="csr")[order]
-    return csr_array(hstack([csr_array(slopes @ _root(shared)), local]))
+    return csr_array(hstack([csr_array(slopes @ _covariance_factor(shared)), local]))
 
 
-def _root(offsets: Array) -> Array:
-    """Of their covariance, with a little more on its diagonal in case they are few."""
+def _covariance_factor(offsets: Array) -> Array:
+    """Return the Cholesky factor of the covariance of `offsets`, with a ridge for small samples."""
     covariance = offsets.T @ offsets / len(offsets)
     ridge = len(covariance) / len(offsets) ** 2 * np.diag(covariance) + 1e-300
     return np.linalg.cholesky(covariance + np.diag(ridge))
@@ -107,20 +120,23 @@ def _root(offsets: Array) -> Array:
 def adapted_n_steps(
     state: State, target: Target, dynamics: Dynamics, most: int, rng: np.random.Generator
 ) -> int:
-    """The steps it takes a population to get as far from its start as independent draws would be.
+    """Return how many steps take walkers as far from their starts as independent draws would be.
 
-    For a Gaussian and a perfect metric this is a quarter of a period. It is fewer if the
-    trajectories turn back first, but not if that is only their swing across a thin ridge.
+    For a normal target and a perfect metric, this is a quarter of a period. The result is smaller
+    if the trajectories turn back first, unless they are only oscillating across a thin ridge. The
+    result never exceeds `most`.
     """
     independent = 2 * dynamics.factor.shape[1]
     phase, step_size = launch(state, dynamics, rng)
     reached, travelled = 0.0, 0 * phase.momentum
     for n_steps in range(1, most):
-        kicked = phase.momentum + np.tan(step_size / 2) * (phase.force @ dynamics.factor)
-        travelled += np.sin(step_size) * kicked
+        half_step_momentum = phase.momentum + np.tan(step_size / 2) * (
+            phase.force @ dynamics.factor
+        )
+        travelled += np.sin(step_size) * half_step_momentum
         phase = rotation(phase, target.density, dynamics.factor, step_size)
         squares = np.sum(travelled**2, axis=1)
-        # The cap keeps a few divergent trajectories from speaking for the rest.
+        # The cap keeps a few divergent trajectories from dominating the mean.
         distance = np.mean(np.minimum(np.nan_to_num(squares), 4 * independent))
         if distance > 0.8 * independent or 0.2 * independent < distance < reached:
             return n_steps
@@ -129,7 +145,7 @@ def adapted_n_steps(
 
 
 class Warmup:
-    """The step size and metric of one chain, learnt from its own draws.
+    """The adaptation of one chain's step size and metric, from the chain's own draws.
 
     The metric is refitted at the end of windows that double in length, since the length of
     tuning is not known beforehand. A `step_size` that is given stays fixed.
@@ -150,6 +166,7 @@ class Warmup:
         self._length = 25
 
     def learn(self, position: Array, rate: float, target: float) -> None:
+        """Record a draw, and adapt the step size from its acceptance `rate` towards `target`."""
         self._window.append(position[self._free])
         if not self._is_fixed:
             gain = falling_gain(len(self._window))
@@ -159,8 +176,9 @@ class Warmup:
             self._window, self._length = [], 2 * self._length
 
     def _refit(self, draws: Array) -> None:
+        """Update the metric from one window's `draws`, and rescale the step size to match."""
         last = self.factor[self._free]
-        # A window that barely moved says little: each scale changes by a bounded ratio.
+        # A window in which the chain barely moved says little, so no scale may shrink too far.
         ratios = np.maximum(draws.std(axis=0) / np.linalg.norm(last, axis=1), 0.05)
         factor = last if self._metric == "unit" else ratios[:, None] * last
         if self._metric == "dense":

@@ -1,8 +1,9 @@
 """Independent populations of walkers, each by sequential Monte Carlo from a tempered target.
 
-Walkers cannot travel a thin bent ridge, nor enter its thinner end. Tempering widens it until they
-cross it freely. On the way back they need only settle across it, and their weights give each part
-its share (Del Moral, Doucet and Jasra 2006).
+Walkers cannot travel along a thin curved ridge, nor enter its thinner end. Tempering widens the
+ridge until they cross it freely. While beta rises back to 1, the walkers only have to equilibrate
+across the ridge, and their weights give each part of it the right mass (Del Moral, Doucet and Jasra
+2006).
 """
 
 import math
@@ -21,36 +22,41 @@ from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.target import State, Target
 
 N_POPULATIONS = 16
-N_PARTICLES = 512
-_ROUND = 0.5  # a step size, in standard deviations, at which walkers cross a mode with ease
-_THIN = 0.06  # one at which a trajectory goes only part of the way
-_BLOCKED = 0.05  # a share of the trajectories, at which something walls the walkers in
-_MAX_LEVELS = 12
+N_PARTICLES = 512  # walkers in each population that makes draws
+_EASY_STEP_SIZE = 0.5  # a step size, in standard deviations, above which a mode is easy to cross
+_THIN_STEP_SIZE = 0.06  # a step size below which a trajectory crosses only part of a mode
+_MAX_BLOCKED = 0.05  # a share of blocked trajectories above which a mode is hard to cross
+_MAX_LEVELS = 12  # the most times that beta is lowered
 _MAX_RUNGS = 300
-_KEPT = 0.95  # the share of the particles that a rung leaves effective
+_ESS_SHARE = 0.95  # the effective share of the particles after one rung's reweighting
 
 TemperingPath = Callable[[float], Target]
-"""From a power beta to a density: the target at 1, and wider below."""
+"""A map from a power beta to a density, which is the target at 1 and wider for a smaller beta."""
 
 
 class Rung(NamedTuple):
-    """A power on the way back to 1, and the trajectories that settle particles there."""
+    """One power beta of a ladder, and the dynamics that equilibrate the particles at that power."""
 
     beta: float
     dynamics: Dynamics
 
 
 class Particles(NamedTuple):
-    """Populations (P, n) of weighted walkers. Those with a common ancestor stand together."""
+    """P populations of n weighted walkers, with `log_weights` of the shape (P, n).
+
+    Particles with a common ancestor are in adjacent rows.
+    """
 
     state: State
     log_weights: Array
 
     @classmethod
     def at(cls, target: Target, positions: Array, n_populations: int) -> "Particles":
+        """Return equally weighted particles at `positions`, split into `n_populations`."""
         return cls(target.at(positions), np.zeros(len(positions)).reshape(n_populations, -1))
 
     def reweighted(self, target: Target, rng: np.random.Generator) -> "Particles":
+        """Return the particles weighted for a new `target`, and resampled if the ESS is too low."""
         state = target.at(self.state.position)
         with np.errstate(invalid="ignore"):
             gains = np.nan_to_num(state.logp - self.state.logp, nan=-np.inf).clip(-1e30, 1e30)
@@ -58,7 +64,11 @@ class Particles(NamedTuple):
         return particles.resampled(rng, least_effective=0.5)
 
     def resampled(self, rng: np.random.Generator, least_effective: float = np.inf) -> "Particles":
-        """Systematically, in each population of which a smaller share than that is effective."""
+        """Return the particles after systematic resampling within each population.
+
+        A population is resampled only if its ESS, as a share of its size, is under
+        `least_effective`.
+        """
         weights = softmax(self.log_weights, axis=1)
         size = weights.shape[1]
         is_due = size * np.sum(weights**2, axis=1, keepdims=True) > 1 / least_effective
@@ -71,9 +81,11 @@ class Particles(NamedTuple):
 
 @dataclass(frozen=True)
 class Ladder:
-    """The fixed way from `walkers` in the `modes` of a target at the power `beta`, back to 1.
+    """A temperature ladder: the fixed `rungs` that anneal walkers from the power `beta` to 1.
 
-    One in `thinning` of the particles that arrive is taken for a draw.
+    `modes` and `walkers` are the tuned populations and the starting positions at `beta`. Of the
+    particles that reach 1, one in `thinning` is taken as a draw. In the methods, `tempered` is the
+    transition kernel at `beta`.
     """
 
     beta: float
@@ -83,23 +95,31 @@ class Ladder:
     thinning: int = 1
 
     def draws(
-        self, hot: TransitionKernel, path: TemperingPath, n: int, rng: np.random.Generator
+        self, tempered: TransitionKernel, path: TemperingPath, n: int, rng: np.random.Generator
     ) -> Array:
-        """Positions (n, D) from new populations. Any that are related stand together."""
+        """Return `n` positions (n, D) from new populations, with related ones in adjacent rows.
+
+        Every move takes new populations. So no two chains share a population, and a population's
+        error shows in R-hat and the ESS.
+        """
         n_populations = math.ceil(n * self.thinning / N_PARTICLES)
-        positions = self.annealed(hot, path, n_populations, n_populations, rng).position
+        positions = self.annealed(tempered, path, n_populations, n_populations, rng).position
         return positions[((np.arange(n) + rng.random()) * len(positions) / n).astype(int)]
 
     def annealed(
         self,
-        hot: TransitionKernel,
+        tempered: TransitionKernel,
         path: TemperingPath,
         n_moves: int,
         n_populations: int,
         rng: np.random.Generator,
     ) -> State:
-        """The ends of `n_moves` of the walkers, shared among populations and brought down to 1."""
-        starts = [hot.move(self.walkers, rng).position for _ in range(n_moves)]
+        """Return equally weighted particles that have been annealed through all the rungs.
+
+        The particles start from `n_moves` independent moves of the `walkers`, which are divided
+        among `n_populations`.
+        """
+        starts = [tempered.move(self.walkers, rng).position for _ in range(n_moves)]
         particles = Particles.at(path(self.beta), np.concatenate(starts), n_populations)
         for beta, dynamics in self.rungs:
             target = path(beta)
@@ -109,32 +129,46 @@ class Ladder:
         return particles.resampled(rng).state
 
     def lengthened(self) -> "Ladder":
-        """With three times the trajectories' steps."""
+        """Return a copy whose trajectories have three times as many steps."""
         rungs = [Rung(beta, each._replace(n_steps=3 * each.n_steps)) for beta, each in self.rungs]
         return replace(self, rungs=rungs)
 
 
 def is_thin(mode: Population) -> bool:
-    """Whether walkers need annealing to keep up. In very many dimensions, it takes too long."""
-    return mode.can_resample and (mode.dynamics.step_size < _THIN or mode.blocked > 2 * _BLOCKED)
+    """Return whether the mode is so thin or curved that its walkers need annealing to cover it.
+
+    The answer is False in very many dimensions, where annealing takes too long.
+    """
+    return mode.can_resample and (
+        mode.dynamics.step_size < _THIN_STEP_SIZE or mode.blocked > 2 * _MAX_BLOCKED
+    )
 
 
 def has_short_trajectories(mode: Population) -> bool:
-    """Whether only resampling moves walkers along it, so that they miss what the mixture does."""
+    """Return whether trajectories are too short to travel along the mode.
+
+    Only resampling then moves the walkers along the mode, so they miss whatever the mixture misses.
+    """
     step_size, n_steps = mode.dynamics.step_size, mode.dynamics.n_steps
-    return step_size < _THIN and step_size * n_steps < 1.2
+    return step_size < _THIN_STEP_SIZE and step_size * n_steps < 1.2
 
 
-def _is_round(mode: Population) -> bool:
-    return not mode.can_resample or (mode.dynamics.step_size > _ROUND and mode.blocked < _BLOCKED)
+def _is_easy_to_cross(mode: Population) -> bool:
+    """Return whether trajectories cross the mode easily, or the dimension rules out annealing."""
+    return not mode.can_resample or (
+        mode.dynamics.step_size > _EASY_STEP_SIZE and mode.blocked < _MAX_BLOCKED
+    )
 
 
 def annealed_draws(
     mode: Population, path: TemperingPath, rng: np.random.Generator, *, goes_far: bool = True
 ) -> State:
-    """Draws from the mode, by `N_POPULATIONS` that are heated, and then cooled independently."""
-    [hot], beta = tempered_modes([mode], [path], rng, _MAX_LEVELS if goes_far else 1)
-    return choose_rungs(path, beta, hot, hot.sample(N_PARTICLES, rng), rng)[1]
+    """Return draws from `mode`, by tempering it and annealing `N_POPULATIONS` independently.
+
+    If `goes_far` is False, beta is lowered only once, even if the mode is still hard to cross.
+    """
+    [tempered], beta = tempered_modes([mode], [path], rng, _MAX_LEVELS if goes_far else 1)
+    return choose_rungs(path, beta, tempered, tempered.sample(N_PARTICLES, rng), rng)[1]
 
 
 def tempered_modes(
@@ -144,32 +178,42 @@ def tempered_modes(
     max_levels: int = _MAX_LEVELS,
     beta: float = 1.0,
 ) -> tuple[Sequence[Population], float]:
-    """The modes at a power that is one level below `beta`, and more until each is round."""
+    """Return the modes tempered until each is easy to cross, and the power that this took.
+
+    The power is lowered from `beta` at least once, and at most `max_levels` times.
+    """
     for _ in range(max_levels):
-        energies = _energies(paths[0], beta, modes[0].draws.position[-modes[0].n_walkers :])
-        beta /= 1 + 2 / np.fmax(beta * np.std(energies[np.isfinite(energies)]), 0.5)
+        slopes = _beta_slopes(paths[0], beta, modes[0].draws.position[-modes[0].n_walkers :])
+        beta /= 1 + 2 / np.fmax(beta * np.std(slopes[np.isfinite(slopes)]), 0.5)
         pairs = zip(modes, paths, strict=True)
         modes = [mode.adapted(path(beta), 4, 1, rng) for mode, path in pairs]
-        if all(map(_is_round, modes)):
+        if all(map(_is_easy_to_cross, modes)):
             break
     return modes, beta
 
 
 def choose_rungs(
-    path: TemperingPath, beta: float, hot: Population, positions: Array, rng: np.random.Generator
+    path: TemperingPath,
+    beta: float,
+    tempered: Population,
+    positions: Array,
+    rng: np.random.Generator,
 ) -> tuple[list[Rung], State]:
-    """Choose rungs from `beta` to 1 by cooling populations from `positions`; also their ends."""
+    """Return rungs from `beta` to 1, and the particles at 1 of the annealing that chose them.
+
+    The particles start at `positions`, and `tempered` is the mode's population at `beta`.
+    """
     particles = Particles.at(path(beta), positions, N_POPULATIONS)
-    dynamics = hot.dynamics._replace(step_size=0.7, n_steps=3, jitter=3.0)
+    dynamics = tempered.dynamics._replace(step_size=0.7, n_steps=3, jitter=3.0)
     rungs: list[Rung] = []
     while beta < 1:
-        energies = _energies(path, beta, particles.state.position[::4])
+        slopes = _beta_slopes(path, beta, particles.state.position[::4])
         least = beta ** (1 - 1 / (_MAX_RUNGS - len(rungs)))
-        beta = max(least, next_beta(energies, beta, _KEPT))
+        beta = max(least, next_beta(slopes, beta, _ESS_SHARE))
         target = path(beta)
         particles = particles.reweighted(target, rng)
-        if hot.can_resample:
-            factor = force_factor(particles.state.force, dynamics.factor, hot.dynamics.factor)
+        if tempered.can_resample:
+            factor = force_factor(particles.state.force, dynamics.factor, tempered.dynamics.factor)
             dynamics = dynamics._replace(factor=factor)
         rungs.append(Rung(beta, dynamics))
         state, outcome = hmc_step(particles.state, target, dynamics, rng)
@@ -181,7 +225,10 @@ def choose_rungs(
 
 
 def next_beta(loglik: Array, beta: float, kept: float = 0.5) -> float:
-    """The largest power of the likelihood, up to 1, that leaves this share of draws effective."""
+    """Return the largest power, up to 1, at which reweighting leaves the share `kept` effective.
+
+    `loglik` holds the log-likelihoods of draws that were made at the power `beta`.
+    """
     loglik = loglik[loglik > -np.inf]
     steps = (1 - beta) * np.geomspace(1, 1e-30, 300)
     if not loglik.size:
@@ -192,7 +239,7 @@ def next_beta(loglik: Array, beta: float, kept: float = 0.5) -> float:
 
 
 @np.errstate(invalid="ignore")
-def _energies(path: TemperingPath, beta: float, positions: Array) -> Array:
-    """The slope (n,) of the log density by beta."""
+def _beta_slopes(path: TemperingPath, beta: float, positions: Array) -> Array:
+    """Return the derivative (n,) of the log density by beta, from a finite difference."""
     slopes = (path(beta).logp(positions) - path(0.9 * beta).logp(positions)) / (0.1 * beta)
     return np.nan_to_num(slopes, nan=-np.inf, neginf=-np.inf)

@@ -1,4 +1,4 @@
-"""Run independent populations of walkers until they agree, and have forgotten their starts."""
+"""Run independent populations of walkers until they agree, and their autocorrelation is small."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,24 +12,26 @@ from pymc_gphmc.mcmc.kernel import TransitionKernel
 from pymc_gphmc.mcmc.target import State
 
 MAX_SWEEPS = 64
-_MOST_THINNING = 16
-_N_LENGTHS = 3
-_N_MOVES = 4  # of a ladder's walkers, which the populations share
+_MOST_THINNING = 16  # the largest lag that is tried between a ladder's particles
+_N_LENGTHS = 3  # how many lengths of trajectory a ladder is tried with
+_N_MOVES = 4  # moves of a ladder's walkers, whose ends are divided among the populations
 _WORST_R_HAT = 1.05  # Populations of this size that agree perfectly give 1.016.
-_WORST_AUTOCORRELATION = 0.08  # ArviZ cannot see it, so a standard error may be 8% too low.
+# ArviZ cannot see the walkers' autocorrelation, so at this limit a standard error is 8% too low.
+_WORST_AUTOCORRELATION = 0.08
 
 
 class Convergence(NamedTuple):
-    """What a run of the populations showed. Each figure is the worst over the coordinates.
+    """The result of the check of the walkers. Each figure is the worst over the coordinates.
 
     Attributes
     ----------
     walkers : ndarray of shape (n, D)
-        Where they ended.
+        The walkers' final positions.
     n_sweeps : int
-        How many a walker needs between two draws or, if none were enough, the most that were tried.
+        The sweeps that a walker needs between two draws or, if no lag was enough, the largest lag
+        that was tried.
     autocorrelation : float
-        As measured at that lag.
+        The autocorrelation that was measured at that lag.
     r_hat : float
         The populations' nested R-hat.
     """
@@ -50,17 +52,17 @@ def converge(
     rng: np.random.Generator,
     max_sweeps: int = MAX_SWEEPS,
 ) -> Convergence:
-    """Sweep the populations at `positions` until they pass, or for `max_sweeps`.
+    """Return the result of sweeping the walkers until they pass the check, or for `max_sweeps`.
 
-    The autocorrelation at each lag is averaged over all pairs of sweeps so far. A lag counts once
-    the run is twice as long, so nothing is extrapolated.
+    The autocorrelation at each lag is averaged over all pairs of sweeps so far. A lag counts only
+    once twice that many sweeps have been made, so nothing is extrapolated.
     """
     state = kernel.target.at(positions)
-    history = [_features(state)]
+    history = [_rank_features(state)]
     sums: list[Array] = []
     for n in range(1, max_sweeps + 1):
         state, _ = kernel.sweep(state, rng)
-        now = _features(state)
+        now = _rank_features(state)
         products = [np.einsum("wf,wf->f", now, then) / len(now) for then in reversed(history)]
         sums = [*map(np.add, sums, products), products[-1]]
         history.append(now)
@@ -76,23 +78,25 @@ def converge(
 
 
 def converge_annealed(
-    ladder: Ladder, hot: TransitionKernel, path: TemperingPath, rng: np.random.Generator
+    ladder: Ladder, tempered: TransitionKernel, path: TemperingPath, rng: np.random.Generator
 ) -> tuple[Ladder, Convergence]:
-    """The same for populations that come down a `ladder`, which is lengthened until they pass.
+    """Return `ladder`, lengthened until its populations pass the check, and the check's result.
 
-    Their autocorrelation is that between relatives, and the ladder thins by more than its lag. They
-    are a quarter of the size of those that make the draws, and so disagree more.
+    The autocorrelation is measured between nearby rows, which hold particles with common ancestors.
+    The returned ladder thins by more than the lag at which that autocorrelation is small. These
+    populations are a quarter of the size of those that make the draws, and so disagree more. If no
+    length passes, the original ladder is returned with its result.
     """
     attempts = []
     for _ in range(_N_LENGTHS):
-        state = ladder.annealed(hot, path, _N_MOVES, N_POPULATIONS, rng)
-        features = _features(state)
+        state = ladder.annealed(tempered, path, _N_MOVES, N_POPULATIONS, rng)
+        features = _rank_features(state)
         for lag in range(1, _MOST_THINNING + 1):
             autocorrelation = float(np.mean(features[lag:] * features[:-lag], axis=0).max())
             if autocorrelation < _WORST_AUTOCORRELATION:
                 break
         walkers = state.position[::_N_MOVES]
-        result = Convergence(walkers, hot.n_sweeps, autocorrelation, nested_r_hat(features))
+        result = Convergence(walkers, tempered.n_sweeps, autocorrelation, nested_r_hat(features))
         if result.has_passed:
             return replace(ladder, thinning=lag + min(lag, 3)), result
         attempts.append((ladder, result))
@@ -101,17 +105,22 @@ def converge_annealed(
 
 
 def nested_r_hat(features: Array) -> float:
-    """The largest over the columns, from one draw of each walker (Margossian et al. 2024)."""
+    """Return the largest nested R-hat over the columns of `features` (Margossian et al. 2024).
+
+    Each row is one draw of one walker, and the rows of a population are adjacent.
+    """
     by_population = features.reshape(N_POPULATIONS, -1, features.shape[1])
     between = by_population.mean(axis=1).var(axis=0, ddof=1)
     within = by_population.var(axis=1, ddof=1).mean(axis=0)
     return float(np.sqrt(1 + np.max(between / (within + 1e-12))))
 
 
-def _features(state: State) -> Array:
-    """The rank of each coordinate and of the log density, and how far out in a tail that lies.
+def _rank_features(state: State) -> Array:
+    """Return the statistics of each walker on which convergence is checked.
 
-    They are standardised over the walkers, and are zero if all have the same value.
+    They are the centred ranks of each coordinate and of the log density, and the fourth powers of
+    those ranks, which measure the tails. Each is standardised over the walkers, or is zero if all
+    walkers have the same value.
     """
     values = np.c_[state.position, np.round(state.logp, 6)]
     ranks = rankdata(values, axis=0) - (len(values) + 1) / 2

@@ -13,12 +13,12 @@ from pymc_gphmc.mcmc.target import Density, State, Target, acceptance_probabilit
 DIVERGENCE = 1000.0
 """The energy error beyond which a trajectory is reported as divergent, as in Stan and PyMC."""
 LONGEST_STEP = 2.0
-"""Once jitter has shortened it, about the quarter turn that leaves a normal's draw behind."""
-_MAX_SHORT_STEPS = 16
+"""The largest step size. After jitter it is about a quarter period, which decorrelates a normal."""
+_MAX_SHORT_STEPS = 16  # the most steps in a trajectory of `Dynamics.shortened`
 
 
 class Dynamics(NamedTuple):
-    """How trajectories run.
+    """The settings of HMC trajectories: the metric, the step size and the number of steps.
 
     The inverse mass matrix is `factor @ factor.T`, with `factor` (D, k) dense or sparse. Momenta
     are kept whitened, as standard normals, and a zero row of `factor` holds a coordinate still.
@@ -32,12 +32,15 @@ class Dynamics(NamedTuple):
     jitter: float = 1.0
 
     def shortened(self, length: float) -> "Dynamics":
-        """Trajectories of between a quarter of `length` and twice it."""
+        """Return dynamics whose trajectories last between `length` / 4 and 2 * `length`.
+
+        The trajectories are shorter if they would need more than `_MAX_SHORT_STEPS` steps.
+        """
         n_steps = min(math.ceil(2 * length / self.step_size), _MAX_SHORT_STEPS)
         return Dynamics(self.factor, min(2 * length / n_steps, self.step_size), n_steps, 8.0)
 
     def halved(self) -> "Dynamics":
-        """The same trajectories, in steps of half the size."""
+        """Return dynamics with twice as many steps, of half the size."""
         return self._replace(step_size=self.step_size / 2, n_steps=2 * self.n_steps)
 
     @property
@@ -45,7 +48,10 @@ class Dynamics(NamedTuple):
         return self.factor.toarray() if isinstance(self.factor, csr_array) else self.factor
 
     def holding(self, held: Array) -> "Dynamics":
-        """With the coordinates in the mask `held` still, and the others' covariance given them."""
+        """Return dynamics that keep the coordinates in the mask `held` fixed.
+
+        The metric of the other coordinates becomes their covariance conditional on the held ones.
+        """
         if not (rows := held & (abs(self.factor).sum(axis=1) > 0)).any():
             return self
         axes = np.linalg.qr(self.dense_factor[rows].T, mode="complete")[0][:, rows.sum() :]
@@ -53,6 +59,8 @@ class Dynamics(NamedTuple):
 
 
 class PhasePoint(NamedTuple):
+    """Positions (B, D) and whitened momenta (B, k), with the log density and the force there."""
+
     position: Array
     momentum: Array
     logp: Array
@@ -60,11 +68,11 @@ class PhasePoint(NamedTuple):
 
 
 Integrator = Callable[[PhasePoint, Density, Array, Array], PhasePoint]
-"""Takes a phase, the density, the metric's factor and step sizes (B, 1), like `leapfrog`."""
+"""A function like `leapfrog`, of a phase point, a density, a factor and step sizes (B, 1)."""
 
 
 class Outcome(NamedTuple):
-    """What happened to each walker in one transition."""
+    """The statistics (B,) of each walker's trajectory in one HMC transition."""
 
     energy: Array
     acceptance_rate: Array
@@ -76,16 +84,18 @@ class Outcome(NamedTuple):
 def leapfrog(
     start: PhasePoint, density: Density, factor: Array, step_size: Array | float
 ) -> PhasePoint:
-    """Advance one step: half kick, drift, half kick (Neal 2011, section 2.3)."""
+    """Return the point after one step: half kick, drift, half kick (Neal 2011, section 2.3)."""
     return _kick_drift_kick(start, density, factor, step_size / 2, step_size)
 
 
 def rotation(
     start: PhasePoint, density: Density, factor: Array, angle: Array | float
 ) -> PhasePoint:
-    """Leapfrog, with its lengths changed so that it is exact for the metric's own normal.
+    """Return the point after one leapfrog step that is modified to be exact for a normal.
 
-    So the step need not shrink as dimensions are added (Beskos et al. 2011).
+    The kick and the drift are rescaled so that the step rotates phase space by `angle` if the
+    target is the normal with the metric's covariance. So the step size need not shrink as
+    dimensions are added (Beskos et al. 2011).
     """
     return _kick_drift_kick(start, density, factor, np.tan(angle / 2), np.sin(angle))
 
@@ -93,7 +103,10 @@ def rotation(
 def _kick_drift_kick(
     start: PhasePoint, density: Density, factor: Array, kick: Array | float, drift: Array | float
 ) -> PhasePoint:
-    """Reversible and volume-preserving for any force that depends on position alone."""
+    """Return the point after a kick, a drift and a second kick, of the given lengths.
+
+    The step is reversible and preserves volume for any force that depends on position alone.
+    """
     momentum = start.momentum + kick * (start.force @ factor)
     position = start.position + (drift * momentum) @ factor.T
     logp, force = density(position)
@@ -101,12 +114,12 @@ def _kick_drift_kick(
 
 
 def energy(phase: PhasePoint) -> Array:
-    """The Hamiltonian: kinetic energy less log density."""
+    """Return the Hamiltonian, which is the kinetic energy minus the log density."""
     return np.einsum("...k,...k->...", phase.momentum, phase.momentum) / 2 - phase.logp
 
 
 def launch(state: State, dynamics: Dynamics, rng: np.random.Generator) -> tuple[PhasePoint, Array]:
-    """Fresh momenta (B, k) and step sizes (B, 1)."""
+    """Return a starting point with fresh momenta (B, k), and jittered step sizes (B, 1)."""
     momentum = rng.standard_normal((len(state.logp), dynamics.factor.shape[1]))
     step_size = dynamics.step_size / dynamics.jitter ** rng.random((len(state.logp), 1))
     return PhasePoint(state.position, momentum, state.logp, state.force), step_size
@@ -120,9 +133,10 @@ def hmc_step(
     rng: np.random.Generator,
     integrate: Integrator = rotation,
 ) -> tuple[State, Outcome]:
-    """One trajectory and its Metropolis test. Reversible with respect to `target`.
+    """Return the state after one trajectory and its Metropolis test, and the statistics of both.
 
-    A trajectory is rejected once it diverges, or meets a wall beyond which the density is zero.
+    The transition is reversible with respect to `target`. A trajectory is rejected once it
+    diverges, or reaches a point where the density is zero.
     """
     phase, step_size = launch(state, dynamics, rng)
     before = energy(phase)

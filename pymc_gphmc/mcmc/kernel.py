@@ -1,4 +1,4 @@
-"""The kernel that moves walkers on the surrogate, all at once, until they forget their starts."""
+"""The transition kernel that moves all the walkers on the surrogate at once."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,10 @@ from pymc_gphmc.mcmc.target import State, Target, one_region
 
 
 class Moves(NamedTuple):
-    """Where walkers ended, and what their trajectories did. `kinetic` is that of the last one."""
+    """The walkers' positions after a move, and the statistics of their trajectories.
+
+    `kinetic` is the kinetic energy at the end of the last trajectory.
+    """
 
     position: Array
     logp: Array
@@ -33,33 +36,41 @@ class Moves(NamedTuple):
 
 @dataclass(frozen=True)
 class TransitionKernel:
-    """Sweeps of importance resampling, steps of the `integers`, and a trajectory of HMC.
+    """A Markov kernel whose sweeps combine importance resampling, integer steps and HMC.
 
-    Each part leaves `target` invariant. `region_of` says which of the `dynamics` apply at a
-    position. A trajectory that ends in another region is rejected; resampling crosses between them.
-    Where sweeps would not be enough, a move begins with new draws from a `source`.
+    Each part of a sweep leaves `target` invariant. The HMC trajectory is for shapes that the
+    mixture of the `proposal` fits badly, such as a thin helix, and for many dimensions.
+
+    `region_of` says which of the `dynamics` apply at a position. A trajectory that ends in another
+    region is rejected, so it is resampling that crosses between regions. Where sweeps would not
+    mix, each move begins with new draws from a `source`, such as a temperature ladder.
     """
 
     target: Target
     dynamics: Sequence[Dynamics]
     proposal: Proposal | None
     n_candidates: int
-    integers: Array  # the columns that take steps of their own
+    integers: Array  # the columns of the integer coordinates, which get Metropolis steps
     region_of: Callable[[Array], Array] = one_region
     n_sweeps: int = 1
     source: Callable[[int, np.random.Generator], Array] | None = None
 
     def move(self, positions: Array, rng: np.random.Generator) -> Moves:
-        """Make `n_sweeps` from each of the positions (B, D)."""
+        """Return the result of `n_sweeps` sweeps from each of the `positions` (B, D).
+
+        If there is a `source`, as many new draws from it replace the positions first.
+        """
         state = self.target.at(self.source(len(positions), rng) if self.source else positions)
         n_steps = np.zeros(len(positions), int)
         for _ in range(self.n_sweeps):
             state, outcome = self.sweep(state, rng)
             n_steps += outcome.n_steps
-        diverging = outcome.diverging & (self.source is None)  # Its draws need no trajectory.
+        # Draws from a source do not rely on the trajectory, so its divergences are not reported.
+        diverging = outcome.diverging & (self.source is None)
         return Moves.of(state, outcome._replace(n_steps=n_steps, diverging=diverging))
 
     def sweep(self, state: State, rng: np.random.Generator) -> tuple[State, Outcome]:
+        """Return the state after one sweep, and the statistics of the sweep's trajectories."""
         position, logp, _ = state
         if self.proposal:
             start = self.proposal.weigh(position, logp)
@@ -81,9 +92,9 @@ class TransitionKernel:
         return State(*fields[:3]), Outcome(*fields[3:])
 
     def run(self, positions: Array, n: int, rng: np.random.Generator) -> Moves:
-        """Move the walkers again and again, until they have made `n` draws together.
+        """Return `n` draws, made by moving the walkers at `positions` as often as needed.
 
-        Related draws stand together, so that any memory shows in their ESS.
+        Correlated draws are in adjacent rows, so that any autocorrelation shows in their ESS.
         """
         moves = [self.move(positions, rng)]
         while len(moves) * len(positions) < n:

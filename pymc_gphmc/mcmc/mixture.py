@@ -1,4 +1,4 @@
-"""A mixture of Student-t distributions: a heavy-tailed sketch of a posterior."""
+"""A mixture of Student's t distributions, as a heavy-tailed approximation to a posterior."""
 
 import warnings
 from collections.abc import Sequence
@@ -17,7 +17,11 @@ DEGREES_OF_FREEDOM = 6.0
 
 @dataclass(frozen=True)
 class Mixture:
-    """Weights (c,), means (c, k) and square roots of the scale matrices (c, k, k)."""
+    """A mixture of c Student's t distributions in k dimensions.
+
+    It has `weights` (c,), `means` (c, k) and square roots, `factors` (c, k, k), of the scale
+    matrices.
+    """
 
     weights: Array
     means: Array
@@ -29,19 +33,23 @@ class Mixture:
 
     @classmethod
     def of_draws(cls, draws: Array) -> "Mixture":
-        """One component, for whitened draws (n, k) that may not vary in every direction."""
+        """Return one component fitted to whitened `draws` (n, k), which may lie in a subspace."""
         covariance = np.cov(draws.T) + 1e-12 * np.eye(draws.shape[1])
         return cls.single(draws.mean(axis=0), np.linalg.cholesky(covariance))
 
     @classmethod
     def of(cls, parts: Sequence["Mixture"], weights: Sequence[float] | Array) -> "Mixture":
+        """Return the mixture of the mixtures in `parts`, with these relative `weights`."""
         scaled = np.concatenate([w * part.weights for part, w in zip(parts, weights, strict=True)])
         means = np.concatenate([part.means for part in parts])
         return cls(scaled / scaled.sum(), means, np.concatenate([part.factors for part in parts]))
 
     @classmethod
     def fit(cls, draws: Array, factor: Array, n_components: int) -> "Mixture":
-        """Fit `draws` (n, k), whose covariance has the root `factor`, and add a broad component."""
+        """Return a mixture of `n_components` fitted to `draws` (n, k), plus one broad component.
+
+        `factor` is a square root of the covariance of the draws.
+        """
         mean = draws.mean(axis=0)
         fit = GaussianMixture(n_components, tol=1e-2, max_iter=30, reg_covar=1e-5, random_state=0)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
@@ -63,7 +71,7 @@ class Mixture:
         return np.logaddexp.reduce(self.joint_logpdf(points), axis=0)
 
     def joint_logpdf(self, points: Array) -> Array:
-        """Log of each component's weight times its density at `points` (B, k), as (c, B)."""
+        """Return the log (c, B) of each component's weight times its density at `points` (B, k)."""
         whiten, log_scale = self._constants
         white = (points - self.means[:, None]) @ whiten
         squares = np.einsum("cbk,cbk->cb", white, white)
@@ -72,6 +80,7 @@ class Mixture:
 
     @cached_property
     def _constants(self) -> tuple[Array, Array]:
+        """Return each component's whitening matrix, and its log weight plus log normaliser."""
         nu, k = DEGREES_OF_FREEDOM, self.means.shape[1]
         normaliser = gammaln((nu + k) / 2) - gammaln(nu / 2) - k / 2 * np.log(nu * np.pi)
         log_scale = np.log(self.weights) + normaliser - np.linalg.slogdet(self.factors)[1]

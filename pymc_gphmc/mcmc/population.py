@@ -23,37 +23,43 @@ from pymc_gphmc.mcmc.resampling import Proposal, dequantised
 from pymc_gphmc.mcmc.target import State, Target
 
 N_WALKERS = 128
-_MANY = 64  # dimensions, in which draws alone no longer pin down a dense metric
-_JITTER = 2.0
-_MAX_STEPS = 24
-_INTEGER_STEPS = 16
-_CRAWLING = 0.5 / _MAX_STEPS  # a step size, in standard deviations
-_MAX_STAGES = 12
-_MOST_HALVINGS = 2
-_RARE = 0.003  # a share of the trajectories
+_MANY_DIMENSIONS = 64  # dimensions beyond which draws alone no longer determine a dense metric
+_JITTER = 2.0  # the largest ratio by which a trajectory's step size is shrunk at random
+_MAX_STEPS = 24  # the most steps in a trajectory
+_INTEGER_STEPS = 16  # the most integer coordinates that one sweep updates during adaptation
+_TINY_STEP_SIZE = 0.5 / _MAX_STEPS  # a step size, in standard deviations, that hardly moves walkers
+_MAX_STAGES = 12  # the most stages of adaptation that wait for the population to stop changing
+_MOST_HALVINGS = 2  # the most times that the step size is halved to avoid divergences
+_MAX_DIVERGENT = 0.003  # the share of divergent trajectories that is tolerated
 
 
 def tail_temperature(n_dimensions: int) -> float:
-    """The temperature at which a normal's typical draws lie two deviations out in its tails."""
+    """Return the temperature that moves a normal's typical draws well into its tails.
+
+    At this temperature, the mean squared radius is two standard deviations above its usual value.
+    """
     return 1 + 2 * (2 / n_dimensions) ** 0.5
 
 
 @dataclass(frozen=True)
 class Population:
-    """Draws from one mode, the walkers' last, and the moves that suit them.
+    """Draws from one mode, and the moves that have been tuned on them.
 
-    The coordinates outside the mask `continuous` are integers, and have steps of their own.
-    The proposal covers those in the mask `joint`, whose integers carry a uniform offset.
+    The last `n_walkers` draws are the walkers' current positions. The coordinates outside the mask
+    `continuous` are integers, and get Metropolis steps. The *joint* coordinates, in the mask
+    `joint`, are those that the resampling proposal covers. Integers among them carry a uniform
+    offset within their unit cell.
 
     Attributes
     ----------
     fitted : Mixture or None
-        The proposal, unless that is a single component with the draws' mean and covariance.
+        The proposal's mixture, or None for a single component with the draws' mean and covariance.
     owners : ndarray of shape (D,), or None
-        The block that each coordinate belongs to, or -1 for one that they share. Given those
-        that are shared, the blocks are taken to be independent, and so the metric is sparse.
+        The block that each coordinate belongs to, or -1 for a shared coordinate. The blocks are
+        taken to be independent given the shared coordinates, and so the metric is sparse.
     blocked : float
-        The share of the last trajectories that had no chance, as where a ridge bends too sharply.
+        The share of recent trajectories that diverged or had almost no chance of acceptance, as
+        happens where a ridge bends too sharply.
     """
 
     draws: State
@@ -68,7 +74,11 @@ class Population:
     def gaussian(
         cls, mean: Array, logp: float, factor: Array, joint: Array, rng: np.random.Generator
     ) -> "Population":
-        """A first guess: a normal that peaks at `logp`, with covariance root `factor` (D, k)."""
+        """Return a first guess at a population, with draws from a normal approximation.
+
+        The normal has the log density `logp` at its `mean`, and the covariance root `factor` (D,
+        k).
+        """
         continuous = np.count_nonzero(factor, axis=1) > 0
         white = rng.standard_normal((8 * N_WALKERS, factor.shape[1]))
         positions = dequantised(mean + white @ factor.T, joint & ~continuous, rng)
@@ -78,25 +88,27 @@ class Population:
 
     @property
     def size(self) -> int:
-        """The number of joint coordinates."""
+        """Return the number of joint coordinates."""
         return int(self.joint.sum())
 
     @property
     def can_resample(self) -> bool:
-        """In many dimensions, no candidate is ever taken."""
-        return self.size <= _MANY
+        """Return whether there are few enough dimensions for resampling to accept any candidate."""
+        return self.size <= _MANY_DIMENSIONS
 
     @property
     def mean(self) -> Array:
-        """Of the joint coordinates."""
+        """Return the mean of the joint coordinates."""
         return self.draws.position[:, self.joint].mean(axis=0)
 
     @cached_property
     def factor(self) -> Array:
-        """A square root of the joint coordinates' covariance."""
-        factor = _widened(self.dynamics.dense_factor, self.continuous, self.joint)
-        is_real = (self.joint == self.continuous).all()
-        return factor if is_real else adapted_factor(self.draws.position[:, self.joint], factor)
+        """Return a square root of the covariance of the joint coordinates."""
+        factor = _joint_factor(self.dynamics.dense_factor, self.continuous, self.joint)
+        is_continuous = (self.joint == self.continuous).all()
+        return (
+            factor if is_continuous else adapted_factor(self.draws.position[:, self.joint], factor)
+        )
 
     @cached_property
     def mixture(self) -> Mixture:
@@ -108,21 +120,23 @@ class Population:
 
     @property
     def n_walkers(self) -> int:
-        """Fewer in many dimensions, where each walker fills the processor by itself."""
-        return int(np.clip(N_WALKERS * _MANY // len(self.continuous), N_WALKERS // 4, N_WALKERS))
+        """Return the number of walkers, which falls in many dimensions, where each costs more."""
+        return int(
+            np.clip(N_WALKERS * _MANY_DIMENSIONS // len(self.continuous), N_WALKERS // 4, N_WALKERS)
+        )
 
     @property
     def most_components(self) -> int:
-        """As many as the draws can pin down."""
+        """Return the largest number of mixture components that the draws can determine."""
         return min(12, 400 // self.size**2)
 
     def sample(self, n: int, rng: np.random.Generator) -> Array:
-        """`n` of the draws' positions, and no draw twice unless there are too few."""
+        """Return the positions of `n` random draws, with no repeats unless there are too few."""
         positions = self.draws.position
         return rng.choice(positions, n, replace=n > len(positions))
 
     def subset(self, mask: Array, rng: np.random.Generator) -> "Population":
-        """A population made of some of the draws."""
+        """Return a population resampled from the draws in `mask`, with its metric refitted."""
         rows, factor = np.flatnonzero(mask), self.dynamics.dense_factor.copy()
         points = self.draws.position[rows][:, self.continuous]
         factor[self.continuous] = adapted_factor(points, factor[self.continuous])
@@ -131,21 +145,21 @@ class Population:
         return replace(self, draws=draws, dynamics=dynamics, fitted=None)
 
     def mixed_with(self, others: State, share: float, rng: np.random.Generator) -> "Population":
-        """With a `share` of the draws taken from `others`, and a metric that spans both."""
+        """Return a population with a `share` of its draws from `others`, and a metric for both."""
         n = len(self.draws.logp)
         others = others.rows(rng.choice(len(others.logp), n))
         draws = others.where(rng.random(n) < share, self.draws)
         return replace(self, draws=draws).subset(np.ones(n, bool), rng)
 
     def restarted(self, draws: State, target: Target, rng: np.random.Generator) -> "Population":
-        """Begin again from other `draws` of `target`, which may reach further."""
+        """Return a population adapted anew from other, perhaps wider, `draws` of `target`."""
         mode = replace(self, draws=draws).subset(np.ones(len(draws.logp), bool), rng)
         return mode.adapted(target, 4, 1, rng).adapted(target, 8, 1, rng)
 
     def equilibrated(
         self, target: Target, rng: np.random.Generator, n_components: int = 1
     ) -> "Population":
-        """Follow `target`, adapting until the population's mean and spread stop changing."""
+        """Return the population adapted to `target` until its mean and spread stop changing."""
         population = self
         for _ in range(_MAX_STAGES):
             last, population = population, population.adapted(target, 4, n_components, rng)
@@ -156,7 +170,10 @@ class Population:
     def adapted(
         self, target: Target, n_sweeps: int, n_components: int, rng: np.random.Generator
     ) -> "Population":
-        """Draw `n_sweeps` times from each walker, and refit the moves."""
+        """Return the population after `n_sweeps` sweeps on `target`, with its moves refitted.
+
+        Each sweep gives one new draw for each walker, and these replace the old draws.
+        """
         state = self.walkers(target, rng)
         dynamics = self.dynamics
         kernel = self.kernel(target, n_candidates=2)
@@ -183,7 +200,7 @@ class Population:
         return replace(moved, fitted=Mixture.fit(points, moved.factor, n_components))
 
     def _metric(self, draws: State) -> Any:
-        """The next factor of the dynamics."""
+        """Return the factor of a new metric, estimated from `draws`."""
         points = draws.position[:, self.continuous]
         forces = draws.force[:, self.continuous]
         if self.owners is not None and not self.can_resample:
@@ -199,53 +216,59 @@ class Population:
         return factor
 
     def finalised(self, target: Target, rng: np.random.Generator) -> "Population":
-        """Fit the proposal closely, for a target that will not change again.
+        """Return the population with a closely fitted proposal, for a `target` that is now fixed.
 
         Draws are too rare in the tails to fit a mixture there, and a walker sticks wherever a
-        curved tail leaves the mixture. So a part of it is fitted to a heated target.
+        curved tail leaves the mixture. So a part of the mixture is fitted to a tempered target.
         """
         n_components = self.most_components
         population = self.adapted(target, 16, n_components, rng)
         if n_components <= 1:
             return population.stabilised(target, rng)
-        if population.dynamics.step_size < _CRAWLING:
-            # A funnel peaks in its neck, where walkers stay and shrink the step for all the others.
-            # Now that the neck has a component, resampling leaves it only the share that it is due.
+        if population.dynamics.step_size < _TINY_STEP_SIZE:
+            # A funnel's density is highest in its neck, where walkers stick and shrink the shared
+            # step size. Now that the mixture covers the neck, resampling gives it its true share.
             population = population.equilibrated(target, rng, n_components)
             population = population.adapted(target, 16, n_components, rng)
-        hot, heated = population, target.at_temperature(tail_temperature(self.size))
+        tempered, tempered_target = population, target.at_temperature(tail_temperature(self.size))
         for n_sweeps in (4, 12):
-            hot = hot.adapted(heated, n_sweeps, n_components, rng)
-        mixture = Mixture.of([population.mixture, hot.mixture], [0.75, 0.25])
+            tempered = tempered.adapted(tempered_target, n_sweeps, n_components, rng)
+        mixture = Mixture.of([population.mixture, tempered.mixture], [0.75, 0.25])
         return replace(population, fitted=mixture).stabilised(target, rng)
 
     def stabilised(self, target: Target, rng: np.random.Generator) -> "Population":
-        """With shorter steps, if trajectories diverge: walkers cannot enter where they do."""
+        """Return the population with a smaller step size if its trajectories diverge.
+
+        Walkers cannot enter a part of the target where trajectories diverge.
+        """
         start, dynamics = target.at(self.sample(4 * self.n_walkers, rng)), self.dynamics
         for _ in range(_MOST_HALVINGS):
-            if hmc_step(start, target, dynamics, rng)[1].diverging.mean() < _RARE:
+            if hmc_step(start, target, dynamics, rng)[1].diverging.mean() < _MAX_DIVERGENT:
                 break
             dynamics = dynamics.halved()
         return replace(self, dynamics=dynamics)
 
     def walkers(self, target: Target, rng: np.random.Generator) -> State:
-        """The walkers under `target`; those stranded far below the others join the others."""
+        """Return the walkers' state under `target`, with stranded walkers replaced.
+
+        A walker whose log density is far below the median is replaced by a copy of another walker.
+        """
         state = target.at(self.draws.position[-self.n_walkers :])
         ranked = np.sort(state.logp[state.logp > -np.inf])
         if not ranked.size:
             return state
         is_safe = state.logp > np.median(ranked) - 30 - state.position.shape[1]
-        rescuers = rng.choice(np.flatnonzero(is_safe), len(is_safe))
-        return state.rows(np.where(is_safe, np.arange(len(is_safe)), rescuers))
+        replacements = rng.choice(np.flatnonzero(is_safe), len(is_safe))
+        return state.rows(np.where(is_safe, np.arange(len(is_safe)), replacements))
 
     def kernel(self, target: Target, n_candidates: int) -> TransitionKernel:
-        """The moves that suit these walkers."""
+        """Return the transition kernel on `target` that uses this population's tuned moves."""
         proposal = self.proposal if self.can_resample else None
         integers = np.flatnonzero(~self.continuous)
         return TransitionKernel(target, [self.dynamics], proposal, n_candidates, integers)
 
     def resembles(self, other: "Population") -> bool:
-        """Whether each coordinate's centre and spread are much the same, and the step size too."""
+        """Return whether `other` has much the same means, standard deviations and step size."""
         own, others = (each.draws.position[:, self.joint] for each in (self, other))
         spread = others.std(axis=0) + 1e-300
         stretch = (own.std(axis=0) + 1e-300) / spread
@@ -254,7 +277,7 @@ class Population:
         return bool(np.abs(np.log([*stretch, step])).max() < np.log(2) and shift < 0.3)
 
 
-def _widened(factor: Array, continuous: Array, joint: Array) -> Array:
-    """The metric over the joint coordinates, with a unit cell's spread for each integer."""
+def _joint_factor(factor: Array, continuous: Array, joint: Array) -> Array:
+    """Return the factor over the joint coordinates, with a unit cell's spread for each integer."""
     cells = np.eye(len(joint))[:, joint & ~continuous] / np.sqrt(12)
     return np.c_[factor, cells][joint]

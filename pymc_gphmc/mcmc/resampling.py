@@ -18,7 +18,7 @@ class Weighted(NamedTuple):
 
 
 class Proposal(NamedTuple):
-    """Independent draws from `mixture` for the coordinates in the mask `free`."""
+    """An independence proposal, which draws the coordinates in the mask `free` from `mixture`."""
 
     mixture: Mixture
     free: Array
@@ -27,12 +27,13 @@ class Proposal(NamedTuple):
         return self.mixture.logpdf(position[:, self.free])
 
     def weigh(self, position: Array, logp: Array) -> Weighted:
+        """Return the positions with their log densities and their log importance weights."""
         return Weighted(position, logp, logp - self.logpdf(position))
 
     def candidates(
         self, position: Array, n: int, target: Target, rng: np.random.Generator
     ) -> Weighted:
-        """`n` candidates for each of the B rows of `position`: B rows, then B more, and so on."""
+        """Return `n` weighted candidates for each row of `position`, as `n` groups of B rows."""
         candidates = np.tile(position, (n, 1))
         candidates[:, self.free] = self.mixture.sample(len(candidates), rng)
         return self.weigh(candidates, target.logp(candidates))
@@ -40,10 +41,10 @@ class Proposal(NamedTuple):
     def resample(
         self, start: Weighted, n: int, target: Target, rng: np.random.Generator
     ) -> Weighted:
-        """Choose by weight among each walker's own position and `n` candidates.
+        """Return, for each walker, a choice by weight among its own position and `n` candidates.
 
-        This is iterated importance resampling (Andrieu, Doucet and Holenstein 2010): a Gibbs
-        step, and so reversible, that crosses between modes as easily as it moves within one.
+        This is iterated importance resampling (Andrieu, Doucet and Holenstein 2010). It is a Gibbs
+        step, and so is reversible, and it crosses between modes as easily as it moves within one.
         """
         candidates = self.candidates(start.position, n, target, rng)
         options = Weighted(*map(np.concatenate, zip(start, candidates, strict=True)))
@@ -54,7 +55,7 @@ class Proposal(NamedTuple):
 
 
 def dequantised(position: Array, integers: Array, rng: np.random.Generator) -> Array:
-    """Draw the coordinates in the mask `integers` anew, uniformly within their unit cells."""
+    """Return `position` with the coordinates in the mask `integers` redrawn in their unit cells."""
     position = position.copy()
     cells = np.rint(position[:, integers])
     position[:, integers] = cells + rng.uniform(-0.5, 0.5, cells.shape)
@@ -64,7 +65,10 @@ def dequantised(position: Array, integers: Array, rng: np.random.Generator) -> A
 def integer_step(
     position: Array, logp: Array, target: Target, column: int, rng: np.random.Generator
 ) -> tuple[Array, Array]:
-    """A Metropolis step of one integer coordinate, mostly by one and sometimes much further."""
+    """Return the positions and log densities after a Metropolis step of one integer coordinate.
+
+    The proposed jump is usually by one, and sometimes much further.
+    """
     proposal = position.copy()
     distance = np.minimum(rng.zipf(2.0, len(logp)), 1000)
     proposal[:, column] += rng.choice([-1, 1], len(logp)) * distance

@@ -8,14 +8,14 @@ import numpy as np
 from pymc_gphmc.common.types import Array
 
 Density = Callable[[Array], tuple[Array, Array]]
-"""Positions (B, D) -> log density (B,) and its gradient (B, D)."""
+"""A function from positions (B, D) to their log density (B,) and its gradient (B, D)."""
 
 Reshape = Callable[[Array, Array], Array]
-"""Positions and their log density -> the log density that the walkers are to follow."""
+"""A function from positions and their log density to the log density that walkers are to follow."""
 
 
 class State(NamedTuple):
-    """Positions (B, D), the log density followed (B,), and the force on each walker (B, D)."""
+    """The walkers' positions (B, D), their log density (B,) under a target and the force (B, D)."""
 
     position: Array
     logp: Array
@@ -25,18 +25,19 @@ class State(NamedTuple):
         return State(self.position[index], self.logp[index], self.force[index])
 
     def where(self, mask: Array, other: "State") -> "State":
-        """This state in the rows of `mask`, and `other` in the rest."""
+        """Return this state in the rows where `mask` is true, and `other` in the rest."""
         if len(mask) == 1:
             return self if mask[0] else other
         return State(*(np.where(mask, a.T, b.T).T for a, b in zip(self, other, strict=True)))
 
 
 class Target(NamedTuple):
-    """A density to follow: `density` drives the trajectories, and `reshape` amends its value.
+    """A density to sample, in which `density` drives trajectories and `reshape` amends the value.
 
-    A Metropolis test at a trajectory's end allows for any amendment. So a term that is costly or
-    has no gradient goes into `reshape`, where it is paid for once per trajectory. `value`, if
-    given, is a quicker way to the first result of `density`.
+    The Metropolis test at a trajectory's end corrects for any amendment. So a term that is
+    expensive or has no gradient goes into `reshape`, where it is evaluated once per trajectory.
+    `value`, if given, is a quicker way to compute the log density of `density` without its
+    gradient.
     """
 
     density: Density
@@ -44,21 +45,24 @@ class Target(NamedTuple):
     value: Callable[[Array], Array] | None = None
 
     def logp(self, position: Array) -> Array:
+        """Return the amended log density (B,) at `position` (B, D)."""
         logp = self.value(position) if self.value else self.density(position)[0]
         return self.amended(position, logp)
 
     def amended(self, position: Array, logp: Array) -> Array:
-        """The log density followed, given the one that `density` returned."""
+        """Return the log density that walkers follow, given the `logp` that `density` returned."""
         return zero_if_undefined(self.reshape(position, logp))
 
     def at(self, position: Array) -> State:
+        """Return the state of walkers at `position` (B, D)."""
         return self.state(position, *self.density(position))
 
     def state(self, position: Array, logp: Array, force: Array) -> State:
+        """Return the state at `position`, given the results of `density` there."""
         return State(position, self.amended(position, logp), force)
 
     def at_temperature(self, temperature: float) -> "Target":
-        """This density to the power 1 / `temperature`."""
+        """Return this density raised to the power 1 / `temperature`."""
 
         def density(position: Array) -> tuple[Array, Array]:
             logp, force = self.density(position)
@@ -71,7 +75,7 @@ class Target(NamedTuple):
         return Target(density, reshape, value and (lambda position: value(position) / temperature))
 
     def confined(self, region_of: Callable[[Array], Array], region: int) -> "Target":
-        """This density where `region_of` a position is `region`, and zero elsewhere."""
+        """Return this density restricted to the positions for which `region_of` gives `region`."""
 
         def reshape(position: Array, logp: Array) -> Array:
             return np.where(region_of(position) == region, self.reshape(position, logp), -np.inf)
@@ -80,15 +84,15 @@ class Target(NamedTuple):
 
 
 def one_region(positions: Array) -> Array:
-    """The `region_of` each position, where there is but one."""
+    """Return region 0 for every position, as the `region_of` for a single mode."""
     return np.zeros(len(positions), int)
 
 
 def zero_if_undefined(logp: Array) -> Array:
-    """Treat a log density of NaN or +inf as zero density."""
+    """Return `logp` with NaN and +inf replaced by -inf, which means zero density."""
     return np.where(logp < np.inf, logp, -np.inf)
 
 
 def acceptance_probability(log_ratio: Array) -> Array:
-    """min(1, exp(log_ratio)), where NaN, as from zero density on both sides, is a rejection."""
+    """Return min(1, exp(log_ratio)), or zero for NaN, as when both densities are zero."""
     return np.exp(np.minimum(np.fmax(log_ratio, -np.inf), 0.0))
