@@ -12,7 +12,7 @@ import pymc as pm
 from pymc_gphmc.api.explore import explore_density
 from pymc_gphmc.blackboxes.streams import generator
 from pymc_gphmc.execution.stored_evaluator import open_evaluator
-from pymc_gphmc.mcmc.target import LoopState
+from pymc_gphmc.mcmc.target import State
 from pymc_gphmc.model.digests import digest
 from pymc_gphmc.model.layout import Layout
 from pymc_gphmc.posterior.surrogate_density import SurrogateDensity
@@ -174,6 +174,6 @@ def fitted_to_prior(factorisation, n_runs, blocks=()):
     """A surrogate density that is learnt from draws of the prior, with no loop; and its runs."""
     positions = factorisation.prior_draws(n_runs, np.random.default_rng(0))
     evaluations = true_density_of(factorisation)(Batch(positions, "explore"))
-    draws = LoopState(positions, evaluations.logp, np.zeros_like(positions))
+    draws = State(positions, evaluations.logp, np.zeros_like(positions))
     options = {"last": None, "error": 0.0, "trusts_jacobians": False, "blocks": blocks}
     return SurrogateDensity.fit(factorisation, evaluations, [draws], **options), evaluations.runs

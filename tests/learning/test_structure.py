@@ -18,7 +18,7 @@ from pymc_gphmc.runs.run import Run
 from pymc_gphmc.state.exploration import Exploration
 from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.prior import Prior
-from pymc_gphmc.state.serialisation import with_variance, without_variance
+from pymc_gphmc.state.serialisation import deserialise, serialise
 from tests.factorised import Factorised, Normal, explored, fitted_to_prior, true_density_of
 from tests.handwritten import handwritten
 from tests.support import SEED, Opaque, assert_moments, gphmc, sample, slopes
@@ -149,7 +149,7 @@ def test_a_field_is_learnt_in_a_subspace(has_gradient):
     else:
         field = Factorised(lambda x: np.exp(sensors @ x), Normal(0, 1), log_normal, size=70)
     surrogate = explored(field)
-    copy = with_variance(without_variance(surrogate.exploration, field), field, "a saved copy")
+    copy = deserialise(serialise(surrogate.exploration, field), field, "a saved copy")
     surrogate.exploration = Exploration(**vars(copy))
     trace = sample(gphmc(surrogate), 150)
     assert surrogate.n_calls < 500

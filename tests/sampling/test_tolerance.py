@@ -31,7 +31,7 @@ FAULTS = {
     "an estimate that is made afresh at each step": (
         Chain._swap,
         "own_error = here.logp - logq",
-        "[here] = self._exact(Batch(here.position[None] + 1e-9 * rng.normal(), phase))\n"
+        "[here] = self._true_density(Batch(here.position[None] + 1e-9 * rng.normal(), phase))\n"
         "    own_error = here.logp - logq",
     ),
 }
