@@ -1,4 +1,4 @@
-"""From a trace and its surrogate to their `Report`."""
+"""`report`, which gathers the verdict, the advice, the figures and the costs of a trace."""
 
 import math
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from pymc_gphmc.analysis.report_facts import (
     failure_facts,
     fit_facts,
     many,
+    mode_facts,
     surrogate_facts,
     tolerance_facts,
 )
@@ -21,20 +22,22 @@ from pymc_gphmc.diagnostics import advice, verdict
 from pymc_gphmc.diagnostics.costs import Cost, chain_costs, learning_costs
 from pymc_gphmc.diagnostics.mixing import Mixing
 from pymc_gphmc.diagnostics.predictive_check import Misfit, PredictiveCheck
-from pymc_gphmc.diagnostics.remedies import Remedies
 from pymc_gphmc.state.exploration import Exploration
 
 
 def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
-    """Sum up a run: what it cost, how good it is, and what to do next. It makes no calls.
+    """Return the verdict on a trace, what to do next, and what the draws cost.
+
+    It makes no calls.
 
     Parameters
     ----------
     trace : InferenceData or DataTree
-        From `pymc.sample` with a step method of this package, or from `Surrogate.sample`.
+        The result of `pymc.sample` with a step method of this package, of `Surrogate.sample` or
+        of `Campaign.sample`.
     surrogate : Surrogate
-        The one behind `trace`, such as ``step.surrogate``. `HMC` and `MetropolisHastings` have
-        none.
+        The surrogate that made `trace`, such as ``step.surrogate``. Leave it out for `HMC` and
+        `MetropolisHastings`, which have none.
 
     Returns
     -------
@@ -42,50 +45,53 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
         Print it, or leave it as the last line of a notebook's cell.
     """
     stats = _arrays(getattr(trace, "sample_stats", None))
-    is_approximate = _check(trace, stats, surrogate)
-    n_workers = surrogate.true_density.evaluator.n_parallel if surrogate else 1
-    costs = learning_costs(surrogate.exploration, n_workers, stats) if surrogate else {}
-    costs |= {} if is_approximate else chain_costs(stats, n_workers)
-    total = Cost.total(costs)
+    is_approximate = _is_approximate(trace, stats, surrogate)
+    attrs = trace.posterior.attrs
     exploration = surrogate.exploration if surrogate else None
+
+    n_workers = surrogate.true_density.evaluator.n_parallel if surrogate else 1
+    costs = learning_costs(exploration, n_workers, stats) if exploration else {}
     mixing = None
     if not is_approximate:
+        costs |= chain_costs(stats, n_workers)
         q = exploration.q if exploration else None
-        mixing = Mixing.of(_free_draws(trace, surrogate), stats, q)
+        mixing = Mixing.of(_free_draws(trace, exploration), stats, q)
+    total = Cost.total(costs)
     ess_per_call = mixing.ess / max(1, total.calls + total.reused) if mixing else math.nan
-    facts = dict(chain_facts(mixing, ess_per_call) if mixing else audit_facts(trace))
-    facts |= tolerance_facts(stats)
+
+    facts = [*(chain_facts(mixing, ess_per_call) if mixing else audit_facts(attrs))]
+    facts += tolerance_facts(stats)
     misfits: list[Misfit] = []
-    if surrogate:
-        check = PredictiveCheck.of(surrogate.exploration, trace)
+    invocations = total.calls
+    if exploration:
+        check = PredictiveCheck.of(exploration, trace)
         misfits = check.misfits()
-        facts |= [*fit_facts(check, misfits), *surrogate_facts(surrogate, mixing)]
-        facts |= failure_facts(surrogate, costs)
-    invocations = _invocations(exploration, total.calls) if exploration else total.calls
+        invocations = _invocations(exploration, total.calls)
+        facts += *fit_facts(check, misfits), *surrogate_facts(exploration, mixing)
+        facts += *mode_facts(exploration), *failure_facts(exploration, costs)
     if invocations > total.calls:
-        facts["Invocations"] = f"{invocations:,} of the function, in {total.calls:,} calls"
-    findings = verdict.of_run(exploration, mixing, stats, trace.posterior.attrs)
+        facts.append(("Invocations", f"{invocations:,} of the function, in {total.calls:,} calls"))
+
+    findings = verdict.of_run(exploration, mixing, stats, attrs)
     problems = [str(finding) for finding in findings if finding.is_problem]
-    remedies = Remedies.of(may_call=exploration is None or exploration.may_call)
-    steps = [*map(str, misfits), *problems] or [*advice.on_good_draws(mixing, remedies)]
-    steps += [str(f) for f in findings if not f.is_problem and f.topic != "surrogate"]
+    steps = [*map(str, misfits), *problems] or [advice.on_good_draws(mixing, exploration)]
+    steps += [str(each) for each in findings if not each.is_problem and each.topic != "surrogate"]
     steps += advice.on_noise(exploration.noise if exploration else 0)
     if exploration and not verdict.has_root_cause(findings):
         steps += advice.on_surrogate(mixing, exploration) if mixing and not misfits else []
         steps += advice.on_modes(exploration)
         steps += advice.on_time(costs, n_workers) if exploration.may_call else []
-    facts = {label: "\n".join(map(printable, fact.split("\n"))) for label, fact in facts.items()}
+
     sizes = trace.posterior.sizes
     kind = "APPROXIMATE draws from the surrogate" if is_approximate else "Exact draws"
     if "tolerance" in stats:
         kind = f"Draws within a TOLERANCE of {stats['tolerance'].max():g}"
-    title = f"{kind}: {many(sizes['chain'], 'chain')} of {sizes['draw']:,}"
     return Report(
-        title,
+        f"{kind}: {many(sizes['chain'], 'chain')} of {sizes['draw']:,}",
         costs,
         total,
         ess_per_call,
-        facts,
+        {label: "\n".join(map(printable, fact.split("\n"))) for label, fact in facts},
         steps,
         problems,
         [misfit.name for misfit in misfits],
@@ -94,8 +100,8 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
     )
 
 
-def _check(trace: Any, stats: Mapping[str, Array], surrogate: Surrogate | None) -> bool:
-    """Refuse what cannot be reported on, and say whether the trace is approximate."""
+def _is_approximate(trace: Any, stats: Mapping[str, Array], surrogate: Surrogate | None) -> bool:
+    """Return whether the draws are the surrogate's own, or raise if there can be no report."""
     if not hasattr(trace, "posterior"):
         raise TypeError(
             f"report needs the trace that pm.sample returns by default, not {type(trace).__name__}."
@@ -116,7 +122,11 @@ def _check(trace: Any, stats: Mapping[str, Array], surrogate: Surrogate | None) 
 
 
 def _invocations(exploration: Exploration, n_calls: int) -> int:
-    """Subjects with the same arguments share an invocation, as they do at the initial point."""
+    """Return how often the user's function ran in all `n_calls` calls.
+
+    Subjects with the same arguments share an invocation, as they do at the initial point. So the
+    exploration's calls are counted one by one, and a late one stands for the chains' calls.
+    """
     runs, count = exploration.evaluations.runs, exploration.factorisation.simulator.invocations
     early = [count(run.inputs) for run in runs if run.is_full_precision and not run.replayed]
     return sum(early) + (n_calls - len(early)) * count(runs[len(runs) * 9 // 10].inputs)
@@ -126,10 +136,8 @@ def _arrays(group: Any) -> dict[str, Array]:
     return {} if group is None else {name: array.values for name, array in group.data_vars.items()}
 
 
-def _free_draws(trace: Any, surrogate: Surrogate | None) -> dict[str, Array]:
-    """The free variables' draws, as a simulator's outputs may be recorded by the thousand."""
+def _free_draws(trace: Any, exploration: Exploration | None) -> dict[str, Array]:
+    """Return the draws of the free variables alone, as a trace may record thousands of outputs."""
     draws = _arrays(trace.posterior)
-    free = (
-        [rv.name for rv in surrogate.true_density.factorisation.model.free_RVs] if surrogate else []
-    )
+    free = [rv.name for rv in exploration.factorisation.model.free_RVs] if exploration else []
     return {name: draws[name] for name in free if name in draws} or draws

@@ -1,4 +1,4 @@
-"""The labelled lines of a report."""
+"""The figures in a report. Each function yields labels, with lines that explain themselves."""
 
 import math
 import textwrap
@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from pymc_gphmc.api.surrogate import Surrogate
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.diagnostics import verdict
 from pymc_gphmc.diagnostics.costs import Cost
@@ -14,49 +13,55 @@ from pymc_gphmc.diagnostics.mixing import Mixing
 from pymc_gphmc.diagnostics.predictive_check import Misfit, PredictiveCheck
 from pymc_gphmc.runs.run import GIVEN
 from pymc_gphmc.sampling.tolerance import CONDITION, CONFIDENCE
+from pymc_gphmc.state.exploration import Exploration
 
 _MAX_CAUSES = 3
 Fact = tuple[str, str]
 
 
 def chain_facts(mixing: Mixing, ess_per_call: float) -> Iterator[Fact]:
+    """Yield how well the chains of `pm.sample`, or of a campaign, have mixed."""
     if not math.isnan(mixing.ess):
-        yield "ESS per call", f"{ess_per_call:.2g}"
-        yield "Smallest ESS", f"{mixing.ess:,.0f} ({mixing.slowest})"
+        yield (
+            "Smallest ESS",
+            f"{mixing.ess:,.0f} effective draws ({mixing.slowest}); 400 are enough",
+        )
+        yield "ESS per call", f"{ess_per_call:.2g} effective draws for each call"
     if not math.isnan(mixing.r_hat):
-        yield "Largest R-hat", f"{mixing.r_hat:.3f}"
-    yield "Acceptance", f"{mixing.acceptance_rate:.1%}"
+        yield "Largest R-hat", f"{mixing.r_hat:.3f}; under 1.01, the chains agree"
+    yield "Acceptance", f"{mixing.acceptance_rate:.1%} of the proposed draws"
     if mixing.n_divergences:
-        yield "Divergences", f"{mixing.n_divergences:,}"
+        yield "Divergences", f"{mixing.n_divergences:,}; up to 1% of the draws is no problem"
 
 
 def tolerance_facts(stats: Mapping[str, Array]) -> Iterator[Fact]:
+    """Yield the share of draws that were checked and their error bound, given a tolerance."""
     if "tolerance" in stats:
         yield "Checked", f"{stats['checked'].mean():.1%} of the draws"
-        yield (
-            "Error bound",
-            (
-                f"{verdict.error_bound(stats):.2g} in any probability, beside the Monte Carlo "
-                f"error and with {CONFIDENCE:.0%} confidence, {CONDITION}. So it assumes that no "
-                "mode was missed."
-            ),
+        bound = (
+            f"{verdict.error_bound(stats):.2g} in any probability, beside the Monte Carlo error "
+            f"and with {CONFIDENCE:.0%} confidence, {CONDITION}. So it assumes that no mode was "
+            "missed."
         )
+        yield "Error bound", bound
 
 
-def audit_facts(trace: Any) -> Iterator[Fact]:
-    attrs = trace.posterior.attrs
+def audit_facts(attrs: Mapping[str, Any]) -> Iterator[Fact]:
+    """Yield the result of the audit, from the attributes of an approximate posterior."""
     yield "ESS per call", "does not apply: these draws cost no calls"
     if "audit_verdict" not in attrs:
         yield "Audit", "none"
         return
-    figures = (
-        "error {audit_error:.2g} nats, weights' ESS {audit_ess:.0f} of {audit_calls}, Pareto k "
-        "{audit_pareto_k:.2f}, largest shift of a mean {audit_largest_shift:.2g} sd"
+    result = (
+        f"{'passed' if attrs['audit_passed'] else 'FAILED'}: {attrs['audit_calls']} new calls show "
+        f"an error of {attrs['audit_error']:.2g} nats, and means that are off by up to "
+        f"{attrs['audit_largest_shift']:.2g} standard deviations"
     )
-    yield "Audit", ("passed: " if attrs["audit_passed"] else "FAILED: ") + figures.format(**attrs)
+    yield "Audit", result
 
 
 def fit_facts(check: PredictiveCheck, misfits: Sequence[Misfit]) -> Iterator[Fact]:
+    """Yield whether the model fits its data."""
     if misfits:
         yield "Fit to the data", "POOR in " + ", ".join(misfit.name for misfit in misfits)
     elif check.optimality_gap > 1 and check.suspects:
@@ -67,45 +72,46 @@ def fit_facts(check: PredictiveCheck, misfits: Sequence[Misfit]) -> Iterator[Fac
         yield "Fit to the data", "not checked"
 
 
-def surrogate_facts(surrogate: Surrogate, mixing: Mixing | None) -> Iterator[Fact]:
-    exploration, factorisation = surrogate.exploration, surrogate.true_density.factorisation
+def surrogate_facts(exploration: Exploration, mixing: Mixing | None) -> Iterator[Fact]:
+    """Yield what was emulated, how well, and from which runs."""
+    factorisation = exploration.factorisation
     inputs = many(factorisation.simulator.n_inputs, "input")
     names = textwrap.shorten(", ".join(factorisation.simulator.names.inputs), 200)
     yield "Emulated", f"{factorisation.subject}, in {inputs} ({names})"
-    error = (
-        f"{surrogate.error:.2g} nats on the last batch"
-        if exploration.validations
-        else "not measured"
-    )
+    error = f"{exploration.error:.2g} nats" if exploration.validations else "not measured"
     if mixing and not (math.isnan(mixing.error) or exploration.noise):
-        error += f", {mixing.error:.2g} at the proposals"
-    yield "Surrogate error", error
+        error += f" ({mixing.error:.2g} while sampling)"
+    yield "Surrogate error", f"{error}; over 1 nat is poor"
     if n_given := sum(run.phase == GIVEN for run in exploration.evaluations.runs):
         yield "Earlier runs", f"{n_given:,}, made elsewhere"
     if exploration.n_coarse_calls:
         is_used = len(exploration.evaluations.real) < len(exploration.evaluations)
         outcome = "" if is_used else "; it did not help, and was dropped"
-        yield "Coarse calls", f"{exploration.n_coarse_calls:,}, beside those above{outcome}"
+        yield "Coarse calls", f"{exploration.n_coarse_calls:,}, beside those in the table{outcome}"
     if exploration.noise:
         yield "Noise", f"standard deviation {exploration.noise:.2g} nats in the log-likelihood"
-    shares = ", ".join(f"{share:.1%}" for share in exploration.q.shares)
-    modes = f"{surrogate.n_modes} ({shares})" if surrogate.n_modes > 1 else "1"
     if structure := exploration.q.density.emulator.structure:
         yield "Structure", structure
-    if not (n_starts := exploration.search_status.n_starts):
+
+
+def mode_facts(exploration: Exploration) -> Iterator[Fact]:
+    """Yield the modes that the search found, and what kind of mode it could have missed."""
+    shares = [f"{share:.1%}" for share in exploration.q.shares]
+    modes = f"{len(shares)} ({', '.join(shares)})" if len(shares) > 1 else "1"
+    if n_starts := exploration.search_status.n_starts:
+        # That many random starts miss a larger basin less than one time in twenty.
+        basin = 1 - 0.05 ** (1 / n_starts)
+        yield "Modes found", f"{modes}, by searching from {many(n_starts, 'start')}"
+        yield "Could have missed", f"a mode that under {basin:.0%} of random starts would reach"
+    else:
         yield "Modes found", f"{modes}, by tempering from the prior"
         yield "Could have missed", "a narrow mode that stands apart from the rest"
-        return
-    yield "Modes found", f"{modes}, from {many(n_starts, 'start')}"
-    # That many starts from the prior miss a larger basin less than one time in twenty.
-    yield (
-        "Could have missed",
-        f"a mode whose basin holds under {1 - 0.05 ** (1 / n_starts):.0%} of the prior",
-    )
 
 
-def failure_facts(surrogate: Surrogate, costs: Mapping[str, Cost]) -> Iterator[Fact]:
-    causes = Counter(str(call.failure).partition("\n")[0][:200] for call in surrogate.failures)
+def failure_facts(exploration: Exploration, costs: Mapping[str, Cost]) -> Iterator[Fact]:
+    """Yield the commonest causes of failed calls, if there were any."""
+    failures = exploration.evaluations.runs.failures
+    causes = Counter(str(run.failure).partition("\n")[0][:200] for run in failures)
     lines = [f"{count} x {cause}" for cause, count in causes.most_common(_MAX_CAUSES)]
     if len(causes) > _MAX_CAUSES:
         lines.append("and others: see surrogate.failures")
@@ -116,4 +122,5 @@ def failure_facts(surrogate: Surrogate, costs: Mapping[str, Cost]) -> Iterator[F
 
 
 def many(number: int, noun: str) -> str:
+    """Return the number with its noun, in the plural unless the number is 1."""
     return f"{number} {noun}{'s' * (number != 1)}"

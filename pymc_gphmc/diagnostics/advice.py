@@ -1,4 +1,4 @@
-"""What would save calls or time, in plain words. Each function yields the sentences that apply."""
+"""The advice in a report that follows from no problem: what would save calls or time."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -8,25 +8,28 @@ from pymc_gphmc.diagnostics.mixing import Mixing
 from pymc_gphmc.diagnostics.remedies import Remedies
 from pymc_gphmc.state.exploration import Exploration
 
-_LOW_ACCEPTANCE = 0.6
+_LOW_ACCEPTANCE = 0.6  # a rate below which a better surrogate would pay
 _BEST_NOISE = 0.92  # nats, for independent proposals (Pitt et al. 2012)
-_LONG_RUN = 600  # seconds
+_LONG_WAIT = 600  # seconds in the simulator, from which workers are worth suggesting
 
 
-def on_good_draws(mixing: Mixing | None, remedies: Remedies) -> Iterator[str]:
+def on_good_draws(mixing: Mixing | None, exploration: Exploration | None) -> str:
+    """Return the next step for draws that have no problem. Approximate ones have no `mixing`."""
     if mixing is None:
-        yield (
+        return (
             "The audit passed, so these draws are a close approximation. For a call each, you can "
-            f"{remedies.draw_exactly}."
+            f"{Remedies.of(exploration).draw_exactly}."
         )
-    elif math.isnan(mixing.r_hat):
-        yield "The ESS is enough, but one chain gives no R-hat. Run several to compare them."
-    else:
-        yield "The chains mixed well: use these draws."
+    if math.isnan(mixing.r_hat):
+        return "The ESS is enough, but one chain gives no R-hat. Run several to compare them."
+    return "The chains mixed well: use these draws."
 
 
 def on_noise(noise: float) -> Iterator[str]:
-    """The variance falls as 1 / particles, and the time is least near `_BEST_NOISE`."""
+    """Yield by what factor to change a stochastic simulator's particles, if that would save time.
+
+    The noise's variance falls as 1 / particles, and the time is least near `_BEST_NOISE`.
+    """
     if noise and not _BEST_NOISE / 2 < noise < 1.35 * _BEST_NOISE:
         yield (
             f"{'More' if noise > _BEST_NOISE else 'Fewer'} particles would save time: about "
@@ -35,12 +38,12 @@ def on_noise(noise: float) -> Iterator[str]:
 
 
 def on_surrogate(mixing: Mixing, exploration: Exploration) -> Iterator[str]:
+    """Yield how to improve the surrogate, if its error made the chains reject many proposals."""
     is_low = mixing.acceptance_rate < _LOW_ACCEPTANCE and not exploration.noise
     if is_low and not mixing.error < 0.3:
-        remedies = Remedies.of(may_call=exploration.may_call)
         yield (
             f"Improve the surrogate: only {mixing.acceptance_rate:.0%} of the proposals were "
-            f"accepted. Before you sample again, {remedies.spend}."
+            f"accepted. Before you sample again, {Remedies.of(exploration).spend}."
         )
         if exploration.factorisation.output_shapes == ((),):
             yield (
@@ -50,22 +53,17 @@ def on_surrogate(mixing: Mixing, exploration: Exploration) -> Iterator[str]:
 
 
 def on_modes(exploration: Exploration) -> Iterator[str]:
-    if exploration.search_status.was_tempered:
-        return
-    wider = f"explore with starts={max(20, 3 * exploration.search_status.n_starts)}"
-    remedy = wider if exploration.may_call else "tell() the campaign some runs there"
-    yield (
-        "R-hat cannot reveal a mode that the search missed, as all chains share one surrogate. "
-        f"If you suspect one, {remedy}."
-    )
+    """Yield how to look for a mode that the local searches may have missed."""
+    if n_starts := exploration.search_status.n_starts:
+        wider = f"explore with starts={max(20, 3 * n_starts)}"
+        remedy = wider if exploration.may_call else "tell() the campaign some runs there"
+        yield f"R-hat cannot see a missed mode. If you suspect one, {remedy}."
 
 
 def on_time(costs: Mapping[str, Cost], n_workers: int) -> Iterator[str]:
+    """Yield how to finish sooner, if either the simulator or the sampler takes most of the time."""
     total, chains = Cost.total(costs), costs.get("sampling", Cost(0))
-    if n_workers == 1 and (total.model_seconds or 0) > max(_LONG_RUN, total.sampler_seconds or 0):
-        yield "The model takes most of the time: workers= or executor= runs many calls at once."
+    if n_workers == 1 and (total.model_seconds or 0) > max(_LONG_WAIT, total.sampler_seconds or 0):
+        yield "The simulator takes most of the time: workers= makes many calls at once."
     elif not chains.reused and (chains.sampler_seconds or 0) > 10 * (chains.model_seconds or 0):
-        yield (
-            "The model is cheap next to the sampler. NUTS (with a gradient) or DEMetropolisZ "
-            "would make many more calls, but may finish sooner."
-        )
+        yield "The simulator is so cheap that NUTS or DEMetropolisZ may finish sooner."

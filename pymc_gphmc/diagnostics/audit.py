@@ -1,4 +1,4 @@
-"""Judge the surrogate's own draws against a few fresh calls."""
+"""The audit: a test of the surrogate's own draws against a batch of new calls."""
 
 from dataclasses import dataclass, field, replace
 from itertools import compress
@@ -25,22 +25,22 @@ from pymc_gphmc.posterior.true_density import Batch
 from pymc_gphmc.state.exploration import Exploration
 
 MIN_AUDIT = 10
-_TAIL_SHARE = 0.3
-_POOL = 2000
-_N_WEIGHING = 20_000
-_MAX_DISTANCE = 0.07
+_TAIL_SHARE = 0.3  # of the calls, which are made at draws from the tempered q
+_POOL = 2000  # draws from each density, at least, among which the calls are placed
+_N_WEIGHING = 20_000  # importance samples that measure each mode's share
+_MAX_DISTANCE = 0.07  # Kolmogorov-Smirnov, in any marginal
 
 
 @dataclass(frozen=True)
 class Audit:
-    """A surrogate q against the true posterior p, at points that q has not seen.
+    """A comparison of the surrogate q with the true posterior p, at points that q has not seen.
 
     Attributes
     ----------
     predicted, actual : ndarray of shape (n,)
         log q and log p at the audit's points.
     is_typical : ndarray of shape (n,)
-        True for draws from q, False for those from a heated q, which lie in its tails.
+        True for draws from q, False for those from a tempered q, which lie in its tails.
     error : float
         The standard deviation of log p - log q under q, in nats.
     ess : float
@@ -60,7 +60,7 @@ class Audit:
     problems : list of str
         What else speaks against the draws, however well q fits.
     strays : list of int
-        The points whose outputs are far off, although those of the rest were predicted well.
+        The rows of outliers: points whose outputs are far off, although the rest are not.
     may_call : bool
         False if the calls were made elsewhere, as in a campaign.
     """
@@ -87,25 +87,28 @@ class Audit:
 
     @property
     def is_accurate(self) -> bool:
-        """Whether q matches p where q is. Total variation bounds every marginal's distance."""
+        """Return whether q matches p wherever q has mass.
+
+        Total variation bounds every marginal's distance, so a small one passes by itself.
+        """
         is_close = self.distance < _MAX_DISTANCE and self.pareto_k < 0.7
         return self.total_variation < (0.2 if is_close else 0.06)
 
     @property
     def passed(self) -> bool:
-        """The one verdict on approximate draws: a trace, its report and a campaign all give it."""
+        """Return the verdict on approximate draws, which trace, report and campaign all give."""
         return self.is_accurate and not (self.problems or self.misrecorded or self.strays)
 
     @property
     def verdict(self) -> str:
-        """The result in words, and what to do about it."""
+        """Return the result in words, and what to do about it."""
         figures = (
             f"surrogate error {self.error:.2g} nats, weights' ESS {self.ess:.0f} of "
             f"{len(self.actual)}, Pareto k {self.pareto_k:.2f}, largest shift of a mean "
             f"{self.largest_shift:.2g} standard deviations"
         )
         problems = list(self.problems)
-        remedies = Remedies.of(may_call=self.may_call)
+        remedies = Remedies.of(self)
         if self.strays:
             problems.append(
                 f"The outputs of {len(self.strays)} of its runs disagree with those around them. "
@@ -128,12 +131,12 @@ class Audit:
         return f"The audit passed: {figures}."
 
     def of(self, exploration: Exploration) -> "Audit":
-        """The same, for draws from an `exploration` that holds its calls too."""
+        """Return this audit with the problems of an `exploration` that holds its calls too."""
         problems = [str(each) for each in of_exploration(exploration) if each.is_problem]
         return replace(self, problems=problems, may_call=exploration.may_call)
 
     def attrs(self) -> dict[str, Any]:
-        """The figures, as attributes that netCDF can hold."""
+        """Return the figures, as attributes that netCDF can hold."""
         names = (
             "error",
             "ess",
@@ -151,19 +154,20 @@ class Audit:
 
 
 class AuditPlan(NamedTuple):
-    """Where an audit calls, which of those points are draws from q, and the draws behind them."""
+    """The positions at which an audit calls, and how they were drawn."""
 
     batch: Batch
     is_typical: Array
     temperature: float
-    log_boosts: Array  # by which the heated q is raised in each mode
-    pools: list[Array]  # from q, and from the heated q
+    log_boosts: Array  # by which the tempered q is raised in each mode
+    pools: list[Array]  # from q, and from the tempered q
 
 
 def audit_batch(q: SurrogatePosterior, n_calls: int, rng: np.random.Generator) -> AuditPlan:
-    """Draws from q, and from a heated q for its tails.
+    """Return a plan of `n_calls`, at draws from q and, for its tails, from a tempered q.
 
-    Half of the latter are shared equally among the modes, as one may be light only by mistake.
+    Half of the tempered draws are shared equally among the modes, since a mode may have little
+    mass only by the surrogate's mistake.
     """
     temperature = tail_temperature(q.density.factorisation.layout.size)
     own, n = q.with_shares(_N_WEIGHING, rng, temperature).shares, max(_POOL, n_calls)
@@ -180,16 +184,21 @@ def audit_batch(q: SurrogatePosterior, n_calls: int, rng: np.random.Generator) -
 
 @sampler_arithmetic()
 def evaluate_audit(exploration: Exploration, plan: AuditPlan, evaluations: Evaluations) -> Audit:
-    """Weigh the points of `plan` as draws from the mixture of q and the heated q."""
+    """Return the audit of an exploration, given the `evaluations` at the positions of `plan`.
+
+    The points get importance weights, as draws from the mixture of q and the tempered q.
+    """
     density, positions = exploration.q.density, evaluations.positions
-    target, cooling, share = density.target, 1 - 1 / plan.temperature, plan.is_typical.mean()
+    target, power, share = density.target, 1 - 1 / plan.temperature, plan.is_typical.mean()
     predicted, actual = target.logp(positions), evaluations.logp
 
-    def over_heated(points: Array) -> Array:
-        return cooling * target.logp(points) - plan.log_boosts[exploration.q.regions(points)]
+    def log_q_over_tempered(points: Array) -> Array:
+        return power * target.logp(points) - plan.log_boosts[exploration.q.regions(points)]
 
-    log_ratio, _ = log_bridge(*map(over_heated, plan.pools))
-    to_q = -np.logaddexp(np.log(share), np.log1p(-share) + log_ratio - over_heated(positions))
+    log_ratio, _ = log_bridge(*map(log_q_over_tempered, plan.pools))
+    to_q = -np.logaddexp(
+        np.log(share), np.log1p(-share) + log_ratio - log_q_over_tempered(positions)
+    )
     at_calls, pooled = map(density.quantities, [positions, plan.pools[0]])
     values = {name: (each, pooled[name]) for name, each in at_calls.items()}
     errors = actual - predicted
@@ -199,17 +208,23 @@ def evaluate_audit(exploration: Exploration, plan: AuditPlan, evaluations: Evalu
         figures = _figures(to_q, _denoised(errors, evaluations, noise), values) | unbiased
     typical = Evaluations(compress(evaluations, plan.is_typical))
     wrong = [] if noise else misrecorded(density, typical, limit=2 * _MAX_DISTANCE)
-    astray = [] if noise else np.flatnonzero(plan.is_typical)[strays(density, typical)].tolist()
+    outliers = [] if noise else np.flatnonzero(plan.is_typical)[strays(density, typical)].tolist()
     audit = Audit(
-        predicted, actual, plan.is_typical, misrecorded=wrong, strays=astray, problems=[], **figures
+        predicted,
+        actual,
+        plan.is_typical,
+        misrecorded=wrong,
+        strays=outliers,
+        problems=[],
+        **figures,
     )
     return audit.of(exploration.extended(evaluations))
 
 
 def _denoised(errors: Array, evaluations: Evaluations, noise: float) -> Array:
-    """The part of the errors that is smooth in the positions, or is too large to be noise.
+    """Return the part of the errors that is smooth in the positions, or is too large to be noise.
 
-    An estimate of zero is noise too, and only lowers the mean of those around it.
+    An estimate of zero is noise too, and only lowers the mean of the estimates around it.
     """
     white = np.nan_to_num(zscore(evaluations.positions))
     features = np.c_[white, white**2 / 2]
@@ -228,10 +243,10 @@ def _denoised(errors: Array, evaluations: Evaluations, noise: float) -> Array:
 def _figures(
     to_q: Array, errors: Array, quantities: dict[str, tuple[Array, Array]]
 ) -> dict[str, Any]:
-    """Compare the points weighted to q with the same points weighted to p.
+    """Return the figures of an `Audit`, from the points weighted to q and weighted to p.
 
-    Their difference is free of the Monte Carlo error that the two have in common. Each of
-    `quantities` is a variable's values at the points, and at many draws from q.
+    The difference of the two is free of the Monte Carlo error that they share. `to_q` holds log
+    weights. Each of `quantities` is a variable's values at the points, and at many draws from q.
     """
     errors = np.maximum(errors, -1e6)
     q, p = softmax(to_q), softmax(to_q + errors)

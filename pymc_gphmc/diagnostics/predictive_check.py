@@ -51,7 +51,8 @@ class Misfit(NamedTuple):
         size = f"{abs(self.residuals[peak]):.1f} standard deviations"
         where = f"at {worst}"
         if len(stretch) > 1:
-            where, size = f"from {first} to {last}", f"up to {size}, {where}"
+            size = f"up to {size}, {where}. Even small misses count, if many in a row share a sign"
+            where = f"from {first} to {last}"
         return printable(
             f"The model does not fit {self.name}. It is worst {where}, where the data lie "
             f"{'above' if self.residuals[peak] > 0 else 'below'} its predictions by {size}. The "

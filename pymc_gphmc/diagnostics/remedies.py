@@ -1,10 +1,13 @@
 """What a user can do about a finding, which depends on who makes the calls."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Remedies(NamedTuple):
-    """Commands that end a sentence of advice."""
+    """Phrases that end a sentence of advice, for one way of making calls.
+
+    They say how to make more calls (`spend`), widen the `search`, `draw_exactly` and `audit`.
+    """
 
     spend: str
     search: str
@@ -12,8 +15,12 @@ class Remedies(NamedTuple):
     audit: str
 
     @classmethod
-    def of(cls, *, may_call: bool) -> "Remedies":
-        return _BY_CALLS if may_call else _BY_BATCHES
+    def of(cls, source: Any) -> "Remedies":
+        """Return the phrases that suit `source`, which is an exploration, an audit or None.
+
+        One that may not call the simulator comes from a campaign.
+        """
+        return _BY_BATCHES if source and not source.may_call else _BY_CALLS
 
 
 _BY_CALLS = Remedies(

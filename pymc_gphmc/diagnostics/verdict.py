@@ -1,6 +1,6 @@
-"""All that is known to speak against a run's draws. Warnings, the audit and the report read it.
+"""The findings that bear on a trace's draws. The warnings, the audit and the report all read them.
 
-Each function yields its findings with the root causes first.
+Each function `of_<subject>` gives the findings about that subject, with root causes first.
 """
 
 import math
@@ -21,17 +21,21 @@ from pymc_gphmc.sampling.tolerance import CONDITION
 from pymc_gphmc.state.exploration import Exploration
 
 _ENOUGH_ESS, _WORST_R_HAT = 400, 1.01  # Vehtari et al. (2021)
-STUCK = 50  # draws in a row
-_USELESS_ERROR = 2.0  # nats
-_LEAST_DRIFT = 0.05  # nats
+STUCK = 50  # draws in a row at one point, from which a chain is said to be stuck
+_USELESS_ERROR = 2.0  # nats, at the chains' proposals
+_LEAST_DRIFT = 0.05  # nats, between the halves of the chains
 _MANY_DIVERGENCES = 0.01  # of the draws
-_ROOT_CAUSES = "simulator", "search"
+_ROOT_CAUSES = "simulator", "search"  # the topics that more draws cannot mend
 
-_RIVALS = "They will follow the true gradient. NUTS or nutpie may then be the better tool."
+_WITH_GRADIENT = "They will follow the true gradient. NUTS or nutpie may then be the better tool."
 
 
 class Finding(NamedTuple):
-    """What was seen, and its remedy. One that is no problem bears on cost or intent alone."""
+    """One thing that was seen, in a `text` that ends with its remedy.
+
+    The `topic` tells findings of one kind from the others. A finding that is not a problem leaves
+    the draws right: it concerns their cost, or something that the user may have intended.
+    """
 
     topic: str
     text: str
@@ -47,9 +51,12 @@ def of_run(
     stats: Mapping[str, Array],
     attrs: Mapping[str, Any],
 ) -> list[Finding]:
-    """Everything about one trace, which is approximate if it has no `mixing`; one to a topic."""
+    """Return all the findings about one trace, at most one for each topic.
+
+    `mixing` is None if the draws are approximate. `stats` are the trace's sample statistics, and
+    `attrs` the attributes of its posterior.
+    """
     findings = list(of_exploration(exploration)) if exploration else []
-    remedies = Remedies.of(may_call=exploration is None or exploration.may_call)
     if mixing and exploration and "surrogate_error" in stats and stats["surrogate_error"].ndim == 2:
         findings += of_chains(_lp(stats), stats["surrogate_error"], exploration, stats.get("round"))
     if "error_bound" in stats:
@@ -64,14 +71,19 @@ def of_run(
     findings.sort(key=lambda finding: finding.topic not in _ROOT_CAUSES)
     if has_root_cause(findings):  # More draws, or exact ones, would be wasted.
         return findings
-    return [*findings, *(of_mixing(mixing) if mixing else _of_audit(attrs, remedies))]
+    return [
+        *findings,
+        *(of_mixing(mixing) if mixing else _of_audit(attrs, Remedies.of(exploration))),
+    ]
 
 
 def has_root_cause(findings: Sequence[Finding]) -> bool:
+    """Return whether any finding blames the simulator or the search."""
     return any(finding.topic in _ROOT_CAUSES for finding in findings)
 
 
 def of_exploration(exploration: Exploration) -> Iterator[Finding]:
+    """Yield the findings about the simulator, the search and the surrogate, before any draw."""
     name = exploration.factorisation.simulator.name
     if exploration.randomness:
         yield Finding(
@@ -95,18 +107,22 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
         extent = f"by about {error:.2g} nats" if error < math.inf else "by an unknown amount"
         if structure := exploration.q.density.emulator.structure:
             extent += f" (it assumes {structure})"
-        yield _poor(extent, _RIVALS if exploration.uses_jacobian else _improve(exploration))
+        yield _poor_surrogate(
+            extent, _WITH_GRADIENT if exploration.uses_jacobian else _how_to_improve(exploration)
+        )
 
 
 def _of_search(exploration: Exploration) -> Iterator[Finding]:
-    search_status, remedies = exploration.search_status, Remedies.of(may_call=exploration.may_call)
-    if search_status.was_tempered and search_status.is_cut_short:
+    """Yield a finding if the search may have missed a mode."""
+    status = exploration.search_status
+    remedies = Remedies.of(exploration)
+    if status.was_tempered and status.is_cut_short:
         yield Finding(
             "search",
             "The calls ran out on the way from the prior to the posterior, so the surrogate may "
             f"lie in the wrong place. To go on, {remedies.spend}.",
         )
-    elif search_status.is_cut_short:
+    elif status.is_cut_short:
         yield Finding(
             "search",
             "Too few calls cut the search short: it was too narrow to rule out a better mode "
@@ -114,30 +130,32 @@ def _of_search(exploration: Exploration) -> Iterator[Finding]:
             + " If you know that there is one mode, explore with starts=1."
             * exploration.may_call,
         )
-    elif search_status.is_unscreened:
+    elif status.is_unscreened:
         yield Finding(
             "search",
             "The runs leave out much of the prior, so the search was too narrow to rule out a "
             f"better mode there. To widen it, {remedies.spend}. If you know that there is one "
             "mode, explore with starts=1.",
         )
-    elif search_status.is_finding_modes:
+    elif status.is_finding_modes:
         yield Finding(
             "search",
-            f"The model has several local optima, and the search ended after {search_status.n_starts} "
+            f"The model has several local optima, and the search ended after {status.n_starts} "
             "starts, too few to rule out more. It may have missed the best mode. "
             f"To go on, {remedies.search}.",
         )
 
 
-def _improve(exploration: Exploration) -> str:
+def _how_to_improve(exploration: Exploration) -> str:
+    """Return the remedy for a poor surrogate."""
     return (
-        f"To improve it, {Remedies.of(may_call=exploration.may_call).spend}. Or have the simulator "
+        f"To improve it, {Remedies.of(exploration).spend}. Or have the simulator "
         "return predictions in place of a log-likelihood, or reparametrise the model."
     )
 
 
-def _poor(extent: str, remedy: str) -> Finding:
+def _poor_surrogate(extent: str, remedy: str) -> Finding:
+    """Return the finding that the surrogate's log density is off by this `extent`."""
     return Finding(
         "surrogate",
         f"The surrogate is poor: its log density is off {extent}, so exact chains will need many "
@@ -147,6 +165,7 @@ def _poor(extent: str, remedy: str) -> Finding:
 
 
 def of_walkers(exploration: Exploration) -> Iterator[Finding]:
+    """Yield a finding if the walkers failed their check of convergence to q."""
     if not (convergence := exploration.q.convergence) or convergence.has_passed:
         return
     yield Finding(
@@ -161,6 +180,7 @@ def of_walkers(exploration: Exploration) -> Iterator[Finding]:
 
 
 def _of_failures(exploration: Exploration) -> Iterator[Finding]:
+    """Yield the findings about the exploration's failed calls near the posterior."""
     near = exploration.failures_near_posterior()
     names = exploration.factorisation.simulator.names
     if crashes := Runs(run for run in near if run.has_crashed):
@@ -175,12 +195,15 @@ def _of_failures(exploration: Exploration) -> Iterator[Finding]:
                 "surrogate.failures.",
                 is_problem=False,
             )
-    if meant := [run for run in near if not run.has_crashed]:
-        yield failing(f"{len(meant)} calls", False, example(meant[0], names))
+    if intended := [run for run in near if not run.has_crashed]:
+        yield failing(f"{len(intended)} calls", False, example(intended[0], names))
 
 
 def failing(calls: str, has_crashed: bool, where: str = "") -> Finding:
-    """Crashes and failures that are meant have a topic each, so that neither hides the other."""
+    """Return the finding that these `calls` failed near the posterior.
+
+    Crashes and intended failures have a topic each, so that neither hides the other.
+    """
     return Finding(
         "crashes" if has_crashed else "zero density",
         f"{calls} failed near the posterior, which is cut off wherever the simulator fails.{where} "
@@ -191,6 +214,7 @@ def failing(calls: str, has_crashed: bool, where: str = "") -> Finding:
 
 
 def idle_workers(cause: str) -> Finding:
+    """Return the finding that a chain's calls cannot run in parallel, for this `cause`."""
     return Finding(
         "workers",
         f"The chains leave workers idle: {cause}, so a call must wait for the last one. To fill "
@@ -200,7 +224,7 @@ def idle_workers(cause: str) -> Finding:
 
 
 def example(run: Run, names: Names) -> str:
-    """A sentence on one failed run."""
+    """Return a sentence that gives the inputs and the cause of one failed run."""
     inputs = [f"{name}={x:.6g}" for name, x in zip(names.input_labels, run.inputs, strict=True)]
     cause = str(run.failure).partition("\n")[0]
     return f" One, at {textwrap.shorten(', '.join(inputs), 300)}: {cause}."
@@ -209,49 +233,54 @@ def example(run: Run, names: Names) -> str:
 def of_chains(
     lp: Array, errors: Array, exploration: Exploration, rounds: Array | None = None
 ) -> Iterator[Finding]:
-    """From the true log density of the draws, and the surrogate's error; both (chain, draw).
+    """Yield the findings of drift, of a poor surrogate and of a stuck chain.
 
-    Each of a campaign's `rounds` may have had another surrogate.
+    `lp` is the true log density of the draws, and `errors` is log p - log q at the proposals, both
+    of shape (chain, draw). Each of a campaign's `rounds` may have had another surrogate, so drift
+    is looked for within each.
     """
     noise = exploration.noise
     rounds = np.zeros(lp.shape) if rounds is None else rounds
     if any(_drifts(errors[:, (rounds == each).all(axis=0)]) for each in np.unique(rounds)):
         yield Finding(
             "simulator",
-            "The surrogate's error changed in the course of the run, although the surrogate is "
-            "frozen. The simulator's answers may drift: check that it keeps no state.",
+            "The surrogate's error changed during sampling, although the surrogate itself did "
+            "not. The simulator's answers may drift: check that it keeps no state.",
         )
     known = errors[np.isfinite(errors)]
     if known.size and not noise and (error := np.median(np.abs(known))) > _USELESS_ERROR:
-        yield _poor(f"by about {error:.2g} nats at the chains' proposals", _improve(exploration))
-    longest = max(_stays(lp))
+        yield _poor_surrogate(
+            f"by about {error:.2g} nats at the chains' proposals", _how_to_improve(exploration)
+        )
+    longest = max(_stay_lengths(lp))
     # A chain also waits at each lucky estimate of a stochastic simulator.
     if longest >= STUCK * math.exp(1.5 * min(noise, 1) ** 2):
         cause = (
             f"the log-likelihood's noise of {noise:.2g} nats is too much. Use more particles."
             if noise > 1
             else "the surrogate is poor there, far below the true density, so that part of the "
-            f"posterior is badly sampled. {_improve(exploration)}"
+            f"posterior is badly sampled. {_how_to_improve(exploration)}"
         )
         yield Finding("stuck", f"A chain has not moved for {longest} draws: {cause}")
 
 
 def _lp(stats: Mapping[str, Array]) -> Array:
-    """The log density (chain, draw), as the first step method saw it."""
+    """Return the log density (chain, draw), as the first step method recorded it."""
     return stats["lp"].reshape(*stats["lp"].shape[:2], -1)[..., 0]
 
 
-def _stays(lp: Array) -> list[int]:
-    """For how many draws the chains stayed at each point."""
+def _stay_lengths(lp: Array) -> list[int]:
+    """Return for how many draws in a row the chains stayed at each point."""
     return [len(list(same)) for chain in lp for _, same in groupby(chain)]
 
 
 def _of_stays(lp: Array, tolerance: float) -> Iterator[Finding]:
-    """The probability with the largest Monte Carlo error is that of where the chains wait longest.
+    """Yield a finding if some probability has a Monte Carlo error over the `tolerance`.
 
-    No variable's ESS shows it, if the surrogate is too low in a thin slice of the posterior.
+    The largest such error is that of the places where the chains wait longest. If the surrogate is
+    too low in a thin slice of the posterior, no variable's ESS shows it.
     """
-    shares = np.sort(_stays(lp))[::-1] / lp.size
+    shares = np.sort(_stay_lengths(lp))[::-1] / lp.size
     mass = np.cumsum(shares)
     variance = (1 - mass) ** 2 * np.cumsum(shares**2)
     is_unsettled = (variance > tolerance**2) & (mass * (1 - mass) < _ENOUGH_ESS * variance)
@@ -265,11 +294,12 @@ def _of_stays(lp: Array, tolerance: float) -> Iterator[Finding]:
 
 
 def error_bound(stats: Mapping[str, Array]) -> float:
-    """Each chain keeps its own, and their draws are pooled."""
+    """Return the mean of the chains' final bounds, which holds for their pooled draws."""
     return float(stats["error_bound"][:, -1].mean())
 
 
 def of_tolerance(bound: float, tolerance: float) -> Iterator[Finding]:
+    """Yield a finding if the checks support only a `bound` that is over the `tolerance`."""
     if bound > tolerance:
         yield Finding(
             "tolerance",
@@ -280,6 +310,7 @@ def of_tolerance(bound: float, tolerance: float) -> Iterator[Finding]:
 
 
 def of_mixing(mixing: Mixing) -> Iterator[Finding]:
+    """Yield the findings about stuck variables, divergences, the ESS and R-hat."""
     if mixing.unmoved:
         yield Finding(
             "unmoved",
@@ -306,6 +337,7 @@ def of_mixing(mixing: Mixing) -> Iterator[Finding]:
 
 
 def _of_audit(attrs: Mapping[str, Any], remedies: Remedies) -> Iterator[Finding]:
+    """Yield a finding if approximate draws have no audit, or one that failed."""
     if "audit_verdict" not in attrs:
         yield Finding(
             "audit",
@@ -317,7 +349,7 @@ def _of_audit(attrs: Mapping[str, Any], remedies: Remedies) -> Iterator[Finding]
 
 
 def _drifts(errors: Array) -> bool:
-    """Whether the halves of the chains differ by more than the errors vary within each."""
+    """Return whether the chains' halves differ by more than the errors vary within each."""
     halves = [half[np.isfinite(half)] for chain in errors for half in np.array_split(chain, 2)]
     if min(map(len, halves)) < 100:
         return False

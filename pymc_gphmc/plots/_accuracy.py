@@ -36,7 +36,7 @@ def learning(surrogate: Surrogate | Campaign, *, ax: Axes | None = None) -> Axes
     axes: Axes = axes_for(ax, (), (5.5, 3.8))
     n_searching = min(calls[~np.isnan(errors)], default=calls.max(initial=1))
     axes.axvspan(0, n_searching, color="0.92", label="search and first calls")
-    axes.plot(calls, np.maximum(errors, _SMALLEST_ERROR), "o-", color=BLUE, label="next batch")
+    axes.plot(calls, np.maximum(errors, _SMALLEST_ERROR), "o-", color=BLUE, label="on new calls")
     if isinstance(surrogate, Surrogate) and (audit := surrogate.last_audit):
         point = surrogate.n_calls - len(audit.actual), max(audit.error, _SMALLEST_ERROR)
         axes.plot(*point, "D", color=ORANGE, label="audit")

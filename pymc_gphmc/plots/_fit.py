@@ -77,7 +77,7 @@ def _draw(check: PredictiveCheck, key: str, colour: str, above: Any, below: Any)
         marks = [above.fill_between(x[line], *band[:, line], **style) for line in lines]
         if len(lone):
             marks.append(above.vlines(x[lone], *band[:, lone], linewidth=5, **style))
-        marks[0].set_label(f"{share:.0%}")
+        marks[0].set_label(f"{share:.0%} of predictions")
     above.plot(x, rows[0], ".", color=colour, label="data")
     below.axhspan(-2, 2, color="0.92")
     below.axhline(0, color="0.6", linewidth=1)

@@ -70,6 +70,22 @@ def test_time_is_split_between_model_and_sampler(bent):
     assert "workers=" not in words(quick)
 
 
+@pytest.mark.parametrize("is_approximate", [False, True])
+def test_a_clean_report_leads_with_the_verdict_and_fits_one_screen(linear, is_approximate):
+    if is_approximate:
+        trace = linear.surrogate.sample(300, random_seed=1)
+    else:
+        step = GPHMC(surrogate=linear.surrogate, model=linear.model)
+        trace = pm.sample(800, step=step, model=linear.model, **QUICK)
+    result = report(trace, linear.surrogate)
+    lines = str(result).splitlines()
+    assert lines[0].startswith("OK: ")
+    assert lines[1:3] == [result.title, "What to do next:"]
+    assert result.advice[0][:40] in lines[3]
+    assert len(lines) <= 24
+    assert max(map(len, lines)) <= 80
+
+
 def test_users_text_is_never_markup(bent):
     trace = deepcopy(bent.exact)
     trace.posterior["[red]noise $^$"].values.sort(axis=1)  # which makes it the slowest to mix
@@ -94,6 +110,8 @@ def test_good_chains_are_approved_and_a_poor_surrogate_is_named(bent):
         good.posterior[name].values[:] = rng.standard_normal(good.posterior[name].shape)
     assert report(good, bent.surrogate).ok
     assert "mixed well" in report(good, bent.surrogate).advice[0]
+    assert words(report(good, bent.surrogate)).startswith("OK: ")
+    assert words(report(bent.exact, bent.surrogate)).startswith("NOT OK: ")
     assert "refine" not in words(report(good, bent.surrogate))
     poor = edited(good, acceptance_rate=0.2, surrogate_error=rng.normal(0, 2, 300), diverging=True)
     assert "only 20% of the proposals" in words(report(poor, bent.surrogate))
@@ -124,7 +142,7 @@ def test_approximate_draws_are_marked_and_judged_by_their_audit(bent, passed, ex
     assert np.isnan(result.ess_per_call)
     assert result.advice[0].startswith(expected)
     assert result.ok == passed
-    assert f"error {bent.surrogate.last_audit.error:.2g} nats" in result.facts["Audit"]
+    assert f"error of {bent.surrogate.last_audit.error:.2g} nats" in result.facts["Audit"]
 
 
 @pytest.mark.usefixtures("no_failures")

@@ -77,6 +77,7 @@ def test_the_report_says_where_for_no_call_and_stays_ok(counter, figures):
     assert result.ok
     assert "from depth[20] to depth[22], where the data lie above" in result.advice[0]
     assert "absorbing" in result.advice[0]
+    assert "model does not fit" in str(result).splitlines()[0].lower()
     assert "POOR in depth" in repr(result)
     assert "The audit passed, so" not in repr(result)
     [above, _], [below, _] = plots.fit(trace, surrogate)
