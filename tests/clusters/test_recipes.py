@@ -103,7 +103,7 @@ def test_dask_jobqueue_repeats_a_call_whose_worker_ends(slurm, lifetime):
         'walltime="12:00:00"': f'walltime="00:01:00", {loopback}',
         "minimum_jobs=32, maximum_jobs=32": "minimum_jobs=2, maximum_jobs=2",
     }
-    source = SCRIPT.format(recipe=recipe("long-runs.md", "SLURMCluster", changes | SMALL))
+    source = SCRIPT.format(recipe=recipe("parallel.md", "SLURMCluster", changes | SMALL))
     Path("calibrate.py").write_text(source)
     subprocess.run([sys.executable, "calibrate.py"], check=True, timeout=900)
     assert lifetime != "11h" or "Time limit exhausted" in slurm.read_text()
@@ -124,7 +124,7 @@ def test_dask_mpi_resumes_after_its_job_is_killed_at_its_time_limit(slurm, monke
     }.items():
         monkeypatch.setenv(f"OMPI_{name}", value)
     changes = {"nthreads=1": 'nthreads=1, interface="lo", dashboard_address="127.0.0.1:0"'}
-    source = SCRIPT.format(recipe=recipe("long-runs.md", "dask_mpi", changes | SMALL))
+    source = SCRIPT.format(recipe=recipe("parallel.md", "dask_mpi", changes | SMALL))
     Path("calibrate.py").write_text(source)
     job = f"#!/bin/sh\n#SBATCH -n 4 --time={{}}\nmpirun -np 4 '{sys.executable}' calibrate.py\n"
     for minutes in 1, 2:  # On a busy machine, starting up can take the whole first minute.
