@@ -74,7 +74,18 @@ def run(source):
 
 PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 PAGES = {name: page for name, page in PAGES.items() if examples(page)}
-OWN_MODELS = {"after-the-fit", "batch-queues", "many-inputs", "simulators", "stochastic"}
+OWN_MODELS = {
+    "batch-queues",
+    "earlier-runs",
+    "failures",
+    "forecasts",
+    "many-inputs",
+    "model-checking",
+    "simulators",
+    "stochastic",
+    "stores",
+    "tutorial",
+}
 NEED_SETTING_UP = {"outside-programs", "store-format"}
 
 
