@@ -67,7 +67,7 @@ class Simulator:
 
     name = "function"
     blackboxes = ()
-    can_dry_run = False
+    has_many_invocations = False
 
     def __init__(self, function, n_inputs, *, jacobian=None, coarse=None, stochastic=False):
         self.function = function
@@ -101,7 +101,7 @@ class Factorised:
     emulate = None
     read_variables = ("x",)
     discrete_inputs = ()
-    unlearnt = ()
+    quantities_needing_calls = ()
     has_simulated_prior = False
     has_recorded_outputs = False
 

@@ -1,4 +1,4 @@
-"""The manual's examples run, with shorter chains. Those marked `py` run in `clusters/`."""
+"""The manual's examples run, with shorter chains. `execution/clusters/` runs those marked `py`."""
 
 import os
 import re

@@ -47,8 +47,8 @@ def relative_error(versions: EmulatedOutputs, *, is_step: bool = False) -> Array
 def variable_errors(scenario: Scenario, outputs: EmulatedOutputs, runs: Runs) -> dict[str, float]:
     """Return the largest `relative_error` in each variable, by name."""
     errors = dict.fromkeys(scenario.names, 0.0)
-    values = (scenario.judged(each, runs[0].shapes) for each in outputs)
-    for (name, is_step), *versions in zip(scenario.judged_for, *values, strict=True):
+    values = (scenario.noise_free_values(each, runs[0].shapes) for each in outputs)
+    for (name, is_step), *versions in zip(scenario.noise_free_sources, *values, strict=True):
         error = relative_error(EmulatedOutputs(*versions), is_step=is_step)
         errors[name] = float(error.max(initial=errors[name]))
     return errors

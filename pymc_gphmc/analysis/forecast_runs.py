@@ -11,7 +11,7 @@ from pymc_gphmc.model.digests import run_numbers
 from pymc_gphmc.model.subgraph import GraphSimulator
 from pymc_gphmc.runs.digits import rounding
 from pymc_gphmc.runs.run import Runs
-from pymc_gphmc.runs.tables.asked import matched
+from pymc_gphmc.runs.tables.asked import match_asked_inputs
 from pymc_gphmc.runs.tables.table import read_table, runs_in
 
 _EXTREME_EVERY = 4  # One call in this many goes to the draw that is furthest from all earlier runs.
@@ -59,7 +59,7 @@ class AskedDraws:
                 "the results with the columns of their inputs, and they serve for any trace."
             )
         rows = np.where(is_known, self.numbers.searchsorted(table.numbers), np.nan)
-        return runs_in(table, matched(table._replace(numbers=rows), self.inputs))
+        return runs_in(table, match_asked_inputs(table._replace(numbers=rows), self.inputs))
 
     def _sequence(self, n: int) -> Array:
         """Return the rows of `inputs` for the first `n` calls, in a space-filling order."""

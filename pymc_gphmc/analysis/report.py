@@ -72,7 +72,7 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
     if invocations > total.calls:
         facts.append(("Invocations", f"{invocations:,} of the function, in {total.calls:,} calls"))
 
-    findings = verdict.of_run(exploration, mixing, stats, attrs)
+    findings = verdict.of_trace(exploration, mixing, stats, attrs)
     problems = [str(finding) for finding in findings if finding.is_problem]
     steps = [*map(str, misfits), *problems] or [advice.on_good_draws(mixing, exploration)]
     steps += [str(each) for each in findings if not each.is_problem and each.topic != "surrogate"]

@@ -13,7 +13,7 @@ from pymc_gphmc.emulator.space_filling import Levels, nearest, space_filling
 from pymc_gphmc.emulator.subspace import MAX_DENSE
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.levels import categorical_variables, nominal_inputs
-from pymc_gphmc.model.priors import dependent_groups, parameters, true_draws
+from pymc_gphmc.model.priors import dependent_groups, parameters, strict_prior_draws
 from pymc_gphmc.posterior.draws import surrogate_draws
 from pymc_gphmc.posterior.true_density import Batch
 from pymc_gphmc.runs.names import labels
@@ -103,7 +103,9 @@ def sensitivity(
 
 def _informative_runs(surrogate: Surrogate) -> Runs:
     """Return the real runs, without the lost calls, which say nothing about their inputs."""
-    return Runs(run for run in surrogate.exploration.evaluations.real.runs if not run.is_lost)
+    return Runs(
+        run for run in surrogate.exploration.evaluations.real.runs if not run.has_failed_elsewhere
+    )
 
 
 def _prior_and_groups(surrogate: Surrogate, rng: np.random.Generator) -> tuple[Prior, Array]:
@@ -116,7 +118,7 @@ def _prior_and_groups(surrogate: Surrogate, rng: np.random.Generator) -> tuple[P
             f"The simulator has {n_inputs} inputs, and {n_indices:,} pairs of an input and an "
             f"output. The limits of sensitivity are {MAX_DENSE} and {_MAX_INDICES:,}."
         )
-    draws = true_draws(factorisation, _N_DRAWS, rng)
+    draws = strict_prior_draws(factorisation, _N_DRAWS, rng)
     is_drawn = np.isfinite(draws).sum(axis=0) > 0
     layout = factorisation.layout
     if names := [

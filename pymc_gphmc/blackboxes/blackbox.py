@@ -15,7 +15,7 @@ from pymc_gphmc.blackboxes.arguments import Arguments, Function, parameters_of, 
 from pymc_gphmc.blackboxes.blackbox_op import BlackBoxOp
 from pymc_gphmc.blackboxes.emulating import Emulations
 from pymc_gphmc.blackboxes.memo import Memo
-from pymc_gphmc.blackboxes.shapes import declared
+from pymc_gphmc.blackboxes.shapes import parse_shape_option
 from pymc_gphmc.blackboxes.user_function import UserFunction
 from pymc_gphmc.common.errors import EvaluationError
 
@@ -96,7 +96,9 @@ def blackbox(
         )
     if stochastic and (gradient or coarse):
         raise ValueError("A stochastic blackbox takes no gradient and no coarse model.")
-    return BlackBox(function, declared(shape), gradient, timeout, stochastic, coarse, vectorized)
+    return BlackBox(
+        function, parse_shape_option(shape), gradient, timeout, stochastic, coarse, vectorized
+    )
 
 
 class BlackBox:

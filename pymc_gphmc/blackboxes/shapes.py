@@ -50,7 +50,7 @@ class ResultShape:
         )
 
 
-def declared(shape: Any) -> dict[str, Any]:
+def parse_shape_option(shape: Any) -> dict[str, Any]:
     """Return the lengths or the function that `shape=` gives for each key, or raise if invalid."""
     if isinstance(shape, Mapping) and not (shape and all(k and isinstance(k, str) for k in shape)):
         raise ValueError(f"A dict given as shape must have names for its keys, not {shape!r}.")
@@ -71,8 +71,8 @@ def result_shapes(
 ) -> tuple[ResultShape, ...]:
     """Return the `ResultShape` of each result of a blackbox that is applied to `args`.
 
-    `entries` come from `declared`. `as_rule` turns a user's function into one that takes a sequence
-    of the arguments' values.
+    `entries` come from `parse_shape_option`. `as_rule` turns a user's function into one that takes
+    a sequence of the arguments' values.
     """
     ones = [np.ones([n or 2 for n in arg.type.shape], arg.dtype) for arg in args]
     shapes = []

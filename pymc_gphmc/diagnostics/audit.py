@@ -14,7 +14,7 @@ from pymc_gphmc.common.compat import pareto_k
 from pymc_gphmc.common.messages import printable
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.diagnostics.bridge import log_bridge
-from pymc_gphmc.diagnostics.output_errors import misrecorded, strays
+from pymc_gphmc.diagnostics.output_errors import inaccurate_variables, outlying_runs
 from pymc_gphmc.diagnostics.remedies import Remedies
 from pymc_gphmc.diagnostics.verdict import of_exploration
 from pymc_gphmc.mcmc.population import tail_temperature
@@ -207,8 +207,10 @@ def evaluate_audit(exploration: Exploration, plan: AuditPlan, evaluations: Evalu
         unbiased = {name: figures[name] for name in ("log_ratio", "log_ratio_error")}
         figures = _figures(to_q, _denoised(errors, evaluations, noise), values) | unbiased
     typical = Evaluations(compress(evaluations, plan.is_typical))
-    wrong = [] if noise else misrecorded(density, typical, limit=2 * _MAX_DISTANCE)
-    outliers = [] if noise else np.flatnonzero(plan.is_typical)[strays(density, typical)].tolist()
+    wrong = [] if noise else inaccurate_variables(density, typical, limit=2 * _MAX_DISTANCE)
+    outliers = (
+        [] if noise else np.flatnonzero(plan.is_typical)[outlying_runs(density, typical)].tolist()
+    )
     audit = Audit(
         predicted,
         actual,

@@ -11,7 +11,7 @@ from scipy.special import softmax
 from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.messages import listed, log
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.diagnostics.output_errors import mispredicted, misrecorded
+from pymc_gphmc.diagnostics.output_errors import inaccurate_unread_outputs, inaccurate_variables
 from pymc_gphmc.posterior.draws import surrogate_draws
 from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.posterior.true_density import Batch
@@ -61,7 +61,9 @@ def calibrate(
     variation = np.abs(softmax(errors) - 1 / n).sum() / 2
     if not (np.isfinite(log_scale) and (is_alone or variation < tolerance / 2)):
         return None
-    if wrong := misrecorded(density, checks, tolerance) + mispredicted(density, checks, tolerance):
+    if wrong := inaccurate_variables(density, checks, tolerance) + inaccurate_unread_outputs(
+        density, checks, tolerance
+    ):
         names = listed(wrong)
         log.info("GPHMC checks every draw: the emulator's %s would miss the tolerance.", names)
         return None

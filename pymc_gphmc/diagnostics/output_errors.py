@@ -15,7 +15,7 @@ _OUTLIER_FACTOR = 10.0  # times the median error, above which a run is an outlie
 _HARMLESS_ERROR = 0.3  # nats of error, below which no run is an outlier
 
 
-def misrecorded(density: SurrogateDensity, checks: Evaluations, limit: float) -> list[str]:
+def inaccurate_variables(density: SurrogateDensity, checks: Evaluations, limit: float) -> list[str]:
     """Return the names of the trace's variables whose `misplacement` exceeds `limit`.
 
     `checks` are new calls at draws from q, which give the variables' true values.
@@ -28,7 +28,9 @@ def misrecorded(density: SurrogateDensity, checks: Evaluations, limit: float) ->
     return [name for name in true if np.any(misplacement(true[name], emulated[name]) > limit)]
 
 
-def mispredicted(density: SurrogateDensity, checks: Evaluations, limit: float) -> list[str]:
+def inaccurate_unread_outputs(
+    density: SurrogateDensity, checks: Evaluations, limit: float
+) -> list[str]:
     """Return the labels of the unread outputs whose `misplacement` at `checks` exceeds `limit`.
 
     An output is unread if the likelihood does not depend on it. A user may still ask for it.
@@ -43,7 +45,7 @@ def mispredicted(density: SurrogateDensity, checks: Evaluations, limit: float) -
     return [labels[column] if labels else f"output {column}" for column in columns]
 
 
-def strays(density: SurrogateDensity, checks: Evaluations) -> Array:
+def outlying_runs(density: SurrogateDensity, checks: Evaluations) -> Array:
     """Return the rows of `checks` whose outputs are far off, while the rest are predicted well.
 
     A run that was given another run's outputs has a usual log density, so the importance weights

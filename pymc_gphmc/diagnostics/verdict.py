@@ -45,7 +45,7 @@ class Finding(NamedTuple):
         return printable(self.text)
 
 
-def of_run(
+def of_trace(
     exploration: Exploration | None,
     mixing: Mixing | None,
     stats: Mapping[str, Array],

@@ -121,10 +121,10 @@ class BlockEmulator(Experts):
     def untuned(self) -> "BlockEmulator":
         return self  # Every fit of blocks chooses its scales and kernels again anyway.
 
-    def spread(self, inputs: Array, runs: Runs) -> Array:
+    def output_std(self, inputs: Array, runs: Runs) -> Array:
         spread = np.empty((len(inputs), self._link[1]))
         for block, expert in zip(self.blocks, self.experts, strict=True):
-            spread[:, block.outputs] = expert.spread(inputs[:, block.inputs], block.of(runs))
+            spread[:, block.outputs] = expert.output_std(inputs[:, block.inputs], block.of(runs))
         return spread
 
     def predict(self, inputs: Array) -> Prediction:

@@ -121,8 +121,8 @@ class Emulator(Experts):
             self, experts=[replace(e, hyper=replace(e.hyper, n_selected=0)) for e in self.experts]
         )
 
-    def extrapolating(self, factor: float) -> "Emulator":
-        return replace(self, experts=[expert.extrapolating(factor) for expert in self.experts])
+    def with_wider_guards(self, factor: float) -> "Emulator":
+        return replace(self, experts=[expert.with_wider_guards(factor) for expert in self.experts])
 
     def owners(self, inputs: Array) -> Array:
         """Return the index (B,) of the expert that predicts at each row of `inputs`."""
@@ -146,9 +146,11 @@ class Emulator(Experts):
         groups, order = self._group_by_expert(inputs)
         return np.concatenate([expert.uncertainty(inputs[rows]) for rows, expert in groups])[order]
 
-    def spread(self, inputs: Array, runs: Runs) -> Array:
+    def output_std(self, inputs: Array, runs: Runs) -> Array:
         groups, order = self._group_by_expert(inputs)
-        return np.concatenate([expert.spread(inputs[rows], runs) for rows, expert in groups])[order]
+        return np.concatenate([expert.output_std(inputs[rows], runs) for rows, expert in groups])[
+            order
+        ]
 
     def hyper_around(self, mode_draws: ModeDraws) -> Hyperparameters:
         """Return the hyperparameters of the expert that owns the most of these draws."""

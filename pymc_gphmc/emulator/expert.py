@@ -78,7 +78,7 @@ class Hyperparameters:
             return None
         rows = np.union1d(self.good, self.bad)
         features = self.input_map(runs.take(rows).inputs)
-        are_lost_jobs = all(run.is_lost for run in runs.take(self.bad))
+        are_lost_jobs = all(run.has_failed_elsewhere for run in runs.take(self.bad))
         return fit_classifier(features, np.isin(rows, self.good), are_lost_jobs=are_lost_jobs)
 
 
@@ -114,13 +114,13 @@ class Expert:
         hyper = replace(hyper, rows=hyper.rows[kept], nugget=hyper.nugget[kept], offsets=offsets)
         return Expert.conditioned(hyper, runs)
 
-    def confined(self, runs: Runs) -> "Expert":
+    def with_tight_sphere(self, runs: Runs) -> "Expert":
         """Return a copy whose sphere is shrunk to hold just the posterior and low-nugget runs."""
         features = self.hyper.input_map(self._low_nugget_runs(runs).inputs)
         radius = np.linalg.norm(features, axis=1).max(initial=chi.isf(1e-4, features.shape[1]))
         return replace(self, hyper=replace(self.hyper, radius=min(radius, self.hyper.radius)))
 
-    def extrapolating(self, factor: float) -> "Expert":
+    def with_wider_guards(self, factor: float) -> "Expert":
         """Return a copy with the sphere's radius and the ceiling's reach multiplied by `factor`."""
         ceiling = replace(self.hyper.ceiling, reach=factor * self.hyper.ceiling.reach)
         hyper = replace(self.hyper, radius=factor * self.hyper.radius, ceiling=ceiling)
@@ -165,7 +165,7 @@ class Expert:
             std += np.sqrt(self.hyper.kernel.k1.k2.noise_level)
         return nats_per_unit(self.gp) * std
 
-    def spread(self, inputs: Array, runs: Runs) -> Array:
+    def output_std(self, inputs: Array, runs: Runs) -> Array:
         """Return the standard deviation (B, m) of each predicted output.
 
         The outputs share a kernel, so each output gets the amplitude that fits it best. The
@@ -218,9 +218,11 @@ class Experts:
         """Return a copy with no failure classifiers, as if no call had failed."""
         return replace(self, experts=[replace(expert, classifier=None) for expert in self.experts])
 
-    def confined(self, runs: Runs) -> Self:
-        """Return a copy with each sphere shrunk, as by `Expert.confined`."""
-        return replace(self, experts=[*map(Expert.confined, self.experts, self.seen_by_each(runs))])
+    def with_tight_sphere(self, runs: Runs) -> Self:
+        """Return a copy with each sphere shrunk, as by `Expert.with_tight_sphere`."""
+        return replace(
+            self, experts=[*map(Expert.with_tight_sphere, self.experts, self.seen_by_each(runs))]
+        )
 
     def without(self, rows: Array, runs: Runs) -> Self:
         """Return a copy whose regressions leave out these `rows` of `runs`."""

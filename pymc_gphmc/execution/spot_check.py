@@ -9,7 +9,7 @@ from scipy.special import stdtrit
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.evaluator import Evaluator
-from pymc_gphmc.runs.digits import allowance
+from pymc_gphmc.runs.digits import rounding_tolerance
 from pymc_gphmc.runs.names import Names
 from pymc_gphmc.runs.run import Run, Runs, failure_cause
 
@@ -93,7 +93,7 @@ def _tolerance(good: Sequence[Run]) -> Array:
     is_single = np.array_equal(outputs, outputs.astype(np.float32))
     tolerance = (1e-5 if is_single else 1e-8) * (np.abs(outputs[-1]) + spread)
     if not good[-1].is_full_precision:
-        tolerance += allowance(Runs(alike))
+        tolerance += rounding_tolerance(Runs(alike))
     first: dict[bytes, Run] = {}
     for run in alike:
         if (earlier := first.setdefault(run.inputs.tobytes(), run)) is not run:

@@ -18,7 +18,7 @@ from pymc_gphmc.runs.store.journal import Plan
 from pymc_gphmc.runs.store.schema import CHANGED
 from pymc_gphmc.runs.store.store import INHERITED, Store
 
-AnswerKey = tuple[bytes, int]
+Query = tuple[bytes, int]
 """The bytes of an input, and which repeat is wanted there (0 for the first answer)."""
 
 
@@ -87,22 +87,22 @@ class StoredEvaluator(Evaluator):
         self, points: Array, phase: str, jacobian: bool, repeat: Array, review: Review
     ) -> list[Run]:
         if self._entry:
-            points = _snap_to_recorded(points, self.store.journal.note(*self._entry, points))
-        store, requests = self.store, _requests(points, repeat)
-        answers: dict[AnswerKey, Run] = {}
-        for row, (point, nth) in enumerate(requests):
+            points = _snap_to_recorded(points, self.store.journal.record_plan(*self._entry, points))
+        store, queries = self.store, _queries(points, repeat)
+        answers: dict[Query, Run] = {}
+        for row, (point, nth) in enumerate(queries):
             if stored := store.find(np.frombuffer(point), jacobian, nth):
                 answers[point, nth] = review(row, replace(stored, phase=phase))
-        missing = [request for request in dict.fromkeys(requests) if request not in answers]
+        missing = [query for query in dict.fromkeys(queries) if query not in answers]
         points = np.array([np.frombuffer(point) for point, _ in missing])
         with closing(self._run(points, phase, jacobian)) as finished:
             for index, call in finished:
-                run = review(requests.index(missing[index]), call)
+                run = review(queries.index(missing[index]), call)
                 answers[missing[index]] = store.add(run, jacobian, repeat=missing[index][1])
         calls = []
-        for request in requests:
-            calls.append(answers[request])
-            answers[request] = replace(answers[request], replayed=True)  # A duplicate is free.
+        for query in queries:
+            calls.append(answers[query])
+            answers[query] = replace(answers[query], replayed=True)  # A duplicate is free.
         return calls
 
 
@@ -118,11 +118,11 @@ def _snap_to_recorded(points: Array, recorded: Array) -> Array:
     return np.where(is_same.all(axis=1, keepdims=True), recorded, points)
 
 
-def _requests(points: Array, repeat: Array) -> list[AnswerKey]:
+def _queries(points: Array, repeat: Array) -> list[Query]:
     """Return each row's key in the store. Each repeat of an input gets a key of its own."""
     seen: Counter[bytes] = Counter()
-    requests = []
+    queries = []
     for point, is_repeat in zip(map(np.ndarray.tobytes, points), repeat.tolist(), strict=True):
         seen[point] += is_repeat
-        requests.append((point, seen[point] * is_repeat))
-    return requests
+        queries.append((point, seen[point] * is_repeat))
+    return queries

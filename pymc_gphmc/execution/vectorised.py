@@ -25,7 +25,7 @@ def run_together(
     """
     for first in range(0, len(points), n_parallel):
         began, chunk = time.perf_counter(), points[first : first + n_parallel]
-        results = _invoke_all(_requests(simulator, chunk), n_parallel)
+        results = _invoke_all(_needed_invocations(simulator, chunk), n_parallel)
         seconds = (time.perf_counter() - began) / len(chunk)
         for index, point in enumerate(chunk, first):
             with prepared(results):
@@ -33,37 +33,37 @@ def run_together(
             yield index, replace(run, seconds=run.seconds + seconds)
 
 
-def _requests(simulator: Any, points: Array) -> list[Invocation]:
+def _needed_invocations(simulator: Any, points: Array) -> list[Invocation]:
     """Return the invocations of vectorised blackboxes that calls at `points` would make.
 
     Arguments that come from another blackbox's result are not known yet, so an invocation that has
     such an argument is left out.
     """
-    requests = []
+    invocations = []
 
     def record(invocation: Invocation) -> list[Array]:
         op, args, _ = invocation
         if op.box.is_vectorised and not any(np.isnan(arg).all() and arg.size for arg in args):
-            requests.append(invocation._replace(args=[arg.copy() for arg in args]))
+            invocations.append(invocation._replace(args=[arg.copy() for arg in args]))
         return [np.full(shape, np.nan) for shape in op.shapes_at(args) or [()] * len(op.keys)]
 
     for point in points:
         simulator.dry_run(point, record)
-    return requests
+    return invocations
 
 
-def _invoke_all(requests: list[Invocation], n_parallel: int) -> dict[Hashable, list[Array]]:
-    """Return the results of the `requests` by key, invoking up to `n_parallel` rows at once.
+def _invoke_all(invocations: list[Invocation], n_parallel: int) -> dict[Hashable, list[Array]]:
+    """Return the results of the `invocations` by key, invoking up to `n_parallel` rows at once.
 
     An exception does not say which row raised it, so the rows of a failed batch are left out, and
     are later invoked one at a time.
     """
 
-    def kind(request: Invocation) -> tuple[str, list[tuple[int, ...]]]:
-        return request.op.identity, [arg.shape for arg in request.args]
+    def kind(invocation: Invocation) -> tuple[str, list[tuple[int, ...]]]:
+        return invocation.op.identity, [arg.shape for arg in invocation.args]
 
     results: dict[Hashable, list[Array]] = {}
-    for _, group in groupby(sorted(requests, key=kind), kind):
+    for _, group in groupby(sorted(invocations, key=kind), kind):
         rows = list(group)
         for first in range(0, len(rows), n_parallel):
             batch = rows[first : first + n_parallel]

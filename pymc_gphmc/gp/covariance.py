@@ -18,7 +18,7 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.gp.radial import radial
 
 
-class Sites(NamedTuple):
+class Locations(NamedTuple):
     """Points, and whether the gradient is observed at each as well as the value.
 
     In a covariance matrix, each point has a row for its value, followed by any for its gradient.
@@ -29,7 +29,7 @@ class Sites(NamedTuple):
 
     @classmethod
     def at(cls, X: Array, *, gradients: bool = False) -> Self:
-        """Return sites with a value at every point, and with a gradient at all points or none."""
+        """Return locations with a value at every point, and with a gradient at all points or none."""
         return cls(X, np.full(len(X), gradients))
 
     @property
@@ -64,8 +64,8 @@ class PriorCovariance:
         """Return the three coefficients of the polynomial p, with zeros beyond its degree."""
         return np.array([*self.amplitudes, 0.0, 0.0, 0.0][:3])
 
-    def covariance(self, rows: Sites, columns: Sites) -> Array:
-        """Return the noise-free covariance between the observations at two sets of sites."""
+    def covariance(self, rows: Locations, columns: Locations) -> Array:
+        """Return the noise-free covariance between the observations at two sets of locations."""
         X, left = rows
         Y, right = columns
         w = self.precision
@@ -104,13 +104,13 @@ class PriorCovariance:
         _, a1, a2 = self.polynomial
         return 2 * X * (a1 + 2 * a2 * np.sum(X**2, axis=1, keepdims=True))
 
-    def weighted_gradient(self, X: Array, sites: Sites, W: Array) -> Array:
-        """Return the gradient (B, d) of covariance(X[i], sites) . W[i] by each X[i]."""
-        Y, given = sites
+    def weighted_gradient(self, X: Array, locations: Locations, W: Array) -> Array:
+        """Return the gradient (B, d) of covariance(X[i], locations) . W[i] by each X[i]."""
+        Y, given = locations
         _, a1, a2 = self.polynomial
         _, f1, f2 = self.constant_value * radial(X, Y, self.precision, self.matern, 3)
         p1 = a1 + 2 * a2 * X @ Y.T
-        values, slopes = (W[:, rows] for rows in sites.rows)
+        values, slopes = (W[:, rows] for rows in locations.rows)
         on_u = values * f1
         on_u[:, given] += f2[:, given] * np.sum(slopes * self._offsets(X, Y[given]), axis=2)
         on_y = values * p1
@@ -118,12 +118,13 @@ class PriorCovariance:
         direct = np.sum(slopes * (f1[:, given, None] * self.precision + p1[:, given, None]), axis=1)
         return direct + on_y @ Y + self.precision * (on_u @ Y - on_u.sum(axis=1, keepdims=True) * X)
 
-    def contract(self, W: Array, sites: Sites) -> dict[str, Array]:
+    def contract(self, W: Array, locations: Locations) -> dict[str, Array]:
         """Return the derivative of sum(W * K) by each log hyperparameter, for lower-triangular W.
 
-        K is the covariance of the `sites`, with the white noise. No derivative of K is ever stored.
+        K is the covariance of the `locations`, with the white noise. No derivative of K is ever
+        stored.
         """
-        X, given = sites
+        X, given = locations
         w = self.precision
         f = radial(X, X, w, self.matern, 4 if given.any() else 2)
         t = X @ X.T
@@ -132,7 +133,7 @@ class PriorCovariance:
         by_distance = np.zeros_like(t)
         on_values = W
         if given.any():
-            values, slopes = sites.rows
+            values, slopes = locations.rows
             on_values = W[values[:, None], values]
             S = W + W.T
             mixed = S[values[:, None, None], slopes]  # (n, g, d), for both dk/dx and dk/dy

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy.linalg import LinAlgError, blas, cho_solve, lapack
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.gp.covariance import PriorCovariance, Sites
+from pymc_gphmc.gp.covariance import Locations, PriorCovariance
 
 # A jitter is the fraction by which the covariance's diagonal is increased. The first is always
 # used, so that the marginal likelihood stays smooth as the noise goes to zero. The others are tried
@@ -20,9 +20,9 @@ _BATCH_ENTRIES = 2**23  # the most entries in one batch's covariance with the ob
 
 
 class Observations(NamedTuple):
-    """Targets (N, r) and their known noise variances (N,), in the row order of `sites`."""
+    """Targets (N, r) and their known noise variances (N,), in the row order of `locations`."""
 
-    sites: Sites
+    locations: Locations
     targets: Array
     noise: Array
 
@@ -42,22 +42,22 @@ class Observations(NamedTuple):
             raise ValueError(f"noise contains {noise[bad][0]}; variances must be finite and >= 0.")
         values, variances = y.reshape(n, -1), alpha + noise
         if gradients is None:
-            return cls(Sites.at(X), values, variances)
+            return cls(Locations.at(X), values, variances)
         slopes, shape = np.asarray(gradients, dtype=float), (*y.shape, d)
         if slopes.shape != shape:
             raise ValueError(f"gradients has shape {slopes.shape}, but X and y need {shape}.")
         if np.isinf(slopes).any():
             raise ValueError("gradients contains infinity. Mark a missing gradient with NaN.")
         slopes = slopes.reshape(n, -1, d)
-        sites = Sites(X, np.count_nonzero(np.isnan(slopes), axis=(1, 2)) == 0)
+        locations = Locations(X, np.count_nonzero(np.isnan(slopes), axis=(1, 2)) == 0)
         blocks = np.concatenate([values[:, None], slopes.swapaxes(1, 2)], axis=1)
-        observed = np.arange(1 + d) < sites.sizes[:, None]
-        return cls(sites, blocks[observed], np.repeat(variances, sites.sizes))
+        observed = np.arange(1 + d) < locations.sizes[:, None]
+        return cls(locations, blocks[observed], np.repeat(variances, locations.sizes))
 
     def join(self, other: "Observations") -> "Observations":
         """Return these observations followed by `other`."""
         return Observations(
-            Sites(*map(np.concatenate, zip(self.sites, other.sites, strict=True))),
+            Locations(*map(np.concatenate, zip(self.locations, other.locations, strict=True))),
             np.concatenate([self.targets, other.targets]),
             np.concatenate([self.noise, other.noise]),
         )
@@ -85,7 +85,7 @@ class Posterior:
     def extend(self, new: Observations) -> "Posterior":
         """Return the posterior given k more observations, in O(N^2 k) by appending rows to L."""
         data = self.data.join(new)
-        V = self._whiten(new.sites)
+        V = self._whiten(new.locations)
         corner = _cholesky(_noisy_covariance(self.prior, new, self.jitter) - V.T @ V)
         if corner is None:
             return self.condition(self.prior, data)
@@ -110,19 +110,22 @@ class Posterior:
         W = blas.dsyrk(1.0, self.alpha, beta=-r, c=inverse, overwrite_c=True).T
         # One triangle is half the sum once its diagonal is halved. The jitter scales with K.
         W[np.diag_indices_from(W)] *= (1 + self.jitter) / 2
-        return self.prior.contract(W, self.data.sites)
+        return self.prior.contract(W, self.data.locations)
 
     def mean(self, X: Array, *, gradients: bool = False) -> Array:
         """Return the mean (B, 1, r) of the values, or (B, 1 + d, r) with the gradients."""
         batches = self._batches(X, gradients)
-        means = [self.prior.covariance(sites, self.data.sites) @ self.alpha for sites in batches]
+        means = [
+            self.prior.covariance(locations, self.data.locations) @ self.alpha
+            for locations in batches
+        ]
         return np.concatenate(means).reshape(len(X), -1, self.alpha.shape[1])
 
     def covariance(self, X: Array) -> Array:
         """Return the covariance (B, B) of the latent values (equation 2.24)."""
-        sites = Sites.at(X)
-        V = self._whiten(sites)
-        return self.prior.covariance(sites, sites) - V.T @ V
+        locations = Locations.at(X)
+        V = self._whiten(locations)
+        return self.prior.covariance(locations, locations) - V.T @ V
 
     def std(self, X: Array) -> Array:
         """Return the standard deviation (B,) of the latent values."""
@@ -133,30 +136,30 @@ class Posterior:
     def std_and_gradient(self, X: Array) -> tuple[Array, Array]:
         """Return `std` (B,) and its gradient (B, d), which is taken as zero where `std` is zero."""
         explained, slopes = [], []
-        for sites in self._batches(X):
-            V = self._whiten(sites)
+        for locations in self._batches(X):
+            V = self._whiten(locations)
             explained.append(np.einsum("ij,ij->j", V, V))
             weights = blas.dtrsm(1.0, self.L.T, V, overwrite_b=True).T
-            slopes.append(self.prior.weighted_gradient(sites.X, self.data.sites, weights))
+            slopes.append(self.prior.weighted_gradient(locations.X, self.data.locations, weights))
         std = np.sqrt(np.maximum(self.prior.variance(X) - np.concatenate(explained), 0))
         slope = self.prior.variance_gradient(X) / 2 - np.concatenate(slopes)
         return std, slope / np.where(std == 0, np.inf, std)[:, None]
 
-    def _whiten(self, sites: Sites) -> Array:
-        """Return L^-1 K(observations, sites)."""
-        K = self.prior.covariance(sites, self.data.sites).T
+    def _whiten(self, locations: Locations) -> Array:
+        """Return L^-1 K(observations, locations)."""
+        K = self.prior.covariance(locations, self.data.locations).T
         return blas.dtrsm(1.0, self.L.T, K, trans_a=True, overwrite_b=True)
 
-    def _batches(self, X: Array, gradients: bool = False) -> Iterator[Sites]:
+    def _batches(self, X: Array, gradients: bool = False) -> Iterator[Locations]:
         """Yield the queries in batches whose covariance with the observations stays small."""
         size = max(_BATCH_ENTRIES // ((1 + gradients * X.shape[1]) * len(self.L)), 1)
         for start in range(0, max(len(X), 1), size):
-            yield Sites.at(X[start : start + size], gradients=gradients)
+            yield Locations.at(X[start : start + size], gradients=gradients)
 
 
 def _noisy_covariance(prior: PriorCovariance, data: Observations, jitter: float) -> Array:
     """Return the observations' covariance, with noise and jitter on its diagonal."""
-    K = prior.covariance(data.sites, data.sites)
+    K = prior.covariance(data.locations, data.locations)
     np.fill_diagonal(K, (K.diagonal() + prior.noise_level + data.noise) * (1 + jitter))
     return K
 

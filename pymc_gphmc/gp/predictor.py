@@ -61,10 +61,10 @@ class Predictor(NamedTuple):
     def from_posterior(cls, posterior: Posterior) -> Self:
         """Return the predictor of a posterior's mean, with the trend as polynomial coefficients."""
         prior = posterior.prior
-        sites = posterior.data.sites
-        order = np.argsort(~sites.has_gradient, kind="stable")
-        X = sites.X[order]
-        values, slopes = (posterior.alpha[rows] for rows in sites.rows)
+        locations = posterior.data.locations
+        order = np.argsort(~locations.has_gradient, kind="stable")
+        X = locations.X[order]
+        values, slopes = (posterior.alpha[rows] for rows in locations.rows)
         values = values[order]
         given = X[: len(slopes)]
         a0, a1, a2 = prior.polynomial

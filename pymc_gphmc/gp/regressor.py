@@ -211,14 +211,14 @@ class GradientGPR(GaussianProcessRegressor):
     def _adopt(self, posterior: Posterior, y: Array) -> Self:
         """Store `posterior`, set scikit-learn's fitted attributes from it and return `self`."""
         self._posterior = posterior
-        self.X_train_, self.y_train_ = posterior.data.sites.X, y
+        self.X_train_, self.y_train_ = posterior.data.locations.X, y
         self.L_, self.alpha_ = posterior.L, posterior.alpha.reshape(-1, *y.shape[1:])
         self.log_marginal_likelihood_value_ = posterior.log_marginal_likelihood()
         return self
 
     def _optimised_kernel(self, kernel: Kernel, data: Observations) -> Kernel:
         """Return the kernel of greatest marginal likelihood."""
-        X = data.sites.X
+        X = data.locations.X
         loss = Loss(Parametrization(kernel, X.shape[1]), data, self.length_scale_spread)
 
         def minimise(_: Any, start: Array, bounds: Array) -> tuple[Array, float]:

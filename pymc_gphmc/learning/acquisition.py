@@ -80,7 +80,7 @@ def acquire(
 
     n_follow_ups = min(n // 2, _CALLS_PER_FOLLOW_UP * len(underpredicted))
     if is_thin(population):  # Only annealing reaches a thin ridge's ends, and passes the guards.
-        path = replace(q, density=q.density.with_wide_guards).path(mode)
+        path = replace(q, density=q.density.for_acquisition).path(mode)
         walkers = annealed_draws(population, path, rng).position[::2]
     else:  # Resampling reaches any mode that the fit has invented, as the chains' walkers would.
         kernel = replace(

@@ -74,7 +74,7 @@ def update_surrogate(
     validations = [*state.validations, *filter(None, [validation])]
     searches = [
         replace(each, stage=Stage.HAS_WALKERS)
-        if each.is_at_top and id(each) in map(id, new_optima)
+        if each.is_at_optimum and id(each) in map(id, new_optima)
         else each
         for each in state.searches
     ]
@@ -100,7 +100,7 @@ def update_surrogate(
     if old and validations and is_tested:
         draws = q.pooled_draws(512, rng)
         gains = q.density.target.logp(draws) - old.density.target.logp(draws)
-        is_tested = validations[-1].supports(gains) and not old.lacks(draws)
+        is_tested = validations[-1].supports(gains) and not old.is_exceeded_by(draws)
     return replace(state, q=q, searches=searches, validations=validations, is_tested=is_tested)
 
 

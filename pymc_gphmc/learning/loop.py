@@ -263,8 +263,10 @@ class Loop:
             return 0
         if self._uses_tempering(state):
             n_wanted = max(2 * tempering.batch_size(self.prior, state), LEAST_SCREENED)
-            lacking = screening.lacking(self.prior, state.evaluations.runs.inputs, LEAST_SCREENED)
-            n = max(n_wanted - len(state.evaluations), len(lacking))
+            uncovered_draws = screening.uncovered_draws(
+                self.prior, state.evaluations.runs.inputs, LEAST_SCREENED
+            )
+            n = max(n_wanted - len(state.evaluations), len(uncovered_draws))
             return int(max(0, min(n, self.max_calls / 4 - state.n_calls)))
         return self._multistart.n_to_screen(state)
 

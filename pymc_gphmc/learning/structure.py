@@ -50,7 +50,7 @@ def probes(prior: Prior, state: LoopState, n_parallel: int, rng: np.random.Gener
         return Request.joined()
     base, tests = prior.factorisation.initial, None
     if made := state.probes:
-        base, tests = made[0].position, _Tests(made.runs.inputs, made.runs.outputs)
+        base, tests = made[0].position, _ProbeResults(made.runs.inputs, made.runs.outputs)
     # The first fit also learns from the probes, so they span the prior unless calls have failed.
     reach = 0.5 if state.evaluations.runs.failures else 1.0
     return Request.of(
@@ -69,7 +69,9 @@ def update_blocks(
         return replace(state, blocks=())
     answers = list(state.request.answers(runs, Role.BLOCKS).good)
     if not state.probes:
-        if factorisation.simulator.can_dry_run and (shown := _blocks_from_dry_runs(prior, rng)):
+        if factorisation.simulator.has_many_invocations and (
+            shown := _blocks_from_dry_runs(prior, rng)
+        ):
             return replace(state, blocks=shown)
         good = state.evaluations.good
         base = good[np.linalg.norm(good.positions - factorisation.initial, axis=1).argmin()]
@@ -78,11 +80,11 @@ def update_blocks(
     made = state.probes.extended(answers)
     if state.probes and not answers and Role.BLOCKS in state.request.roles:  # They all failed.
         return replace(state, blocks=(), probes=Evaluations())
-    blocks = _Tests(made.runs.inputs, made.runs.outputs).blocks()
+    blocks = _ProbeResults(made.runs.inputs, made.runs.outputs).blocks()
     return replace(state, blocks=blocks, probes=made if blocks is None else Evaluations())
 
 
-class _Tests:
+class _ProbeResults:
     """The results of the probes. The first row of `inputs` and of `outputs` is the base run."""
 
     def __init__(self, inputs: Array, outputs: Array) -> None:
@@ -128,7 +130,11 @@ class _Tests:
 
 
 def _probe_positions(
-    prior: Prior, base: Array, tests: _Tests | None, n_parallel: int, rng: np.random.Generator
+    prior: Prior,
+    base: Array,
+    tests: _ProbeResults | None,
+    n_parallel: int,
+    rng: np.random.Generator,
 ) -> Array:
     """Return the positions of the next probes around `base`.
 
@@ -164,7 +170,7 @@ def _blocks_from_dry_runs(prior: Prior, rng: np.random.Generator) -> list[Block]
                 return []
             inputs.append(row)
             outputs.append(result)
-        tests = _Tests(np.array(inputs), np.array(outputs))
+        tests = _ProbeResults(np.array(inputs), np.array(outputs))
         if (blocks := tests.blocks()) is not None:
             return blocks
         positions = _probe_positions(prior, prior.centre, tests, 1, rng)

@@ -161,13 +161,13 @@ def _is_easy_to_cross(mode: Population) -> bool:
 
 
 def annealed_draws(
-    mode: Population, path: TemperingPath, rng: np.random.Generator, *, goes_far: bool = True
+    mode: Population, path: TemperingPath, rng: np.random.Generator, *, until_easy: bool = True
 ) -> State:
     """Return draws from `mode`, by tempering it and annealing `N_POPULATIONS` independently.
 
-    If `goes_far` is False, beta is lowered only once, even if the mode is still hard to cross.
+    If `until_easy` is False, beta is lowered only once, even if the mode is still hard to cross.
     """
-    [tempered], beta = tempered_modes([mode], [path], rng, _MAX_LEVELS if goes_far else 1)
+    [tempered], beta = tempered_modes([mode], [path], rng, _MAX_LEVELS if until_easy else 1)
     return choose_rungs(path, beta, tempered, tempered.sample(N_PARTICLES, rng), rng)[1]
 
 

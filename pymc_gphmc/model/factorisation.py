@@ -18,7 +18,7 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.batched import Batched
 from pymc_gphmc.model.digests import data_key, digest
 from pymc_gphmc.model.forward import interpreted, positions_in, tolerant
-from pymc_gphmc.model.graph import cut_at, frozen_data, model_graph
+from pymc_gphmc.model.graph import cut_at, data_as_constants, model_graph
 from pymc_gphmc.model.layout import Layout, split
 from pymc_gphmc.model.levels import categorical_variables
 from pymc_gphmc.model.naming import arranged
@@ -115,7 +115,7 @@ class Factorisation:
         self.output_ndims = [output.ndim for output in self.partition.outputs]
         self.output_shapes: tuple[Shape, ...] | None = None
         self._model_as_factorised = self._model_digest()
-        self.free_rvs, self.prior_data = [*model.free_RVs], frozen_data(model.free_RVs)
+        self.free_rvs, self.prior_data = [*model.free_RVs], data_as_constants(model.free_RVs)
         self._position = pt.tensor("position", dtype="float64", shape=(self.layout.size,))
 
     def compile(self) -> "Factorisation":
@@ -144,7 +144,7 @@ class Factorisation:
     def quantities(self, positions: Array, outputs: Iterable[Array]) -> dict[str, Array]:
         """Return the trace's variables (B, ...) by name, given `outputs` at each position.
 
-        The variables in `unlearnt` are left out.
+        The variables in `quantities_needing_calls` are left out.
         """
         names, function = self._quantities
         rows = (
@@ -154,7 +154,7 @@ class Factorisation:
         return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
 
     @property
-    def unlearnt(self) -> list[str]:
+    def quantities_needing_calls(self) -> list[str]:
         """The names of the trace's variables that need a call even when the outputs are known."""
         quantities = self.graph.quantities.items()
         return [name for name, each in quantities if opaque_nodes([each], self.partition.outputs)]
@@ -167,8 +167,12 @@ class Factorisation:
     @cached_property
     def _quantities(self) -> tuple[list[str], Callable[[Array, Array], list[Array]]]:
         """The names of the trace's variables that need no call, and a function for their values."""
-        unlearnt = self.unlearnt
-        named = {name: each for name, each in self.graph.quantities.items() if name not in unlearnt}
+        quantities_needing_calls = self.quantities_needing_calls
+        named = {
+            name: each
+            for name, each in self.graph.quantities.items()
+            if name not in quantities_needing_calls
+        }
         x, z, tensors = self._of_position_and_outputs(list(named.values()))
         return list(named), compile_function([x, z], tensors)
 

@@ -74,7 +74,7 @@ def model_graph(model: pm.Model, layout: Layout, chosen: Sequence[Variable] = ()
     ]
     pairs = zip(model.value_vars, values, strict=True)
     fixed = {old: old.type.filter_variable(new) for old, new in pairs}
-    data = frozen_data(factors)
+    data = data_as_constants(factors)
     # Rewriting the replicates along with the factors could change the factors. So only the results
     # of the replicates' opaque Ops are rewritten, and the replicates are then rebuilt on those.
     opaque = {output for node in opaque_nodes(replicates.values()) for output in node.outputs}
@@ -83,7 +83,7 @@ def model_graph(model: pm.Model, layout: Layout, chosen: Sequence[Variable] = ()
     outputs, marked = _unmarked(simplified(graph_replace(tensors, fixed | data, strict=False)))
     new = dict(zip(tensors, outputs, strict=True))
     observed = [model.rvs_to_values[model[name]] for name in replicates]
-    fixed |= frozen_data([*replicates.values(), *observed]) | {v: new[v] for v in results}
+    fixed |= data_as_constants([*replicates.values(), *observed]) | {v: new[v] for v in results}
     names = [variable.name for variable in model.free_RVs + model.deterministics]
     traced = dict(zip(names, map(new.__getitem__, quantities), strict=True))
     replicates = dict(zip(replicates, _rebuilt_on([*replicates.values()], fixed), strict=True))
@@ -104,7 +104,7 @@ def is_random(tensors: Sequence[Variable]) -> bool:
     return any(isinstance(root.type, RandomType) for root in graph_inputs(tensors))
 
 
-def frozen_data(tensors: Sequence[Variable]) -> dict[SharedVariable, Variable]:
+def data_as_constants(tensors: Sequence[Variable]) -> dict[SharedVariable, Variable]:
     """Return a map from each shared variable that `tensors` read to a constant of its value."""
     shared = [root for root in graph_inputs(tensors) if isinstance(root, SharedVariable)]
     return {data: _as_constant(data) for data in shared if not isinstance(data.type, RandomType)}

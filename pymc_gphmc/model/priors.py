@@ -19,7 +19,7 @@ _N_SWAPS = 100_000  # about how many evaluations of the prior that test may take
 
 
 @np.errstate(all="ignore")
-def true_draws(factorisation: Factorisation, n: int, rng: np.random.Generator) -> Array:
+def strict_prior_draws(factorisation: Factorisation, n: int, rng: np.random.Generator) -> Array:
     """Return positions (n, D) from the prior, with NaN for variables that cannot be drawn."""
     model, layout = factorisation.model, factorisation.layout
     rvs = dict(zip(layout.names, factorisation.free_rvs, strict=True))

@@ -23,7 +23,7 @@ from pymc_gphmc.model.forward import (
     posterior_of,
     row_function,
 )
-from pymc_gphmc.model.graph import cut_at, frozen_data, plain, simplified
+from pymc_gphmc.model.graph import cut_at, data_as_constants, plain, simplified
 from pymc_gphmc.model.layout import split
 from pymc_gphmc.model.levels import categorical_variables, nominal_inputs
 from pymc_gphmc.model.naming import arranged
@@ -48,9 +48,9 @@ class Scenario:
         each draw of the trace, given the other variables.
     outdated : list of str
         The variables whose draws are ignored, since the data in their priors have changed.
-    judged_for : list of (str, bool)
-        For each array that `judged` returns, the name of its variable and whether it is a step
-        function of the outputs.
+    noise_free_sources : list of (str, bool)
+        For each array that `noise_free_values` returns, the name of its variable and whether it is
+        a step function of the outputs.
     """
 
     def __init__(
@@ -83,7 +83,7 @@ class Scenario:
         self._draws = dict(zip(values.values(), draws.values(), strict=True))
         fixed = {rv: rv.type.filter_variable(value) for rv, value in values.items()}
         tensors = cut_at(tensors, stand_ins := {rv: rv.type() for rv in draws})
-        fixed = {stand_ins[rv]: value for rv, value in fixed.items()} | frozen_data(tensors)
+        fixed = {stand_ins[rv]: value for rv, value in fixed.items()} | data_as_constants(tensors)
         tensors = simplified(graph_replace(tensors, fixed, strict=False))
         self._variables = dict(zip(names, tensors, strict=True))
         first = [each[0].astype(rv.dtype) for rv, each in draws.items()]
@@ -94,11 +94,11 @@ class Scenario:
         self.inputs = _as_matrix(forward(self._cut.inputs, self._draws, rng))
         categories = [each for rv, each in draws.items() if rv.name in categorical_variables(model)]
         self.is_nominal = nominal_inputs(self.inputs, _as_matrix([self.inputs[:, :0], *categories]))
-        self._noise_free_tensors, self.judged_for = [], []
+        self._noise_free_tensors, self.noise_free_sources = [], []
         for name, variable in self._variables.items():
             for tensor, is_step in _before_noise(variable, self._cut.outputs):
                 self._noise_free_tensors.append(tensor)
-                self.judged_for.append((name, is_step))
+                self.noise_free_sources.append((name, is_step))
 
     @property
     def result_names(self) -> list[str]:
@@ -122,7 +122,7 @@ class Scenario:
         columns = split(np.arange(outputs.shape[1]), shapes)
         return dict(zip(self.result_names, (outputs[:, each] for each in columns), strict=True))
 
-    def judged(self, outputs: Array, shapes: Sequence[Shape]) -> list[Array]:
+    def noise_free_values(self, outputs: Array, shapes: Sequence[Shape]) -> list[Array]:
         """Return the values (n, ...) on which the emulator's error in the variables is measured.
 
         These are the variables themselves or, for one that is drawn at random given the `outputs`,

@@ -51,7 +51,7 @@ class GraphSimulator:
     ----------
     data_key : str
         A hash of the constants and data in that graph, which is empty if there are none.
-    can_dry_run : bool
+    has_many_invocations : bool
         Whether the graph invokes blackboxes more than once, and holds no other outside code.
     """
 
@@ -72,7 +72,7 @@ class GraphSimulator:
             box.memo.revive()
         # Other outside code would really run, both in a dry run and in a call of the coarse model.
         self._is_known = 0 < len(self.blackboxes) == len(leaves)
-        self.can_dry_run = self._is_known and (len(ops) > 1 or ops[0] is not core(ops[0]))
+        self.has_many_invocations = self._is_known and (len(ops) > 1 or ops[0] is not core(ops[0]))
         self.has_coarse = self._is_known and all(box.coarse for box in self.blackboxes)
         self.is_vectorised = self._is_known and any(box.is_vectorised for box in self.blackboxes)
         self._stand_in: StandIn | None = None
@@ -132,7 +132,7 @@ class GraphSimulator:
 
     def invocations(self, inputs: Array) -> int:
         """Return how many times one call runs outside code, if none of that code fails."""
-        if self.can_dry_run:
+        if self.has_many_invocations:
             with suppress(Exception), simulating(_hashed_results) as call:
                 self._compiled(self._value_graph)(*self._arguments(inputs))
                 return len(call.results)

@@ -20,7 +20,7 @@ def trace_of(
     attrs: Mapping[str, Any],
 ) -> Any:
     """Return a trace of each chain's `quantities`, with sample statistics (chain, draw, ...)."""
-    if left_out := factorisation.unlearnt:
+    if left_out := factorisation.quantities_needing_calls:
         warn(
             f"The trace leaves out {', '.join(left_out)}, which would cost a call for each draw. "
             "Use pm.compute_deterministics on a few of the draws."

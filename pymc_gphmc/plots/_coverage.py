@@ -38,7 +38,7 @@ def coverage(surrogate: Surrogate, *, ax: Axes | None = None) -> Axes:
     with sampler_arithmetic():
         emulator = density.emulator.without(rows, evaluations.runs)
         errors = np.abs(held_out.outputs - emulator.predict(held_out.inputs).outputs)
-        spread = emulator.spread(held_out.inputs, evaluations.runs)
+        spread = emulator.output_std(held_out.inputs, evaluations.runs)
     shares = np.mean(errors <= norm.ppf(0.5 + _LEVEL / 2) * spread, axis=0)
     axes: Axes = axes_for(ax, (), (5.5, 3.4))
     band = np.array(binom.interval(0.95, len(rows), _LEVEL)) / len(rows)

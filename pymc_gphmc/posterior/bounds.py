@@ -48,10 +48,12 @@ class SoftBounds(NamedTuple):
         """Return the term (B,) to add to log q, which is 0 inside the bounds, and its gradient."""
         white = (positions - self.centre) / self.half_width
         excess = white - np.clip(white, -1, 1)
-        violation = np.einsum("bd,bd->b", excess, excess) / 2 + self.n_closed(positions)
+        violation = np.einsum("bd,bd->b", excess, excess) / 2 + self.n_excluded_categories(
+            positions
+        )
         return -_STIFFNESS * violation, -_STIFFNESS * excess / self.half_width
 
-    def n_closed(self, positions: Array) -> Array:
+    def n_excluded_categories(self, positions: Array) -> Array:
         """Return how many excluded categories each position has (B,)."""
         columns, values = self.categories.T
         return len(set(columns)) - np.sum(np.rint(positions[:, columns]) == values, axis=1)

@@ -35,7 +35,7 @@ def finalised(
     modes, starts = [], []
     for index, mode in enumerate(q.modes):
         target = q.within(index)
-        draws = annealed_draws(mode, q.path(index), rng, goes_far=is_trusted and is_thin(mode))
+        draws = annealed_draws(mode, q.path(index), rng, until_easy=is_trusted and is_thin(mode))
         modes.append(mode.restarted(draws, target, rng).finalised(target, rng))
         starts.append(draws.position)
     density = replace(q.density, emulator=q.density.emulator.without_variance())

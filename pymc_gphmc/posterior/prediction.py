@@ -36,7 +36,7 @@ class Predictions:
         self.runs = runs
         self._positions = q.pooled_draws(512, np.random.default_rng(0))
         self.typical = self.density.factorisation.before(self._positions)[0]
-        self._confined = self.density.emulator.confined(runs)
+        self._confined = self.density.emulator.with_tight_sphere(runs)
         self._usual_sigma = np.median(self.density.emulator.uncertainty(self.typical[:64]))
 
     @sampler_arithmetic()
@@ -44,7 +44,7 @@ class Predictions:
         """Return the outputs' means and standard deviations (B, m). Warn of many far inputs."""
         is_far = self.is_far(inputs)
         mean = self.density.emulator.predict(inputs).outputs
-        sd = self.density.emulator.spread(inputs, self.runs)
+        sd = self.density.emulator.output_std(inputs, self.runs)
         if is_far.any():
             mean[is_far] = self._global_emulator.mean(inputs[is_far])
             sd[is_far] = self._global_emulator.std(inputs[is_far])

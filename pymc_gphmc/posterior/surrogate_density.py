@@ -20,7 +20,7 @@ from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.runs.run import Runs
 
 _MAX_OPTIMISM = 3.0  # nats: more uncertainty than this is no further attraction
-_WIDE_GUARDS = 4  # the factor by which `with_wide_guards` moves the guards out
+_WIDE_GUARDS = 4  # the factor by which `for_acquisition` moves the guards out
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class SurrogateDensity:
             error,
             trusts_jacobians,
             factorisation.simulator.is_stochastic,
-            np.flatnonzero(bounds.n_closed(positions)),
+            np.flatnonzero(bounds.n_excluded_categories(positions)),
         )
         draws_by_mode = list(map(mode_draws, draws))
         emulator = fit_emulator(evaluations.runs, posterior, draws_by_mode, last, blocks)
@@ -117,14 +117,14 @@ class SurrogateDensity:
         """
         emulator = self.emulator
         if isinstance(emulator, Emulator):
-            emulator = emulator.extrapolating(power**-0.5)
+            emulator = emulator.with_wider_guards(power**-0.5)
         return replace(self, emulator=emulator, power=power).target
 
     @property
-    def with_wide_guards(self) -> "SurrogateDensity":
+    def for_acquisition(self) -> "SurrogateDensity":
         """Return a copy with the guards much further out, to test whether they stand too close."""
         assert isinstance(self.emulator, Emulator)
-        return replace(self, emulator=self.emulator.extrapolating(_WIDE_GUARDS))
+        return replace(self, emulator=self.emulator.with_wider_guards(_WIDE_GUARDS))
 
     @property
     def optimistic(self) -> Target:
@@ -135,8 +135,8 @@ class SurrogateDensity:
         instead where sigma says that nothing is known. Sigma costs far more than mu, so it is
         computed only at a trajectory's end.
         """
-        with_wide_guards = self.with_wide_guards
-        return with_wide_guards.target._replace(reshape=partial(_optimistic_logp, with_wide_guards))
+        for_acquisition = self.for_acquisition
+        return for_acquisition.target._replace(reshape=partial(_optimistic_logp, for_acquisition))
 
     def outputs(self, positions: Array) -> Array:
         """Return the simulator's predicted outputs (B, m)."""

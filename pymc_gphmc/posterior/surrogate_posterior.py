@@ -99,7 +99,7 @@ class SurrogatePosterior:
         modes = [mode.adapted(self.within(i), 8, 1, rng) for i, mode in enumerate(self.modes)]
         return replace(self, modes=modes)
 
-    def lacks(self, draws: Array) -> bool:
+    def is_exceeded_by(self, draws: Array) -> bool:
         """Return whether many `draws` lie outside the range of q's own, in some coordinate.
 
         The answer is always False in many dimensions, where q's own draws are too few to tell.

@@ -30,7 +30,7 @@ def rounding(table: Array, fewest: int = 1) -> Array:
 
 
 @np.errstate(all="ignore")
-def allowance(runs: Runs) -> Array:
+def rounding_tolerance(runs: Runs) -> Array:
     """Return how far rounding may have moved each output of the last of these successful runs.
 
     The bound adds the rounding of the outputs to the effect of rounding the inputs, which is judged

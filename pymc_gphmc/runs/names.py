@@ -95,9 +95,13 @@ class Names:
                             return f"{name}[{old}] where the model has {name}[{new}]"
         return None
 
-    def spare(self, column: str) -> str:
+    def unused_name(self, column: str) -> str:
         """Return a name for an extra `column` that is not yet taken: `run`, or else `run_`."""
-        return self.spare(f"{column}_") if column in (*self.input_labels, *self.outputs) else column
+        return (
+            self.unused_name(f"{column}_")
+            if column in (*self.input_labels, *self.outputs)
+            else column
+        )
 
 
 def labels(

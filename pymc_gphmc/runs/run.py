@@ -69,7 +69,7 @@ class Run:
         return self.failure is not None and not self.failure.startswith(("-inf", "sentinel"))
 
     @property
-    def is_lost(self) -> bool:
+    def has_failed_elsewhere(self) -> bool:
         """Whether the call crashed outside this package, perhaps through a node or a queue."""
         return self.has_crashed and not self.is_full_precision
 

@@ -74,7 +74,7 @@ class Chain:
 
     Attributes
     ----------
-    paid : list of Evaluation
+    evaluations : list of Evaluation
         The evaluations that the chain has made since its owner last cleared this list.
     """
 
@@ -89,7 +89,7 @@ class Chain:
         uses_true_gradient: bool = False,
         name: str | None = None,
     ) -> None:
-        self.paid: list[Evaluation] = []
+        self.evaluations: list[Evaluation] = []
         self._kernel = proposer.kernel
         self._true_density = true_density
         self._free = free
@@ -184,7 +184,7 @@ class Chain:
             if plan := self._stored_plan(key):
                 moves = [Moves(*map(np.array, each)) for each in plan["moves"]]
             else:
-                moves = self._walkers.next_block()
+                moves = self._walkers.next_batch()
             positions = np.where(self._free, [move.position for move in moves], position)
             called = self._evaluate(key, {"moves": moves}, Batch(positions, phase))
             self._evaluated_moves.extend(zip(moves, called, strict=True))
@@ -285,5 +285,5 @@ class Chain:
         evaluations = (self._true_density.with_plan(key, plan) if key else self._true_density)(
             batch
         )
-        self.paid += evaluations
+        self.evaluations += evaluations
         return evaluations

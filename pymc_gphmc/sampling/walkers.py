@@ -44,7 +44,7 @@ class Walkers:
         self._moves: Moves | None = None
 
     @sampler_arithmetic()
-    def next_block(self) -> list[Moves]:
+    def next_batch(self) -> list[Moves]:
         """Return the moves of the next walkers in turn, as many as can be called at once."""
         first = self.n_turns % len(self._starts)
         if self._moves is None:

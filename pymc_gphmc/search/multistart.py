@@ -150,7 +150,9 @@ class Multistart:
         if self.n_allowed(state) < 2 * self.prior.n_features:  # A first fit needs the width.
             best = max(searches, key=lambda each: each.centre.logp)
             if best.stage == Stage.STEP and len(best.path) > 1:
-                searches = [trust_region.at_top(a, context) if a is best else a for a in searches]
+                searches = [
+                    trust_region.stop_climbing(a, context) if a is best else a for a in searches
+                ]
         searches = optima.prune(searches, context, state.q)
         state = replace(state, searches=searches + self._neighbours(searches))
         n_due = self._n_due(state)
@@ -180,7 +182,7 @@ class Multistart:
         if not is_over:
             return [each for each in waiting if each.stage == Stage.AWAITS_WALKERS]
         best = max(state.searches, key=lambda each: each.centre.logp, default=None)
-        is_on_the_way = best and best.is_running and not best.is_at_top
+        is_on_the_way = best and best.is_running and not best.is_at_optimum
         return [*waiting, best] if best and is_on_the_way and state.q is None else waiting
 
     def _n_needed(self, state: LoopState, searches: Sequence[LocalSearch]) -> int:
@@ -308,7 +310,7 @@ class Multistart:
 
     def _n_unscreened(self, evaluations: Evaluations, n: int) -> int:
         """Return how many of the prior's first `n` draws `evaluations` do not cover."""
-        return len(screening.lacking(self.prior, evaluations.runs.inputs, n))
+        return len(screening.uncovered_draws(self.prior, evaluations.runs.inputs, n))
 
     def _is_loglik_only(self, state: LoopState) -> bool:
         """Return whether a call gives only a log-likelihood, with no gradient."""

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.stats import chi2
 
 from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
-from pymc_gphmc.search.trust_region import at_top
+from pymc_gphmc.search.trust_region import stop_climbing
 from pymc_gphmc.state.local_search import LocalSearch, SearchContext, Stage
 
 NEGLIGIBLE_LOG_MASS = 12.0  # nats below the largest log mass, beyond which a mode is ignored
@@ -33,7 +33,7 @@ def prune(
             continue
         is_near_optimum = search.stage == Stage.STEP and search.gain < _NEAR_OPTIMUM
         if search.centre.logp == best_logp and is_near_optimum and not len(search.path):
-            search = searches[index] = at_top(search, context)
+            search = searches[index] = stop_climbing(search, context)
         attainable = _attainable_gain(search, searches) if search.is_climbing else 0
         has_joined = any(_has_joined(search, with_walkers_covariance(each, q)) for each in searches)
         if has_joined or _deficit(search, best_logp) > attainable:
@@ -43,7 +43,9 @@ def prune(
 
 def significant_optima(searches: Sequence[LocalSearch]) -> list[LocalSearch]:
     """Return the searches that are at optima of significant mass, largest mass first."""
-    optima = sorted((each for each in searches if each.is_at_top), key=lambda each: -each.log_mass)
+    optima = sorted(
+        (each for each in searches if each.is_at_optimum), key=lambda each: -each.log_mass
+    )
     return [each for each in optima if each.log_mass > optima[0].log_mass - NEGLIGIBLE_LOG_MASS]
 
 
@@ -105,7 +107,9 @@ def _has_joined(search: LocalSearch, optimum: LocalSearch) -> bool:
     Of two searches at one optimum the lower ends, unless it has walkers.
     """
     is_ahead = optimum.centre.logp >= search.centre.logp or optimum.stage == Stage.HAS_WALKERS
-    may_yield = search is not optimum and optimum.is_at_top and (is_ahead or not search.is_at_top)
+    may_yield = (
+        search is not optimum and optimum.is_at_optimum and (is_ahead or not search.is_at_optimum)
+    )
     return may_yield and _leads_to(search, optimum)
 
 
@@ -119,7 +123,7 @@ def _leads_to(search: LocalSearch, optimum: LocalSearch) -> bool:
         return False
     rise = search.centre.logp - optimum.centre.logp
     pooled = np.c_[search.factor, optimum.factor] / np.sqrt(2)
-    has_stopped = search.is_at_top or search.stage == Stage.ENDED
+    has_stopped = search.is_at_optimum or search.stage == Stage.ENDED
     distance = np.linalg.norm(np.linalg.lstsq(pooled, offset)[0])
     if has_stopped and abs(rise) < _SAME and distance < _SAME:
         return True

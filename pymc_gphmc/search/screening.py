@@ -52,7 +52,7 @@ def prior_coverage(prior: Prior, inputs: Array) -> Array:
     return len(draws) * np.bincount(leaves, is_run)[own] / np.bincount(own)[own]
 
 
-def lacking(prior: Prior, inputs: Array, n: int) -> Array:
+def uncovered_draws(prior: Prior, inputs: Array, n: int) -> Array:
     """Return the indices of those of the prior's first `n` draws that `inputs` do not cover.
 
     A draw is covered if it has been called, or if other runs are twice as dense around it as the
@@ -65,7 +65,7 @@ def lacking(prior: Prior, inputs: Array, n: int) -> Array:
 
 def is_unscreened(prior: Prior, inputs: Array) -> bool:
     """Return whether `inputs` cover much of the prior far more thinly than a minimal screening."""
-    if not len(lacking(prior, inputs, LEAST_SCREENED)):
+    if not len(uncovered_draws(prior, inputs, LEAST_SCREENED)):
         return False
     return bool(np.quantile(prior_coverage(prior, inputs), 0.15) < LEAST_SCREENED / 2)
 
@@ -86,7 +86,7 @@ def request_from_prior(prior: Prior, state: LoopState, n: int, rng: np.random.Ge
     seen = np.reshape(
         [*state.evaluations.positions, *state.request.positions], (-1, len(prior.centre))
     )
-    draws = prior.draws[lacking(prior, factorisation.before(seen)[0], N_SCREENED)[:n]]
+    draws = prior.draws[uncovered_draws(prior, factorisation.before(seen)[0], N_SCREENED)[:n]]
     if len(draws) < n:
         draws = np.r_[draws, allowed_draws(factorisation, n - len(draws), rng)]
     runs = state.evaluations.runs
@@ -177,7 +177,7 @@ def ranked_starts(
     # log-density deficit is about constant, so a run at the foot of another mode stands out.
     merit = isolation.min(axis=1) / np.sqrt(pool.logp.max() - pool.logp + NEGLIGIBLE_LOG_MASS)
     orders = [np.argsort(-merit)]
-    if optima := [each for each in searches if each.is_at_top]:
+    if optima := [each for each in searches if each.is_at_optimum]:
         residuals = _relative_residuals(prior, pool, evaluations, optima)
         distances = np.min(
             [np.linalg.norm(each.whitened(pool.positions), axis=1) for each in optima], axis=0

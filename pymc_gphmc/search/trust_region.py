@@ -93,7 +93,7 @@ def begin(search: LocalSearch, centre: Evaluation, context: SearchContext) -> Lo
     return _update_slopes(search, context)
 
 
-def at_top(search: LocalSearch, context: SearchContext) -> LocalSearch:
+def stop_climbing(search: LocalSearch, context: SearchContext) -> LocalSearch:
     """Return the search with its climb over, ready to measure its width or sample around it."""
     if len(search.path) and search.n_widths < _MAX_WIDTHS:
         return replace(search, stage=Stage.WIDTH)
@@ -154,7 +154,7 @@ def _take_step(search: LocalSearch, trials: Evaluations, context: SearchContext)
     cheap = LocalModel(prior, best, Spline.linear(np.zeros((best.inputs.size, best.outputs.size))))
     mass = best.logp + log_volume(cheap.factor(np.zeros(len(steps)), 1.0))
     if mass < search.best_log_mass - _FUNNEL:
-        return at_top(search, context)
+        return stop_climbing(search, context)
     radius = max(1.5 * lengths[trials.logp.argmax()], search.radius / 3)
     search = replace(search, centre=best, radius=radius, logp_history=logp_history)
     return _update_slopes(replace(search, best_log_mass=max(mass, search.best_log_mass)), context)
@@ -194,7 +194,7 @@ def _plan_step(search: LocalSearch, context: SearchContext) -> LocalSearch:
         gain = max(gain, _other_level(search, model)[1])
     search = replace(search, stage=Stage.STEP, factor=factor, goal=goal, gain=gain)
     has_stalled = search.recent_gain < _NEGLIGIBLE_GAIN / 5 or len(search.logp_history) > _MAX_STEPS
-    return at_top(search, context) if gain < _NEGLIGIBLE_GAIN or has_stalled else search
+    return stop_climbing(search, context) if gain < _NEGLIGIBLE_GAIN or has_stalled else search
 
 
 def _start_sampling(search: LocalSearch, context: SearchContext) -> LocalSearch:

@@ -88,7 +88,7 @@ class Exploration(LoopState):
         is then marked as untested.
         """
         q = finalised(self.q, rng, is_trusted=not self.is_poor)
-        is_tested = self.is_tested and not self.q.lacks(q.walkers(N_PARTICLES, rng))
+        is_tested = self.is_tested and not self.q.is_exceeded_by(q.walkers(N_PARTICLES, rng))
         return replace(self, q=q, is_tested=is_tested)
 
     def reopened(self, state: LoopState, rng: np.random.Generator) -> LoopState:

@@ -110,7 +110,7 @@ class LocalSearch:
         return self.stage not in (Stage.AWAITS_WALKERS, Stage.HAS_WALKERS, Stage.ENDED)
 
     @property
-    def is_at_top(self) -> bool:
+    def is_at_optimum(self) -> bool:
         """Return whether the search has reached an optimum, and has not been ended."""
         return self.stage in (Stage.SAMPLE, Stage.AWAITS_WALKERS, Stage.HAS_WALKERS)
 

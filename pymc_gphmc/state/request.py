@@ -66,7 +66,11 @@ class Request(NamedTuple):
         A lost call says nothing about q, and is left out.
         """
         typical, tail = (
-            [e for e in self.answers(evaluations, role) if not (e.run and e.run.is_lost)]
+            [
+                e
+                for e in self.answers(evaluations, role)
+                if not (e.run and e.run.has_failed_elsewhere)
+            ]
             for role in (Role.TYPICAL, Role.TAIL)
         )
         answers = Evaluations([*typical, *tail])

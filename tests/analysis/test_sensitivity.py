@@ -6,7 +6,7 @@ from scipy import stats
 from pymc_gphmc import GPHMCWarning, blackbox, plots, report, sensitivity
 from pymc_gphmc.emulator.global_emulator import is_constant
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.model.priors import dependent_groups, true_draws
+from pymc_gphmc.model.priors import dependent_groups, strict_prior_draws
 from tests.handwritten import handwritten
 from tests.linear import DESIGN, posterior
 from tests.support import SEED, unaudited
@@ -197,7 +197,7 @@ def test_dependence_is_read_from_the_model(prior, n_groups):
         x = pm.math.concatenate([each.ravel() for each in prior()])
         pm.Normal("y", blackbox(np.sum, ())(x), observed=0.0)
     factorisation = Factorisation(model).compile()
-    draws = true_draws(factorisation, 2000, np.random.default_rng(SEED))
+    draws = strict_prior_draws(factorisation, 2000, np.random.default_rng(SEED))
     is_allowed = np.isfinite(factorisation.before(draws)[1])
     others = np.r_[draws[~is_allowed], draws[::-1]]
     groups = dependent_groups(factorisation, draws[is_allowed], others)

@@ -65,7 +65,7 @@ def test_a_parameter_in_small_units_is_judged_alike():
 
 
 def test_heavy_tailed_weights_show_in_pareto_k():
-    """Even the heated q is far narrower than this p."""
+    """Even the tempered q is far narrower than this p."""
     assert audited(with_flat_emulator(lambda x: (x[0] / SD) ** 2), 400).pareto_k > 0.7
 
 
@@ -105,7 +105,7 @@ def test_a_stochastic_simulators_noise_is_no_error_and_hides_none(slope):
     assert abs(audit.log_ratio - slope * LOG_RATIO) < LIMIT * audit.log_ratio_error < 0.4
 
 
-def test_seven_in_ten_calls_are_draws_from_q_and_the_rest_are_heated():
+def test_seven_in_ten_calls_are_draws_from_q_and_the_rest_are_tempered():
     q = with_flat_emulator(tilt).exploration.q
     plan = audit_batch(q, 1000, np.random.default_rng(SEED))
     positions = plan.batch.positions

@@ -53,8 +53,8 @@ def topics(findings):
 
 
 def test_nothing_speaks_against_a_sound_run(sound):
-    assert verdict.of_run(sound, WELL_MIXED, stats_of(), {}) == []
-    assert verdict.of_run(sound, None, {}, {"audit_verdict": "", "audit_passed": 1}) == []
+    assert verdict.of_trace(sound, WELL_MIXED, stats_of(), {}) == []
+    assert verdict.of_trace(sound, None, {}, {"audit_verdict": "", "audit_passed": 1}) == []
 
 
 @pytest.mark.parametrize(
@@ -121,13 +121,13 @@ def test_a_failure_that_is_meant_hides_no_crash_in_the_chains(sound, n_crashes, 
     failed_once = np.zeros((2, 500), int)
     failed_once[:, 7] = 1
     stats = stats_of(n_failures=3 * failed_once, n_crashes=n_crashes * failed_once)
-    findings = verdict.of_run(with_failures(sound, "-inf"), WELL_MIXED, stats, {})
+    findings = verdict.of_trace(with_failures(sound, "-inf"), WELL_MIXED, stats, {})
     assert [finding.text[:4] for finding in findings if finding.is_problem] == problems
     assert "zero density" in topics(findings)
 
 
 def test_a_trace_that_does_not_count_crashes_has_every_failure_taken_for_one(sound):
-    [finding] = verdict.of_run(
+    [finding] = verdict.of_trace(
         sound, WELL_MIXED, stats_of(n_failures=np.eye(2, 500, dtype=int)), {}
     )
     assert finding.is_problem
@@ -158,7 +158,7 @@ def test_failed_jobs_are_a_problem_once_they_form_a_region(sound, is_problem):
     ],
 )
 def test_many_divergences_and_a_variable_that_never_moved_are_problems(change, expected):
-    findings = verdict.of_run(None, WELL_MIXED._replace(**change), stats_of(), {})
+    findings = verdict.of_trace(None, WELL_MIXED._replace(**change), stats_of(), {})
     assert topics(finding for finding in findings if finding.is_problem) == expected
 
 
@@ -173,7 +173,7 @@ def test_a_part_of_a_variable_that_should_move_and_does_not(sound, columns, expe
 def test_with_a_tolerance_the_places_where_chains_wait_must_be_settled(sound, stay, expected):
     stats = stats_of(error_bound=np.zeros((2, 500)), tolerance=np.full((2, 500), 0.01))
     stats["lp"][:, :100] //= stay
-    assert topics(verdict.of_run(sound, WELL_MIXED, stats, {})) == expected
+    assert topics(verdict.of_trace(sound, WELL_MIXED, stats, {})) == expected
 
 
 @pytest.mark.parametrize(
@@ -194,7 +194,7 @@ def test_a_chain_may_stand_still_for_longer_under_noise(sound, noise, longest_al
 
 def test_beside_another_step_the_first_log_density_is_read(sound):
     lp = np.stack([np.zeros((2, 500)), stats_of()["lp"]], axis=-1)
-    [finding] = verdict.of_run(sound, WELL_MIXED, stats_of(lp=lp), {})
+    [finding] = verdict.of_trace(sound, WELL_MIXED, stats_of(lp=lp), {})
     assert "not moved for 500 draws" in finding.text
 
 
@@ -204,7 +204,7 @@ def test_beside_another_step_the_first_log_density_is_read(sound):
 def test_a_large_error_at_the_proposals_is_named_unless_it_is_noise(sound, error, noise, expected):
     errors = np.resize([error, error, -np.inf, np.nan], (2, 500))
     exploration = with_emulator(sound, noise=noise)
-    findings = verdict.of_run(exploration, WELL_MIXED, stats_of(surrogate_error=errors), {})
+    findings = verdict.of_trace(exploration, WELL_MIXED, stats_of(surrogate_error=errors), {})
     assert topics(findings) == expected
 
 
@@ -240,7 +240,7 @@ def test_the_chains_last_bounds_are_pooled_and_held_to_the_tolerance(sound, last
     bounds = np.ones((2, 500))
     bounds[:, -1] = 0.005, last
     stats = stats_of(error_bound=bounds, tolerance=np.full((2, 500), 0.0105))
-    assert topics(verdict.of_run(sound, WELL_MIXED, stats, {})) == expected
+    assert topics(verdict.of_trace(sound, WELL_MIXED, stats, {})) == expected
 
 
 @pytest.mark.parametrize(
@@ -253,7 +253,7 @@ def test_the_chains_last_bounds_are_pooled_and_held_to_the_tolerance(sound, last
     ],
 )
 def test_chains_that_have_not_mixed(change, words):
-    [finding] = verdict.of_run(None, WELL_MIXED._replace(**change), stats_of(), {})
+    [finding] = verdict.of_trace(None, WELL_MIXED._replace(**change), stats_of(), {})
     assert finding.is_problem
     assert words in finding.text
 
@@ -263,7 +263,7 @@ def test_chains_that_have_not_mixed(change, words):
     [({}, "not audited"), ({"audit_verdict": "It failed.", "audit_passed": 0}, "It failed.")],
 )
 def test_approximate_draws_need_an_audit_that_passed(sound, attrs, words):
-    [finding] = verdict.of_run(sound, None, {}, attrs)
+    [finding] = verdict.of_trace(sound, None, {}, attrs)
     assert finding.is_problem
     assert words in finding.text
 
@@ -271,16 +271,16 @@ def test_approximate_draws_need_an_audit_that_passed(sound, attrs, words):
 def test_root_causes_come_first_and_silence_the_advice_to_draw_more(sound):
     flawed = replace(sound, gradient_fault="is zero")
     drifting = stats_of(surrogate_error=np.resize(np.repeat([0.0, 1.0], 250), (2, 500)))
-    assert topics(verdict.of_run(flawed, SLOW, stats_of(), {})) == ["gradient", "mixing"]
-    assert topics(verdict.of_run(flawed, SLOW, drifting, {})) == ["simulator", "gradient"]
-    assert topics(verdict.of_run(replace(sound, search_status=CUT_SHORT), None, {}, {})) == [
+    assert topics(verdict.of_trace(flawed, SLOW, stats_of(), {})) == ["gradient", "mixing"]
+    assert topics(verdict.of_trace(flawed, SLOW, drifting, {})) == ["simulator", "gradient"]
+    assert topics(verdict.of_trace(replace(sound, search_status=CUT_SHORT), None, {}, {})) == [
         "search"
     ]
 
 
 def test_a_topic_is_raised_once_in_its_first_words(sound):
     stats = stats_of(surrogate_error=np.full((2, 500), 5.0))
-    [finding] = verdict.of_run(replace(sound, validations=[]), WELL_MIXED, stats, {})
+    [finding] = verdict.of_trace(replace(sound, validations=[]), WELL_MIXED, stats, {})
     assert "unknown amount" in finding.text
 
 

@@ -37,7 +37,7 @@ def changed(expert, **changes):
     return replace(expert, hyper=replace(expert.hyper, **changes))
 
 
-def fenced(expert):
+def with_classifier(expert):
     features = np.random.default_rng(0).normal(size=(60, 2))
     return replace(expert, classifier=fit_classifier(features, features.sum(axis=1) < 0.5))
 
@@ -48,16 +48,16 @@ def fenced(expert):
         lambda each: [each],
         lambda each: [changed(each, radius=0.7)],
         lambda each: [changed(each, ceiling=replace(each.hyper.ceiling, height=-4, reach=0.1))],
-        lambda each: [changed(fenced(each), radius=1.5)],
-        lambda each: [fenced(each), changed(each, radius=0.7)],
+        lambda each: [changed(with_classifier(each), radius=1.5)],
+        lambda each: [with_classifier(each), changed(each, radius=0.7)],
     ],
     ids=["as learnt", "beyond its radius", "under its ceiling", "among failures", "two experts"],
 )
 def test_the_density(fitted, vary):
     density, runs = fitted
     experts = vary(density.emulator.experts[0])
-    clouds = np.array_split(runs.inputs[np.argsort(runs.inputs[:, 0])], len(experts))
-    target = replace(density, emulator=Emulator(experts, Gate.fit(clouds))).target
+    draws_by_mode = np.array_split(runs.inputs[np.argsort(runs.inputs[:, 0])], len(experts))
+    target = replace(density, emulator=Emulator(experts, Gate.fit(draws_by_mode))).target
     positions = np.random.default_rng(1).normal(0, 0.4, (50, 3))
     logp, gradient = target.density(positions)
     assert_allclose(logp, target.logp(positions))

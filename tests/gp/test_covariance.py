@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from pymc_gphmc.gp import Predictor
-from pymc_gphmc.gp.covariance import PriorCovariance, Sites
+from pymc_gphmc.gp.covariance import Locations, PriorCovariance
 from pymc_gphmc.gp.posterior import Observations, Posterior
 
 law = settings(derandomize=True, deadline=None, max_examples=40)
@@ -42,7 +42,7 @@ def cases(draw):
 @given(cases())
 def test_covariance_is_symmetric_and_positive(case):
     prior, data, _, _ = case
-    K = prior.covariance(data.sites, data.sites)
+    K = prior.covariance(data.locations, data.locations)
     assert_allclose(K, K.T, atol=1e-12)
     assert np.linalg.eigvalsh(K).min() > -1e-10
 
@@ -52,8 +52,8 @@ def test_covariance_is_symmetric_and_positive(case):
 def test_gradient_rows_differentiate_the_value_row(case):
     prior, data, _, X = case
     x, steps = X[:1], 1e-6 * np.eye(X.shape[1])
-    ahead, behind = (prior.covariance(Sites.at(x + h), data.sites) for h in (steps, -steps))
-    rows = prior.covariance(Sites.at(x, gradients=True), data.sites)
+    ahead, behind = (prior.covariance(Locations.at(x + h), data.locations) for h in (steps, -steps))
+    rows = prior.covariance(Locations.at(x, gradients=True), data.locations)
     assert_allclose(rows[1:], (ahead - behind) / 2e-6, atol=1e-6)
 
 
@@ -66,9 +66,9 @@ def test_contraction_differentiates_the_covariance(case):
         replace(prior, length_scale=prior.length_scale * np.exp(h * direction))
         for h in (1e-5, -1e-5)
     )
-    both = data.sites, data.sites
+    both = data.locations, data.locations
     expected = np.sum(W * (ahead.covariance(*both) - behind.covariance(*both))) / 2e-5
-    slopes = prior.contract(W, data.sites)
+    slopes = prior.contract(W, data.locations)
     assert_allclose(slopes["length_scale"] @ direction, expected, atol=1e-6, rtol=1e-6)
     # The covariance is linear in the amplitudes, so their log derivatives sum to it.
     total = slopes["constant_value"].sum() + slopes["amplitudes"].sum()

@@ -122,7 +122,7 @@ def test_a_curved_population_is_learnt_in_few_calls():
 @pytest.mark.slow
 def test_wrong_blocks_are_noticed_and_given_up(monkeypatch):
     mistaken = [Block(np.array([i]), np.array([i])) for i in range(13)]
-    monkeypatch.setattr(structure._Tests, "blocks", lambda _: mistaken)
+    monkeypatch.setattr(structure._ProbeResults, "blocks", lambda _: mistaken)
     monkeypatch.setattr("pymc_gphmc.learning.stopping.PLANNED_DRAWS", 100)
     ring = Factorised(lambda x: x + np.roll(x, 1) / 2, Normal(0, 1), Normal(0, 0.5), size=13)
     surrogate = explored(ring)

@@ -8,7 +8,7 @@ import pytest
 from pymc_gphmc import blackbox
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.inverse import locate
-from pymc_gphmc.model.priors import true_draws
+from pymc_gphmc.model.priors import strict_prior_draws
 from pymc_gphmc.runs.run import GIVEN, Run
 
 ROUGHNESS = np.array([0.4, 0.1, 0.9, 0.2, 0.6])
@@ -34,7 +34,7 @@ def factorised(discrete):
 @pytest.mark.parametrize("kind", DISCRETE)
 def test_runs_at_every_level_are_kept(kind):
     factorisation = factorised(DISCRETE[kind])
-    positions = true_draws(factorisation, 40, np.random.default_rng(0))
+    positions = strict_prior_draws(factorisation, 40, np.random.default_rng(0))
     found = locate(
         factorisation, runs_at(factorisation.before(positions)[0]), factorisation.initial
     )

@@ -25,7 +25,7 @@ def marks(ax, label):
 
 def test_learning_shows_each_round_and_the_audit(bent):
     ax = plots.learning(bent.surrogate)
-    calls, errors = marks(ax, "next batch").T
+    calls, errors = marks(ax, "on new calls").T
     assert np.all(np.diff([0, *calls, bent.calls["explore"]]) > 0)
     assert errors[-1] == bent.surrogate.error
     assert marks(ax, "audit").tolist() == [[bent.calls["explore"], bent.surrogate.last_audit.error]]

@@ -62,7 +62,7 @@ def run_chain(surrogate, n_parallel):
     return is_above, np.array([draw.proposal.run.phase != EMULATED for draw in draws])
 
 
-@pytest.mark.parametrize("n_parallel", [1, 8], ids=["alone", "in blocks"])
+@pytest.mark.parametrize("n_parallel", [1, 8], ids=["alone", "in batches"])
 def test_it_is_exact_on_a_wrong_surrogate(surrogate, n_parallel):
     is_above, is_checked = run_chain(surrogate, n_parallel)
     assert abs(standard_errors(is_above, TRUE_SHARE)) < LIMIT

@@ -63,7 +63,7 @@ def test_the_same_test_catches_walkers_that_remember(fault, monkeypatch):
 
 
 def bias_of_a_slow_walker():
-    """In standard errors, where the surrogate is off centre and its walkers cannot forget."""
+    """In standard errors, where the surrogate is off centre and its walkers do not mix."""
     proposer, new_chain = chain_on(lambda x: x[:, 0], 0.25, np.random.default_rng(SEED))
     assert not proposer.q.mixes
     chain = new_chain()

@@ -31,10 +31,10 @@ def one_sided(size, n):
 @pytest.mark.parametrize("size", [1, 12])
 def test_runs_stand_for_draws_only_where_they_cover_the_prior(size):
     prior = Prior.of(folded(size), np.random.default_rng(0))
-    lacking = screening.lacking(prior, one_sided(size, 2000), 128)
+    uncovered_draws = screening.uncovered_draws(prior, one_sided(size, 2000), 128)
     first = prior.draws[:128, 0]
-    assert set(np.flatnonzero(first < -0.1)) <= set(lacking)
-    assert len(lacking) < 1.2 * np.sum(first < 0)
+    assert set(np.flatnonzero(first < -0.1)) <= set(uncovered_draws)
+    assert len(uncovered_draws) < 1.2 * np.sum(first < 0)
 
 
 def test_many_runs_around_one_mode_hide_no_other():
@@ -66,7 +66,7 @@ def test_every_category_is_tried_whatever_their_order(order):
 
 
 @pytest.mark.slow
-def test_anchors_step_along_counts_to_modes_that_no_draw_has():
+def test_local_searches_step_along_counts_to_modes_that_no_draw_has():
     def total(x, m, n):
         return np.array([2 * m + 3 * n + x / 20, x])
 

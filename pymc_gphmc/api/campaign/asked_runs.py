@@ -134,26 +134,28 @@ class AskedRuns:
         runs = self.results
         return digest(*(run.inputs for run in runs), *(run.failure or run.outputs for run in runs))
 
-    def note(self, batch: AskedBatch) -> bool:
+    def record(self, batch: AskedBatch) -> bool:
         """Record `batch` in the store, and return whether that succeeded.
 
         It fails if another process has just recorded a batch, and so taken these run numbers.
         """
         key = batch_key(len(self.batches))
         plan = batch._asdict() | {"asker": uuid.uuid4().hex}
-        self.store.journal.note(key, plan, batch.inputs)
+        self.store.journal.record_plan(key, plan, batch.inputs)
         return (self.store.journal.plan(key) or {}).get("asker") == plan["asker"]
 
     def give_up(self, numbers: Iterable[int]) -> None:
         with self.store.transaction(write=True):
             for number in numbers:
-                self.store.journal.note(_given_up_key(number), {"given_up": True}, np.zeros(0))
+                self.store.journal.record_plan(
+                    _given_up_key(number), {"given_up": True}, np.zeros(0)
+                )
 
     def retry(self, numbers: list[int]) -> None:
         """Make these runs pending again."""
         with self.store.transaction(write=True):
             for number in numbers:
-                self.store.journal.forget(_given_up_key(number))
+                self.store.journal.delete_plan(_given_up_key(number))
             self.store.retract(self.inputs[numbers])
 
 

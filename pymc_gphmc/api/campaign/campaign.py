@@ -71,7 +71,7 @@ class Campaign:
         self._check_simulator(earlier)
         self._store.adopt(simulator.names)
         self._teller = Teller(self._store, self._factorisation)
-        self._recent = RecentTables(simulator.names.spare(NUMBER))
+        self._recent = RecentTables(simulator.names.unused_name(NUMBER))
         self._seed = int(independent_rng(rng).integers(2**62))
         self._last_status: CampaignStatus | None = None
         self._reported_misfits: set[str] = set()
@@ -133,13 +133,15 @@ class Campaign:
                 positions, walkers = walkers_for(status.finalised, asked, n, rng)
                 roles = np.full(n, Role.TAIL)
                 if status.verdict != "done":
-                    warn(status.expectation)
+                    warn(status.early_exact_warning)
             else:
                 positions, roles = status.next_batch(n, rng)
             inputs = self._factorisation.before(positions)[0]
             outcome = {"error": status.error, "verdict": status.verdict}
             results = status.asked.results_name
-            if asked.note(AskedBatch(inputs, positions, roles, results, outcome, walkers, labels)):
+            if asked.record(
+                AskedBatch(inputs, positions, roles, results, outcome, walkers, labels)
+            ):
                 return self._frame(len(asked.inputs) + np.arange(len(inputs)), inputs, labels)
 
     def tell(self, runs: Any) -> None:
@@ -279,6 +281,6 @@ class Campaign:
         frame = asked_frame(numbers, inputs, simulator.names, labels=labels)
         if simulator.is_stochastic:
             seeds = [zlib.crc32(row.tobytes()) // 2 for row in inputs]
-            frame[simulator.names.spare(SEED)] = np.array(seeds, int)
+            frame[simulator.names.unused_name(SEED)] = np.array(seeds, int)
         self._recent.add(frame, numbers)
         return frame

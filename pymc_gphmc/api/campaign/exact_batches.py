@@ -13,7 +13,7 @@ from pymc_gphmc.common.messages import listed, warn
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.diagnostics import verdict
 from pymc_gphmc.diagnostics.mixing import Mixing
-from pymc_gphmc.diagnostics.output_errors import strays
+from pymc_gphmc.diagnostics.output_errors import outlying_runs
 from pymc_gphmc.diagnostics.stale_batches import representative_batches
 from pymc_gphmc.mcmc.kernel import Moves
 from pymc_gphmc.mcmc.swap import swap_rate
@@ -28,7 +28,7 @@ from pymc_gphmc.state.exploration import Exploration
 from pymc_gphmc.state.prior import is_allowed
 
 _N_WALKERS = 256  # that move at once
-_FEW_STRAYS = 0.01  # the share of the runs that may be strays with no warning
+_FEW_OUTLIERS = 0.01  # the share of the runs that may be strays with no warning
 
 
 @sampler_arithmetic()
@@ -81,7 +81,7 @@ def exact_trace(
     chains, rounds = _chains(
         called, asked, _usable_batches(called, exploration, asked), n_chains, rng
     )
-    _warn_of_strays(exploration, asked, Evaluations(d.proposal for c in chains for d in c))
+    _warn_of_outliers(exploration, asked, Evaluations(d.proposal for c in chains for d in c))
     rows = [[_stats(draw, called.simulator.n_inputs) for draw in chain] for chain in chains]
     stats = {name: np.array([[row[name] for row in r] for r in rows]) for name in rows[0][0]}
     stats["round"] = rounds + 1
@@ -90,7 +90,7 @@ def exact_trace(
     samples = [called.quantities(each.positions, (e.outputs for e in each)) for each in visited]
     called.simulator.remember_later(lambda: (run for each in visited for run in each.runs))
     free = {v.name: np.array([each[v.name] for each in samples]) for v in called.model.free_RVs}
-    for finding in verdict.of_run(exploration, Mixing.of(free, stats, exploration.q), stats, {}):
+    for finding in verdict.of_trace(exploration, Mixing.of(free, stats, exploration.q), stats, {}):
         warn(finding)
     return trace_of(called, samples, stats, {})
 
@@ -117,7 +117,7 @@ def _usable_batches(called: Factorisation, exploration: Exploration, asked: Aske
 
 
 @sampler_arithmetic()
-def _warn_of_strays(exploration: Exploration, asked: AskedRuns, proposals: Evaluations) -> None:
+def _warn_of_outliers(exploration: Exploration, asked: AskedRuns, proposals: Evaluations) -> None:
     """Warn of runs whose outputs disagree with the surrogate, and so may have been told wrongly.
 
     Wrong outputs are rejected like any others, and would cut off part of the posterior unnoticed.
@@ -127,7 +127,7 @@ def _warn_of_strays(exploration: Exploration, asked: AskedRuns, proposals: Evalu
         return
     logq = density.value(proposals.positions)
     typical = Evaluations(compress(proposals, logq > np.quantile(logq, 0.1)))
-    if len(rows := strays(density, typical)) > _FEW_STRAYS * len(typical):
+    if len(rows := outlying_runs(density, typical)) > _FEW_OUTLIERS * len(typical):
         inputs = {typical[row].inputs.tobytes() for row in rows}
         numbers = [str(i) for i, row in enumerate(asked.inputs) if row.tobytes() in inputs]
         warn(

@@ -126,7 +126,7 @@ class CampaignStatus:
         return self.state.validations[-1].error if is_tested else np.nan
 
     @property
-    def expectation(self) -> str:
+    def early_exact_warning(self) -> str:
         """Return a warning of what to expect from an exact batch that is asked for too soon."""
         validations = self.state.validations
         share = f"about {validations[-1].acceptance:.0%}" if validations else "an unknown share"

@@ -14,7 +14,7 @@ from pymc_gphmc.runs.names import Shape
 from pymc_gphmc.runs.run import GIVEN, Run, Runs
 from pymc_gphmc.runs.store.schema import pack
 from pymc_gphmc.runs.store.store import Store
-from pymc_gphmc.runs.tables.asked import matched
+from pymc_gphmc.runs.tables.asked import match_asked_inputs
 from pymc_gphmc.runs.tables.numbers import without_fills
 from pymc_gphmc.runs.tables.table import SEED, RunTable, read_table
 
@@ -44,12 +44,14 @@ class Teller:
                 replace(simulator.names, columns=columns),
                 shapes or simulator.declared_shapes(),
                 may_number=True,
-                ignored=[simulator.names.spare(SEED)] * simulator.is_stochastic,
+                ignored=[simulator.names.unused_name(SEED)] * simulator.is_stochastic,
                 earlier=store.outputs,
             )
             if not len(table.outputs):
                 return table
-            runs = given_runs(self._factorisation, table, matched(table, self._asked_inputs()))
+            runs = given_runs(
+                self._factorisation, table, match_asked_inputs(table, self._asked_inputs())
+            )
             recent = Runs(run for run in store.latest(_N_RECENT) if run.shapes == table.shapes)
             revisions = self._revised_for_fills(recent, table)
             with store.transaction(write=True):

@@ -199,8 +199,8 @@ class GPHMC(CountingStep):
         if self.tune and self._is_idle(chain):
             return position, self._idle_stats()
         draw = chain.advance(self._here or self._start(position, chain), self._phase)
-        self._evaluations += chain.paid
-        chain.paid.clear()
+        self._evaluations += chain.evaluations
+        chain.evaluations.clear()
         self._move_to(draw.here)
         return draw.here.position, self._stats(draw, perf_counter() - began)
 

@@ -16,7 +16,7 @@ from pymc_gphmc.sampling.chain import Draw
 from pymc_gphmc.sampling.tolerance import EstimatedDensity, Tally
 from pymc_gphmc.state.serialisation import surrogate_digest
 
-_LONGEST_BLOCK = 1024  # proposals that are evaluated together
+_LARGEST_BATCH = 1024  # proposals that are evaluated together
 
 
 class Tolerance:
@@ -29,7 +29,7 @@ class Tolerance:
     density : TrueDensity or EstimatedDensity
         The density with which chains evaluate their proposals.
     n_parallel : int
-        How many proposals are evaluated together, as one block.
+        How many proposals are evaluated together, as one batch.
     name : str
         The key of the surrogate and its checking rule, in a store.
     tally : Tally
@@ -70,11 +70,11 @@ class Tolerance:
         if found := calibrate(exploration, checks, self.value, is_alone=bool(free.all())):
             checking, self._first_tally = found
             self.density = EstimatedDensity(true_density, checking, free)
-            # Blocks are long enough for their few checks to fill the workers.
+            # Batches are long enough for their few checks to fill the workers.
             self.n_parallel = max(
-                1, min(int((self.n_parallel - 1) / checking.least / 2), _LONGEST_BLOCK)
+                1, min(int((self.n_parallel - 1) / checking.least / 2), _LARGEST_BATCH)
             )
-            if names := true_density.factorisation.unlearnt:
+            if names := true_density.factorisation.quantities_needing_calls:
                 warn(
                     f"The emulator cannot give {printable(', '.join(names))}, so PyMC calls the "
                     "simulator to record it at every draw, and the tolerance saves nothing. Leave "

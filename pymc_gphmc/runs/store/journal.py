@@ -55,11 +55,11 @@ class Journal:
         inputs = {**old.input_coords, **names.input_coords}
         outputs = {**old.output_coords, **names.output_coords}
         if inputs or outputs:
-            self.forget("coords")
+            self.delete_plan("coords")
             plan = Names(input_coords=inputs, output_coords=outputs).document()
-            self.note("coords", plan, np.zeros(0))
+            self.record_plan("coords", plan, np.zeros(0))
 
-    def note(self, key: str, plan: Plan, inputs: Array) -> Array:
+    def record_plan(self, key: str, plan: Plan, inputs: Array) -> Array:
         """Commit a plan and its inputs unless `key` has one, and return the stored inputs, flat."""
         with access(self.path, write=True) as db:
             if entry := _entry(db, self._name(key)):
@@ -70,7 +70,7 @@ class Journal:
             db.execute("INSERT INTO plans VALUES (?, ?, ?, ?)", row)
         return inputs.ravel()
 
-    def forget(self, key: str) -> None:
+    def delete_plan(self, key: str) -> None:
         """Delete the plan under `key`, if there is one."""
         with access(self.path, write=True) as db:
             db.execute("DELETE FROM plans WHERE key = ?", (self._name(key),))

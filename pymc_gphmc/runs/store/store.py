@@ -22,7 +22,7 @@ from pymc_gphmc.runs.store.schema import CHANGED, COLUMNS, access, decode, encod
 INHERITED = 4000
 """The most calls that an exploration inherits from earlier ones."""
 
-# A failed Jacobian request may be the gradient's fault, so it says nothing about the value.
+# A failed Jacobian query may be the gradient's fault, so it says nothing about the value.
 HAS_VALUE = "(failure IS NULL OR NOT asked_jacobian)"
 
 
@@ -41,8 +41,8 @@ class Store:
 
     The object holds no connection, so any process can use a copy.
 
-    A request is an input, whether a Jacobian was asked for, and `repeat`: 0 for the first answer at
-    that input, 1 and up for independent ones. A request's answer never changes once stored, unless
+    A query is an input, whether a Jacobian was asked for, and `repeat`: 0 for the first answer at
+    that input, 1 and up for independent ones. A query's answer never changes once stored, unless
     it is retracted. Calls that were made with other data in the simulator's arguments have another
     `data_key`. They stay in the file, but this object does not see them.
     """
@@ -92,14 +92,14 @@ class Store:
             self.journal.keep_coords(names)
 
     def find(self, inputs: Array, jacobian: bool, repeat: int) -> Run | None:
-        """Return the stored answer to a request, if there is one."""
+        """Return the stored answer to a query, if there is one."""
         with access(self.path) as db:
             return _find(db, self.data_key, inputs, jacobian, repeat)
 
     def add(self, call: Run, jacobian: bool, repeat: int) -> Run:
-        """Commit a call, and return the run that the store now holds for its request.
+        """Commit a call, and return the run that the store now holds for its query.
 
-        If another chain answered the same request first, the earlier answer is returned, since
+        If another chain answered the same query first, the earlier answer is returned, since
         resumed work will see that one.
         """
         with access(self.path, write=True) as db:
@@ -234,7 +234,7 @@ def _insert(db: sqlite3.Connection, data_key: str, call: Run, jacobian: bool, re
 def _retract(db: sqlite3.Connection, data_key: str, inputs: Array) -> None:
     """Retract the first answer at `inputs`, by setting its `repeat` to minus its id.
 
-    A negative `repeat` answers no request, and the id keeps the row unique.
+    A negative `repeat` answers no query, and the id keeps the row unique.
     """
     db.execute(
         "UPDATE calls SET phase = ?, repeat = -id WHERE inputs = ? AND data_key = ? AND repeat = 0",
@@ -245,7 +245,7 @@ def _retract(db: sqlite3.Connection, data_key: str, inputs: Array) -> None:
 def _find(
     db: sqlite3.Connection, data_key: str, inputs: Array, jacobian: bool, repeat: int
 ) -> Run | None:
-    """Return the stored answer to a request, with a Jacobian only if one is asked for, or None."""
+    """Return the stored answer to a query, with a Jacobian only if one is asked for, or None."""
     row = db.execute(
         f"""SELECT {COLUMNS} FROM calls
         WHERE inputs = ? AND repeat = ? AND data_key = ?

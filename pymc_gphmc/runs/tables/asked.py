@@ -22,11 +22,11 @@ def asked_frame(
     The column names hold positions or, if `labels` is true, the model's coords.
     """
     frame = pd.DataFrame(inputs, columns=(names if labels else names.by_position).input_labels)
-    frame.insert(0, names.spare(NUMBER), numbers)
+    frame.insert(0, names.unused_name(NUMBER), numbers)
     return frame
 
 
-def matched(table: RunTable, asked: Array) -> Array:
+def match_asked_inputs(table: RunTable, asked: Array) -> Array:
     """Return each row's inputs, restored to full precision if the row is a run that was `asked`."""
     if table.numbers is None:
         assert table.inputs is not None

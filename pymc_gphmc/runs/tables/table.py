@@ -79,7 +79,7 @@ def read_table(
             f"what read_store returns, not {type(source).__name__}."
         )
     is_pair = left is not right
-    number = names.spare(NUMBER)
+    number = names.unused_name(NUMBER)
     run = left.header.find(number) if may_number else None
     if run is not None and left.header.names[run] in (*names.inputs, *names.outputs):
         run = None  # The column belongs to a variable whose name differs only in case.
@@ -192,7 +192,7 @@ def _output_places(
 
 def _cells(source: Any, names: Names, role: str, coords: Mapping[str, Coords] = {}) -> Cells:
     """Return the cells of a file, a frame, a dict of arrays or an array, with a row per run."""
-    known = [names.spare(NUMBER), *names.inputs, *filter(None, names.outputs), *names.columns]
+    known = [names.unused_name(NUMBER), *names.inputs, *filter(None, names.outputs), *names.columns]
     if isinstance(source, str | PathLike):
         return read_cells(Path(source).expanduser(), known)
     if isinstance(source, pd.DataFrame | pd.Series):
