@@ -59,10 +59,10 @@ class Formula:
     def without_classifier(self):
         return self
 
-    def confined(self, runs):
+    def with_tight_sphere(self, runs):
         return self
 
-    def spread(self, inputs, runs):
+    def output_std(self, inputs, runs):
         return np.zeros_like(self.predict(inputs).outputs)
 
     def without_variance(self):
@@ -86,7 +86,7 @@ def handwritten(model, function, *, centres=None, store=None, **options):
         factorisation.bind((function(first.runs.inputs)[0].shape,))
     rng = np.random.default_rng(SEED)
     emulator = Formula(function, **options)
-    q = _settled(factorisation, emulator, centres or [factorisation.initial], rng)
+    q = _equilibrated(factorisation, emulator, centres or [factorisation.initial], rng)
     batch = true_density(Batch(q.pooled_draws(N_CHECKED, rng), "explore"))
     predicted = q.density.value(batch.positions)
     evaluations = first.extended(batch)
@@ -106,7 +106,7 @@ def handwritten(model, function, *, centres=None, store=None, **options):
     return Surrogate(exploration, true_density)
 
 
-def _settled(factorisation, emulator, centres, rng):
+def _equilibrated(factorisation, emulator, centres, rng):
     size = factorisation.layout.size
     no_wall = SoftBounds(np.zeros(size), np.full(size, np.inf), np.zeros((0, 2), int))
     density = SurrogateDensity(factorisation, emulator, no_wall)

@@ -29,7 +29,7 @@ class Locations(NamedTuple):
 
     @classmethod
     def at(cls, X: Array, *, gradients: bool = False) -> Self:
-        """Return locations with a value at every point, and with a gradient at all points or none."""
+        """Return locations with a value at every point, and a gradient at all points or none."""
         return cls(X, np.full(len(X), gradients))
 
     @property

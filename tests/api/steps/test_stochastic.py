@@ -66,7 +66,7 @@ def test_a_chain_is_exact_only_if_it_keeps_its_estimate(is_broken, monkeypatch):
 
     def redrawing(self, here, *arguments):
         position = nudged(here.position, np.random.default_rng(self._n_draws))
-        return advance(self, self._exact(Batch(position[None], "sample"))[0], *arguments)
+        return advance(self, self._true_density(Batch(position[None], "sample"))[0], *arguments)
 
     advance = Chain.advance
     monkeypatch.setattr(Chain, "advance", redrawing if is_broken else advance)
