@@ -114,7 +114,8 @@ def forecast(
             f"The priors of {listed(scenario.outdated)} read other pm.Data than in the fit, so the "
             "forecast draws them afresh. To keep their fitted draws, pass trace.posterior."
         )
-    simulator, levels = scenario.simulator, Levels.of(scenario.inputs, scenario.is_nominal)
+    simulator = scenario.simulator
+    levels = Levels.of(scenario.inputs, scenario.is_nominal)
     n_calls = _n_calls(max_calls, scenario, levels, has_runs=runs is not None, ask=ask)
     asked = AskedDraws(simulator, scenario.inputs, levels)
     known = Runs() if runs is None else _with_failures_marked(asked.read(runs), scenario)
@@ -137,7 +138,8 @@ def forecast(
         *coverage_warnings(scenario, known.inputs, levels),
     ):
         warn(printable(message))
-    sizes, shapes = (posterior.sizes["chain"], posterior.sizes["draw"]), good[0].shapes
+    sizes = (posterior.sizes["chain"], posterior.sizes["draw"])
+    shapes = good[0].shapes
     arrays = {name: each.reshape(*sizes, *each.shape[1:]) for name, each in variables.items()}
     result = pm.predictions_to_inference_data(arrays, model=model)
     coords = {dim: posterior[dim].values for dim in ("chain", "draw")}
@@ -209,7 +211,8 @@ def _with_new_runs(known: Runs, evaluator: Evaluator, asked: AskedDraws, n_calls
 def _successful_runs(runs: Runs, scenario: Scenario, n_least: int) -> Runs:
     """Return the runs that did not fail. Warn of any that did, and raise if too few are left."""
     runs = _with_failures_marked(runs, scenario)
-    simulator, good = scenario.simulator, Runs(run for run in runs if not run.failure)
+    simulator = scenario.simulator
+    good = Runs(run for run in runs if not run.failure)
     message = f"{len(runs.failures)} of the {len(runs)} runs of {simulator.name} failed."
     message += example(runs.failures[0], simulator.names) if runs.failures else ""
     if len(good) < n_least:
@@ -230,7 +233,8 @@ def _with_failures_marked(runs: Runs, scenario: Scenario) -> Runs:
     """
     if not (returned := Runs(run for run in runs if not run.failure)):
         return runs
-    sizes, is_read = np.abs(returned.outputs), scenario.is_read(returned[0].shapes)
+    sizes = np.abs(returned.outputs)
+    is_read = scenario.is_read(returned[0].shapes)
     lacks = ~np.isfinite(sizes)
     usual = np.max(sizes, axis=0, where=sizes < -SENTINEL, initial=-1)
     is_fill = (sizes >= np.maximum(-SENTINEL, 1e6 * usual)) & (usual >= 0) & is_read & ~lacks
@@ -253,7 +257,8 @@ def _emulate(
     The calls are paid for by now. So if the model raises, the simulator's results are returned in
     place of the variables.
     """
-    outputs, shapes = EmulatedOutputs.of(runs, scenario.inputs, levels, rng), runs[0].shapes
+    outputs = EmulatedOutputs.of(runs, scenario.inputs, levels, rng)
+    shapes = runs[0].shapes
     try:
         errors = variable_errors(scenario, outputs, runs)
         if max(errors.values()) > POOR and outputs.mean.shape[1] > 1:

@@ -32,8 +32,10 @@ def relative_error(versions: EmulatedOutputs, *, is_step: bool = False) -> Array
     values = np.reshape(versions, (3, len(versions.mean), versions.mean[0].size)).astype(float)
     is_finite = np.isfinite(values)
     known = np.ma.array(np.where(is_finite, values, 0), mask=~is_finite)
-    deviations, drawn = known[1:] - known[0], known[2]
-    error, spread = np.sqrt(np.mean(deviations**2, axis=1)), drawn.std(axis=0)
+    deviations = known[1:] - known[0]
+    drawn = known[2]
+    error = np.sqrt(np.mean(deviations**2, axis=1))
+    spread = drawn.std(axis=0)
     if is_step:
         error = abs(deviations).mean(axis=1)
         sampling_floor = 2 * spread / np.sqrt(len(drawn)) / POOR
@@ -78,8 +80,10 @@ def emulator_warnings(
     scenario: Scenario, runs: Runs, levels: Levels, errors: dict[str, float]
 ) -> Iterator[str]:
     """Yield a message for each reason not to trust a forecast from these successful `runs`."""
-    simulator, shapes = scenario.simulator, runs[0].shapes
-    names, is_read = scenario.output_labels(shapes), scenario.is_read(shapes)
+    simulator = scenario.simulator
+    shapes = runs[0].shapes
+    names = scenario.output_labels(shapes)
+    is_read = scenario.is_read(shapes)
     if poor := [name for name, error in errors.items() if error > POOR]:
         yield (
             f"The forecast of {listed(poor)} is poor: its held-out error is "
@@ -111,7 +115,8 @@ def emulator_warnings(
 
 def coverage_warnings(scenario: Scenario, tried: Array, levels: Levels) -> Iterator[str]:
     """Yield a message if the inputs `tried` miss a level, or if many draws lie beyond them."""
-    names, draws = scenario.simulator.names.input_labels, scenario.inputs
+    names = scenario.simulator.names.input_labels
+    draws = scenario.inputs
     beyond = _shares_beyond(draws, tried).max(axis=0)
     more = "so the forecast there is a guess. Add runs, with max_calls or ask=True beside runs=."
     if untried := levels.untried(tried, names):

@@ -44,7 +44,8 @@ class EmulatedOutputs(NamedTuple):
         and its nearest run both lie on a plateau, such as a reservoir's spill of zero. An output
         that is a whole number in every run is rounded at every draw.
         """
-        seen, rows = runs.outputs, nearest(draws, runs.inputs, levels)
+        seen = runs.outputs
+        rows = nearest(draws, runs.inputs, levels)
         real = seen[rows]
         is_real = np.all(runs.inputs[rows] == draws, axis=1, keepdims=True) | ~np.isfinite(real)
         if basis:

@@ -27,7 +27,9 @@ class AskedDraws:
 
     def __init__(self, simulator: GraphSimulator, draws: Array, levels: Levels) -> None:
         self.numbers, rows = np.unique(run_numbers(draws, simulator.data_key), return_index=True)
-        self.simulator, self.inputs, self.levels = simulator, draws[rows], levels
+        self.simulator = simulator
+        self.inputs = draws[rows]
+        self.levels = levels
 
     def next(self, n: int, known: Runs) -> Array:
         """Return the first `n` rows of the sequence that are not among the `known` runs."""

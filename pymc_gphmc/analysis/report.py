@@ -127,7 +127,8 @@ def _invocations(exploration: Exploration, n_calls: int) -> int:
     Subjects with the same arguments share an invocation, as they do at the initial point. So the
     exploration's calls are counted one by one, and a late one stands for the chains' calls.
     """
-    runs, count = exploration.evaluations.runs, exploration.factorisation.simulator.invocations
+    runs = exploration.evaluations.runs
+    count = exploration.factorisation.simulator.invocations
     early = [count(run.inputs) for run in runs if run.is_full_precision and not run.replayed]
     return sum(early) + (n_calls - len(early)) * count(runs[len(runs) * 9 // 10].inputs)
 

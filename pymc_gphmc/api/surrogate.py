@@ -58,11 +58,9 @@ class Surrogate:
         limits: Mapping[str, Any] | None = None,
         is_verified: bool = True,
     ) -> None:
-        self.exploration, self.true_density, self.is_verified = (
-            exploration,
-            true_density,
-            is_verified,
-        )
+        self.exploration = exploration
+        self.true_density = true_density
+        self.is_verified = is_verified
         self.limits = dict(limits or {})  # `max_calls` and `starts`, for exploring again
         is_absent = any(box.is_absent for box in true_density.factorisation.simulator.blackboxes)
         self._may_call = exploration.may_call and not is_absent
@@ -120,7 +118,8 @@ class Surrogate:
                 "for fewer, or call sample() several times."
             )
         self._check_current()
-        rng, q = np.random.default_rng(random_seed), self.exploration.q
+        rng = np.random.default_rng(random_seed)
+        q = self.exploration.q
         attrs: dict[str, Any] = {"approximate": 1, "audit_passed": 0}
         if audit := (100 * self._may_call if audit is None else audit):
             attrs |= self._audit(audit, rng).attrs()
@@ -227,7 +226,9 @@ class Surrogate:
         with surrogate_file.reporting_damage(
             path, LookupError, TypeError, StopIteration, ValueError
         ):
-            signature, runs, chosen = saved["model"], documents.read_runs(saved), saved["emulate"]
+            signature = saved["model"]
+            runs = documents.read_runs(saved)
+            chosen = saved["emulate"]
             names = Names.of(saved["names"])
             audit = saved["audit"] and Audit(**saved["audit"])
         factorisation = Factorisation(

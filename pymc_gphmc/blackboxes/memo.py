@@ -51,12 +51,14 @@ class Memo:
 
     def __init__(self) -> None:
         self.token = uuid.uuid4().hex
-        self.path, self._host = _scratch_file(os.getpid()), platform.node()
+        self.path = _scratch_file(os.getpid())
+        self._host = platform.node()
 
     def revive(self) -> None:
         """Switch to this process's file, if the old file is gone or is on another machine."""
         if not (self._is_local() and self.path.exists()):
-            self.path, self._host = _scratch_file(os.getpid()), platform.node()
+            self.path = _scratch_file(os.getpid())
+            self._host = platform.node()
 
     def defer(self, fill: Callable[[], None]) -> None:
         """Register a function that loads many results, as from a store, at a cache miss."""
@@ -93,7 +95,8 @@ class Memo:
         """
         if not self._is_local():
             return None
-        point, family = _flatten(args), _family(identity, args)
+        point = _flatten(args)
+        family = _family(identity, args)
         with suppress(sqlite3.Error), scratch_transaction(self.path) as db:
             rows = db.execute(NEIGHBOURS, {"family": family, "key": _key(point)}).fetchall()
             if not rows:

@@ -62,7 +62,8 @@ def on_modes(exploration: Exploration) -> Iterator[str]:
 
 def on_time(costs: Mapping[str, Cost], n_workers: int) -> Iterator[str]:
     """Yield how to finish sooner, if either the simulator or the sampler takes most of the time."""
-    total, chains = Cost.total(costs), costs.get("sampling", Cost(0))
+    total = Cost.total(costs)
+    chains = costs.get("sampling", Cost(0))
     if n_workers == 1 and (total.model_seconds or 0) > max(_LONG_WAIT, total.sampler_seconds or 0):
         yield "The simulator takes most of the time: workers= makes many calls at once."
     elif not chains.reused and (chains.sampler_seconds or 0) > 10 * (chains.model_seconds or 0):

@@ -13,7 +13,8 @@ def announce(exploration: Exploration) -> None:
     """
     shares = [f"{share:.1%}" for share in exploration.q.shares]
     modes = f"{len(shares)} modes ({', '.join(shares)})" if len(shares) > 1 else "1 mode"
-    n_calls, error = exploration.n_calls, exploration.error
+    n_calls = exploration.n_calls
+    error = exploration.error
     log.info("GPHMC found %s in %d calls; surrogate error %.2g.", modes, n_calls, error)
     if structure := exploration.q.density.emulator.structure:
         log.info("GPHMC found %s.", structure)

@@ -170,7 +170,8 @@ def audit_batch(q: SurrogatePosterior, n_calls: int, rng: np.random.Generator) -
     mass only by the surrogate's mistake.
     """
     temperature = tail_temperature(q.density.factorisation.layout.size)
-    own, n = q.with_shares(_N_WEIGHING, rng, temperature).shares, max(_POOL, n_calls)
+    own = q.with_shares(_N_WEIGHING, rng, temperature).shares
+    n = max(_POOL, n_calls)
     shares = (own + 1 / len(own)) / 2
     pools = [
         surrogate_draws(q, n, rng).position,
@@ -188,9 +189,13 @@ def evaluate_audit(exploration: Exploration, plan: AuditPlan, evaluations: Evalu
 
     The points get importance weights, as draws from the mixture of q and the tempered q.
     """
-    density, positions = exploration.q.density, evaluations.positions
-    target, power, share = density.target, 1 - 1 / plan.temperature, plan.is_typical.mean()
-    predicted, actual = target.logp(positions), evaluations.logp
+    density = exploration.q.density
+    positions = evaluations.positions
+    target = density.target
+    power = 1 - 1 / plan.temperature
+    share = plan.is_typical.mean()
+    predicted = target.logp(positions)
+    actual = evaluations.logp
 
     def log_q_over_tempered(points: Array) -> Array:
         return power * target.logp(points) - plan.log_boosts[exploration.q.regions(points)]

@@ -56,7 +56,8 @@ def calibrate(
     """
     density = exploration.q_with_variance().density
     errors = checks.logp - density.target.logp(checks.positions)
-    log_scale, inputs = float(np.median(errors)), density.factorisation.before(checks.positions)[0]
+    log_scale = float(np.median(errors))
+    inputs = density.factorisation.before(checks.positions)[0]
     errors, n = errors - log_scale, len(errors)
     variation = np.abs(softmax(errors) - 1 / n).sum() / 2
     if not (np.isfinite(log_scale) and (is_alone or variation < tolerance / 2)):

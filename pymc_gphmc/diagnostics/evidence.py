@@ -41,7 +41,8 @@ def log_evidence(q: SurrogatePosterior, audit: Audit, rng: np.random.Generator) 
     estimate of Z_p / Z_q then corrects that to Z_p.
     """
     draws = surrogate_draws(q, _N_DRAWS, rng).position
-    joint, target = q.modes[0].joint, q.density.target
+    joint = q.modes[0].joint
+    target = q.density.target
     mixture = Mixture.of([mode.mixture for mode in q.modes], q.shares)
     # Integers outside the mixture are drawn independently, with their frequencies under q.
     reference_draws = rng.permuted(draws, axis=0)

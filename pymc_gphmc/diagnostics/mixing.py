@@ -95,7 +95,8 @@ def _is_stuck(name: str, values: Array, q: SurrogatePosterior | None) -> bool:
 
 def _ess(column: Array) -> float:
     """Return the smaller of the bulk and the tail effective sample size."""
-    bulk, tail = az.ess(column, method="bulk"), az.ess(column, method="tail", prob=(0.05, 0.95))
+    bulk = az.ess(column, method="bulk")
+    tail = az.ess(column, method="tail", prob=(0.05, 0.95))
     return float(np.fmin(bulk, tail))
 
 

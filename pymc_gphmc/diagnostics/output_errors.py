@@ -55,7 +55,8 @@ def outlying_runs(density: SurrogateDensity, checks: Evaluations) -> Array:
     rows = np.flatnonzero(checks.logp > -np.inf)
     if len(rows) < _MIN_RUNS:
         return rows[:0]
-    positions, true = checks.good.positions, checks.good.runs.outputs
+    positions = checks.good.positions
+    true = checks.good.runs.outputs
     emulated = density.outputs(positions)
     gradients = np.nan_to_num(density.factorisation.after(positions, emulated)[2])
     weights = np.sqrt(np.mean(gradients**2, axis=0))

@@ -353,6 +353,7 @@ def _drifts(errors: Array) -> bool:
     halves = [half[np.isfinite(half)] for chain in errors for half in np.array_split(chain, 2)]
     if min(map(len, halves)) < 100:
         return False
-    centres, spreads = list(map(np.median, halves)), list(map(spread, halves))
+    centres = list(map(np.median, halves))
+    spreads = list(map(spread, halves))
     change = max(np.ptp(centres), np.ptp(spreads) / 2)
     return bool(change > max(_LEAST_DRIFT, 1.5 * min(spreads)))

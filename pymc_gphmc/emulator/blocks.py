@@ -82,9 +82,12 @@ class BlockEmulator(Experts):
         _, by_outputs = posterior.loglik(good, runs.take(good).outputs)
         inputs = runs.take(good).inputs
         error = min(posterior.error, 3) / math.sqrt(len(blocks))
-        experts, tuned = [], dict[int, Hyperparameters]()
+        experts = []
+        tuned = dict[int, Hyperparameters]()
         for index, block in enumerate(blocks):
-            own, draws, size = block.of(runs), mode_draws.inputs[:, block.inputs], len(block.inputs)
+            own = block.of(runs)
+            draws = mode_draws.inputs[:, block.inputs]
+            size = len(block.inputs)
             is_tuned = size not in tuned or index % math.ceil(len(blocks) / _N_TUNED) == 0
             earlier = last.experts[index].hyper if last else None
             like = earlier if is_tuned else tuned[size]
@@ -129,10 +132,8 @@ class BlockEmulator(Experts):
 
     def predict(self, inputs: Array) -> Prediction:
         link, n_outputs = self._link
-        linked, parts = (
-            np.empty((len(inputs), n_outputs)),
-            [s.predict(inputs) for s in self._stacks],
-        )
+        linked = np.empty((len(inputs), n_outputs))
+        parts = [s.predict(inputs) for s in self._stacks]
         for stack, (values, _, _) in zip(self._stacks, parts, strict=True):
             linked[:, stack.outputs] = values
         outputs = link.invert(linked)
@@ -212,6 +213,7 @@ def _hyperparameters(
     kernel = like.kernel if like and like.input_map.whiten.shape[1] == k else None
     if is_tuned or kernel is None:
         scales, kernel = select(data, draws, scales, kernel, is_thorough=False)
-    maps, none = data.maps(scales, draws), np.empty(0, int)
+    maps = data.maps(scales, draws)
+    none = np.empty(0, int)
     guards = float(chi.isf(1e-8, k)), Ceiling.level(maps[0].whiten.shape[1], np.inf)
     return Hyperparameters(*maps, kernel, rows, data.nugget, 0, *guards, none, none, 0)

@@ -51,7 +51,9 @@ def rebuild_emulator(entry: Document, runs: Runs) -> AnyEmulator:
 
 
 def _describe_expert(hyper: Hyperparameters) -> Document:
-    signal, noise, trend = hyper.kernel.k1.k1, hyper.kernel.k1.k2, hyper.kernel.k2
+    signal = hyper.kernel.k1.k1
+    noise = hyper.kernel.k1.k2
+    trend = hyper.kernel.k2
     outputs = hyper.output_map
     return {
         "inputs": _describe_inputs(hyper.input_map),
@@ -72,7 +74,8 @@ def _describe_expert(hyper: Hyperparameters) -> Document:
 
 def _rebuild_hyperparameters(entry: Document) -> Hyperparameters:
     """Return the hyperparameters that `_describe_expert` serialised."""
-    outputs, kernel = entry["outputs"], entry["kernel"]
+    outputs = entry["outputs"]
+    kernel = entry["kernel"]
     link = Link(outputs["logs"], outputs["odds"], outputs["clipped"])
     family = partial(Matern, nu=2.5) if kernel["matern"] else RBF
     signal = ConstantKernel(kernel["variance"], _BOUNDS) * family(

@@ -63,7 +63,8 @@ class Hyperparameters:
 
     def regression(self, runs: Runs) -> GradientGPR:
         """Return the GP conditioned on its rows of `runs`, with no tuning."""
-        gp, maps = GradientGPR(self.kernel, optimizer=None), (self.input_map, self.output_map)
+        gp = GradientGPR(self.kernel, optimizer=None)
+        maps = (self.input_map, self.output_map)
         runs = runs.take(self.rows)
         return regress(gp, runs, maps, self.nugget, self.size, self.offsets, self.trend)
 
@@ -109,7 +110,8 @@ class Expert:
 
     def without(self, rows: Array, runs: Runs) -> "Expert":
         """Return a copy whose regression leaves out these `rows`, with the same hyperparameters."""
-        hyper, kept = self.hyper, ~np.isin(self.hyper.rows, rows)
+        hyper = self.hyper
+        kept = ~np.isin(self.hyper.rows, rows)
         offsets = None if hyper.offsets is None else hyper.offsets[kept]
         hyper = replace(hyper, rows=hyper.rows[kept], nugget=hyper.nugget[kept], offsets=offsets)
         return Expert.conditioned(hyper, runs)
@@ -128,12 +130,12 @@ class Expert:
 
     def predict(self, inputs: Array) -> Prediction:
         """Return the prediction at `inputs` (B, d), with its guards and its pullback."""
-        hyper, classifier, projection = self.hyper, self.classifier, self._projection(inputs)
-        features, log_penalty, axes = (
-            projection.features,
-            projection.log_penalty,
-            hyper.input_map.axes,
-        )
+        hyper = self.hyper
+        classifier = self.classifier
+        projection = self._projection(inputs)
+        features = projection.features
+        log_penalty = projection.log_penalty
+        axes = hyper.input_map.axes
         components, to_features = self.predictor(features @ axes)
         outputs = hyper.output_map.invert(
             components + (hyper.trend(features) if hyper.trend else 0)
@@ -173,7 +175,8 @@ class Expert:
         what is lost to the nugget and to dropped components.
         """
         assert self.gp is not None
-        hyper, outputs = self.hyper, self.predict(inputs).outputs
+        hyper = self.hyper
+        outputs = self.predict(inputs).outputs
         features = np.nan_to_num(hyper.input_map(inputs)) @ hyper.input_map.axes
         std = np.hypot(self.gp.latent_std(features), np.sqrt(hyper.kernel.k1.k2.noise_level))
         innovations = self.gp.L_.T @ self.gp.alpha_ @ hyper.output_map.expand

@@ -152,7 +152,8 @@ def is_constant(outputs: Array) -> Array:
     conservation law, it varies by a few multiples of a tiny power of two.
     """
     outputs = imputed(outputs)
-    span, size = np.ptp(outputs, axis=0), np.abs(outputs).max(axis=0)
+    span = np.ptp(outputs, axis=0)
+    size = np.abs(outputs).max(axis=0)
     last_digit = rounding(outputs, fewest=6).max(axis=0)
     is_coarse = np.all(outputs % 2 ** np.floor(np.log2(span / 32)) == 0, axis=0)
     is_residual = is_coarse & (span < 2e-6 * np.maximum(size, 1))

@@ -75,7 +75,8 @@ class InputMap:
         """
         warp = warp_of(kinds, draws)
         warped = warp(draws)
-        centre, is_constant = warped.mean(axis=0), np.ptp(warped, axis=0) == 0
+        centre = warped.mean(axis=0)
+        is_constant = np.ptp(warped, axis=0) == 0
         scale = np.where(is_constant, warp(seen).std(axis=0), warped.std(axis=0))
         scale = np.where(np.ptp(np.r_[draws, seen], axis=0) > 0, scale, np.inf)
         standard = (warped - centre) / scale

@@ -123,7 +123,8 @@ class OutputMap:
     def kinds(self) -> Array:
         """Return each output's kind of link (m,)."""
         kinds = np.zeros(len(self.centre), int)
-        kinds[self.link.logs], kinds[self.link.odds] = LOG, LOGIT
+        kinds[self.link.logs] = LOG
+        kinds[self.link.odds] = LOGIT
         return kinds
 
     def __call__(self, outputs: Array) -> Array:

@@ -32,7 +32,8 @@ def fit_probit(design: Array, labels: Array) -> Probit:
 
     The weights have a standard normal prior.
     """
-    signed, identity = np.where(labels[:, None], design, -design), np.eye(design.shape[1])
+    signed = np.where(labels[:, None], design, -design)
+    identity = np.eye(design.shape[1])
     # Each row's site is exp(shift f - precision f^2 / 2).
     precision, shift = new_precision, new_shift = np.zeros((2, len(design)))
     for _ in range(_N_SWEEPS):
@@ -41,10 +42,12 @@ def fit_probit(design: Array, labels: Array) -> Probit:
         lower = np.linalg.cholesky(identity + (signed.T * precision) @ signed)
         factor = solve_triangular(lower, identity, lower=True).T
         white = signed @ factor
-        mean, variances = factor @ (shift @ white), np.sum(white**2, axis=1)
+        mean = factor @ (shift @ white)
+        variances = np.sum(white**2, axis=1)
         # Dividing out each row's own site gives the mean and variance of its cavity.
         kept = 1 - precision * variances
-        centres, variances = (signed @ mean - shift * variances) / kept, variances / kept
+        centres = (signed @ mean - shift * variances) / kept
+        variances = variances / kept
         new_precision, new_shift = _moment_matched_sites(centres, variances)
     # The evidence is the integral of the sites, corrected for each site's error under its cavity.
     whole = shift @ signed @ mean / 2 - np.log(np.diag(lower)).sum()

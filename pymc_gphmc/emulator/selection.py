@@ -41,7 +41,8 @@ def select(
     """
     n_features = InputMap.fit(scales.warps, input_draws, data.runs.inputs).whiten.shape[1]
     n_quadratic = int(0.75 * n_features**2)  # about 1.5 times the number of terms in a quadratic
-    n_compared, size = max(N_COMPARED, n_quadratic), max(_TUNING_OBSERVATIONS, n_quadratic)
+    n_compared = max(N_COMPARED, n_quadratic)
+    size = max(_TUNING_OBSERVATIONS, n_quadratic)
     head = data.head(n_compared)
     scales = scales._replace(links=choose_links(head, input_draws, scales, kernel))
     scales = scales._replace(warps=choose_warps(head, input_draws, scales, kernel, n_compared))
@@ -94,7 +95,8 @@ def choose_warps(
     The search is greedy. All inputs are changed together and then, if fits are cheap, one at a
     time.
     """
-    warps, plausible = scales.warps, plausible_kinds(input_draws, data.runs.inputs)
+    warps = scales.warps
+    plausible = plausible_kinds(input_draws, data.runs.inputs)
     # A noisy simulator's inputs are unconstrained, and tempered walkers could not cross a
     # logarithm's zero.
     plausible[LOGARITHM] &= not data.is_noisy
@@ -119,7 +121,8 @@ def choose_warps(
     changes = [(everything, 0 * warps), (everything, LOGARITHM * plausible[LOGARITHM])]
     if size <= N_COMPARED:
         changes += [(column, kind) for column, kind in np.argwhere(plausible.T)]
-    least, margin = loss(warps), max(1, _WARP_ODDS / len(output_map.expand))
+    least = loss(warps)
+    margin = max(1, _WARP_ODDS / len(output_map.expand))
     for columns, kinds in changes:
         trial = warps.copy()
         trial[columns] = kinds

@@ -65,7 +65,8 @@ def space_filling(
     among all candidates, and so finds the most extreme. A larger `n` only appends indices.
     """
     inputs = np.array([*known, *candidates])
-    encoded, has_level = levels.encoded(inputs), levels.indicators(inputs)
+    encoded = levels.encoded(inputs)
+    has_level = levels.indicators(inputs)
     whiten = InputMap.fit(logarithms(encoded), encoded[len(known) :], encoded)
     points = whiten(encoded)
     picks = [*range(len(known))] or [int(np.sum(points**2, axis=1).argmin())]
@@ -89,7 +90,8 @@ def nearest(inputs: Array, others: Array, levels: Levels) -> Array:
 
     Distances are measured in standard deviations of `inputs`, on a log scale where possible.
     """
-    inputs, others = levels.encoded(inputs), levels.encoded(others)
+    inputs = levels.encoded(inputs)
+    others = levels.encoded(others)
     features = InputMap.standardising(logarithms(np.r_[inputs, others]), inputs)
     return pairwise_distances_argmin(features(inputs), features(others))
 

@@ -44,7 +44,9 @@ def train_in_subspace(runs: Runs, posterior: PosteriorSummary, mode_draws: ModeD
     """
     rows, data = _training_set(runs, posterior)
     input_map, output_map = _maps(data, mode_draws.inputs)
-    features, y, gp = input_map(data.runs.inputs), output_map(data.outputs), GradientGPR()
+    features = input_map(data.runs.inputs)
+    y = output_map(data.outputs)
+    gp = GradientGPR()
     if data.has_gradients:
         trend, spread = _trend_from_gradients(data, input_map, output_map)
     else:
@@ -52,18 +54,19 @@ def train_in_subspace(runs: Runs, posterior: PosteriorSummary, mode_draws: ModeD
     for _ in range(1 if data.has_gradients else 2):
         axes = _leading_directions(spread if data.has_gradients else trend.slopes @ trend.slopes.T)
         axes /= (input_map(mode_draws.inputs) @ axes).std(axis=0) + 1e-300
-        X, rest, noise = features @ axes, y - trend(features), data.nugget**2
+        X = features @ axes
+        rest = y - trend(features)
+        noise = data.nugget**2
         gp = GradientGPR(max_iter=20, length_scale_spread=1.0)
         gp.fit(X[:_N_TUNING], rest[:_N_TUNING], noise=noise[:_N_TUNING])
         if not data.has_gradients:
             gp = GradientGPR(gp.kernel_, optimizer=None).fit(X, rest, noise=noise)
             trend = _refitted_trend(trend, gp, features, axes)
-    radius, none = 1.5 * np.linalg.norm(features, axis=1).max(), np.empty(0, int)
+    radius = 1.5 * np.linalg.norm(features, axis=1).max()
+    none = np.empty(0, int)
     height = data.loglik.max() + 2 + 2 * data.loglik[data.is_typical].std()
-    ceiling, maps = (
-        Ceiling.level(features.shape[1], height),
-        (replace(input_map, axes=axes), output_map),
-    )
+    ceiling = Ceiling.level(features.shape[1], height)
+    maps = (replace(input_map, axes=axes), output_map)
     hyper = Hyperparameters(*maps, gp.kernel_, rows, data.nugget, 0, radius, ceiling, none, none, 0)
     return Expert.conditioned(replace(hyper, trend=trend), runs)
 
@@ -89,7 +92,9 @@ def _maps(data: TrainingSet, mode_draws: Array) -> tuple[InputMap, OutputMap]:
 
     Either no input is logged, or every input is logged that can be.
     """
-    inputs, weights, trials = data.runs.inputs, 1 / np.hypot(1, data.nugget), []
+    inputs = data.runs.inputs
+    weights = 1 / np.hypot(1, data.nugget)
+    trials = []
     for kinds in np.unique(
         np.outer([0, LOGARITHM], plausible_kinds(mode_draws, inputs)[LOGARITHM]), axis=0
     ):
@@ -121,7 +126,8 @@ def _trend_from_gradients(
 ) -> tuple[Trend, Array]:
     """Return a trend that fits the Jacobians, and the summed outer product of its residuals."""
     rows = [i for i, run in enumerate(data.runs) if run.finite_jacobian is not None]
-    runs, weights = data.runs.take(rows), 1 / (1 + data.nugget[rows] ** 2)
+    runs = data.runs.take(rows)
+    weights = 1 / (1 + data.nugget[rows] ** 2)
     stretch = 1 / (np.diag(input_map.whiten) * input_map.warp.slope(runs.inputs) + 1e-300)
     jacobians = np.array([run.jacobian for run in runs]) * stretch[:, None]
     jacobians = output_map.push_forward(data.outputs[rows], jacobians)

@@ -92,7 +92,8 @@ def train(
     if posterior.is_noisy and last:
         last = replace(last, kernel=_with_noise(last.kernel, last.noise**2 + 1e-6))
     scales, kernel, n_selected = _scales_and_kernel(data, mode_draws.inputs, last, posterior.error)
-    maps, size = data.maps(scales, mode_draws.inputs), MAX_OBSERVATIONS * data.has_gradients
+    maps = data.maps(scales, mode_draws.inputs)
+    size = MAX_OBSERVATIONS * data.has_gradients
     gp = data.fit(GradientGPR(kernel, optimizer=None), maps, size)
 
     if posterior.is_noisy:
@@ -101,7 +102,9 @@ def train(
     def uncertainty(features: Array) -> Array:
         return gp.latent_std(features @ maps[0].axes) * nats_per_unit(gp)
 
-    X, typical, none = maps[0](data.runs.inputs), data.is_typical, np.empty(0, int)
+    X = maps[0](data.runs.inputs)
+    typical = data.is_typical
+    none = np.empty(0, int)
     radius = _extended_radius(_trusted_radius(X[data.deficits < 0]), X.shape[1], uncertainty)
     # Walkers press against the guards where a curved tail goes on. If the GP is confident there,
     # the guards are moved outwards.
@@ -174,7 +177,8 @@ def _usable_rows(rows: Array, features: Array, deficits: Array, radius: float) -
     if len(usable) < (least := features.shape[1] + 2):
         return rows[np.argsort(deficits[rows])[: min(least, np.isfinite(deficits[rows]).sum())]]
     # The first rows tune the kernel, so half of them are typical even if the last batches strayed.
-    is_typical, turn = deficits[usable] < 0, np.arange(len(usable))
+    is_typical = deficits[usable] < 0
+    turn = np.arange(len(usable))
     turn = np.where(is_typical, np.minimum(turn, 2 * np.cumsum(is_typical) - 2), turn)
     return usable[np.argsort(turn, kind="stable")]
 
@@ -224,10 +228,13 @@ def _scales_and_kernel(
 
     The choices of `last` are kept until the runs have grown by a fifth, or shrunk by a tenth.
     """
-    inputs, n, kernel = data.runs.inputs, len(data.runs), None
+    inputs = data.runs.inputs
+    n = len(data.runs)
+    kernel = None
     scales = Scales(np.zeros(mode_draws.shape[1], int), np.zeros(data.by_outputs.shape[1], int))
     if last is not None:
-        warps, axes = last.input_map.kinds, last.input_map.axes
+        warps = last.input_map.kinds
+        axes = last.input_map.axes
         warps = warps * np.choose(warps, plausible_kinds(mode_draws, inputs))
         scales = Scales(warps, last.output_map.kinds, not np.array_equal(axes, np.eye(len(axes))))
         if InputMap.fit(warps, mode_draws, inputs).whiten.shape == last.input_map.whiten.shape:
@@ -246,7 +253,8 @@ def _with_classifier(
     """
     hyper, inputs = expert.hyper, runs.inputs
     rows = rows[np.linalg.norm(hyper.input_map(inputs[rows]), axis=1) < 1.5 * hyper.radius]
-    good, bad = rows[deficits[rows] < 10], rows[deficits[rows] >= 10]
+    good = rows[deficits[rows] < 10]
+    bad = rows[deficits[rows] >= 10]
     if not len(bad):
         return expert
     outputs, ceiling, log_penalty, _ = expert.predict(inputs[bad])

@@ -114,7 +114,8 @@ class TrainingSet:
         """
         if not self.is_loglik or self.has_gradients:
             return None
-        X, weights = maps[0](self.runs.inputs), 1 / np.hypot(1, 5 * self.nugget)
+        X = maps[0](self.runs.inputs)
+        weights = 1 / np.hypot(1, 5 * self.nugget)
         design = np.c_[np.ones(len(X)), X, -np.sum(X**2, axis=1) / 2] * weights[:, None]
         curvature = np.linalg.lstsq(design, self.loglik * weights)[0][-1].clip(0.1, 2)
         per_nat = maps[1].reduce.item() / self.by_outputs[0, 0]

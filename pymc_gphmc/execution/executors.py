@@ -71,7 +71,8 @@ class Vectorised(Runner):
     """A runner that passes `n_parallel` rows at once to the user's function, in this process."""
 
     def __init__(self, simulator: Simulator, n_parallel: int) -> None:
-        self.simulator, self.n_parallel = simulator, n_parallel
+        self.simulator = simulator
+        self.n_parallel = n_parallel
 
     def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
         return run_together(self.simulator, points, phase, jacobian, self.n_parallel)
@@ -110,7 +111,8 @@ class Borrowed(Runner):
     def __init__(self, simulator: Simulator, executor: Executor, n_parallel: int) -> None:
         self.n_parallel = n_parallel
         payload = simulator if isinstance(executor, ThreadPoolExecutor) else serialize(simulator)
-        self._executor, self._run = executor, partial(_submit_all, executor, payload)
+        self._executor = executor
+        self._run = partial(_submit_all, executor, payload)
         self._relay = Relay(self._run)
         self._owner: int | None = os.getpid()
 

@@ -23,12 +23,14 @@ class Relay:
     """
 
     def __init__(self, run: RunBatch) -> None:
-        self._key, self._address = secrets.token_bytes(32), ""
+        self._key = secrets.token_bytes(32)
+        self._address = ""
         try:
             listener = Listener(backlog=128, authkey=self._key)
         except OSError:  # TMPDIR can be too long for a socket, and cores=1 needs none.
             return
-        self._address, stopped = str(listener.address), threading.Event()
+        self._address = str(listener.address)
+        stopped = threading.Event()
         threading.Thread(target=_serve, args=(listener, run, stopped), daemon=True).start()
         # A chain that kept the socket open would wait on it forever once the parent is killed.
         register_after_fork(listener, Listener.close)

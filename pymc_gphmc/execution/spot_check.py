@@ -39,7 +39,8 @@ def spot_check(runs: Sequence[Run], evaluator: Evaluator) -> SpotCheck:
     if not runs:
         return SpotCheck(None, 0)
     good = [run for run in runs if not run.failure]
-    before, tolerance = (good or runs)[-1], _tolerance(good) if good else np.zeros(0)
+    before = (good or runs)[-1]
+    tolerance = _tolerance(good) if good else np.zeros(0)
     answers: list[Run] = []
     names = evaluator.simulator.names
 

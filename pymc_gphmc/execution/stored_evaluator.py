@@ -69,7 +69,9 @@ class StoredEvaluator(Evaluator):
         self, evaluator: Evaluator, store: Store, entry: tuple[str, Plan] | None = None
     ) -> None:
         vars(self).update(vars(evaluator))
-        self.store, self._entry, self._unstored = store, entry, evaluator.unstored()
+        self.store = store
+        self._entry = entry
+        self._unstored = evaluator.unstored()
 
     def unstored(self) -> Evaluator:
         return self._unstored
@@ -88,7 +90,8 @@ class StoredEvaluator(Evaluator):
     ) -> list[Run]:
         if self._entry:
             points = _snap_to_recorded(points, self.store.journal.record_plan(*self._entry, points))
-        store, queries = self.store, _queries(points, repeat)
+        store = self.store
+        queries = _queries(points, repeat)
         answers: dict[Query, Run] = {}
         for row, (point, nth) in enumerate(queries):
             if stored := store.find(np.frombuffer(point), jacobian, nth):

@@ -24,7 +24,8 @@ def run_together(
     and each call is completed from their results.
     """
     for first in range(0, len(points), n_parallel):
-        began, chunk = time.perf_counter(), points[first : first + n_parallel]
+        began = time.perf_counter()
+        chunk = points[first : first + n_parallel]
         results = _invoke_all(_needed_invocations(simulator, chunk), n_parallel)
         seconds = (time.perf_counter() - began) / len(chunk)
         for index, point in enumerate(chunk, first):

@@ -128,7 +128,8 @@ class Parametrization:
         start = 0
         for part in parts:
             (hyperparameter,) = part.hyperparameters
-            name, size = hyperparameter.name, hyperparameter.n_elements
+            name = hyperparameter.name
+            size = hyperparameter.n_elements
             self.values[name] = np.ravel(getattr(part, name)).astype(float)
             if not hyperparameter.fixed:
                 self.free[name] = slice(start, start + size)

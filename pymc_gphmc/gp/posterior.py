@@ -40,10 +40,12 @@ class Observations(NamedTuple):
             raise ValueError(f"noise has shape {noise.shape}, but X needs {(n,)}: one per point.")
         if (bad := ~np.isfinite(noise) | (noise < 0)).any():
             raise ValueError(f"noise contains {noise[bad][0]}; variances must be finite and >= 0.")
-        values, variances = y.reshape(n, -1), alpha + noise
+        values = y.reshape(n, -1)
+        variances = alpha + noise
         if gradients is None:
             return cls(Locations.at(X), values, variances)
-        slopes, shape = np.asarray(gradients, dtype=float), (*y.shape, d)
+        slopes = np.asarray(gradients, dtype=float)
+        shape = (*y.shape, d)
         if slopes.shape != shape:
             raise ValueError(f"gradients has shape {slopes.shape}, but X and y need {shape}.")
         if np.isinf(slopes).any():
@@ -91,7 +93,9 @@ class Posterior:
             return self.condition(self.prior, data)
         n = len(self.L)
         L = np.zeros((n + len(corner),) * 2)
-        L[:n, :n], L[n:, :n], L[n:, n:] = self.L, V.T, corner
+        L[:n, :n] = self.L
+        L[n:, :n] = V.T
+        L[n:, n:] = corner
         return Posterior(self.prior, data, self.jitter, L, _solve(L, data.targets))
 
     def log_marginal_likelihood(self) -> float:

@@ -76,7 +76,9 @@ def _tabulate(X: Array, centres: Array, precision: Array, matern: Array, f: Arra
             for j in range(n):
                 f0[j] = 0.0
             for k in range(d):
-                coordinate, weight, row = X[g, i, k], precision[g, k] / 2, centres[g, k]
+                coordinate = X[g, i, k]
+                weight = precision[g, k] / 2
+                row = centres[g, k]
                 for j in range(n):
                     f0[j] += weight * (coordinate - row[j]) ** 2
             f1 = f[1, g, i]

@@ -76,8 +76,10 @@ class GradientGPR(GaussianProcessRegressor):
         random_state: int | np.random.RandomState | None = None,
     ) -> None:
         super().__init__(kernel, alpha=alpha, optimizer=optimizer, random_state=random_state)
-        self.n_restarts_optimizer, self.max_iter = n_restarts_optimizer, max_iter
-        self.trend, self.length_scale_spread = trend, length_scale_spread
+        self.n_restarts_optimizer = n_restarts_optimizer
+        self.max_iter = max_iter
+        self.trend = trend
+        self.length_scale_spread = length_scale_spread
 
     def fit(
         self,
@@ -175,7 +177,8 @@ class GradientGPR(GaussianProcessRegressor):
         This method is meant for inner loops such as leapfrog, so only the shape of X is checked. A
         row that is not finite gives NaN.
         """
-        posterior, X = self._fitted, np.asarray(X, dtype=float)
+        posterior = self._fitted
+        X = np.asarray(X, dtype=float)
         if X.shape[1:] != (self.n_features_in_,):
             raise ValueError(f"X has shape {X.shape}, but must be (k, {self.n_features_in_}).")
         return posterior.std_and_gradient(X)
@@ -211,8 +214,10 @@ class GradientGPR(GaussianProcessRegressor):
     def _adopt(self, posterior: Posterior, y: Array) -> Self:
         """Store `posterior`, set scikit-learn's fitted attributes from it and return `self`."""
         self._posterior = posterior
-        self.X_train_, self.y_train_ = posterior.data.locations.X, y
-        self.L_, self.alpha_ = posterior.L, posterior.alpha.reshape(-1, *y.shape[1:])
+        self.X_train_ = posterior.data.locations.X
+        self.y_train_ = y
+        self.L_ = posterior.L
+        self.alpha_ = posterior.alpha.reshape(-1, *y.shape[1:])
         self.log_marginal_likelihood_value_ = posterior.log_marginal_likelihood()
         return self
 

@@ -107,7 +107,8 @@ def _overdispersed_draws(
     With hundreds of inputs every draw is informative, so there is no need to choose among them.
     """
     n_features = max(len(expert.hyper.input_map.axes) for expert in q.density.emulator.experts)
-    draws, mean = mode.sample(n, rng), mode.draws.position.mean(axis=0)
+    draws = mode.sample(n, rng)
+    mean = mode.draws.position.mean(axis=0)
     return np.where(
         mode.continuous, mean + np.sqrt(tail_temperature(n_features)) * (draws - mean), draws
     )

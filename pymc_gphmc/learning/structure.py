@@ -50,7 +50,8 @@ def probes(prior: Prior, state: LoopState, n_parallel: int, rng: np.random.Gener
         return Request.joined()
     base, tests = prior.factorisation.initial, None
     if made := state.probes:
-        base, tests = made[0].position, _ProbeResults(made.runs.inputs, made.runs.outputs)
+        base = made[0].position
+        tests = _ProbeResults(made.runs.inputs, made.runs.outputs)
     # The first fit also learns from the probes, so they span the prior unless calls have failed.
     reach = 0.5 if state.evaluations.runs.failures else 1.0
     return Request.of(

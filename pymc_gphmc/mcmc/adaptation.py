@@ -50,7 +50,8 @@ def fisher_factor(draws: Array, forces: Array, factor: Array) -> Array:
     many dimensions. The last `factor` gets a diagonal update, and then a low-rank update within the
     span of the draws and forces.
     """
-    x, g = np.linalg.solve(factor, (draws - draws.mean(axis=0)).T).T, np.nan_to_num(forces) @ factor
+    x = np.linalg.solve(factor, (draws - draws.mean(axis=0)).T).T
+    g = np.nan_to_num(forces) @ factor
     lengths = np.linalg.norm(g, axis=1, keepdims=True) + 1e-300
     # The huge forces at a steep wall are capped, because they say nothing about the bulk.
     g *= np.minimum(1, 3 * np.median(lengths) / lengths)
@@ -159,9 +160,12 @@ class Warmup:
     """
 
     def __init__(self, free: Array, step_size: float | None, metric: Metric) -> None:
-        self.factor, self.widest = np.eye(len(free))[:, free], 1.0
+        self.factor = np.eye(len(free))[:, free]
+        self.widest = 1.0
         self.step_size = step_size or 0.25
-        self._free, self._metric, self._is_fixed = free, metric, step_size is not None
+        self._free = free
+        self._metric = metric
+        self._is_fixed = step_size is not None
         self._window: list[Array] = []
         self._length = 25
 

@@ -149,7 +149,8 @@ def has_short_trajectories(mode: Population) -> bool:
 
     Only resampling then moves the walkers along the mode, so they miss whatever the mixture misses.
     """
-    step_size, n_steps = mode.dynamics.step_size, mode.dynamics.n_steps
+    step_size = mode.dynamics.step_size
+    n_steps = mode.dynamics.n_steps
     return step_size < _THIN_STEP_SIZE and step_size * n_steps < 1.2
 
 

@@ -137,7 +137,8 @@ class Population:
 
     def subset(self, mask: Array, rng: np.random.Generator) -> "Population":
         """Return a population resampled from the draws in `mask`, with its metric refitted."""
-        rows, factor = np.flatnonzero(mask), self.dynamics.dense_factor.copy()
+        rows = np.flatnonzero(mask)
+        factor = self.dynamics.dense_factor.copy()
         points = self.draws.position[rows][:, self.continuous]
         factor[self.continuous] = adapted_factor(points, factor[self.continuous])
         draws = self.draws.rows(rng.choice(rows, len(mask)))
@@ -162,7 +163,8 @@ class Population:
         """Return the population adapted to `target` until its mean and spread stop changing."""
         population = self
         for _ in range(_MAX_STAGES):
-            last, population = population, population.adapted(target, 4, n_components, rng)
+            last = population
+            population = population.adapted(target, 4, n_components, rng)
             if population.resembles(last):
                 break
         return population.adapted(target, 8, n_components, rng)
@@ -230,7 +232,8 @@ class Population:
             # step size. Now that the mixture covers the neck, resampling gives it its true share.
             population = population.equilibrated(target, rng, n_components)
             population = population.adapted(target, 16, n_components, rng)
-        tempered, tempered_target = population, target.at_temperature(tail_temperature(self.size))
+        tempered = population
+        tempered_target = target.at_temperature(tail_temperature(self.size))
         for n_sweeps in (4, 12):
             tempered = tempered.adapted(tempered_target, n_sweeps, n_components, rng)
         mixture = Mixture.of([population.mixture, tempered.mixture], [0.75, 0.25])
@@ -241,7 +244,8 @@ class Population:
 
         Walkers cannot enter a part of the target where trajectories diverge.
         """
-        start, dynamics = target.at(self.sample(4 * self.n_walkers, rng)), self.dynamics
+        start = target.at(self.sample(4 * self.n_walkers, rng))
+        dynamics = self.dynamics
         for _ in range(_MOST_HALVINGS):
             if hmc_step(start, target, dynamics, rng)[1].diverging.mean() < _MAX_DIVERGENT:
                 break

@@ -115,7 +115,8 @@ class Factorisation:
         self.output_ndims = [output.ndim for output in self.partition.outputs]
         self.output_shapes: tuple[Shape, ...] | None = None
         self._model_as_factorised = self._model_digest()
-        self.free_rvs, self.prior_data = [*model.free_RVs], data_as_constants(model.free_RVs)
+        self.free_rvs = [*model.free_RVs]
+        self.prior_data = data_as_constants(model.free_RVs)
         self._position = pt.tensor("position", dtype="float64", shape=(self.layout.size,))
 
     def compile(self) -> "Factorisation":
@@ -125,7 +126,9 @@ class Factorisation:
         """
         if hasattr(self, "before"):
             return self
-        x, size, n_inputs = self._position, self.layout.size, self.simulator.n_inputs
+        x = self._position
+        size = self.layout.size
+        n_inputs = self.simulator.n_inputs
         before, *inputs = self._of_position([self.partition.before, *self.partition.inputs])
         parts = [tensor.astype("float64").ravel() for tensor in inputs]
         u = pt.specify_shape(pt.concatenate(parts), n_inputs) if parts else pt.zeros(0)
@@ -248,7 +251,8 @@ class Factorisation:
 
     def function_of(self, tensors: list[Variable]) -> Batched:
         """Return a function from positions (B, D) to the values of some cheap `tensors`."""
-        x, tensors = self._position, self._of_position(tensors)
+        x = self._position
+        tensors = self._of_position(tensors)
         return Batched(
             [x], tensors, [each.shape for each in interpreted([x], tensors)(self.initial)]
         )

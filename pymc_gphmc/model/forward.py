@@ -109,7 +109,8 @@ def _label_indices(array: xr.DataArray, model: pm.Model) -> dict[str, Array]:
     places: dict[str, Array] = {}
     dims = model.named_vars_to_dims.get(array.name, ())
     for own, dim in zip(reversed(array.dims), reversed(dims), strict=False):
-        ours, theirs = array.get_index(own), pd.Index(model.coords.get(dim) or ())
+        ours = array.get_index(own)
+        theirs = pd.Index(model.coords.get(dim) or ())
         if len(theirs) and not ours.equals(theirs):
             found = ours.get_indexer(theirs) if ours.is_unique else np.array([-1])
             is_unlabelled = ours.equals(pd.RangeIndex(len(ours))) and (own != dim or max(found) < 0)

@@ -28,7 +28,8 @@ def locate(
     wanted = np.array([run.inputs for run in runs])
     scale = np.abs(wanted).max(axis=0) + 1e-300
     positions = np.tile(guess, (len(wanted), 1))
-    damping, pending = np.ones(len(wanted)), np.arange(len(wanted))
+    damping = np.ones(len(wanted))
+    pending = np.arange(len(wanted))
 
     def residuals(rows: Array, trial: Array) -> Array:
         return np.nan_to_num((wanted[rows] - factorisation.before(trial)[0]) / scale, nan=1e100)
@@ -41,7 +42,8 @@ def locate(
             )
         residual = residuals(pending, positions[pending])
         is_far = np.abs(residual).max(axis=1) > 1e-12
-        pending, residual = pending[is_far], residual[is_far]
+        pending = pending[is_far]
+        residual = residual[is_far]
         if not pending.size:
             break
         # With many inputs, all runs share one Jacobian: a chord method.
@@ -69,7 +71,8 @@ def _at_best_level(
     residual = residuals(positions)
     slope = residual - residuals(positions + unit)
     secant = np.nan_to_num(np.sum(slope * residual, axis=1) / np.sum(slope**2, axis=1))
-    best, least = positions, np.full(len(positions), np.inf)
+    best = positions
+    least = np.full(len(positions), np.inf)
     for shift in np.rint(secant)[:, None], *sorted(range(-_N_LEVELS, _N_LEVELS + 1), key=abs):
         trial = positions + shift * unit
         squares = np.sum(residuals(trial) ** 2, axis=1)

@@ -21,7 +21,8 @@ _N_SWAPS = 100_000  # about how many evaluations of the prior that test may take
 @np.errstate(all="ignore")
 def strict_prior_draws(factorisation: Factorisation, n: int, rng: np.random.Generator) -> Array:
     """Return positions (n, D) from the prior, with NaN for variables that cannot be drawn."""
-    model, layout = factorisation.model, factorisation.layout
+    model = factorisation.model
+    layout = factorisation.layout
     rvs = dict(zip(layout.names, factorisation.free_rvs, strict=True))
     names = sorted(rvs.keys() - undrawable(model), key=layout.names.index)
     parts = [plain(transformed(rvs[name], model)).ravel() for name in names]
@@ -62,7 +63,8 @@ def dependent_groups(factorisation: Factorisation, draws: Array, others: Array) 
     coordinates from their values in `draws`, which the constraints allow, to those in `others`.
     Rows of `others` that a constraint rules out should come first.
     """
-    graph, layout = factorisation.graph, factorisation.layout
+    graph = factorisation.graph
+    layout = factorisation.layout
     priors = dict(zip(graph.values, graph.priors, strict=True))
     potentials = graph.likelihoods[len(graph.observed) :]
     cheap = set(ancestors([factorisation.partition.before]))
@@ -82,7 +84,8 @@ def dependent_groups(factorisation: Factorisation, draws: Array, others: Array) 
         positions = np.where(masks[:, None], others, draws).reshape(-1, layout.size)
         return np.nan_to_num(density(positions)[0], nan=-np.inf, neginf=-np.inf).reshape(-1, n)
 
-    unchanged, alone = density(draws)[0], logp(swaps)
+    unchanged = density(draws)[0]
+    alone = logp(swaps)
     is_tied = [
         ~np.isclose(logp(swaps | swap) + unchanged, alone + own, precision, precision).all(axis=1)
         for swap, own in zip(swaps, alone, strict=True)

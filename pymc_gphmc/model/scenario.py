@@ -94,7 +94,8 @@ class Scenario:
         self.inputs = _as_matrix(forward(self._cut.inputs, self._draws, rng))
         categories = [each for rv, each in draws.items() if rv.name in categorical_variables(model)]
         self.is_nominal = nominal_inputs(self.inputs, _as_matrix([self.inputs[:, :0], *categories]))
-        self._noise_free_tensors, self.noise_free_sources = [], []
+        self._noise_free_tensors = []
+        self.noise_free_sources = []
         for name, variable in self._variables.items():
             for tensor, is_step in _before_noise(variable, self._cut.outputs):
                 self._noise_free_tensors.append(tensor)
@@ -185,7 +186,8 @@ def _changed_data(model: pm.Model, trace: Any) -> list[Variable]:
     changed = []
     for data in {*model.data_vars} & {*ancestors(model.free_RVs)}:
         if data.name in recorded:
-            old, new = by_label(recorded[data.name], model).ravel(), np.ravel(data.get_value())
+            old = by_label(recorded[data.name], model).ravel()
+            new = np.ravel(data.get_value())
             if old.size != new.size or not np.allclose(old, new, 1e-6, 0, equal_nan=True):
                 changed.append(data)
     return changed

@@ -65,7 +65,8 @@ def predictions(surrogate: Surrogate, *, ax: Axes | None = None) -> Axes:
     """
     batch = surrogate.last_audit or _validations_of(surrogate)[-1]
     axes: Axes = axes_for(ax, (), (4.5, 4.3))
-    actual, predicted = batch.actual, batch.predicted
+    actual = batch.actual
+    predicted = batch.predicted
     is_on_scale = actual > predicted[np.isfinite(predicted)].min() - 5
     both = np.r_[actual[is_on_scale], predicted]
     limits = padded_range(both[np.isfinite(both)], 0.06)

@@ -29,7 +29,8 @@ def coverage(surrogate: Surrogate, *, ax: Axes | None = None) -> Axes:
     -------
     matplotlib.axes.Axes
     """
-    evaluations, density = surrogate.exploration.evaluations, surrogate.exploration.q.density
+    evaluations = surrogate.exploration.evaluations
+    density = surrogate.exploration.q.density
     floor = min(mode.draws.logp.min() for mode in surrogate.exploration.q.modes)
     floor = min(floor, np.quantile(evaluations.logp, 0.9, method="higher"))
     near = [i for i, e in enumerate(evaluations) if e.logp >= floor and e.run and e.run.is_real]

@@ -68,7 +68,9 @@ def fit(
 
 def _draw(check: PredictiveCheck, key: str, colour: str, above: Any, below: Any) -> None:
     """Draw one variable's data and bands on the axes `above`, and its residuals `below`."""
-    series, rows, residuals = check.series[key], check.rows[key], check.residuals(key)
+    series = check.series[key]
+    rows = check.rows[key]
+    residuals = check.residuals(key)
     x, lines = _lay_out(series, below)
     lone = np.setdiff1d(range(len(x)), np.concatenate([[], *lines]))
     for share in 0.9, 0.5:
@@ -109,9 +111,11 @@ def _lay_out(series: Series, ax: Any) -> tuple[Array, list[Array]]:
         ax.set_xlabel(", ".join(filter(None, series.dims)), parse_math=False)
         return x, []
     axis = max(ordered, key=lambda axis: (ordered[axis].dtype.kind in "mM", len(ordered[axis])))
-    scale, title = ordered[axis], series.dims[axis] or "observation"
+    scale = ordered[axis]
+    title = series.dims[axis] or "observation"
     if scale.dtype.kind == "m":
-        scale, title = scale / np.timedelta64(1, "h"), f"{title} (hours)"
+        scale = scale / np.timedelta64(1, "h")
+        title = f"{title} (hours)"
     if scale.dtype.kind == "M":
         ax.xaxis.set_major_locator(locator := AutoDateLocator(minticks=3, maxticks=7))
         ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))

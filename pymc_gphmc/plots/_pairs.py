@@ -117,7 +117,8 @@ def _columns(
         if name not in trace.posterior:
             continue
         draws = trace.posterior[name].values.reshape(-1, values[0].size).astype(float)
-        shape, at_calls = values.shape[1:], values.reshape(len(seen), -1)
+        shape = values.shape[1:]
+        at_calls = values.reshape(len(seen), -1)
         labels = variable_labels(density.factorisation.model, name, shape)
         names = zip(labels, element_names(name, shape), strict=True)
         variables[name] = [

@@ -46,7 +46,8 @@ class _Plane:
     @classmethod
     def through(cls, population: Population, columns: list[int]) -> "_Plane":
         """Return the plane through the best draw, as wide as the posterior is within that plane."""
-        draws, dynamics = population.draws.position, population.dynamics
+        draws = population.draws.position
+        dynamics = population.dynamics
         centre = draws[population.draws.logp.argmax()]
         covariance = dynamics.dense_factor @ dynamics.dense_factor.T
         sd = np.sqrt(np.diag(covariance))
@@ -105,10 +106,8 @@ def landscape(
         raise ValueError(f"mode must be from 0 to {surrogate.n_modes - 1}, not {mode!r}.")
     columns, labels = _coordinates(exploration.factorisation, x, y)
     left, right = pair = axes_for(axes, (2,), (10, 4))
-    plane, target = (
-        _Plane.through(exploration.q.modes[mode], columns),
-        exploration.q.density.target,
-    )
+    plane = _Plane.through(exploration.q.modes[mode], columns)
+    target = exploration.q.density.target
     calls, is_failed = shown_calls(surrogate)
     with sampler_arithmetic():
         logp = np.array([target.logp(row) for row in plane.grid])
@@ -143,7 +142,8 @@ def _coordinates(
     aliases = dict(zip(positions, names, strict=True))
     x, y = (aliases.get(each, each) if each and each not in names else each for each in (x, y))
     defaults = (name for name in choices if name not in (x, y))
-    x, y = x or next(defaults, None), y or next(defaults, None)
+    x = x or next(defaults, None)
+    y = y or next(defaults, None)
     if x == y or x not in choices or y not in choices:
         raise ValueError(
             f"A slice needs two different continuous scalars, not {x!r} and {y!r}. "
@@ -155,7 +155,8 @@ def _coordinates(
 
 def _trajectories(plane: _Plane, target: Target, logp: Array, n: int, seed: Seed) -> Array:
     """Return HMC paths (step, n, D), from grid points drawn in proportion to their density."""
-    rng, dynamics = np.random.default_rng(seed), plane.dynamics
+    rng = np.random.default_rng(seed)
+    dynamics = plane.dynamics
     if not n:
         return plane.grid[:1, :0]
     starts = rng.choice(np.concatenate(plane.grid), n, p=softmax(logp.ravel()))

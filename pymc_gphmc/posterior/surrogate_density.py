@@ -63,7 +63,8 @@ class SurrogateDensity:
             inputs = factorisation.before(each.position)[0]
             return ModeDraws(inputs[np.isfinite(inputs).all(axis=1)], each.logp)
 
-        log_prior, size = factorisation.before(positions)[1], factorisation.layout.size
+        log_prior = factorisation.before(positions)[1]
+        size = factorisation.layout.size
         tempered = zero_if_undefined(log_prior + beta * (evaluations.logp - log_prior))
         logp = evaluations.logp if beta == 1 else tempered
         categorical = factorisation.categorical & factorisation.joint
@@ -189,8 +190,10 @@ class SurrogateDensity:
         inputs, log_prior = self.factorisation.before(positions)
         outputs, ceiling, log_penalty, pullback = self.emulator.predict(inputs)
         loglik, direct, by_outputs = self.factorisation.after(positions, outputs)
-        ceiling, (log_bound, bound_gradient) = ceiling / self.fitted_beta, self.bounds(positions)
-        is_capped, loglik = loglik > ceiling, np.minimum(loglik, ceiling)
+        ceiling = ceiling / self.fitted_beta
+        (log_bound, bound_gradient) = self.bounds(positions)
+        is_capped = loglik > ceiling
+        loglik = np.minimum(loglik, ceiling)
         by_inputs = pullback(self.beta * by_outputs, is_capped * self.beta / self.fitted_beta)
         prior, indirect = self.factorisation.pullback(positions, by_inputs)
         slope = indirect + np.where(is_capped[:, None], 0.0, self.beta * direct)

@@ -111,7 +111,8 @@ class SurrogatePosterior:
     @sampler_arithmetic()
     def with_walkers_at(self, draws: Array, rng: np.random.Generator) -> "SurrogatePosterior":
         """Return a copy in which each mode takes half its draws from the `draws` in its region."""
-        state, regions = self.density.target.at(draws), self.regions(draws)
+        state = self.density.target.at(draws)
+        regions = self.regions(draws)
         modes = [
             mode.mixed_with(state.rows(regions == i), 0.5, rng) if i in regions else mode
             for i, mode in enumerate(self.modes)
@@ -205,7 +206,8 @@ class SurrogatePosterior:
         only a fit that `is_trusted` also merges modes between which trajectories cross, and drops
         modes of negligible mass.
         """
-        kept, shares = dict[int, Population](), self.shares.copy()
+        kept = dict[int, Population]()
+        shares = self.shares.copy()
         crossings = self._crossings(rng) if is_trusted else np.eye(len(shares))
         is_joined = np.minimum(crossings, crossings.T) > _CROSSING
         for i in np.argsort(-shares):

@@ -36,7 +36,8 @@ def rounding_tolerance(runs: Runs) -> Array:
     The bound adds the rounding of the outputs to the effect of rounding the inputs, which is judged
     from the steepest slope towards a nearby run.
     """
-    inputs, outputs = runs.inputs, np.nan_to_num(runs.outputs, posinf=0, neginf=0)
+    inputs = runs.inputs
+    outputs = np.nan_to_num(runs.outputs, posinf=0, neginf=0)
     scale = inputs.std(axis=0) + 1e-300
     gaps = np.linalg.norm((inputs - inputs[-1]) / scale, axis=1)
     near = [row for row in np.argsort(gaps) if gaps[row] > 0][: 2 * inputs.shape[1] + 2]

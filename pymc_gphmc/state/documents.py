@@ -99,8 +99,10 @@ def describe_state(state: LoopState, factorisation: Factorisation) -> Document:
 
 def read_runs(document: Document) -> Evaluations:
     """Return the document's runs, with their stored positions and log densities."""
-    table, shapes = document["runs"], tuple(map(tuple, document["runs"]["shapes"]))
-    outputs, jacobians = iter(table["outputs"]), iter(table["jacobians"])
+    table = document["runs"]
+    shapes = tuple(map(tuple, document["runs"]["shapes"]))
+    outputs = iter(table["outputs"])
+    jacobians = iter(table["jacobians"])
     runs = [
         Run(
             inputs=table["inputs"][row],
@@ -170,7 +172,8 @@ def _fit_density(
     uses_jacobian: bool,
 ) -> SurrogateDensity:
     """Return a density fitted twice, since scales are best chosen with an already tuned kernel."""
-    draws, last = [mode.draws for mode in modes], None
+    draws = [mode.draws for mode in modes]
+    last = None
     for _ in range(2):
         fit = SurrogateDensity.fit(factorisation, evaluations, draws, last, error, uses_jacobian)
         last = fit.emulator.untuned()

@@ -92,7 +92,8 @@ def _restore_arrays(value: Any, pools: dict[str, Array], taken: dict[str, int]) 
         return {
             key: _restore_arrays(item, pools, taken) for key, item in value.items() if key != "kind"
         }
-    dtype, start = value["dtype"], taken[value["dtype"]]
+    dtype = value["dtype"]
+    start = taken[value["dtype"]]
     taken[dtype] += math.prod(value["shape"])
     return pools[dtype][start : taken[dtype]].reshape(value["shape"])
 
@@ -115,7 +116,8 @@ def _runs(evaluations: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _mode(mode: dict[str, Any]) -> dict[str, Any]:
     """Return version 1's nested entry for a mode as a flat one."""
-    draws, dynamics = mode["population"]["draws"], mode["population"]["dynamics"]
+    draws = mode["population"]["draws"]
+    dynamics = mode["population"]["dynamics"]
     return {
         "share": mode["share"],
         "draws": draws["position"],

@@ -181,7 +181,8 @@ def _chains(
             rate = float(swap_rate(errors[current_rows[chain]], error))
             if rng.random() < rate:
                 current_rows[chain] = first + row
-            here, proposal = proposals[current_rows[chain]], proposals[first + row]
+            here = proposals[current_rows[chain]]
+            proposal = proposals[first + row]
             draws[chain].append((Draw(here, proposal, moves.rows(row), error, rate), index))
     if not (length := min(map(len, draws))):
         raise ValueError(

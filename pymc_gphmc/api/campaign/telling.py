@@ -30,13 +30,15 @@ class Teller:
     """A writer of told runs to a store. It caches the inputs asked for, which never change."""
 
     def __init__(self, store: Store, factorisation: Factorisation) -> None:
-        self._store, self._factorisation = store, factorisation
+        self._store = store
+        self._factorisation = factorisation
         self._read = 0, np.zeros((0, factorisation.simulator.n_inputs))  # batches, their inputs
         self._asked_inputs()
 
     def tell(self, source: Any) -> RunTable:
         """Store the runs in `source` in one transaction, and return the table that was read."""
-        store, simulator = self._store, self._factorisation.simulator
+        store = self._store
+        simulator = self._factorisation.simulator
         while True:
             columns, shapes = layout = store.columns(), told_shapes(store)
             table = read_table(

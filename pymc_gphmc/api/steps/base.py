@@ -49,7 +49,8 @@ class _OtherCalls:
 
     def take(self) -> int:
         """Return the number of calls that were made elsewhere since this was last asked."""
-        before, self._counted = self._counted, calls_made_elsewhere()
+        before = self._counted
+        self._counted = calls_made_elsewhere()
         return max(0, self._counted - before)
 
 

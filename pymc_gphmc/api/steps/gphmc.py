@@ -141,7 +141,8 @@ class GPHMC(CountingStep):
 
     def _adopt(self, surrogate: Surrogate) -> None:
         """Prepare to sample with the surrogate as it is now. Refining it later has no effect."""
-        self.surrogate, self._true_density = surrogate, surrogate.true_density
+        self.surrogate = surrogate
+        self._true_density = surrogate.true_density
         free = self._true_density.factorisation.layout.mask(
             [variable.name for variable in self.vars]
         )
@@ -249,7 +250,8 @@ class GPHMC(CountingStep):
 
     def _cache_outputs(self, evaluation: Evaluation) -> None:
         """Cache a run's outputs, even if it failed or ran elsewhere, to spare the trace a call."""
-        call, factorisation = evaluation.run, self._true_density.factorisation
+        call = evaluation.run
+        factorisation = self._true_density.factorisation
         if call and call.is_full_precision and (shapes := factorisation.output_shapes):
             unknown = np.full(sum(map(math.prod, shapes)), np.nan)
             outputs = unknown if call.outputs is None else call.outputs

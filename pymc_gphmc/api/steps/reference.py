@@ -31,7 +31,8 @@ class _ReferenceStep(CountingStep):
             raise ValueError(f"metric must be 'unit', 'diagonal' or 'dense', not {metric!r}.")
         if step_size is not None and not step_size > 0:
             raise ValueError(f"step_size must be positive, or None to adapt it, not {step_size}.")
-        self._step_size, self._metric = step_size, metric
+        self._step_size = step_size
+        self._metric = metric
         self._factorise()
         self.start_chain(np.random.default_rng(rng))
 
@@ -90,8 +91,10 @@ class MetropolisHastings(_ReferenceStep):
         super().__init__(vars, model, step_size, metric, rng)
 
     def _transition(self, position: Array, is_moved: bool) -> tuple[Array, Stats]:
-        here, warmup = self._current(position, is_moved, jacobian=False), self._warmup
-        step_size, n_free = warmup.step_size, warmup.factor.shape[1]
+        here = self._current(position, is_moved, jacobian=False)
+        warmup = self._warmup
+        step_size = warmup.step_size
+        n_free = warmup.factor.shape[1]
         step = step_size * warmup.factor @ self.rng.standard_normal(n_free)
         proposal = self._evaluate(here.position + step)
         rate = float(acceptance_probability(np.asarray(proposal.logp - here.logp)))
@@ -144,7 +147,8 @@ class HMC(_ReferenceStep):
             )
 
     def _transition(self, position: Array, is_moved: bool) -> tuple[Array, Stats]:
-        here, warmup = self._current(position, is_moved, jacobian=True), self._warmup
+        here = self._current(position, is_moved, jacobian=True)
+        warmup = self._warmup
         quarter_period = math.pi / 2 * warmup.widest / warmup.step_size
         n_steps = self._n_steps or math.ceil(quarter_period * self.rng.uniform(0.5, 1.5))
         dynamics = Dynamics(

@@ -49,10 +49,12 @@ def _bound_to(surrogate: Surrogate, model: pm.Model, **options: Any) -> Surrogat
 
 def explore_again(surrogate: Surrogate) -> Surrogate:
     """Return a surrogate for the model's new data, which reuses the runs if they still hold."""
-    (old, evaluator), evaluations = surrogate.true_density, surrogate.exploration.evaluations.real
+    (old, evaluator) = surrogate.true_density
+    evaluations = surrogate.exploration.evaluations.real
     new = old.again().compile()
     true_density = TrueDensity(new, reopen_evaluator(evaluator, new.simulator))
-    limits, known = dict(surrogate.limits), evaluations.runs[:0]
+    limits = dict(surrogate.limits)
+    known = evaluations.runs[:0]
     if new.signature == old.signature and new.simulator.data_key == old.simulator.data_key:
         change, n_calls = spot_check(evaluations.runs, true_density.evaluator.unstored())
         known = known if change else evaluations.runs

@@ -42,10 +42,8 @@ class Tolerance:
             raise ValueError(
                 f"tolerance must be a probability below 1, such as 0.01 for 1%, not {value!r}."
             )
-        self.value, self._seed = (
-            float(value or 0),
-            int(independent_rng(deepcopy(rng)).integers(2**62)),
-        )
+        self.value = float(value or 0)
+        self._seed = int(independent_rng(deepcopy(rng)).integers(2**62))
 
     @property
     def stats(self) -> dict[str, float]:
@@ -54,12 +52,11 @@ class Tolerance:
 
     def adopt(self, surrogate: Surrogate, free: Array) -> None:
         """Calibrate the checking rule on a batch of calls, which join the surrogate's runs."""
-        exploration, true_density = surrogate.exploration, surrogate.true_density
+        exploration = surrogate.exploration
+        true_density = surrogate.true_density
         self.density: TrueDensity | EstimatedDensity = true_density
-        self.n_parallel, self.name = (
-            true_density.evaluator.n_parallel,
-            surrogate_digest(exploration),
-        )
+        self.n_parallel = true_density.evaluator.n_parallel
+        self.name = surrogate_digest(exploration)
         self.tally = self._first_tally = Tally(0, 0, 0)
         rng = np.random.default_rng(self._seed)
         if not (self.value and (batch := calibration_batch(exploration, self.value, rng))):

@@ -84,7 +84,8 @@ def _differs(ours: pd.Series, theirs: pd.Series, *, is_input: bool) -> bool:
     """
     if not ours.dtype == theirs.dtype == float:
         return ours.tolist() != theirs.tolist()
-    a, b = ours.to_numpy()[:, None], theirs.to_numpy()[:, None]
+    a = ours.to_numpy()[:, None]
+    b = theirs.to_numpy()[:, None]
     if is_input:
         return bool(np.any(np.abs(a - b) > 1.01 * (rounding(a) + rounding(b))))
     is_key = np.all(a % 1 == 0) or np.isin(a, b).mean() > 0.5
