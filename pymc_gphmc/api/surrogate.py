@@ -259,9 +259,8 @@ class Surrogate:
 
         A store knows the batch by its `key`.
         """
-        evaluations = self.true_density.with_plan(
-            f"{surrogate_digest(self.exploration)} {key}", {}
-        )(batch)
+        plan_key = f"{surrogate_digest(self.exploration)} {key}"
+        evaluations = self.true_density.with_plan(plan_key, {})(batch)
         self.exploration = self.exploration.extended(evaluations)
         return evaluations
 

@@ -62,9 +62,9 @@ def calibrate(
     variation = np.abs(softmax(errors) - 1 / n).sum() / 2
     if not (np.isfinite(log_scale) and (is_alone or variation < tolerance / 2)):
         return None
-    if wrong := inaccurate_variables(density, checks, tolerance) + inaccurate_unread_outputs(
-        density, checks, tolerance
-    ):
+    wrong = inaccurate_variables(density, checks, tolerance)
+    wrong += inaccurate_unread_outputs(density, checks, tolerance)
+    if wrong:
         names = listed(wrong)
         log.info("GPHMC checks every draw: the emulator's %s would miss the tolerance.", names)
         return None

@@ -52,9 +52,8 @@ def log_evidence(q: SurrogatePosterior, audit: Audit, rng: np.random.Generator) 
         log_reference = mixture.logpdf(positions[:, joint])
         for column in np.flatnonzero(~joint):
             values, counts = np.unique(draws[:, column], return_counts=True)
-            log_reference += np.log(counts / _N_DRAWS)[
-                np.searchsorted(values, positions[:, column])
-            ]
+            rows = np.searchsorted(values, positions[:, column])
+            log_reference += np.log(counts / _N_DRAWS)[rows]
         logq = [target.logp(chunk) for chunk in np.array_split(positions, 20)]
         return np.concatenate(logq) - log_reference
 

@@ -135,9 +135,8 @@ class PredictiveCheck:
         blamed: list[Misfit] = []
         remaining = {name: _z_scores(rows, rows) for name, rows in self.rows.items()}
         scores = {name: _normal_scores(rows) for name, rows in remaining.items()}
-        suspects = self._failing_series(remaining, _NOISE_REFIT_SD) | self._failing_series(
-            scores, _NOISE_REFIT_SD
-        )
+        suspects = self._failing_series(remaining, _NOISE_REFIT_SD)
+        suspects |= self._failing_series(scores, _NOISE_REFIT_SD)
         alone = {
             name: self._test_statistics({name: remaining[name]}, _LEAVE_OUT_REFIT_SD)[0].max()
             for name in suspects

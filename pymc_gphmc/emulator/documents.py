@@ -78,9 +78,8 @@ def _rebuild_hyperparameters(entry: Document) -> Hyperparameters:
     kernel = entry["kernel"]
     link = Link(outputs["logs"], outputs["odds"], outputs["clipped"])
     family = partial(Matern, nu=2.5) if kernel["matern"] else RBF
-    signal = ConstantKernel(kernel["variance"], _BOUNDS) * family(
-        kernel["length_scale"], (1e-2, 1e3)
-    )
+    correlation = family(kernel["length_scale"], (1e-2, 1e3))
+    signal = ConstantKernel(kernel["variance"], _BOUNDS) * correlation
     return Hyperparameters(
         input_map=_rebuild_input_map(entry["inputs"]),
         output_map=OutputMap(link, outputs["centre"], outputs["reduce"], outputs["expand"]),
@@ -92,9 +91,8 @@ def _rebuild_hyperparameters(entry: Document) -> Hyperparameters:
 
 
 def _describe_inputs(inputs: InputMap) -> Document:
-    return to_entry(inputs, ("kinds", "centre", "whiten", "axes")) | to_entry(
-        inputs.warp, ("offset", "width")
-    )
+    warp = to_entry(inputs.warp, ("offset", "width"))
+    return to_entry(inputs, ("kinds", "centre", "whiten", "axes")) | warp
 
 
 def _rebuild_input_map(entry: Document) -> InputMap:

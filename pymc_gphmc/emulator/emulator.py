@@ -148,9 +148,8 @@ class Emulator(Experts):
 
     def output_std(self, inputs: Array, runs: Runs) -> Array:
         groups, order = self._group_by_expert(inputs)
-        return np.concatenate([expert.output_std(inputs[rows], runs) for rows, expert in groups])[
-            order
-        ]
+        parts = [expert.output_std(inputs[rows], runs) for rows, expert in groups]
+        return np.concatenate(parts)[order]
 
     def hyper_around(self, mode_draws: ModeDraws) -> Hyperparameters:
         """Return the hyperparameters of the expert that owns the most of these draws."""

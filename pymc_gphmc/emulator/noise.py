@@ -31,7 +31,6 @@ def learn_noise(gp: GradientGPR, deficits: Array) -> tuple[Array, Array]:
     sd = np.sqrt(fit.predict(covariates))
     standard = (np.sign(residuals) * np.sqrt(squares) / sd)[deficits <= max(0, np.median(deficits))]
     standard = (standard - standard.mean()).clip(max=3.5)
-    biases = logsumexp(np.outer(np.minimum(sd, _MAX_NOISE_SD), standard), axis=1) - np.log(
-        len(standard)
-    )
+    log_noise = np.outer(np.minimum(sd, _MAX_NOISE_SD), standard)
+    biases = logsumexp(log_noise, axis=1) - np.log(len(standard))
     return sd, biases

@@ -53,9 +53,8 @@ def select(
         scales, kernel = choose_kernel(
             head.for_size(n_compared), input_draws, scales, kernel, n_compared
         )
-    return scales, _tuned_gp(
-        data.for_size(size), data.maps(scales, input_draws), kernel, size
-    ).kernel_
+    gp = _tuned_gp(data.for_size(size), data.maps(scales, input_draws), kernel, size)
+    return scales, gp.kernel_
 
 
 def choose_kernel(

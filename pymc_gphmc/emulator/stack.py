@@ -69,9 +69,8 @@ class Stack:
             slope = projection.pullback(to_features(cotangent))
             slope = (slope @ self.whiten.mT) * self.warp.slope(own)
             by_inputs = np.zeros(inputs.shape)
-            by_inputs[:, : self.gather.shape[0]] = (
-                self.gather @ slope.mT.reshape(-1, len(inputs))
-            ).T
+            summed = self.gather @ slope.mT.reshape(-1, len(inputs))
+            by_inputs[:, : self.gather.shape[0]] = summed.T
             return by_inputs
 
         return linked.swapaxes(0, 1)[:, self.is_real], projection.log_penalty.sum(axis=0), pullback

@@ -85,9 +85,9 @@ def train(
     usable = _usable_rows(
         rows, features, deficits, _trusted_radius(features[is_own & (deficits < 0)])
     )
-    usable = (
-        usable if posterior.is_noisy else _one_per_cluster(usable, features, posterior.error)
-    )[:MAX_POINTS]
+    if not posterior.is_noisy:
+        usable = _one_per_cluster(usable, features, posterior.error)
+    usable = usable[:MAX_POINTS]
     data = _training_set(runs, posterior, usable, deficits[usable])
     if posterior.is_noisy and last:
         last = replace(last, kernel=_with_noise(last.kernel, last.noise**2 + 1e-6))

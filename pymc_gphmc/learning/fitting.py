@@ -173,9 +173,8 @@ def _initial_walkers(
     if not is_far.any():
         return walkers
     # Finite differences come in clusters, of which one run is enough.
-    rows = np.flatnonzero(is_far)[
-        np.unique(np.rint(white[is_far] / 3), axis=0, return_index=True)[1]
-    ]
+    _, firsts = np.unique(np.rint(white[is_far] / 3), axis=0, return_index=True)
+    rows = np.flatnonzero(is_far)[firsts]
     positions = dequantised(typical.positions[rows], walkers.joint & ~walkers.continuous, rng)
     outliers = State(positions, typical.logp[rows], np.zeros_like(positions))
     return walkers.mixed_with(outliers, min(0.5, len(rows) / 16), rng)

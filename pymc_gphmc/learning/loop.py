@@ -212,9 +212,9 @@ class Loop:
         """
         q = state.q
         n_searching = self._n_searching(state)
-        new_optima = self._multistart.new_optima(state, is_over=not n_searching) * (
-            n_searching < self.n_parallel
-        )
+        new_optima = []
+        if n_searching < self.n_parallel:
+            new_optima = self._multistart.new_optima(state, is_over=not n_searching)
         validation = fitting.validate(q, state, runs) if q else None
         if not (new_optima or validation or (q and not n_searching)):
             return state

@@ -63,9 +63,8 @@ class Discrepancy:
         outputs = imputed(expensive.runs.outputs)
         slopes = link.pullback(outputs, factorisation.after(expensive.positions, outputs)[2])
         is_typical = expensive.logp >= np.median(expensive.logp)
-        input_draws = factorisation.before(
-            np.concatenate([mode.draws.position for mode in q.modes])
-        )[0]
+        draws = np.concatenate([mode.draws.position for mode in q.modes])
+        input_draws = factorisation.before(draws)[0]
         input_map = InputMap.fit(
             np.zeros(input_draws.shape[1], int), input_draws, expensive.runs.inputs
         )

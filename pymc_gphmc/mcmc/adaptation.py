@@ -131,9 +131,8 @@ def adapted_n_steps(
     phase, step_size = launch(state, dynamics, rng)
     reached, travelled = 0.0, 0 * phase.momentum
     for n_steps in range(1, most):
-        half_step_momentum = phase.momentum + np.tan(step_size / 2) * (
-            phase.force @ dynamics.factor
-        )
+        white_force = phase.force @ dynamics.factor
+        half_step_momentum = phase.momentum + np.tan(step_size / 2) * white_force
         travelled += np.sin(step_size) * half_step_momentum
         phase = rotation(phase, target.density, dynamics.factor, step_size)
         squares = np.sum(travelled**2, axis=1)

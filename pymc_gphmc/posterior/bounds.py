@@ -48,9 +48,8 @@ class SoftBounds(NamedTuple):
         """Return the term (B,) to add to log q, which is 0 inside the bounds, and its gradient."""
         white = (positions - self.centre) / self.half_width
         excess = white - np.clip(white, -1, 1)
-        violation = np.einsum("bd,bd->b", excess, excess) / 2 + self.n_excluded_categories(
-            positions
-        )
+        squares = np.einsum("bd,bd->b", excess, excess)
+        violation = squares / 2 + self.n_excluded_categories(positions)
         return -_STIFFNESS * violation, -_STIFFNESS * excess / self.half_width
 
     def n_excluded_categories(self, positions: Array) -> Array:

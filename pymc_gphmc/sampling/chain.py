@@ -101,9 +101,8 @@ class Chain:
         self._last_swap: tuple[Evaluation, Moves] | None = None  # the last swap that was accepted
         self._dynamics = [each.holding(~free) for each in self._kernel.dynamics]
         error = proposer.error if free.all() else max(proposer.error, 0.5)
-        self.tuning = (TrueGradientTuning if uses_true_gradient else Tuning)(
-            error, self._dynamics[0]
-        )
+        kind = TrueGradientTuning if uses_true_gradient else Tuning
+        self.tuning = kind(error, self._dynamics[0])
         if proposer.q.density.noise:  # Trajectories cannot avoid the rejections that noise causes.
             self.tuning.end_swap_trial(efficiency=1)
         elif not proposer.q.mixes:
@@ -282,8 +281,7 @@ class Chain:
 
     def _evaluate(self, key: str | None, plan: Plan, batch: Batch) -> Evaluations:
         """Return the evaluations of `batch`, after recording `plan` under `key` if there is one."""
-        evaluations = (self._true_density.with_plan(key, plan) if key else self._true_density)(
-            batch
-        )
+        density = self._true_density.with_plan(key, plan) if key else self._true_density
+        evaluations = density(batch)
         self.evaluations += evaluations
         return evaluations

@@ -56,9 +56,8 @@ class Proposer:
         if proposal and np.array_equal(moved, mode.joint):
             # The defensive component leaves the walkers' density nowhere zero. It has 3% to 25% of
             # q's mass: the worse the surrogate, the further too low it may be somewhere.
-            log_weight = np.log(min(0.03 + error / 2, 0.25)) + _log_mass(
-                target, proposal, draws, rng
-            )
+            share = min(0.03 + error / 2, 0.25)
+            log_weight = np.log(share) + _log_mass(target, proposal, draws, rng)
             target = target._replace(reshape=partial(_defensive_logp, proposal, log_weight))
         integers = np.flatnonzero(moved & ~mode.continuous)
         return cls(replace(kernel, target=target, integers=integers), q, error)

@@ -188,8 +188,8 @@ class Multistart:
     def _n_needed(self, state: LoopState, searches: Sequence[LocalSearch]) -> int:
         """Return how many starts it takes to conclude that `searches` have found every mode.
 
-        The later half of the starts must have found no new mode (Good 1953), and w modes call for w
-        (w + 1) starts and a few more (Boender and Rinnooy Kan 1987).
+        The later half of the starts must have found no new mode (Good 1953), and w modes call for
+        w (w + 1) starts and a few more (Boender and Rinnooy Kan 1987).
         """
         firsts = optima.first_arrivals(searches, state.q)
         w = len(firsts)

@@ -128,9 +128,7 @@ def _leads_to(search: LocalSearch, optimum: LocalSearch) -> bool:
     if has_stopped and abs(rise) < _SAME and distance < _SAME:
         return True
     k = optimum.factor.shape[1]
-    here, goal = np.sum(
-        optimum.whitened(np.array([search.centre.position, search.goal])) ** 2, axis=1
-    )
-    return (here < chi2.isf(1e-4, k) and rise + here / 2 < _SAME) or goal < min(
-        here, chi2.isf(0.1, k)
-    )
+    white = optimum.whitened(np.array([search.centre.position, search.goal]))
+    here, goal = np.sum(white**2, axis=1)
+    is_inside = here < chi2.isf(1e-4, k) and rise + here / 2 < _SAME
+    return is_inside or goal < min(here, chi2.isf(0.1, k))

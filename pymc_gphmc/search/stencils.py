@@ -68,9 +68,8 @@ def measure_width(
     most = np.where(most < np.inf, most, 4 * least)
     ratios = np.minimum(falls.mean(axis=0), 2 * np.sqrt(least * most)) / _fall(prior)
     scales = np.nan_to_num(ratios, posinf=100).clip(0.04, 1e6) ** -0.5
-    factor = search.factor + (axes.T * (scales - 1)) @ search.whitened(
-        search.centre.position + axes
-    )
+    white_axes = search.whitened(search.centre.position + axes)
+    factor = search.factor + (axes.T * (scales - 1)) @ white_axes
     slopes = np.nan_to_num(falls[0] - falls[1], posinf=0, neginf=0) / 2 * scales
     is_flank = slopes @ slopes > 2 * chi2.isf(1e-3, len(axes))
     is_stable = not np.any((ratios < 0.1) | (ratios > 5))

@@ -9,5 +9,6 @@ results.
 - An *exact batch* holds proposals for exact chains, and not points to learn from (`exact_batches`).
 - The `called` factorisation is that of the simulator which the user runs. The *learnt* one differs
   only for a stochastic simulator, whose log-likelihood is emulated in place of its outputs.
-- A *stray* is a run whose outputs disagree with an emulator that predicts the other runs well.
+- A *stray*, or outlier, is a run whose outputs disagree with an emulator that predicts the other
+runs well.
 """
