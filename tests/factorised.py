@@ -66,6 +66,7 @@ class Simulator:
     """`function` of a vector, with its `jacobian` and its `coarse` model if it has them."""
 
     name = "function"
+    data_key = ""
     blackboxes = ()
     has_many_invocations = False
 

@@ -268,7 +268,8 @@ def _emulate(
             its_errors = variable_errors(scenario, other, runs)
             old, new = np.array([[*errors.values()], [*its_errors.values()]])
             if new.max() < max(old.max() / 2, POOR) and np.all(new <= np.maximum(old, POOR)):
-                outputs, errors = other, its_errors
+                outputs = other
+                errors = its_errors
         allowed = _with_usual_bounds(outputs.random, imputed(runs.outputs))
         return outputs, scenario.variables(outputs.random, allowed, shapes, rng), errors
     except Exception as error:
@@ -283,7 +284,8 @@ def _emulate(
 
 def _with_usual_bounds(outputs: Array, seen: Array) -> Array:
     """Return `outputs`, kept above zero or below one in each column where all `seen` are."""
-    low, high = seen.min(axis=0), seen.max(axis=0)
+    low = seen.min(axis=0)
+    high = seen.max(axis=0)
     outputs = np.where((low >= 0) & (outputs < 0), low / 2, outputs)
     return np.where((high <= 1) & (outputs > 1), (1 + high) / 2, outputs)
 

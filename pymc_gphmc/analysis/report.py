@@ -69,13 +69,16 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
         invocations = _invocations(exploration, total.calls)
         facts += *fit_facts(check, misfits), *surrogate_facts(exploration, mixing)
         facts += *mode_facts(exploration), *failure_facts(exploration, costs)
+    else:
+        facts.append(("Fit to the data", "not checked"))
     if invocations > total.calls:
         facts.append(("Invocations", f"{invocations:,} of the function, in {total.calls:,} calls"))
 
     findings = verdict.of_trace(exploration, mixing, stats, attrs)
     problems = [str(finding) for finding in findings if finding.is_problem]
-    steps = [*map(str, misfits), *problems] or [advice.on_good_draws(mixing, exploration)]
+    steps = [*map(str, misfits), *problems]
     steps += [str(each) for each in findings if not each.is_problem and each.topic != "surrogate"]
+    steps = steps or [advice.on_good_draws(mixing, exploration)]
     steps += advice.on_noise(exploration.noise if exploration else 0)
     if exploration and not verdict.has_root_cause(findings):
         steps += advice.on_surrogate(mixing, exploration) if mixing and not misfits else []

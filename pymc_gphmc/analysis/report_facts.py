@@ -24,14 +24,14 @@ def chain_facts(mixing: Mixing, ess_per_call: float) -> Iterator[Fact]:
     if not math.isnan(mixing.ess):
         yield (
             "Smallest ESS",
-            f"{mixing.ess:,.0f} effective draws ({mixing.slowest}); 400 are enough",
+            f"{mixing.ess:,.0f} effective draws of {mixing.slowest}; should be 400 or more",
         )
         yield "ESS per call", f"{ess_per_call:.2g} effective draws for each call"
     if not math.isnan(mixing.r_hat):
-        yield "Largest R-hat", f"{mixing.r_hat:.3f}; under 1.01, the chains agree"
+        yield "Largest R-hat", f"{mixing.r_hat:.3f}; should be under 1.01"
     yield "Acceptance", f"{mixing.acceptance_rate:.1%} of the proposed draws"
     if mixing.n_divergences:
-        yield "Divergences", f"{mixing.n_divergences:,}; up to 1% of the draws is no problem"
+        yield "Divergences", f"{mixing.n_divergences:,}; should be under 1% of the draws"
 
 
 def tolerance_facts(stats: Mapping[str, Array]) -> Iterator[Fact]:
@@ -53,9 +53,9 @@ def audit_facts(attrs: Mapping[str, Any]) -> Iterator[Fact]:
         yield "Audit", "none"
         return
     result = (
-        f"{'passed' if attrs['audit_passed'] else 'FAILED'}: {attrs['audit_calls']} new calls show "
-        f"an error of {attrs['audit_error']:.2g} nats, and means that are off by up to "
-        f"{attrs['audit_largest_shift']:.2g} standard deviations"
+        f"{'passed' if attrs['audit_passed'] else 'FAILED, as explained above'}. Its "
+        f"{attrs['audit_calls']} calls show an error of {attrs['audit_error']:.2g} nats, and means "
+        f"that are off by up to {attrs['audit_largest_shift']:.2g} standard deviations."
     )
     yield "Audit", result
 
@@ -81,9 +81,9 @@ def surrogate_facts(exploration: Exploration, mixing: Mixing | None) -> Iterator
     error = f"{exploration.error:.2g} nats" if exploration.validations else "not measured"
     if mixing and not (math.isnan(mixing.error) or exploration.noise):
         error += f" ({mixing.error:.2g} while sampling)"
-    yield "Surrogate error", f"{error}; over 1 nat is poor"
+    yield "Surrogate error", f"{error}; should be under 1 nat"
     if n_given := sum(run.phase == GIVEN for run in exploration.evaluations.runs):
-        yield "Earlier runs", f"{n_given:,}, made elsewhere"
+        yield "Earlier runs", f"{n_given:,}, given to GPHMC as tables"
     if exploration.n_coarse_calls:
         is_used = len(exploration.evaluations.real) < len(exploration.evaluations)
         outcome = "" if is_used else "; it did not help, and was dropped"
@@ -102,7 +102,7 @@ def mode_facts(exploration: Exploration) -> Iterator[Fact]:
         # That many random starts miss a larger basin less than one time in twenty.
         basin = 1 - 0.05 ** (1 / n_starts)
         yield "Modes found", f"{modes}, by searching from {many(n_starts, 'start')}"
-        yield "Could have missed", f"a mode that under {basin:.0%} of random starts would reach"
+        yield "Could have missed", f"a mode, if under {basin:.0%} of starting points lead to it"
     else:
         yield "Modes found", f"{modes}, by tempering from the prior"
         yield "Could have missed", "a narrow mode that stands apart from the rest"
@@ -110,8 +110,7 @@ def mode_facts(exploration: Exploration) -> Iterator[Fact]:
 
 def failure_facts(exploration: Exploration, costs: Mapping[str, Cost]) -> Iterator[Fact]:
     """Yield the commonest causes of failed calls, if there were any."""
-    failures = exploration.evaluations.runs.failures
-    causes = Counter(str(run.failure).partition("\n")[0][:200] for run in failures)
+    causes = Counter(str(run.failure).partition("\n")[0][:200] for run in exploration.failures)
     lines = [f"{count} x {cause}" for cause, count in causes.most_common(_MAX_CAUSES)]
     if len(causes) > _MAX_CAUSES:
         lines.append("and others: see surrogate.failures")

@@ -92,7 +92,7 @@ class Surrogate:
     @property
     def failures(self) -> list[Run]:
         """Return the calls that failed, each with its `inputs`, its `phase` and its `failure`."""
-        return list(self.exploration.evaluations.runs.failures)
+        return list(self.exploration.failures.runs)
 
     def sample(
         self,
@@ -133,6 +133,7 @@ class Surrogate:
             warn(message)
         drawn = surrogate_draws(q, shape[0] * shape[1], rng)._asdict()
         stats = {name: each.reshape(*shape, *each.shape[1:]) for name, each in drawn.items()}
+        stats["surrogate_id"] = np.full(shape, self.exploration.surrogate_id)
         samples = [*map(q.density.quantities, stats.pop("position"))]
         return trace_of(self.true_density.factorisation, samples, stats, attrs)
 

@@ -95,7 +95,8 @@ def _funcify(op: PythonOp, node: Apply, **kwargs: Any) -> Callable[..., Any]:
 
     The function has no cache key, so Numba's disk cache cannot mix up two blackboxes.
     """
-    handle, dtype = id(op), node.outputs[0].dtype
+    handle = id(op)
+    dtype = node.outputs[0].dtype
     _COMPILED[handle] = op
     types = [get_numba_type(output.type) for output in node.outputs]
     result_type = types[0] if len(types) == 1 else numba.types.Tuple(types)

@@ -55,7 +55,7 @@ def on_surrogate(mixing: Mixing, exploration: Exploration) -> Iterator[str]:
 def on_modes(exploration: Exploration) -> Iterator[str]:
     """Yield how to look for a mode that the local searches may have missed."""
     if n_starts := exploration.search_status.n_starts:
-        wider = f"explore with starts={max(20, 3 * n_starts)}"
+        wider = f"try GPHMC(starts={max(20, 3 * n_starts)})"
         remedy = wider if exploration.may_call else "tell() the campaign some runs there"
         yield f"R-hat cannot see a missed mode. If you suspect one, {remedy}."
 

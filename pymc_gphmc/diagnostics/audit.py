@@ -256,9 +256,12 @@ def _figures(
     weights. Each of `quantities` is a variable's values at the points, and at many draws from q.
     """
     errors = np.maximum(errors, -1e6)
-    q, p = softmax(to_q), softmax(to_q + errors)
+    q = softmax(to_q)
+    p = softmax(to_q + errors)
     bounded = np.maximum(errors, np.median(errors) - 10)  # no density at all is no worse than this
-    change, shifts, distance = p - q, {}, 0.0
+    change = p - q
+    shifts = {}
+    distance = 0.0
     for name, (values, pool) in quantities.items():
         spread = pool.std(axis=0)
         shifts[name] = np.tensordot(change, values, 1) / np.where(spread > 1e-300, spread, np.inf)

@@ -115,11 +115,15 @@ class PredictiveCheck:
         return _z_scores(self.rows[name], self.rows[name][1:])[0]
 
     def misfits(self) -> list[Misfit]:
-        """Return the `suspects` whose lack of fit is too large for further search to remove."""
+        """Return the `suspects` whose lack of fit is too large for further search to remove.
+
+        Residuals that are all next to zero are no misfit, whatever their signs.
+        """
         return [
             each
             for each in self.suspects
-            if self.optimality_gap < max(1, np.sum(each.residuals**2 - 1) / 2 / _GAP_FACTOR)
+            if each.residuals @ each.residuals > 1
+            and self.optimality_gap < max(1, np.sum(each.residuals**2 - 1) / 2 / _GAP_FACTOR)
         ]
 
     @cached_property

@@ -21,11 +21,12 @@ from pymc_gphmc.sampling.tolerance import CONDITION
 from pymc_gphmc.state.exploration import Exploration
 
 _ENOUGH_ESS, _WORST_R_HAT = 400, 1.01  # Vehtari et al. (2021)
+_APART = 1.2  # an R-hat at which more draws may not bring the chains together
 STUCK = 50  # draws in a row at one point, from which a chain is said to be stuck
 _USELESS_ERROR = 2.0  # nats, at the chains' proposals
 _LEAST_DRIFT = 0.05  # nats, between the halves of the chains
 _MANY_DIVERGENCES = 0.01  # of the draws
-_ROOT_CAUSES = "simulator", "search"  # the topics that more draws cannot mend
+_ROOT_CAUSES = "origin", "simulator", "search"  # the topics that more draws cannot mend
 
 _WITH_GRADIENT = "They will follow the true gradient. NUTS or nutpie may then be the better tool."
 
@@ -56,7 +57,9 @@ def of_trace(
     `mixing` is None if the draws are approximate. `stats` are the trace's sample statistics, and
     `attrs` the attributes of its posterior.
     """
-    findings = list(of_exploration(exploration)) if exploration else []
+    findings = (
+        [*_of_origin(stats, exploration), *of_exploration(exploration)] if exploration else []
+    )
     if mixing and exploration and "surrogate_error" in stats and stats["surrogate_error"].ndim == 2:
         findings += of_chains(_lp(stats), stats["surrogate_error"], exploration, stats.get("round"))
     if "error_bound" in stats:
@@ -78,8 +81,18 @@ def of_trace(
 
 
 def has_root_cause(findings: Sequence[Finding]) -> bool:
-    """Return whether any finding blames the simulator or the search."""
+    """Return whether any finding is one that more draws could not mend."""
     return any(finding.topic in _ROOT_CAUSES for finding in findings)
+
+
+def _of_origin(stats: Mapping[str, Array], exploration: Exploration) -> Iterator[Finding]:
+    """Yield a finding if the draws are another surrogate's, so this one cannot vouch for them."""
+    if "surrogate_id" in stats and exploration.surrogate_id not in stats["surrogate_id"]:
+        yield Finding(
+            "origin",
+            "These draws came from another surrogate: one for other data, or this one before it "
+            "searched further. Pass the surrogate that made them, or sample again with this one.",
+        )
 
 
 def of_exploration(exploration: Exploration) -> Iterator[Finding]:
@@ -149,8 +162,8 @@ def _of_search(exploration: Exploration) -> Iterator[Finding]:
 def _how_to_improve(exploration: Exploration) -> str:
     """Return the remedy for a poor surrogate."""
     return (
-        f"To improve it, {Remedies.of(exploration).spend}. Or have the simulator "
-        "return predictions in place of a log-likelihood, or reparametrise the model."
+        f"To improve it, {Remedies.of(exploration).spend}. Or reparametrise the model. If "
+        "the simulator returns a log-likelihood, have it return predictions instead."
     )
 
 
@@ -204,11 +217,13 @@ def failing(calls: str, has_crashed: bool, where: str = "") -> Finding:
 
     Crashes and intended failures have a topic each, so that neither hides the other.
     """
+    intent = "" if has_crashed else " If that is not what you meant, these draws are wrong."
     return Finding(
         "crashes" if has_crashed else "zero density",
-        f"{calls} failed near the posterior, which is cut off wherever the simulator fails.{where} "
-        "Look at the failures, in surrogate.failures and sample_stats['failed_inputs']. Make the "
-        "simulator work there or, if such inputs are impossible, rule them out in the prior.",
+        f"{calls} failed near the posterior, which is cut off wherever the simulator fails.{where}"
+        f"{intent} Look at the failures, in surrogate.failures and sample_stats['failed_inputs']. "
+        "Make the simulator work there, and then give any store= a new path, as the old store "
+        "would repeat the failures. Or, if such inputs are impossible, rule them out in the prior.",
         is_problem=has_crashed,
     )
 
@@ -330,7 +345,9 @@ def of_mixing(mixing: Mixing) -> Iterator[Finding]:
         yield Finding(
             "mixing",
             f"Draw more: {mixing.slowest} has an ESS of {mixing.ess:.0f}. At this rate, "
-            f"{_ENOUGH_ESS} takes about {needed:,} draws in all.",
+            f"{_ENOUGH_ESS} takes about {needed:,} draws in all the chains together."
+            + " But the chains disagree, and may be stuck in separate modes."
+            * (mixing.r_hat > _APART),
         )
     elif mixing.r_hat > _WORST_R_HAT:
         yield Finding("mixing", f"Draw more: the chains still disagree (R-hat {mixing.r_hat:.3f}).")

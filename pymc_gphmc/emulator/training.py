@@ -251,7 +251,8 @@ def _with_classifier(
 
     Those are the runs with almost no true density that the regression puts above the edge.
     """
-    hyper, inputs = expert.hyper, runs.inputs
+    hyper = expert.hyper
+    inputs = runs.inputs
     rows = rows[np.linalg.norm(hyper.input_map(inputs[rows]), axis=1) < 1.5 * hyper.radius]
     good = rows[deficits[rows] < 10]
     bad = rows[deficits[rows] >= 10]

@@ -28,21 +28,25 @@ def open_evaluator(
     """Return an evaluator with `Evaluator`'s `options`, which uses a `store` if one is named.
 
     If the store holds runs, one is repeated now, to check that the simulator has not changed. The
-    most extreme runs of the phase `recheck` are repeated too.
+    most extreme runs of the phase `recheck` are repeated too. So are those of all phases if a
+    blackbox's code has been edited, since an edit may change only some of its answers.
     """
     evaluator = Evaluator(simulator, **options)
     if store is None:
         return evaluator
     opened = Store(store, simulator.name, simulator.n_inputs, getattr(simulator, "data_key", ""))
     change = spot_check(opened.latest(N_RECENT_RUNS), evaluator).change
-    if recheck and not change:
-        runs = [run for run in opened.latest(INHERITED) if run.phase == recheck]
+    code = {"code": getattr(simulator, "code_keys", [])}
+    is_edited = opened.journal.plan("code") not in (None, code)
+    if (recheck or is_edited) and not change:
+        runs = [run for run in opened.latest(INHERITED) if is_edited or run.phase == recheck]
         change = change_at_extremes(runs, evaluator)
     if change:
         raise StoreError(
             f"The simulator has changed since it filled {opened.path}: {change}\n{CHANGED}"
         )
     opened.adopt(simulator.names)
+    opened.journal.replace_plan("code", code)
     if remember_later := getattr(simulator, "remember_later", None):
         remember_later(
             lambda: [run for run in opened.all() if run.is_full_precision] + opened.emulated()

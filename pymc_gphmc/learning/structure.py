@@ -48,7 +48,8 @@ def probes(prior: Prior, state: LoopState, n_parallel: int, rng: np.random.Gener
     """Return the next calls that look for blocks, or none once the blocks are known."""
     if state.blocks is not None or prior.factorisation.simulator.n_inputs <= FEW_INPUTS:
         return Request.joined()
-    base, tests = prior.factorisation.initial, None
+    base = prior.factorisation.initial
+    tests = None
     if made := state.probes:
         base = made[0].position
         tests = _ProbeResults(made.runs.inputs, made.runs.outputs)

@@ -129,7 +129,8 @@ def adapted_n_steps(
     """
     independent = 2 * dynamics.factor.shape[1]
     phase, step_size = launch(state, dynamics, rng)
-    reached, travelled = 0.0, 0 * phase.momentum
+    reached = 0.0
+    travelled = 0 * phase.momentum
     for n_steps in range(1, most):
         white_force = phase.force @ dynamics.factor
         half_step_momentum = phase.momentum + np.tan(step_size / 2) * white_force

@@ -81,7 +81,8 @@ class Mixture:
     @cached_property
     def _constants(self) -> tuple[Array, Array]:
         """Return each component's whitening matrix, and its log weight plus log normaliser."""
-        nu, k = DEGREES_OF_FREEDOM, self.means.shape[1]
+        nu = DEGREES_OF_FREEDOM
+        k = self.means.shape[1]
         normaliser = gammaln((nu + k) / 2) - gammaln(nu / 2) - k / 2 * np.log(nu * np.pi)
         log_scale = np.log(self.weights) + normaliser - np.linalg.slogdet(self.factors)[1]
         return np.linalg.inv(self.factors).mT.copy(), log_scale[:, None]

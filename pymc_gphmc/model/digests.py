@@ -3,6 +3,7 @@
 import hashlib
 import zlib
 from collections.abc import Iterable, Sequence
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,13 @@ def data_key(outputs: Iterable[Variable], order: Sequence[str]) -> str:
         if (numbers := _constant_value(variable)) is not None
     ]
     return digest(*sorted(parts)) if parts else ""
+
+
+def code_key(code: Any) -> str:
+    """Return a hash of a code object, whatever its file and line, or the text of anything else."""
+    if not isinstance(code, CodeType):
+        return repr(code)
+    return digest(code.co_code, *code.co_names, *map(code_key, code.co_consts))
 
 
 def _constant_value(variable: Variable) -> Array | None:

@@ -85,7 +85,8 @@ class Factorisation:
         as_called: bool = False,
     ) -> None:
         point = initial_point(model, initvals)
-        self.model, self.emulate = model, emulate
+        self.model = model
+        self.emulate = emulate
         self.layout = Layout.of(point)
         self.initial = self.layout.flatten(point)
         at_loglik = isinstance(emulate, str) and emulate == "loglik"

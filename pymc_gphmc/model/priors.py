@@ -77,7 +77,8 @@ def dependent_groups(factorisation: Factorisation, draws: Array, others: Array) 
     density = factorisation.function_of([pt.sum(terms)])
     swaps = np.eye(layout.size, dtype=bool)[layout.mask([value.name for value in read])]
     n = np.clip(_N_SWAPS // len(swaps) ** 2, 1, _N_PAIRS)
-    draws, others = draws[:n], others[:n]
+    draws = draws[:n]
+    others = others[:n]
     precision = np.sqrt(np.finfo(pytensor.config.floatX).eps)
 
     def logp(masks: Array) -> Array:

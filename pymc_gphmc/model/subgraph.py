@@ -23,7 +23,7 @@ from pymc_gphmc.common.compat import compile_function
 from pymc_gphmc.common.errors import EvaluationError, StoreError
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.invocations import Invocation, StandIn, simulating
-from pymc_gphmc.model.digests import data_key
+from pymc_gphmc.model.digests import code_key, data_key
 from pymc_gphmc.model.graph import cut_at
 from pymc_gphmc.model.layout import split
 from pymc_gphmc.model.opaque import (
@@ -51,6 +51,8 @@ class GraphSimulator:
     ----------
     data_key : str
         A hash of the constants and data in that graph, which is empty if there are none.
+    code_keys : list of str
+        A hash of each blackbox's function, but not of the functions and programs that it calls.
     has_many_invocations : bool
         Whether the graph invokes blackboxes more than once, and holds no other outside code.
     """
@@ -84,6 +86,8 @@ class GraphSimulator:
         functions = dict.fromkeys(op_name(node.op) for node in opaque_nodes(outputs))
         self.name = ", ".join(functions) or "a PyTensor graph"
         self.data_key = data_key(outputs, names.arguments)
+        codes = [getattr(box.routine.function, "__code__", None) for box in self.blackboxes]
+        self.code_keys = sorted(map(code_key, codes))
         self.is_stochastic = is_stochastic(outputs)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -67,7 +67,8 @@ def pairs(
     n = len(columns)
     grid = axes_for(axes, (n, n), (2 + 1.6 * n, 1.8 + 1.6 * n))
     for (row, column), ax in np.ndenumerate(grid):
-        x, y = columns[column], columns[row]
+        x = columns[column]
+        y = columns[row]
         if column > row:
             ax.set_axis_off()
             continue

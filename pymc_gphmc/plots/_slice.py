@@ -128,7 +128,9 @@ def _coordinates(
 ) -> tuple[list[int], list[str]]:
     """Return the two columns of a position that `x` and `y` name, and their labels."""
     rv_names = {value.name: rv.name for value, rv in factorisation.model.values_to_rvs.items()}
-    labels, names, positions = [], [], []
+    labels = []
+    names = []
+    positions = []
     for value, shape in zip(factorisation.layout.names, factorisation.layout.shapes, strict=True):
         elements = variable_labels(factorisation.model, rv_names[value], shape)
         positions += element_names(rv_names[value], shape)

@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.emulator.blocks import Block, BlockEmulator
+from pymc_gphmc.emulator.blocks import Block
 from pymc_gphmc.emulator.emulator import Emulator
 from pymc_gphmc.emulator.fitting import AnyEmulator, fit_emulator
 from pymc_gphmc.emulator.outputs import MOST_NUMBERS
@@ -95,10 +95,6 @@ class SurrogateDensity:
         low, middle, high = np.quantile(self.loglik(draws), [0.16, 0.5, 0.84])
         change = np.fmin(2 * nats / (high - low), 0.5)
         return replace(self, beta=1 - change, level=change * middle)
-
-    @property
-    def blocks(self) -> Sequence[Block]:
-        return self.emulator.blocks if isinstance(self.emulator, BlockEmulator) else ()
 
     @property
     def noise(self) -> float:

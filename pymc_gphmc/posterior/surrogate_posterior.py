@@ -228,7 +228,8 @@ class SurrogatePosterior:
         """Return the share (c, c) of each mode's unconfined trajectories ending in each region."""
         if len(self.modes) == 1:
             return np.ones((1, 1))
-        target, counts = self.density.target, []
+        target = self.density.target
+        counts = []
         for mode in self.modes:
             end, _ = hmc_step(target.at(mode.draws.position[-512:]), target, mode.dynamics, rng)
             counts.append(np.bincount(self.regions(end.position), minlength=len(self.modes)))

@@ -11,7 +11,8 @@ from pymc_gphmc.common.types import Array
 SENTINEL = -1e15
 """A log-likelihood at or below this is a solver's way of saying that it failed."""
 
-GIVEN, COARSE = "given", "coarse"
+GIVEN = "given"
+COARSE = "coarse"
 """The phases of a run from a user's table, and of a corrected run of a coarse model."""
 
 RETRACTED = "retracted"

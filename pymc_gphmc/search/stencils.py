@@ -92,7 +92,8 @@ def _stencil(search: LocalSearch, context: SearchContext) -> Array:
 
     A gradient saves half of the calls for the first width, and all but one of the differences.
     """
-    prior, centre = context.prior, search.centre
+    prior = context.prior
+    centre = search.centre
     if search.stage == Stage.START:
         return centre.position[None]
     axes = _input_axes(search, prior)

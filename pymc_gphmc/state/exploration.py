@@ -9,14 +9,17 @@ from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.emulator.classifier import fit_classifier
 from pymc_gphmc.emulator.inputs import InputMap
 from pymc_gphmc.mcmc.annealing import N_PARTICLES
+from pymc_gphmc.model.digests import digest
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.evaluations import Evaluations
+from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
 from pymc_gphmc.posterior.finalisation import finalised
 from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 from pymc_gphmc.runs.run import Runs
+from pymc_gphmc.runs.tables.numbers import NINES
 from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.validation import POOR_ERROR
 
+_FAR_BELOW = 20.0  # nats under the posterior's edge: more than a fit would miss by chance
 _POOR_ACCEPTANCE = 0.3  # A surrogate is poor if a smaller share of swaps would be accepted.
 
 
@@ -114,10 +117,27 @@ class Exploration(LoopState):
     def factorisation(self) -> Factorisation:
         return self.q.density.factorisation
 
+    @cached_property
+    def surrogate_id(self) -> int:
+        """Return a hash of the data and of the search's outcome, which every trace records.
+
+        A report vouches for draws only by a surrogate with the same hash. Refining leaves the hash
+        as it is, unless it completes the search or changes the number of modes.
+        """
+        data = self.factorisation.simulator.data_key, *self.factorisation.observed.values()
+        return int(digest(*data, self.search_status.is_complete, len(self.q.modes))[:7], 16)
+
+    @property
+    def failures(self) -> Evaluations:
+        """Return the failed runs, among them any that a code such as -9999 has ruled out."""
+        cutoff = self._logp_cutoff
+        marked = (_with_fill_as_failure(each, cutoff) for each in self.evaluations.real)
+        return Evaluations(each for each in marked if each.failure)
+
     @sampler_arithmetic()
     def failures_near_posterior(self) -> Runs:
         """Return the failed runs at which q, without its failure classifier, is not negligible."""
-        if not (failed := Evaluations(each for each in self.evaluations.real if each.failure)):
+        if not (failed := self.failures):
             return Runs()
         density = replace(self.q.density, emulator=self.q.density.emulator.without_classifier())
         return failed.runs.take(np.flatnonzero(density.value(failed.positions) > self._logp_cutoff))
@@ -146,3 +166,13 @@ class Exploration(LoopState):
     def _logp_cutoff(self) -> float:
         """Return the log density below which a run no longer counts as near the posterior."""
         return min(np.quantile(mode.draws.logp, 0.001) for mode in self.q.modes) - 2
+
+
+def _with_fill_as_failure(evaluation: Evaluation, cutoff: float) -> Evaluation:
+    """Return the evaluation, marked as failed if a fill value has put it far below `cutoff`."""
+    run = evaluation.run
+    if not run or run.failure or evaluation.logp > cutoff - _FAR_BELOW:
+        return evaluation
+    for code in np.intersect1d(-evaluation.outputs, NINES):
+        return evaluation._replace(run=replace(run, failure=f"sentinel {-code:g}"))
+    return evaluation

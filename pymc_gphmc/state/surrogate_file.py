@@ -16,7 +16,8 @@ from pymc_gphmc.common.documents import Document
 from pymc_gphmc.common.types import Array, FilePath
 from pymc_gphmc.state.migrations import MIGRATIONS, from_version_1
 
-FORMAT, VERSION = "pymc_gphmc surrogate", 6
+FORMAT = "pymc_gphmc surrogate"
+VERSION = 6
 
 
 def write(document: Document, path: FilePath) -> None:

@@ -123,7 +123,8 @@ def test_modes_and_a_search_cut_short_are_reported(bent):
     q, search_status = bent.surrogate.exploration.q, bent.surrogate.exploration.search_status
     two = changed(bent.surrogate, q=replace(q, modes=2 * q.modes, shares=np.array([0.75, 0.25])))
     assert "Modes found 2 (75.0%, 25.0%)" in words(report(bent.exact, two))
-    assert "starts=" in words(report(bent.exact, two))
+    own = edited(bent.exact, surrogate_id=two.exploration.surrogate_id)
+    assert "starts=" in words(report(own, two))
     starved = changed(
         bent.surrogate, validations=[], search_status=search_status._replace(is_cut_short=True)
     )

@@ -14,13 +14,13 @@ import numpy as np
 import psutil
 import pytest
 
-from pymc_gphmc import read_store
+from pymc_gphmc import GPHMC, read_store
 from pymc_gphmc.common.errors import StoreError
 from tests.factorised import explored
-from tests.linear import linear_factorised, traced_model
+from tests.linear import linear_factorised, predict, traced_model
 from tests.marks import posix, slow
 from tests.slanted import assert_exact, fit, positions, solver
-from tests.support import ROOT, SEED, Counter
+from tests.support import ROOT, SEED, Counter, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*calls failed")
 
@@ -187,3 +187,17 @@ def test_a_store_that_does_not_fit_is_refused_and_left_untouched(counter, tmp_pa
         fit(model, store=store)
     assert store.read_bytes() == content
     assert len(counter) <= 2
+
+
+def test_an_edit_that_changes_only_some_answers_is_refused_and_a_harmless_one_is_not(tmp_path):
+    path = tmp_path / "run.db"
+
+    def step_on(function):
+        with traced_model(function):
+            return GPHMC(store=path, rng=SEED, progressbar=False)
+
+    sample(step_on(lambda x: predict(x)), 50)
+    step_on(lambda x: 1.0 * predict(x))
+    limit = np.abs(read_store(path)["outputs"].values[-1]).max()  # It spares the last call.
+    with pytest.raises(StoreError, match="has changed"):
+        step_on(lambda x: predict(x).clip(-limit, limit))

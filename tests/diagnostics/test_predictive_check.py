@@ -155,3 +155,17 @@ def test_the_models_own_random_numbers_are_left_alone():
         PredictiveCheck.of(surrogate.exploration)
         noises.append(np.diff(draw(), 2))
     assert not np.allclose(*noises)
+
+
+def test_a_surrogate_for_other_data_does_not_vouch_for_a_trace():
+    right, wrong = (handwritten(two_series(error), lines) for error in (0, 3 * WAVE))
+    trace = unaudited(wrong)
+    assert "another surrogate" in report(trace, right).problems[0]
+    assert "another surrogate" not in str(report(trace, wrong).problems)
+
+
+def test_residuals_next_to_zero_are_no_misfit_whatever_their_signs():
+    check = PredictiveCheck.of(handwritten(two_series(3 * WAVE), lines).exploration)
+    [misfit] = check.misfits()
+    check.suspects[:] = [misfit._replace(residuals=misfit.residuals / 100)]
+    assert not check.misfits()

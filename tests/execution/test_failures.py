@@ -3,13 +3,14 @@
 import os
 import signal
 import time
+import warnings
 
 import numpy as np
 import pymc as pm
 import pytest
 from scipy.integrate import solve_ivp
 
-from pymc_gphmc import GPHMCWarning, blackbox, read_store
+from pymc_gphmc import GPHMCWarning, blackbox, explore, read_store
 from pymc_gphmc.common.errors import EvaluationError, ResultError
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.true_density import Batch
@@ -17,7 +18,7 @@ from tests.factorised import Factorised, Normal, true_density_of
 from tests.linear import DATA, linear_factorised, predict, traced_model
 from tests.marks import posix, slow
 from tests.slanted import NORMAL, OFFSET, assert_exact, ess, fit, positions, solver
-from tests.support import assert_moments, calls_made
+from tests.support import SEED, assert_moments, calls_made
 
 FAILURES = {
     "NaN": lambda: np.nan,
@@ -138,3 +139,16 @@ def test_the_jagged_likelihood_of_an_adaptive_solver_is_learnt_as_noise(counter)
     sd = np.sqrt(np.average((grid - mean) ** 2, axis=0, weights=weights))
     assert_moments(positions(trace), mean, sd)
     assert ess(trace) >= 0.3 * len(counter)
+
+
+@pytest.mark.parametrize("is_read", [True, False])
+def test_a_code_of_nines_gives_a_warning_only_if_it_cuts_the_posterior_off(is_read):
+    def with_code(x):
+        has_code = x[0] > 0.2
+        return np.where([is_read and has_code, False, has_code], -9999.0, [*x, 0.0])
+
+    with pm.Model(), warnings.catch_warnings(record=True, action="always") as said:
+        outputs = blackbox(with_code, 3)(pm.Normal("x", shape=2))
+        pm.Normal("y", outputs[:2], 0.5, observed=[0.0, 0.0])
+        explore(rng=SEED, progressbar=False)
+    assert any("sentinel -9999" in str(each.message) for each in said) == is_read

@@ -85,6 +85,7 @@ def exact_trace(
     rows = [[_stats(draw, called.simulator.n_inputs) for draw in chain] for chain in chains]
     stats = {name: np.array([[row[name] for row in r] for r in rows]) for name in rows[0][0]}
     stats["round"] = rounds + 1
+    stats["surrogate_id"] = np.full_like(rounds, exploration.surrogate_id)
     stats["total_calls"] = stats["n_calls"].cumsum(axis=1)
     visited = [Evaluations(draw.here for draw in chain) for chain in chains]
     samples = [called.quantities(each.positions, (e.outputs for e in each)) for each in visited]

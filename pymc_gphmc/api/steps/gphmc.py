@@ -68,6 +68,7 @@ class GPHMC(CountingStep):
         "surrogate_error": (np.float64, []),
         "failed_inputs": (object, []),
         "step_seconds": (np.float64, []),
+        "surrogate_id": (np.int64, []),
         "checked": (bool, []),
         "warning": (SamplerWarning, None),
     }
@@ -116,6 +117,14 @@ class GPHMC(CountingStep):
                 "with cores > 1 does so in every chain. Build a new GPHMC() to explore once."
             )
             self._adopt(explore_again(self.surrogate))
+        elif self.surrogate.exploration.q is not self._proposer.q:  # It has been refined.
+            self._adopt(self.surrogate)
+            if self._tolerance.value:
+                warn(
+                    "The surrogate has been refined, so the tolerance's first checks are made "
+                    "again, and with cores > 1 in every chain. To make them once, build a new "
+                    "GPHMC(surrogate=step.surrogate, tolerance=...)."
+                )
         super().start_chain(rng)
         self._chain: Chain | None = None
         self._tolerance.start_chain()
@@ -140,7 +149,7 @@ class GPHMC(CountingStep):
             )
 
     def _adopt(self, surrogate: Surrogate) -> None:
-        """Prepare to sample with the surrogate as it is now. Refining it later has no effect."""
+        """Prepare to sample with the surrogate as it is now."""
         self.surrogate = surrogate
         self._true_density = surrogate.true_density
         free = self._true_density.factorisation.layout.mask(
@@ -169,9 +178,8 @@ class GPHMC(CountingStep):
         not known in advance.
         """
         own = {variable.name for variable in self.vars}
-        if not (
-            others := [n for n in self._true_density.factorisation.read_variables if n not in own]
-        ):
+        others = [n for n in self._true_density.factorisation.read_variables if n not in own]
+        if not others:
             return self._tolerance.n_parallel
         if self._true_density.evaluator.n_parallel > 1:
             cause = f"the simulator reads {', '.join(others)}, which vars leaves to another step"
@@ -267,14 +275,17 @@ class GPHMC(CountingStep):
             findings.append(verdict.idle_workers("the surrogate is too poor for swaps alone"))
         warning = self._monitor.see(draw, findings, is_tuning=self.tune)
         own = {"step_seconds": seconds, "warning": warning}
-        return self._tolerance_stats() | draw.stats(self._no_failure.size) | own
+        return self._common_stats() | draw.stats(self._no_failure.size) | own
 
-    def _tolerance_stats(self) -> Stats:
+    def _common_stats(self) -> Stats:
         run = self._here and self._here.run
-        return {"checked": run is not None and run.phase != EMULATED, **self._tolerance.stats}
+        return self._tolerance.stats | {
+            "checked": run is not None and run.phase != EMULATED,
+            "surrogate_id": self.surrogate.exploration.surrogate_id,
+        }
 
     def _idle_stats(self) -> Stats:
-        return self._tolerance_stats() | {
+        return self._common_stats() | {
             "lp": self._here.logp if self._here else np.nan,
             **dict.fromkeys(("acceptance_rate", "step_size", "energy", "surrogate_error"), np.nan),
             "n_steps": 0,

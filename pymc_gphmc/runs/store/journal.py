@@ -55,9 +55,14 @@ class Journal:
         inputs = {**old.input_coords, **names.input_coords}
         outputs = {**old.output_coords, **names.output_coords}
         if inputs or outputs:
-            self.delete_plan("coords")
-            plan = Names(input_coords=inputs, output_coords=outputs).document()
-            self.record_plan("coords", plan, np.zeros(0))
+            self.replace_plan(
+                "coords", Names(input_coords=inputs, output_coords=outputs).document()
+            )
+
+    def replace_plan(self, key: str, plan: Plan) -> None:
+        """Commit a plan that has no inputs, in place of any under the same `key`."""
+        self.delete_plan(key)
+        self.record_plan(key, plan, np.zeros(0))
 
     def record_plan(self, key: str, plan: Plan, inputs: Array) -> Array:
         """Commit a plan and its inputs unless `key` has one, and return the stored inputs, flat."""
@@ -98,7 +103,8 @@ class Journal:
         The n-th unseeded sampling with any `step` gets the entropy of the first step that sampled
         an n-th time. A script without a seed can therefore resume.
         """
-        name, drawn = self._name(key), str(entropy)
+        name = self._name(key)
+        drawn = str(entropy)
         with access(self.path, write=True) as db:
             rows = db.execute("SELECT step, turn, drawn, used FROM seeds WHERE key = ?", (name,))
             seeds = rows.fetchall()

@@ -15,7 +15,7 @@ from pymc_gphmc.runs.tables.delimited import Cells
 
 _MISSING = ["", "na", "nan", "-nan", "n/a", "#n/a", "null", "none", "<na>", "nat"]
 _GROUPED = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"  # The comma or point may separate thousands.
-_NINES = [float("9" * n + "." + "9" * decimals) for n in range(3, 16) for decimals in range(5)]
+NINES = [float("9" * n + "." + "9" * decimals) for n in range(3, 16) for decimals in range(5)]
 
 
 class Numbers(NamedTuple):
@@ -142,7 +142,7 @@ def without_fills(outputs: Array, earlier: Callable[[], Iterable[Array]] = tuple
 def _is_code(outputs: Array) -> Array:
     """Return whether each output may be a fill value: all nines, or huge across its row."""
     is_huge = _is_constant(outputs) & (outputs >= -SENTINEL) & np.isfinite(outputs)
-    return np.isin(np.abs(outputs), _NINES) | is_huge
+    return np.isin(np.abs(outputs), NINES) | is_huge
 
 
 def _is_constant(outputs: Array) -> Array:

@@ -19,10 +19,12 @@ def matching_rows(
     row of inputs may lack its outputs only if both tables have the column of run numbers, whose
     name is `number`. `inputs` and `outputs` are the indices of the columns that hold them.
     """
-    ours, theirs = _columns(left), _columns(right)
+    ours = _columns(left)
+    theirs = _columns(right)
     results = {right.header.names[place].lower() for place in outputs}
     shared = [name for name in ours if name in theirs and name not in results]
-    ours, theirs = ours[shared], theirs[shared]
+    ours = ours[shared]
+    theirs = theirs[shared]
     if number in shared and (rows := _rows(ours[[number]], theirs[[number]])) is not None:
         return rows
     alike = [name for name in shared if set(ours[name]) == set(theirs[name])]

@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 import pytest
 from scipy.special import softmax
 
-from pymc_gphmc import GPHMC, GPHMCWarning, blackbox
+from pymc_gphmc import GPHMC, GPHMCWarning, blackbox, report
 from tests.handwritten import handwritten
 from tests.linear import (
     DATA,
@@ -164,3 +164,17 @@ def test_workers_are_used_beside_another_step_unless_that_moves_the_inputs():
     assert batches.count(8) >= 5
     with pytest.warns(GPHMCWarning, match="leave workers idle: the simulator reads x"):
         gphmc(surrogate, [noise], workers=8)
+
+
+def test_a_step_follows_its_refined_surrogate_and_old_draws_are_not_vouched_for():
+    with pm.Model():
+        x = pm.Normal("x", 0, 2)
+        pm.Normal("y", blackbox(lambda x: np.array([x * x]), 1)(x), 0.2, observed=[4.0])
+        with pytest.warns(GPHMCWarning, match="too narrow"):
+            step = GPHMC(max_calls=20, rng=SEED, progressbar=False)
+        before = sample(step, 50)
+        step.surrogate.refine(max_calls=200, progressbar=False)
+        after = sample(step, 400)
+    assert "another surrogate" in report(before, step.surrogate).problems[0]
+    assert report(after, step.surrogate).ok
+    assert abs(standard_errors(after.posterior["x"].values > 0, 0.5)) < LIMIT
