@@ -123,8 +123,11 @@ def forecast(
         rows = np.sort(asked.next(n_calls, known))
         return asked_frame(asked.numbers[rows], asked.inputs[rows], simulator.names, labels=labels)
     if n_calls:
-        options: dict[str, Any] = {"store": store, "executor": executor, "workers": workers}
-        with closing(open_evaluator(simulator, recheck=_PHASE, **options)) as evaluator:
+        with closing(
+            open_evaluator(
+                simulator, recheck=_PHASE, store=store, executor=executor, workers=workers
+            )
+        ) as evaluator:
             known = _with_new_runs(known, evaluator, asked, n_calls)
     elif missing := [*map(str, asked.missing(known))]:
         warn(

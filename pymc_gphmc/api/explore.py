@@ -94,8 +94,16 @@ def explore(
         )
     if table and isinstance(evaluator, StoredEvaluator):
         evaluator.store.add_all([], table.columns)
-    options: dict[str, Any] = {"max_calls": max_calls, "starts": starts, "progressbar": progressbar}
-    return explore_density(true_density, rng, known=given, n_spent=n_spent, trace=trace, **options)
+    return explore_density(
+        true_density,
+        rng,
+        known=given,
+        n_spent=n_spent,
+        trace=trace,
+        max_calls=max_calls,
+        starts=starts,
+        progressbar=progressbar,
+    )
 
 
 def explore_density(true_density: TrueDensity, rng: Seed = None, **options: Any) -> Surrogate:

@@ -192,10 +192,13 @@ class Surrogate:
         if max_calls != 0 and not self.is_verified:
             n_calls = self.verify()
             max_calls = max_calls and max(0, max_calls - n_calls)
-        options: dict[str, Any] = {"max_calls": max_calls, "progressbar": progressbar}
         with attaching_runs_to_errors(self.true_density.evaluator):
             further = explore_further(
-                self.true_density, self.exploration, independent_rng(rng), **options
+                self.true_density,
+                self.exploration,
+                independent_rng(rng),
+                max_calls=max_calls,
+                progressbar=progressbar,
             )
         self.exploration = further
         self.last_audit = None

@@ -51,7 +51,9 @@ class Misfit(NamedTuple):
         size = f"{abs(self.residuals[peak]):.1f} standard deviations"
         where = f"at {worst}"
         if len(stretch) > 1:
-            size = f"up to {size}, {where}. Even small misses count, if many in a row share a sign"
+            size = f"up to {size}, {where}"
+            if abs(self.residuals[peak]) < 2:
+                size += ". Even small misses count, if many in a row share a sign"
             where = f"from {first} to {last}"
         return printable(
             f"The model does not fit {self.name}. It is worst {where}, where the data lie "

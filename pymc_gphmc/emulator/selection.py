@@ -126,7 +126,8 @@ def choose_warps(
         trial = warps.copy()
         trial[columns] = kinds
         if (trial != warps).any() and (score := loss(trial)) < least - margin:
-            warps, least = trial, score
+            warps = trial
+            least = score
     return warps
 
 

@@ -11,7 +11,8 @@ from pymc_gphmc.gp.kernels import Parametrization
 from pymc_gphmc.gp.posterior import Observations, Posterior
 
 # The optimiser stops when _PATIENCE iterations together gain under _TOLERANCE nats per target.
-_PATIENCE, _TOLERANCE = 3, 3e-4
+_PATIENCE = 3
+_TOLERANCE = 3e-4
 
 
 @dataclass(frozen=True)

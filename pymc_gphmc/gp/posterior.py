@@ -139,7 +139,8 @@ class Posterior:
 
     def std_and_gradient(self, X: Array) -> tuple[Array, Array]:
         """Return `std` (B,) and its gradient (B, d), which is taken as zero where `std` is zero."""
-        explained, slopes = [], []
+        explained = []
+        slopes = []
         for locations in self._batches(X):
             V = self._whiten(locations)
             explained.append(np.einsum("ij,ij->j", V, V))

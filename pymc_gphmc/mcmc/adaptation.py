@@ -57,7 +57,8 @@ def fisher_factor(draws: Array, forces: Array, factor: Array) -> Array:
     g *= np.minimum(1, 3 * np.median(lengths) / lengths)
     g -= g.mean(axis=0)
     scales = np.sqrt((x.std(axis=0) + 1e-6) / (g.std(axis=0) + 1e-6)).clip(0.03, 30)
-    x, g = x / scales, g * scales
+    x = x / scales
+    g = g * scales
     span = np.linalg.qr(np.r_[x, g].T)[0] if 2 * len(x) < len(factor) else np.eye(len(factor))
     draw_cov, force_cov = (
         (a @ span).T @ (a @ span) / len(a) + 0.03 * np.eye(span.shape[1]) for a in (x, g)

@@ -179,7 +179,8 @@ class Population:
         state = self.walkers(target, rng)
         dynamics = self.dynamics
         kernel = self.kernel(target, n_candidates=2)
-        sweeps, blocked = [], []
+        sweeps = []
+        blocked = []
         for _ in range(n_sweeps):
             integers = rng.permutation(kernel.integers)[:_INTEGER_STEPS]
             state, outcome = replace(kernel, dynamics=[dynamics], integers=integers).sweep(

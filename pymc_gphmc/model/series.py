@@ -43,7 +43,8 @@ class Series:
         is_seen = np.ones(shape, bool)
         whole = name.removesuffix("_observed")
         if whole != name and (mask := _seen_part(model, whole, shape)) is not None:
-            name, is_seen = whole, mask
+            name = whole
+            is_seen = mask
         dims = model.named_vars_to_dims.get(name) or [None] * is_seen.ndim
         scales = tuple(map(_scale, map(model.coords.get, dims), is_seen.shape))
         return cls(name, is_seen, tuple(dims), variable_coords(model, name), scales)

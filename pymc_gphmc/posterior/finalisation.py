@@ -32,7 +32,8 @@ def finalised(
     Only a thin mode of a fit that `is_trusted` is tempered far, because such a mode was also
     tempered during learning, when calls could still test what that found.
     """
-    modes, starts = [], []
+    modes = []
+    starts = []
     for index, mode in enumerate(q.modes):
         target = q.within(index)
         draws = annealed_draws(mode, q.path(index), rng, until_easy=is_trusted and is_thin(mode))
@@ -60,7 +61,8 @@ def check_convergence(
 def _with_ladder(q: SurrogatePosterior, rng: np.random.Generator) -> SurrogatePosterior | None:
     """Return q with a temperature ladder, or None if walkers converge at no beta that is tried."""
     paths = [*map(q.path, range(len(q.modes)))]
-    modes, beta = q.modes, 1.0
+    modes = q.modes
+    beta = 1.0
     for _ in range(_N_LADDER_STARTS):
         modes, beta = tempered_modes(modes, paths, rng, beta=beta)
         modes = [mode.finalised(path(beta), rng) for mode, path in zip(modes, paths, strict=True)]

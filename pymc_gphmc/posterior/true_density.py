@@ -48,8 +48,11 @@ class TrueDensity(NamedTuple):
             run = replace(run, phase=phases[row])
             return mark_if_failed(self.factorisation, called[row], run)
 
-        options: dict[str, Any] = {"jacobian": batch.jacobian, "repeat": repeat, "review": review}
-        runs = iter(self.evaluator.evaluate(inputs[possible], "", **options))
+        runs = iter(
+            self.evaluator.evaluate(
+                inputs[possible], "", jacobian=batch.jacobian, repeat=repeat, review=review
+            )
+        )
         return Evaluations(
             _evaluation(self.factorisation, position, logp, next(runs) if is_possible else None)
             for position, logp, is_possible in zip(positions, log_prior, possible, strict=True)

@@ -130,7 +130,7 @@ class Exploration(LoopState):
     @property
     def failures(self) -> Evaluations:
         """Return the failed runs, among them any that a code such as -9999 has ruled out."""
-        cutoff = self._logp_cutoff
+        cutoff = self._logp_cutoff - _FAR_BELOW
         marked = (_with_fill_as_failure(each, cutoff) for each in self.evaluations.real)
         return Evaluations(each for each in marked if each.failure)
 
@@ -169,9 +169,9 @@ class Exploration(LoopState):
 
 
 def _with_fill_as_failure(evaluation: Evaluation, cutoff: float) -> Evaluation:
-    """Return the evaluation, marked as failed if a fill value has put it far below `cutoff`."""
+    """Return the evaluation, marked as failed if a fill value has put it below `cutoff`."""
     run = evaluation.run
-    if not run or run.failure or evaluation.logp > cutoff - _FAR_BELOW:
+    if not run or run.failure or evaluation.logp > cutoff:
         return evaluation
     for code in np.intersect1d(-evaluation.outputs, NINES):
         return evaluation._replace(run=replace(run, failure=f"sentinel {-code:g}"))

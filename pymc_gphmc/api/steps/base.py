@@ -104,7 +104,8 @@ class CountingStep(ChainHooks, BlockedStep):
 
     def start_chain(self, rng: np.random.Generator) -> None:
         """Reset the step for a new chain, including `tune`, which PyMC does not reliably reset."""
-        self.rng, self.tune = rng, True
+        self.rng = rng
+        self.tune = True
         self._free = self._true_density.factorisation.layout.mask(
             [variable.name for variable in self.vars]
         )

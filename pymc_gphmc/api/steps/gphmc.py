@@ -228,12 +228,15 @@ class GPHMC(CountingStep):
         uses_true_gradient = (
             self.surrogate.exploration.uses_jacobian and density is self._true_density
         )
-        options: dict[str, Any] = {
-            "n_parallel": self._n_parallel,
-            "uses_true_gradient": uses_true_gradient,
-            "name": name,
-        }
-        return Chain(self._proposer, density, self._free, rng, **options)
+        return Chain(
+            self._proposer,
+            density,
+            self._free,
+            rng,
+            n_parallel=self._n_parallel,
+            uses_true_gradient=uses_true_gradient,
+            name=name,
+        )
 
     def _is_idle(self, chain: Chain) -> bool:
         """Return whether to skip this iteration of tuning, because nothing is left to adapt.

@@ -37,7 +37,9 @@ def read_store(path: FilePath) -> xr.Dataset:
     """
     path = Path(path).expanduser().absolute()
     check_header(path)
-    name, n_inputs, rows = "", 0, []
+    name = ""
+    n_inputs = 0
+    rows = []
     with access(path) as db:
         names = read_names(db) or Names()
         if version(db):

@@ -239,7 +239,8 @@ def _stored_pair(calls: xr.Dataset, names: Names) -> tuple[Any, Names]:
     Columns are matched by coords if both the store and the model have them, and else by position.
     """
     calls = calls.isel(call=~calls["repeat"].values) if "repeat" in calls else calls
-    pair, coords = [], []
+    pair = []
+    coords = []
     sides = (
         ("input", names.inputs, names.input_coords),
         ("output", names.outputs, names.output_coords),
