@@ -24,7 +24,7 @@ def chain_facts(mixing: Mixing, ess_per_call: float) -> Iterator[Fact]:
     if not math.isnan(mixing.ess):
         yield (
             "Smallest ESS",
-            f"{mixing.ess:,.0f} effective draws of {mixing.slowest}; should be 400 or more",
+            f"{mixing.ess:,.0f} effective draws of {mixing.slowest}; should be over 400",
         )
         yield "ESS per call", f"{ess_per_call:.2g} effective draws for each call"
     if not math.isnan(mixing.r_hat):
