@@ -106,8 +106,10 @@ def test_a_stopped_run_resumes_to_the_same_draws(
 def test_a_script_is_read_while_it_runs_and_resumes_in_another_interpreter(counter, tmp_path):
     store = tmp_path / "run.db"
     source = f"""if True:
-        import sys, time
+        import time
+        from pathlib import Path
         from tests.slanted import fit, solver
+        from tests.support import Counter
         from tests.linear import traced_model
         from pymc_gphmc import read_store
 
@@ -119,8 +121,9 @@ def test_a_script_is_read_while_it_runs_and_resumes_in_another_interpreter(count
                 time.sleep(600)
             return predict(x)
 
-        slow.__name__ = "counted"
-        fit(traced_model(slow), store={str(store)!r})
+        # The wrapper is the one that resumes, or the store would see an edited function.
+        counted = Counter(Path({str(tmp_path)!r}, "first")).counting(slow)
+        fit(traced_model(counted), store={str(store)!r})
     """
     flags = os.environ.get("PYTENSOR_FLAGS", "") + ",mode=FAST_COMPILE"
     options = {"cwd": ROOT, "env": os.environ | {"PYTENSOR_FLAGS": flags}}
