@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.diagnostics import verdict
 from pymc_gphmc.diagnostics.costs import Cost
 from pymc_gphmc.diagnostics.mixing import Mixing
 from pymc_gphmc.diagnostics.predictive_check import Misfit, PredictiveCheck
+from pymc_gphmc.diagnostics.verdict import ENOUGH_ESS, MANY_DIVERGENCES, WORST_R_HAT, error_bound
 from pymc_gphmc.runs.run import GIVEN
 from pymc_gphmc.sampling.tolerance import CONDITION, CONFIDENCE
 from pymc_gphmc.state.exploration import Exploration
+from pymc_gphmc.state.validation import POOR_ERROR
 
 _MAX_CAUSES = 3
 Fact = tuple[str, str]
@@ -22,16 +23,15 @@ Fact = tuple[str, str]
 def chain_facts(mixing: Mixing, ess_per_call: float) -> Iterator[Fact]:
     """Yield how well the chains of `pm.sample`, or of a campaign, have mixed."""
     if not math.isnan(mixing.ess):
-        yield (
-            "Smallest ESS",
-            f"{mixing.ess:,.0f} effective draws of {mixing.slowest}; should be over 400",
-        )
+        ess = f"{mixing.ess:,.0f} effective draws of {mixing.slowest}"
+        yield "Smallest ESS", f"{ess}; should be over {ENOUGH_ESS}"
         yield "ESS per call", f"{ess_per_call:.2g} effective draws for each call"
     if not math.isnan(mixing.r_hat):
-        yield "Largest R-hat", f"{mixing.r_hat:.3f}; should be under 1.01"
+        yield "Largest R-hat", f"{mixing.r_hat:.3f}; should be under {WORST_R_HAT}"
     yield "Acceptance", f"{mixing.acceptance_rate:.1%} of the proposed draws"
     if mixing.n_divergences:
-        yield "Divergences", f"{mixing.n_divergences:,}; should be under 1% of the draws"
+        limit = f"should be under {MANY_DIVERGENCES:.0%} of the draws"
+        yield "Divergences", f"{mixing.n_divergences:,}; {limit}"
 
 
 def tolerance_facts(stats: Mapping[str, Array]) -> Iterator[Fact]:
@@ -39,7 +39,7 @@ def tolerance_facts(stats: Mapping[str, Array]) -> Iterator[Fact]:
     if "tolerance" in stats:
         yield "Checked", f"{stats['checked'].mean():.1%} of the draws"
         bound = (
-            f"{verdict.error_bound(stats):.2g} in any probability, beside the Monte Carlo error "
+            f"{error_bound(stats):.2g} in any probability, beside the Monte Carlo error "
             f"and with {CONFIDENCE:.0%} confidence, {CONDITION}. So it assumes that no mode was "
             "missed."
         )
@@ -81,7 +81,7 @@ def surrogate_facts(exploration: Exploration, mixing: Mixing | None) -> Iterator
     error = f"{exploration.error:.2g} nats" if exploration.validations else "not measured"
     if mixing and not (math.isnan(mixing.error) or exploration.noise):
         error += f" ({mixing.error:.2g} while sampling)"
-    yield "Surrogate error", f"{error}; should be under 1 nat"
+    yield "Surrogate error", f"{error}; should be under {POOR_ERROR:g} nat"
     if n_given := sum(run.phase == GIVEN for run in exploration.evaluations.runs):
         yield "Earlier runs", f"{n_given:,}, given to GPHMC as tables"
     if exploration.n_coarse_calls:

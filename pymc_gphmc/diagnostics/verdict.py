@@ -20,12 +20,12 @@ from pymc_gphmc.runs.run import Run, Runs
 from pymc_gphmc.sampling.tolerance import CONDITION
 from pymc_gphmc.state.exploration import Exploration
 
-_ENOUGH_ESS, _WORST_R_HAT = 400, 1.01  # Vehtari et al. (2021)
+ENOUGH_ESS, WORST_R_HAT = 400, 1.01  # Vehtari et al. (2021)
 _APART = 1.2  # an R-hat at which more draws may not bring the chains together
 STUCK = 50  # draws in a row at one point, from which a chain is said to be stuck
 _USELESS_ERROR = 2.0  # nats, at the chains' proposals
 _LEAST_DRIFT = 0.05  # nats, between the halves of the chains
-_MANY_DIVERGENCES = 0.01  # of the draws
+MANY_DIVERGENCES = 0.01  # of the draws
 _ROOT_CAUSES = "origin", "simulator", "search"  # the topics that more draws cannot mend
 
 _WITH_GRADIENT = "They will follow the true gradient. NUTS or nutpie may then be the better tool."
@@ -298,7 +298,7 @@ def _of_stays(lp: Array, tolerance: float) -> Iterator[Finding]:
     shares = np.sort(_stay_lengths(lp))[::-1] / lp.size
     mass = np.cumsum(shares)
     variance = (1 - mass) ** 2 * np.cumsum(shares**2)
-    is_unsettled = (variance > tolerance**2) & (mass * (1 - mass) < _ENOUGH_ESS * variance)
+    is_unsettled = (variance > tolerance**2) & (mass * (1 - mass) < ENOUGH_ESS * variance)
     if is_unsettled.any():
         yield Finding(
             "stuck",
@@ -332,7 +332,7 @@ def of_mixing(mixing: Mixing) -> Iterator[Finding]:
             f"{listed(mixing.unmoved)} never moved, so the chains may be stuck. Check "
             "which step method samples it or, if it can have only that value, make it a constant.",
         )
-    if mixing.n_divergences > _MANY_DIVERGENCES * mixing.n_draws:
+    if mixing.n_divergences > MANY_DIVERGENCES * mixing.n_draws:
         yield Finding(
             "divergences",
             f"Reparametrise: {mixing.n_divergences:,} draws diverged, so the chains may miss some "
@@ -340,16 +340,16 @@ def of_mixing(mixing: Mixing) -> Iterator[Finding]:
         )
     if math.isnan(mixing.ess):
         yield Finding("mixing", "Draw more: the chains are too short to judge, or have not moved.")
-    elif mixing.ess < _ENOUGH_ESS:
-        needed = 100 * math.ceil(mixing.n_draws * _ENOUGH_ESS / mixing.ess / 100)
+    elif mixing.ess < ENOUGH_ESS:
+        needed = 100 * math.ceil(mixing.n_draws * ENOUGH_ESS / mixing.ess / 100)
         yield Finding(
             "mixing",
             f"Draw more: {mixing.slowest} has an ESS of {mixing.ess:.0f}. At this rate, "
-            f"{_ENOUGH_ESS} takes about {needed:,} draws in all the chains together."
+            f"{ENOUGH_ESS} takes about {needed:,} draws in all the chains together."
             + " But the chains disagree, and may be stuck in separate modes."
             * (mixing.r_hat > _APART),
         )
-    elif mixing.r_hat > _WORST_R_HAT:
+    elif mixing.r_hat > WORST_R_HAT:
         yield Finding("mixing", f"Draw more: the chains still disagree (R-hat {mixing.r_hat:.3f}).")
 
 

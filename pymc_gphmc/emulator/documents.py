@@ -21,7 +21,7 @@ from pymc_gphmc.runs.run import Runs
 MIXTURE = "weights", "means", "factors"
 _CEILING = "anchors", "height", "reach", "fall"
 _EXPERT = "rows", "slack", "size", "radius", "good", "bad", "n_selected", "offsets", "noise"
-_BLOCK = "inputs", "outputs"
+BLOCK = "inputs", "outputs"
 _TREND = "slopes", "hessian"
 _BOUNDS = 1e-12, 1e12  # the limits on a kernel's variances
 
@@ -30,7 +30,7 @@ def describe_emulator(emulator: AnyEmulator) -> Document:
     """Return the emulator's hyperparameters, and its gate or its blocks, as plain data."""
     experts = {"experts": [_describe_expert(expert.hyper) for expert in emulator.experts]}
     if isinstance(emulator, BlockEmulator):
-        return experts | {"blocks": [to_entry(block, _BLOCK) for block in emulator.blocks]}
+        return experts | {"blocks": [to_entry(block, BLOCK) for block in emulator.blocks]}
     gate = emulator.gate
     return experts | {
         "gate": gate and _describe_inputs(gate.input_map) | to_entry(gate.mixture, MIXTURE)
@@ -41,7 +41,7 @@ def rebuild_emulator(entry: Document, runs: Runs) -> AnyEmulator:
     """Return the emulator that `describe_emulator` serialised, conditioned on `runs` again."""
     hypers = list(map(_rebuild_hyperparameters, entry["experts"]))
     if "blocks" in entry:
-        blocks = [Block(**from_entry(each, _BLOCK)) for each in entry["blocks"]]
+        blocks = [Block(**from_entry(each, BLOCK)) for each in entry["blocks"]]
         own_runs = [block.of(runs) for block in blocks]
         return BlockEmulator([*map(Expert.conditioned, hypers, own_runs)], blocks)
     gate = entry["gate"] and Gate(

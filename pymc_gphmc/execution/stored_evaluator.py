@@ -37,7 +37,8 @@ def open_evaluator(
     opened = Store(store, simulator.name, simulator.n_inputs, getattr(simulator, "data_key", ""))
     change = spot_check(opened.latest(N_RECENT_RUNS), evaluator).change
     code = {"code": getattr(simulator, "code_keys", [])}
-    is_edited = opened.journal.plan("code") not in (None, code)
+    stored_code = opened.journal.plan("code")
+    is_edited = stored_code not in (None, code)
     if (recheck or is_edited) and not change:
         runs = [run for run in opened.latest(INHERITED) if is_edited or run.phase == recheck]
         change = change_at_extremes(runs, evaluator)
@@ -46,7 +47,8 @@ def open_evaluator(
             f"The simulator has changed since it filled {opened.path}: {change}\n{CHANGED}"
         )
     opened.adopt(simulator.names)
-    opened.journal.replace_plan("code", code)
+    if stored_code != code:
+        opened.journal.replace_plan("code", code)
     if remember_later := getattr(simulator, "remember_later", None):
         remember_later(
             lambda: [run for run in opened.all() if run.is_full_precision] + opened.emulated()

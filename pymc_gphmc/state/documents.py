@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.documents import Document, from_entry, to_entry
 from pymc_gphmc.emulator.blocks import Block
-from pymc_gphmc.emulator.documents import MIXTURE, describe_emulator, rebuild_emulator
+from pymc_gphmc.emulator.documents import BLOCK, MIXTURE, describe_emulator, rebuild_emulator
 from pymc_gphmc.mcmc.annealing import Ladder, Rung
 from pymc_gphmc.mcmc.convergence import Convergence
 from pymc_gphmc.mcmc.hamiltonian import Dynamics
@@ -60,7 +60,6 @@ _LOCAL_SEARCH = (
     "n_around",
     "is_neighbour",
 )
-_BLOCK = "inputs", "outputs"
 _SPARSE = "data", "indices", "indptr", "shape"
 
 
@@ -81,7 +80,7 @@ def describe_state(state: LoopState, factorisation: Factorisation) -> Document:
         "search": to_entry(state.search_status, _SEARCH_STATUS),
         "anchors": [_describe_local_search(each, rows) for each in state.searches],
         "probes": [rows[each.inputs.tobytes()] for each in state.probes],
-        "blocks": None if blocks is None else [to_entry(block, _BLOCK) for block in blocks],
+        "blocks": None if blocks is None else [to_entry(block, BLOCK) for block in blocks],
         "is_tested": state.is_tested,
         **to_entry(state, _ACCOUNT),
     }
@@ -133,7 +132,7 @@ def rebuild_state(document: Document, factorisation: Factorisation) -> LoopState
         validations=validations,
         is_tested=document["is_tested"],
         probes=Evaluations(evaluations[row] for row in document["probes"]),
-        blocks=blocks and [Block(**from_entry(each, _BLOCK)) for each in blocks],
+        blocks=blocks and [Block(**from_entry(each, BLOCK)) for each in blocks],
         uses_coarse=len(evaluations.real) < len(evaluations),
         **from_entry(document, _ACCOUNT),
     )
