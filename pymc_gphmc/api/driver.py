@@ -26,7 +26,7 @@ from pymc_gphmc.state.serialisation import deserialise, serialise, surrogate_dig
 
 # The version in the keys of plans. A release that asks for other calls must raise it, so as to
 # learn from the stored runs and not replay their plans.
-_METHOD = 5
+_METHOD = 6
 # The version in the keys of finished surrogates. It is separate, so that a new release reuses a
 # finished surrogate and does not pay for it again.
 _RESULT_VERSION = 3

@@ -213,7 +213,6 @@ def _hyperparameters(
     kernel = like.kernel if like and like.input_map.whiten.shape[1] == k else None
     if is_tuned or kernel is None:
         scales, kernel = select(data, draws, scales, kernel, is_thorough=False)
-    maps = data.maps(scales, draws)
-    none = np.empty(0, int)
-    guards = float(chi.isf(1e-8, k)), Ceiling.level(maps[0].whiten.shape[1], np.inf)
-    return Hyperparameters(*maps, kernel, rows, data.nugget, 0, *guards, none, none, 0)
+    design = data.design(scales, draws)
+    ceiling = Ceiling.level(design.input_map.whiten.shape[1], np.inf)
+    return Hyperparameters(design, kernel, rows, data.nugget, 0, float(chi.isf(1e-8, k)), ceiling)

@@ -1,6 +1,8 @@
 """Serialise an emulator's hyperparameters, and rebuild the emulator from them and its runs."""
 
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel, Matern, WhiteKernel
 
@@ -11,8 +13,10 @@ from pymc_gphmc.emulator.emulator import Emulator, Gate
 from pymc_gphmc.emulator.expert import Expert, Hyperparameters
 from pymc_gphmc.emulator.fitting import AnyEmulator
 from pymc_gphmc.emulator.inputs import InputMap, Warp
-from pymc_gphmc.emulator.outputs import Link, OutputMap
-from pymc_gphmc.emulator.trend import Trend
+from pymc_gphmc.emulator.network import Network
+from pymc_gphmc.emulator.outputs import Compression, Link, OutputMap
+from pymc_gphmc.emulator.trainer import Design
+from pymc_gphmc.emulator.trend import Polynomial
 from pymc_gphmc.gp import PolynomialTrend
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.runs.run import Runs
@@ -22,7 +26,11 @@ MIXTURE = "weights", "means", "factors"
 _CEILING = "anchors", "height", "reach", "fall"
 _EXPERT = "rows", "slack", "size", "radius", "good", "bad", "n_selected", "offsets", "noise"
 BLOCK = "inputs", "outputs"
-_TREND = "slopes", "hessian"
+_LINKS = {Link: ("logs", "odds", "clipped"), Compression: ("offset", "width", "low", "high")}
+_TRENDS = {
+    Polynomial: ("slopes", "hessian"),
+    Network: ("layers", "coefficients", "squares", "spread"),
+}
 _BOUNDS = 1e-12, 1e12  # the limits on a kernel's variances
 
 
@@ -53,21 +61,21 @@ def rebuild_emulator(entry: Document, runs: Runs) -> AnyEmulator:
 def _describe_expert(hyper: Hyperparameters) -> Document:
     signal = hyper.kernel.k1.k1
     noise = hyper.kernel.k1.k2
-    trend = hyper.kernel.k2
+    trend = hyper.design.trend
     outputs = hyper.output_map
     return {
         "inputs": _describe_inputs(hyper.input_map),
-        "outputs": to_entry(outputs.link, ("logs", "odds", "clipped"))
+        "outputs": to_entry(outputs.link, _LINKS[type(outputs.link)])
         | to_entry(outputs, ("centre", "reduce", "expand")),
         "kernel": {
             "matern": isinstance(signal.k2, Matern),
             "variance": signal.k1.constant_value,
             "length_scale": signal.k2.length_scale,
             "noise": noise.noise_level,
-            "trend": trend.amplitudes,
+            "trend": hyper.kernel.k2.amplitudes,
         },
         "ceiling": to_entry(hyper.ceiling, _CEILING),
-        "trend": hyper.trend and to_entry(hyper.trend, _TREND),
+        "trend": trend and to_entry(trend, _TRENDS[type(trend)]),
         **to_entry(hyper, _EXPERT),
     }
 
@@ -76,18 +84,25 @@ def _rebuild_hyperparameters(entry: Document) -> Hyperparameters:
     """Return the hyperparameters that `_describe_expert` serialised."""
     outputs = entry["outputs"]
     kernel = entry["kernel"]
-    link = Link(outputs["logs"], outputs["odds"], outputs["clipped"])
+    output_map = OutputMap(
+        _record(outputs, _LINKS), outputs["centre"], outputs["reduce"], outputs["expand"]
+    )
+    trend = entry["trend"] and _record(entry["trend"], _TRENDS)
     family = partial(Matern, nu=2.5) if kernel["matern"] else RBF
     correlation = family(kernel["length_scale"], (1e-2, 1e3))
     signal = ConstantKernel(kernel["variance"], _BOUNDS) * correlation
     return Hyperparameters(
-        input_map=_rebuild_input_map(entry["inputs"]),
-        output_map=OutputMap(link, outputs["centre"], outputs["reduce"], outputs["expand"]),
+        design=Design(_rebuild_input_map(entry["inputs"]), output_map, trend),
         kernel=signal + WhiteKernel(kernel["noise"], _BOUNDS) + PolynomialTrend(kernel["trend"]),
         ceiling=Ceiling(**from_entry(entry["ceiling"], _CEILING)),
-        trend=entry["trend"] and Trend(**from_entry(entry["trend"], _TREND)),
         **from_entry(entry, _EXPERT),
     )
+
+
+def _record(entry: Document, kinds: Mapping[Any, tuple[str, ...]]) -> Any:
+    """Return the record in `entry`, which is of the one of these `kinds` whose keys it has."""
+    [(kind, keys)] = [(kind, keys) for kind, keys in kinds.items() if keys[0] in entry]
+    return kind(**from_entry(entry, keys))
 
 
 def _describe_inputs(inputs: InputMap) -> Document:

@@ -12,7 +12,7 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.expert import Expert, Experts, Hyperparameters, Prediction
 from pymc_gphmc.emulator.inputs import InputMap
 from pymc_gphmc.emulator.subspace import needs_subspace, train_in_subspace
-from pymc_gphmc.emulator.training import MAX_POINTS, ModeDraws, PosteriorSummary, train
+from pymc_gphmc.emulator.training import MAX_POINTS, ModeDraws, PosteriorSummary, train_expert
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.runs.run import Runs
 
@@ -94,12 +94,14 @@ class Emulator(Experts):
             before = last.hyper_around(mode_draws) if last else None
             rows = np.flatnonzero(shares[index] >= np.minimum(_OVERLAP, shares.max(axis=0)))
             rows = np.setdiff1d(rows, posterior.foreign)
-            experts.append(train(runs, posterior, rows, owners == index, mode_draws, before))
+            experts.append(train_expert(runs, posterior, rows, owners == index, mode_draws, before))
         return cls(experts, gate)
 
     @property
     def n_learnt(self) -> int:
-        """Return the number of runs that any expert's regression learns from."""
+        """Return the number of runs near the posterior that any expert learns from."""
+        if self.has_network:
+            return self.experts[0].hyper.n_selected
         return len(set().union(*(expert.hyper.rows for expert in self.experts)))
 
     @property
@@ -111,7 +113,7 @@ class Emulator(Experts):
     def structure(self) -> str | None:
         """Return a description of the subspace for the user, or None if there is no subspace."""
         hyper = self.experts[0].hyper
-        if not hyper.is_in_subspace:
+        if not hyper.input_map.is_subspace:
             return None
         return f"a subspace of {hyper.input_map.axes.shape[1]} nonlinear directions"
 

@@ -1,7 +1,7 @@
 """An expert: one local GP, with guards that keep it safe far from its runs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -12,10 +12,10 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.ceiling import Ceiling
 from pymc_gphmc.emulator.classifier import fit_classifier, log_chance, log_chance_gradient
 from pymc_gphmc.emulator.inputs import InputMap
+from pymc_gphmc.emulator.network import Network
 from pymc_gphmc.emulator.outputs import OutputMap, imputed
 from pymc_gphmc.emulator.sphere import Projection
-from pymc_gphmc.emulator.training_set import regress
-from pymc_gphmc.emulator.trend import Trend
+from pymc_gphmc.emulator.trainer import Design, train
 from pymc_gphmc.gp import GradientGPR, Predictor
 from pymc_gphmc.runs.run import Runs
 
@@ -42,36 +42,45 @@ class Prediction(NamedTuple):
     pullback: Callable[[Array, Array], Array]
 
 
+def _no_rows() -> Array:
+    return np.empty(0, int)
+
+
 @dataclass(frozen=True)
 class Hyperparameters:
     """All the choices made in fitting an expert, from which the runs can rebuild that expert."""
 
-    input_map: InputMap
-    output_map: OutputMap
+    design: Design
     kernel: Kernel
     rows: Array  # the indices of the runs that the regression learns from
     nugget: Array  # the standard deviation, in nats, by which the fit may miss each of those runs
     size: int  # Gradients are added while values and gradient entries number no more than this.
     radius: float  # the sphere's radius, in the units of the features
     ceiling: Ceiling
-    good: Array  # the rows that the failure classifier learns as good
-    bad: Array  # the rows that it learns as failures or cliffs
-    n_selected: int  # how many rows there were when the kernel and the scales were chosen
-    trend: Trend | None = None  # the prior mean
+    good: Array = field(default_factory=_no_rows)  # rows that the failure classifier takes as good
+    bad: Array = field(default_factory=_no_rows)  # the rows that it learns as failures or cliffs
+    n_selected: int = 0  # how many rows there were when the kernel and the scales were chosen
     offsets: Array | None = None  # the log of a noisy likelihood's mean, less the mean of its log
     noise: float = 0.0  # a noisy log-likelihood's standard deviation over the posterior, in nats
 
     def regression(self, runs: Runs) -> GradientGPR:
         """Return the GP conditioned on its rows of `runs`, with no tuning."""
-        gp = GradientGPR(self.kernel, optimizer=None)
-        maps = (self.input_map, self.output_map)
+        offsets = 0.0 if self.offsets is None else self.offsets
         runs = runs.take(self.rows)
-        return regress(gp, runs, maps, self.nugget, self.size, self.offsets, self.trend)
+        return train(self.design, runs, self.nugget, self.kernel, size=self.size, offsets=offsets)
 
     @property
-    def is_in_subspace(self) -> bool:
-        """Return whether the GP sees fewer directions than there are features."""
-        return self.input_map.axes.shape[1] < len(self.input_map.axes)
+    def input_map(self) -> InputMap:
+        return self.design.input_map
+
+    @property
+    def output_map(self) -> OutputMap:
+        return self.design.output_map
+
+    @property
+    def network(self) -> Network | None:
+        """Return the trend, if it is a network."""
+        return self.design.trend if isinstance(self.design.trend, Network) else None
 
     def classifier(self, runs: Runs) -> Predictor | None:
         """Return the fitted failure classifier, or None if there is no pattern of failures."""
@@ -112,6 +121,7 @@ class Expert:
         """Return a copy whose regression leaves out these `rows`, with the same hyperparameters."""
         hyper = self.hyper
         kept = ~np.isin(self.hyper.rows, rows)
+        kept[-1] |= not kept.any()  # A GP needs a run.
         offsets = None if hyper.offsets is None else hyper.offsets[kept]
         hyper = replace(hyper, rows=hyper.rows[kept], nugget=hyper.nugget[kept], offsets=offsets)
         return Expert.conditioned(hyper, runs)
@@ -137,17 +147,18 @@ class Expert:
         log_penalty = projection.log_penalty
         axes = hyper.input_map.axes
         components, to_features = self.predictor(features @ axes)
-        outputs = hyper.output_map.invert(
-            components + (hyper.trend(features) if hyper.trend else 0)
-        )
+        if trend := hyper.design.trend:
+            mean, through_trend = trend(features)
+            components += mean
+        outputs = hyper.output_map.invert(components)
         if classifier is not None:
             log_penalty += log_chance(classifier, features)
 
         def pullback(by_outputs: Array, on_ceiling: Array) -> Array:
             by_components = hyper.output_map.pullback(outputs, by_outputs)
             slope = to_features(by_components) @ axes.T
-            if hyper.trend:
-                slope += hyper.trend.pullback(features, by_components)
+            if trend:
+                slope += through_trend(by_components)
             if (rows := on_ceiling > 0).any():
                 slope[rows] = on_ceiling[rows, None] * hyper.ceiling.gradient(features[rows])
             if classifier is not None:
@@ -158,14 +169,10 @@ class Expert:
 
     def uncertainty(self, inputs: Array) -> Array:
         """Return the standard deviation (B,) of the emulated log-likelihood, in nats."""
-        assert self.gp is not None
         # A trajectory that diverges may end at inputs that have overflowed.
         features = np.nan_to_num(self._projection(inputs).features, posinf=0, neginf=0)
-        std = self.gp.latent_std(features @ self.hyper.input_map.axes)
-        # Variation outside the subspace looks like noise to the GP, but is the emulator's error.
-        if self.hyper.is_in_subspace:
-            std += np.sqrt(self.hyper.kernel.k1.k2.noise_level)
-        return nats_per_unit(self.gp) * std
+        assert self.gp is not None
+        return uncertainty_at(features, self.hyper.design, self.gp)
 
     def output_std(self, inputs: Array, runs: Runs) -> Array:
         """Return the standard deviation (B, m) of each predicted output.
@@ -177,8 +184,10 @@ class Expert:
         assert self.gp is not None
         hyper = self.hyper
         outputs = self.predict(inputs).outputs
-        features = np.nan_to_num(hyper.input_map(inputs)) @ hyper.input_map.axes
-        std = np.hypot(self.gp.latent_std(features), np.sqrt(hyper.kernel.k1.k2.noise_level))
+        features = np.nan_to_num(hyper.input_map(inputs))
+        std = np.hypot(
+            _latent_std(features, hyper.design, self.gp), np.sqrt(hyper.kernel.k1.k2.noise_level)
+        )
         innovations = self.gp.L_.T @ self.gp.alpha_ @ hyper.output_map.expand
         linked = np.outer(std, np.sqrt(np.mean(innovations**2, axis=0)))
         own = self._low_nugget_runs(runs)
@@ -190,8 +199,10 @@ class Expert:
     def covariance(self, inputs: Array) -> Array:
         """Return the covariance (B, B) of the log-likelihood's errors, in squared nats."""
         assert self.gp is not None
-        along_axes = self._projection(inputs).features @ self.hyper.input_map.axes
-        return nats_per_unit(self.gp) ** 2 * self.gp.latent_cov(along_axes)
+        features = self._projection(inputs).features
+        covariance = self.gp.latent_cov(features @ self.hyper.input_map.axes)
+        errors = _trend_errors(features, self.hyper.design)
+        return _nats_per_unit(self.gp) ** 2 * covariance + errors @ errors.T
 
     def _low_nugget_runs(self, runs: Runs) -> Runs:
         """Return the training runs whose nugget is at most the median."""
@@ -212,6 +223,11 @@ class Experts:
     def noise(self) -> float:
         """Return the largest fitted standard deviation of a stochastic log-likelihood, in nats."""
         return max(expert.hyper.noise for expert in self.experts)
+
+    @property
+    def has_network(self) -> bool:
+        """Return whether the trend is learnt, in which case one expert serves all the modes."""
+        return self.experts[0].hyper.network is not None
 
     def seen_by_each(self, runs: Runs) -> list[Runs]:
         """Return, for each expert, the runs with the inputs and outputs that the expert uses."""
@@ -243,7 +259,28 @@ class Experts:
         return replace(self, experts=[replace(expert, gp=None) for expert in self.experts])
 
 
-def nats_per_unit(gp: GradientGPR) -> float:
+def uncertainty_at(features: Array, design: Design, gp: GradientGPR) -> Array:
+    """Return the standard deviation (B,) of the log-likelihood at `features` (B, k), in nats."""
+    std = _latent_std(features, design, gp)
+    # Variation outside a subspace looks like noise to the GP, but is the emulator's error.
+    if design.input_map.is_subspace:
+        std += np.sqrt(gp.kernel_.k1.k2.noise_level)
+    return _nats_per_unit(gp) * std
+
+
+def _latent_std(features: Array, design: Design, gp: GradientGPR) -> Array:
+    """Return the standard deviation (B,) of one component, from the GP and the trend together."""
+    of_trend = np.linalg.norm(_trend_errors(features, design), axis=1) / _nats_per_unit(gp)
+    return np.hypot(gp.latent_std(features @ design.input_map.axes), of_trend)
+
+
+def _trend_errors(features: Array, design: Design) -> Array:
+    """Return a square root (B, p) of the covariance, in squared nats, that a learnt trend adds."""
+    trend = design.trend
+    return trend.errors(features) if isinstance(trend, Network) else np.zeros((len(features), 0))
+
+
+def _nats_per_unit(gp: GradientGPR) -> float:
     """Return the factor that turns the GP's standard deviation into the log-likelihood's.
 
     Each component is scaled to add the same variance to the log-likelihood, so the factor is the

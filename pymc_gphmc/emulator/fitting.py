@@ -1,4 +1,4 @@
-"""Fit the kind of emulator that suits a simulator: one of blocks, or one of local experts."""
+"""Fit the kind of emulator that suits a simulator: blocks, local experts, or a network."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,16 @@ import numpy as np
 
 from pymc_gphmc.emulator.blocks import Block, BlockEmulator
 from pymc_gphmc.emulator.emulator import Emulator
-from pymc_gphmc.emulator.training import ModeDraws, PosteriorSummary
+from pymc_gphmc.emulator.expert import Expert
+from pymc_gphmc.emulator.network_expert import train_with_network
+from pymc_gphmc.emulator.training import ACCURATE, ModeDraws, PosteriorSummary, deficits_of
+from pymc_gphmc.mcmc.swap import surrogate_error
 from pymc_gphmc.runs.run import Runs
 
 AnyEmulator = Emulator | BlockEmulator
+
+_LEAST_TYPICAL = 100  # runs inside the posterior, before a network is tried
+_HELD_OUT_SHARE = 0.2
 
 
 def fit_emulator(
@@ -21,12 +27,48 @@ def fit_emulator(
 ) -> AnyEmulator:
     """Return a `BlockEmulator` if there are `blocks`, and otherwise an `Emulator`.
 
-    The fit starts from `last`, the previous emulator, if that is of the same class.
+    The fit starts from `last`, the previous emulator, if that is of the same class. The emulator
+    has local experts until one expert with a network predicts held-out runs better. A network gains
+    more from further runs than a kernel does, so that choice then stands.
     """
+    pooled = ModeDraws(*map(np.concatenate, zip(*draws_by_mode, strict=True)))
     if blocks:
-        pooled = ModeDraws(*map(np.concatenate, zip(*draws_by_mode, strict=True)))
         earlier = last if isinstance(last, BlockEmulator) else None
         return BlockEmulator.fit(blocks, runs, posterior, pooled, earlier)
-    return Emulator.fit(
-        runs, posterior, draws_by_mode, last if isinstance(last, Emulator) else None
-    )
+    last = last if isinstance(last, Emulator) else None
+    if last and last.has_network:
+        start = last.experts[0]
+    else:
+        local = Emulator.fit(runs, posterior, draws_by_mode, last)
+        if not (winner := _better_network(local, runs, posterior, pooled)):
+            return local
+        start = winner
+    return Emulator([train_with_network(runs, posterior, len(runs), pooled, start.hyper)], None)
+
+
+def _better_network(
+    local: Emulator, runs: Runs, posterior: PosteriorSummary, draws: ModeDraws
+) -> Expert | None:
+    """Return an expert with a network, if it predicts the newest runs better than `local` does.
+
+    The newest typical runs are held out, and neither rival learns from those or from later ones. No
+    network is tried if there are few runs, or if `local` is accurate.
+    """
+    is_native = ~np.isin(np.arange(len(runs)), posterior.foreign)
+    typical = np.flatnonzero(is_native & (deficits_of(posterior, is_native, draws) < 0))
+    held_out = typical[-round(_HELD_OUT_SHARE * len(typical)) :]
+    if len(typical) < _LEAST_TYPICAL or posterior.is_noisy or local.structure:
+        return None
+    tests = runs.take(held_out)
+    actual = posterior.logp[held_out] - posterior.log_prior[held_out]
+
+    def error(emulator: Emulator | Expert) -> float:
+        predicted = posterior.loglik(held_out, emulator.predict(tests.inputs).outputs)[0]
+        return surrogate_error(actual - predicted)
+
+    to_beat = error(local.without(np.arange(held_out[0], len(runs)), runs))
+    if to_beat < ACCURATE:
+        return None
+    rival = train_with_network(runs, posterior, held_out[0], draws, None)
+    print("   HELD", len(held_out), round(to_beat, 2), round(error(rival), 2))
+    return rival if error(rival) < to_beat else None

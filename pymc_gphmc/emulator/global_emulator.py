@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
-from sklearn.preprocessing import StandardScaler
+from sklearn.gaussian_process.kernels import ConstantKernel, Kernel, Matern, WhiteKernel
 
 from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.inputs import InputMap, spread_rows
-from pymc_gphmc.emulator.outputs import imputed
+from pymc_gphmc.emulator.outputs import OutputMap, imputed
 from pymc_gphmc.emulator.selection import precision_of
 from pymc_gphmc.emulator.space_filling import Levels, logarithms, nearest
 from pymc_gphmc.emulator.subspace import MAX_DENSE
+from pymc_gphmc.emulator.trainer import Design, train
 from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.runs.digits import rounding
 from pymc_gphmc.runs.run import Runs
@@ -36,9 +36,9 @@ _N_KERNELS = 8
 class Regression:
     """A GP with a Matérn kernel and a linear trend, on standardised inputs and outputs."""
 
-    input_map: InputMap
-    scaler: StandardScaler
+    design: Design
     gp: GradientGPR
+    spread: Array  # (m,), each output's standard deviation over the runs
 
     @classmethod
     def fit(cls, inputs: Array, outputs: Array) -> "Regression":
@@ -46,19 +46,23 @@ class Regression:
 
         Only the first rows are used to tune the kernel, and to choose whether to log the inputs.
         """
-        scaler = StandardScaler().fit(outputs)
-        y = scaler.transform(outputs)
-        first = slice(max(_N_TUNING_RUNS, 2 * inputs.shape[1]))
-        some = y[first, :: 1 + y.shape[1] // _N_TUNING_OUTPUTS]
+        n_tuning = max(_N_TUNING_RUNS, 2 * inputs.shape[1])
+        some = outputs[:, :: 1 + outputs.shape[1] // _N_TUNING_OUTPUTS]
         logs = logarithms(inputs)
-        maps = [InputMap.standardising(kinds, inputs) for kinds in (logs, 0 * logs)]
-        fits = [(_tuned_gp(each(inputs[first]), some), each) for each in maps[: 1 + logs.any()]]
-        tuned, input_map = max(fits, key=lambda fit: fit[0].log_marginal_likelihood_value_)
-        gp = GradientGPR(tuned.kernel_, trend="linear", optimizer=None)
-        return cls(input_map, scaler, gp.fit(input_map(inputs), y))
+        fits = []
+        for kinds in (logs, 0 * logs)[: 1 + logs.any()]:
+            input_map = InputMap.standardising(kinds, inputs)
+            design = Design(input_map, OutputMap.standardising(some), degree="linear")
+            runs = Runs.of(inputs[:n_tuning], some[:n_tuning])
+            gp = train(design, runs, np.zeros(len(runs)), _first_kernel(len(logs)), n_tuning=n_tuning)
+            fits.append((gp, design))
+        gp, design = max(fits, key=lambda fit: fit[0].log_marginal_likelihood_value_)
+        design = design._replace(output_map=OutputMap.standardising(outputs))
+        gp = train(design, Runs.of(inputs, outputs), np.zeros(len(inputs)), gp.kernel_)
+        return cls(design, gp, outputs.std(axis=0))
 
     def mean(self, inputs: Array) -> Array:
-        return self.scaler.inverse_transform(self.gp.predictor().mean(self.input_map(inputs)))
+        return self.design.outputs(self.gp, inputs)
 
     def std(self, inputs: Array) -> Array:
         """Return the predictive standard deviation (B, 1), in the kernel's units.
@@ -66,7 +70,7 @@ class Regression:
         Multiplying by `deviates` gives errors in each output's own units.
         """
         noise = np.sqrt(self.gp.kernel_.k1.k2.noise_level)
-        return np.hypot(self.gp.latent_std(self.input_map(inputs)), noise)[:, None]
+        return np.hypot(self.gp.latent_std(self.design.points(inputs)), noise)[:, None]
 
     @cached_property
     def held_out_std(self) -> Array:
@@ -76,7 +80,7 @@ class Regression:
     @cached_property
     def deviates(self) -> Array:
         """Return each run's leave-one-out errors (n, m), divided by its `held_out_std`."""
-        return self.gp.alpha_ * self.held_out_std * np.sqrt(self.scaler.var_)
+        return self.gp.alpha_ * self.held_out_std * self.spread
 
 
 @dataclass(frozen=True)
@@ -160,9 +164,7 @@ def is_constant(outputs: Array) -> Array:
     return is_residual | (span <= np.minimum(1e-12 * size + 5 * last_digit, 1e-4 * size))
 
 
-def _tuned_gp(features: Array, y: Array) -> GradientGPR:
-    """Return a GP fitted to `y`, with its Matérn kernel tuned by marginal likelihood."""
-    n_features = features.shape[1]
+def _first_kernel(n_features: int) -> Kernel:
+    """Return the Matérn kernel from which tuning starts."""
     lengths = np.sqrt(n_features) * (np.ones(n_features) if n_features <= MAX_DENSE else 1)
-    kernel = ConstantKernel() * Matern(lengths, (1e-2, 1e3), nu=2.5) + WhiteKernel(1e-4, (1e-8, 1))
-    return GradientGPR(kernel, trend="linear", length_scale_spread=1.0).fit(features, y)
+    return ConstantKernel() * Matern(lengths, (1e-2, 1e3), nu=2.5) + WhiteKernel(1e-4, (1e-8, 1))

@@ -101,6 +101,11 @@ class InputMap:
     def __call__(self, inputs: Array) -> Array:
         return (self.warp(inputs) - self.centre) @ self.whiten
 
+    @property
+    def is_subspace(self) -> bool:
+        """Return whether the GP sees fewer directions than there are features."""
+        return self.axes.shape[1] < len(self.axes)
+
     def along_inputs(self) -> "InputMap":
         """Return a copy whose axes are the standardised inputs, so a kernel can ignore an input."""
         if self.whiten.shape[0] != self.whiten.shape[1] or not self.whiten.any():

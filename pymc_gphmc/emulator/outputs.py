@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import diags_array
 from scipy.special import expit, logit
+from sklearn.preprocessing import StandardScaler
 
 from pymc_gphmc.common.types import Array
 
@@ -12,6 +14,7 @@ IDENTITY, LOG, LOGIT = range(3)  # the kinds of link
 MOST_NUMBERS = 2**21  # the most output values to work on at once, since each step makes copies
 _MAX_COMPONENTS = 200
 _MAX_NATS = 1e6  # the most that one output's spread is taken to change the log density
+_LINEAR_RANGE = 10.0  # standard deviations of the noise, within which a signed output is linear
 
 
 class Link(NamedTuple):
@@ -62,6 +65,46 @@ class Link(NamedTuple):
         return by_linked
 
 
+class Compression(NamedTuple):
+    """A link for runs from all over the prior: asinh((z - offset) / width) of each output z.
+
+    It is linear within `width` of `offset` and logarithmic beyond, and is defined everywhere.
+    Predictions are cut off at `low` and `high`. The methods are those of `Link`.
+    """
+
+    offset: Array
+    width: Array
+    low: Array
+    high: Array
+
+    @classmethod
+    def of(cls, typical: Array, by_outputs: Array, least: Array, most: Array) -> "Compression":
+        """Return the link for outputs whose runs range from `least` to `most` (m,).
+
+        `by_outputs` is the log density's gradient at the `typical` outputs, and is about the
+        reciprocal of the noise. An output that is never negative is logged where it exceeds its
+        noise. Any other output is compressed only far from its typical value.
+        """
+        slopes = np.quantile(np.nan_to_num(np.abs(by_outputs)), 0.68, axis=0, method="higher")
+        centre = np.median(typical, axis=0)
+        size = np.abs(typical).max(axis=0) + 1e-300
+        noise = np.clip(1 / slopes, 1e-9 * size, size)
+        is_signed = least < 0
+        high = np.where(~is_signed & (most <= 1), 1, np.inf)
+        width = noise * np.where(is_signed, _LINEAR_RANGE, 1)
+        return cls(is_signed * centre, width, np.where(is_signed, -np.inf, 0), high)
+
+    def __call__(self, outputs: Array) -> Array:
+        return np.arcsinh((outputs - self.offset) / self.width)
+
+    def invert(self, linked: Array) -> Array:
+        return np.clip(self.offset + self.width * np.sinh(linked), self.low, self.high)
+
+    def pullback(self, outputs: Array, by_outputs: Array) -> Array:
+        is_free = (outputs > self.low) & (outputs < self.high)
+        return is_free * by_outputs * np.sqrt((outputs - self.offset) ** 2 + self.width**2)
+
+
 def imputed(outputs: Array) -> Array:
     """Return `outputs` (n, m) with each non-finite value replaced by its column's median.
 
@@ -86,19 +129,20 @@ class OutputMap:
     The components are principal components, scaled so that a unit is about one nat of log density.
     """
 
-    link: Link
+    link: Link | Compression
     centre: Array  # (m,)
     reduce: Array  # (m, r)
     expand: Array  # (r, m)
 
     @classmethod
-    def fit(cls, kinds: Array, outputs: Array, by_outputs: Array, is_typical: Array) -> "OutputMap":
-        """Return the map for `outputs` (n, m), with links of these `kinds`.
+    def fit(
+        cls, link: Link | Compression, outputs: Array, by_outputs: Array, is_typical: Array
+    ) -> "OutputMap":
+        """Return the map for `outputs` (n, m), after this `link`.
 
         Each output is weighted by the log density's gradient, `by_outputs`, at the typical runs. If
         there are very many outputs, the components are found from only a few runs.
         """
-        link = Link.of(kinds, outputs)
         if outputs.size > MOST_NUMBERS:
             rows = np.argsort(~is_typical, kind="stable")[: 8 + MOST_NUMBERS // outputs.shape[1]]
             outputs = outputs[rows]
@@ -119,16 +163,26 @@ class OutputMap:
         expand = axes[:rank] * np.divide(1, weight, out=np.zeros_like(weight), where=varies)
         return cls(link, centre, (axes[:rank] * weight).T, expand)
 
+    @classmethod
+    def standardising(cls, outputs: Array) -> "OutputMap":
+        """Return a map whose components are the `outputs` themselves, each with unit variance."""
+        scaler = StandardScaler().fit(outputs)
+        link = Link(*np.zeros((3, 0), int))
+        return cls(link, scaler.mean_, diags_array(1 / scaler.scale_), diags_array(scaler.scale_))
+
     @property
     def kinds(self) -> Array:
         """Return each output's kind of link (m,)."""
         kinds = np.zeros(len(self.centre), int)
-        kinds[self.link.logs] = LOG
-        kinds[self.link.odds] = LOGIT
+        if isinstance(self.link, Link):
+            kinds[self.link.logs] = LOG
+            kinds[self.link.odds] = LOGIT
         return kinds
 
     def __call__(self, outputs: Array) -> Array:
-        return (self.link(outputs) - self.centre) @ self.reduce
+        """Return the components (B, r) of `outputs` (B, m)."""
+        parts = np.array_split(outputs, 1 + outputs.size // MOST_NUMBERS)
+        return np.concatenate([(self.link(part) - self.centre) @ self.reduce for part in parts])
 
     def invert(self, components: Array) -> Array:
         """Return the outputs (B, m) that have these `components` (B, r)."""

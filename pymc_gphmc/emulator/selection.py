@@ -11,7 +11,7 @@ from sklearn.utils import gen_batches
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.inputs import LOGARITHM, InputMap, plausible_kinds
-from pymc_gphmc.emulator.outputs import MOST_NUMBERS, Link, OutputMap, possible_kinds
+from pymc_gphmc.emulator.outputs import MOST_NUMBERS, Link, possible_kinds
 from pymc_gphmc.emulator.training_set import Scales, TrainingSet
 from pymc_gphmc.gp import GradientGPR, PolynomialTrend
 
@@ -24,6 +24,8 @@ _TUNING_OBSERVATIONS = 700  # values and gradient entries on which the kernel is
 _MATERN_BONUS = 0.1
 _WARP_ODDS = 4.0  # nats that a change of warp has to gain, over all the components together
 _NOISELESS = 1e-3  # the most white noise, in squared nats, that counts as none
+# With this kernel a GP is, in effect, its polynomial fitted by least squares.
+_LEAST_SQUARES = ConstantKernel(1e-12) * RBF() + WhiteKernel(1e-4) + PolynomialTrend([1e3] * 3)
 
 
 def select(
@@ -53,8 +55,8 @@ def select(
         scales, kernel = choose_kernel(
             head.for_size(n_compared), input_draws, scales, kernel, n_compared
         )
-    gp = _tuned_gp(data.for_size(size), data.maps(scales, input_draws), kernel, size)
-    return scales, gp.kernel_
+    design = data.design(scales, input_draws)
+    return scales, data.for_size(size).fit(design, kernel, size, tunes=True).kernel_
 
 
 def choose_kernel(
@@ -69,16 +71,17 @@ def choose_kernel(
     The other axes are tried next. The length scales lie either along the posterior's whitened axes
     or along the inputs. The latter suits an input that matters on only one side of the posterior.
     """
-    maps = data.maps(scales, input_draws)
+    design = data.design(scales, input_draws)
     other = scales._replace(is_along_inputs=not scales.is_along_inputs)
     # A kernel that explains the function as noise is at a local optimum, so a new one is tried too.
     fits_as_noise = kernel.k1.k2.noise_level > _NOISELESS and not data.is_noisy
     starts = [kernel, _other_smoothness(kernel), *[None] * bool(fits_as_noise)]
-    best = max((_tuned_gp(data, maps, each, size) for each in starts), key=_kernel_score)
-    other_maps = data.maps(other, input_draws)
-    rival = _tuned_gp(data, other_maps, best.kernel_, size)
+    best = max((data.fit(design, each, size, tunes=True) for each in starts), key=_kernel_score)
+    other_design = data.design(other, input_draws)
+    rival = data.fit(other_design, best.kernel_, size, tunes=True)
     gain = rival.log_marginal_likelihood_value_ - best.log_marginal_likelihood_value_
-    gain += _log_jacobian(data, other_maps[0], rival) - _log_jacobian(data, maps[0], best)
+    gain += _log_jacobian(data, other_design.input_map, rival)
+    gain -= _log_jacobian(data, design.input_map, best)
     return (
         (other, rival.kernel_)
         if gain > _MATERN_BONUS / 4 * best.alpha_.size
@@ -101,16 +104,15 @@ def choose_warps(
     plausible[LOGARITHM] &= not data.is_noisy
     if not plausible[1:].any():
         return warps
-    input_map, output_map = data.maps(scales, input_draws)
+    input_map, output_map, *_ = data.design(scales, input_draws)
     # An untuned kernel would choose almost at random. Gradients determine a quadratic instead.
     is_quadratic = kernel is None and data.has_gradients
 
     def loss(kinds: Array) -> float:
-        trial = InputMap.fit(kinds, input_draws, data.runs.inputs)
-        trial = trial.along_inputs() if scales.is_along_inputs else trial
-        same_size = trial.whiten.shape == input_map.whiten.shape
-        gp = GradientGPR(kernel if same_size else None, optimizer=None)
-        gp = data.fit(_polynomial_gp(2) if is_quadratic else gp, (trial, output_map), size)
+        trial = data.input_map(scales._replace(warps=kinds), input_draws)
+        own_kernel = kernel if trial.whiten.shape == input_map.whiten.shape else None
+        design = data.design_for(trial, output_map)
+        gp = data.fit(design, _LEAST_SQUARES if is_quadratic else own_kernel, size)
         # The kernel's amplitude is profiled out, or it would favour the warps it was tuned on.
         squares = np.sum((gp.L_.T @ gp.alpha_) ** 2)
         stretch = _log_jacobian(data, trial, gp) / gp.y_train_.shape[1]
@@ -137,10 +139,11 @@ def choose_links(
     """Return the kinds of link (m,) whose leave-one-out errors change the log density least."""
     if data.is_noisy or data.is_loglik or not possible_kinds(data.outputs)[1:].any():
         return scales.links
-    maps = data.maps(scales, input_draws)
+    design = data.design(scales, input_draws)
     # A flexible kernel fits every link about as well, and would miss one that is exactly linear.
-    rivals = [GradientGPR(kernel, optimizer=None), _polynomial_gp(1), _polynomial_gp(2)]
-    smoothers = [_leave_one_out(data.fit(gp, maps).L_) for gp in rivals]
+    linear = design._replace(degree="linear")
+    rivals = (design, kernel), (linear, _LEAST_SQUARES), (design, _LEAST_SQUARES)
+    smoothers = [_leave_one_out(data.fit(*rival).L_) for rival in rivals]
     return least_harmful_links(data, lambda linked: np.array(smoothers) @ linked)[0]
 
 
@@ -162,14 +165,6 @@ def least_harmful_links(data: TrainingSet, errors: Callable[[Array], Array]) -> 
             harm = np.abs(nats[:, data.is_typical]).mean(axis=1).min(axis=0)
             harms[kind, columns] = np.where(allowed, harm, np.inf)
     return harms.argmin(axis=0), float(harms.min(axis=0).sum())
-
-
-def _tuned_gp(
-    data: TrainingSet, maps: tuple[InputMap, OutputMap], kernel: Kernel | None, size: int
-) -> GradientGPR:
-    """Return a GP fitted to `data`, with its hyperparameters optimised from those of `kernel`."""
-    gp = GradientGPR(kernel, max_iter=15 if kernel else 30, length_scale_spread=1.0)
-    return data.fit(gp, maps, size)
 
 
 def _kernel_score(gp: GradientGPR) -> float:
@@ -210,12 +205,6 @@ def _log_jacobian(data: TrainingSet, input_map: InputMap, gp: GradientGPR) -> fl
     tangents = input_map.tangents(data.runs.inputs[: (len(gp.L_) - n) // k])
     volumes = np.log(np.linalg.svd(tangents @ np.linalg.inv(input_map.axes).T, compute_uv=False))
     return float(np.nan_to_num(volumes, neginf=0).sum()) * gp.y_train_.shape[1]
-
-
-def _polynomial_gp(degree: int) -> GradientGPR:
-    """Return a GP that is, in effect, a least-squares polynomial of this `degree`."""
-    kernel = ConstantKernel(1e-12) * RBF() + WhiteKernel(1e-4) + PolynomialTrend([1e3] * 3)
-    return GradientGPR(kernel, trend=["linear", "quadratic"][degree - 1], optimizer=None)
 
 
 def _leave_one_out(L: Array) -> Array:

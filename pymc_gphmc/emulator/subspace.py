@@ -13,11 +13,12 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.ceiling import Ceiling
 from pymc_gphmc.emulator.expert import Expert, Hyperparameters
 from pymc_gphmc.emulator.inputs import LOGARITHM, InputMap, plausible_kinds
-from pymc_gphmc.emulator.outputs import OutputMap
+from pymc_gphmc.emulator.outputs import Link, OutputMap
 from pymc_gphmc.emulator.selection import least_harmful_links
+from pymc_gphmc.emulator.trainer import Design, train
 from pymc_gphmc.emulator.training import MAX_POINTS, ModeDraws, PosteriorSummary
 from pymc_gphmc.emulator.training_set import TrainingSet
-from pymc_gphmc.emulator.trend import Trend
+from pymc_gphmc.emulator.trend import Polynomial
 from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.runs.run import Runs
 
@@ -46,29 +47,23 @@ def train_in_subspace(runs: Runs, posterior: PosteriorSummary, mode_draws: ModeD
     input_map, output_map = _maps(data, mode_draws.inputs)
     features = input_map(data.runs.inputs)
     y = output_map(data.outputs)
-    gp = GradientGPR()
     if data.has_gradients:
         trend, spread = _trend_from_gradients(data, input_map, output_map)
     else:
-        trend = Trend(_ridge_slopes(features, y, 1 / np.hypot(1, data.nugget)))
+        trend = Polynomial(_ridge_slopes(features, y, 1 / np.hypot(1, data.nugget)))
     for _ in range(1 if data.has_gradients else 2):
         axes = _leading_directions(spread if data.has_gradients else trend.slopes @ trend.slopes.T)
         axes /= (input_map(mode_draws.inputs) @ axes).std(axis=0) + 1e-300
-        X = features @ axes
-        rest = y - trend(features)
-        noise = data.nugget**2
-        gp = GradientGPR(max_iter=20, length_scale_spread=1.0)
-        gp.fit(X[:_N_TUNING], rest[:_N_TUNING], noise=noise[:_N_TUNING])
+        design = Design(replace(input_map, axes=axes), output_map, trend)
+        gp = train(design, data.runs, data.nugget, n_tuning=_N_TUNING)
         if not data.has_gradients:
-            gp = GradientGPR(gp.kernel_, optimizer=None).fit(X, rest, noise=noise)
             trend = _refitted_trend(trend, gp, features, axes)
     radius = 1.5 * np.linalg.norm(features, axis=1).max()
-    none = np.empty(0, int)
     height = data.loglik.max() + 2 + 2 * data.loglik[data.is_typical].std()
     ceiling = Ceiling.level(features.shape[1], height)
-    maps = (replace(input_map, axes=axes), output_map)
-    hyper = Hyperparameters(*maps, gp.kernel_, rows, data.nugget, 0, radius, ceiling, none, none, 0)
-    return Expert.conditioned(replace(hyper, trend=trend), runs)
+    design = design._replace(trend=trend)
+    hyper = Hyperparameters(design, gp.kernel_, rows, data.nugget, 0, radius, ceiling)
+    return Expert.conditioned(hyper, runs)
 
 
 def _training_set(runs: Runs, posterior: PosteriorSummary) -> tuple[Array, TrainingSet]:
@@ -108,7 +103,7 @@ def _maps(data: TrainingSet, mode_draws: Array) -> tuple[InputMap, OutputMap]:
         links, harm = least_harmful_links(data, residuals)
         trials.append((harm, input_map, links))
     _, input_map, links = min(trials, key=lambda trial: trial[0])
-    return input_map, OutputMap.fit(links, data.outputs, data.by_outputs, data.is_typical)
+    return input_map, data.output_map(Link.of(links, data.outputs))
 
 
 def _ridge_slopes(features: Array, y: Array, weights: Array) -> Array:
@@ -123,7 +118,7 @@ def _ridge_slopes(features: Array, y: Array, weights: Array) -> Array:
 
 def _trend_from_gradients(
     data: TrainingSet, input_map: InputMap, output_map: OutputMap
-) -> tuple[Trend, Array]:
+) -> tuple[Polynomial, Array]:
     """Return a trend that fits the Jacobians, and the summed outer product of its residuals."""
     rows = [i for i, run in enumerate(data.runs) if run.finite_jacobian is not None]
     runs = data.runs.take(rows)
@@ -131,19 +126,19 @@ def _trend_from_gradients(
     stretch = 1 / (np.diag(input_map.whiten) * input_map.warp.slope(runs.inputs) + 1e-300)
     jacobians = np.array([run.jacobian for run in runs]) * stretch[:, None]
     jacobians = output_map.push_forward(data.outputs[rows], jacobians)
-    trend = Trend(np.average(jacobians, axis=0, weights=weights).T)
+    trend = Polynomial(np.average(jacobians, axis=0, weights=weights).T)
     rest = jacobians - trend.slopes.T
     if data.outputs.shape[1] == 1:
         features = input_map(runs.inputs)
         trend = _quadratic_trend(
             features, jacobians[:, 0], weights, np.sign(output_map.reduce.item())
         )
-        rest = (jacobians[:, 0] - trend.pullback(features, np.ones((len(rows), 1))))[:, None]
+        rest = (jacobians[:, 0] - trend(features)[1](np.ones((len(rows), 1))))[:, None]
     rest = np.concatenate(rest * np.sqrt(weights)[:, None, None])
     return trend, rest.T @ rest
 
 
-def _quadratic_trend(features: Array, gradients: Array, weights: Array, sign: float) -> Trend:
+def _quadratic_trend(features: Array, gradients: Array, weights: Array, sign: float) -> Polynomial:
     """Return the quadratic trend whose gradient fits `gradients` by weighted least squares.
 
     The symmetric Hessian solves a Lyapunov equation. The fitted output is `sign` times a
@@ -157,7 +152,7 @@ def _quadratic_trend(features: Array, gradients: Array, weights: Array, sign: fl
     curvatures, axes = np.linalg.eigh(hessian)
     # Walkers would climb without limit along any direction of positive curvature.
     hessian = axes * (sign * np.minimum(sign * curvatures, 0)) @ axes.T
-    return Trend((mean - centre @ hessian)[:, None], hessian)
+    return Polynomial((mean - centre @ hessian)[:, None], hessian)
 
 
 def _leading_directions(spread: Array) -> Array:
@@ -167,7 +162,7 @@ def _leading_directions(spread: Array) -> Array:
     return axes[:, kept[:_MAX_DIRECTIONS]]
 
 
-def _refitted_trend(trend: Trend, gp: GradientGPR, features: Array, axes: Array) -> Trend:
+def _refitted_trend(trend: Polynomial, gp: GradientGPR, features: Array, axes: Array) -> Polynomial:
     """Return `trend` refitted by generalised least squares, with the GP's covariance.
 
     The nonlinear part of the outputs then no longer counts as noise.
@@ -177,4 +172,4 @@ def _refitted_trend(trend: Trend, gp: GradientGPR, features: Array, axes: Array)
     precision = design.T @ design + np.diag(1 / (prior + 1e-3 * prior.mean() + 1e-300))
     change = np.linalg.solve(precision, design.T @ rest)
     own = gp.predict_gradient(features[:100] @ axes).mean(axis=0)
-    return Trend(trend.slopes + change + axes @ own.T)
+    return Polynomial(trend.slopes + change + axes @ own.T)

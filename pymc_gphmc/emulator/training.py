@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +12,11 @@ from sklearn.gaussian_process.kernels import Kernel
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.ceiling import Ceiling
-from pymc_gphmc.emulator.expert import Expert, Hyperparameters, nats_per_unit
+from pymc_gphmc.emulator.expert import Expert, Hyperparameters, uncertainty_at
 from pymc_gphmc.emulator.inputs import InputMap, plausible_kinds
 from pymc_gphmc.emulator.noise import learn_noise
-from pymc_gphmc.emulator.outputs import OutputMap
 from pymc_gphmc.emulator.selection import select
+from pymc_gphmc.emulator.trainer import Design, train
 from pymc_gphmc.emulator.training_set import Scales, TrainingSet
 from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.runs.run import Runs
@@ -23,7 +24,7 @@ from pymc_gphmc.runs.run import Runs
 MAX_POINTS = 2500  # the most runs that one expert learns from
 MAX_OBSERVATIONS = 5000  # values and gradient entries: a covariance matrix of 200 MB
 _TAIL_MASS = 1e-4  # the share of a normal posterior's mass that lies beyond its edge
-_ACCURATE = 0.3  # nats of uncertainty or error, below which a fit counts as accurate
+ACCURATE = 0.3  # nats of uncertainty or error, below which a fit counts as accurate
 # The sphere reaches at least this many times as far as any draw at which the GP is confident.
 _RADIUS_MARGIN = 2.0
 
@@ -64,7 +65,7 @@ class PosteriorSummary(NamedTuple):
     foreign: Array = np.zeros(0, int)
 
 
-def train(
+def train_expert(
     runs: Runs,
     posterior: PosteriorSummary,
     rows: Array,
@@ -77,59 +78,77 @@ def train(
     The mask `is_own` marks the runs that the gate assigns to this expert. Those runs set the
     posterior's edge, and how distant a usable run may be. `last` holds the previous fit's choices.
     """
-    deficits = (
-        _edge_logp(posterior.logp[is_own], mode_draws.logp, posterior.n_parameters) - posterior.logp
-    )
     warps = np.zeros(mode_draws.inputs.shape[1], int) if last is None else last.input_map.kinds
-    features = InputMap.fit(warps, mode_draws.inputs, runs.inputs[rows])(runs.inputs)
-    usable = _usable_rows(
-        rows, features, deficits, _trusted_radius(features[is_own & (deficits < 0)])
-    )
-    if not posterior.is_noisy:
-        usable = _one_per_cluster(usable, features, posterior.error)
-    usable = usable[:MAX_POINTS]
-    data = _training_set(runs, posterior, usable, deficits[usable])
+    deficits = deficits_of(posterior, is_own, mode_draws)
+    usable, data = nearby_runs(runs, posterior, rows, is_own, mode_draws, warps)
     if posterior.is_noisy and last:
         last = replace(last, kernel=_with_noise(last.kernel, last.noise**2 + 1e-6))
     scales, kernel, n_selected = _scales_and_kernel(data, mode_draws.inputs, last, posterior.error)
-    maps = data.maps(scales, mode_draws.inputs)
+    design = data.design(scales, mode_draws.inputs)
     size = MAX_OBSERVATIONS * data.has_gradients
-    gp = data.fit(GradientGPR(kernel, optimizer=None), maps, size)
+    gp = data.fit(design, kernel, size)
+    nugget = data.nugget
+    offsets = None
+    noise = 0.0
+    if posterior.is_noisy:  # The GP is to learn the log of the mean likelihood, with local noise.
+        sd, biases = learn_noise(gp, data.deficits)
+        nugget = np.hypot(nugget, sd)
+        offsets = np.outer(biases, np.sign(design.output_map.reduce))
+        noise = float(np.sqrt(np.mean(nugget[data.is_typical] ** 2)))
+        gp = train(design, data.runs, nugget, _with_noise(gp.kernel_, 1e-6), offsets=offsets)
+    hyper = Hyperparameters(
+        design,
+        gp.kernel_,
+        usable,
+        nugget,
+        size,
+        *fit_guards(design, gp, data, mode_draws),
+        n_selected=n_selected,
+        offsets=offsets,
+        noise=noise,
+    )
+    return with_classifier(Expert(hyper, gp.predictor(), None, gp), runs, posterior, rows, deficits)
 
-    if posterior.is_noisy:
-        data, gp = _refit_with_noise(data, gp, maps)
 
-    def uncertainty(features: Array) -> Array:
-        return gp.latent_std(features @ maps[0].axes) * nats_per_unit(gp)
+def deficits_of(posterior: PosteriorSummary, is_own: Array, mode_draws: ModeDraws) -> Array:
+    """Return how far each run lies below the edge of the mode that the runs `is_own` are in."""
+    edge = _edge_logp(posterior.logp[is_own], mode_draws.logp, posterior.n_parameters)
+    return edge - posterior.logp
 
-    X = maps[0](data.runs.inputs)
+
+def nearby_runs(
+    runs: Runs,
+    posterior: PosteriorSummary,
+    rows: Array,
+    is_own: Array,
+    mode_draws: ModeDraws,
+    warps: Array,
+) -> tuple[Array, TrainingSet]:
+    """Return those of the `rows` that a kernel can learn from, and their training set."""
+    deficits = deficits_of(posterior, is_own, mode_draws)
+    features = InputMap.fit(warps, mode_draws.inputs, runs.inputs[rows])(runs.inputs)
+    radius = _trusted_radius(features[is_own & (deficits < 0)])
+    usable = _usable_rows(rows, features, deficits, radius)
+    if not posterior.is_noisy:
+        usable = _one_per_cluster(usable, features, posterior.error)
+    usable = usable[:MAX_POINTS]
+    return usable, _training_set(runs, posterior, usable, deficits[usable])
+
+
+def fit_guards(
+    design: Design, gp: GradientGPR, data: TrainingSet, mode_draws: ModeDraws
+) -> tuple[float, Ceiling]:
+    """Return the sphere's radius and the ceiling, which stand as far out as the fit is sure."""
+    uncertainty = partial(uncertainty_at, design=design, gp=gp)
+    X = design.input_map(data.runs.inputs)
     typical = data.is_typical
-    none = np.empty(0, int)
     radius = _extended_radius(_trusted_radius(X[data.deficits < 0]), X.shape[1], uncertainty)
     # Walkers press against the guards where a curved tail goes on. If the GP is confident there,
     # the guards are moved outwards.
-    confident = _confident_outliers(maps[0](mode_draws.inputs), uncertainty)
+    confident = _confident_outliers(design.input_map(mode_draws.inputs), uncertainty)
     radius = max(radius, _RADIUS_MARGIN * np.linalg.norm(confident, axis=1).max(initial=0))
-    ceiling = Ceiling.fit(np.r_[X[typical], confident], data.loglik[typical], uncertainty, radius)
-    hyper = Hyperparameters(
-        *maps, gp.kernel_, usable, data.nugget, size, radius, ceiling, none, none, n_selected
-    )
-    noise = float(np.sqrt(np.mean(data.nugget[typical] ** 2))) * posterior.is_noisy
-    hyper = replace(hyper, trend=data.quadratic_mean(maps), offsets=data.offsets, noise=noise)
-    return _with_classifier(
-        Expert(hyper, gp.predictor(), None, gp), runs, posterior, rows, deficits
-    )
-
-
-def _refit_with_noise(
-    data: TrainingSet, gp: GradientGPR, maps: tuple[InputMap, OutputMap]
-) -> tuple[TrainingSet, GradientGPR]:
-    """Return the data and the GP refitted to the log of the mean likelihood, with local noise."""
-    sd, biases = learn_noise(gp, data.deficits)
-    data = replace(
-        data, nugget=np.hypot(data.nugget, sd), offsets=np.outer(biases, np.sign(maps[1].reduce))
-    )
-    return data, data.fit(GradientGPR(_with_noise(gp.kernel_, 1e-6), optimizer=None), maps)
+    points = np.r_[X[typical], confident]
+    return radius, Ceiling.fit(points, data.loglik[typical], uncertainty, radius)
 
 
 def _with_noise(kernel: Kernel, variance: float) -> Kernel:
@@ -158,13 +177,13 @@ def _extended_radius(
     """
     probes = np.random.default_rng(0).standard_normal((64, n_features))
     probes *= 2 * radius / np.linalg.norm(probes, axis=1, keepdims=True)
-    return 2 * radius if uncertainty(probes).max() < _ACCURATE else radius
+    return 2 * radius if uncertainty(probes).max() < ACCURATE else radius
 
 
 def _confident_outliers(draws: Array, uncertainty: Callable[[Array], Array]) -> Array:
     """Return those of the outermost `draws`, given as features, at which the GP is confident."""
     furthest = draws[np.argsort(np.linalg.norm(draws, axis=1))[-32:]]
-    return furthest[uncertainty(furthest) < _ACCURATE / 3]
+    return furthest[uncertainty(furthest) < ACCURATE / 3]
 
 
 def _usable_rows(rows: Array, features: Array, deficits: Array, radius: float) -> Array:
@@ -188,7 +207,7 @@ def _one_per_cluster(rows: Array, features: Array, error: float) -> Array:
 
     Finite differences make such clusters.
     """
-    if error < _ACCURATE or len(rows) < 10 * features.shape[1]:
+    if error < ACCURATE or len(rows) < 10 * features.shape[1]:
         return rows
     cells = np.rint(features[rows] / (0.1 * min(error, 3)))
     return rows[np.sort(np.unique(cells, axis=0, return_index=True)[1])]
@@ -241,10 +260,10 @@ def _scales_and_kernel(
             kernel = last.kernel
             if 0.9 * last.n_selected < n < 1.2 * last.n_selected:
                 return scales, kernel, last.n_selected
-    return *select(data, mode_draws, scales, kernel, is_thorough=error > _ACCURATE / 3), n
+    return *select(data, mode_draws, scales, kernel, is_thorough=error > ACCURATE / 3), n
 
 
-def _with_classifier(
+def with_classifier(
     expert: Expert, runs: Runs, posterior: PosteriorSummary, rows: Array, deficits: Array
 ) -> Expert:
     """Return `expert` with a failure classifier for the runs whose density it overpredicts.

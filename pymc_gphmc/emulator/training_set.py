@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from sklearn.gaussian_process.kernels import Kernel
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.inputs import InputMap
-from pymc_gphmc.emulator.outputs import MOST_NUMBERS, OutputMap, imputed
-from pymc_gphmc.emulator.trend import Trend
+from pymc_gphmc.emulator.outputs import Compression, Link, OutputMap, imputed
+from pymc_gphmc.emulator.trainer import Design, train
+from pymc_gphmc.emulator.trend import Polynomial
 from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.runs.run import Runs
 
@@ -19,39 +21,6 @@ class Scales(NamedTuple):
     warps: Array
     links: Array
     is_along_inputs: bool = False
-
-
-def regress(
-    gp: GradientGPR,
-    runs: Runs,
-    maps: tuple[InputMap, OutputMap],
-    nugget: Array,
-    size: int,
-    offsets: Array | None = None,
-    trend: Trend | None = None,
-) -> GradientGPR:
-    """Return `gp` fitted to all values, and to gradients up to a total of `size` observations.
-
-    `offsets` (n, r) are added to the components, and `trend` is subtracted from them.
-    """
-    input_map, output_map = maps
-    inputs = runs.inputs
-    outputs = imputed(runs.outputs)
-    X = input_map(inputs) @ input_map.axes
-    y = np.concatenate(
-        [*map(output_map, np.array_split(outputs, 1 + outputs.size // MOST_NUMBERS))]
-    )
-    y = y if offsets is None else y + offsets
-    y = y - trend(input_map(inputs)) if trend else y
-    room = max(0, size - len(X)) // X.shape[1]
-    rows = [i for i, run in enumerate(runs if room else ()) if run.finite_jacobian is not None]
-    gradients = None
-    if rows := rows[:room]:
-        tangents = input_map.tangents(inputs[rows]) @ np.linalg.inv(input_map.axes).T
-        jacobians = np.array([runs[i].jacobian for i in rows]) @ tangents
-        gradients = np.full((*y.shape, X.shape[1]), np.nan)
-        gradients[rows] = output_map.push_forward(outputs[rows], jacobians)
-    return gp.fit(X, y, gradients, noise=nugget**2)
 
 
 @dataclass(frozen=True)
@@ -66,7 +35,6 @@ class TrainingSet:
     has_gradients: bool
     is_noisy: bool = False
     is_loglik: bool = False  # whether the only output is a multiple of the log-likelihood
-    offsets: Array | None = None  # (n, r), see `regress`
 
     def head(self, n: int) -> "TrainingSet":
         """Return the training set of the first `n` runs."""
@@ -89,20 +57,30 @@ class TrainingSet:
         """Return a mask of the runs above the posterior's edge, or of the best fifth if more."""
         return self.deficits <= max(0, np.quantile(self.deficits, 0.2))
 
-    def maps(self, scales: Scales, input_draws: Array) -> tuple[InputMap, OutputMap]:
-        """Return the input map and the output map for these `scales`, fitted to the runs."""
-        output_map = OutputMap.fit(scales.links, self.outputs, self.by_outputs, self.is_typical)
+    def design(self, scales: Scales, input_draws: Array) -> Design:
+        """Return the design for these `scales`, with its maps fitted to the runs."""
+        output_map = self.output_map(Link.of(scales.links, self.outputs))
+        return self.design_for(self.input_map(scales, input_draws), output_map)
+
+    def output_map(self, link: Link | Compression) -> OutputMap:
+        return OutputMap.fit(link, self.outputs, self.by_outputs, self.is_typical)
+
+    def input_map(self, scales: Scales, input_draws: Array) -> InputMap:
         input_map = InputMap.fit(scales.warps, input_draws, self.runs.inputs)
-        return input_map.along_inputs() if scales.is_along_inputs else input_map, output_map
+        return input_map.along_inputs() if scales.is_along_inputs else input_map
 
-    def fit(self, gp: GradientGPR, maps: tuple[InputMap, OutputMap], size: int = 0) -> GradientGPR:
-        """Return `gp` fitted to these runs through `maps`, as by `regress`."""
+    def design_for(self, input_map: InputMap, output_map: OutputMap) -> Design:
+        return Design(input_map, output_map, self._quadratic_mean(input_map, output_map))
+
+    def fit(
+        self, design: Design, kernel: Kernel | None, size: int = 0, *, tunes: bool = False
+    ) -> GradientGPR:
+        """Return a GP that has learnt from these runs, as by `train`."""
+        n_tuning = tunes * len(self.runs)
         size *= self.has_gradients
-        return regress(
-            gp, self.runs, maps, self.nugget, size, self.offsets, self.quadratic_mean(maps)
-        )
+        return train(design, self.runs, self.nugget, kernel, n_tuning=n_tuning, size=size)
 
-    def quadratic_mean(self, maps: tuple[InputMap, OutputMap]) -> Trend | None:
+    def _quadratic_mean(self, input_map: InputMap, output_map: OutputMap) -> Polynomial | None:
         """Return a concave, isotropic quadratic as the GP's prior mean for a log-likelihood.
 
         The curvature is fitted to the runs. With a prior mean of zero, a quadratic that a few runs
@@ -114,9 +92,9 @@ class TrainingSet:
         """
         if not self.is_loglik or self.has_gradients:
             return None
-        X = maps[0](self.runs.inputs)
+        X = input_map(self.runs.inputs)
         weights = 1 / np.hypot(1, 5 * self.nugget)
         design = np.c_[np.ones(len(X)), X, -np.sum(X**2, axis=1) / 2] * weights[:, None]
         curvature = np.linalg.lstsq(design, self.loglik * weights)[0][-1].clip(0.1, 2)
-        per_nat = maps[1].reduce.item() / self.by_outputs[0, 0]
-        return Trend(np.zeros((X.shape[1], 1)), -curvature * per_nat * np.eye(X.shape[1]))
+        per_nat = output_map.reduce.item() / self.by_outputs[0, 0]
+        return Polynomial(np.zeros((X.shape[1], 1)), -curvature * per_nat * np.eye(X.shape[1]))

@@ -10,7 +10,6 @@ import numpy as np
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.emulator import Emulator
-from pymc_gphmc.mcmc.annealing import annealed_draws, is_thin
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step
 from pymc_gphmc.mcmc.population import Population, tail_temperature
 from pymc_gphmc.mcmc.target import State
@@ -64,8 +63,7 @@ def acquire(
         return _overdispersed_draws(q, population, n, rng)
     temperature = tail_temperature(population.size)
     tempered = q.within(mode, q.density.optimistic).at_temperature(temperature)
-    factor = population.dynamics.factor * np.sqrt(temperature)
-    dynamics = population.dynamics._replace(factor=factor, jitter=4.0)
+    dynamics = population.dynamics.widened(np.sqrt(temperature))._replace(jitter=4.0)
 
     def best(state: State, dynamics: Dynamics, n: int) -> Array:
         assert isinstance(q.density.emulator, Emulator)
@@ -79,14 +77,9 @@ def acquire(
         return candidates.position[most_informative(covariance, weights, n)]
 
     n_follow_ups = min(n // 2, _CALLS_PER_FOLLOW_UP * len(underpredicted))
-    if is_thin(population):  # Only annealing reaches a thin ridge's ends, and passes the guards.
-        path = replace(q, density=q.density.for_acquisition).path(mode)
-        walkers = annealed_draws(population, path, rng).position[::2]
-    else:  # Resampling reaches any mode that the fit has invented, as the chains' walkers would.
-        kernel = replace(
-            population.kernel(tempered, n_candidates=2), dynamics=[dynamics], n_sweeps=4
-        )
-        walkers = kernel.move(population.walkers(tempered, rng).position, rng).position
+    # Resampling reaches any mode that the fit has invented, as the chains' walkers would.
+    kernel = replace(population.kernel(tempered, n_candidates=2), dynamics=[dynamics], n_sweeps=4)
+    walkers = kernel.move(population.walkers(tempered, rng).position, rng).position
     found = best(tempered.at(walkers), dynamics, n - n_follow_ups)
     if not n_follow_ups:
         return found

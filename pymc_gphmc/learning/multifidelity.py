@@ -12,13 +12,14 @@ import numpy as np
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.inputs import InputMap
 from pymc_gphmc.emulator.outputs import LOG, Link, OutputMap, imputed
+from pymc_gphmc.emulator.trainer import Design, train
 from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.learning.acquisition import next_batch
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
 from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 from pymc_gphmc.posterior.true_density import Batch, TrueDensity, evaluation_from
-from pymc_gphmc.runs.run import COARSE
+from pymc_gphmc.runs.run import COARSE, Runs
 from pymc_gphmc.search.screening import profiled
 from pymc_gphmc.state.exploration import Exploration
 from pymc_gphmc.state.loop_state import NOT_BEGUN, LoopState
@@ -44,8 +45,7 @@ class Discrepancy:
 
     link: Link
     gain: Array
-    input_map: InputMap
-    output_map: OutputMap
+    design: Design
     gp: GradientGPR
     unexplained: float
 
@@ -68,18 +68,17 @@ class Discrepancy:
         input_map = InputMap.fit(
             np.zeros(input_draws.shape[1], int), input_draws, expensive.runs.inputs
         )
-        output_map = OutputMap.fit(np.zeros(len(gain), int), rest, slopes, is_typical)
+        output_map = OutputMap.fit(Link.of(np.zeros(len(gain), int), rest), rest, slopes, is_typical)
         nugget = 0.05 * np.maximum(
             expensive.logp.max() - expensive.logp - len(input_draws.T) - 15, 0
         )
-        gp = GradientGPR(max_iter=30, length_scale_spread=0.7)
-        gp.fit(input_map(expensive.runs.inputs), output_map(rest), noise=nugget**2)
-        return cls(link, gain, input_map, output_map, gp, unexplained)
+        design = Design(input_map, output_map)
+        gp = train(design, Runs.of(expensive.runs.inputs, rest), nugget, n_tuning=len(rest))
+        return cls(link, gain, design, gp, unexplained)
 
     def __call__(self, cheap: Evaluations) -> Array:
         """Return the simulator's predicted outputs (B, m) at the `cheap` evaluations."""
-        components = self.gp.predictor().mean(self.input_map(cheap.runs.inputs))
-        rest = self.output_map.invert(components)
+        rest = self.design.outputs(self.gp, cheap.runs.inputs)
         return self.link.invert(self.gain * self.link(imputed(cheap.runs.outputs)) + rest)
 
 

@@ -1,4 +1,8 @@
-"""The size of the next round of learning, which is zero once more calls would not pay."""
+"""The size of the next round of learning, which is zero once more calls would not pay.
+
+Learning stops when the surrogate is good enough for its purpose, or when it `has_stalled`. For
+exact draws, `is_worth_improving` says what is good enough. For a campaign, the audit says so.
+"""
 
 import math
 from collections.abc import Sequence
@@ -15,6 +19,8 @@ _GROWTH = 0.3  # the size of a batch, as a share of the runs learnt from so far
 # many runs in the stopping rule.
 _WORTH_OF_SEARCH = 50
 _LEAST_BATCH = 16  # calls for each mode
+_MOST_BATCH = PLANNED_DRAWS / 8  # Larger batches would add cost faster than a stall is noticed.
+_PATIENCE = PLANNED_DRAWS / 4  # the fewest calls over which a poor surrogate can be said to stall
 
 
 def n_to_learn(state: LoopState, max_calls: float) -> int:
@@ -25,20 +31,22 @@ def n_to_learn(state: LoopState, max_calls: float) -> int:
     """
     if state.q is None:
         return 0
+    validations = state.validations
     emulator = state.q.density.emulator
     n_learnt = min(emulator.n_learnt, len(state.evaluations.real))
-    n_spent = _n_since_arrival(state.validations)
-    growth = _GROWTH * n_learnt
-    if not emulator.structure:  # The search's runs say little of how many more are needed.
+    n_spent = _n_since_arrival(validations)
+    growth = min(_GROWTH * n_learnt, _MOST_BATCH)
+    # The search's runs say little of how many more are needed, until a plain fit has proved weak.
+    if not (emulator.structure or emulator.has_network):
         growth = min(growth, _LEAST_BATCH + n_spent)
     if state.n_outputs == 1 and not state.uses_jacobian:  # Most runs are finite differences.
         n_learnt = min(n_learnt, _WORTH_OF_SEARCH + n_spent)
     n_draws = PLANNED_DRAWS if max_calls == math.inf else math.inf
     # True gradients can take over from a poor surrogate, but a subspace gains from every run.
     may_give_up = n_draws < math.inf and state.uses_jacobian and not emulator.structure
-    if state.is_tested and not would_pay(state.validations, n_learnt, n_draws):
+    if state.is_tested and not is_worth_improving(validations, n_learnt, n_draws):
         return 0
-    if n_spent > 0.75 * n_draws or (may_give_up and is_hopeless(state.validations)):
+    if has_stalled(validations) or (may_give_up and is_hopeless(validations)):
         return 0
     part = max(6, max_calls / 12)
     growth = min(growth, part if state.n_outputs == 1 else math.inf)
@@ -46,6 +54,46 @@ def n_to_learn(state: LoopState, max_calls: float) -> int:
     n = math.ceil(max(min(_LEAST_BATCH, part) * len(state.q.modes), growth))
     n = math.ceil(min(n, max(part, remaining / 2)))  # A poor fit must not choose all that is left.
     return int(remaining) if remaining < 1.4 * n else n
+
+
+def is_worth_improving(validations: Sequence[Validation], n_learnt: int, n_draws: float) -> bool:
+    """Return whether more learning would save more calls over `n_draws` draws than it costs.
+
+    The extra calls per effective draw, s, fall roughly as 1 / n after learning from n runs. The
+    total cost (1 + s)(n + n_draws) is therefore least when s = n / (n + n_draws).
+    """
+    last = validations[-1].extra_calls
+    # One small batch can be lucky.
+    forecast = (
+        max(last / 1.5, validations[-2].extra_calls / 4) if len(validations) > 1 else 4 * last
+    )
+    is_inefficient = forecast > max(_NEGLIGIBLE_EXTRA_CALLS, n_learnt / (n_learnt + n_draws))
+    # A poor fit whose draws are mostly accepted has gaps, whose mass one batch cannot measure.
+    return is_inefficient or validations[-1].error > POOR_ERROR
+
+
+def has_stalled(validations: Sequence[Validation]) -> bool:
+    """Return whether the median error of three rounds has ceased to fall.
+
+    It has to fall by a fifth in four rounds or, if the fit is poor, in `_PATIENCE` calls if those
+    take longer. A call that is far above all earlier ones has found something new, so the rounds
+    before it do not count.
+    """
+    peaks = np.maximum.accumulate([each.actual.max() for each in validations])
+    rounds = [each for each, peak in zip(validations, peaks, strict=True) if peak >= peaks[-1] - 3]
+    errors = [each.error for each in rounds]
+    n_calls = np.cumsum([len(each.actual) for each in rounds[::-1]])
+    is_poor = max(errors[-3:], default=0) > POOR_ERROR
+    lag = max(4, 1 + int(np.searchsorted(n_calls, is_poor * _PATIENCE)))
+    if len(errors) < lag + 3:
+        return False
+    return bool(np.median(errors[-3:]) >= 0.8 * np.median(errors[-lag - 3 : -lag]))
+
+
+def is_hopeless(validations: Sequence[Validation]) -> bool:
+    """Return whether q is still so poor after many calls that only true gradients could help."""
+    n_spent = sum(len(each.actual) for each in validations)
+    return n_spent > PLANNED_DRAWS / 8 and all(each.error > 3 for each in validations[-3:])
 
 
 def _n_since_arrival(validations: Sequence[Validation]) -> int:
@@ -57,35 +105,3 @@ def _n_since_arrival(validations: Sequence[Validation]) -> int:
     return sum(
         len(each.actual) for each in dropwhile(lambda r: r.actual.max() < level, validations)
     )
-
-
-def is_hopeless(validations: Sequence[Validation]) -> bool:
-    """Return whether q is still so poor after many calls that only true gradients could help."""
-    n_spent = sum(len(each.actual) for each in validations)
-    return n_spent > PLANNED_DRAWS / 8 and all(each.error > 3 for each in validations[-3:])
-
-
-def has_plateaued(validations: Sequence[Validation]) -> bool:
-    """Return whether the surrogate error has ceased to fall."""
-    errors = [each.error for each in validations]
-    return len(errors) >= 7 and bool(np.median(errors[-3:]) >= 0.8 * np.median(errors[-7:-4]))
-
-
-def would_pay(validations: Sequence[Validation], n_learnt: int, n_draws: float) -> bool:
-    """Return whether more learning would save more calls over `n_draws` draws than it costs.
-
-    The extra calls per effective draw, s, fall roughly as 1 / n after learning from n runs. The
-    total cost (1 + s)(n + n_draws) is therefore least when s = n / (n + n_draws).
-    """
-    last = validations[-1].extra_calls
-    # One small batch can be lucky.
-    forecast = (
-        max(last / 1.5, validations[-2].extra_calls / 4) if len(validations) > 1 else 4 * last
-    )
-    errors = [each.error for each in validations]
-    has_stalled = has_plateaued(validations) and max(errors[-3:]) < 2
-    # A call far above all predictions has found something new, so learning has not stalled.
-    has_new_optimum = any(each.peak_excess > 3 for each in validations[-2:])
-    is_inefficient = forecast > max(_NEGLIGIBLE_EXTRA_CALLS, n_learnt / (n_learnt + n_draws))
-    # A poor fit whose draws are mostly accepted has gaps, whose mass one batch cannot measure.
-    return (is_inefficient or errors[-1] > POOR_ERROR) and (has_new_optimum or not has_stalled)

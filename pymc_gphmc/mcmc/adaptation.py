@@ -7,10 +7,12 @@ from scipy.sparse import block_diag, csr_array, hstack
 from sklearn.covariance import oas
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.mcmc.hamiltonian import Dynamics, launch, rotation
+from pymc_gphmc.mcmc.box import Box
+from pymc_gphmc.mcmc.hamiltonian import LONGEST_STEP, Dynamics, launch, rotation
 from pymc_gphmc.mcmc.target import State, Target
 
 TARGET_ACCEPTANCE = 0.8
+_BOX_GAIN = 1.6  # the factor by which a box must lengthen the steps, to be worth its cost
 
 Metric = Literal["unit", "diagonal", "dense"]
 
@@ -119,6 +121,25 @@ def _covariance_factor(offsets: Array) -> Array:
     return np.linalg.cholesky(covariance + np.diag(ridge))
 
 
+def with_adapted_box(dynamics: Dynamics, draws: State, is_bounded: Array) -> Dynamics:
+    """Return the dynamics with a box fitted to `draws`, or with none if it would not help.
+
+    A step has to be shorter, the larger the typical force is in the units of the metric. The step
+    size is rescaled by that rule whenever a box is taken up or dropped.
+    """
+    free = dynamics.factor.any(axis=1)
+    inside = Box(is_bounded, dynamics.factor).enter(draws)
+    points = inside.position[:, free]
+    factor = np.zeros_like(dynamics.factor)
+    factor[free] = _covariance_factor(points - points.mean(axis=0))
+    pairs = draws.force @ dynamics.factor, inside.force @ factor
+    without, within = (np.sqrt(free.sum() + np.median(np.vecdot(g, g))) for g in pairs)
+    gain = float(np.nan_to_num(without / within, nan=1.0, posinf=1.0))
+    box = Box(is_bounded, factor) if gain > _BOX_GAIN else None
+    step_size = dynamics.step_size * gain ** (bool(box) - bool(dynamics.box))
+    return dynamics._replace(step_size=min(step_size, LONGEST_STEP), box=box)
+
+
 def adapted_n_steps(
     state: State, target: Target, dynamics: Dynamics, most: int, rng: np.random.Generator
 ) -> int:
@@ -128,18 +149,23 @@ def adapted_n_steps(
     if the trajectories turn back first, unless they are only oscillating across a thin ridge. The
     result never exceeds `most`.
     """
-    independent = 2 * dynamics.factor.shape[1]
+    factor = dynamics.factor
+    if box := dynamics.box:
+        state = box.enter(state)
+        target = box.target(target)
+        factor = box.factor
+    independent = 2 * factor.shape[1]
     phase, step_size = launch(state, dynamics, rng)
     reached = 0.0
     travelled = 0 * phase.momentum
     for n_steps in range(1, most):
-        white_force = phase.force @ dynamics.factor
+        white_force = phase.force @ factor
         half_step_momentum = phase.momentum + np.tan(step_size / 2) * white_force
         travelled += np.sin(step_size) * half_step_momentum
-        phase = rotation(phase, target.density, dynamics.factor, step_size)
+        phase = rotation(phase, target.density, factor, step_size, box)
         squares = np.sum(travelled**2, axis=1)
         # The cap keeps a few divergent trajectories from dominating the mean.
-        distance = np.mean(np.minimum(np.nan_to_num(squares), 4 * independent))
+        distance = np.mean(np.fmin(squares, 4 * independent))
         if distance > 0.8 * independent or 0.2 * independent < distance < reached:
             return n_steps
         reached = distance

@@ -139,9 +139,8 @@ def is_thin(mode: Population) -> bool:
 
     The answer is False in very many dimensions, where annealing takes too long.
     """
-    return mode.can_resample and (
-        mode.dynamics.step_size < _THIN_STEP_SIZE or mode.blocked > 2 * _MAX_BLOCKED
-    )
+    is_blocked = mode.blocked > 2 * _MAX_BLOCKED and not mode.dynamics.box
+    return mode.can_resample and (_has_tiny_steps(mode) or is_blocked)
 
 
 def has_short_trajectories(mode: Population) -> bool:
@@ -149,9 +148,16 @@ def has_short_trajectories(mode: Population) -> bool:
 
     Only resampling then moves the walkers along the mode, so they miss whatever the mixture misses.
     """
-    step_size = mode.dynamics.step_size
-    n_steps = mode.dynamics.n_steps
-    return step_size < _THIN_STEP_SIZE and step_size * n_steps < 1.2
+    return _has_tiny_steps(mode) and mode.dynamics.step_size * mode.dynamics.n_steps < 1.2
+
+
+def _has_tiny_steps(mode: Population) -> bool:
+    """Return whether the steps are so small that only annealing can take walkers along the mode.
+
+    Along a sheet that a box has flattened, walkers travel with much smaller steps than along a bend.
+    Annealing would serve them worse, as its particles find the wide parts of such a sheet too soon.
+    """
+    return mode.dynamics.step_size * (4 if mode.dynamics.box else 1) < _THIN_STEP_SIZE
 
 
 def _is_easy_to_cross(mode: Population) -> bool:
@@ -205,7 +211,7 @@ def choose_rungs(
     The particles start at `positions`, and `tempered` is the mode's population at `beta`.
     """
     particles = Particles.at(path(beta), positions, N_POPULATIONS)
-    dynamics = tempered.dynamics._replace(step_size=0.7, n_steps=3, jitter=3.0)
+    dynamics = tempered.dynamics._replace(step_size=0.7, n_steps=3, jitter=3.0, box=None)
     rungs: list[Rung] = []
     while beta < 1:
         slopes = _beta_slopes(path, beta, particles.state.position[::4])

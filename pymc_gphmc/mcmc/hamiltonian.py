@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from pymc_gphmc.common.types import Array
+from pymc_gphmc.mcmc.box import Box
 from pymc_gphmc.mcmc.target import Density, State, Target, acceptance_probability
 
 DIVERGENCE = 1000.0
@@ -23,13 +25,15 @@ class Dynamics(NamedTuple):
     The inverse mass matrix is `factor @ factor.T`, with `factor` (D, k) dense or sparse. Momenta
     are kept whitened, as standard normals, and a zero row of `factor` holds a coordinate still.
     Each trajectory shrinks its step by a random ratio of up to `jitter`, which breaks
-    resonances and lets it enter regions of higher curvature.
+    resonances and lets it enter regions of higher curvature. If there is a `box`, trajectories
+    run in its coordinates and with its metric.
     """
 
     factor: Any
     step_size: float
     n_steps: int
     jitter: float = 1.0
+    box: Box | None = None
 
     def shortened(self, length: float) -> "Dynamics":
         """Return dynamics whose trajectories last between `length` / 4 and 2 * `length`.
@@ -37,7 +41,13 @@ class Dynamics(NamedTuple):
         The trajectories are shorter if they would need more than `_MAX_SHORT_STEPS` steps.
         """
         n_steps = min(math.ceil(2 * length / self.step_size), _MAX_SHORT_STEPS)
-        return Dynamics(self.factor, min(2 * length / n_steps, self.step_size), n_steps, 8.0)
+        step_size = min(2 * length / n_steps, self.step_size)
+        return self._replace(step_size=step_size, n_steps=n_steps, jitter=8.0)
+
+    def widened(self, ratio: float) -> "Dynamics":
+        """Return the dynamics for a target that is `ratio` times as wide."""
+        box = self.box and self.box._replace(factor=ratio * self.box.factor)
+        return self._replace(factor=ratio * self.factor, box=box)
 
     def halved(self) -> "Dynamics":
         """Return dynamics with twice as many steps, of half the size."""
@@ -54,8 +64,13 @@ class Dynamics(NamedTuple):
         """
         if not (rows := held & (abs(self.factor).sum(axis=1) > 0)).any():
             return self
-        axes = np.linalg.qr(self.dense_factor[rows].T, mode="complete")[0][:, rows.sum() :]
-        return self._replace(factor=~held[:, None] * (self.factor @ axes))
+
+        def conditional(factor: Array) -> Array:
+            axes = np.linalg.qr(factor[rows].T, mode="complete")[0][:, rows.sum() :]
+            return ~held[:, None] * (factor @ axes)
+
+        box = self.box and Box(self.box.is_bounded & ~held, conditional(self.box.factor))
+        return self._replace(factor=conditional(self.dense_factor), box=box)
 
 
 class PhasePoint(NamedTuple):
@@ -89,7 +104,7 @@ def leapfrog(
 
 
 def rotation(
-    start: PhasePoint, density: Density, factor: Array, angle: Array | float
+    start: PhasePoint, density: Density, factor: Array, angle: Array | float, box: Box | None = None
 ) -> PhasePoint:
     """Return the point after one leapfrog step that is modified to be exact for a normal.
 
@@ -97,18 +112,26 @@ def rotation(
     target is the normal with the metric's covariance. So the step size need not shrink as
     dimensions are added (Beskos et al. 2011).
     """
-    return _kick_drift_kick(start, density, factor, np.tan(angle / 2), np.sin(angle))
+    return _kick_drift_kick(start, density, factor, np.tan(angle / 2), np.sin(angle), box)
 
 
 def _kick_drift_kick(
-    start: PhasePoint, density: Density, factor: Array, kick: Array | float, drift: Array | float
+    start: PhasePoint,
+    density: Density,
+    factor: Array,
+    kick: Array | float,
+    drift: Array | float,
+    box: Box | None = None,
 ) -> PhasePoint:
     """Return the point after a kick, a drift and a second kick, of the given lengths.
 
     The step is reversible and preserves volume for any force that depends on position alone.
     """
     momentum = start.momentum + kick * (start.force @ factor)
-    position = start.position + (drift * momentum) @ factor.T
+    if box:
+        position, momentum = box.drift(start.position, momentum, drift)
+    else:
+        position = start.position + (drift * momentum) @ factor.T
     logp, force = density(position)
     return PhasePoint(position, momentum + kick * (force @ factor), logp, force)
 
@@ -125,7 +148,7 @@ def launch(state: State, dynamics: Dynamics, rng: np.random.Generator) -> tuple[
     return PhasePoint(state.position, momentum, state.logp, state.force), step_size
 
 
-@np.errstate(invalid="ignore", over="ignore")
+@np.errstate(all="ignore")
 def hmc_step(
     state: State,
     target: Target,
@@ -138,6 +161,8 @@ def hmc_step(
     The transition is reversible with respect to `target`. A trajectory is rejected once it
     diverges, or reaches a point where the density is zero.
     """
+    if box := dynamics.box:
+        return _step_in_box(state, target, dynamics, box, rng)
     phase, step_size = launch(state, dynamics, rng)
     before = energy(phase)
     is_going = np.ones(len(before), bool)
@@ -157,3 +182,15 @@ def hmc_step(
     accepted = rng.random(len(rate)) < rate
     outcome = Outcome(np.where(accepted, after, before), rate, step_size[:, 0], n_steps, diverging)
     return proposal.where(accepted, state), outcome
+
+
+def _step_in_box(
+    state: State, target: Target, dynamics: Dynamics, box: Box, rng: np.random.Generator
+) -> tuple[State, Outcome]:
+    """Return the result of `hmc_step` in the coordinates of `box`."""
+    start = box.enter(state)
+    inside = dynamics._replace(factor=box.factor, box=None)
+    end, outcome = hmc_step(start, box.target(target), inside, rng, partial(rotation, box=box))
+    has_moved = (end.position != start.position).any(axis=1)
+    result = box.leave(end).where(has_moved, state)
+    return result, outcome._replace(energy=outcome.energy + end.logp - result.logp)

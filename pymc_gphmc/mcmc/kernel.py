@@ -62,12 +62,27 @@ class TransitionKernel:
         """
         state = self.target.at(self.source(len(positions), rng) if self.source else positions)
         n_steps = np.zeros(len(positions), int)
+        diverging = np.zeros(len(positions), bool)
         for _ in range(self.n_sweeps):
             state, outcome = self.sweep(state, rng)
             n_steps += outcome.n_steps
-        # Draws from a source do not rely on the trajectory, so its divergences are not reported.
-        diverging = outcome.diverging & (self.source is None)
+            diverging = self._telling_divergences(state, outcome, diverging)
         return Moves.of(state, outcome._replace(n_steps=n_steps, diverging=diverging))
+
+    def _telling_divergences(self, state: State, outcome: Outcome, earlier: Array) -> Array:
+        """Return whether each walker's latest trajectory with short steps showed a barrier.
+
+        A divergence shows a part of the target that walkers cannot enter only if the step was within
+        a factor of two of the shortest. It shows nothing if the walker began where only the
+        target's `reshape` has put any mass, or if the draws come from a `source`.
+        """
+        shortest = np.array([each.step_size / each.jitter for each in self.dynamics])
+        is_short = outcome.step_size <= 2 * shortest[self.region_of(state.position)]
+        diverging = outcome.diverging & is_short & (self.source is None)
+        if diverging.any():
+            own = state.rows(diverging)
+            diverging[diverging] = self.target.density(own.position)[0] > own.logp - np.log(2)
+        return np.where(is_short, diverging, earlier)
 
     def sweep(self, state: State, rng: np.random.Generator) -> tuple[State, Outcome]:
         """Return the state after one sweep, and the statistics of the sweep's trajectories."""

@@ -15,6 +15,7 @@ from pymc_gphmc.mcmc.adaptation import (
     adapted_step_size,
     arrowhead_factor,
     fisher_factor,
+    with_adapted_box,
 )
 from pymc_gphmc.mcmc.hamiltonian import LONGEST_STEP, Dynamics, hmc_step
 from pymc_gphmc.mcmc.kernel import TransitionKernel
@@ -29,7 +30,7 @@ _MAX_STEPS = 24  # the most steps in a trajectory
 _INTEGER_STEPS = 16  # the most integer coordinates that one sweep updates during adaptation
 _TINY_STEP_SIZE = 0.5 / _MAX_STEPS  # a step size, in standard deviations, that hardly moves walkers
 _MAX_STAGES = 12  # the most stages of adaptation that wait for the population to stop changing
-_MOST_HALVINGS = 2  # the most times that the step size is halved to avoid divergences
+_MOST_HALVINGS = 3  # the most times that the shortest step is halved to avoid divergences
 _MAX_DIVERGENT = 0.003  # the share of divergent trajectories that is tolerated
 
 
@@ -177,7 +178,7 @@ class Population:
         Each sweep gives one new draw for each walker, and these replace the old draws.
         """
         state = self.walkers(target, rng)
-        dynamics = self.dynamics
+        dynamics = self.dynamics._replace(jitter=_JITTER)
         kernel = self.kernel(target, n_candidates=2)
         sweeps = []
         blocked = []
@@ -194,6 +195,8 @@ class Population:
             blocked.append(np.mean(outcome.diverging | ((rates > 0) & (rates < 1e-4))))
         draws = State(*map(np.concatenate, zip(*sweeps, strict=True)))
         dynamics = dynamics._replace(factor=self._metric(draws))
+        if self.can_resample and target.bounded is not None and target.bounded.any():
+            dynamics = with_adapted_box(dynamics, draws, target.bounded)
         n_steps = adapted_n_steps(state, target, dynamics, _MAX_STEPS, rng)
         moved = replace(self, draws=draws, dynamics=dynamics._replace(n_steps=n_steps), fitted=None)
         moved = replace(moved, blocked=float(np.mean(blocked[n_sweeps // 2 :])))
@@ -241,17 +244,20 @@ class Population:
         return replace(population, fitted=mixture).stabilised(target, rng)
 
     def stabilised(self, target: Target, rng: np.random.Generator) -> "Population":
-        """Return the population with a smaller step size if its trajectories diverge.
+        """Return the population with shorter steps among its others, if its trajectories diverge.
 
-        Walkers cannot enter a part of the target where trajectories diverge.
+        Walkers cannot enter a part of the target where even their shortest steps diverge.
         """
         start = target.at(self.sample(4 * self.n_walkers, rng))
         dynamics = self.dynamics
+        shortest = dynamics._replace(jitter=_JITTER)
         for _ in range(_MOST_HALVINGS):
-            if hmc_step(start, target, dynamics, rng)[1].diverging.mean() < _MAX_DIVERGENT:
+            if hmc_step(start, target, shortest, rng)[1].diverging.mean() < _MAX_DIVERGENT:
                 break
-            dynamics = dynamics.halved()
-        return replace(self, dynamics=dynamics)
+            shortest = shortest.halved()
+        jitter = _JITTER * dynamics.step_size / shortest.step_size
+        n_steps = dynamics.n_steps * (1 if jitter == _JITTER else 2)
+        return replace(self, dynamics=dynamics._replace(jitter=jitter, n_steps=n_steps))
 
     def walkers(self, target: Target, rng: np.random.Generator) -> State:
         """Return the walkers' state under `target`, with stranded walkers replaced.

@@ -37,12 +37,13 @@ class Target(NamedTuple):
     The Metropolis test at a trajectory's end corrects for any amendment. So a term that is
     expensive or has no gradient goes into `reshape`, where it is evaluated once per trajectory.
     `value`, if given, is a quicker way to compute the log density of `density` without its
-    gradient.
+    gradient. `bounded` (D,), if given, marks the coordinates that are log odds within bounds.
     """
 
     density: Density
     reshape: Reshape = lambda position, logp: logp
     value: Callable[[Array], Array] | None = None
+    bounded: Array | None = None
 
     def logp(self, position: Array) -> Array:
         """Return the amended log density (B,) at `position` (B, D)."""
@@ -72,7 +73,8 @@ class Target(NamedTuple):
             return self.reshape(position, logp * temperature) / temperature
 
         value = self.value
-        return Target(density, reshape, value and (lambda position: value(position) / temperature))
+        tempered_value = value and (lambda position: value(position) / temperature)
+        return Target(density, reshape, tempered_value, self.bounded)
 
     def confined(self, region_of: Callable[[Array], Array], region: int) -> "Target":
         """Return this density restricted to the positions for which `region_of` gives `region`."""

@@ -56,6 +56,11 @@ class Layout:
         kinds = zip(self.names, self.dtypes, strict=True)
         return self.mask([name for name, dtype in kinds if dtype.startswith("float")])
 
+    @property
+    def bounded(self) -> Array:
+        """A mask (D,) of the coordinates that PyMC has mapped from an interval."""
+        return self.mask([n for n in self.names if n.endswith(("_interval__", "_logodds__"))])
+
     def mask(self, names: Collection[str]) -> Array:
         """Return a mask (D,) of the coordinates that belong to the named variables."""
         sizes = [math.prod(shape) for shape in self.shapes]

@@ -19,7 +19,7 @@ from pymc_gphmc.mcmc.annealing import (
 from pymc_gphmc.mcmc.convergence import MAX_SWEEPS, converge, converge_annealed
 from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 
-_MOST_STEPS = 1200  # leapfrog steps in one move; a ladder is quicker than walkers that need more
+_MOST_STEPS = 2400  # leapfrog steps in one move; a ladder is quicker than walkers that need more
 _N_LADDER_STARTS = 3  # ever lower powers beta that are tried as the start of a ladder
 
 

@@ -104,7 +104,8 @@ class SurrogateDensity:
     @property
     def target(self) -> Target:
         """Return q as a target for walkers. Its potential energy is Rasmussen's mu."""
-        return Target(self.value_and_gradient, value=self.value)
+        bounded = self.factorisation.layout.bounded
+        return Target(self.value_and_gradient, value=self.value, bounded=bounded)
 
     def tempered(self, power: float) -> Target:
         """Return the target at this `power`, on a path from the prior (0) to q (1).

@@ -84,6 +84,11 @@ class Run:
 class Runs(tuple[Run, ...]):
     """A table of runs, from which everything is learnt. Rows are only ever added at its end."""
 
+    @classmethod
+    def of(cls, inputs: Array, outputs: Array) -> "Runs":
+        """Return runs that hold these `inputs` (n, d) and `outputs` (n, m), and nothing else."""
+        return cls(Run(*pair, (), None, None, 0.0, GIVEN) for pair in zip(inputs, outputs, strict=True))
+
     @property
     def inputs(self) -> Array:
         return np.array([run.inputs for run in self])

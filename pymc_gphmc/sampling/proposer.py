@@ -10,7 +10,7 @@ from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.kernel import TransitionKernel
 from pymc_gphmc.mcmc.resampling import Proposal
-from pymc_gphmc.mcmc.target import Target, zero_if_undefined
+from pymc_gphmc.mcmc.target import Target, acceptance_probability, zero_if_undefined
 from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 
 _N_TUNING_DRAWS = 512
@@ -56,23 +56,29 @@ class Proposer:
         if proposal and np.array_equal(moved, mode.joint):
             # The defensive component leaves the walkers' density nowhere zero. It has 3% to 25% of
             # q's mass: the worse the surrogate, the further too low it may be somewhere.
-            share = min(0.03 + error / 2, 0.25)
-            log_weight = np.log(share) + _log_mass(target, proposal, draws, rng)
+            # A proposal that mostly misses q, as it does a thin sheet, would miss those places too.
+            log_mass, overlap = _log_mass_and_overlap(target, proposal, draws, rng)
+            share = 0.03 + min(error / 2, 0.22) * min(2 * overlap, 1)
+            log_weight = np.log(share) + log_mass
             target = target._replace(reshape=partial(_defensive_logp, proposal, log_weight))
         integers = np.flatnonzero(moved & ~mode.continuous)
         return cls(replace(kernel, target=target, integers=integers), q, error)
 
 
-def _log_mass(target: Target, proposal: Proposal, draws: Array, rng: np.random.Generator) -> float:
-    """Return the log of `target`'s integral: the lower of two importance-sampling estimates.
+def _log_mass_and_overlap(
+    target: Target, proposal: Proposal, draws: Array, rng: np.random.Generator
+) -> tuple[float, float]:
+    """Return the log of `target`'s integral, and the share of its mass that `proposal` has too.
 
-    An estimate that was too high would let the defensive component swamp the target.
+    The integral is the lower of two importance-sampling estimates, because one that was too high
+    would let the defensive component swamp the target.
     """
     forwards = proposal.candidates(draws, 1, target, rng).log_weight
     backwards = -proposal.weigh(draws, target.logp(draws)).log_weight
     log_n = np.log(len(draws))
     log_mass = min(logsumexp(forwards) - log_n, log_n - logsumexp(backwards[backwards < np.inf]))
-    return max(log_mass, -1e10)
+    log_mass = max(log_mass, -1e10)
+    return log_mass, float(acceptance_probability(forwards - log_mass).mean())
 
 
 def _defensive_logp(proposal: Proposal, log_weight: float, positions: Array, logp: Array) -> Array:

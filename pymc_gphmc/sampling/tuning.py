@@ -104,7 +104,7 @@ class TrueGradientTuning(Tuning):
         # While the step size is unknown, short trajectories teach as much as long ones.
         most = min(_MAX_CALLS, 4 + 2 * self.n_trajectories)
         n_steps = min(math.ceil(self.length / self.step_size), most)
-        return inner._replace(factor=self._factor, step_size=self.step_size, n_steps=n_steps)
+        return Dynamics(self._factor, self.step_size, n_steps, min(inner.jitter, 2.0))
 
     def see_trajectory(self, rate: float, visited: list[State]) -> None:
         self.n_trajectories += 1

@@ -13,6 +13,7 @@ from pymc_gphmc.common.documents import Document, from_entry, to_entry
 from pymc_gphmc.emulator.blocks import Block
 from pymc_gphmc.emulator.documents import BLOCK, MIXTURE, describe_emulator, rebuild_emulator
 from pymc_gphmc.mcmc.annealing import Ladder, Rung
+from pymc_gphmc.mcmc.box import Box
 from pymc_gphmc.mcmc.convergence import Convergence
 from pymc_gphmc.mcmc.hamiltonian import Dynamics
 from pymc_gphmc.mcmc.mixture import Mixture
@@ -42,6 +43,7 @@ _ACCOUNT = (
 _CONVERGENCE = "walkers", "n_sweeps", "autocorrelation", "r_hat"
 _VALIDATION = "n_calls", "predicted", "actual", "is_typical", "noise", "sigma"
 _LADDER = "beta", "walkers", "thinning"
+_BOX = "is_bounded", "factor"
 _DYNAMICS = "factor", "step_size", "n_steps", "jitter"
 _SEARCH_STATUS = "n_starts", "is_cut_short", "is_contested", "is_unscreened"
 _BOUNDS = "centre", "half_width", "categories"
@@ -234,6 +236,7 @@ def _describe_mode(mode: Population) -> Document:
         "draws": mode.draws.position,
         "logp": mode.draws.logp,
         "metric": to_entry(factor, _SPARSE) if isinstance(factor, csr_array) else factor,
+        "box": mode.dynamics.box and to_entry(mode.dynamics.box, _BOX),
         "owners": mode.owners,
         "blocked": mode.blocked,
         **to_entry(mode.dynamics, ("step_size", "n_steps", "jitter")),
@@ -245,7 +248,8 @@ def _rebuild_mode(entry: Document, factorisation: Factorisation) -> Population:
     draws = State(entry["draws"], entry["logp"], np.zeros_like(entry["draws"]))
     if isinstance(factor := entry["metric"], dict):
         factor = csr_array((factor["data"], factor["indices"], factor["indptr"]), factor["shape"])
-    dynamics = Dynamics(factor, entry["step_size"], entry["n_steps"], entry["jitter"])
+    box = entry["box"] and Box(**from_entry(entry["box"], _BOX))
+    dynamics = Dynamics(factor, entry["step_size"], entry["n_steps"], entry["jitter"], box)
     proposal = entry["proposal"] and Mixture(**from_entry(entry["proposal"], MIXTURE))
     continuous = factorisation.layout.continuous
     joint = factorisation.joint

@@ -79,7 +79,16 @@ def from_version_5(document: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-MIGRATIONS = from_version_2, from_version_3, from_version_4, from_version_5
+def from_version_6(document: dict[str, Any]) -> dict[str, Any]:
+    """Return a version 6 document as version 7, which can also hold a network and a box."""
+
+    def unboxed(holder: dict[str, Any]) -> dict[str, Any]:
+        return holder | {"modes": [each | {"box": None} for each in holder["modes"]]}
+
+    return unboxed(document) | {"ladder": document["ladder"] and unboxed(document["ladder"])}
+
+
+MIGRATIONS = from_version_2, from_version_3, from_version_4, from_version_5, from_version_6
 
 
 def _restore_arrays(value: Any, pools: dict[str, Array], taken: dict[str, int]) -> Any:

@@ -17,7 +17,7 @@ from pymc_gphmc.common.types import Array, FilePath
 from pymc_gphmc.state.migrations import MIGRATIONS, from_version_1
 
 FORMAT = "pymc_gphmc surrogate"
-VERSION = 6
+VERSION = 7
 
 
 def write(document: Document, path: FilePath) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import softmax
 
 from pymc_gphmc.common.types import Array
+from pymc_gphmc.mcmc.swap import NEGLIGIBLE, surrogate_error
 
 PLANNED_DRAWS = 4000  # the number of draws for which the stopping rule minimises the total cost
 POOR_ERROR = 1.0  # the surrogate error, in nats, above which a fit is poor
@@ -47,24 +48,20 @@ class Validation:
 
     @property
     def error(self) -> float:
-        """Return the surrogate error: roughly the standard deviation of log p - log q, in nats.
+        """Return the `surrogate_error` at the plain draws, in nats.
 
-        A chain sticks wherever q is too low, so an underpredicted point in the tails raises the
-        error. So does the share of plain draws at which p is zero or negligible. The error is
-        infinite if fewer than two plain draws are left.
+        A chain sticks wherever q is too low, so an underpredicted point in the tails can raise it.
         """
         errors = self.residuals
-        is_negligible = ~(errors > -20)
-        typical = errors[self.is_typical & ~is_negligible]
-        if len(typical) < 2:
-            return np.inf
-        spread = np.sqrt(np.mean(typical**2)) if len(typical) < 5 else typical.std(ddof=1)
+        is_found = errors > NEGLIGIBLE
+        if (error := surrogate_error(errors[self.is_typical])) == np.inf:
+            return error
+        typical = self.is_typical & is_found
         if self.noise:
-            noise_variance_bound = self.noise**2 * (1 + 2 * np.sqrt(2 / len(typical)))
-            return float(np.sqrt(max(spread**2 - noise_variance_bound, self.sigma**2)))
-        matters = self.actual > np.median(self.actual[self.is_typical & ~is_negligible]) - 8
-        shortfall = errors[matters & ~is_negligible].max() - np.median(typical)
-        return float(max(spread, 0.15 * shortfall) + 1.5 * is_negligible[self.is_typical].mean())
+            noise_variance_bound = self.noise**2 * (1 + 2 * np.sqrt(2 / typical.sum()))
+            return float(np.sqrt(max(error**2 - noise_variance_bound, self.sigma**2)))
+        matters = is_found & (self.actual > np.median(self.actual[typical]) - 8)
+        return float(max(error, 0.15 * (errors[matters].max() - np.median(errors[typical]))))
 
     @property
     def acceptance(self) -> float:

@@ -11,7 +11,7 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.diagnostics.audit import Audit, audit_batch, evaluate_audit
 from pymc_gphmc.diagnostics.predictive_check import Misfit, PredictiveCheck
 from pymc_gphmc.learning.loop import Loop
-from pymc_gphmc.learning.stopping import has_plateaued
+from pymc_gphmc.learning.stopping import has_stalled
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
 from pymc_gphmc.posterior.true_density import Batch, evaluation_from, evaluations_of, nudged
@@ -116,7 +116,7 @@ class CampaignStatus:
         # An audit takes time, so it is skipped if the fit is plainly too poor to pass.
         is_hopeless = last and last[0].acceptance < 0.5 and not last[0].noise
         if is_hopeless or self.audit is None or not self.audit.is_accurate:
-            return "stalled" if has_plateaued(self.state.validations) else "learning"
+            return "stalled" if has_stalled(self.state.validations) else "learning"
         return "done" if self.audit.passed else "blocked"
 
     @property
