@@ -18,6 +18,7 @@ from pymc_gphmc.diagnostics.output_errors import inaccurate_variables, outlying_
 from pymc_gphmc.diagnostics.remedies import Remedies
 from pymc_gphmc.diagnostics.verdict import of_exploration
 from pymc_gphmc.mcmc.population import tail_temperature
+from pymc_gphmc.mcmc.swap import surrogate_error
 from pymc_gphmc.posterior.draws import surrogate_draws, tempered_draws
 from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
@@ -42,7 +43,7 @@ class Audit:
     is_typical : ndarray of shape (n,)
         True for draws from q, False for those from a tempered q, which lie in its tails.
     error : float
-        The standard deviation of log p - log q under q, in nats.
+        The surrogate error at the draws from q, in nats.
     ess : float
         How many of the n calls the importance weights p / q leave effective.
     pareto_k : float
@@ -210,7 +211,8 @@ def evaluate_audit(exploration: Exploration, plan: AuditPlan, evaluations: Evalu
     figures = _figures(to_q, errors, values)
     if noise := exploration.noise:  # The ratio of the masses is unbiased as it is.
         unbiased = {name: figures[name] for name in ("log_ratio", "log_ratio_error")}
-        figures = _figures(to_q, _denoised(errors, evaluations, noise), values) | unbiased
+        errors = _denoised(errors, evaluations, noise)
+        figures = _figures(to_q, errors, values) | unbiased
     typical = Evaluations(compress(evaluations, plan.is_typical))
     wrong = [] if noise else inaccurate_variables(density, typical, limit=2 * _MAX_DISTANCE)
     outliers = (
@@ -220,6 +222,7 @@ def evaluate_audit(exploration: Exploration, plan: AuditPlan, evaluations: Evalu
         predicted,
         actual,
         plan.is_typical,
+        surrogate_error(errors[plan.is_typical]),
         misrecorded=wrong,
         strays=outliers,
         problems=[],
@@ -258,7 +261,6 @@ def _figures(
     errors = np.maximum(errors, -1e6)
     q = softmax(to_q)
     p = softmax(to_q + errors)
-    bounded = np.maximum(errors, np.median(errors) - 10)  # no density at all is no worse than this
     change = p - q
     shifts = {}
     distance = 0.0
@@ -269,7 +271,6 @@ def _figures(
         distance = max(distance, np.abs(np.cumsum(change[order], axis=0)).max(initial=0))
     log_weights = np.maximum(to_q + errors, np.max(to_q + errors) - 100)
     return {
-        "error": float(np.sqrt(q @ (bounded - q @ bounded) ** 2)),
         "ess": float(len(errors) / np.sum(p**2 / np.maximum(q, 1e-300))),
         "pareto_k": pareto_k(log_weights) if len(errors) >= 25 else np.nan,
         "total_variation": float(np.abs(change).sum() / 2),

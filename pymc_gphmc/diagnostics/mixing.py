@@ -30,7 +30,7 @@ class Mixing(NamedTuple):
     acceptance_rate : float
         The mean over the draws, for the step method that accepted least.
     error : float
-        The spread of log p - log q at the proposals, in nats: half its central 68%.
+        The surrogate error at the proposals, in nats, as `spread` estimates it.
     n_divergences : int
     unmoved : sequence of str
         The variables that should have moved, and did not in any chain.
@@ -103,7 +103,8 @@ def _ess(column: Array) -> float:
 def spread(errors: Array) -> float:
     """Return half the width of the central 68% of the finite `errors`, or NaN if there are none.
 
-    A standard deviation would mislead, as a few proposals are sent far into the tails on purpose.
+    This estimates the surrogate error from the chains' proposals, some of which are not draws from q
+    but are sent far into the tails on purpose.
     """
     errors = errors[np.isfinite(errors)]
     return float(np.ptp(np.quantile(errors, [0.16, 0.84]))) / 2 if errors.size else math.nan

@@ -19,7 +19,9 @@ from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.messages import printable
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.series import Series
+from pymc_gphmc.search.optima import is_in_doubt
 from pymc_gphmc.state.exploration import Exploration
+from pymc_gphmc.state.loop_state import LoopState
 
 MAX_DATA_POINTS = 50_000
 _MAX_NUMBERS = 10_000_000  # in all the replicates together
@@ -110,22 +112,18 @@ class PredictiveCheck:
         kept = {name: each for name, each in rows.items() if np.isnan(each).mean() < 0.5}
         series = {name: Series.of(factorisation.model, name, data[name].shape) for name in kept}
         # The data get a position too, or a refit would favour the replicates that gave its slopes.
-        return cls(kept, series, np.r_[positions[:1], positions], exploration.optimality_gap)
+        return cls(kept, series, np.r_[positions[:1], positions], optimality_gap(exploration))
 
     def residuals(self, name: str) -> Array:
         """Return the data's residuals, in standard deviations of the posterior predictive."""
         return _z_scores(self.rows[name], self.rows[name][1:])[0]
 
     def misfits(self) -> list[Misfit]:
-        """Return the `suspects` whose lack of fit is too large for further search to remove.
-
-        Residuals that are all next to zero are no misfit, whatever their signs.
-        """
+        """Return the `suspects` whose lack of fit is too large for further search to remove."""
         return [
             each
             for each in self.suspects
-            if each.residuals @ each.residuals > 1
-            and self.optimality_gap < max(1, np.sum(each.residuals**2 - 1) / 2 / _GAP_FACTOR)
+            if self.optimality_gap < max(1, np.sum(each.residuals**2 - 1) / 2 / _GAP_FACTOR)
         ]
 
     @cached_property
@@ -136,7 +134,8 @@ class PredictiveCheck:
         One wrong series pulls the parameters, and so spoils the fit of the others. Each of the
         others is therefore judged again, as if the parameters had been fitted without the wrong
         one. Normal scores detect a misfit even under noise with heavy tails, but they are too far
-        from linear in the parameters to be used in that second test.
+        from linear in the parameters to be used in that second test. Residuals that are all next to
+        zero are no misfit, whatever their signs.
         """
         blamed: list[Misfit] = []
         remaining = {name: _z_scores(rows, rows) for name, rows in self.rows.items()}
@@ -153,7 +152,7 @@ class PredictiveCheck:
             suspects.remove(worst)
             del remaining[worst]
             suspects &= self._failing_series(remaining, _LEAVE_OUT_REFIT_SD)
-        return blamed
+        return [each for each in blamed if each.residuals @ each.residuals > 1]
 
     def _failing_series(self, residuals: Mapping[str, Array], prior_sd: float) -> set[str]:
         """Return the series with a discrepancy that few replicates reach in any series.
@@ -191,6 +190,17 @@ class PredictiveCheck:
         rows -= rows @ slopes.T @ np.linalg.solve(precision, slopes)
         parts = np.split(rows, np.cumsum([each[0].size for each in residuals.values()]), axis=1)
         return dict(zip(residuals, parts, strict=False))
+
+
+def optimality_gap(state: LoopState) -> float:
+    """Return roughly how many nats the best fit may lie above q's best fit.
+
+    The gap is infinite if the search is incomplete, or if its local searches disagree.
+    """
+    if not state.search_status.is_complete or is_in_doubt(state.searches):
+        return np.inf
+    errors = np.abs(state.validations[-1].residuals) if state.validations else [0.0]
+    return float(np.median(np.nan_to_num(errors, posinf=0)))
 
 
 @np.errstate(all="ignore")

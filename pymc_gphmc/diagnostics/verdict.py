@@ -14,16 +14,18 @@ import numpy as np
 from pymc_gphmc.common.messages import listed, printable
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.diagnostics.mixing import Mixing, spread
+from pymc_gphmc.diagnostics.predictive_check import PredictiveCheck
 from pymc_gphmc.diagnostics.remedies import Remedies
 from pymc_gphmc.runs.names import Names
 from pymc_gphmc.runs.run import Run, Runs
 from pymc_gphmc.sampling.tolerance import CONDITION
+from pymc_gphmc.search.optima import is_in_doubt, n_agreeing
 from pymc_gphmc.state.exploration import Exploration
+from pymc_gphmc.state.validation import POOR_ERROR
 
 ENOUGH_ESS, WORST_R_HAT = 400, 1.01  # Vehtari et al. (2021)
 _APART = 1.2  # an R-hat at which more draws may not bring the chains together
 STUCK = 50  # draws in a row at one point, from which a chain is said to be stuck
-_USELESS_ERROR = 2.0  # nats, at the chains' proposals
 _LEAST_DRIFT = 0.05  # nats, between the halves of the chains
 MANY_DIVERGENCES = 0.01  # of the draws
 _ROOT_CAUSES = "origin", "simulator", "search"  # the topics that more draws cannot mend
@@ -129,7 +131,17 @@ def _of_search(exploration: Exploration) -> Iterator[Finding]:
     """Yield a finding if the search may have missed a mode."""
     status = exploration.search_status
     remedies = Remedies.of(exploration)
-    if status.was_tempered and status.is_cut_short:
+    searches = exploration.searches
+    if is_in_doubt(searches) and (suspects := PredictiveCheck.of(exploration).suspects):
+        yield Finding(
+            "search",
+            "The search may have failed. The best point that it found fits "
+            f"{listed([each.name for each in suspects])} badly, and its {status.n_starts} starts "
+            f"ended in many places, only {n_agreeing(searches)} of them there. A far better "
+            "optimum may lie elsewhere. Pass initvals= near a fit that you know, narrow the "
+            f"priors, or {remedies.search}. Suspect the model only if none of those fits better.",
+        )
+    elif status.was_tempered and status.is_cut_short:
         yield Finding(
             "search",
             "The calls ran out on the way from the prior to the posterior, so the surrogate may "
@@ -263,7 +275,7 @@ def of_chains(
             "not. The simulator's answers may drift: check that it keeps no state.",
         )
     known = errors[np.isfinite(errors)]
-    if known.size and not noise and (error := np.median(np.abs(known))) > _USELESS_ERROR:
+    if known.size and not noise and (error := np.median(np.abs(known))) > POOR_ERROR:
         yield _poor_surrogate(
             f"by about {error:.2g} nats at the chains' proposals", _how_to_improve(exploration)
         )

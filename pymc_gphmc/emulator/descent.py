@@ -29,7 +29,9 @@ class _Moments:
         for covariance, side in zip(self.covariances, (gradient, gradient.T), strict=True):
             covariance += (1 - _MEMORY) * (side @ side.T - covariance)
         if step % _REFRESH == 0:
-            self.axes = [np.linalg.eigh(each)[1].astype(gradient.dtype) for each in self.covariances]
+            self.axes = [
+                np.linalg.eigh(each)[1].astype(gradient.dtype) for each in self.covariances
+            ]
         left, right = self.axes
         self.mean += (1 - _MOMENTUM) * (gradient - self.mean)
         self.variance += (1 - _MEMORY) * ((left.T @ gradient @ right) ** 2 - self.variance)

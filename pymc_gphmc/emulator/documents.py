@@ -22,7 +22,7 @@ from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.runs.run import Runs
 
 # These are the keys under which a file holds the fields of each kind of record.
-MIXTURE = "weights", "means", "factors"
+MIXTURE = "weights", "means", "factors", "in_box"
 _CEILING = "anchors", "height", "reach", "fall"
 _EXPERT = "rows", "slack", "size", "radius", "good", "bad", "n_selected", "offsets", "noise"
 BLOCK = "inputs", "outputs"

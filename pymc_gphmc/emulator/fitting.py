@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.blocks import Block, BlockEmulator
 from pymc_gphmc.emulator.emulator import Emulator
 from pymc_gphmc.emulator.expert import Expert
@@ -62,13 +63,15 @@ def _better_network(
     tests = runs.take(held_out)
     actual = posterior.logp[held_out] - posterior.log_prior[held_out]
 
-    def error(emulator: Emulator | Expert) -> float:
-        predicted = posterior.loglik(held_out, emulator.predict(tests.inputs).outputs)[0]
-        return surrogate_error(actual - predicted)
+    def errors(emulator: Emulator | Expert) -> Array:
+        return actual - posterior.loglik(held_out, emulator.predict(tests.inputs).outputs)[0]
 
-    to_beat = error(local.without(np.arange(held_out[0], len(runs)), runs))
-    if to_beat < ACCURATE:
+    to_beat = errors(local.without(np.arange(held_out[0], len(runs)), runs))
+    if surrogate_error(to_beat) < ACCURATE:
         return None
     rival = train_with_network(runs, posterior, held_out[0], draws, None)
-    print("   HELD", len(held_out), round(to_beat, 2), round(error(rival), 2))
-    return rival if error(rival) < to_beat else None
+    # Some held-out runs may lie where neither rival has learnt anything, so the median decides.
+    sizes = [
+        np.median(np.abs(np.nan_to_num(each, nan=np.inf))) for each in (errors(rival), to_beat)
+    ]
+    return rival if sizes[0] < sizes[1] else None

@@ -54,7 +54,9 @@ class Regression:
             input_map = InputMap.standardising(kinds, inputs)
             design = Design(input_map, OutputMap.standardising(some), degree="linear")
             runs = Runs.of(inputs[:n_tuning], some[:n_tuning])
-            gp = train(design, runs, np.zeros(len(runs)), _first_kernel(len(logs)), n_tuning=n_tuning)
+            gp = train(
+                design, runs, np.zeros(len(runs)), _first_kernel(len(logs)), n_tuning=n_tuning
+            )
             fits.append((gp, design))
         gp, design = max(fits, key=lambda fit: fit[0].log_marginal_likelihood_value_)
         design = design._replace(output_map=OutputMap.standardising(outputs))

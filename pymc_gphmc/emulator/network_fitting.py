@@ -17,7 +17,7 @@ _N_RESIDUALS = 12  # the terms in a log-likelihood's sum of squares
 _N_LEADING = 32  # the components that shape the hidden layers; the rest only use them
 _N_STEPS = 300  # A network that starts from random weights takes twice as many.
 _BATCH = 1500  # the most runs in one step
-_RATE = 0.1
+_RATE = 0.06
 _DECAY = 1e-4  # the penalty on the squared hidden weights, beside the log of the squared error
 _RIDGE = 1e-6  # the penalty on the squared coefficients, beside the mean squared error
 _LARGEST = 1e6  # the largest value that is learnt, so that single precision does not overflow
@@ -42,8 +42,10 @@ class Examples(NamedTuple):
         if is_loglik:
             weights = (k + components.max() - components[:, 0]) ** -2.0
         else:
-            weights = 1 / (k + np.sum(components**2, axis=1))
-        return cls(features.clip(-_LARGEST, _LARGEST), components, weights / weights.sum(), is_loglik)
+            weights = (k + np.sum(components**2, axis=1)) ** -1.5
+        return cls(
+            features.clip(-_LARGEST, _LARGEST), components, weights / weights.sum(), is_loglik
+        )
 
 
 def fit_network(examples: Examples, axes: Array, start: Network | None) -> Network:
@@ -64,7 +66,9 @@ def fit_network(examples: Examples, axes: Array, start: Network | None) -> Netwo
     def gradients(matrices: list[Array]) -> list[Array]:
         rows = rng.permutation(len(X))[:_BATCH]
         basis = Basis.at(X[rows], matrices[: len(_WIDTHS)])
-        by_values, by_head = loss_gradients(basis.values, targets[rows], weights[rows], matrices[-1])
+        by_values, by_head = loss_gradients(
+            basis.values, targets[rows], weights[rows], matrices[-1]
+        )
         pairs = zip(basis.pullback(by_values)[1], basis.layers, strict=True)
         hidden = [by @ basis.values[: W.shape[1]].T + 2 * _DECAY * W for by, W in pairs]
         return hidden + by_head
@@ -76,7 +80,7 @@ def fit_network(examples: Examples, axes: Array, start: Network | None) -> Netwo
         matrices = [*start.layers, *[head] * is_loglik]
         matrices = [reading(each, np.linalg.pinv(axes)) for each in matrices]
     matrices = [each.astype(np.float32) for each in matrices]
-    matrices = descended(gradients, matrices, _N_STEPS * (1 if start else 2), _RATE / (1 + is_loglik))
+    matrices = descended(gradients, matrices, _N_STEPS * (1 if start else 2), _RATE)
     return _with_coefficients(examples, axes, [each.astype(float) for each in matrices])
 
 

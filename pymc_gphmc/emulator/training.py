@@ -15,7 +15,7 @@ from pymc_gphmc.emulator.ceiling import Ceiling
 from pymc_gphmc.emulator.expert import Expert, Hyperparameters, uncertainty_at
 from pymc_gphmc.emulator.inputs import InputMap, plausible_kinds
 from pymc_gphmc.emulator.noise import learn_noise
-from pymc_gphmc.emulator.selection import select
+from pymc_gphmc.emulator.selection import N_COMPARED, select
 from pymc_gphmc.emulator.trainer import Design, train
 from pymc_gphmc.emulator.training_set import Scales, TrainingSet
 from pymc_gphmc.gp import GradientGPR
@@ -260,6 +260,10 @@ def _scales_and_kernel(
             kernel = last.kernel
             if 0.9 * last.n_selected < n < 1.2 * last.n_selected:
                 return scales, kernel, last.n_selected
+    if (
+        kernel is None and n > N_COMPARED
+    ):  # Many runs deserve more than a first guess at the scales.
+        scales, kernel = select(data, mode_draws, scales, None, is_thorough=False)
     return *select(data, mode_draws, scales, kernel, is_thorough=error > ACCURATE / 3), n
 
 

@@ -13,8 +13,11 @@ from pymc_gphmc.emulator.emulator import Emulator
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step
 from pymc_gphmc.mcmc.population import Population, tail_temperature
 from pymc_gphmc.mcmc.target import State
+from pymc_gphmc.posterior.surrogate_density import MAX_OPTIMISM
 from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 
+_HEATED_BETAS = 1 / 3, 1 / 10  # the powers of the likelihood at which a network gets runs
+_TILT = 1.5  # the power of sigma by which those heated densities are multiplied
 _CALLS_PER_FOLLOW_UP = 4  # the most calls that follow up each underpredicted point
 _FOLLOW_UP_LENGTH = 0.5  # the length of the trajectories from those points, in standard deviations
 
@@ -37,7 +40,7 @@ def next_batch(
     batches = []
     is_typical = []
     for index, (n_plain, n_acquired) in enumerate(counts):
-        draws = q.modes[index].draws.position
+        draws = np.unique(q.modes[index].draws.position, axis=0)  # A stuck walker repeats.
         plain = rng.choice(draws, n_plain, replace=n_plain > len(draws))
         own = [each for each in underpredicted if q.regions(each[None]) == index]
         batches += [plain, acquire(q, index, n_acquired, own, rng)]
@@ -61,20 +64,17 @@ def acquire(
     population = q.modes[mode]
     if q.density.emulator.structure:
         return _overdispersed_draws(q, population, n, rng)
+    if q.density.emulator.has_network:
+        return _heated_picks(q, mode, n, rng)
     temperature = tail_temperature(population.size)
     tempered = q.within(mode, q.density.optimistic).at_temperature(temperature)
     dynamics = population.dynamics.widened(np.sqrt(temperature))._replace(jitter=4.0)
 
     def best(state: State, dynamics: Dynamics, n: int) -> Array:
-        assert isinstance(q.density.emulator, Emulator)
         visited = [state := hmc_step(state, tempered, dynamics, rng)[0] for _ in range(3 + n // 64)]
         candidates = State(*map(np.concatenate, zip(*visited, strict=True)))
-        deficit = np.median(population.draws.logp) - temperature * candidates.logp
-        weights = np.exp(-0.3 * np.maximum(deficit, 0))
-        covariance = q.density.emulator.covariance(
-            q.density.factorisation.before(candidates.position)[0]
-        )
-        return candidates.position[most_informative(covariance, weights, n)]
+        deficits = np.median(population.draws.logp) - temperature * candidates.logp
+        return _picks(q, candidates.position, deficits, n)
 
     n_follow_ups = min(n // 2, _CALLS_PER_FOLLOW_UP * len(underpredicted))
     # Resampling reaches any mode that the fit has invented, as the chains' walkers would.
@@ -90,6 +90,35 @@ def acquire(
         )
     )
     return np.r_[found, best(starts, dynamics.shortened(_FOLLOW_UP_LENGTH), n_follow_ups)]
+
+
+def _heated_picks(q: SurrogatePosterior, mode: int, n: int, rng: np.random.Generator) -> Array:
+    """Return `n` informative positions from much hotter forms of the mode, tilted to where sigma is.
+
+    A network learns from runs however far they are from the posterior. Such runs find the sheets
+    that branch off a known one, which q at first puts tens of nats too low.
+    """
+
+    def tilted(positions: Array, logp: Array) -> Array:
+        return logp + _TILT * np.log(np.fmin(q.density.sigma(positions), MAX_OPTIMISM))
+
+    population = q.modes[mode]
+    typical = np.median(population.draws.logp)
+    picks = []
+    for beta, count in zip(_HEATED_BETAS, _apportion(n, np.ones(2)), strict=True):
+        target = q.within(mode, q.density.tempered(beta)._replace(reshape=tilted))
+        population = population.adapted(target, 4, 1, rng).adapted(target, 8 + n // 128, 1, rng)
+        candidates = population.draws.position
+        deficits = beta * (typical - q.density.target.logp(candidates))
+        picks.append(_picks(q, candidates, deficits, count))
+    return np.concatenate(picks)
+
+
+def _picks(q: SurrogatePosterior, candidates: Array, deficits: Array, n: int) -> Array:
+    """Return the `n` most informative `candidates`, preferring those with small `deficits`."""
+    assert isinstance(q.density.emulator, Emulator)
+    covariance = q.density.emulator.covariance(q.density.factorisation.before(candidates)[0])
+    return candidates[most_informative(covariance, np.exp(-0.3 * np.maximum(deficits, 0)), n)]
 
 
 def _overdispersed_draws(

@@ -68,7 +68,9 @@ class Discrepancy:
         input_map = InputMap.fit(
             np.zeros(input_draws.shape[1], int), input_draws, expensive.runs.inputs
         )
-        output_map = OutputMap.fit(Link.of(np.zeros(len(gain), int), rest), rest, slopes, is_typical)
+        output_map = OutputMap.fit(
+            Link.of(np.zeros(len(gain), int), rest), rest, slopes, is_typical
+        )
         nugget = 0.05 * np.maximum(
             expensive.logp.max() - expensive.logp - len(input_draws.T) - 15, 0
         )

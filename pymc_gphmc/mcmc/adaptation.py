@@ -8,10 +8,11 @@ from sklearn.covariance import oas
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.box import Box
-from pymc_gphmc.mcmc.hamiltonian import LONGEST_STEP, Dynamics, launch, rotation
+from pymc_gphmc.mcmc.hamiltonian import LONGEST_STEP, Dynamics, energy, launch, rotation
 from pymc_gphmc.mcmc.target import State, Target
 
 TARGET_ACCEPTANCE = 0.8
+_UNSTABLE = 20.0  # the energy error at which a trajectory says nothing of how far others travel
 _BOX_GAIN = 1.6  # the factor by which a box must lengthen the steps, to be worth its cost
 
 Metric = Literal["unit", "diagonal", "dense"]
@@ -108,13 +109,13 @@ def arrowhead_factor(draws: Array, forces: Array, owners: Array) -> csr_array:
         own = owners == owner
         design = np.c_[shared, g[:, own] - g[:, own].mean(axis=0)]
         slopes[own] = np.linalg.lstsq(design, x[:, own])[0][: shared.shape[1]].T
-        roots.append(_covariance_factor(x[:, own] - shared @ slopes[own].T))
+        roots.append(covariance_factor(x[:, own] - shared @ slopes[own].T))
     order = np.argsort(np.argsort(owners, kind="stable"))
     local = block_diag([csr_array((is_shared.sum(), 0)), *roots], format="csr")[order]
-    return csr_array(hstack([csr_array(slopes @ _covariance_factor(shared)), local]))
+    return csr_array(hstack([csr_array(slopes @ covariance_factor(shared)), local]))
 
 
-def _covariance_factor(offsets: Array) -> Array:
+def covariance_factor(offsets: Array) -> Array:
     """Return the Cholesky factor of the covariance of `offsets`, with a ridge for small samples."""
     covariance = offsets.T @ offsets / len(offsets)
     ridge = len(covariance) / len(offsets) ** 2 * np.diag(covariance) + 1e-300
@@ -131,7 +132,7 @@ def with_adapted_box(dynamics: Dynamics, draws: State, is_bounded: Array) -> Dyn
     inside = Box(is_bounded, dynamics.factor).enter(draws)
     points = inside.position[:, free]
     factor = np.zeros_like(dynamics.factor)
-    factor[free] = _covariance_factor(points - points.mean(axis=0))
+    factor[free] = covariance_factor(points - points.mean(axis=0))
     pairs = draws.force @ dynamics.factor, inside.force @ factor
     without, within = (np.sqrt(free.sum() + np.median(np.vecdot(g, g))) for g in pairs)
     gain = float(np.nan_to_num(without / within, nan=1.0, posinf=1.0))
@@ -156,6 +157,7 @@ def adapted_n_steps(
         factor = box.factor
     independent = 2 * factor.shape[1]
     phase, step_size = launch(state, dynamics, rng)
+    before = energy(phase)
     reached = 0.0
     travelled = 0 * phase.momentum
     for n_steps in range(1, most):
@@ -164,8 +166,10 @@ def adapted_n_steps(
         travelled += np.sin(step_size) * half_step_momentum
         phase = rotation(phase, target.density, factor, step_size, box)
         squares = np.sum(travelled**2, axis=1)
-        # The cap keeps a few divergent trajectories from dominating the mean.
-        distance = np.mean(np.fmin(squares, 4 * independent))
+        is_stable = energy(phase) - before < _UNSTABLE
+        if not is_stable.any():
+            return n_steps
+        distance = np.mean(np.minimum(squares[is_stable], 4 * independent))
         if distance > 0.8 * independent or 0.2 * independent < distance < reached:
             return n_steps
         reached = distance

@@ -118,14 +118,17 @@ def nested_r_hat(features: Array) -> float:
 def _rank_features(state: State) -> Array:
     """Return the statistics of each walker on which convergence is checked.
 
-    They are the centred ranks of each coordinate and of the log density, and the fourth powers of
-    those ranks, which measure the tails. Each is standardised over the walkers, or is zero if all
-    walkers have the same value.
+    They are the centred ranks of each coordinate and of the log density, the fourth powers of those
+    ranks, and whether they are in either 5% tail, which shows a small sheet that few walkers leave.
+    Each is standardised over the walkers, or is zero if all walkers have the same value. The tails'
+    indicators are then halved, as their autocorrelation is measured less precisely.
     """
     values = np.c_[state.position, np.round(state.logp, 6)]
     ranks = rankdata(values, axis=0) - (len(values) + 1) / 2
-    features = np.c_[ranks, ranks**4]
+    edge = 0.45 * len(values)
+    features = np.c_[ranks, ranks**4, ranks < -edge, ranks > edge]
     is_varied = np.ptp(features, axis=0) > 0
     standard = np.zeros(features.shape, np.float32)
     standard[:, is_varied] = zscore(features[:, is_varied])
+    standard[:, 2 * values.shape[1] :] /= 2
     return standard

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.special import gammaln
+from scipy.special import expit, gammaln, log_expit, logit
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
 
 from pymc_gphmc.common.types import Array
+from pymc_gphmc.mcmc.adaptation import covariance_factor
 
 DEGREES_OF_FREEDOM = 6.0
 
@@ -20,16 +21,18 @@ class Mixture:
     """A mixture of c Student's t distributions in k dimensions.
 
     It has `weights` (c,), `means` (c, k) and square roots, `factors` (c, k, k), of the scale
-    matrices.
+    matrices. In the coordinates that `in_box` (c, k) marks, a component lies in a `Box`: it
+    describes the probability whose log odds the coordinate is. Its draws outside (0, 1) are NaN.
     """
 
     weights: Array
     means: Array
     factors: Array
+    in_box: Array
 
     @classmethod
     def single(cls, mean: Array, factor: Array) -> "Mixture":
-        return cls(np.ones(1), mean[None], factor[None])
+        return cls(np.ones(1), mean[None], factor[None], np.zeros((1, len(mean)), bool))
 
     @classmethod
     def of_draws(cls, draws: Array) -> "Mixture":
@@ -41,22 +44,28 @@ class Mixture:
     def of(cls, parts: Sequence["Mixture"], weights: Sequence[float] | Array) -> "Mixture":
         """Return the mixture of the mixtures in `parts`, with these relative `weights`."""
         scaled = np.concatenate([w * part.weights for part, w in zip(parts, weights, strict=True)])
-        means = np.concatenate([part.means for part in parts])
-        return cls(scaled / scaled.sum(), means, np.concatenate([part.factors for part in parts]))
+        fields = zip(*((part.means, part.factors, part.in_box) for part in parts), strict=True)
+        return cls(scaled / scaled.sum(), *map(np.concatenate, fields))
 
     @classmethod
-    def fit(cls, draws: Array, factor: Array, n_components: int) -> "Mixture":
+    def fit(
+        cls, draws: Array, factor: Array, n_components: int, in_box: Array | bool = False
+    ) -> "Mixture":
         """Return a mixture of `n_components` fitted to `draws` (n, k), plus one broad component.
 
-        `factor` is a square root of the covariance of the draws.
+        `factor` is a square root of the covariance of the draws. The fitted components lie in a box
+        along the coordinates in the mask `in_box` (k,).
         """
-        mean = draws.mean(axis=0)
+        points = np.where(in_box, expit(draws), draws)
+        mean = points.mean(axis=0)
+        root = covariance_factor(points - mean) if np.any(in_box) else factor
         fit = GaussianMixture(n_components, tol=1e-2, max_iter=30, reg_covar=1e-5, random_state=0)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            fit.fit(np.linalg.solve(factor, (draws - mean).T).T)
-        factors = factor @ np.linalg.cholesky(fit.covariances_)
-        fitted = cls(fit.weights_, mean + fit.means_ @ factor.T, factors)
-        return cls.of([fitted, cls.single(mean, 1.2 * factor)], [0.9, 0.1])
+            fit.fit(np.linalg.solve(root, (points - mean).T).T)
+        means = mean + fit.means_ @ root.T
+        factors = root @ np.linalg.cholesky(fit.covariances_)
+        fitted = cls(fit.weights_, means, factors, np.broadcast_to(in_box, means.shape))
+        return cls.of([fitted, cls.single(draws.mean(axis=0), 1.2 * factor)], [0.9, 0.1])
 
     def sample(self, n: int, rng: np.random.Generator) -> Array:
         labels = rng.choice(len(self.weights), n, p=self.weights)
@@ -65,7 +74,7 @@ class Mixture:
         for label in np.unique(labels):
             rows = labels == label
             draws[rows] = self.means[label] + draws[rows] @ self.factors[label].T
-        return draws
+        return logit(draws, where=self.in_box[labels], out=draws)
 
     def logpdf(self, points: Array) -> Array:
         return np.logaddexp.reduce(self.joint_logpdf(points), axis=0)
@@ -73,7 +82,11 @@ class Mixture:
     def joint_logpdf(self, points: Array) -> Array:
         """Return the log (c, B) of each component's weight times its density at `points` (B, k)."""
         whiten, log_scale = self._constants
-        white = (points - self.means[:, None]) @ whiten
+        seen = points
+        if self.in_box.any():
+            seen = np.where(self.in_box[:, None], expit(points), points)
+            log_scale = log_scale + self.in_box @ (2 * log_expit(points) - points).T
+        white = (seen - self.means[:, None]) @ whiten
         squares = np.einsum("cbk,cbk->cb", white, white)
         exponent = (DEGREES_OF_FREEDOM + points.shape[1]) / 2
         return log_scale - exponent * np.log1p(squares / DEGREES_OF_FREEDOM)

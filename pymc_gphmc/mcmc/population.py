@@ -128,8 +128,11 @@ class Population:
 
     @property
     def most_components(self) -> int:
-        """Return the largest number of mixture components that the draws can determine."""
-        return min(12, 400 // self.size**2)
+        """Return the largest number of mixture components that are worth fitting to the draws.
+
+        A box shows that the mode consists of flat sheets, each of which needs components of its own.
+        """
+        return min(12, (2400 if self.dynamics.box else 400) // self.size**2)
 
     def sample(self, n: int, rng: np.random.Generator) -> Array:
         """Return the positions of `n` random draws, with no repeats unless there are too few."""
@@ -179,7 +182,7 @@ class Population:
         """
         state = self.walkers(target, rng)
         dynamics = self.dynamics._replace(jitter=_JITTER)
-        kernel = self.kernel(target, n_candidates=2)
+        kernel = self.kernel(target, n_candidates=16 if dynamics.box else 2)
         sweeps = []
         blocked = []
         for _ in range(n_sweeps):
@@ -203,7 +206,7 @@ class Population:
         if n_components <= 1:
             return moved
         points = draws.position[:, self.joint]
-        return replace(moved, fitted=Mixture.fit(points, moved.factor, n_components))
+        return replace(moved, fitted=Mixture.fit(points, moved.factor, n_components, moved._in_box))
 
     def _metric(self, draws: State) -> Any:
         """Return the factor of a new metric, estimated from `draws`."""
@@ -242,6 +245,29 @@ class Population:
             tempered = tempered.adapted(tempered_target, n_sweeps, n_components, rng)
         mixture = Mixture.of([population.mixture, tempered.mixture], [0.75, 0.25])
         return replace(population, fitted=mixture).stabilised(target, rng)
+
+    def boosted(
+        self, walkers: Array, target: Target, rng: np.random.Generator
+    ) -> tuple["Population", Array]:
+        """Return the population with more components where `walkers` stick, and those walkers moved.
+
+        Small sheets branch off a large one or lie beside it, and a walker sticks in any that the
+        mixture misses. Trajectories from the least covered walkers show the shapes of such sheets.
+        """
+        state = target.at(walkers)
+        log_weights = self.proposal.weigh(walkers, state.logp).log_weight
+        state = state.rows(np.repeat(np.argsort(-log_weights)[: self.n_walkers // 4], 4))
+        visited = [state := hmc_step(state, target, self.dynamics, rng)[0] for _ in range(8)]
+        points = np.concatenate([each.position[:, self.joint] for each in visited])
+        more = Mixture.fit(points, self.factor, 1 + self.most_components // 2, self._in_box)
+        population = replace(self, fitted=Mixture.of([self.mixture, more], [0.8, 0.2]))
+        kernel = replace(population.kernel(target, n_candidates=16), n_sweeps=2)
+        return population, kernel.move(walkers, rng).position
+
+    @property
+    def _in_box(self) -> Array | bool:
+        """Return a mask of the joint coordinates that the dynamics take on their own scale."""
+        return self.dynamics.box.is_bounded[self.joint] if self.dynamics.box else False
 
     def stabilised(self, target: Target, rng: np.random.Generator) -> "Population":
         """Return the population with shorter steps among its others, if its trajectories diverge.

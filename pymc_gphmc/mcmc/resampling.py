@@ -36,7 +36,11 @@ class Proposal(NamedTuple):
         """Return `n` weighted candidates for each row of `position`, as `n` groups of B rows."""
         candidates = np.tile(position, (n, 1))
         candidates[:, self.free] = self.mixture.sample(len(candidates), rng)
-        return self.weigh(candidates, target.logp(candidates))
+        is_inside = np.isfinite(candidates).all(axis=1)  # A component in a box can miss the box.
+        logp, log_weight = np.full((2, len(candidates)), -np.inf)
+        if len(inside := candidates[is_inside]):
+            _, logp[is_inside], log_weight[is_inside] = self.weigh(inside, target.logp(inside))
+        return Weighted(candidates, logp, log_weight)
 
     def resample(
         self, start: Weighted, n: int, target: Target, rng: np.random.Generator

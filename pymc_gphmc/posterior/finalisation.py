@@ -19,7 +19,8 @@ from pymc_gphmc.mcmc.annealing import (
 from pymc_gphmc.mcmc.convergence import MAX_SWEEPS, converge, converge_annealed
 from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 
-_MOST_STEPS = 2400  # leapfrog steps in one move; a ladder is quicker than walkers that need more
+_MOST_STEPS = 3000  # leapfrog steps in one move; a ladder is quicker than walkers that need more
+_N_BOOSTS = 4  # times that the mixture of a mode in a box is extended to where its walkers stick
 _N_LADDER_STARTS = 3  # ever lower powers beta that are tried as the start of a ladder
 
 
@@ -37,8 +38,12 @@ def finalised(
     for index, mode in enumerate(q.modes):
         target = q.within(index)
         draws = annealed_draws(mode, q.path(index), rng, until_easy=is_trusted and is_thin(mode))
-        modes.append(mode.restarted(draws, target, rng).finalised(target, rng))
-        starts.append(draws.position)
+        tuned = mode.restarted(draws, target, rng).finalised(target, rng)
+        walkers = draws.position
+        for _ in range(_N_BOOSTS if tuned.dynamics.box else 0):
+            tuned, walkers = tuned.boosted(walkers, target, rng)
+        modes.append(tuned)
+        starts.append(walkers)
     density = replace(q.density, emulator=q.density.emulator.without_variance())
     return check_convergence(
         SurrogatePosterior(density, modes, q.shares).with_shares(4000, rng), starts, rng
@@ -53,7 +58,10 @@ def check_convergence(
     n_steps = max(mode.dynamics.n_steps for mode in q.modes)
     max_sweeps = min(MAX_SWEEPS, _MOST_STEPS // n_steps) if may_temper else MAX_SWEEPS
     convergence = converge(q.kernel, _pooled_positions(starts, q.shares, rng), rng, max_sweeps)
-    needs_ladder = not convergence.has_passed or any(map(has_short_trajectories, q.modes))
+    is_bent = any(is_thin(mode) or not mode.dynamics.box for mode in q.modes)
+    needs_ladder = any(map(has_short_trajectories, q.modes)) or (
+        is_bent and not convergence.has_passed
+    )
     with_ladder = may_temper and needs_ladder and _with_ladder(q, rng)
     return with_ladder or replace(q, convergence=convergence)
 

@@ -19,7 +19,7 @@ from pymc_gphmc.posterior.bounds import SoftBounds
 from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.runs.run import Runs
 
-_MAX_OPTIMISM = 3.0  # nats: more uncertainty than this is no further attraction
+MAX_OPTIMISM = 3.0  # nats: more uncertainty than this is no further attraction
 _WIDE_GUARDS = 4  # the factor by which `for_acquisition` moves the guards out
 
 
@@ -202,7 +202,7 @@ class SurrogateDensity:
 
 
 def _optimistic_logp(density: SurrogateDensity, positions: Array, logp: Array) -> Array:
-    """Return `logp` plus a bonus, which is sigma up to `_MAX_OPTIMISM` and falls beyond it."""
+    """Return `logp` plus a bonus, which is sigma up to `MAX_OPTIMISM` and falls beyond it."""
     sigma = density.sigma(positions)
-    excess = np.maximum(sigma - _MAX_OPTIMISM, 0)
-    return logp + sigma - excess - _MAX_OPTIMISM * np.log1p((excess / _MAX_OPTIMISM) ** 2)
+    excess = np.maximum(sigma - MAX_OPTIMISM, 0)
+    return logp + sigma - excess - MAX_OPTIMISM * np.log1p((excess / MAX_OPTIMISM) ** 2)

@@ -22,7 +22,7 @@ from pymc_gphmc.posterior.surrogate_density import SurrogateDensity
 from pymc_gphmc.runs.run import Runs
 
 _NEGLIGIBLE_SHARE = 1e-6
-_MAX_CANDIDATES = 64
+_MAX_CANDIDATES = 32
 _SHARE_BEYOND = 0.05  # the share of draws beyond q's own that counts; chance gives under 0.02
 _CROSSING = 0.005  # the share of trajectories that must cross each way to join two modes
 _SEPARATION = 3.5  # in standard deviations; the two halves of one normal are 2.7 apart

@@ -87,7 +87,9 @@ class Runs(tuple[Run, ...]):
     @classmethod
     def of(cls, inputs: Array, outputs: Array) -> "Runs":
         """Return runs that hold these `inputs` (n, d) and `outputs` (n, m), and nothing else."""
-        return cls(Run(*pair, (), None, None, 0.0, GIVEN) for pair in zip(inputs, outputs, strict=True))
+        return cls(
+            Run(*pair, (), None, None, 0.0, GIVEN) for pair in zip(inputs, outputs, strict=True)
+        )
 
     @property
     def inputs(self) -> Array:

@@ -20,9 +20,11 @@ from pymc_gphmc.state.prior import Prior
 
 _DIFFERENCE = 1e-4  # the step, in prior deviations, of the finite differences for the Hessian
 _DAMPINGS = np.r_[1e-12, np.geomspace(1e-3, 1e2, 11)]  # in units of gradient norm / radius
+_MOST_CURVATURE = 1e22  # Draws from a narrower normal would all round to its centre.
 _N_NEWTON = 6  # the most Newton iterations for one step
 _NEIGHBOURS_PER_FEATURE = 10
 _SMOOTHING = 0.3  # the weight of the spline's nugget, which grows with distance from the centre
+_EXPLOSIVE = 100.0  # the multiple of the usual slope beyond which a run is an outlier
 
 
 class Spline(NamedTuple):
@@ -37,16 +39,21 @@ class Spline(NamedTuple):
         return cls(slopes, np.zeros((0, slopes.shape[0])), np.zeros((0, slopes.shape[1])))
 
     @classmethod
-    def fit(cls, knots: Array, values: Array) -> Self:
-        """Return a smoothing spline that follows `values` most closely at the knots near zero."""
+    def fit(cls, knots: Array, values: Array, weights: Array) -> Self:
+        """Return a smoothing spline that follows `values` most closely at the knots near zero.
+
+        A knot with a small weight, from 0 to 1, is followed less.
+        """
         n, d = knots.shape
         unit = np.median(np.linalg.norm(knots, axis=1)) or 1.0
         X = knots / unit
-        K = cdist(X, X) ** 3 + _SMOOTHING * np.diag(np.linalg.norm(X, axis=1) ** 4)
-        P = np.c_[np.ones(n), X]
+        nugget = _SMOOTHING * np.linalg.norm(X, axis=1) ** 4
+        K = np.outer(weights, weights) * cdist(X, X) ** 3 + np.diag(nugget)
+        P = weights[:, None] * np.c_[np.ones(n), X]
         system = np.block([[K, P], [P.T, np.zeros((d + 1, d + 1))]])
-        solution = np.linalg.pinv(system, rcond=1e-13, hermitian=True)[:, :n] @ values
-        return cls(solution[n + 1 :] / unit, knots, solution[:n] / unit**3)
+        inverse = np.linalg.pinv(system, rcond=1e-13, hermitian=True)
+        solution = inverse[:, :n] @ (weights[:, None] * values)
+        return cls(solution[n + 1 :] / unit, knots, weights[:, None] * solution[:n] / unit**3)
 
     def __call__(self, offsets: Array) -> Array:
         radial = cdist(offsets, self.knots) ** 3 - np.linalg.norm(self.knots, axis=1) ** 3
@@ -121,7 +128,8 @@ class LocalModel:
         deviations if that is more.
         """
         _, curvatures, axes = self.linearised().expand(step)
-        return self.prior.basis @ axes / np.sqrt(curvatures + 0.1 / max(1.0, radius) ** 2)
+        curvatures = np.minimum(curvatures, _MOST_CURVATURE) + 0.1 / max(1.0, radius) ** 2
+        return self.prior.basis @ axes / np.sqrt(curvatures)
 
     def best_level(self) -> tuple[Array, float]:
         """Return the best position that differs in one ordered integer alone, and its gain."""
@@ -168,6 +176,7 @@ def jacobian_slopes(prior: Prior, centre: Evaluation) -> Array:
     return (centre.jacobian / prior.feature_slopes(centre.inputs)).T
 
 
+@np.errstate(all="ignore")
 def regression_model(
     prior: Prior, centre: Evaluation, runs: Runs, *, has_jacobian: bool
 ) -> LocalModel:
@@ -180,7 +189,9 @@ def regression_model(
     distances = np.linalg.norm(offsets, axis=1)
     nearest = np.argsort(distances)[: _NEIGHBOURS_PER_FEATURE * (prior.n_features + 1)]
     outputs = imputed(Runs([centre.run, *runs.take(nearest)]).outputs)
-    weights = np.nan_to_num(distances[nearest, None] ** -2, posinf=0)
+    effects = np.abs(outputs[1:] - outputs[0]) @ np.abs(by_outputs(prior, centre))
+    trust = _robust_weights(effects, distances[nearest], prior.n_features)
+    weights = np.nan_to_num(distances[nearest] ** -2 * trust, posinf=0)[:, None]
     design = weights * offsets[nearest]
 
     def changes(in_logs: bool) -> Array:
@@ -195,8 +206,20 @@ def regression_model(
     if has_jacobian:
         change = Spline.linear(jacobian_slopes(prior, centre) / (outputs[0] if in_logs else 1))
     else:
-        change = Spline.fit(offsets[nearest], changes(in_logs))
+        change = Spline.fit(offsets[nearest], changes(in_logs), trust)
     return LocalModel(prior, centre, change, in_logs)
+
+
+def _robust_weights(effects: Array, distances: Array, n_features: int) -> Array:
+    """Return weights that are 1, except for runs whose outputs have exploded.
+
+    `effects` says how far each run's outputs are from the centre's. Most of the runs may have
+    exploded, so the usual slope is taken from just enough of the gentlest to fix a linear fit.
+    """
+    slopes = np.nan_to_num(effects / distances)
+    moved = np.sort(slopes[slopes > 0])
+    usual = moved[min(2 * n_features, len(moved) // 2)] if len(moved) else 1.0
+    return 1 / np.maximum(1, slopes / (_EXPLOSIVE * usual)) ** 2
 
 
 def quasi_newton(

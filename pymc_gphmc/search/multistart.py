@@ -1,5 +1,6 @@
 """Multistart search: when local searches start, how many are enough, and which calls each gets."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -21,7 +22,8 @@ _USUAL_STARTS = 16  # starts that are made while they are cheap, even if fewer w
 _STARTS_ON_RUGGED_PLATEAUS = 32
 _USUAL_CALLS = 300  # Optional starts go on while the searches have cost fewer calls than this.
 # Once the local searches have cost this many calls, only `LEAST_STARTS` are required. A search
-# whose modes call for more starts is then reported as still finding modes.
+# whose modes call for more starts is then reported as still finding modes. At twice this many
+# calls, the search ends whatever its state.
 _MOST_CALLS = 4000
 _N_AROUND = 64  # draws around the best optimum, if it lies on a plateau
 _PLATEAU_WIDTH = 0.25  # the width, in prior deviations, above which an input is undetermined
@@ -52,8 +54,11 @@ class Multistart:
         return self.prior.starts[: 1 if self.n_starts == 1 else None]
 
     def n_allowed(self, state: LoopState) -> float:
-        """Return how many more calls the budget leaves to the search."""
-        return max(0.0, _BUDGET_SHARE * self.max_calls - state.n_calls)
+        """Return how many more calls the search may make, which is never without limit."""
+        if self.max_calls < math.inf:
+            return max(0.0, _BUDGET_SHARE * self.max_calls - state.n_calls)
+        n_made = min(state.n_calls, sum(run.phase == "search" for run in state.evaluations.runs))
+        return max(0.0, 2 * _MOST_CALLS * max(1, (self.n_starts or 0) / _USUAL_STARTS) - n_made)
 
     def n_spare(self, state: LoopState) -> float:
         """Return how many more calls may widen the search, after reserving some for a good fit."""

@@ -82,6 +82,21 @@ def is_rugged(searches: Sequence[LocalSearch]) -> bool:
     return any(_deficit(each, best_logp) > 0 for each in stalled)
 
 
+def n_agreeing(searches: Sequence[LocalSearch]) -> int:
+    """Return how many local searches reached the highest point found, or were heading for it."""
+    best = max(searches, key=lambda each: each.centre.logp)
+    return sum(_deficit(each, best.centre.logp) < 0 or _leads_to(each, best) for each in searches)
+
+
+def is_in_doubt(searches: Sequence[LocalSearch]) -> bool:
+    """Return whether the searches disagree so much that a far higher optimum may have been missed.
+
+    They do if some stalled far below the best, and fewer than half agree on the best.
+    """
+    starts = [each for each in searches if each.centre.run and not each.is_neighbour]
+    return bool(starts) and is_rugged(starts) and n_agreeing(starts) < len(starts) / 2
+
+
 def _attainable_gain(search: LocalSearch, searches: Sequence[LocalSearch]) -> float:
     """Return how many more nats a climbing search can be expected to gain.
 

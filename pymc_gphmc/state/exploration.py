@@ -20,7 +20,6 @@ from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.validation import POOR_ERROR
 
 _FAR_BELOW = 20.0  # nats under the posterior's edge: more than a fit would miss by chance
-_POOR_ACCEPTANCE = 0.3  # A surrogate is poor if a smaller share of swaps would be accepted.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,9 +63,7 @@ class Exploration(LoopState):
     @property
     def is_poor(self) -> bool:
         """Return whether q is so inaccurate that most swaps would be rejected."""
-        if self.noise or not self.validations:
-            return self.error > POOR_ERROR
-        return self.acceptance < _POOR_ACCEPTANCE
+        return self.error > POOR_ERROR
 
     @property
     def has_failed(self) -> bool:

@@ -92,17 +92,6 @@ class LoopState:
         return float(self.evaluations.real.logp.max(initial=-np.inf))
 
     @property
-    def optimality_gap(self) -> float:
-        """Return roughly how many nats the best fit may lie above q's best fit.
-
-        The gap is infinite until the search is complete.
-        """
-        if not self.search_status.is_complete:
-            return np.inf
-        errors = np.abs(self.validations[-1].residuals) if self.validations else [0.0]
-        return float(np.median(np.nan_to_num(errors, posinf=0)))
-
-    @property
     def is_untempered(self) -> bool:
         """Return whether q exists and has reached beta = 1."""
         return self.q is not None and self.q.density.beta == 1

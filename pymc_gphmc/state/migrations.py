@@ -82,10 +82,18 @@ def from_version_5(document: dict[str, Any]) -> dict[str, Any]:
 def from_version_6(document: dict[str, Any]) -> dict[str, Any]:
     """Return a version 6 document as version 7, which can also hold a network and a box."""
 
-    def unboxed(holder: dict[str, Any]) -> dict[str, Any]:
-        return holder | {"modes": [each | {"box": None} for each in holder["modes"]]}
+    def unboxed(mixture: dict[str, Any] | None) -> dict[str, Any] | None:
+        return mixture and mixture | {"in_box": np.zeros(mixture["means"].shape, bool)}
 
-    return unboxed(document) | {"ladder": document["ladder"] and unboxed(document["ladder"])}
+    def with_modes(holder: dict[str, Any]) -> dict[str, Any]:
+        modes = [m | {"box": None, "proposal": unboxed(m["proposal"])} for m in holder["modes"]]
+        return holder | {"modes": modes}
+
+    emulator = document["emulator"]
+    return with_modes(document) | {
+        "ladder": document["ladder"] and with_modes(document["ladder"]),
+        "emulator": emulator and emulator | {"gate": unboxed(emulator.get("gate"))},
+    }
 
 
 MIGRATIONS = from_version_2, from_version_3, from_version_4, from_version_5, from_version_6

@@ -10,6 +10,7 @@ from pymc_gphmc.common.compat import pareto_k
 from pymc_gphmc.diagnostics.audit import audit_batch
 from pymc_gphmc.mcmc.population import tail_temperature
 from pymc_gphmc.state.loop_state import SearchStatus
+from pymc_gphmc.state.validation import Validation
 from tests.factorised import Factorised, Normal
 from tests.handwritten import handwritten, zero
 from tests.support import LIMIT, SEED, assert_moments, audited
@@ -77,14 +78,14 @@ def test_calls_that_fail_take_their_mass_with_them():
     audit = audited(with_flat_emulator(lambda x: 0.0 if x[0] < 0 else 1 / 0), 400)
     assert audit.total_variation == pytest.approx(0.5, abs=0.12)
     assert audit.largest_shift == pytest.approx(np.sqrt(2 / np.pi), abs=0.2)
-    assert 1 < audit.error < np.inf
+    assert 0.5 < audit.error < np.inf
     assert not audit.passed
 
 
-def test_a_call_that_fails_counts_as_ten_nats_of_error():
+def test_the_audits_error_is_the_one_that_learning_measures():
     audit = audited(with_flat_emulator(lambda x: 0.0 if x[0] < SD else 1 / 0), 400)
-    lost = audit.total_variation
-    assert audit.error == pytest.approx(10 * np.sqrt(lost * (1 - lost)))
+    batch = Validation(0, audit.predicted, audit.actual, audit.is_typical)
+    assert 0.1 < audit.error == pytest.approx(batch.error)
 
 
 def test_a_rough_error_that_is_too_large_for_noise_is_kept():

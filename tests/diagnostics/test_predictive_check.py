@@ -164,8 +164,8 @@ def test_a_surrogate_for_other_data_does_not_vouch_for_a_trace():
     assert "another surrogate" not in str(report(trace, wrong).problems)
 
 
-def test_residuals_next_to_zero_are_no_misfit_whatever_their_signs():
+def test_residuals_next_to_zero_are_no_misfit_whatever_their_signs(monkeypatch):
     check = PredictiveCheck.of(handwritten(two_series(3 * WAVE), lines).exploration)
-    [misfit] = check.misfits()
-    check.suspects[:] = [misfit._replace(residuals=misfit.residuals / 100)]
-    assert not check.misfits()
+    assert check.misfits()
+    monkeypatch.setattr(PredictiveCheck, "residuals", lambda self, name: 3 * WAVE / 100)
+    assert not replace(check).suspects

@@ -199,7 +199,7 @@ def test_beside_another_step_the_first_log_density_is_read(sound):
 
 
 @pytest.mark.parametrize(
-    ("error", "noise", "expected"), [(1.9, 0, []), (-2.1, 0, ["surrogate"]), (2.1, 0.5, [])]
+    ("error", "noise", "expected"), [(0.9, 0, []), (-1.1, 0, ["surrogate"]), (2.1, 0.5, [])]
 )
 def test_a_large_error_at_the_proposals_is_named_unless_it_is_noise(sound, error, noise, expected):
     errors = np.resize([error, error, -np.inf, np.nan], (2, 500))

@@ -13,7 +13,7 @@ from scipy.special import expit
 from pymc_gphmc.emulator.classifier import fit_classifier
 from pymc_gphmc.emulator.emulator import Emulator, Gate
 from pymc_gphmc.emulator.inputs import HEAVY_TAILS, LOGARITHM, STRAIGHT, InputMap
-from pymc_gphmc.emulator.outputs import IDENTITY, LOG, LOGIT, OutputMap
+from pymc_gphmc.emulator.outputs import IDENTITY, LOG, LOGIT, Link, OutputMap
 from pymc_gphmc.emulator.training import ModeDraws, PosteriorSummary
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.runs.run import Run, Runs
@@ -98,7 +98,9 @@ def test_every_warp_of_the_inputs():
 def test_every_link_of_the_outputs():
     rng = np.random.default_rng(0)
     seen, kinds = rng.uniform(0.1, 0.9, (30, 3)), np.array([IDENTITY, LOG, LOGIT])
-    components = OutputMap.fit(kinds, seen, rng.normal(size=(30, 3)), np.full(30, True))
+    components = OutputMap.fit(
+        Link.of(kinds, seen), seen, rng.normal(size=(30, 3)), np.full(30, True)
+    )
     outputs, cotangents = seen[:5], rng.normal(size=(5, 3))
     assert_allclose(components.invert(components(outputs)), outputs)
     numeric = slopes(lambda c: (components.invert(c) * cotangents).sum(1), components(outputs))
@@ -111,14 +113,16 @@ def test_every_link_of_the_outputs():
 def test_outputs_whose_squares_underflow_or_overflow(scale):
     seen = np.random.default_rng(0).normal(size=(30, 2)) * [1, scale]
     components = OutputMap.fit(
-        np.zeros(2, int), seen, np.tile([1.0, 0], (30, 1)), np.full(30, True)
+        Link.of(np.zeros(2, int), seen), seen, np.tile([1.0, 0], (30, 1)), np.full(30, True)
     )
     assert_allclose(components.invert(components(seen)), seen, rtol=1e-6)
 
 
 def test_a_log_link_is_dropped_once_its_output_changes_sign():
     seen = np.linspace(-0.1, 3, 30)[:, None]
-    components = OutputMap.fit(np.array([LOG]), seen, np.ones_like(seen), np.full(30, True))
+    components = OutputMap.fit(
+        Link.of(np.array([LOG]), seen), seen, np.ones_like(seen), np.full(30, True)
+    )
     assert_allclose(components.invert(components(seen)), seen)
 
 

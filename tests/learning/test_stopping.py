@@ -3,17 +3,21 @@
 import numpy as np
 import pytest
 
-from pymc_gphmc.learning.stopping import would_pay
+from pymc_gphmc.learning.stopping import has_stalled, is_worth_improving
 from pymc_gphmc.state.validation import Validation
 from tests.support import SEED
 
 
-def validations(*errors):
+def would_pay(rounds, n_learnt, n_draws):
+    return is_worth_improving(rounds, n_learnt, n_draws) and not has_stalled(rounds)
+
+
+def validations(*errors, size=400):
     rng = np.random.default_rng(SEED)
-    predicted = -rng.chisquare(5, 400) / 2
-    misses = rng.standard_normal(400)
+    predicted = -rng.chisquare(5, size) / 2
+    misses = rng.standard_normal(size)
     return [
-        Validation(0, predicted, predicted + each * misses, np.ones(400, bool)) for each in errors
+        Validation(0, predicted, predicted + each * misses, np.ones(size, bool)) for each in errors
     ]
 
 
@@ -33,17 +37,26 @@ def test_learning_goes_on_while_it_would_save_more_than_it_costs(errors, n_learn
     assert would_pay(validations(*errors), n_learnt, 4000) == pays
 
 
-def test_a_fit_that_has_just_gone_wrong_has_not_stalled():
-    *level, last = validations(*[0.5] * 7)
-    too_high = Validation(
-        0, last.predicted + 5 * (np.arange(400) % 2), last.actual, last.is_typical
-    )
-    assert would_pay([*level, too_high], 100, 4000)
+def test_a_poor_fit_stalls_too_but_only_after_many_calls():
+    assert has_stalled(validations(*[0.5] * 7, size=50))
+    assert not has_stalled(validations(*[3] * 20, size=50))
+    assert has_stalled(validations(*[3] * 24, size=50))
+
+
+def test_learning_that_pays_is_not_cut_off_however_long_it_has_taken():
+    assert would_pay(validations(*np.geomspace(20, 1.5, 30)), 12_000, 4000)
+
+
+def test_a_far_better_run_starts_the_count_of_rounds_again():
+    *level, last = validations(*[0.5] * 8)
+    better = Validation(0, last.predicted + 10, last.actual + 10, last.is_typical)
+    assert has_stalled([*level, last])
+    assert not has_stalled([*level, better])
 
 
 def test_learning_does_not_end_on_a_poor_fit_however_much_of_it_is_accepted():
     earlier, last = validations(0.2, 0.2)
-    holes = Validation(0, last.predicted + 10 * (np.arange(400) < 12), last.actual, last.is_typical)
+    holes = Validation(0, last.predicted + 10 * (np.arange(400) < 24), last.actual, last.is_typical)
     assert not would_pay([earlier, last], 4000, 4000)
     assert holes.acceptance > 0.8
     assert would_pay([earlier, holes], 4000, 4000)

@@ -53,10 +53,11 @@ def region_of(positions):
     return (positions[:, 1] > 0.2).astype(int)
 
 
-def poor_proposal():
-    """Too narrow, and off centre."""
+def poor_proposal(in_box=(False, False)):
+    """Too narrow, and off centre. Its second component may lie in a box."""
     means, factors = np.array([[0.8, 0.8], [0.5, -0.4]]), 0.35 * np.array([FACTOR, np.eye(2)])
-    return Proposal(Mixture(np.array([0.6, 0.4]), means, factors), np.array([True, True]))
+    mixture = Mixture(np.array([0.6, 0.4]), means, factors, np.array([[False, False], in_box]))
+    return Proposal(mixture, np.array([True, True]))
 
 
 def build_kernel(n_sweeps=1):

@@ -11,8 +11,10 @@ import pytest
 from scipy import stats
 
 from pymc_gphmc.mcmc import hamiltonian
+from pymc_gphmc.mcmc.box import Box
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step, leapfrog, rotation
 from pymc_gphmc.mcmc.kernel import TransitionKernel
+from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.mcmc.resampling import Proposal, integer_step
 from pymc_gphmc.mcmc.swap import swap_rate
 from pymc_gphmc.mcmc.target import Target
@@ -32,14 +34,14 @@ def on_curved(step):
 
 
 @on_curved
-def hmc(start, rng, target, integrate=rotation):
-    dynamics = Dynamics(FACTOR, 1.2, 3, 1.5)
+def hmc(start, rng, target, integrate=rotation, box=None):
+    dynamics = Dynamics(FACTOR, 1.2, 3, 1.5, box)
     return hmc_step(target.at(start), target, dynamics, rng, integrate)[0].position
 
 
 @on_curved
-def resampling(start, rng):
-    proposal, target = battery.poor_proposal(), Target(curved)
+def resampling(start, rng, in_box=(False, False)):
+    proposal, target = battery.poor_proposal(in_box), Target(curved)
     return proposal.resample(proposal.weigh(start, target.logp(start)), 3, target, rng).position
 
 
@@ -73,7 +75,12 @@ REVERSIBLE = {
     "hmc, leapfrog": partial(hmc, target=Target(curved), integrate=leapfrog),
     "hmc, wrong force": partial(hmc, target=Target(swirling)),
     "hmc, reshaped": partial(hmc, target=RESHAPED),
+    "hmc, in a box": partial(hmc, target=RESHAPED, box=Box(np.array([True, True]), FACTOR / 3)),
+    "hmc, half in a box": partial(
+        hmc, target=Target(curved), box=Box(np.array([True, False]), FACTOR * [[0.3], [1]])
+    ),
     "resampling": resampling,
+    "resampling, in a box": partial(resampling, in_box=(True, False)),
     "integers": integers,
     "swap": swap,
 }
@@ -89,6 +96,19 @@ FAULTS = {
     ),
     "no test of a trajectory": ("hmc", hmc_step, "< rate", "< 1"),
     "no test of the reshaping": ("hmc, reshaped", hmc_step, "._replace(logp=proposal.logp)", ""),
+    "a bounce that loses speed": ("hmc, in a box", Box.drift, "-= 2 *", "-= 1.3 *"),
+    "no Jacobian for a box": (
+        "hmc, half in a box",
+        Box._jacobian,
+        "np.log(stretch)",
+        "(0 * stretch)",
+    ),
+    "no Jacobian for a component": (
+        "resampling, in a box",
+        Mixture.joint_logpdf,
+        "+ self.in_box @",
+        "+ 0 * self.in_box @",
+    ),
     "a wrong resampling weight": ("resampling", Proposal.weigh, "logp - ", "logp - 0.8 * "),
     "lopsided integer steps": ("integers", integer_step, "[-1, 1]", "[-1, -1, 1, 1, 1]"),
     "no confinement to a region": (

@@ -72,8 +72,10 @@ def test_a_spline_is_exact_for_a_linear_function_and_has_its_own_tangent():
     knots = np.r_[np.zeros((1, 3)), rng.normal(size=(30, 3))]
     matrix = rng.normal(size=(3, 2))
     offsets = rng.normal(size=(5, 3))
-    np.testing.assert_allclose(Spline.fit(knots, knots @ matrix)(offsets), offsets @ matrix)
-    bent = Spline.fit(knots, np.sin(knots @ matrix))
+    weights = rng.uniform(0.1, 1, len(knots))
+    straight = Spline.fit(knots, knots @ matrix, weights)
+    np.testing.assert_allclose(straight(offsets), offsets @ matrix)
+    bent = Spline.fit(knots, np.sin(knots @ matrix), weights)
     np.testing.assert_allclose(bent.tangent()(1e-6 * offsets), bent(1e-6 * offsets), atol=1e-10)
 
 

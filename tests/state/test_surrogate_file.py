@@ -105,8 +105,8 @@ def test_a_damaged_or_newer_file_is_refused(linear, tmp_path):
         Surrogate.load(path, linear.model)
     with np.load(linear.path, allow_pickle=False) as file:
         document = json.loads(file["document"].item())
-    np.savez(path, document=np.bytes_(json.dumps({"format": document["format"], "version": 7})))
-    with pytest.raises(ValueError, match=r"version 7.*Upgrade"):
+    np.savez(path, document=np.bytes_(json.dumps({"format": document["format"], "version": 8})))
+    with pytest.raises(ValueError, match=r"version 8.*Upgrade"):
         Surrogate.load(path, linear.model)
 
 

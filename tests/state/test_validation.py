@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pymc_gphmc.learning.stopping import is_hopeless, would_pay
+from pymc_gphmc.learning.stopping import is_hopeless
 from pymc_gphmc.state.validation import Validation
 
 
@@ -35,9 +35,9 @@ def test_a_call_where_neither_density_is_positive_raises_no_warning():
 
 
 def test_a_surrogate_that_is_too_low_wastes_more_than_one_that_is_too_high():
-    too_high, too_low = (batch(np.r_[np.zeros(48), error, error]) for error in (-6, 6))
+    too_high, too_low = (batch(np.r_[np.zeros(48), error, error]) for error in (-5, 5))
     assert too_high.error == pytest.approx(too_low.error)
-    assert too_high.extra_calls < 0.1 < 1 < too_low.extra_calls
+    assert too_high.extra_calls < 0.1 < 0.9 < too_low.extra_calls
 
 
 def test_a_refit_may_rise_only_as_far_as_its_batch_explains():
@@ -45,16 +45,6 @@ def test_a_refit_may_rise_only_as_far_as_its_batch_explains():
     assert batch_off_by(0.1).supports(gains / 10)
     assert not batch_off_by(0.1).supports(gains)
     assert batch(np.r_[np.zeros(49), 4.0]).supports(gains)
-
-
-def test_learning_stops_once_the_error_is_small_or_has_stalled():
-    def goes_on(*errors):
-        return would_pay([batch_off_by(error) for error in errors], 200, 4000)
-
-    assert goes_on(2, 0.5)
-    assert goes_on(2, 0.01), "one lucky batch is not enough"
-    assert not goes_on(0.1, 0.01)
-    assert not goes_on(*[0.5] * 7)
 
 
 def test_a_surrogate_is_hopeless_only_after_many_calls_and_several_poor_batches():

@@ -9,7 +9,7 @@ import pandas as pd
 from pymc_gphmc.api.campaign.asked_runs import AskedRuns
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.diagnostics.audit import Audit, audit_batch, evaluate_audit
-from pymc_gphmc.diagnostics.predictive_check import Misfit, PredictiveCheck
+from pymc_gphmc.diagnostics.predictive_check import Misfit, PredictiveCheck, optimality_gap
 from pymc_gphmc.learning.loop import Loop
 from pymc_gphmc.learning.stopping import has_stalled
 from pymc_gphmc.model.factorisation import Factorisation
@@ -21,6 +21,7 @@ from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.prior import Prior
 from pymc_gphmc.state.request import Request
 from pymc_gphmc.state.serialisation import deserialise, serialise
+from pymc_gphmc.state.validation import POOR_ERROR
 
 _LEAST_AUDIT = 25  # runs, as fewer give no Pareto k
 _NEXT_STEPS = {
@@ -103,7 +104,7 @@ class CampaignStatus:
     def misfits(self) -> list[Misfit]:
         """Return the model's misfits to its data, or none while it is too soon to tell."""
         can_tell = (
-            self._has_enough_runs and self.state.optimality_gap < np.inf and self._called.observed
+            self._has_enough_runs and optimality_gap(self.state) < np.inf and self._called.observed
         )
         return PredictiveCheck.of(self.exploration).misfits() if can_tell else []
 
@@ -114,7 +115,7 @@ class CampaignStatus:
             return "searching"
         last = self.state.validations[-1:]
         # An audit takes time, so it is skipped if the fit is plainly too poor to pass.
-        is_hopeless = last and last[0].acceptance < 0.5 and not last[0].noise
+        is_hopeless = last and last[0].error > POOR_ERROR and not last[0].noise
         if is_hopeless or self.audit is None or not self.audit.is_accurate:
             return "stalled" if has_stalled(self.state.validations) else "learning"
         return "done" if self.audit.passed else "blocked"
