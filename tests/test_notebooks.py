@@ -21,6 +21,7 @@ SMALL = {
     "how-it-works": "MH_DRAWS, HMC_DRAWS, GPHMC_DRAWS = 100, 5, 50",
     "population": "SUBJECTS, DRAWS = 5, 30",
     "quick-start": "DRAWS = 50",
+    "sloppy-model": "DRAWS, MAX_CALLS = 30, 80",
 }
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 MACHINE_PATH = re.compile(r"site-packages|(?<![\w<])/(home|Users|root|tmp|var|work)/|\b[A-Z]:\\")

@@ -103,8 +103,8 @@ def _ess(column: Array) -> float:
 def spread(errors: Array) -> float:
     """Return half the width of the central 68% of the finite `errors`, or NaN if there are none.
 
-    This estimates the surrogate error from the chains' proposals, some of which are not draws from q
-    but are sent far into the tails on purpose.
+    This estimates the surrogate error from the chains' proposals, some of which are not draws from
+    q but are sent far into the tails on purpose.
     """
     errors = errors[np.isfinite(errors)]
     return float(np.ptp(np.quantile(errors, [0.16, 0.84]))) / 2 if errors.size else math.nan

@@ -19,6 +19,7 @@ from pymc_gphmc.diagnostics.remedies import Remedies
 from pymc_gphmc.runs.names import Names
 from pymc_gphmc.runs.run import Run, Runs
 from pymc_gphmc.sampling.tolerance import CONDITION
+from pymc_gphmc.search.multistart import STARTS_ON_RUGGED_PLATEAUS
 from pymc_gphmc.search.optima import is_in_doubt, n_agreeing
 from pymc_gphmc.state.exploration import Exploration
 from pymc_gphmc.state.validation import POOR_ERROR
@@ -107,6 +108,7 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
             "for a function that always gives the same answer. If it is random on purpose, declare "
             "that with blackbox(..., stochastic=True); otherwise remove its randomness or drift.",
         )
+    yield from _of_disagreeing_starts(exploration)
     yield from _of_search(exploration)
     yield from of_walkers(exploration)
     yield from _of_failures(exploration)
@@ -127,21 +129,37 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
         )
 
 
+def _of_disagreeing_starts(exploration: Exploration) -> Iterator[Finding]:
+    """Yield a finding if the local searches disagree, unless the best of them fits the data."""
+    if not is_in_doubt(exploration.searches):
+        return
+    check = PredictiveCheck.of(exploration)
+    doubt = (
+        f"Its {exploration.search_status.n_starts} starts ended in many places, and only "
+        f"{n_agreeing(exploration.searches)} reached the best, so a far better optimum may lie "
+        "elsewhere. Pass initvals= near a fit that you know, narrow the priors, or "
+        f"{Remedies.of(exploration).search}."
+    )
+    if names := [each.name for each in check.suspects]:
+        yield Finding(
+            "search",
+            f"The search may have failed: its best point fits {listed(names)} badly. {doubt} "
+            "Suspect the model only if none of those fits better.",
+        )
+    elif not check.rows and exploration.search_status.n_starts >= STARTS_ON_RUGGED_PLATEAUS:
+        yield Finding(
+            "plateaus",
+            f"The search was hard, and its best fit cannot be checked against the data. {doubt} "
+            "A simulator that returns predictions is far easier to search than a log-likelihood.",
+            is_problem=False,
+        )
+
+
 def _of_search(exploration: Exploration) -> Iterator[Finding]:
     """Yield a finding if the search may have missed a mode."""
     status = exploration.search_status
     remedies = Remedies.of(exploration)
-    searches = exploration.searches
-    if is_in_doubt(searches) and (suspects := PredictiveCheck.of(exploration).suspects):
-        yield Finding(
-            "search",
-            "The search may have failed. The best point that it found fits "
-            f"{listed([each.name for each in suspects])} badly, and its {status.n_starts} starts "
-            f"ended in many places, only {n_agreeing(searches)} of them there. A far better "
-            "optimum may lie elsewhere. Pass initvals= near a fit that you know, narrow the "
-            f"priors, or {remedies.search}. Suspect the model only if none of those fits better.",
-        )
-    elif status.was_tempered and status.is_cut_short:
+    if status.was_tempered and status.is_cut_short:
         yield Finding(
             "search",
             "The calls ran out on the way from the prior to the posterior, so the surrogate may "
@@ -331,7 +349,7 @@ def of_tolerance(bound: float, tolerance: float) -> Iterator[Finding]:
         yield Finding(
             "tolerance",
             f"The chains' checks found the surrogate wrong in places, and support a bound of only "
-            f"{bound:.2g}, not the tolerance of {tolerance:g}, and that {CONDITION}. Refine the "
+            f"{bound:.3g}, not the tolerance of {tolerance:g}, and that {CONDITION}. Refine the "
             "surrogate and sample again, or leave tolerance out for exact draws.",
         )
 

@@ -1,9 +1,11 @@
 """The emulator, which learns from runs to predict the simulator's outputs from its inputs.
 
-This package knows no PyMC model. Read `expert.py` first, then `training.py`, which fits an expert,
-and `emulator.py`, which combines experts. `fitting.fit_emulator` is the entry point.
+This package knows no PyMC model. Read `trainer.py` first, through which every GP is fitted, and
+then `expert.py`. `training.py` and `network_expert.py` fit an expert with each kind of trend, and
+`emulator.py` combines experts. `fitting.fit_emulator` is the entry point.
 
-- An *expert* is one GP, which is fitted to one mode, to a part of a mode or to one block.
+- An *expert* is one GP, which is fitted to one mode, to one block or, with a network, to all modes.
+- A *trend* is a prior mean of the GP that is fitted beforehand: a polynomial, or a *network*.
 - The *gate* chooses the expert that predicts at each input.
 - A *block* is a group of outputs that depends on only a few of the inputs.
 - *Features* (k of them) are the inputs after a *warp*, such as the logarithm, and whitening.

@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.linalg import block_diag
 from scipy.special import softmax
-from scipy.stats import zscore
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.expert import Expert, Experts, Hyperparameters, Prediction
 from pymc_gphmc.emulator.inputs import InputMap
 from pymc_gphmc.emulator.subspace import needs_subspace, train_in_subspace
-from pymc_gphmc.emulator.training import MAX_POINTS, ModeDraws, PosteriorSummary, train_expert
+from pymc_gphmc.emulator.training import ModeDraws, PosteriorSummary, train_expert
 from pymc_gphmc.mcmc.mixture import Mixture
 from pymc_gphmc.runs.run import Runs
 
@@ -61,9 +60,8 @@ class Emulator(Experts):
     ) -> "Emulator":
         """Return an emulator with an expert for each mode that has a good run.
 
-        The fit starts from the hyperparameters of `last`. A mode with too many runs for one expert
-        is split in two, so the cost is linear in the number of runs. With very many inputs there is
-        a single expert, which is nonlinear only in a subspace.
+        The fit starts from the hyperparameters of `last`. With very many inputs there is a single
+        expert, which is nonlinear only in a subspace.
         """
         n_features = min(runs.inputs.shape[1], posterior.n_parameters)
         n_outputs = runs.take([int(posterior.logp.argmax())]).outputs.size
@@ -76,19 +74,6 @@ class Emulator(Experts):
         served = np.unique(owners[good])
         if len(served) < len(draws_by_mode):
             return cls.fit(runs, posterior, [draws_by_mode[i] for i in served], last)
-        is_far_below = posterior.logp < posterior.logp.max() - posterior.n_parameters - 20
-        n_owned = np.bincount(owners[~is_far_below], minlength=len(draws_by_mode))
-        if (
-            n_owned[index := int(n_owned.argmax())] > MAX_POINTS
-            and len(draws_by_mode[index].inputs) >= 200
-        ):
-            halves = _halves(draws_by_mode[index])
-            return cls.fit(
-                runs,
-                posterior,
-                [*draws_by_mode[:index], *halves, *draws_by_mode[index + 1 :]],
-                last,
-            )
         experts = []
         for index, mode_draws in enumerate(draws_by_mode):
             before = last.hyper_around(mode_draws) if last else None
@@ -167,13 +152,3 @@ class Emulator(Experts):
         owners = self.owners(inputs)
         groups = [(np.flatnonzero(owners == i), self.experts[i]) for i in np.unique(owners)]
         return groups, np.argsort(np.concatenate([rows for rows, _ in groups]))
-
-
-def _halves(mode_draws: ModeDraws) -> list[ModeDraws]:
-    """Return the draws split at the median of the standardised inputs' first principal axis."""
-    standard = np.nan_to_num(zscore(mode_draws.inputs))
-    along = standard @ np.linalg.svd(standard, full_matrices=False)[2][0]
-    return [
-        ModeDraws(mode_draws.inputs[rows], mode_draws.logp)
-        for rows in np.array_split(np.argsort(along), 2)
-    ]

@@ -17,6 +17,7 @@ AnyEmulator = Emulator | BlockEmulator
 
 _LEAST_TYPICAL = 100  # runs inside the posterior, before a network is tried
 _HELD_OUT_SHARE = 0.2
+_WORTH_GRADIENTS = 1.0  # the error, in nats, from which it pays to give up gradients for a network
 
 
 def fit_emulator(
@@ -67,11 +68,9 @@ def _better_network(
         return actual - posterior.loglik(held_out, emulator.predict(tests.inputs).outputs)[0]
 
     to_beat = errors(local.without(np.arange(held_out[0], len(runs)), runs))
-    if surrogate_error(to_beat) < ACCURATE:
+    if surrogate_error(to_beat) < (_WORTH_GRADIENTS if posterior.trusts_jacobians else ACCURATE):
         return None
     rival = train_with_network(runs, posterior, held_out[0], draws, None)
     # Some held-out runs may lie where neither rival has learnt anything, so the median decides.
-    sizes = [
-        np.median(np.abs(np.nan_to_num(each, nan=np.inf))) for each in (errors(rival), to_beat)
-    ]
-    return rival if sizes[0] < sizes[1] else None
+    misses = np.nan_to_num(np.abs([errors(rival), to_beat]), nan=np.inf)
+    return rival if np.median(misses[0]) < np.median(misses[1]) else None

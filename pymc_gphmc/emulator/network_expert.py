@@ -50,7 +50,7 @@ def train_with_network(
     output_map = _output_map(data, good)
     components = np.concatenate([output_map(part) for part in _outputs_in_parts(good)])
     examples = Examples.of(input_map(good.inputs), components, data.is_loglik)
-    start = last and _carried_over(last, examples, good.inputs)
+    start = _carried_over(last, examples, good.inputs) if last else None
     network = fit_network(examples, input_map.along_inputs().axes, start)
     design = Design(input_map, output_map, network)
     head = data.head(_N_FOR_KERNEL)
@@ -90,7 +90,7 @@ def _output_map(data: TrainingSet, runs: Runs) -> OutputMap:
 
 def _outputs_in_parts(runs: Runs) -> Iterator[Array]:
     """Yield the runs' outputs a few megabytes at a time."""
-    for part in gen_batches(len(runs), 1 + MOST_NUMBERS // np.size(runs[0].outputs)):
+    for part in gen_batches(len(runs), 1 + MOST_NUMBERS // runs.take([0]).outputs.size):
         yield imputed(Runs(runs[part]).outputs)
 
 

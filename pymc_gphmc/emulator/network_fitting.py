@@ -20,13 +20,14 @@ _BATCH = 1500  # the most runs in one step
 _RATE = 0.06
 _DECAY = 1e-4  # the penalty on the squared hidden weights, beside the log of the squared error
 _RIDGE = 1e-6  # the penalty on the squared coefficients, beside the mean squared error
+_DEPTH = 15.0  # nats under the best run, beyond which a log-likelihood is compressed
 _LARGEST = 1e6  # the largest value that is learnt, so that single precision does not overflow
 
 
 class Examples(NamedTuple):
     """The runs as a network sees them: `features` (n, k), `components` (n, r) and `weights` (n,).
 
-    If `is_loglik`, the only component is the log-likelihood in nats, less its largest value.
+    If `is_loglik`, the only component is the log-likelihood in nats, less that of the best run.
     """
 
     features: Array
@@ -36,16 +37,15 @@ class Examples(NamedTuple):
 
     @classmethod
     def of(cls, features: Array, components: Array, is_loglik: bool) -> "Examples":
-        """Return examples whose weights make errors absolute near the posterior, else relative."""
+        """Return examples whose weights are even near the posterior, and fall steeply beyond it."""
+        features = features.clip(-_LARGEST, _LARGEST)
         components = components.clip(-_LARGEST, _LARGEST)
         k = features.shape[1]
         if is_loglik:
             weights = (k + components.max() - components[:, 0]) ** -2.0
         else:
             weights = (k + np.sum(components**2, axis=1)) ** -1.5
-        return cls(
-            features.clip(-_LARGEST, _LARGEST), components, weights / weights.sum(), is_loglik
-        )
+        return cls(features, components, weights / weights.sum(), is_loglik)
 
 
 def fit_network(examples: Examples, axes: Array, start: Network | None) -> Network:
@@ -59,16 +59,16 @@ def fit_network(examples: Examples, axes: Array, start: Network | None) -> Netwo
     scale = np.sqrt(weights @ (features @ axes) ** 2)
     axes = axes / np.where(scale > 0, scale, 1)
     X = (features @ axes).astype(np.float32)
-    top = components.max() * is_loglik
-    targets = (components - top)[:, :_N_LEADING].astype(np.float32)
-    loss_gradients = _loglik_gradients if is_loglik else _projected_gradients
+    targets = components[:, :_N_LEADING].astype(np.float32)
 
     def gradients(matrices: list[Array]) -> list[Array]:
         rows = rng.permutation(len(X))[:_BATCH]
         basis = Basis.at(X[rows], matrices[: len(_WIDTHS)])
-        by_values, by_head = loss_gradients(
-            basis.values, targets[rows], weights[rows], matrices[-1]
-        )
+        by_head: list[Array] = []
+        if is_loglik:
+            by_values, *by_head = loglik_gradients(basis.values, targets[rows, 0], matrices[-1])
+        else:
+            by_values = projected_gradient(basis.values, targets[rows], weights[rows])
         pairs = zip(basis.pullback(by_values)[1], basis.layers, strict=True)
         hidden = [by @ basis.values[: W.shape[1]].T + 2 * _DECAY * W for by, W in pairs]
         return hidden + by_head
@@ -76,8 +76,8 @@ def fit_network(examples: Examples, axes: Array, start: Network | None) -> Netwo
     if start is None:
         matrices = _random_matrices(X.shape[1], is_loglik, rng)
     else:
-        head = np.r_[start.coefficients, start.squares] if is_loglik else None
-        matrices = [*start.layers, *[head] * is_loglik]
+        head = [np.r_[start.coefficients, start.squares]] if is_loglik else []
+        matrices = [*start.layers, *head]
         matrices = [reading(each, np.linalg.pinv(axes)) for each in matrices]
     matrices = [each.astype(np.float32) for each in matrices]
     matrices = descended(gradients, matrices, _N_STEPS * (1 if start else 2), _RATE)
@@ -98,9 +98,7 @@ def _random_matrices(n_inputs: int, is_loglik: bool, rng: np.random.Generator) -
     return [rng.normal(0, n**-0.5, (m, n)) for m, n in zip(heights, widths, strict=False)]
 
 
-def _projected_gradients(
-    values: Array, targets: Array, weights: Array, _: Array
-) -> tuple[Array, list[Array]]:
+def projected_gradient(values: Array, targets: Array, weights: Array) -> Array:
     """Return the gradient (p, n) of the log squared error by the basis functions' `values`.
 
     The coefficients are solved for, and so need no gradient. This is variable projection (Golub and
@@ -110,25 +108,23 @@ def _projected_gradients(
     errors = coefficients @ values - targets.T
     weighted = errors * (weights / weights.sum()).astype(values.dtype)
     loss = np.vdot(errors, weighted) + _RIDGE * np.vdot(coefficients, coefficients) + 1e-20
-    return coefficients.T @ (2 / loss * weighted), []
+    return coefficients.T @ (2 / loss * weighted)
 
 
-def _loglik_gradients(
-    values: Array, targets: Array, weights: Array, head: Array
-) -> tuple[Array, list[Array]]:
+def loglik_gradients(values: Array, targets: Array, head: Array) -> tuple[Array, Array]:
     """Return the gradients of the log squared error, by the basis `values` and by the `head`.
 
     The head's first row gives a linear term, and the rest give residuals. Errors are measured on
-    a scale that is logarithmic far below the best run, so that no prediction there can dominate.
+    a scale that is logarithmic far below the best run, and count for less there.
     """
     terms = head @ values
-    unit = 1 + _N_RESIDUALS
-    predicted = (terms[0] - np.sum(terms[1:] ** 2, axis=0) / 2) / unit
-    errors = np.arcsinh(predicted) - np.arcsinh(targets[:, 0] / unit)
-    by_predicted = 2 * errors / (errors @ errors + 1e-20) / np.hypot(1, predicted) / unit
+    predicted = (terms[0] - np.sum(terms[1:] ** 2, axis=0) / 2) / _DEPTH
+    errors = np.arcsinh(predicted) - np.arcsinh(targets / _DEPTH)
+    weighted = errors / np.hypot(1, targets / _DEPTH)
+    by_predicted = 2 * weighted / (weighted @ errors + 1e-20) / np.hypot(1, predicted) / _DEPTH
     terms[0] = -1
     by_terms = -terms * by_predicted
-    return head.T @ by_terms, [by_terms @ values.T]
+    return head.T @ by_terms, by_terms @ values.T
 
 
 def _ridge(values: Array, targets: Array, weights: Array) -> tuple[Array, Array]:

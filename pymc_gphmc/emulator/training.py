@@ -30,7 +30,7 @@ _RADIUS_MARGIN = 2.0
 
 
 class ModeDraws(NamedTuple):
-    """Posterior draws from one mode, or a part of one: their inputs (n, d) and log densities."""
+    """Posterior draws from one mode, or from all: their inputs (n, d) and log densities."""
 
     inputs: Array
     logp: Array

@@ -93,7 +93,7 @@ def acquire(
 
 
 def _heated_picks(q: SurrogatePosterior, mode: int, n: int, rng: np.random.Generator) -> Array:
-    """Return `n` informative positions from much hotter forms of the mode, tilted to where sigma is.
+    """Return `n` informative positions from hot forms of the mode, tilted towards a large sigma.
 
     A network learns from runs however far they are from the posterior. Such runs find the sheets
     that branch off a known one, which q at first puts tens of nats too low.

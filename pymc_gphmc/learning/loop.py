@@ -170,7 +170,13 @@ class Loop:
         search_status = state.search_status
         if self.is_searching(state) and self.max_calls:
             search_status = search_status._replace(is_cut_short=True)
-        if search_status.was_tempered and not (state.uses_coarse or self.starts):
+        # With no budget, tempering waits until the prior is screened.
+        may_be_unscreened = self.max_calls < math.inf or search_status.is_unscreened
+        if (
+            search_status.was_tempered
+            and may_be_unscreened
+            and not (state.uses_coarse or self.starts)
+        ):
             is_unscreened = screening.is_unscreened(self.prior, state.evaluations.runs.inputs)
             search_status = search_status._replace(is_unscreened=is_unscreened)
         if state.q is None and state.searches:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from itertools import dropwhile
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.validation import PLANNED_DRAWS, POOR_ERROR, Validation
@@ -20,7 +21,6 @@ _GROWTH = 0.3  # the size of a batch, as a share of the runs learnt from so far
 _WORTH_OF_SEARCH = 50
 _LEAST_BATCH = 16  # calls for each mode
 _MOST_BATCH = PLANNED_DRAWS / 8  # Larger batches would add cost faster than a stall is noticed.
-_PATIENCE = PLANNED_DRAWS / 4  # the fewest calls over which a poor surrogate can be said to stall
 
 
 def n_to_learn(state: LoopState, max_calls: float) -> int:
@@ -68,26 +68,26 @@ def is_worth_improving(validations: Sequence[Validation], n_learnt: int, n_draws
         max(last / 1.5, validations[-2].extra_calls / 4) if len(validations) > 1 else 4 * last
     )
     is_inefficient = forecast > max(_NEGLIGIBLE_EXTRA_CALLS, n_learnt / (n_learnt + n_draws))
-    # A poor fit whose draws are mostly accepted has gaps, whose mass one batch cannot measure.
-    return is_inefficient or validations[-1].error > POOR_ERROR
+    # A rough fit whose draws are mostly accepted has gaps, whose mass one batch cannot measure.
+    return is_inefficient or validations[-1].error > POOR_ERROR / 2
 
 
 def has_stalled(validations: Sequence[Validation]) -> bool:
     """Return whether the median error of three rounds has ceased to fall.
 
-    It has to fall by a fifth in four rounds or, if the fit is poor, in `_PATIENCE` calls if those
-    take longer. A call that is far above all earlier ones has found something new, so the rounds
-    before it do not count.
+    It has to lie a fifth under its highest value in the last four rounds, or six if the fit is
+    poor. The error rises whenever q takes in more of the posterior, which is why the highest value
+    counts. A call that is far above all earlier ones has found something new, so the rounds before
+    it do not count.
     """
     peaks = np.maximum.accumulate([each.actual.max() for each in validations])
     rounds = [each for each, peak in zip(validations, peaks, strict=True) if peak >= peaks[-1] - 3]
     errors = [each.error for each in rounds]
-    n_calls = np.cumsum([len(each.actual) for each in rounds[::-1]])
-    is_poor = max(errors[-3:], default=0) > POOR_ERROR
-    lag = max(4, 1 + int(np.searchsorted(n_calls, is_poor * _PATIENCE)))
+    lag = 6 if max(errors[-3:], default=0) > POOR_ERROR else 4
     if len(errors) < lag + 3:
         return False
-    return bool(np.median(errors[-3:]) >= 0.8 * np.median(errors[-lag - 3 : -lag]))
+    medians = np.median(sliding_window_view(errors[-lag - 3 :], 3), axis=1)
+    return bool(medians[-1] >= 0.8 * medians.max())
 
 
 def is_hopeless(validations: Sequence[Validation]) -> bool:

@@ -9,6 +9,7 @@ them. `convergence.py` checks that the walkers mix, and `annealing.py` takes ove
   its inverse mass matrix, and the *dynamics* are the metric, the step size and the number of steps.
 - A *sweep* is importance resampling, a Metropolis step for each integer and one HMC trajectory.
   A *move* is the sweeps that a walker makes between two draws.
+- A *box* is a change of coordinates that puts bounded parameters back on their own scale.
 - A *region* is the part of the space that belongs to one mode, and has its own dynamics.
 - A *population* is a group of walkers. A `Population` holds one mode's draws and tuned moves.
 - A *ladder* is a fixed sequence of powers beta, called *rungs*, through which sequential Monte

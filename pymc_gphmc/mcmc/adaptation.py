@@ -13,7 +13,7 @@ from pymc_gphmc.mcmc.target import State, Target
 
 TARGET_ACCEPTANCE = 0.8
 _UNSTABLE = 20.0  # the energy error at which a trajectory says nothing of how far others travel
-_BOX_GAIN = 1.6  # the factor by which a box must lengthen the steps, to be worth its cost
+_BOX_GAIN = 3.0  # the least fall in the typical force for which a box is worth its cost
 
 Metric = Literal["unit", "diagonal", "dense"]
 
@@ -136,7 +136,7 @@ def with_adapted_box(dynamics: Dynamics, draws: State, is_bounded: Array) -> Dyn
     pairs = draws.force @ dynamics.factor, inside.force @ factor
     without, within = (np.sqrt(free.sum() + np.median(np.vecdot(g, g))) for g in pairs)
     gain = float(np.nan_to_num(without / within, nan=1.0, posinf=1.0))
-    box = Box(is_bounded, factor) if gain > _BOX_GAIN else None
+    box = Box(is_bounded, factor) if without > within + _BOX_GAIN else None
     step_size = dynamics.step_size * gain ** (bool(box) - bool(dynamics.box))
     return dynamics._replace(step_size=min(step_size, LONGEST_STEP), box=box)
 

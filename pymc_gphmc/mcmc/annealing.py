@@ -148,14 +148,15 @@ def has_short_trajectories(mode: Population) -> bool:
 
     Only resampling then moves the walkers along the mode, so they miss whatever the mixture misses.
     """
-    return _has_tiny_steps(mode) and mode.dynamics.step_size * mode.dynamics.n_steps < 1.2
+    _, step_size, n_steps, jitter, _ = mode.dynamics
+    return _has_tiny_steps(mode) and n_steps * step_size / math.sqrt(jitter) < 0.85
 
 
 def _has_tiny_steps(mode: Population) -> bool:
     """Return whether the steps are so small that only annealing can take walkers along the mode.
 
-    Along a sheet that a box has flattened, walkers travel with much smaller steps than along a bend.
-    Annealing would serve them worse, as its particles find the wide parts of such a sheet too soon.
+    Along a sheet that a box has flattened, walkers travel with much smaller steps than along a
+    bend. Annealing would serve them worse, as its particles collect in the sheet's wide parts.
     """
     return mode.dynamics.step_size * (4 if mode.dynamics.box else 1) < _THIN_STEP_SIZE
 

@@ -84,6 +84,6 @@ class Box(NamedTuple):
         return logp - log_volume, (force - slope) / stretch
 
     def _jacobian(self, points: Array) -> tuple[Array, Array, Array]:
-        """Return d point / d position, its log determinant, and that term's gradient by position."""
+        """Return d point / d position, its log determinant, and the gradient of that."""
         stretch = np.where(self.is_bounded, points * (1 - points), 1.0)
         return stretch, np.log(stretch).sum(axis=1), self.is_bounded * (1 - 2 * points)

@@ -72,8 +72,8 @@ class TransitionKernel:
     def _telling_divergences(self, state: State, outcome: Outcome, earlier: Array) -> Array:
         """Return whether each walker's latest trajectory with short steps showed a barrier.
 
-        A divergence shows a part of the target that walkers cannot enter only if the step was within
-        a factor of two of the shortest. It shows nothing if the walker began where only the
+        A divergence shows a part of the target that walkers cannot enter only if the step was
+        within a factor of two of the shortest. It shows nothing if the walker began where only the
         target's `reshape` has put any mass, or if the draws come from a `source`.
         """
         shortest = np.array([each.step_size / each.jitter for each in self.dynamics])

@@ -30,8 +30,8 @@ _MAX_STEPS = 24  # the most steps in a trajectory
 _INTEGER_STEPS = 16  # the most integer coordinates that one sweep updates during adaptation
 _TINY_STEP_SIZE = 0.5 / _MAX_STEPS  # a step size, in standard deviations, that hardly moves walkers
 _MAX_STAGES = 12  # the most stages of adaptation that wait for the population to stop changing
+_N_ADDED = 6  # the components that `boosted` adds to the mixture
 _MOST_HALVINGS = 3  # the most times that the shortest step is halved to avoid divergences
-_MAX_DIVERGENT = 0.003  # the share of divergent trajectories that is tolerated
 
 
 def tail_temperature(n_dimensions: int) -> float:
@@ -130,9 +130,9 @@ class Population:
     def most_components(self) -> int:
         """Return the largest number of mixture components that are worth fitting to the draws.
 
-        A box shows that the mode consists of flat sheets, each of which needs components of its own.
+        A box shows that the mode consists of flat sheets, which each need their own components.
         """
-        return min(12, (2400 if self.dynamics.box else 400) // self.size**2)
+        return min(40, 2400 // self.size**2) if self.dynamics.box else min(12, 400 // self.size**2)
 
     def sample(self, n: int, rng: np.random.Generator) -> Array:
         """Return the positions of `n` random draws, with no repeats unless there are too few."""
@@ -206,7 +206,7 @@ class Population:
         if n_components <= 1:
             return moved
         points = draws.position[:, self.joint]
-        return replace(moved, fitted=Mixture.fit(points, moved.factor, n_components, moved._in_box))
+        return replace(moved, fitted=Mixture.fit(points, moved.factor, n_components, moved.in_box))
 
     def _metric(self, draws: State) -> Any:
         """Return the factor of a new metric, estimated from `draws`."""
@@ -239,17 +239,19 @@ class Population:
             # step size. Now that the mixture covers the neck, resampling gives it its true share.
             population = population.equilibrated(target, rng, n_components)
             population = population.adapted(target, 16, n_components, rng)
+        if population.dynamics.box:  # Many components need many draws, which the first fit speeds.
+            population = population.adapted(target, 24, n_components, rng)
         tempered = population
         tempered_target = target.at_temperature(tail_temperature(self.size))
         for n_sweeps in (4, 12):
-            tempered = tempered.adapted(tempered_target, n_sweeps, n_components, rng)
+            tempered = tempered.adapted(tempered_target, n_sweeps, min(n_components, 12), rng)
         mixture = Mixture.of([population.mixture, tempered.mixture], [0.75, 0.25])
         return replace(population, fitted=mixture).stabilised(target, rng)
 
     def boosted(
         self, walkers: Array, target: Target, rng: np.random.Generator
     ) -> tuple["Population", Array]:
-        """Return the population with more components where `walkers` stick, and those walkers moved.
+        """Return the population with more components where `walkers` stick, and their next move.
 
         Small sheets branch off a large one or lie beside it, and a walker sticks in any that the
         mixture misses. Trajectories from the least covered walkers show the shapes of such sheets.
@@ -259,13 +261,13 @@ class Population:
         state = state.rows(np.repeat(np.argsort(-log_weights)[: self.n_walkers // 4], 4))
         visited = [state := hmc_step(state, target, self.dynamics, rng)[0] for _ in range(8)]
         points = np.concatenate([each.position[:, self.joint] for each in visited])
-        more = Mixture.fit(points, self.factor, 1 + self.most_components // 2, self._in_box)
+        more = Mixture.fit(points, self.factor, _N_ADDED, self.in_box)
         population = replace(self, fitted=Mixture.of([self.mixture, more], [0.8, 0.2]))
         kernel = replace(population.kernel(target, n_candidates=16), n_sweeps=2)
         return population, kernel.move(walkers, rng).position
 
     @property
-    def _in_box(self) -> Array | bool:
+    def in_box(self) -> Array | bool:
         """Return a mask of the joint coordinates that the dynamics take on their own scale."""
         return self.dynamics.box.is_bounded[self.joint] if self.dynamics.box else False
 
@@ -274,16 +276,15 @@ class Population:
 
         Walkers cannot enter a part of the target where even their shortest steps diverge.
         """
-        start = target.at(self.sample(4 * self.n_walkers, rng))
-        dynamics = self.dynamics
-        shortest = dynamics._replace(jitter=_JITTER)
+        start = target.at(self.sample(12 * self.n_walkers, rng))
+        dynamics = shortest = self.dynamics._replace(jitter=_JITTER)
         for _ in range(_MOST_HALVINGS):
-            if hmc_step(start, target, shortest, rng)[1].diverging.mean() < _MAX_DIVERGENT:
+            if not hmc_step(start, target, shortest, rng)[1].diverging.any():
                 break
-            shortest = shortest.halved()
-        jitter = _JITTER * dynamics.step_size / shortest.step_size
-        n_steps = dynamics.n_steps * (1 if jitter == _JITTER else 2)
-        return replace(self, dynamics=dynamics._replace(jitter=jitter, n_steps=n_steps))
+            n_steps = 2 * self.dynamics.n_steps
+            dynamics = dynamics._replace(jitter=2 * dynamics.jitter, n_steps=n_steps)
+            shortest = shortest._replace(step_size=shortest.step_size / 2, n_steps=n_steps)
+        return replace(self, dynamics=dynamics)
 
     def walkers(self, target: Target, rng: np.random.Generator) -> State:
         """Return the walkers' state under `target`, with stranded walkers replaced.

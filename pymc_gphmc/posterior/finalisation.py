@@ -20,6 +20,7 @@ from pymc_gphmc.mcmc.convergence import MAX_SWEEPS, converge, converge_annealed
 from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 
 _MOST_STEPS = 3000  # leapfrog steps in one move; a ladder is quicker than walkers that need more
+_EXTRA_SWEEPS = 6  # the most sweeps that walkers in a box make beyond those that pass the check
 _N_BOOSTS = 4  # times that the mixture of a mode in a box is extended to where its walkers stick
 _N_LADDER_STARTS = 3  # ever lower powers beta that are tried as the start of a ladder
 
@@ -58,10 +59,14 @@ def check_convergence(
     n_steps = max(mode.dynamics.n_steps for mode in q.modes)
     max_sweeps = min(MAX_SWEEPS, _MOST_STEPS // n_steps) if may_temper else MAX_SWEEPS
     convergence = converge(q.kernel, _pooled_positions(starts, q.shares, rng), rng, max_sweeps)
+    if convergence.has_passed and any(mode.dynamics.box for mode in q.modes):
+        lag = convergence.n_sweeps
+        # Walkers leave a small side sheet more slowly than the check's pass mark can show.
+        convergence = convergence._replace(n_sweeps=lag + min(lag, _EXTRA_SWEEPS))
+    is_slow = any(map(has_short_trajectories, q.modes))
+    # Annealing loses the thin parts of a flat sheet, so a ladder is no remedy there.
     is_bent = any(is_thin(mode) or not mode.dynamics.box for mode in q.modes)
-    needs_ladder = any(map(has_short_trajectories, q.modes)) or (
-        is_bent and not convergence.has_passed
-    )
+    needs_ladder = is_slow or (is_bent and not convergence.has_passed)
     with_ladder = may_temper and needs_ladder and _with_ladder(q, rng)
     return with_ladder or replace(q, convergence=convergence)
 

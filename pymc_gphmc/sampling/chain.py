@@ -12,7 +12,7 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.hamiltonian import hmc_step
 from pymc_gphmc.mcmc.kernel import Moves
 from pymc_gphmc.mcmc.resampling import dequantised
-from pymc_gphmc.mcmc.swap import swap_rate
+from pymc_gphmc.mcmc.swap import NEGLIGIBLE, swap_rate
 from pymc_gphmc.mcmc.target import State, Target
 from pymc_gphmc.model.digests import digest
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
@@ -155,6 +155,8 @@ class Chain:
             error = proposal.logp - self._logq(np.where(self._free, move.position, here.position))
         if rng.random() >= rate:
             self._walkers.end_turn(move.position)
+            # A divergence in a place that the surrogate has invented says nothing of the posterior.
+            move = move._replace(diverging=move.diverging & (error > NEGLIGIBLE))
             return Draw(here, proposal, move, error, rate)
         self._walkers.end_turn(offered)
         self._last_swap = proposal, move

@@ -19,7 +19,7 @@ from pymc_gphmc.state.request import Request
 from pymc_gphmc.state.validation import POOR_ERROR
 
 _USUAL_STARTS = 16  # starts that are made while they are cheap, even if fewer would do
-_STARTS_ON_RUGGED_PLATEAUS = 32
+STARTS_ON_RUGGED_PLATEAUS = 32
 _USUAL_CALLS = 300  # Optional starts go on while the searches have cost fewer calls than this.
 # Once the local searches have cost this many calls, only `LEAST_STARTS` are required. A search
 # whose modes call for more starts is then reported as still finding modes. At twice this many
@@ -199,7 +199,7 @@ class Multistart:
         firsts = optima.first_arrivals(searches, state.q)
         w = len(firsts)
         is_hard = self._is_on_plateau(state) and optima.is_rugged(state.searches)
-        n_least = _STARTS_ON_RUGGED_PLATEAUS if is_hard else LEAST_STARTS
+        n_least = STARTS_ON_RUGGED_PLATEAUS if is_hard else LEAST_STARTS
         return max(n_least, 2 * max(firsts, default=0) + 2, w * (w + 1) + w + 2)
 
     def _n_due(self, state: LoopState) -> int:

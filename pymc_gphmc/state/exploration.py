@@ -19,6 +19,7 @@ from pymc_gphmc.runs.tables.numbers import NINES
 from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.validation import POOR_ERROR
 
+_NETCDF_FILL = 9.96921e36  # what netCDF holds where nothing was written
 _FAR_BELOW = 20.0  # nats under the posterior's edge: more than a fit would miss by chance
 
 
@@ -170,6 +171,7 @@ def _with_fill_as_failure(evaluation: Evaluation, cutoff: float) -> Evaluation:
     run = evaluation.run
     if not run or run.failure or evaluation.logp > cutoff:
         return evaluation
-    for code in np.intersect1d(-evaluation.outputs, NINES):
-        return evaluation._replace(run=replace(run, failure=f"sentinel {-code:g}"))
+    outputs = evaluation.outputs
+    for code in outputs[np.isin(-outputs, NINES) | np.isclose(outputs, _NETCDF_FILL, rtol=1e-3)]:
+        return evaluation._replace(run=replace(run, failure=f"sentinel {code:g}"))
     return evaluation

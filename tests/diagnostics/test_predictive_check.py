@@ -9,6 +9,9 @@ import pytest
 
 from pymc_gphmc import Campaign, GPHMCWarning, blackbox, explore, plots, report
 from pymc_gphmc.diagnostics.predictive_check import PredictiveCheck
+from pymc_gphmc.diagnostics.verdict import of_exploration
+from pymc_gphmc.posterior.evaluations import Evaluation
+from pymc_gphmc.state.local_search import LocalSearch, Stage
 from pymc_gphmc.state.loop_state import NOT_BEGUN
 from tests.benchmarks.suites.misfit import accused, named_among_many
 from tests.handwritten import handwritten
@@ -169,3 +172,29 @@ def test_residuals_next_to_zero_are_no_misfit_whatever_their_signs(monkeypatch):
     assert check.misfits()
     monkeypatch.setattr(PredictiveCheck, "residuals", lambda self, name: 3 * WAVE / 100)
     assert not replace(check).suspects
+
+
+@pytest.mark.parametrize(
+    ("n_stalled", "error", "blames_search", "blames_model"),
+    [(7, 3 * WAVE, True, False), (2, 3 * WAVE, False, True), (7, 0 * WAVE, False, False)],
+    ids=["starts disagree", "starts agree", "good fit"],
+)
+def test_a_bad_fit_is_blamed_on_the_search_if_its_starts_disagree(
+    n_stalled, error, blames_search, blames_model
+):
+    exploration = handwritten(two_series(error), lines).exploration
+    run = exploration.evaluations.runs[0]
+
+    def stalled_at(place, logp):
+        centre = Evaluation(np.full(2, place), logp, run)
+        history = (logp,) * 5
+        return LocalSearch(
+            centre.position, centre, np.eye(2) / 50, centre.position, 0, Stage.ENDED, 1, history
+        )
+
+    searches = [stalled_at(0.0, 0.0)] * (8 - n_stalled)
+    searches += [stalled_at(1.0 + i, -100.0 - i) for i in range(n_stalled)]
+    exploration = replace(exploration, searches=searches)
+    problems = [each.text for each in of_exploration(exploration) if each.is_problem]
+    assert any("search may have failed" in each for each in problems) == blames_search
+    assert bool(PredictiveCheck.of(exploration).misfits()) == blames_model

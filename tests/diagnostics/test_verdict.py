@@ -232,7 +232,7 @@ def test_drift_is_a_change_beyond_the_errors_own_spread(
 
 def test_a_new_surrogate_in_a_campaigns_next_round_is_no_drift(sound):
     validations = np.repeat([[4, 7]] * 2, 250, axis=1)
-    assert not [*verdict.of_chains(stats_of()["lp"], validations / 5, sound, validations)]
+    assert not [*verdict.of_chains(stats_of()["lp"], (validations - 5.5) / 5, sound, validations)]
 
 
 @pytest.mark.parametrize(("last", "expected"), [(0.015, []), (0.017, ["tolerance"])])

@@ -141,14 +141,14 @@ def test_the_jagged_likelihood_of_an_adaptive_solver_is_learnt_as_noise(counter)
     assert ess(trace) >= 0.3 * len(counter)
 
 
-@pytest.mark.parametrize("is_read", [True, False])
-def test_a_code_of_nines_gives_a_warning_only_if_it_cuts_the_posterior_off(is_read):
+@pytest.mark.parametrize(("code", "is_read"), [(-9999.0, True), (-9999.0, False), (9.97e36, True)])
+def test_a_fill_value_gives_a_warning_only_if_it_cuts_the_posterior_off(code, is_read):
     def with_code(x):
         has_code = x[0] > 0.2
-        return np.where([is_read and has_code, False, has_code], -9999.0, [*x, 0.0])
+        return np.where([is_read and has_code, False, has_code], code, [*x, 0.0])
 
     with pm.Model(), warnings.catch_warnings(record=True, action="always") as said:
         outputs = blackbox(with_code, 3)(pm.Normal("x", shape=2))
         pm.Normal("y", outputs[:2], 0.5, observed=[0.0, 0.0])
         explore(rng=SEED, progressbar=False)
-    assert any("sentinel -9999" in str(each.message) for each in said) == is_read
+    assert any(f"sentinel {code:g}" in str(each.message) for each in said) == is_read

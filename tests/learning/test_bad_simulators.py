@@ -5,10 +5,11 @@ import pytest
 from scipy import stats
 
 from pymc_gphmc import GPHMCWarning, report
+from pymc_gphmc.search import multistart, trust_region
 from tests.factorised import Factorised, Normal, explored
 from tests.handwritten import handwritten
 from tests.linear import linear_factorised, predict
-from tests.support import assert_moments, gphmc, sample
+from tests.support import assert_moments, free_draws, gphmc, sample
 
 
 @pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
@@ -58,3 +59,21 @@ def test_drift_that_begins_in_the_chains_gets_one_warning(counter, caplog):
     result = report(sample(gphmc(surrogate), 500), surrogate)
     assert "may drift" in result.problems[0]
     assert caplog.text.count("may drift") == 1
+
+
+def test_a_simulator_that_is_unstable_over_most_of_the_prior_is_calibrated(counter):
+    def feedback(x):
+        return x[0] * np.cumsum(x[1] ** np.arange(120))
+
+    likelihood = Normal(feedback([0.5, 0.6]), 0.01)
+    surrogate = explored(Factorised(counter.counting(feedback), Normal(0.0, 3.0), likelihood))
+    assert len(counter) < 1000
+    np.testing.assert_allclose(free_draws(surrogate).mean(axis=(0, 1)), [0.5, 0.6], atol=0.01)
+
+
+def test_a_search_that_would_never_end_is_ended_and_says_so(counter, monkeypatch):
+    monkeypatch.setattr(multistart, "_MOST_CALLS", 100)
+    monkeypatch.setattr(trust_region, "advance", lambda search, answers, context: search)
+    with pytest.warns(GPHMCWarning, match="cut the search short"):
+        explored(linear_factorised(counter.counting(predict)))
+    assert len(counter) < 400

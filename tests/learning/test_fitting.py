@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pymc_gphmc.emulator import emulator
 from pymc_gphmc.learning import fitting
 from tests.factorised import Factorised, Normal, explored, fitted_to_prior
 from tests.linear import assert_right_draws, linear_factorised, predict
@@ -49,14 +48,6 @@ def test_a_fit_that_fails_falls_back_on_the_last_good_one(monkeypatch):
     surrogate = explored(linear_factorised())
     assert len(n_fits) > 1
     assert_right_draws(free_draws(surrogate))
-
-
-@pytest.mark.slow
-def test_an_expert_with_too_many_runs_is_split(monkeypatch):
-    monkeypatch.setattr(emulator, "MAX_POINTS", 50)
-    surrogate = explored(quartic(), starts=1, max_calls=130)
-    assert len(surrogate.exploration.q.density.emulator.experts) > 1
-    assert audited(surrogate, 30).error < 0.1
 
 
 @pytest.mark.filterwarnings("ignore::pymc_gphmc.GPHMCWarning")

@@ -30,7 +30,9 @@ def test_a_bad_gradient_is_dropped(jacobian, cause):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
-def test_a_good_gradient_saves_calls():
+def test_a_good_gradient_saves_calls(monkeypatch):
+    """Both fits use the kernel alone, since only the one with no gradient would take a network."""
+    monkeypatch.setattr("pymc_gphmc.emulator.fitting._LEAST_TYPICAL", np.inf)
     root = np.linalg.cholesky(np.linalg.inv(0.1 * np.eye(8) + 0.5))
 
     def learnt(**options):

@@ -37,10 +37,10 @@ def test_learning_goes_on_while_it_would_save_more_than_it_costs(errors, n_learn
     assert would_pay(validations(*errors), n_learnt, 4000) == pays
 
 
-def test_a_poor_fit_stalls_too_but_only_after_many_calls():
+def test_a_poor_fit_stalls_too_but_only_after_more_rounds():
     assert has_stalled(validations(*[0.5] * 7, size=50))
-    assert not has_stalled(validations(*[3] * 20, size=50))
-    assert has_stalled(validations(*[3] * 24, size=50))
+    assert not has_stalled(validations(*[3] * 8, size=50))
+    assert has_stalled(validations(*[3] * 9, size=50))
 
 
 def test_learning_that_pays_is_not_cut_off_however_long_it_has_taken():
@@ -56,7 +56,11 @@ def test_a_far_better_run_starts_the_count_of_rounds_again():
 
 def test_learning_does_not_end_on_a_poor_fit_however_much_of_it_is_accepted():
     earlier, last = validations(0.2, 0.2)
-    holes = Validation(0, last.predicted + 10 * (np.arange(400) < 24), last.actual, last.is_typical)
+    holes = Validation(0, last.predicted + 10 * (np.arange(400) < 12), last.actual, last.is_typical)
     assert not would_pay([earlier, last], 4000, 4000)
     assert holes.acceptance > 0.8
     assert would_pay([earlier, holes], 4000, 4000)
+
+
+def test_an_error_that_rose_with_new_ground_and_is_falling_again_has_not_stalled():
+    assert not has_stalled(validations(0.3, 0.3, 0.3, 2, 1.7, 0.7, 0.6))

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from pymc_gphmc.mcmc.hamiltonian import PhasePoint, energy, rotation
+from pymc_gphmc.mcmc.hamiltonian import Dynamics, PhasePoint, energy, rotation
+from pymc_gphmc.mcmc.kernel import TransitionKernel
+from pymc_gphmc.mcmc.target import Target
 from tests.mcmc.battery import FACTOR, curved, swirling
 
 
@@ -48,3 +50,21 @@ def test_the_energy_error_is_of_second_order(points):
 
     errors = [total(flow(points, curved, 1 / n, n)) - total(points) for n in (50, 100)]
     assert np.linalg.norm(errors[0]) / np.linalg.norm(errors[1]) == pytest.approx(4, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("step_size", "jitter", "bonus", "is_reported"),
+    [(1.0, 2, 0, True), (1.0, 512, 0, False), (1.0, 2, 5000, False)],
+    ids=["all steps too long", "short steps are stable", "walkers that only a reshaping holds"],
+)
+def test_a_divergence_is_reported_only_if_it_shows_a_barrier(step_size, jitter, bonus, is_reported):
+    def narrow(positions):
+        return -np.sum((100 * positions) ** 2, axis=1) / 2, -(100**2) * positions
+
+    target = Target(narrow, lambda positions, logp: logp + bonus)
+    dynamics = Dynamics(np.eye(2), step_size, 6, jitter)
+    kernel = TransitionKernel(target, [dynamics], None, 0, np.zeros(0, int))
+    rng = np.random.default_rng(0)
+    starts = rng.normal(0, 0.01, (200, 2))
+    assert kernel.sweep(target.at(starts), rng)[1].diverging.mean() > 0.3
+    assert kernel.move(starts, rng).diverging.any() == is_reported

@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
+from scipy import stats
+from scipy.special import expit, logit
 
 from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.mcmc.population import Population
 from pymc_gphmc.mcmc.target import Target
+from tests.support import SEED
 
 N_EFFECTS = 9
 
@@ -31,3 +34,25 @@ def test_walkers_leave_the_neck_of_a_funnel(seed):
     walkers = walkers.finalised(target, rng)
     assert walkers.draws.position[:, 0].min() > -6
     assert walkers.dynamics.step_size > 0.05
+
+
+def sheet(positions):
+    """Two uniform parameters, as log odds, whose sum is fixed to 0.1% of its range."""
+    shares = expit(positions)
+    miss = (shares.sum(axis=1, keepdims=True) - 0.5) / 0.002
+    logp = np.log(shares * (1 - shares)).sum(axis=1) - miss[:, 0] ** 2 / 2
+    return logp, 1 - 2 * shares - miss / 0.002 * shares * (1 - shares)
+
+
+@np.errstate(all="ignore")
+def test_a_box_flattens_a_sheet_that_log_odds_bend():
+    rng = np.random.default_rng(SEED)
+    both = np.ones(2, bool)
+    share = rng.uniform(0.01, 0.49, 1024)
+    draws = Target(sheet).at(logit(np.c_[share, 0.5 - share]))
+    start = Population.gaussian(np.zeros(2), 0.0, np.eye(2), both, rng).mixed_with(draws, 1, rng)
+    boxed, bent = (start.equilibrated(Target(sheet, bounded=mask), rng) for mask in (both, None))
+    assert boxed.dynamics.box
+    assert boxed.dynamics.step_size > 3 * bent.dynamics.step_size
+    first = expit(boxed.adapted(Target(sheet, bounded=both), 16, 1, rng).draws.position[:, 0])
+    assert stats.kstest(first[-128:], stats.uniform(0, 0.5).cdf).pvalue > 1e-3

@@ -1,5 +1,7 @@
 """On a thin bent ridge, walkers barely move. The ESS that users see must be honest even so."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -12,7 +14,6 @@ from pymc_gphmc.posterior.draws import surrogate_draws
 from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 from pymc_gphmc.sampling.chain import Chain
 from pymc_gphmc.sampling.proposer import Proposer
-from pymc_gphmc.state.exploration import Exploration
 from tests.factorised import Factorised, Normal
 from tests.handwritten import handwritten
 from tests.mcmc.battery import FAILS, PASSES, mutate
@@ -97,6 +98,6 @@ def test_draws_that_come_down_a_ladder_are_right_unless_it_weighs_wrongly(ladder
 def test_populations_that_disagree_are_a_problem(laddered):
     failed = laddered.q.convergence._replace(r_hat=1.2)
     q = SurrogatePosterior(laddered.q.density, laddered.q.modes, laddered.q.shares, failed)
-    [finding] = verdict.of_exploration(Exploration(**vars(laddered) | {"q": q}))
+    [finding] = verdict.of_exploration(replace(laddered, q=q))
     assert finding.is_problem
     assert "nested R-hat of 1.20" in finding.text

@@ -50,7 +50,7 @@ def test_two_runs_that_swapped_their_outputs_are_named(campaign):
 def test_a_campaign_whose_error_does_not_fall_says_that_it_has_stalled(campaign):
     rng = np.random.default_rng(SEED)
     with warnings.catch_warnings(record=True, action="always") as said:
-        for _ in range(20):
+        for _ in range(30):
             results = answered(campaign.ask(40))
             results[OUTPUTS] += rng.normal(0, 0.3, (40, 3))
             campaign.tell(results)
