@@ -64,7 +64,7 @@ def fit_facts(check: PredictiveCheck, misfits: Sequence[Misfit]) -> Iterator[Fac
     """Yield whether the model fits its data."""
     if misfits:
         yield "Fit to the data", "POOR in " + ", ".join(misfit.name for misfit in misfits)
-    elif check.optimality_gap > 1 and check.suspects:
+    elif check.suspects:
         yield "Fit to the data", "poor so far, but the search or the surrogate may be to blame"
     elif check.rows:
         yield "Fit to the data", f"consistent, in {len(check.rows)} series"

@@ -19,7 +19,7 @@ from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.messages import printable
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.series import Series
-from pymc_gphmc.search.optima import is_in_doubt
+from pymc_gphmc.search.optima import suspicious_misfit
 from pymc_gphmc.state.exploration import Exploration
 from pymc_gphmc.state.loop_state import LoopState
 
@@ -45,6 +45,11 @@ class Misfit(NamedTuple):
     @property
     def name(self) -> str:
         return self.series.name
+
+    @property
+    def nats(self) -> float:
+        """Return about how far the log-likelihood would rise if the series were fitted."""
+        return float(np.sum(self.residuals**2 - 1) / 2)
 
     def __str__(self) -> str:
         stretch = _worst_stretch(self.residuals, self.series)
@@ -79,12 +84,15 @@ class PredictiveCheck:
         A position for each row. The replicates were drawn at the last n.
     optimality_gap : float
         About how many nats the best fit may lie above the best that the exploration has found.
+    suspicious_misfit : float
+        The nats of misfit above which the search is to blame, and not the model.
     """
 
     rows: dict[str, Array]
     series: dict[str, Series]
     positions: Array
     optimality_gap: float
+    suspicious_misfit: float = np.inf
 
     @classmethod
     @sampler_arithmetic()
@@ -112,7 +120,9 @@ class PredictiveCheck:
         kept = {name: each for name, each in rows.items() if np.isnan(each).mean() < 0.5}
         series = {name: Series.of(factorisation.model, name, data[name].shape) for name in kept}
         # The data get a position too, or a refit would favour the replicates that gave its slopes.
-        return cls(kept, series, np.r_[positions[:1], positions], optimality_gap(exploration))
+        positions = np.r_[positions[:1], positions]
+        gap = optimality_gap(exploration)
+        return cls(kept, series, positions, gap, suspicious_misfit(exploration.searches))
 
     def residuals(self, name: str) -> Array:
         """Return the data's residuals, in standard deviations of the posterior predictive."""
@@ -120,11 +130,13 @@ class PredictiveCheck:
 
     def misfits(self) -> list[Misfit]:
         """Return the `suspects` whose lack of fit is too large for further search to remove."""
-        return [
-            each
-            for each in self.suspects
-            if self.optimality_gap < max(1, np.sum(each.residuals**2 - 1) / 2 / _GAP_FACTOR)
-        ]
+        suspects = [] if self.blames_search else self.suspects
+        return [each for each in suspects if self.optimality_gap < max(1, each.nats / _GAP_FACTOR)]
+
+    @property
+    def blames_search(self) -> bool:
+        """Return whether the fit is so poor that the search has probably missed the optimum."""
+        return any(each.nats > self.suspicious_misfit for each in self.suspects)
 
     @cached_property
     @sampler_arithmetic()
@@ -195,9 +207,9 @@ class PredictiveCheck:
 def optimality_gap(state: LoopState) -> float:
     """Return roughly how many nats the best fit may lie above q's best fit.
 
-    The gap is infinite if the search is incomplete, or if its local searches disagree.
+    The gap is infinite if the search is incomplete.
     """
-    if not state.search_status.is_complete or is_in_doubt(state.searches):
+    if not state.search_status.is_complete:
         return np.inf
     errors = np.abs(state.validations[-1].residuals) if state.validations else [0.0]
     return float(np.median(np.nan_to_num(errors, posinf=0)))

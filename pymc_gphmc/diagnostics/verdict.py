@@ -19,8 +19,7 @@ from pymc_gphmc.diagnostics.remedies import Remedies
 from pymc_gphmc.runs.names import Names
 from pymc_gphmc.runs.run import Run, Runs
 from pymc_gphmc.sampling.tolerance import CONDITION
-from pymc_gphmc.search.multistart import STARTS_ON_RUGGED_PLATEAUS
-from pymc_gphmc.search.optima import is_in_doubt, n_agreeing
+from pymc_gphmc.search.optima import was_hard
 from pymc_gphmc.state.exploration import Exploration
 from pymc_gphmc.state.validation import POOR_ERROR
 
@@ -131,22 +130,22 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
 
 def _of_disagreeing_starts(exploration: Exploration) -> Iterator[Finding]:
     """Yield a finding if the local searches disagree, unless the best of them fits the data."""
-    if not is_in_doubt(exploration.searches):
+    if not was_hard(exploration.searches):
         return
     check = PredictiveCheck.of(exploration)
     doubt = (
-        f"Its {exploration.search_status.n_starts} starts ended in many places, and only "
-        f"{n_agreeing(exploration.searches)} reached the best, so a far better optimum may lie "
-        "elsewhere. Pass initvals= near a fit that you know, narrow the priors, or "
+        f"Its {exploration.search_status.n_starts} starts ended in many places, so a far better "
+        "optimum may lie elsewhere. Pass initvals= near a fit that you know, narrow the priors, or "
         f"{Remedies.of(exploration).search}."
     )
-    if names := [each.name for each in check.suspects]:
+    if check.blames_search:
+        names = [each.name for each in check.suspects]
         yield Finding(
             "search",
             f"The search may have failed: its best point fits {listed(names)} badly. {doubt} "
             "Suspect the model only if none of those fits better.",
         )
-    elif not check.rows and exploration.search_status.n_starts >= STARTS_ON_RUGGED_PLATEAUS:
+    elif not check.rows:
         yield Finding(
             "plateaus",
             f"The search was hard, and its best fit cannot be checked against the data. {doubt} "

@@ -10,7 +10,7 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.search import optima, screening, trust_region
 from pymc_gphmc.search.local_model import has_residuals
-from pymc_gphmc.search.optima import LEAST_STARTS
+from pymc_gphmc.search.optima import LEAST_STARTS, STARTS_IF_HARD
 from pymc_gphmc.search.screening import LEAST_SCREENED, N_SCREENED
 from pymc_gphmc.state.local_search import LocalSearch, SearchContext, Stage
 from pymc_gphmc.state.loop_state import LoopState, SearchStatus
@@ -19,7 +19,6 @@ from pymc_gphmc.state.request import Request
 from pymc_gphmc.state.validation import POOR_ERROR
 
 _USUAL_STARTS = 16  # starts that are made while they are cheap, even if fewer would do
-STARTS_ON_RUGGED_PLATEAUS = 32
 _USUAL_CALLS = 300  # Optional starts go on while the searches have cost fewer calls than this.
 # Once the local searches have cost this many calls, only `LEAST_STARTS` are required. A search
 # whose modes call for more starts is then reported as still finding modes. At twice this many
@@ -164,7 +163,7 @@ class Multistart:
         known = [optima.with_walkers_covariance(each, state.q) for each in searches]
         starts = screening.ranked_starts(self.prior, state.evaluations, known) if n_due else []
         n_free = self._n_at_once(state) - sum(each.is_running for each in state.searches)
-        n_affordable = max(self.n_spare(state), not _n_started(state.searches))
+        n_affordable = max(self.n_spare(state), not optima.n_started(state.searches))
         new = [
             trust_region.begin(LocalSearch.at(start.position, self.prior), start, context)
             for start in starts[: int(max(0, min(n_free, n_due, n_affordable)))]
@@ -198,8 +197,10 @@ class Multistart:
         """
         firsts = optima.first_arrivals(searches, state.q)
         w = len(firsts)
-        is_hard = self._is_on_plateau(state) and optima.is_rugged(state.searches)
-        n_least = STARTS_ON_RUGGED_PLATEAUS if is_hard else LEAST_STARTS
+        is_unconfirmed = not self.n_starts and optima.is_reached_once(state.searches)
+        is_doubtful = is_unconfirmed or self._is_on_plateau(state)
+        is_hard = is_doubtful and optima.is_rugged(state.searches)
+        n_least = STARTS_IF_HARD if is_hard else LEAST_STARTS
         return max(n_least, 2 * max(firsts, default=0) + 2, w * (w + 1) + w + 2)
 
     def _n_due(self, state: LoopState) -> int:
@@ -207,7 +208,7 @@ class Multistart:
 
         If `n_starts` is given, it alone decides.
         """
-        n_started = _n_started(state.searches)
+        n_started = optima.n_started(state.searches)
         if self.n_starts:
             return max(0, self.n_starts + len(self.chosen) - 1 - n_started)
         spent = sum(each.n_calls for each in state.searches)
@@ -273,7 +274,7 @@ class Multistart:
 
     def _status(self, state: LoopState, is_explained: bool) -> SearchStatus:
         """Return the search's status. `is_explained` says that no candidate start is left."""
-        n_ended = _n_started([each for each in state.searches if not each.is_running])
+        n_ended = optima.n_started([each for each in state.searches if not each.is_running])
         best = max(state.searches, key=lambda each: each.centre.logp)
         is_wide = is_explained or n_ended >= (self.n_starts or LEAST_STARTS)
         n_needed = self._n_needed(state, state.searches)
@@ -326,9 +327,3 @@ class Multistart:
 
     def _context(self, state: LoopState) -> SearchContext:
         return SearchContext(self.prior, state.evaluations.runs, state.uses_jacobian, state.best)
-
-
-def _n_started(searches: Sequence[LocalSearch]) -> int:
-    """Return the number of starts, leaving out neighbours and starts that had zero density."""
-    starts = (each for each in searches if not each.is_neighbour)
-    return sum(each.centre.run is not None or each.is_running for each in starts)

@@ -12,6 +12,7 @@ from pymc_gphmc.state.local_search import LocalSearch, SearchContext, Stage
 
 NEGLIGIBLE_LOG_MASS = 12.0  # nats below the largest log mass, beyond which a mode is ignored
 LEAST_STARTS = 5  # the fewest starts that make a search wide enough
+STARTS_IF_HARD = 32  # for a rugged posterior, whose best optimum is a plateau or was reached once
 _HORIZON = 10  # steps within which a local search must be on course to catch up with the best
 _NEAR_OPTIMUM = 1.2  # the expected gain, in nats, under which the best search stops climbing
 _SAME = 3.0  # the most nats, and pooled standard deviations, between two points at one optimum
@@ -82,19 +83,39 @@ def is_rugged(searches: Sequence[LocalSearch]) -> bool:
     return any(_deficit(each, best_logp) > 0 for each in stalled)
 
 
-def n_agreeing(searches: Sequence[LocalSearch]) -> int:
-    """Return how many local searches reached the highest point found, or were heading for it."""
-    best = max(searches, key=lambda each: each.centre.logp)
-    return sum(_deficit(each, best.centre.logp) < 0 or _leads_to(each, best) for each in searches)
+def is_reached_once(searches: Sequence[LocalSearch]) -> bool:
+    """Return whether the highest search is at an optimum whose level no other start has reached.
 
-
-def is_in_doubt(searches: Sequence[LocalSearch]) -> bool:
-    """Return whether the searches disagree so much that a far higher optimum may have been missed.
-
-    They do if some stalled far below the best, and fewer than half agree on the best.
+    Optima with basins as small as that one's may then remain unseen.
     """
-    starts = [each for each in searches if each.centre.run and not each.is_neighbour]
-    return bool(starts) and is_rugged(starts) and n_agreeing(starts) < len(starts) / 2
+    best = max(searches, key=lambda each: each.centre.logp)
+    level = best.centre.logp - _SAME
+    others = (each for each in searches if each is not best and not each.is_neighbour)
+    is_confirmed = any(each.centre.logp > level or _leads_to(each, best) for each in others)
+    return best.is_at_optimum and not (best.is_neighbour or is_confirmed)
+
+
+def was_hard(searches: Sequence[LocalSearch]) -> bool:
+    """Return whether the posterior is rugged, and has had the starts that a hard one needs."""
+    return n_started(searches) >= STARTS_IF_HARD and is_rugged(searches)
+
+
+def suspicious_misfit(searches: Sequence[LocalSearch]) -> float:
+    """Return the nats of misfit above which the search is a likelier cause than the model.
+
+    Only a hard search is suspected. If one start alone reached its best optimum, any misfit counts.
+    Starts that agree on a plateau do not show that nothing is higher, so a misfit then counts if a
+    fit without it would make the known optima negligible.
+    """
+    if not was_hard(searches):
+        return np.inf
+    return -np.inf if is_reached_once(searches) else NEGLIGIBLE_LOG_MASS
+
+
+def n_started(searches: Sequence[LocalSearch]) -> int:
+    """Return the number of starts, leaving out neighbours and starts that had zero density."""
+    starts = (each for each in searches if not each.is_neighbour)
+    return sum(each.centre.run is not None or each.is_running for each in starts)
 
 
 def _attainable_gain(search: LocalSearch, searches: Sequence[LocalSearch]) -> float:
@@ -146,4 +167,4 @@ def _leads_to(search: LocalSearch, optimum: LocalSearch) -> bool:
     white = optimum.whitened(np.array([search.centre.position, search.goal]))
     here, goal = np.sum(white**2, axis=1)
     is_inside = here < chi2.isf(1e-4, k) and rise + here / 2 < _SAME
-    return is_inside or goal < min(here, chi2.isf(0.1, k))
+    return is_inside or (rise < _SAME and goal < min(here, chi2.isf(0.1, k)))

@@ -156,7 +156,8 @@ def _take_step(search: LocalSearch, trials: Evaluations, context: SearchContext)
     if mass < search.best_log_mass - _FUNNEL:
         return stop_climbing(search, context)
     radius = max(1.5 * lengths[trials.logp.argmax()], search.radius / 3)
-    search = replace(search, centre=best, radius=radius, logp_history=logp_history)
+    search = replace(search, centre=best, goal=best.position, radius=radius)
+    search = replace(search, logp_history=logp_history)
     return _update_slopes(replace(search, best_log_mass=max(mass, search.best_log_mass)), context)
 
 

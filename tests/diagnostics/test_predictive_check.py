@@ -175,14 +175,19 @@ def test_residuals_next_to_zero_are_no_misfit_whatever_their_signs(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("n_stalled", "error", "blames_search", "blames_model"),
-    [(7, 3 * WAVE, True, False), (2, 3 * WAVE, False, True), (7, 0 * WAVE, False, False)],
-    ids=["starts disagree", "starts agree", "good fit"],
+    ("n_best", "n_stalled", "size", "observe", "blamed"),
+    [
+        (1, 31, 3, unknown_noise, ["search"]),
+        (3, 13, 3, normal, ["model"]),
+        (1, 31, 0, normal, []),
+        (24, 8, 3, normal, ["search"]),
+        (24, 8, 3, unknown_noise, ["model"]),
+    ],
+    ids=["one start", "starts agree", "good fit", "hard search", "hard search, small residuals"],
 )
-def test_a_bad_fit_is_blamed_on_the_search_if_its_starts_disagree(
-    n_stalled, error, blames_search, blames_model
-):
-    exploration = handwritten(two_series(error), lines).exploration
+def test_a_bad_fit_is_blamed_on_a_doubtful_search(n_best, n_stalled, size, observe, blamed):
+    model = two_series(size * WAVE, observe)
+    exploration = handwritten(model, lines).exploration
     run = exploration.evaluations.runs[0]
 
     def stalled_at(place, logp):
@@ -192,9 +197,9 @@ def test_a_bad_fit_is_blamed_on_the_search_if_its_starts_disagree(
             centre.position, centre, np.eye(2) / 50, centre.position, 0, Stage.ENDED, 1, history
         )
 
-    searches = [stalled_at(0.0, 0.0)] * (8 - n_stalled)
+    searches = [stalled_at(0.0, 0.0)] * n_best
     searches += [stalled_at(1.0 + i, -100.0 - i) for i in range(n_stalled)]
     exploration = replace(exploration, searches=searches)
     problems = [each.text for each in of_exploration(exploration) if each.is_problem]
-    assert any("search may have failed" in each for each in problems) == blames_search
-    assert bool(PredictiveCheck.of(exploration).misfits()) == blames_model
+    assert any("search may have failed" in each for each in problems) == ("search" in blamed)
+    assert bool(PredictiveCheck.of(exploration).misfits()) == ("model" in blamed)
