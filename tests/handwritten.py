@@ -45,7 +45,7 @@ class Formula:
         def outputs(rows):
             return self.function(rows).reshape(len(rows), -1)
 
-        def pullback(by_outputs, on_ceiling):
+        def pullback(by_outputs):
             if self.gradient:
                 return by_outputs * self.gradient(inputs)
             return slopes(lambda rows: np.sum(by_outputs * outputs(rows), axis=1), inputs)

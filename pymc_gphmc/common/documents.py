@@ -7,7 +7,6 @@ Document = dict[str, Any]
 
 # A file's keys never change. These are the ones whose attribute in the code has another name.
 _ATTRIBUTES = {
-    "anchors": "points",
     "heaviest": "best_log_mass",
     "heights": "logp_history",
     "is_contested": "is_finding_modes",

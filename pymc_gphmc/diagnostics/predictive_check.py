@@ -122,7 +122,7 @@ class PredictiveCheck:
         # The data get a position too, or a refit would favour the replicates that gave its slopes.
         positions = np.r_[positions[:1], positions]
         gap = optimality_gap(exploration)
-        return cls(kept, series, positions, gap, suspicious_misfit(exploration.searches))
+        return cls(kept, series, positions, gap, suspicious_misfit(exploration.searches, q))
 
     def residuals(self, name: str) -> Array:
         """Return the data's residuals, in standard deviations of the posterior predictive."""

@@ -13,7 +13,6 @@ import numpy as np
 from scipy.stats import chi, chi2
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.emulator.ceiling import Ceiling
 from pymc_gphmc.emulator.expert import Expert, Experts, Hyperparameters, Prediction
 from pymc_gphmc.emulator.inputs import InputMap, plausible_kinds
 from pymc_gphmc.emulator.outputs import Link
@@ -138,7 +137,7 @@ class BlockEmulator(Experts):
             linked[:, stack.outputs] = values
         outputs = link.invert(linked)
 
-        def pullback(by_outputs: Array, on_ceiling: Array) -> Array:
+        def pullback(by_outputs: Array) -> Array:
             by_linked = link.pullback(outputs, by_outputs)
             return np.sum([part_pullback(by_linked) for _, _, part_pullback in parts], axis=0)
 
@@ -214,5 +213,4 @@ def _hyperparameters(
     if is_tuned or kernel is None:
         scales, kernel = select(data, draws, scales, kernel, is_thorough=False)
     design = data.design(scales, draws)
-    ceiling = Ceiling.level(design.input_map.whiten.shape[1], np.inf)
-    return Hyperparameters(design, kernel, rows, data.nugget, 0, float(chi.isf(1e-8, k)), ceiling)
+    return Hyperparameters(design, kernel, rows, data.nugget, 0, float(chi.isf(1e-8, k)), np.inf)

@@ -8,7 +8,6 @@ from sklearn.gaussian_process.kernels import RBF, ConstantKernel, Matern, WhiteK
 
 from pymc_gphmc.common.documents import Document, from_entry, to_entry
 from pymc_gphmc.emulator.blocks import Block, BlockEmulator
-from pymc_gphmc.emulator.ceiling import Ceiling
 from pymc_gphmc.emulator.emulator import Emulator, Gate
 from pymc_gphmc.emulator.expert import Expert, Hyperparameters
 from pymc_gphmc.emulator.fitting import AnyEmulator
@@ -23,7 +22,6 @@ from pymc_gphmc.runs.run import Runs
 
 # These are the keys under which a file holds the fields of each kind of record.
 MIXTURE = "weights", "means", "factors", "in_box"
-_CEILING = "anchors", "height", "reach", "fall"
 _EXPERT = "rows", "slack", "size", "radius", "good", "bad", "n_selected", "offsets", "noise"
 BLOCK = "inputs", "outputs"
 _LINKS = {Link: ("logs", "odds", "clipped"), Compression: ("offset", "width", "low", "high")}
@@ -74,7 +72,7 @@ def _describe_expert(hyper: Hyperparameters) -> Document:
             "noise": noise.noise_level,
             "trend": hyper.kernel.k2.amplitudes,
         },
-        "ceiling": to_entry(hyper.ceiling, _CEILING),
+        "ceiling": hyper.ceiling,
         "trend": trend and to_entry(trend, _TRENDS[type(trend)]),
         **to_entry(hyper, _EXPERT),
     }
@@ -94,7 +92,7 @@ def _rebuild_hyperparameters(entry: Document) -> Hyperparameters:
     return Hyperparameters(
         design=Design(_rebuild_input_map(entry["inputs"]), output_map, trend),
         kernel=signal + WhiteKernel(kernel["noise"], _BOUNDS) + PolynomialTrend(kernel["trend"]),
-        ceiling=Ceiling(**from_entry(entry["ceiling"], _CEILING)),
+        ceiling=entry["ceiling"],
         **from_entry(entry, _EXPERT),
     )
 

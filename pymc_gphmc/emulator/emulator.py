@@ -108,8 +108,8 @@ class Emulator(Experts):
             self, experts=[replace(e, hyper=replace(e.hyper, n_selected=0)) for e in self.experts]
         )
 
-    def with_wider_guards(self, factor: float) -> "Emulator":
-        return replace(self, experts=[expert.with_wider_guards(factor) for expert in self.experts])
+    def with_wider_sphere(self, factor: float) -> "Emulator":
+        return replace(self, experts=[expert.with_wider_sphere(factor) for expert in self.experts])
 
     def owners(self, inputs: Array) -> Array:
         """Return the index (B,) of the expert that predicts at each row of `inputs`."""
@@ -121,8 +121,8 @@ class Emulator(Experts):
         groups, order = self._group_by_expert(inputs)
         parts = [(rows, expert.predict(inputs[rows])) for rows, expert in groups]
 
-        def pullback(by_outputs: Array, on_ceiling: Array) -> Array:
-            slopes = [part.pullback(by_outputs[rows], on_ceiling[rows]) for rows, part in parts]
+        def pullback(by_outputs: Array) -> Array:
+            slopes = [part.pullback(by_outputs[rows]) for rows, part in parts]
             return np.concatenate(slopes)[order]
 
         columns = zip(*(part[:3] for _, part in parts), strict=True)

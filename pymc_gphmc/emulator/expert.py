@@ -9,7 +9,6 @@ from scipy.stats import chi
 from sklearn.gaussian_process.kernels import Kernel
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.emulator.ceiling import Ceiling
 from pymc_gphmc.emulator.classifier import fit_classifier, log_chance, log_chance_gradient
 from pymc_gphmc.emulator.inputs import InputMap
 from pymc_gphmc.emulator.network import Network
@@ -31,15 +30,14 @@ class Prediction(NamedTuple):
     log_penalty : ndarray of shape (B,)
         A term that lowers the log density among failures, and far from all runs.
     pullback : callable
-        Takes the log-likelihood's gradient with respect to the outputs (B, m), and the weight (B,)
-        of each row's ceiling, which is zero unless the row meets its ceiling. Returns the gradient
+        Takes the log-likelihood's gradient with respect to the outputs (B, m). Returns the gradient
         (B, d) with respect to the inputs, with that of the penalty included.
     """
 
     outputs: Array
     ceiling: Array
     log_penalty: Array
-    pullback: Callable[[Array, Array], Array]
+    pullback: Callable[[Array], Array]
 
 
 def _no_rows() -> Array:
@@ -56,7 +54,7 @@ class Hyperparameters:
     nugget: Array  # the standard deviation, in nats, by which the fit may miss each of those runs
     size: int  # Gradients are added while values and gradient entries number no more than this.
     radius: float  # the sphere's radius, in the units of the features
-    ceiling: Ceiling
+    ceiling: float  # the highest log-likelihood that may be predicted
     good: Array = field(default_factory=_no_rows)  # rows that the failure classifier takes as good
     bad: Array = field(default_factory=_no_rows)  # the rows that it learns as failures or cliffs
     n_selected: int = 0  # how many rows there were when the kernel and the scales were chosen
@@ -97,9 +95,8 @@ class Expert:
     """One local GP with its guards, which maps inputs -> features -> components -> outputs.
 
     Outside the sphere of a `Projection`, heavy tails replace the GP. Inside the sphere, the ceiling
-    bounds the log-likelihood in gaps between the runs, and the failure classifier lowers the
-    density among failures. Only uncertainties need `gp`, whose size is quadratic in the number of
-    runs.
+    bounds the log-likelihood, and the failure classifier lowers the density among failures. Only
+    uncertainties need `gp`, whose size is quadratic in the number of runs.
     """
 
     hyper: Hyperparameters
@@ -132,11 +129,9 @@ class Expert:
         radius = np.linalg.norm(features, axis=1).max(initial=chi.isf(1e-4, features.shape[1]))
         return replace(self, hyper=replace(self.hyper, radius=min(radius, self.hyper.radius)))
 
-    def with_wider_guards(self, factor: float) -> "Expert":
-        """Return a copy with the sphere's radius and the ceiling's reach multiplied by `factor`."""
-        ceiling = replace(self.hyper.ceiling, reach=factor * self.hyper.ceiling.reach)
-        hyper = replace(self.hyper, radius=factor * self.hyper.radius, ceiling=ceiling)
-        return replace(self, hyper=hyper)
+    def with_wider_sphere(self, factor: float) -> "Expert":
+        """Return a copy with the sphere's radius multiplied by `factor`."""
+        return replace(self, hyper=replace(self.hyper, radius=factor * self.hyper.radius))
 
     def predict(self, inputs: Array) -> Prediction:
         """Return the prediction at `inputs` (B, d), with its guards and its pullback."""
@@ -154,18 +149,16 @@ class Expert:
         if classifier is not None:
             log_penalty += log_chance(classifier, features)
 
-        def pullback(by_outputs: Array, on_ceiling: Array) -> Array:
+        def pullback(by_outputs: Array) -> Array:
             by_components = hyper.output_map.pullback(outputs, by_outputs)
             slope = to_features(by_components) @ axes.T
             if trend:
                 slope += through_trend(by_components)
-            if (rows := on_ceiling > 0).any():
-                slope[rows] = on_ceiling[rows, None] * hyper.ceiling.gradient(features[rows])
             if classifier is not None:
                 slope += log_chance_gradient(classifier, features)
             return hyper.input_map.pullback(inputs, projection.pullback(slope))
 
-        return Prediction(outputs, hyper.ceiling(features), log_penalty, pullback)
+        return Prediction(outputs, np.full(len(inputs), hyper.ceiling), log_penalty, pullback)
 
     def uncertainty(self, inputs: Array) -> Array:
         """Return the standard deviation (B,) of the emulated log-likelihood, in nats."""

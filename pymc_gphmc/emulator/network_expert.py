@@ -8,7 +8,6 @@ import numpy as np
 from sklearn.utils import gen_batches
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.emulator.ceiling import Ceiling
 from pymc_gphmc.emulator.expert import Expert, Hyperparameters
 from pymc_gphmc.emulator.inputs import LOGARITHM, InputMap, plausible_kinds
 from pymc_gphmc.emulator.network import Network
@@ -26,7 +25,6 @@ from pymc_gphmc.emulator.training_set import TrainingSet
 from pymc_gphmc.runs.run import Runs
 
 _N_FOR_KERNEL = 200  # The kernel takes what the network leaves, for which few runs are enough.
-_HEADROOM = 5.0  # nats above the best run, at which the log-likelihood is capped
 
 
 def train_with_network(
@@ -55,8 +53,7 @@ def train_with_network(
     design = Design(input_map, output_map, network)
     head = data.head(_N_FOR_KERNEL)
     gp = head.fit(design, None, tunes=True)
-    height = data.loglik[data.is_typical].max() + _HEADROOM
-    guards = np.inf, Ceiling.level(input_map.whiten.shape[1], height)
+    guards = np.inf, data.ceiling  # A sheet would leave any sphere.
     hyper = Hyperparameters(
         design, gp.kernel_, nearby[:_N_FOR_KERNEL], head.nugget, 0, *guards, n_selected=len(nearby)
     )

@@ -10,7 +10,6 @@ from scipy.linalg import solve_triangular
 from sklearn.linear_model import RidgeCV
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.emulator.ceiling import Ceiling
 from pymc_gphmc.emulator.expert import Expert, Hyperparameters
 from pymc_gphmc.emulator.inputs import LOGARITHM, InputMap, plausible_kinds
 from pymc_gphmc.emulator.outputs import Link, OutputMap
@@ -59,10 +58,8 @@ def train_in_subspace(runs: Runs, posterior: PosteriorSummary, mode_draws: ModeD
         if not data.has_gradients:
             trend = _refitted_trend(trend, gp, features, axes)
     radius = 1.5 * np.linalg.norm(features, axis=1).max()
-    height = data.loglik.max() + 2 + 2 * data.loglik[data.is_typical].std()
-    ceiling = Ceiling.level(features.shape[1], height)
     design = design._replace(trend=trend)
-    hyper = Hyperparameters(design, gp.kernel_, rows, data.nugget, 0, radius, ceiling)
+    hyper = Hyperparameters(design, gp.kernel_, rows, data.nugget, 0, radius, data.ceiling)
     return Expert.conditioned(hyper, runs)
 
 

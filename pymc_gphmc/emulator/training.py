@@ -11,7 +11,6 @@ from sklearn.base import clone
 from sklearn.gaussian_process.kernels import Kernel
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.emulator.ceiling import Ceiling
 from pymc_gphmc.emulator.expert import Expert, Hyperparameters, uncertainty_at
 from pymc_gphmc.emulator.inputs import InputMap, plausible_kinds
 from pymc_gphmc.emulator.noise import learn_noise
@@ -102,7 +101,8 @@ def train_expert(
         usable,
         nugget,
         size,
-        *fit_guards(design, gp, data, mode_draws),
+        _sphere_radius(design, gp, data, mode_draws),
+        data.ceiling,
         n_selected=n_selected,
         offsets=offsets,
         noise=noise,
@@ -135,20 +135,17 @@ def nearby_runs(
     return usable, _training_set(runs, posterior, usable, deficits[usable])
 
 
-def fit_guards(
+def _sphere_radius(
     design: Design, gp: GradientGPR, data: TrainingSet, mode_draws: ModeDraws
-) -> tuple[float, Ceiling]:
-    """Return the sphere's radius and the ceiling, which stand as far out as the fit is sure."""
+) -> float:
+    """Return the radius of a sphere that stands as far out as the fit is sure."""
     uncertainty = partial(uncertainty_at, design=design, gp=gp)
     X = design.input_map(data.runs.inputs)
-    typical = data.is_typical
     radius = _extended_radius(_trusted_radius(X[data.deficits < 0]), X.shape[1], uncertainty)
-    # Walkers press against the guards where a curved tail goes on. If the GP is confident there,
-    # the guards are moved outwards.
+    # Walkers press against the sphere where a curved tail goes on. If the GP is confident there,
+    # the sphere is moved outwards.
     confident = _confident_outliers(design.input_map(mode_draws.inputs), uncertainty)
-    radius = max(radius, _RADIUS_MARGIN * np.linalg.norm(confident, axis=1).max(initial=0))
-    points = np.r_[X[typical], confident]
-    return radius, Ceiling.fit(points, data.loglik[typical], uncertainty, radius)
+    return max(radius, _RADIUS_MARGIN * np.linalg.norm(confident, axis=1).max(initial=0))
 
 
 def _with_noise(kernel: Kernel, variance: float) -> Kernel:

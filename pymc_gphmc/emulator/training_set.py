@@ -14,6 +14,8 @@ from pymc_gphmc.emulator.trend import Polynomial
 from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.runs.run import Runs
 
+_HEADROOM = 3.0  # the fewest nats by which the ceiling lies above the best run
+
 
 class Scales(NamedTuple):
     """The kinds of the inputs' warps (d,) and the outputs' links (m,), and the choice of axes."""
@@ -56,6 +58,16 @@ class TrainingSet:
     def is_typical(self) -> Array:
         """Return a mask of the runs above the posterior's edge, or of the best fifth if more."""
         return self.deficits <= max(0, np.quantile(self.deficits, 0.2))
+
+    @property
+    def ceiling(self) -> float:
+        """Return a bound on the log-likelihood, which leaves a fit little room to invent a peak.
+
+        In many dimensions even the best run is far under the true peak, and far above the next
+        best runs, so the bound rises with that gap.
+        """
+        high, highest = np.quantile(self.loglik[self.is_typical], [0.9, 1])
+        return float(highest + _HEADROOM + 2 * (highest - high))
 
     def design(self, scales: Scales, input_draws: Array) -> Design:
         """Return the design for these `scales`, with its maps fitted to the runs."""

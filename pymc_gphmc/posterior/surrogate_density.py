@@ -20,7 +20,7 @@ from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.runs.run import Runs
 
 MAX_OPTIMISM = 3.0  # nats: more uncertainty than this is no further attraction
-_WIDE_GUARDS = 4  # the factor by which `for_acquisition` moves the guards out
+_WIDE_SPHERE = 4  # the factor by which `for_acquisition` widens the sphere
 
 
 @dataclass(frozen=True)
@@ -110,26 +110,26 @@ class SurrogateDensity:
     def tempered(self, power: float) -> Target:
         """Return the target at this `power`, on a path from the prior (0) to q (1).
 
-        The guards widen as a tempered normal would. Otherwise q would be a spike on a plateau,
+        The sphere widens as a tempered normal would. Otherwise q would be a spike on a plateau,
         which annealing would lose.
         """
         emulator = self.emulator
         if isinstance(emulator, Emulator):
-            emulator = emulator.with_wider_guards(power**-0.5)
+            emulator = emulator.with_wider_sphere(power**-0.5)
         return replace(self, emulator=emulator, power=power).target
 
     @property
     def for_acquisition(self) -> "SurrogateDensity":
-        """Return a copy with the guards much further out, to test whether they stand too close."""
+        """Return a copy with a much wider sphere, to test whether the usual one is too narrow."""
         assert isinstance(self.emulator, Emulator)
-        return replace(self, emulator=self.emulator.with_wider_guards(_WIDE_GUARDS))
+        return replace(self, emulator=self.emulator.with_wider_sphere(_WIDE_SPHERE))
 
     @property
     def optimistic(self) -> Target:
         """Return the target log q + sigma, which is high where q is high or uncertain.
 
         Its potential energy is Rasmussen's mu - sigma. Its trajectories run past the emulator's
-        usual guards, so that a flat direction is followed to its bounds. The target falls away
+        usual sphere, so that a flat direction is followed to its bounds. The target falls away
         instead where sigma says that nothing is known. Sigma costs far more than mu, so it is
         computed only at a trajectory's end.
         """
@@ -188,12 +188,12 @@ class SurrogateDensity:
         outputs, ceiling, log_penalty, pullback = self.emulator.predict(inputs)
         loglik, direct, by_outputs = self.factorisation.after(positions, outputs)
         ceiling = ceiling / self.fitted_beta
-        (log_bound, bound_gradient) = self.bounds(positions)
-        is_capped = loglik > ceiling
+        log_bound, bound_gradient = self.bounds(positions)
+        is_capped = (loglik > ceiling)[:, None]
         loglik = np.minimum(loglik, ceiling)
-        by_inputs = pullback(self.beta * by_outputs, is_capped * self.beta / self.fitted_beta)
+        by_inputs = pullback(np.where(is_capped, 0.0, self.beta * by_outputs))
         prior, indirect = self.factorisation.pullback(positions, by_inputs)
-        slope = indirect + np.where(is_capped[:, None], 0.0, self.beta * direct)
+        slope = indirect + np.where(is_capped, 0.0, self.beta * direct)
         emulated = self.power * (self.beta * loglik + log_penalty)
         return (
             self.level + log_prior + emulated + log_bound,

@@ -197,7 +197,7 @@ class Multistart:
         """
         firsts = optima.first_arrivals(searches, state.q)
         w = len(firsts)
-        is_unconfirmed = not self.n_starts and optima.is_reached_once(state.searches)
+        is_unconfirmed = not self.n_starts and optima.is_reached_once(state.searches, state.q)
         is_doubtful = is_unconfirmed or self._is_on_plateau(state)
         is_hard = is_doubtful and optima.is_rugged(state.searches)
         n_least = STARTS_IF_HARD if is_hard else LEAST_STARTS

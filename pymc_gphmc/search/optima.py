@@ -83,7 +83,7 @@ def is_rugged(searches: Sequence[LocalSearch]) -> bool:
     return any(_deficit(each, best_logp) > 0 for each in stalled)
 
 
-def is_reached_once(searches: Sequence[LocalSearch]) -> bool:
+def is_reached_once(searches: Sequence[LocalSearch], q: SurrogatePosterior | None) -> bool:
     """Return whether the highest search is at an optimum whose level no other start has reached.
 
     Optima with basins as small as that one's may then remain unseen.
@@ -91,7 +91,8 @@ def is_reached_once(searches: Sequence[LocalSearch]) -> bool:
     best = max(searches, key=lambda each: each.centre.logp)
     level = best.centre.logp - _SAME
     others = (each for each in searches if each is not best and not each.is_neighbour)
-    is_confirmed = any(each.centre.logp > level or _leads_to(each, best) for each in others)
+    optimum = with_walkers_covariance(best, q)
+    is_confirmed = any(each.centre.logp > level or _leads_to(each, optimum) for each in others)
     return best.is_at_optimum and not (best.is_neighbour or is_confirmed)
 
 
@@ -100,7 +101,7 @@ def was_hard(searches: Sequence[LocalSearch]) -> bool:
     return n_started(searches) >= STARTS_IF_HARD and is_rugged(searches)
 
 
-def suspicious_misfit(searches: Sequence[LocalSearch]) -> float:
+def suspicious_misfit(searches: Sequence[LocalSearch], q: SurrogatePosterior) -> float:
     """Return the nats of misfit above which the search is a likelier cause than the model.
 
     Only a hard search is suspected. If one start alone reached its best optimum, any misfit counts.
@@ -109,7 +110,7 @@ def suspicious_misfit(searches: Sequence[LocalSearch]) -> float:
     """
     if not was_hard(searches):
         return np.inf
-    return -np.inf if is_reached_once(searches) else NEGLIGIBLE_LOG_MASS
+    return -np.inf if is_reached_once(searches, q) else NEGLIGIBLE_LOG_MASS
 
 
 def n_started(searches: Sequence[LocalSearch]) -> int:

@@ -80,7 +80,10 @@ def from_version_5(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def from_version_6(document: dict[str, Any]) -> dict[str, Any]:
-    """Return a version 6 document as version 7, which can also hold a network and a box."""
+    """Return a version 6 document as version 7, which can also hold a network and a box.
+
+    In version 6, a ceiling fell from its height far from the runs.
+    """
 
     def unboxed(mixture: dict[str, Any] | None) -> dict[str, Any] | None:
         return mixture and mixture | {"in_box": np.zeros(mixture["means"].shape, bool)}
@@ -89,10 +92,12 @@ def from_version_6(document: dict[str, Any]) -> dict[str, Any]:
         modes = [m | {"box": None, "proposal": unboxed(m["proposal"])} for m in holder["modes"]]
         return holder | {"modes": modes}
 
-    emulator = document["emulator"]
+    if emulator := document["emulator"]:
+        experts = [each | {"ceiling": each["ceiling"]["height"]} for each in emulator["experts"]]
+        emulator = emulator | {"experts": experts, "gate": unboxed(emulator.get("gate"))}
     return with_modes(document) | {
         "ladder": document["ladder"] and with_modes(document["ladder"]),
-        "emulator": emulator and emulator | {"gate": unboxed(emulator.get("gate"))},
+        "emulator": emulator,
     }
 
 

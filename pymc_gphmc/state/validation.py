@@ -84,11 +84,6 @@ class Validation:
         return float(np.fmin(error, max(2 * (1 / self.acceptance - 1), 0.2 * shortfall)))
 
     @property
-    def peak_excess(self) -> float:
-        """Return how many nats the best call lies above the best prediction."""
-        return float(self.actual.max() - self.predicted.max())
-
-    @property
     def underpredicted_rows(self) -> Array:
         """Return the rows where p is appreciable and far above q, with the worst first."""
         is_found = self.actual > -np.inf

@@ -111,9 +111,9 @@ def test_good_chains_are_approved_and_a_poor_surrogate_is_named(bent):
     assert report(good, bent.surrogate).ok
     assert "mixed well" in report(good, bent.surrogate).advice[0]
     assert words(report(good, bent.surrogate)).startswith("OK: ")
-    assert words(report(bent.exact, bent.surrogate)).startswith("NOT OK: ")
     assert "refine" not in words(report(good, bent.surrogate))
     poor = edited(good, acceptance_rate=0.2, surrogate_error=rng.normal(0, 2, 300), diverging=True)
+    assert words(report(poor, bent.surrogate)).startswith("NOT OK: ")
     assert "only 20% of the proposals" in words(report(poor, bent.surrogate))
     assert "600 draws diverged" in report(poor, bent.surrogate).problems[-1]
     assert "use these draws" not in words(report(edited(good, diverging=True), bent.surrogate))

@@ -197,7 +197,8 @@ def test_a_bad_fit_is_blamed_on_a_doubtful_search(n_best, n_stalled, size, obser
             centre.position, centre, np.eye(2) / 50, centre.position, 0, Stage.ENDED, 1, history
         )
 
-    searches = [stalled_at(0.0, 0.0)] * n_best
+    searches = [replace(stalled_at(0.0, 0.0), stage=Stage.AWAITS_WALKERS)]
+    searches += [stalled_at(0.0, 0.0)] * (n_best - 1)
     searches += [stalled_at(1.0 + i, -100.0 - i) for i in range(n_stalled)]
     exploration = replace(exploration, searches=searches)
     problems = [each.text for each in of_exploration(exploration) if each.is_problem]

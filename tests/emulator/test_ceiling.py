@@ -1,23 +1,25 @@
-"""The ceiling lies above all of a real likelihood, and leaves a gap in the data little room."""
+"""The ceiling lies above all of a real likelihood, and leaves an invented peak little room."""
 
 import numpy as np
 import pytest
 
-from pymc_gphmc.emulator.ceiling import Ceiling
+from pymc_gphmc.emulator.training_set import TrainingSet
+from pymc_gphmc.runs.run import Runs
 from tests.support import SEED
 
 
-def height(features, values):
-    return Ceiling.fit(features, values, lambda x: np.zeros(len(x)), radius=10.0).height
+def height(values):
+    zeros = np.zeros(len(values))
+    return TrainingSet(Runs(), values, zeros[:, None], zeros, zeros, has_gradients=False).ceiling
 
 
 @pytest.mark.parametrize("size", [2, 10, 50])
 def test_it_clears_the_top_of_a_normal(size):
     features = np.random.default_rng(SEED).standard_normal((20 * size, size))
-    assert height(features, -np.sum(features**2, axis=1) / 2) > 0
+    assert height(-np.sum(features**2, axis=1) / 2) > 0
 
 
 def test_runs_in_the_tails_do_not_raise_it():
     features = np.random.default_rng(SEED).standard_normal((400, 5))
     features[::2] *= 2
-    assert height(features, -np.sum(features**2, axis=1) / 2) < 5
+    assert height(-np.sum(features**2, axis=1) / 2) < 5

@@ -47,7 +47,7 @@ def with_classifier(expert):
     [
         lambda each: [each],
         lambda each: [changed(each, radius=0.7)],
-        lambda each: [changed(each, ceiling=replace(each.hyper.ceiling, height=-4, reach=0.1))],
+        lambda each: [changed(each, ceiling=-4.0)],
         lambda each: [changed(with_classifier(each), radius=1.5)],
         lambda each: [with_classifier(each), changed(each, radius=0.7)],
     ],

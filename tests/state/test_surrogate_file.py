@@ -116,6 +116,8 @@ def test_a_file_of_version_3_opens(linear, tmp_path):
         del document[key]
     for each in document["rounds"]:
         del each["leads"]
+    for each in document["emulator"]["experts"]:
+        each["ceiling"] = {"height": each["ceiling"]}
     surrogate_file.write(document, tmp_path / "old.npz")
     loaded = Surrogate.load(tmp_path / "old.npz", linear.model)
     assert repr(loaded) == repr(linear.surrogate)
