@@ -33,9 +33,9 @@ def stream_number(name: str, token: str) -> int:
 def generator(name: str, args: Sequence[Array], numbers: Sequence[int] = ()) -> np.random.Generator:
     """Return a generator seeded by `name`, `args` and `numbers` that tell equal invocations apart.
 
-    The arguments derive from the sampler's seeds, and no two proposals share them. Sampling can
-    therefore be reproduced and resumed wherever its calls are made, and every step method that asks
-    about the current point gets the estimate that the chain holds.
+    The arguments derive from the sampler's seeds, and recur only if a walker has not moved.
+    Sampling can therefore be reproduced and resumed wherever its calls are made, and every step
+    method that asks about the current point gets the estimate that the chain holds.
     """
     parts = [name.encode(), *(arg.tobytes() for arg in args)]
     if any(numbers):

@@ -68,8 +68,8 @@ def is_worth_improving(validations: Sequence[Validation], n_learnt: int, n_draws
         max(last / 1.5, validations[-2].extra_calls / 4) if len(validations) > 1 else 4 * last
     )
     is_inefficient = forecast > max(_NEGLIGIBLE_EXTRA_CALLS, n_learnt / (n_learnt + n_draws))
-    # A rough fit whose draws are mostly accepted has gaps, whose mass one batch cannot measure.
-    return is_inefficient or validations[-1].error > POOR_ERROR / 2
+    # A rough fit whose draws are mostly accepted has gaps, which one batch may miss.
+    return is_inefficient or any(each.error > POOR_ERROR / 2 for each in validations[-2:])
 
 
 def has_stalled(validations: Sequence[Validation]) -> bool:

@@ -233,7 +233,7 @@ class Population:
         n_components = self.most_components
         population = self.adapted(target, 16, n_components, rng)
         if n_components <= 1:
-            return population.stabilised(target, rng)
+            return population
         if population.dynamics.step_size < _TINY_STEP_SIZE:
             # A funnel's density is highest in its neck, where walkers stick and shrink the shared
             # step size. Now that the mixture covers the neck, resampling gives it its true share.
@@ -246,7 +246,7 @@ class Population:
         for n_sweeps in (4, 12):
             tempered = tempered.adapted(tempered_target, n_sweeps, min(n_components, 12), rng)
         mixture = Mixture.of([population.mixture, tempered.mixture], [0.75, 0.25])
-        return replace(population, fitted=mixture).stabilised(target, rng)
+        return replace(population, fitted=mixture)
 
     def boosted(
         self, walkers: Array, target: Target, rng: np.random.Generator
@@ -271,12 +271,13 @@ class Population:
         """Return a mask of the joint coordinates that the dynamics take on their own scale."""
         return self.dynamics.box.is_bounded[self.joint] if self.dynamics.box else False
 
-    def stabilised(self, target: Target, rng: np.random.Generator) -> "Population":
+    def stabilised(self, walkers: Array, target: Target, rng: np.random.Generator) -> "Population":
         """Return the population with shorter steps among its others, if its trajectories diverge.
 
-        Walkers cannot enter a part of the target where even their shortest steps diverge.
+        Walkers cannot enter a part of the target where even their shortest steps diverge. The
+        trajectories start from the draws, and from `walkers`, which may have reached other parts.
         """
-        start = target.at(self.sample(12 * self.n_walkers, rng))
+        start = target.at(np.r_[self.sample(4 * self.n_walkers, rng), np.repeat(walkers, 4, 0)])
         dynamics = shortest = self.dynamics._replace(jitter=_JITTER)
         for _ in range(_MOST_HALVINGS):
             if not hmc_step(start, target, shortest, rng)[1].diverging.any():

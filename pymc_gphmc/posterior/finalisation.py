@@ -43,7 +43,7 @@ def finalised(
         walkers = draws.position
         for _ in range(_N_BOOSTS if tuned.dynamics.box else 0):
             tuned, walkers = tuned.boosted(walkers, target, rng)
-        modes.append(tuned)
+        modes.append(tuned.stabilised(walkers, target, rng))
         starts.append(walkers)
     density = replace(q.density, emulator=q.density.emulator.without_variance())
     return check_convergence(

@@ -1,5 +1,7 @@
 """Walkers learn moves that suit the mass, wherever they started."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -56,3 +58,19 @@ def test_a_box_flattens_a_sheet_that_log_odds_bend():
     assert boxed.dynamics.step_size > 3 * bent.dynamics.step_size
     first = expit(boxed.adapted(Target(sheet, bounded=both), 16, 1, rng).draws.position[:, 0])
     assert stats.kstest(first[-128:], stats.uniform(0, 0.5).cdf).pvalue > 1e-3
+
+
+def walled(positions):
+    """A standard normal that turns 25 times as narrow beyond x = 4, where no draws are."""
+    beyond = 25 * np.maximum(positions - 4, 0)
+    return -np.sum(positions**2 + beyond**2, axis=1) / 2, -positions - 25 * beyond
+
+
+def test_steps_are_shortened_for_a_stiff_part_that_only_the_walkers_have_reached():
+    rng = np.random.default_rng(SEED)
+    population = Population.gaussian(np.zeros(1), 0.0, np.eye(1) / 10, np.ones(1, bool), rng)
+    population = replace(population, dynamics=population.dynamics._replace(factor=np.eye(1)))
+    near, far = (
+        population.stabilised(np.full((64, 1), place), Target(walled), rng) for place in (0, 4.5)
+    )
+    assert near.dynamics.jitter == population.dynamics.jitter < far.dynamics.jitter

@@ -329,18 +329,20 @@ def test_a_stochastic_campaign_gives_seeds_and_integrates_the_noise_out(tmp_path
         noisy = blackbox(stochastic=True)(pm.LogNormal("size", 0, 0.5))
         pm.Normal("y", noisy, 0.3, observed=0.4)
         campaign = Campaign(store=tmp_path / "campaign.db", rng=SEED)
-        for _ in range(8):
-            batch = campaign.ask(80)
-            assert (
-                batch["seed"].tolist()
-                == Campaign(store=campaign._store.path).pending["seed"].tolist()
-            )
+
+        def answer(batch):
+            pending = Campaign(store=tmp_path / "campaign.db").pending
+            assert batch["seed"].tolist() == pending["seed"].tolist()
             noise = [np.random.default_rng(seed).normal(0, 0.15) for seed in batch["seed"]]
             campaign.tell(batch.assign(level=np.log(batch["size"]) + noise))
-    assert campaign.done
-    logs = np.log(campaign.surrogate().sample(250, random_seed=SEED).posterior["size"])
+
+        for _ in range(8):
+            answer(campaign.ask(80))
+        assert campaign.done
+        answer(campaign.ask(3000, exact=True))
+    logs = np.log(campaign.sample(random_seed=SEED).posterior["size"])
     variance = 1 / (1 / 0.5**2 + 1 / (0.3**2 + 0.15**2))
-    assert_moments(logs, variance * 0.4 / (0.3**2 + 0.15**2), np.sqrt(variance))
+    assert_moments(logs, variance * 0.4 / (0.3**2 + 0.15**2), np.sqrt(variance), min_ess=800)
 
 
 def test_results_can_be_declared_anew_until_the_first_is_told(tmp_path):

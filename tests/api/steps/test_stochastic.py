@@ -33,19 +33,22 @@ def uneven(seen):
 
     def estimate(x, rng):
         sd = 0.8 * np.exp(0.5 * np.tanh(x[0]))
-        seen.append(noise := rng.normal())
+        noise = rng.normal()
+        seen.append((x[0], noise))
         return -(x[0] ** 2) / 2 + sd * noise - sd**2 / 2
 
     return noisy(estimate)
 
 
 @pytest.mark.slow
-def test_draws_are_exact_and_every_call_has_a_new_generator():
+def test_draws_are_exact_and_every_place_has_a_new_generator():
     surrogate = explored(uneven(seen := []), max_calls=900)
     step = gphmc(surrogate)
     trace = sample(step, 2400)
     assert_moments(trace.posterior["x"], 0.0, 0.5**0.5, min_ess=400)
-    assert len(seen) == calls_made(step, trace) < len(set(seen)) + 10
+    assert len(seen) == calls_made(step, trace)
+    places, noises = map(set, zip(*seen, strict=True))
+    assert len(noises) == len(places) > 0.9 * len(seen)
     assert "standard deviation 0." in report(trace, surrogate).facts["Noise"]
     log_z, error = surrogate.log_evidence(audit=600, random_seed=SEED)
     assert abs(log_z + np.log(2) / 2) < LIMIT * error < 1
