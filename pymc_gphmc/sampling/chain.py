@@ -110,11 +110,11 @@ class Chain:
             # so the chain mostly makes Rasmussen's move.
             self.tuning.end_swap_trial(efficiency=0)
 
-    def start(self, position: Array, phase: str, *, is_fresh: bool) -> Evaluation:
+    def start(self, position: Array, best: Array, phase: str, *, is_fresh: bool) -> Evaluation:
         """Return the evaluation at which the chain starts.
 
         The start is `position`, unless `is_fresh` is set or the density is zero there. In those
-        cases it is the first walker that has a finite log density.
+        cases it is the first walker that has a finite log density, or else the `best` known run.
         """
         if not is_fresh:
             key = self._key("start", [f"{x:.9g}" for x in position])
@@ -125,9 +125,13 @@ class Chain:
             self._walkers.end_turn(move.position)
             if here.logp > -np.inf:
                 return here
+        here = self._evaluate_one(None, np.where(self._free, best, position), phase)
+        if here.logp > -np.inf:
+            return here
         raise ValueError(
-            f"No finite start: the log density was zero at {_MAX_STARTS} draws from the surrogate. "
-            f"Check the starting values of the other variables. Last failure: {here.failure}"
+            f"No finite start: the log density was zero at {_MAX_STARTS} draws from the surrogate, "
+            "and at its best run. Check the starting values of the other variables. "
+            f"Last failure: {here.failure}"
         )
 
     def advance(self, here: Evaluation, phase: str) -> Draw:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from scipy import integrate, stats
 
+from pymc_gphmc import report
 from tests.factorised import Factorised, Normal
 from tests.handwritten import handwritten
 from tests.support import assert_moments, calls_made, gphmc, sample
@@ -99,3 +100,12 @@ def test_one_bad_call_in_a_tail_does_not_cost_the_bulk_its_swaps():
     assert surrogate.error > 1.5
     trace = sample(gphmc(surrogate), 300, tune=110, chains=1)
     assert trace.sample_stats["acceptance_rate"].mean() > 0.7
+
+
+@pytest.mark.filterwarnings("ignore::pymc_gphmc.GPHMCWarning")
+def test_a_chain_starts_at_the_best_run_if_the_surrogate_offers_only_failures():
+    model = Factorised(lambda x: 0.0 if abs(x[0]) < 0.01 else np.nan, Normal(0.0, 1.0), size=1)
+    surrogate = handwritten(model, lambda x: -200 * (x - 5) ** 2, centres=[[5.0]])
+    trace = sample(gphmc(surrogate), 20)
+    assert np.abs(trace.posterior["x"]).max() < 0.01
+    assert not report(trace, surrogate).ok

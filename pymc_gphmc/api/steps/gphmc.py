@@ -249,7 +249,9 @@ class GPHMC(CountingStep):
     def _start(self, position: Array, chain: Chain) -> Evaluation:
         """Return the evaluation to move from. Only the first may lie away from `position`."""
         if self._iteration == 1:
-            return chain.start(position, self._phase, is_fresh=self.tune)
+            known = self.surrogate.exploration.evaluations
+            best = known[int(known.logp.argmax())].position
+            return chain.start(position, best, self._phase, is_fresh=self.tune)
         self._evaluations += self._tolerance.density(Batch(position[None], self._phase))
         return self._evaluations[-1]
 
