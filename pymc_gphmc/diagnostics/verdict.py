@@ -285,7 +285,8 @@ def of_chains(
     """
     noise = exploration.noise
     rounds = np.zeros(lp.shape) if rounds is None else rounds
-    if any(_drifts(errors[:, (rounds == each).all(axis=0)]) for each in np.unique(rounds)):
+    by_round = (errors[:, (rounds == each).all(axis=0)] for each in np.unique(rounds))
+    if exploration.q.mixes and any(map(_drifts, by_round)):  # Slow walkers change the error too.
         yield Finding(
             "simulator",
             "The surrogate's error changed during sampling, although the surrogate itself did "

@@ -143,6 +143,11 @@ def is_thin(mode: Population) -> bool:
     return mode.can_resample and (_has_tiny_steps(mode) or is_blocked)
 
 
+def needs_annealing(mode: Population) -> bool:
+    """Return whether the mode is thin, or is a sheet whose walkers would miss where it bends."""
+    return is_thin(mode) or bool(mode.dynamics.box)
+
+
 def has_short_trajectories(mode: Population) -> bool:
     """Return whether trajectories are too short to travel along the mode.
 

@@ -26,12 +26,12 @@ from pymc_gphmc.mcmc.target import State, Target
 N_WALKERS = 128
 _MANY_DIMENSIONS = 64  # dimensions beyond which draws alone no longer determine a dense metric
 _JITTER = 2.0  # the largest ratio by which a trajectory's step size is shrunk at random
+_MOST_JITTER = 16.0  # the most to which that ratio is raised, to avoid divergences
 _MAX_STEPS = 24  # the most steps in a trajectory
 _INTEGER_STEPS = 16  # the most integer coordinates that one sweep updates during adaptation
 _TINY_STEP_SIZE = 0.5 / _MAX_STEPS  # a step size, in standard deviations, that hardly moves walkers
 _MAX_STAGES = 12  # the most stages of adaptation that wait for the population to stop changing
 _N_ADDED = 6  # the components that `boosted` adds to the mixture
-_MOST_HALVINGS = 3  # the most times that the shortest step is halved to avoid divergences
 
 
 def tail_temperature(n_dimensions: int) -> float:
@@ -264,7 +264,8 @@ class Population:
         more = Mixture.fit(points, self.factor, _N_ADDED, self.in_box)
         population = replace(self, fitted=Mixture.of([self.mixture, more], [0.8, 0.2]))
         kernel = replace(population.kernel(target, n_candidates=16), n_sweeps=2)
-        return population, kernel.move(walkers, rng).position
+        walkers = kernel.move(walkers, rng).position
+        return population.stabilised(walkers, target, rng), walkers
 
     @property
     def in_box(self) -> Array | bool:
@@ -278,13 +279,15 @@ class Population:
         trajectories start from the draws, and from `walkers`, which may have reached other parts.
         """
         start = target.at(np.r_[self.sample(4 * self.n_walkers, rng), np.repeat(walkers, 4, 0)])
-        dynamics = shortest = self.dynamics._replace(jitter=_JITTER)
-        for _ in range(_MOST_HALVINGS):
+        dynamics = self.dynamics
+        while dynamics.jitter < _MOST_JITTER:
+            step_size = dynamics.step_size * _JITTER / dynamics.jitter
+            shortest = dynamics._replace(step_size=step_size, jitter=_JITTER)
             if not hmc_step(start, target, shortest, rng)[1].diverging.any():
                 break
-            n_steps = 2 * self.dynamics.n_steps
-            dynamics = dynamics._replace(jitter=2 * dynamics.jitter, n_steps=n_steps)
-            shortest = shortest._replace(step_size=shortest.step_size / 2, n_steps=n_steps)
+            if dynamics.jitter == _JITTER:
+                dynamics = dynamics._replace(n_steps=2 * dynamics.n_steps)
+            dynamics = dynamics._replace(jitter=2 * dynamics.jitter)
         return replace(self, dynamics=dynamics)
 
     def walkers(self, target: Target, rng: np.random.Generator) -> State:

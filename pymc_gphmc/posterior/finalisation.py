@@ -14,6 +14,7 @@ from pymc_gphmc.mcmc.annealing import (
     choose_rungs,
     has_short_trajectories,
     is_thin,
+    needs_annealing,
     tempered_modes,
 )
 from pymc_gphmc.mcmc.convergence import MAX_SWEEPS, converge, converge_annealed
@@ -31,19 +32,21 @@ def finalised(
 ) -> SurrogatePosterior:
     """Return q with tuned moves, a tested convergence, and no variance in its emulator.
 
-    Only a thin mode of a fit that `is_trusted` is tempered far, because such a mode was also
-    tempered during learning, when calls could still test what that found.
+    Only a mode that `needs_annealing`, in a fit that `is_trusted`, is tempered far. Such a mode was
+    also tempered during learning, when calls could still test what that found.
     """
     modes = []
     starts = []
     for index, mode in enumerate(q.modes):
         target = q.within(index)
-        draws = annealed_draws(mode, q.path(index), rng, until_easy=is_trusted and is_thin(mode))
-        tuned = mode.restarted(draws, target, rng).finalised(target, rng)
+        until_easy = is_trusted and needs_annealing(mode)
+        draws = annealed_draws(mode, q.path(index), rng, until_easy=until_easy)
         walkers = draws.position
+        tuned = mode.restarted(draws, target, rng).finalised(target, rng)
+        tuned = tuned.stabilised(walkers, target, rng)
         for _ in range(_N_BOOSTS if tuned.dynamics.box else 0):
             tuned, walkers = tuned.boosted(walkers, target, rng)
-        modes.append(tuned.stabilised(walkers, target, rng))
+        modes.append(tuned)
         starts.append(walkers)
     density = replace(q.density, emulator=q.density.emulator.without_variance())
     return check_convergence(

@@ -10,7 +10,7 @@ from scipy.special import logsumexp, softmax
 
 from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.mcmc.annealing import Ladder, TemperingPath, annealed_draws, is_thin
+from pymc_gphmc.mcmc.annealing import Ladder, TemperingPath, annealed_draws, needs_annealing
 from pymc_gphmc.mcmc.convergence import Convergence
 from pymc_gphmc.mcmc.hamiltonian import hmc_step
 from pymc_gphmc.mcmc.kernel import TransitionKernel
@@ -79,7 +79,7 @@ class SurrogatePosterior:
         modes = [mode.equilibrated(start.within(i), rng) for i, mode in enumerate(modes)]
         modes = [
             mode.restarted(annealed_draws(mode, start.path(i), rng), start.within(i), rng)
-            if is_trusted and is_thin(mode)
+            if is_trusted and needs_annealing(mode)
             else mode
             for i, mode in enumerate(modes)
         ]
