@@ -74,7 +74,8 @@ class Mixture:
         for label in np.unique(labels):
             rows = labels == label
             draws[rows] = self.means[label] + draws[rows] @ self.factors[label].T
-        return logit(draws, where=self.in_box[labels], out=draws)
+        # In SciPy 1.17, the keyword `where` of `logit` gives wrong values and corrupts memory.
+        return np.where(self.in_box[labels], logit(draws), draws)
 
     def logpdf(self, points: Array) -> Array:
         return np.logaddexp.reduce(self.joint_logpdf(points), axis=0)

@@ -53,7 +53,7 @@ def run_chain(surrogate, n_parallel):
     chain = Chain(
         Proposer.tuned(q, error=0.0, acceptance=1.0), density, free, rng, n_parallel=n_parallel
     )
-    here = chain.start(np.zeros(1), "tune", is_fresh=True)
+    here = chain.start(np.zeros(1), np.zeros(1), "tune", is_fresh=True)
     draws = []
     for _ in range(N_DRAWS):
         draws.append(chain.advance(here, "sample"))

@@ -33,7 +33,7 @@ def chain_on(emulator, step_size, rng):
 
 
 def draws_of(chain, n, size=SIZE):
-    visited = [chain.start(np.zeros(size), "tune", is_fresh=True)]
+    visited = [chain.start(np.zeros(size), np.zeros(size), "tune", is_fresh=True)]
     for _ in range(n):
         visited.append(chain.advance(visited[-1], "sample").here)
     return np.array([[each.position for each in visited[1:]]])
