@@ -24,7 +24,7 @@ from pymc_gphmc.emulator.training import (
 from pymc_gphmc.emulator.training_set import TrainingSet
 from pymc_gphmc.runs.run import Runs
 
-_N_FOR_KERNEL = 200  # The kernel takes what the network leaves, for which few runs are enough.
+_N_FOR_KERNEL = 100  # The kernel takes what the network leaves, for which few runs are enough.
 
 
 def train_with_network(
@@ -51,7 +51,7 @@ def train_with_network(
     start = _carried_over(last, examples, good.inputs) if last else None
     network = fit_network(examples, input_map.along_inputs().axes, start)
     design = Design(input_map, output_map, network)
-    head = data.head(_N_FOR_KERNEL)
+    head = _with_misses_in_nugget(data.head(_N_FOR_KERNEL), design)
     gp = head.fit(design, None, tunes=True)
     guards = np.inf, data.ceiling  # A sheet would leave any sphere.
     hyper = Hyperparameters(
@@ -59,6 +59,16 @@ def train_with_network(
     )
     deficits = deficits_of(posterior, is_own, draws)
     return with_classifier(Expert(hyper, gp.predictor(), None, gp), runs, posterior, rows, deficits)
+
+
+def _with_misses_in_nugget(data: TrainingSet, design: Design) -> TrainingSet:
+    """Return the training set with each run's nugget widened by the network's error at that run.
+
+    The network misses far runs by a hundred times as much as typical ones. A kernel that followed
+    those would spoil the fit between them, so it takes only the errors that many runs share.
+    """
+    misses = design.output_map(data.outputs) - design.mean(data.runs.inputs)
+    return replace(data, nugget=np.hypot(data.nugget, np.linalg.norm(misses, axis=1)))
 
 
 def _evening_warps(draws: Array, inputs: Array) -> Array:

@@ -148,6 +148,24 @@ def test_outputs_that_explode_elsewhere_do_not_spoil_the_fit(hinged):
     assert np.abs(density.outputs(inputs) - hinges(inputs)).mean() < 0.03
 
 
+def test_far_runs_that_the_network_misses_do_not_mislead_the_kernel(hinged, monkeypatch):
+    def steep_far_out(x):
+        return hinges(x) + 20 * max(np.abs(x).max() - 2, 0)
+
+    def forgiving(outputs):
+        """Heavy tails, as with an unknown noise level, leave those runs only a few nats down."""
+        white = 2 * outputs - 1
+        return -1.5 * np.log1p(white**2 / 2).sum(axis=1), -3 * white / (1 + white**2 / 2)
+
+    monkeypatch.setattr(network_fitting, "_N_STEPS", 0)
+    density, *_ = fitted(steep_far_out, forgiving, 400, hinged[0].emulator)
+    design = density.emulator.experts[0].hyper.design
+    inputs = np.random.default_rng(SEED).normal(0, 0.4, (100, SIZE))
+    with_kernel = density.outputs(inputs) - hinges(inputs)
+    without = design.output_map.invert(design.mean(inputs)) - hinges(inputs)
+    assert np.abs(with_kernel).mean() < 1.02 * np.abs(without).mean()
+
+
 def test_a_file_holds_the_network(hinged, tmp_path):
     density, runs, _ = hinged
     surrogate_file.write({"emulator": describe_emulator(density.emulator)}, tmp_path / "file.npz")
