@@ -54,10 +54,14 @@ def _better_network(
     """Return an expert with a network, if it predicts the newest runs better than `local` does.
 
     The newest typical runs are held out, and neither rival learns from those or from later ones. No
-    network is tried if there are few runs, or if `local` is accurate.
+    network is tried if there are few runs, or if `local` is accurate. The search's runs of a
+    log-likelihood do not count: they are finite differences, and cannot show invented mass.
     """
     is_native = ~np.isin(np.arange(len(runs)), posterior.foreign)
-    typical = np.flatnonzero(is_native & (deficits_of(posterior, is_native, draws) < 0))
+    is_typical = is_native & (deficits_of(posterior, is_native, draws) < 0)
+    if local.row_size == 1:
+        is_typical &= [run.phase != "search" for run in runs]
+    typical = np.flatnonzero(is_typical)
     held_out = typical[-round(_HELD_OUT_SHARE * len(typical)) :]
     if len(typical) < _LEAST_TYPICAL or posterior.is_noisy or local.structure:
         return None

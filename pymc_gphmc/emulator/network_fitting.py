@@ -13,14 +13,14 @@ from pymc_gphmc.emulator.descent import descended
 from pymc_gphmc.emulator.network import Basis, Network
 
 _WIDTHS = 64, 64  # the units in each hidden layer
-_N_RESIDUALS = 12  # the terms in a log-likelihood's sum of squares
+_N_RESIDUALS = 32  # the terms in a log-likelihood's sum of squares
 _N_LEADING = 32  # the components that shape the hidden layers; the rest only use them
 _N_STEPS = 450  # A network that starts from random weights takes twice as many.
 _BATCH = 1500  # the most runs in one step
 _RATE = 0.06
 _DECAY = 1e-4  # the penalty on the squared hidden weights, beside the log of the squared error
 _RIDGE = 1e-7  # the penalty on the squared coefficients, beside the mean squared error
-_DEPTH = 15.0  # nats under the best run, beyond which a log-likelihood is compressed
+_DEPTH = 5.0  # nats under the best run, beyond which a log-likelihood is compressed
 _LARGEST = 1e6  # the largest value that is learnt, so that single precision does not overflow
 
 

@@ -78,15 +78,16 @@ def has_stalled(validations: Sequence[Validation]) -> bool:
     It has to lie a fifth under its highest value in the last four rounds, or six if the fit is
     poor. The error rises whenever q takes in more of the posterior, which is why the highest value
     counts. A call that is far above all earlier ones has found something new, so the rounds before
-    it do not count.
+    it do not count. Nor does learning end on its largest error, which may be a first sign of that.
     """
     peaks = np.maximum.accumulate([each.actual.max() for each in validations])
     rounds = [each for each, peak in zip(validations, peaks, strict=True) if peak >= peaks[-1] - 3]
     errors = [each.error for each in rounds]
     lag = 6 if max(errors[-3:], default=0) > POOR_ERROR else 4
-    if len(errors) < lag + 3:
+    recent = errors[-lag - 3 :]
+    if len(recent) < lag + 3 or recent[-1] > max(recent[:-1]):
         return False
-    medians = np.median(sliding_window_view(errors[-lag - 3 :], 3), axis=1)
+    medians = np.median(sliding_window_view(recent, 3), axis=1)
     return bool(medians[-1] >= 0.8 * medians.max())
 
 

@@ -38,14 +38,13 @@ def random_network(rng, n_squares):
     return Network(layers, coefficients, rng.normal(size=(n_squares, 13)), np.eye(13))
 
 
-def fitted(function, likelihood, n_runs, last=None):
+def fitted(function, likelihood, n_runs, last=None, phase="explore"):
     """A density that is learnt from the prior's draws, its runs, and its error at new draws."""
     factorised = Factorised(function, Normal(0, 1), likelihood, size=SIZE)
     rng = np.random.default_rng(SEED)
     positions = factorised.prior_draws(n_runs + 200, rng)
     seen, new = (
-        true_density_of(factorised)(Batch(each, "explore"))
-        for each in np.split(positions, [n_runs])
+        true_density_of(factorised)(Batch(each, phase)) for each in np.split(positions, [n_runs])
     )
     draws = State(seen.positions, seen.logp, np.zeros_like(seen.positions)).rows(seen.logp > -1e4)
     with np.errstate(all="ignore"):
@@ -125,6 +124,15 @@ def test_a_smooth_simulator_gets_no_network():
     density, _, error = fitted(bowl, Normal(0.5, 0.5), 200)
     assert not density.emulator.has_network
     assert error < 0.05
+
+
+@pytest.mark.parametrize(("phase", "has_network"), [("search", False), ("explore", True)])
+def test_the_search_alone_cannot_vouch_for_a_network_of_a_log_likelihood(phase, has_network):
+    def loglik(x):
+        return -2 * np.sum((hinges(x) - 0.5) ** 2)
+
+    density, *_ = fitted(loglik, None, 600, phase=phase)
+    assert density.emulator.has_network == has_network
 
 
 def test_the_density_with_a_network_has_the_right_gradient(hinged):

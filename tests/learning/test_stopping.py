@@ -66,6 +66,11 @@ def test_an_error_that_rose_with_new_ground_and_is_falling_again_has_not_stalled
     assert not has_stalled(validations(0.3, 0.3, 0.3, 2, 1.7, 0.7, 0.6))
 
 
+def test_learning_does_not_end_on_its_largest_error():
+    assert not has_stalled(validations(*[0.5] * 6, 0.7))
+    assert has_stalled(validations(*[0.5] * 6, 0.7, 0.6))
+
+
 def test_one_good_round_after_a_rough_one_is_not_trusted():
     assert would_pay(validations(0.7, 0.3), 3000, 4000)
     assert not would_pay(validations(0.7, 0.3, 0.3), 3000, 4000)
