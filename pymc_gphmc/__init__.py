@@ -5,6 +5,7 @@ from pymc_gphmc.analysis.report import report
 from pymc_gphmc.analysis.sensitivity import sensitivity
 from pymc_gphmc.api.campaign.campaign import Campaign
 from pymc_gphmc.api.explore import explore
+from pymc_gphmc.api.from_pest import from_pest
 from pymc_gphmc.api.steps.gphmc import GPHMC
 from pymc_gphmc.api.steps.reference import HMC, MetropolisHastings
 from pymc_gphmc.api.surrogate import Surrogate
@@ -12,6 +13,8 @@ from pymc_gphmc.blackboxes.blackbox import blackbox
 from pymc_gphmc.common.errors import EvaluationError
 from pymc_gphmc.common.messages import GPHMCWarning
 from pymc_gphmc.gp import GradientGPR
+from pymc_gphmc.programs.program import program
+from pymc_gphmc.queues.slurm import Slurm
 from pymc_gphmc.runs.store.dataset import read_store
 
 __all__ = [
@@ -22,10 +25,13 @@ __all__ = [
     "GPHMCWarning",
     "GradientGPR",
     "MetropolisHastings",
+    "Slurm",
     "Surrogate",
     "blackbox",
     "explore",
     "forecast",
+    "from_pest",
+    "program",
     "read_store",
     "report",
     "sensitivity",

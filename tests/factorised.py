@@ -11,9 +11,9 @@ import pymc as pm
 
 from pymc_gphmc.api.explore import explore_density
 from pymc_gphmc.blackboxes.streams import generator
+from pymc_gphmc.common.hashes import digest
 from pymc_gphmc.execution.stored_evaluator import open_evaluator
 from pymc_gphmc.mcmc.target import State
-from pymc_gphmc.model.digests import digest
 from pymc_gphmc.model.layout import Layout
 from pymc_gphmc.posterior.surrogate_density import SurrogateDensity
 from pymc_gphmc.posterior.true_density import Batch, TrueDensity

@@ -23,6 +23,7 @@ from pymc_gphmc.analysis.forecast_checks import (
 from pymc_gphmc.analysis.forecast_outputs import EmulatedOutputs
 from pymc_gphmc.analysis.forecast_runs import AskedDraws
 from pymc_gphmc.common.arguments import count, independent_rng
+from pymc_gphmc.common.hashes import digest
 from pymc_gphmc.common.messages import listed, log, printable, warn
 from pymc_gphmc.common.types import Array, FilePath, Seed
 from pymc_gphmc.diagnostics.verdict import example
@@ -33,7 +34,6 @@ from pymc_gphmc.emulator.subspace import MAX_DENSE
 from pymc_gphmc.execution.evaluator import Evaluator
 from pymc_gphmc.execution.spot_check import change_at_extremes
 from pymc_gphmc.execution.stored_evaluator import open_evaluator
-from pymc_gphmc.model.digests import digest
 from pymc_gphmc.model.forward import posterior_of
 from pymc_gphmc.model.layout import join
 from pymc_gphmc.model.opaque import opaque_nodes

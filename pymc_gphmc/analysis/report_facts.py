@@ -116,6 +116,9 @@ def failure_facts(exploration: Exploration, costs: Mapping[str, Cost]) -> Iterat
         lines.append("and others: see surrogate.failures")
     if n_in_chains := costs.get("sampling", Cost(0)).failures:
         lines.append(f"{n_in_chains} in the chains: see sample_stats['failed_inputs']")
+    for program in getattr(exploration.factorisation.simulator, "programs", ()):
+        if lines and (n_kept := len(program.failed_runs.folders())):
+            lines.append(f"{many(n_kept, 'folder')} kept in {program.failed_runs.path}")
     if lines:
         yield "Failures", "\n".join(lines)
 

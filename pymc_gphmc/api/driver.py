@@ -1,250 +1,162 @@
-"""Make the calls that the loop asks for, and resume it from a store."""
+"""The one loop that asks a study for calls, makes them and tells it the results."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import replace
-from time import perf_counter
-from typing import Any
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
+from statistics import median
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from pymc_gphmc.execution.evaluator import Evaluator
-from pymc_gphmc.execution.stored_evaluator import StoredEvaluator
-from pymc_gphmc.learning.loop import Loop
-from pymc_gphmc.learning.multifidelity import CoarseModel
-from pymc_gphmc.model.digests import digest, rounded_for_digest
-from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.evaluations import Evaluations
-from pymc_gphmc.posterior.true_density import Batch, TrueDensity, evaluations_of
-from pymc_gphmc.runs.run import GIVEN, Run
-from pymc_gphmc.state.exploration import Exploration
+from pymc_gphmc.runs.run import Run
 from pymc_gphmc.state.loop_state import LoopState
-from pymc_gphmc.state.prior import Prior
-from pymc_gphmc.state.request import Request, Role
-from pymc_gphmc.state.serialisation import deserialise, serialise, surrogate_digest
 
-# The version in the keys of plans. A release that asks for other calls must raise it, so as to
-# learn from the stored runs and not replay their plans.
-_METHOD = 6
-# The version in the keys of finished surrogates. It is separate, so that a new release reuses a
-# finished surrogate and does not pay for it again.
-_RESULT_VERSION = 3
-_MAX_ERRORS = 20  # calls after which to give up, if every one has raised an exception
-# Calls after which to give up, if none has a finite log density. This many draws find a region that
-# holds 1% of the prior, 98 times in 100.
-_MAX_FAILURES = 400
+_FEW = 0.2  # the largest share of a round that may be left behind as slow
+_SLOW = 1.5  # times the median call, plus a second, after which a call is slow
+_TICK = 0.2  # seconds between two looks at the calls in flight
 
 
-class NoFiniteStart(ValueError):
-    """The error raised when the model's density is zero at every point that was tried."""
+class Stage(NamedTuple):
+    """Where a study stands: in words, and as its `state` and its calls so far and at most."""
 
-    n_calls = 0
+    name: str
+    n_rounds: int
+    n_calls: int
+    max_calls: int | None
+    state: LoopState | None
 
 
-def explore_afresh(
-    true_density: TrueDensity,
-    rng: np.random.Generator,
-    *,
-    max_calls: int | None = None,
-    starts: int | None = None,
-    progressbar: bool = False,
-    known: Sequence[Run] = (),
-    n_spent: int = 0,
-    trace: Any = None,
-) -> Exploration:
-    """Return an exploration that starts from the prior, and reuses `known` or stored runs.
+class Study(Protocol):
+    """Work that goes by rounds: an `Explorer`, or a campaign that is being run.
 
-    `n_spent` calls have already gone into checking the known runs. The `trace` of an earlier study
-    is a hint for the search.
+    A study records each batch before it hands it out, and each run as its call ends. So a study
+    that is resumed first asks for what is left of its recorded batches.
+
+    Attributes
+    ----------
+    evaluator : Evaluator
+    round_size : int
+        The size of a round, if the study can learn from a part of one. Otherwise it is 0.
     """
-    factorisation = true_density.factorisation
-    seed = int(rng.integers(2**62))
-    prior = Prior.of(factorisation, np.random.default_rng(seed), trace)
-    initial = rounded_for_digest(np.append(factorisation.initial, prior.hints[:1]))
-    options = repr((max_calls, starts, len(known)))
-    given = [run.outputs for run in known if run.phase == GIVEN and not run.failure]
-    key, finished = _look_up(
-        true_density, digest(factorisation.key, initial, seed, options, *given)
-    )
-    if finished:
-        return finished
-    loop = Loop(prior, seed, math.inf if max_calls is None else max_calls, starts)
-    state = LoopState(n_calls=n_spent + factorisation.has_simulated_prior * (max_calls != 0))
-    state = replace(
-        state, may_call=not any(b.is_absent for b in factorisation.simulator.blackboxes)
-    )
-    if max_calls != 0 and factorisation.simulator.has_coarse:
-        loop, state = _with_coarse(loop, state)
-    runs = evaluations_of(
-        factorisation, [*known, *true_density.evaluator.inherit(digest(_METHOD, key))], prior.centre
-    )
-    return _run_loop(loop, true_density, runs, state, key, progressbar)
+
+    evaluator: Evaluator
+    round_size: int
+
+    @property
+    def stage(self) -> Stage: ...
+
+    def ask(self) -> Any:
+        """Return the next batch, whose `size` is 0 if no call is wanted for now."""
+
+    def call(self, batch: Any) -> Any:
+        """Make the calls of `batch`. With a `round_size`, this may be in a thread of its own."""
+
+    def tell(self, results: Any) -> None:
+        """Take what `call` returned."""
 
 
-def explore_further(
-    true_density: TrueDensity,
-    earlier: Exploration,
-    rng: np.random.Generator,
-    *,
-    max_calls: int | None,
-    progressbar: bool,
-) -> Exploration:
-    """Return the `earlier` exploration, continued for up to `max_calls` more calls."""
-    factorisation = true_density.factorisation
-    seed = int(rng.integers(2**62))
-    key, finished = _look_up(
-        true_density, f"{surrogate_digest(earlier)} {[earlier.n_calls, seed]} {max_calls}"
-    )
-    if finished:
-        return finished
-    prior = Prior.of(factorisation, np.random.default_rng(seed))
-    loop = Loop(prior, seed, math.inf if max_calls is None else earlier.n_calls + max_calls)
-    state = replace(earlier, is_tested=False)
-    if earlier.uses_coarse:
-        coarse = CoarseModel(
-            _coarse_density(factorisation), replace(earlier, evaluations=Evaluations())
-        )
-        coarse.at(earlier.evaluations.positions)
-        loop = replace(loop, coarse=coarse)
-    return _run_loop(loop, true_density, Evaluations(), state, key, progressbar)
+def drive(study: Study, *, progressbar: bool) -> None:
+    """Make the calls that `study` asks for, until it wants none and none is in flight."""
+    flight = _Flight(study)
+    with _Bars(disable=not progressbar) as bars:
+        evaluator = study.evaluator
+        with evaluator.watching(flight.note_end), evaluator.watching(bars.note_end):
+            while True:
+                began = time.monotonic()
+                batch = study.ask()
+                seconds_to_ask = time.monotonic() - began
+                bars.show(study.stage, batch.size)
+                if batch.size:
+                    flight.start(partial(study.call, batch), batch.size)
+                    flight.wait(seconds_to_ask)
+                elif flight.batches:
+                    flight.wait()
+                else:
+                    return
 
 
-def _look_up(true_density: TrueDensity, key: str) -> tuple[str, Exploration | None]:
-    """Return the key under which a store keeps this exploration, and any result stored there."""
-    evaluator = true_density.evaluator
-    while True:
-        key = digest(_RESULT_VERSION, key)
-        if not isinstance(evaluator, StoredEvaluator):
-            return key, None
-        if not (file := evaluator.store.journal.surrogate(key)):
-            return key, None
-        if state := deserialise(
-            file, true_density.factorisation, f"A surrogate in {evaluator.store.path}"
-        ):
-            return key, Exploration.finished(state)
+class _Flight:
+    """The batches whose calls have begun, and whose results have not been told."""
+
+    def __init__(self, study: Study) -> None:
+        self.batches: list[Future[Any]] = []
+        self._study = study
+        self._n_left = 0
+        self._seconds: list[float] = []
+
+    def start(self, call: Callable[[], Any], size: int) -> None:
+        """Begin a batch or, if it cannot go on beside the study's own work, make all of it."""
+        if not (self._study.round_size and self._study.evaluator.is_concurrent):
+            self._study.tell(call())
+            return
+        self._n_left = size + self._n_left * bool(self.batches)
+        self.batches.append(Future())
+        threading.Thread(target=_settle, args=(self.batches[-1], call), daemon=True).start()
+
+    def note_end(self, run: Run) -> None:
+        self._n_left -= 1
+        self._seconds.append(run.seconds)
+
+    def wait(self, seconds_to_ask: float | None = None) -> None:
+        """Tell each batch as it ends, until all have or it is time to ask for the next.
+
+        Asking takes about `seconds_to_ask`. It is time once the workers would run out of calls
+        meanwhile, or once only a few slow calls are left. With None, every call is waited for.
+        """
+        size = self._study.round_size
+        n_parallel = self._study.evaluator.n_parallel
+        last_crowded = time.monotonic()
+        while self.batches:
+            for batch in wait(self.batches, _TICK, FIRST_COMPLETED).done:
+                self.batches.remove(batch)
+                self._study.tell(batch.result())
+            if seconds_to_ask is None:
+                continue
+            usual = median(self._seconds[-size:] or [0.0])
+            if self._n_left > min(n_parallel, _FEW * size):
+                last_crowded = time.monotonic()
+            are_slow = time.monotonic() - last_crowded > _SLOW * usual + 1
+            work_left = usual * (self._n_left // n_parallel)
+            is_running_out = 0 < work_left < seconds_to_ask and self._n_left < size / 2
+            if are_slow or is_running_out:
+                return
 
 
-def _run_loop(
-    loop: Loop,
-    true_density: TrueDensity,
-    runs: Evaluations,
-    state: LoopState,
-    key: str,
-    progressbar: bool,
-) -> Exploration:
-    """Return the exploration from making the loop's calls until it asks for no more.
-
-    Each batch is recorded before it is called. A resumed exploration takes the recorded batches in
-    place of its own, which would differ on another processor because walkers amplify rounding.
-    """
-    began = perf_counter()
-    evaluator = true_density.evaluator
-    figures = TextColumn("{task.completed} calls{task.fields[found]}")
-    columns = "{task.description}", BarColumn(20), figures, TimeElapsedColumn()
-    with Progress(*columns, disable=not progressbar) as progress:
-        total = None if loop.max_calls == math.inf else loop.max_calls
-        task = progress.add_task("Searching", total=total, found="")
-        while True:
-            name = f"{digest(_METHOD, key)} {state.n_calls}"
-            plan = evaluator.plan(name)
-            loop = replace(loop, n_parallel=plan["width"] if plan else evaluator.n_parallel)
-            request, state = loop.propose(runs, state)
-            if plan:
-                request = Request(np.array(plan["positions"]), np.array(plan["roles"]))
-            _check_start(true_density.factorisation, state, is_over=not request.size)
-            if not request.size:
-                exploration, request, state = loop.finish(state)
-            stage = "Exploring" if state.validations else "Searching"
-            progress.update(
-                task, description=stage, completed=state.n_calls, found=_progress_text(state)
-            )
-            if not request.size:
-                break
-            planned = true_density.with_plan(name, request._asdict() | {"width": loop.n_parallel})
-            batch = Batch(
-                request.positions, request.phases, state.uses_jacobian, request.roles == Role.REPEAT
-            )
-            runs = planned(batch)
-            state = replace(state, request=request, n_calls=state.n_calls + len(runs))
-            runs, state = _retry_without_gradient(true_density, runs, state, loop.max_calls)
-        progress.update(task, description="Explored", total=state.n_calls)
-    exploration = replace(exploration, seconds=state.seconds + perf_counter() - began)
-    if isinstance(evaluator, StoredEvaluator):
-        evaluator.store.journal.keep_surrogate(
-            key, serialise(exploration, true_density.factorisation)
-        )
-    return exploration
-
-
-def _retry_without_gradient(
-    true_density: TrueDensity, runs: Evaluations, state: LoopState, max_calls: float
-) -> tuple[Evaluations, LoopState]:
-    """Return `runs` and `state`, after repeating without a gradient each call that raised.
-
-    An exception may have come from the gradient alone, and then the point is still good.
-    """
-    raised = [row for row, each in enumerate(runs) if "\n" in (each.failure or "")]
-    raised = raised[: int(min(len(raised), max_calls - state.n_calls))]
-    if not (state.uses_jacobian and raised):
-        return runs, state
-    answers = list(runs)
-    fault = state.gradient_fault
-    again = true_density(
-        Batch(runs.positions[raised], [state.request.phases[row] for row in raised])
-    )
-    for row, answer in zip(raised, again, strict=True):
-        if not answer.failure:
-            fault = "raised " + str(answers[row].failure).partition("\n")[0]
-        answers[row] = answer
-    state = replace(state, gradient_fault=fault, n_calls=state.n_calls + len(again))
-    return Evaluations(answers), state
-
-
-def _with_coarse(loop: Loop, state: LoopState) -> tuple[Loop, LoopState]:
-    """Return a loop and state that start from an exploration of the coarse model.
-
-    The coarse model is explored by the same loop, with no limit on its calls.
-    """
-    true_density = _coarse_density(loop.prior.factorisation)
-    blank = LoopState(gradient_fault="is not the coarse model's")
+def _settle(future: Future[Any], call: Callable[[], Any]) -> None:
     try:
-        cheap = _run_loop(
-            replace(loop, max_calls=math.inf), true_density, Evaluations(), blank, "", False
-        )
-    except NoFiniteStart as error:
-        return loop, replace(state, n_coarse_calls=error.n_calls)
-    state = replace(state, uses_coarse=True, blocks=cheap.blocks, n_coarse_calls=cheap.n_calls)
-    return replace(loop, coarse=CoarseModel(true_density, cheap)), state
+        future.set_result(call())
+    except BaseException as error:
+        future.set_exception(error)
 
 
-def _coarse_density(factorisation: Factorisation) -> TrueDensity:
-    return TrueDensity(factorisation, Evaluator(factorisation.simulator.coarse))
+class _Bars(Progress):
+    """Two progress bars: of all the calls, and of those in the present round."""
 
+    def __init__(self, *, disable: bool) -> None:
+        figures = TextColumn("{task.completed} {task.fields[text]}")
+        columns = "{task.description}", BarColumn(20), figures, TimeElapsedColumn()
+        super().__init__(*columns, disable=disable)
+        self._all = self.add_task("Starting", total=None, text="calls")
+        self._round = self.add_task("", visible=False, text="")
 
-def _check_start(factorisation: Factorisation, state: LoopState, *, is_over: bool) -> None:
-    """Give up if no call has found any density, and sooner if all have raised an exception."""
-    runs = state.evaluations.runs
-    has_only_raised = all("\n" in (run.failure or "") for run in runs)
-    limit = _MAX_ERRORS if has_only_raised else _MAX_FAILURES
-    if state.best > -np.inf or not (is_over or state.n_calls >= limit):
-        return
-    if not runs or any(run.failure in (None, "-inf") for run in runs):
-        cause = f"the log density was -inf or NaN after all {len(runs)} calls"
-        cause += ". Check the data, and what the noise model makes of the outputs"
-        more = ""
-    else:
-        cause = f"{factorisation.simulator.name} failed in all {len(runs)} calls"
-        more = f" The first failure, at inputs {runs[0].inputs}: {runs[0].failure}"
-    error = NoFiniteStart(
-        f"No finite start: {cause}. Pass initvals= with a point where the model has a finite log "
-        f"density.{more}"
-    )
-    error.n_calls = state.n_calls
-    raise error
+    def show(self, stage: Stage, size: int) -> None:
+        """Show the study's `stage`, as a batch of `size` calls begins."""
+        text = "calls"
+        if stage.state and stage.state.evaluations:
+            text += f", best log density {stage.state.best:.1f}"
+        if stage.state and stage.state.validations:
+            text += f", surrogate error {stage.state.validations[-1].error:.2g}"
+        total = stage.max_calls if size else stage.n_calls
+        self.update(self._all, description=stage.name, completed=stage.n_calls, text=text)
+        self.tasks[0].total = total
+        self.tasks[0].finished_time = None
+        title = f"Round {stage.n_rounds}"
+        self.reset(self._round, total=size, description=title, visible=size > 0, text=f"of {size}")
 
-
-def _progress_text(state: LoopState) -> str:
-    """Return the progress bar's text on the best log density and the surrogate error."""
-    error = f", surrogate error {state.validations[-1].error:.2g}" if state.validations else ""
-    return f", best log density {state.best:.1f}{error}"
+    def note_end(self, run: Run) -> None:
+        self.advance(self._all)
+        if not self.tasks[1].finished:  # Slow calls of earlier rounds end in this one too.
+            self.advance(self._round)

@@ -5,7 +5,7 @@ from typing import Any
 
 import pymc as pm
 
-from pymc_gphmc.api.driver import explore_afresh
+from pymc_gphmc.api.explorer import explore_afresh
 from pymc_gphmc.api.surrogate import Surrogate
 from pymc_gphmc.common.arguments import MAX_STARTS, count, independent_rng
 from pymc_gphmc.common.messages import log

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import pymc as pm
 
-from pymc_gphmc.api.driver import explore_further
+from pymc_gphmc.api.explorer import explore_further
 from pymc_gphmc.blackboxes.emulating import emulating
 from pymc_gphmc.common.arguments import MAX_AUDIT, MAX_DRAWS, count, independent_rng
 from pymc_gphmc.common.messages import warn

@@ -89,16 +89,22 @@ def blackbox(
     for name, value in ("gradient", gradient), ("coarse", coarse):
         if not (value is None or callable(value)):
             raise TypeError(f"{name} must be a function or None, not {value!r}.")
-    if not (timeout is None or (isinstance(timeout, Real) and 0 < timeout <= MAX_TIMEOUT)):  # type: ignore[operator]
-        raise ValueError(
-            f"timeout must be a positive number of seconds, at most {MAX_TIMEOUT:,.0f}, not "
-            f"{timeout!r}."
-        )
+    check_timeout(timeout)
     if stochastic and (gradient or coarse):
         raise ValueError("A stochastic blackbox takes no gradient and no coarse model.")
     return BlackBox(
         function, parse_shape_option(shape), gradient, timeout, stochastic, coarse, vectorized
     )
+
+
+def check_timeout(timeout: Any) -> float | None:
+    """Return `timeout`, or raise if it is neither None nor a usable number of seconds."""
+    if not (timeout is None or (isinstance(timeout, Real) and 0 < timeout <= MAX_TIMEOUT)):  # type: ignore[operator]
+        raise ValueError(
+            f"timeout must be a positive number of seconds, at most {MAX_TIMEOUT:,.0f}, not "
+            f"{timeout!r}."
+        )
+    return None if timeout is None else float(timeout)
 
 
 class BlackBox:

@@ -47,7 +47,8 @@ class BlackBoxOp(Differentiable, ShapedOp, PythonOp):
         self.keys = [shape.key for shape in self.shapes]
         # PyTensor merges equal Ops, and two random draws are not one.
         self._draw = uuid.uuid4() if box.is_stochastic else None
-        self._coarse_keywords = box.coarse and self.keywords_for(box.coarse.function)
+        if box.coarse:
+            self.keywords_for(box.coarse.function)  # This refuses one that takes other arguments.
         self._jacobian = box.derivative and JacobianOp(self)
 
     def __str__(self) -> str:
@@ -119,12 +120,12 @@ class BlackBoxOp(Differentiable, ShapedOp, PythonOp):
                 self.box.memo.put(self.identity, row.args, results)
         return table
 
-    def invoke_coarse(self, invocation: Invocation) -> list[Array]:
-        """Return the coarse model's results, which are never kept in the memo."""
+    def invoke_other(self, routine: UserFunction, invocation: Invocation) -> list[Array]:
+        """Return the results of another `routine`, such as the coarse model. No memo keeps them."""
         try:
-            return self._results(self.box.coarse, self._coarse_keywords, [invocation])[0]
+            return self._results(routine, self.keywords_for(routine.function), [invocation])[0]
         except Exception as error:
-            self.box.coarse.raise_unless_tolerated(error)
+            routine.raise_unless_tolerated(error)
             raise
 
     def shapes_at(self, args: Sequence[Array]) -> Any:

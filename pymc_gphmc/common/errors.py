@@ -1,5 +1,9 @@
 """The errors that say nothing about the density, and so are never recorded as a failed call."""
 
+from collections.abc import Sequence
+
+from pymc_gphmc.common.types import Array
+
 
 class EvaluationError(RuntimeError):
     """An error that stops the work, because the fault lies in the set-up and not at one input.
@@ -18,3 +22,11 @@ class StoreError(EvaluationError):
 
 class WorkerError(EvaluationError):
     """Worker processes cannot be reached or started, or keep dying."""
+
+
+class LostCalls(WorkerError):
+    """Calls were lost at every attempt. `points` holds their inputs."""
+
+    def __init__(self, message: str, points: Sequence[Array] = ()) -> None:
+        super().__init__(message)
+        self.points = points

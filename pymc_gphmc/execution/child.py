@@ -23,8 +23,8 @@ MAX_TRACEBACK = 10_000  # characters
 KILLED = "killed from outside"
 """The first words of the failure of a lost call, which says nothing about the inputs."""
 
-# These are SIGKILL and SIGTERM, as Python reports them and as a shell does.
-_EXIT_STATUSES_OF_KILLS = (-9, -15, 128 + 9, 128 + 15)
+EXIT_STATUSES_OF_KILLS = -9, -15, -24, 128 + 9, 128 + 15, 128 + 24
+"""SIGKILL, SIGTERM and SIGXCPU, as Python reports them and as a shell does."""
 
 
 def follow(parent: int) -> None:
@@ -88,7 +88,7 @@ def attempt(function: Callable[..., Any], args: Any, named: Any) -> tuple[Any, s
 def format_failure(error: BaseException) -> str:
     """Return a one-line cause, then the traceback."""
     cause = f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")
-    if (status := _exit_status(error)) in _EXIT_STATUSES_OF_KILLS:
+    if (status := _exit_status(error)) in EXIT_STATUSES_OF_KILLS:
         cause = f"{KILLED}, with exit status {status}"
     details = "".join(traceback.format_exception(error))
     return f"{_cut(cause, MAX_CAUSE)}\n{_cut(details, MAX_TRACEBACK)}"

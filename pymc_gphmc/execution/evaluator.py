@@ -3,13 +3,15 @@
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Executor
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.call import Simulator
-from pymc_gphmc.execution.executors import choose_runner
+from pymc_gphmc.execution.executors import Runner, choose_runner
+from pymc_gphmc.execution.trial import Trial
 from pymc_gphmc.runs.run import Run
 from pymc_gphmc.runs.store.journal import Plan
 
@@ -25,21 +27,37 @@ class Evaluator:
     executor : concurrent.futures.Executor, optional
         Runs the calls, also those of the evaluator's copies in other processes of this machine.
     workers : int, optional
-        How many calls run at once. Without an executor, more than one means local processes.
+        How many calls run at once. Without an executor, more than one means local workers.
+    runner : Runner, optional
+        Makes the calls, in place of those two.
+    has_worked : bool, optional
+        Whether to skip the `trial`. By default only an outside program gets one.
 
     Attributes
     ----------
     n_parallel : int
         How many calls run at once.
+    trial : Trial
+        Makes calls one at a time, until one has worked.
     """
 
     def __init__(
-        self, simulator: Simulator, *, executor: Executor | None = None, workers: int | None = None
+        self,
+        simulator: Simulator,
+        *,
+        executor: Executor | None = None,
+        workers: int | None = None,
+        runner: Runner | None = None,
+        has_worked: bool | None = None,
     ) -> None:
         self.simulator = simulator
-        self._runner = choose_runner(simulator, executor, workers)
+        self._runner = runner or choose_runner(simulator, executor, workers)
         self.n_parallel = self._runner.n_parallel
-        self._records: list[list[Run]] = []
+        self.is_concurrent = self._runner.is_concurrent
+        if has_worked is None:
+            has_worked = not getattr(simulator, "programs", ())
+        self.trial = Trial(simulator.name, has_passed=has_worked)
+        self._watchers: list[Callable[[Run], None]] = []
 
     def evaluate(
         self,
@@ -72,13 +90,13 @@ class Evaluator:
         return self._answer(points, phase, jacobian, np.broadcast_to(repeat, len(points)), review)
 
     @contextmanager
-    def recording(self) -> Iterator[list[Run]]:
-        """Yield a list that collects each run as its call ends, even if its batch never does."""
-        self._records.append([])
+    def watching(self, watcher: Callable[[Run], None]) -> Iterator[None]:
+        """Pass each run to `watcher` as its call ends, even if its batch never does."""
+        self._watchers.append(watcher)
         try:
-            yield self._records[-1]
+            yield
         finally:
-            self._records.pop()
+            self._watchers.pop()
 
     def inherit(self, key: str) -> list[Run]:
         """Return the stored runs that the exploration called `key` inherits from earlier ones."""
@@ -102,7 +120,12 @@ class Evaluator:
 
     def options(self) -> dict[str, Any]:
         """Return the arguments that give another evaluator this executor and number of workers."""
-        return {"executor": self._runner.executor(), "workers": self.n_parallel}
+        executor = self._runner.executor()
+        return {
+            "executor": executor,
+            "workers": self.n_parallel,
+            "has_worked": self.trial.has_passed,
+        }
 
     def close(self) -> None:
         """Stop the local workers, to free their memory. They start again when needed."""
@@ -112,15 +135,16 @@ class Evaluator:
         self, points: Array, phase: str, jacobian: bool, repeat: Array, review: Review
     ) -> list[Run]:
         """Return the reviewed run for each point, in order."""
-        runs = dict(self._run(points, phase, jacobian))
+        runs = dict(self.finished(points, phase, jacobian))
         return [review(index, runs[index]) for index in range(len(points))]
 
-    def _run(
+    def finished(
         self, points: Array, phase: str, jacobian: bool
     ) -> Generator[tuple[int, Run], None, None]:
-        """Yield each point's index and run as its call ends, adding the run to any recording."""
-        with closing(self._runner.run(points, phase, jacobian)) as finished:
+        """Yield each point's index and run as its call ends, and show the run to any watcher."""
+        run_batch = partial(self._runner.run, phase=phase, jacobian=jacobian)
+        with closing(self.trial.run(run_batch, points)) as finished:
             for index, run in finished:
-                for record in self._records:
-                    record.append(run)
+                for watcher in self._watchers:
+                    watcher(run)
                 yield index, run

@@ -4,15 +4,18 @@ import os
 import pickle
 import threading
 import uuid
+from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache, partial
 from numbers import Integral
 from typing import Any, Protocol
 
 from pymc_gphmc.common.arguments import MAX_WORKERS, count
-from pymc_gphmc.common.errors import WorkerError
+from pymc_gphmc.common.errors import LostCalls, WorkerError
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.call import Finished, Simulator, call_simulator
+from pymc_gphmc.execution.commands import STOP
 from pymc_gphmc.execution.gather import call_here, gather
 from pymc_gphmc.execution.processes import Processes, serialize
 from pymc_gphmc.execution.relay import Relay
@@ -21,9 +24,14 @@ from pymc_gphmc.runs.run import Run
 
 
 class Runner(Protocol):
-    """An object that makes the calls of a batch, up to `n_parallel` at once."""
+    """An object that makes the calls of a batch, up to `n_parallel` at once.
+
+    If it `is_concurrent`, it makes them outside the caller's thread, and takes several batches at
+    once.
+    """
 
     n_parallel: int
+    is_concurrent: bool = False
 
     def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
         """Yield each call as it finishes, with the index of its point."""
@@ -46,7 +54,10 @@ def choose_runner(simulator: Simulator, executor: Executor | None, workers: int 
     if executor is None:
         if workers and getattr(simulator, "is_vectorised", False):
             return Vectorised(simulator, workers)
-        return Serial(simulator) if workers is None or workers == 1 else Local(simulator, workers)
+        if workers is None or workers == 1:
+            return Serial(simulator)
+        waits_outside = getattr(simulator, "waits_outside", False)
+        return (Threads if waits_outside else Local)(simulator, workers)
     if not isinstance(executor, Executor):
         raise TypeError(
             f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}. "
@@ -78,28 +89,60 @@ class Vectorised(Runner):
         return run_together(self.simulator, points, phase, jacobian, self.n_parallel)
 
 
-class Local(Runner):
-    """A runner with workers on this machine. Each process that uses it starts its own workers."""
+class Threads(Runner):
+    """A runner whose threads wait for outside programs. Each process starts its own."""
+
+    is_concurrent = True
+
+    def __init__(self, simulator: Simulator, n_parallel: int) -> None:
+        self.simulator = simulator
+        self.n_parallel = n_parallel
+        self._pools: dict[int, tuple[ThreadPoolExecutor, threading.Event]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.simulator, self.n_parallel)
+
+    def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
+        if os.getpid() not in self._pools:
+            stop = threading.Event()
+            pool = ThreadPoolExecutor(self.n_parallel, initializer=STOP.set, initargs=(stop,))
+            self._pools[os.getpid()] = pool, stop
+        pool = self._pools[os.getpid()][0]
+        call = self._function()
+        try:
+            yield from gather(lambda point: pool.submit(call, point, phase, jacobian), points)
+        except LostCalls:
+            raise  # This batch is over, and another may be using the threads.
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        with suppress(KeyError):
+            pool, stop = self._pools.pop(os.getpid())
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+
+    def _function(self) -> Callable[[Array, str, bool], Run]:
+        """Return the function with which a thread makes one call."""
+        return partial(call_simulator, self.simulator)
+
+
+class Local(Threads):
+    """A runner whose threads wait for worker processes on this machine."""
 
     def __init__(self, simulator: Simulator, n_parallel: int) -> None:
         serialize(simulator)
-        self.n_parallel = n_parallel
-        self._processes = Processes(partial(call_simulator, simulator), n_parallel)
-
-    def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
-        processes = self._processes
-        with ThreadPoolExecutor(self.n_parallel) as threads:
-            try:
-                yield from gather(
-                    lambda point: threads.submit(processes.run, point, phase, jacobian), points
-                )
-            except BaseException:
-                self.close()
-                raise
+        super().__init__(simulator, n_parallel)
+        self._processes = Processes(super()._function(), n_parallel)
 
     def close(self) -> None:
         self._processes.close()
         self._processes = Processes(self._processes.function, self.n_parallel)
+        super().close()
+
+    def _function(self) -> Callable[[Array, str, bool], Run]:
+        return self._processes.run
 
 
 class Borrowed(Runner):
@@ -107,6 +150,8 @@ class Borrowed(Runner):
 
     A chain's process reaches the executor through a `Relay`.
     """
+
+    is_concurrent = True
 
     def __init__(self, simulator: Simulator, executor: Executor, n_parallel: int) -> None:
         self.n_parallel = n_parallel

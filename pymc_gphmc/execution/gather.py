@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from queue import SimpleQueue
 
-from pymc_gphmc.common.errors import EvaluationError, WorkerError
+from pymc_gphmc.common.errors import EvaluationError, LostCalls
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.call import Finished, Simulator, call_simulator
 from pymc_gphmc.runs.run import Run
@@ -46,8 +46,8 @@ def gather(submit: Callable[[Array], Future[Run]], points: Array) -> Finished:
     finally:
         for future in pending:
             future.cancel()
-    for index, loss in abandoned.items():
-        raise _gave_up(points[index], loss) from loss
+    for loss in abandoned.values():
+        raise _gave_up([points[index] for index in abandoned], loss) from loss
 
 
 def call_here(simulator: Simulator, point: Array, phase: str, jacobian: bool) -> Run:
@@ -57,7 +57,7 @@ def call_here(simulator: Simulator, point: Array, phase: str, jacobian: bool) ->
             return call_simulator(simulator, point, phase, jacobian)
         except InterruptedError as error:
             loss = error
-    raise _gave_up(point, loss) from loss
+    raise _gave_up([point], loss) from loss
 
 
 def _try_submit(submit: Callable[[Array], Future[Run]], point: Array) -> Future[Run]:
@@ -76,18 +76,20 @@ def _loss(future: Future[Run]) -> BaseException | None:
     return None if isinstance(error, EvaluationError | KeyboardInterrupt) else error
 
 
-def _gave_up(point: Array, loss: BaseException) -> WorkerError:
-    """Return the error to raise for a call that was lost at every attempt."""
+def _gave_up(points: list[Array], loss: BaseException) -> LostCalls:
+    """Return the error for calls that were lost at every attempt, the first of them by `loss`."""
     if isinstance(loss, InterruptedError):
-        return WorkerError(
-            f"The call at {point} was lost {ATTEMPTS} times, last {loss}\n"
+        return LostCalls(
+            f"The call at {points[0]} was lost {ATTEMPTS} times, last {loss}\n"
             "Give the solver more memory or time. If those inputs should have zero density, catch "
-            "the error and return NaN. With store=, finished calls are not repeated."
+            "the error and return NaN. With store=, finished calls are not repeated.",
+            points,
         )
-    return WorkerError(
-        f"The executor lost or refused the call at {point} {ATTEMPTS} times, last with "
+    return LostCalls(
+        f"The executor lost or refused the call at {points[0]} {ATTEMPTS} times, last with "
         f"{type(loss).__name__}: {loss}\n"
         "If the simulator crashes there, give its blackbox a timeout=, which runs it in a process "
         "of its own so that a crash costs one call. If the executor is broken or shut down, run "
-        "again with a new one; with store=, finished calls are not repeated."
+        "again with a new one; with store=, finished calls are not repeated.",
+        points,
     )

@@ -12,7 +12,8 @@ from pymc_gphmc.runs.store.dataset import dataset_of
 @contextmanager
 def attaching_runs_to_errors(evaluator: Evaluator) -> Iterator[None]:
     """Attach the runs that are made within this block to any error that ends the block."""
-    with evaluator.recording() as runs:
+    runs: list[Run] = []
+    with evaluator.watching(runs.append):
         try:
             yield
         except BaseException as error:

@@ -27,33 +27,42 @@ def open_evaluator(
 ) -> Evaluator:
     """Return an evaluator with `Evaluator`'s `options`, which uses a `store` if one is named.
 
-    If the store holds runs, one is repeated now, to check that the simulator has not changed. The
-    most extreme runs of the phase `recheck` are repeated too. So are those of all phases if a
-    blackbox's code has been edited, since an edit may change only some of its answers.
+    The store must pass `check_unchanged`.
     """
     evaluator = Evaluator(simulator, **options)
     if store is None:
         return evaluator
     opened = Store(store, simulator.name, simulator.n_inputs, getattr(simulator, "data_key", ""))
-    change = spot_check(opened.latest(N_RECENT_RUNS), evaluator).change
-    code = {"code": getattr(simulator, "code_keys", [])}
-    stored_code = opened.journal.plan("code")
-    is_edited = stored_code not in (None, code)
-    if (recheck or is_edited) and not change:
-        runs = [run for run in opened.latest(INHERITED) if is_edited or run.phase == recheck]
-        change = change_at_extremes(runs, evaluator)
-    if change:
-        raise StoreError(
-            f"The simulator has changed since it filled {opened.path}: {change}\n{CHANGED}"
-        )
-    opened.adopt(simulator.names)
-    if stored_code != code:
-        opened.journal.replace_plan("code", code)
+    check_unchanged(opened, evaluator, recheck)
     if remember_later := getattr(simulator, "remember_later", None):
         remember_later(
             lambda: [run for run in opened.all() if run.is_full_precision] + opened.emulated()
         )
     return StoredEvaluator(evaluator, opened)
+
+
+def check_unchanged(store: Store, evaluator: Evaluator, recheck: str = "") -> None:
+    """Refuse a store whose runs the simulator no longer gives, or else record the simulator there.
+
+    If the store holds runs, one is repeated. The most extreme runs of the phase `recheck` are
+    repeated too. So are those of all phases if a blackbox's code has been edited, since an edit may
+    change only some of its answers.
+    """
+    simulator = evaluator.simulator
+    change = spot_check(store.latest(N_RECENT_RUNS), evaluator).change
+    code = {"code": getattr(simulator, "code_keys", [])}
+    stored_code = store.journal.plan("code")
+    is_edited = stored_code not in (None, code)
+    if (recheck or is_edited) and not change:
+        runs = [run for run in store.latest(INHERITED) if is_edited or run.phase == recheck]
+        change = change_at_extremes(runs, evaluator)
+    if change:
+        raise StoreError(
+            f"The simulator has changed since it filled {store.path}: {change}\n{CHANGED}"
+        )
+    store.adopt(simulator.names)
+    if stored_code != code:
+        store.journal.replace_plan("code", code)
 
 
 def reopen_evaluator(old: Evaluator, simulator: Simulator, **changes: Any) -> Evaluator:
@@ -104,7 +113,7 @@ class StoredEvaluator(Evaluator):
                 answers[point, nth] = review(row, replace(stored, phase=phase))
         missing = [query for query in dict.fromkeys(queries) if query not in answers]
         points = np.array([np.frombuffer(point) for point, _ in missing])
-        with closing(self._run(points, phase, jacobian)) as finished:
+        with closing(self.finished(points, phase, jacobian)) as finished:
             for index, call in finished:
                 run = review(queries.index(missing[index]), call)
                 answers[missing[index]] = store.add(run, jacobian, repeat=missing[index][1])

@@ -19,7 +19,7 @@ from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
 from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 from pymc_gphmc.posterior.true_density import Batch, TrueDensity, evaluation_from
-from pymc_gphmc.runs.run import COARSE, Runs
+from pymc_gphmc.runs.run import COARSE, GIVEN, Runs
 from pymc_gphmc.search.screening import profiled
 from pymc_gphmc.state.exploration import Exploration
 from pymc_gphmc.state.loop_state import NOT_BEGUN, LoopState
@@ -109,7 +109,7 @@ class CoarseModel:
             len(state.validations) > _PATIENCE and state.validations[-1].error > 3 * POOR_ERROR
         )
         is_sound = not has_failed if state.q else self._misses_no_mode(prior, expensive)
-        corrected = self._corrected_runs(q, expensive, rng) if is_sound else None
+        corrected = self._corrected_runs(q, state.evaluations, rng) if is_sound else None
         state = replace(state, n_coarse_calls=state.n_coarse_calls + self._n_new)
         self._n_new = 0
         if corrected is None:
@@ -145,11 +145,12 @@ class CoarseModel:
         )
 
     def _corrected_runs(
-        self, q: SurrogatePosterior, expensive: Evaluations, rng: np.random.Generator
+        self, q: SurrogatePosterior, evaluations: Evaluations, rng: np.random.Generator
     ) -> Evaluations | None:
         """Return the cheap runs with corrected outputs, or None if the coarse model is useless."""
         factorisation = q.density.factorisation
-        near = Evaluations(each for each in expensive if each.run and each.run.phase == "explore")
+        expensive = evaluations.real.good
+        near = _chosen_by_surrogate(evaluations).good
         all_pairs = zip(near, self.at(near.positions) if near else (), strict=True)
         pairs = [pair for pair in all_pairs if pair[1].logp > -np.inf]
         if pairs and len(self._runs) < _MOST_CHEAP:  # The posterior may have moved.
@@ -162,6 +163,20 @@ class CoarseModel:
         discrepancy = Discrepancy.fit(q, pairs, good)
         is_useful = discrepancy.unexplained < _MOST_UNEXPLAINED
         return _with_outputs(factorisation, unpaired, discrepancy(unpaired)) if is_useful else None
+
+
+def _chosen_by_surrogate(evaluations: Evaluations) -> Evaluations:
+    """Return the expensive evaluations that were made to learn from, and not to search.
+
+    A campaign's runs all have one phase, but those that follow the first coarse run are of q.
+    """
+    runs = evaluations.runs
+    first = next((row for row, run in enumerate(runs) if not run.is_real), len(runs))
+    return Evaluations(
+        evaluations[row]
+        for row, run in enumerate(runs)
+        if run.phase == "explore" or (run.phase == GIVEN and row > first)
+    )
 
 
 def _regression(

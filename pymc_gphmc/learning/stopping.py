@@ -11,6 +11,7 @@ from itertools import dropwhile
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.validation import PLANNED_DRAWS, POOR_ERROR, Validation
 
@@ -21,6 +22,38 @@ _GROWTH = 0.3  # the size of a batch, as a share of the runs learnt from so far
 _WORTH_OF_SEARCH = 50
 _LEAST_BATCH = 16  # calls for each mode
 _MOST_BATCH = PLANNED_DRAWS / 8  # Larger batches would add cost faster than a stall is noticed.
+_MAX_ERRORS = 20  # calls after which to give up, if every one has raised an exception
+# Calls after which to give up, if none has a finite log density. This many draws find a region that
+# holds 1% of the prior, 98 times in 100.
+_MAX_FAILURES = 400
+
+
+class NoFiniteStart(ValueError):
+    """The error raised when the model's density is zero at every point that was tried."""
+
+    n_calls = 0
+
+
+def check_start(factorisation: Factorisation, state: LoopState, *, is_over: bool) -> None:
+    """Give up if no call has found any density, and sooner if all have raised an exception."""
+    runs = state.evaluations.runs
+    has_only_raised = all("\n" in (run.failure or "") for run in runs)
+    limit = _MAX_ERRORS if has_only_raised else _MAX_FAILURES
+    if state.best > -np.inf or not (is_over or state.n_calls >= limit):
+        return
+    if not runs or any(run.failure in (None, "-inf") for run in runs):
+        cause = f"the log density was -inf or NaN after all {len(runs)} calls"
+        cause += ". Check the data, and what the noise model makes of the outputs"
+        more = ""
+    else:
+        cause = f"{factorisation.simulator.name} failed in all {len(runs)} calls"
+        more = f" The first failure, at inputs {runs[0].inputs}: {runs[0].failure}"
+    error = NoFiniteStart(
+        f"No finite start: {cause}. Pass initvals= with a point where the model has a finite log "
+        f"density.{more}"
+    )
+    error.n_calls = state.n_calls
+    raise error
 
 
 def n_to_learn(state: LoopState, max_calls: float) -> int:

@@ -1,27 +1,16 @@
-"""Hash arrays and the constants of a graph, so that stored runs can be matched with a model."""
+"""Hash inputs and the constants of a graph, so that stored runs can be matched with a model."""
 
-import hashlib
 import zlib
 from collections.abc import Iterable, Sequence
-from types import CodeType
-from typing import Any
 
 import numpy as np
 from pytensor.graph import Constant, Variable
 from scipy import sparse
 
+from pymc_gphmc.common.hashes import digest
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.naming import arguments_in_order
 from pymc_gphmc.model.opaque import all_nodes, is_opaque
-
-
-def digest(*arrays: Any) -> str:
-    """Return a hash of the shapes and contents of some arrays."""
-    hasher = hashlib.sha256()
-    for each in arrays:
-        array = np.asarray(sparse.find(each) if sparse.issparse(each) else each)
-        hasher.update(repr(array.shape).encode() + array.tobytes())
-    return hasher.hexdigest()
 
 
 def rounded_for_digest(numbers: Array) -> str:
@@ -52,13 +41,6 @@ def data_key(outputs: Iterable[Variable], order: Sequence[str]) -> str:
         if (numbers := _constant_value(variable)) is not None
     ]
     return digest(*sorted(parts)) if parts else ""
-
-
-def code_key(code: Any) -> str:
-    """Return a hash of a code object, whatever its file and line, or the text of anything else."""
-    if not isinstance(code, CodeType):
-        return repr(code)
-    return digest(code.co_code, *code.co_names, *map(code_key, code.co_consts))
 
 
 def _constant_value(variable: Variable) -> Array | None:

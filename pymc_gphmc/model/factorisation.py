@@ -14,9 +14,10 @@ from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 
 from pymc_gphmc.common.compat import compile_function
+from pymc_gphmc.common.hashes import digest
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.batched import Batched
-from pymc_gphmc.model.digests import data_key, digest
+from pymc_gphmc.model.digests import data_key
 from pymc_gphmc.model.forward import interpreted, positions_in, tolerant
 from pymc_gphmc.model.graph import cut_at, data_as_constants, model_graph
 from pymc_gphmc.model.layout import Layout, split

@@ -21,9 +21,10 @@ from pytensor.tensor.blockwise import Blockwise
 from pymc_gphmc.blackboxes.blackbox_op import BlackBoxOp
 from pymc_gphmc.common.compat import compile_function
 from pymc_gphmc.common.errors import EvaluationError, StoreError
+from pymc_gphmc.common.hashes import code_key
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.invocations import Invocation, StandIn, simulating
-from pymc_gphmc.model.digests import code_key, data_key
+from pymc_gphmc.model.digests import data_key
 from pymc_gphmc.model.graph import cut_at
 from pymc_gphmc.model.layout import split
 from pymc_gphmc.model.opaque import (
@@ -36,6 +37,7 @@ from pymc_gphmc.model.opaque import (
     opaque_nodes,
 )
 from pymc_gphmc.model.partition import Cut, is_differentiable
+from pymc_gphmc.programs.runs import Program
 from pymc_gphmc.runs.names import Names, Shape
 from pymc_gphmc.runs.run import Run
 
@@ -51,8 +53,10 @@ class GraphSimulator:
     ----------
     data_key : str
         A hash of the constants and data in that graph, which is empty if there are none.
-    code_keys : list of str
-        A hash of each blackbox's function, but not of the functions and programs that it calls.
+    programs : list of Program
+        The blackboxes' functions that are outside programs.
+    waits_outside : bool
+        Whether all its work is done by those programs, so that threads can make its calls.
     has_many_invocations : bool
         Whether the graph invokes blackboxes more than once, and holds no other outside code.
     """
@@ -77,17 +81,18 @@ class GraphSimulator:
         self.has_many_invocations = self._is_known and (len(ops) > 1 or ops[0] is not core(ops[0]))
         self.has_coarse = self._is_known and all(box.coarse for box in self.blackboxes)
         self.is_vectorised = self._is_known and any(box.is_vectorised for box in self.blackboxes)
+        functions = [box.routine.function for box in self.blackboxes]
+        self.programs = [each for each in functions if isinstance(each, Program)]
+        self.waits_outside = self._is_known and len(self.programs) == len(functions)
         self._stand_in: StandIn | None = None
         self._memo_graph = _memo_graph(self._inputs, outputs)
         self._local = threading.local()
         self.n_inputs = sum(map(math.prod, self._shapes))
         is_integer = [not tensor.dtype.startswith("float") for tensor in self._inputs]
         self.is_integer = np.repeat(is_integer, list(map(math.prod, self._shapes)))
-        functions = dict.fromkeys(op_name(node.op) for node in opaque_nodes(outputs))
-        self.name = ", ".join(functions) or "a PyTensor graph"
+        op_names = dict.fromkeys(op_name(node.op) for node in opaque_nodes(outputs))
+        self.name = ", ".join(op_names) or "a PyTensor graph"
         self.data_key = data_key(outputs, names.arguments)
-        codes = [getattr(box.routine.function, "__code__", None) for box in self.blackboxes]
-        self.code_keys = sorted(map(code_key, codes))
         self.is_stochastic = is_stochastic(outputs)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -97,10 +102,19 @@ class GraphSimulator:
         vars(self).update(state, _local=threading.local())
 
     @property
+    def code_keys(self) -> list[str]:
+        """A hash of each blackbox's function, but not of the functions that it calls."""
+        return sorted(code_key(box.routine.function) for box in self.blackboxes)
+
+    @property
     def coarse(self) -> "GraphSimulator":
         """A copy of this simulator in which each blackbox runs its coarse model."""
+        return self.answered_by(_coarse_results)
+
+    def answered_by(self, stand_in: StandIn) -> "GraphSimulator":
+        """Return a copy of this simulator in which `stand_in` answers for the blackboxes."""
         twin = object.__new__(GraphSimulator)
-        twin.__dict__.update(vars(self), _stand_in=_coarse_results)
+        twin.__dict__.update(vars(self), _stand_in=stand_in, programs=[], waits_outside=False)
         return twin
 
     def __call__(self, inputs: Array, jacobian: bool) -> tuple[list[Array], Array | None]:
@@ -243,7 +257,8 @@ class GraphSimulator:
 
 
 def _coarse_results(invocation: Invocation) -> list[Array]:
-    return invocation.op.invoke_coarse(invocation)
+    op = invocation.op
+    return op.invoke_other(op.box.coarse, invocation)
 
 
 def _hashed_results(invocation: Invocation) -> list[Array]:

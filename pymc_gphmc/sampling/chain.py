@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pymc_gphmc.common.arithmetic import sampler_arithmetic
+from pymc_gphmc.common.hashes import digest
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.hamiltonian import hmc_step
 from pymc_gphmc.mcmc.kernel import Moves
 from pymc_gphmc.mcmc.resampling import dequantised
 from pymc_gphmc.mcmc.swap import NEGLIGIBLE, swap_rate
 from pymc_gphmc.mcmc.target import State, Target
-from pymc_gphmc.model.digests import digest
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
 from pymc_gphmc.posterior.true_density import Batch, TrueDensity, true_gradient
 from pymc_gphmc.runs.store.journal import Plan

@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 
 from pymc_gphmc.common.arithmetic import sampler_arithmetic
+from pymc_gphmc.common.hashes import digest
 from pymc_gphmc.emulator.classifier import fit_classifier
 from pymc_gphmc.emulator.inputs import InputMap
 from pymc_gphmc.mcmc.annealing import N_PARTICLES
-from pymc_gphmc.model.digests import digest
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
 from pymc_gphmc.posterior.finalisation import finalised

@@ -5,7 +5,7 @@ from io import BytesIO
 from time import perf_counter
 
 from pymc_gphmc.common.errors import StoreError
-from pymc_gphmc.model.digests import digest
+from pymc_gphmc.common.hashes import digest
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior import compatibility
 from pymc_gphmc.posterior.evaluations import Evaluations

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pymc_gphmc.common.hashes import digest
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.model.digests import digest
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.runs.run import GIVEN, Run, Runs
 from pymc_gphmc.runs.store.journal import Plan
@@ -92,6 +92,7 @@ class AskedRuns:
         self.inputs = np.concatenate([np.zeros((0, n_inputs)), *(b.inputs for b in self.batches)])
         self.rounds = np.repeat(np.arange(len(self.batches)), [len(b.inputs) for b in self.batches])
         self.is_told = np.array([row.tobytes() in self.told for row in self.inputs], bool)
+        self.is_exact = np.array([bool(b.walkers) for b in self.batches], bool)[self.rounds]
 
     @cached_property
     def is_given_up(self) -> Array:
@@ -114,9 +115,8 @@ class AskedRuns:
     @property
     def missing_exact(self) -> Array:
         """Return the numbers of untold exact runs, except in rounds that were given up whole."""
-        is_exact = np.array([bool(batch.walkers) for batch in self.batches], bool)[self.rounds]
         is_wanted = np.isin(self.rounds, self.rounds[~self.is_given_up])
-        return np.flatnonzero(is_exact & is_wanted & ~self.is_told)
+        return np.flatnonzero(self.is_exact & is_wanted & ~self.is_told)
 
     @cached_property
     def results(self) -> Runs:

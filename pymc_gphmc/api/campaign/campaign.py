@@ -1,23 +1,28 @@
-"""Exploration by batches, for a simulator that Python never calls."""
+"""Exploration by batches, whose runs are made by the campaign itself or by its user."""
 
 import html
+import math
 import zlib
+from concurrent.futures import Executor
+from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import pymc as pm
 
-from pymc_gphmc.api.campaign.asked_runs import AskedBatch, AskedRuns, batch_key, batches_in
-from pymc_gphmc.api.campaign.exact_batches import check_told, exact_trace, walkers_for
+from pymc_gphmc.api.campaign.asked_runs import batch_key, batches_in
+from pymc_gphmc.api.campaign.exact_batches import check_told, exact_trace
+from pymc_gphmc.api.campaign.rounds import Rounds
+from pymc_gphmc.api.campaign.running import CampaignRun
 from pymc_gphmc.api.campaign.selection import RecentTables
-from pymc_gphmc.api.campaign.status import CampaignStatus
+from pymc_gphmc.api.campaign.set_up import checked_evaluator
 from pymc_gphmc.api.campaign.telling import Teller, told_shapes
+from pymc_gphmc.api.driver import drive
 from pymc_gphmc.api.explore import check_size
 from pymc_gphmc.api.surrogate import Surrogate
-from pymc_gphmc.common.arguments import MAX_AUDIT, count, independent_rng
+from pymc_gphmc.common.arguments import MAX_AUDIT, MAX_STARTS, count, independent_rng
 from pymc_gphmc.common.errors import StoreError
 from pymc_gphmc.common.messages import warn
 from pymc_gphmc.common.types import Array, FilePath, Seed
@@ -25,18 +30,19 @@ from pymc_gphmc.execution.evaluator import Evaluator
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.starts import point_or_trace
 from pymc_gphmc.posterior.true_density import TrueDensity
+from pymc_gphmc.queues.scheduler import Scheduler
 from pymc_gphmc.runs.names import Names, fits
-from pymc_gphmc.runs.store.journal import Plan
 from pymc_gphmc.runs.store.schema import CHANGED
 from pymc_gphmc.runs.store.store import Store, stored_names
 from pymc_gphmc.runs.tables.asked import asked_frame
 from pymc_gphmc.runs.tables.table import NUMBER, SEED
-from pymc_gphmc.state.prior import Prior
-from pymc_gphmc.state.request import Role
+
+_LEAST_BATCH = 50  # runs in a round on workers, by default
+_QUEUE_BATCH = 100  # and on a queue
 
 
 class Campaign:
-    """An exploration in which you run the simulator: ask where to run it, and tell the results.
+    """An exploration in a few wide rounds: `run` it, or `ask` for runs and `tell` their results.
 
     All of a campaign's state is in its store, so each step can be made by another process, days
     later. As soon as the runs show that the model cannot fit its data, `ask` and `done` warn of it.
@@ -47,7 +53,7 @@ class Campaign:
         By default the model of the enclosing ``with`` block.
     store : path
         A SQLite file, which is made if it does not exist.
-    initvals : dict or trace, optional
+    initvals, starts : optional
         As for `explore`.
     rng : int or numpy.random.Generator, optional
         The default is a fixed seed.
@@ -59,12 +65,14 @@ class Campaign:
         *,
         store: FilePath,
         initvals: Any = None,
+        starts: int | None = None,
         rng: Seed = None,
     ) -> None:
         earlier = stored_names(store) or Names()
-        self._point, self._trace = point_or_trace(initvals)
+        starts = count("starts", starts, most=MAX_STARTS)
+        point, trace = point_or_trace(initvals)
         model = pm.modelcontext(model)
-        self._factorisation = Factorisation(model, None, self._point, earlier, as_called=True)
+        self._factorisation = Factorisation(model, None, point, earlier, as_called=True)
         check_size(self._factorisation, None)
         simulator = self._factorisation.compile().simulator
         self._store = Store(store, simulator.name, simulator.n_inputs, simulator.data_key)
@@ -72,9 +80,8 @@ class Campaign:
         self._store.adopt(simulator.names)
         self._teller = Teller(self._store, self._factorisation)
         self._recent = RecentTables(simulator.names.unused_name(NUMBER))
-        self._seed = int(independent_rng(rng).integers(2**62))
-        self._last_status: CampaignStatus | None = None
-        self._reported_misfits: set[str] = set()
+        seed = int(independent_rng(rng).integers(2**62))
+        self._rounds = Rounds(self._store, self._factorisation, seed, starts, point, trace)
 
     def __repr__(self) -> str:
         return f"<{self._summary()}>"
@@ -88,7 +95,7 @@ class Campaign:
 
         The table has the columns that the last `ask` gave.
         """
-        asked = self._asked()
+        asked = self._rounds.asked()
         labels = any(batch.is_labelled for batch in asked.batches[-1:])
         return self._frame(asked.pending, asked.inputs[asked.pending], labels)
 
@@ -100,7 +107,7 @@ class Campaign:
         `best_logp` is the highest log density so far, `error` is the surrogate error on the round's
         runs in nats, and `verdict` gives the campaign's status after the round in one word.
         """
-        return self._status().progress(self._asked())
+        return self._rounds.status().progress(self._rounds.asked())
 
     @property
     def done(self) -> bool:
@@ -109,11 +116,62 @@ class Campaign:
         A warning says if the fit has stalled, or if it is good but something else speaks against
         the draws.
         """
-        status = self._status()
+        status = self._rounds.status()
         if status.verdict in ("blocked", "stalled"):
             warn(status.summary)
-        self._warn_of_misfits(status)
+        self._rounds.warn_of_misfits(status)
         return status.verdict == "done"
+
+    def run(
+        self,
+        *,
+        batch: int | None = None,
+        max_runs: int | None = None,
+        exact: int = 0,
+        workers: int | None = None,
+        executor: Executor | None = None,
+        queue: Scheduler | None = None,
+        progressbar: bool = True,
+    ) -> Self:
+        """Make the runs, round by round, until the campaign is done, is blocked or has spent them.
+
+        Each run is stored as it ends. If this is killed at any moment, the same call goes on from
+        there, and takes up any jobs that are still on the queue. Returns the campaign.
+
+        Parameters
+        ----------
+        batch : int, optional
+            The runs in a round. By default 100 on a queue, and otherwise 50 or the next multiple
+            of the workers.
+        max_runs : int, optional
+            The most runs to learn from, counting those of earlier calls. Without it, a campaign
+            also stops when it has stalled.
+        exact : int
+            How many exact runs the campaign should have in all, for `sample`. Those that it lacks
+            are made once it is done.
+        workers, executor : optional
+            As for `explore`. By default one run is made at a time.
+        queue : Slurm, optional
+            Makes each run as a job on a cluster.
+        progressbar : bool
+            Whether to show the rounds and the runs as they are made.
+        """
+        batch = count("batch", batch, most=MAX_AUDIT)
+        max_runs = count("max_runs", max_runs)
+        exact = count("exact", exact or 0, least=0, most=MAX_AUDIT)
+        simulator = self._factorisation.simulator
+        with checked_evaluator(simulator, self._store, workers, executor, queue) as evaluator:
+            width = evaluator.n_parallel
+            usual = _QUEUE_BATCH if queue else width * math.ceil(_LEAST_BATCH / width)
+            study = CampaignRun(self._rounds, evaluator, batch or usual, max_runs, exact)
+            with closing(study):
+                drive(study, progressbar=progressbar)
+        status = self._rounds.status()
+        self._rounds.warn_of_misfits(status)
+        if status.verdict != "done":
+            consequence = ", and so made no exact runs" * bool(exact)
+            warn(f"The campaign stopped before it was done{consequence}. {status.summary}")
+        return self
 
     def ask(self, n: int, *, exact: bool = False, labels: bool = False) -> pd.DataFrame:
         """Return a table of `n` new runs, with their numbers in "run" and a column for each input.
@@ -122,27 +180,10 @@ class Campaign:
         are `exact` each give a draw to `sample`, and leave the surrogate as it is. With `labels`,
         the columns have the model's coords, as in `k[sand]`, in place of positions, as in `k[0]`.
         """
-        n = count("n", n, most=MAX_AUDIT)
-        while True:
-            asked = self._asked()
-            status = self._status(omits_trailing_exact=exact)
-            self._warn_of_misfits(status)
-            rng = np.random.default_rng([self._seed, len(asked.batches)])
-            walkers: Plan = {}
-            if exact:
-                positions, walkers = walkers_for(status.finalised, asked, n, rng)
-                roles = np.full(n, Role.TAIL)
-                if status.verdict != "done":
-                    warn(status.early_exact_warning)
-            else:
-                positions, roles = status.next_batch(n, rng)
-            inputs = self._factorisation.before(positions)[0]
-            outcome = {"error": status.error, "verdict": status.verdict}
-            results = status.asked.results_name
-            if asked.record(
-                AskedBatch(inputs, positions, roles, results, outcome, walkers, labels)
-            ):
-                return self._frame(len(asked.inputs) + np.arange(len(inputs)), inputs, labels)
+        numbers, inputs = self._rounds.ask(
+            count("n", n, most=MAX_AUDIT), exact=exact, labels=labels
+        )
+        return self._frame(numbers, inputs, labels)
 
     def tell(self, runs: Any) -> None:
         """Store the results of runs, given in any form that `explore` takes as `runs`.
@@ -160,7 +201,7 @@ class Campaign:
         Give run numbers, rows of a table, or a mask of a table that was asked for or told. If the
         runs that were given up gather in one part of the posterior, the campaign is not `done`.
         """
-        asked = self._asked()
+        asked = self._rounds.asked()
         asked.give_up(
             self._recent.numbers(asked.pending if runs is None else runs, len(asked.inputs))
         )
@@ -170,7 +211,7 @@ class Campaign:
 
         Give the runs as for `give_up`. The store keeps what was retracted.
         """
-        asked = self._asked()
+        asked = self._rounds.asked()
         asked.retry(self._recent.numbers(runs, len(asked.inputs)))
 
     def surrogate(self) -> Surrogate:
@@ -178,7 +219,7 @@ class Campaign:
 
         Its `last_audit` compares the latest runs with what was predicted before they were learnt.
         """
-        status = self._status()
+        status = self._rounds.status()
         exploration = status.finalised
         factorisation = exploration.factorisation
         true_density = TrueDensity(factorisation, Evaluator(factorisation.simulator))
@@ -194,43 +235,16 @@ class Campaign:
         """
         chains = count("chains", chains)
         rng = np.random.default_rng(random_seed)
-        asked = self._asked()
+        asked = self._rounds.asked()
         check_told(asked)
-        return exact_trace(self._factorisation, self._status().finalised, asked, chains, rng)
-
-    @cached_property
-    def _prior(self) -> Prior:
-        """Return the prior of the model as it is learnt: by its log-likelihood, if stochastic."""
-        learnt = self._factorisation
-        if learnt.simulator.is_stochastic:
-            learnt = Factorisation(learnt.model, initvals=self._point).compile()
-        return Prior.of(learnt, np.random.default_rng(self._seed), self._trace)
-
-    def _warn_of_misfits(self, status: CampaignStatus) -> None:
-        """Warn of each misfit, once for each series of data."""
-        for misfit in status.misfits:
-            if misfit.name not in self._reported_misfits:
-                self._reported_misfits.add(misfit.name)
-                warn(misfit)
+        return exact_trace(self._factorisation, self._rounds.status().finalised, asked, chains, rng)
 
     def _summary(self) -> str:
-        asked = self._asked()
-        text = f"Campaign in {self._store.path.name}. {self._status().summary}"
+        asked = self._rounds.asked()
+        text = f"Campaign in {self._store.path.name}. {self._rounds.status().summary}"
         if n_exact := sum(len(batch.inputs) for batch in asked.exact_batches):
             text += f" Of {n_exact} exact runs, sample() waits for {len(asked.missing_exact)}."
         return text
-
-    def _status(self, *, omits_trailing_exact: bool = True) -> CampaignStatus:
-        """Return the current status, which is reused for as long as the store is unchanged."""
-        asked = AskedRuns(
-            self._store,
-            self._factorisation.simulator.n_inputs,
-            omits_trailing_exact=omits_trailing_exact,
-        )
-        status = CampaignStatus(asked, self._factorisation, self._prior, self._seed)
-        if self._last_status is None or self._last_status.name != status.name:
-            self._last_status = status
-        return self._last_status
 
     def _check_simulator(self, earlier: Names) -> None:
         """Refuse a store whose names or shapes are another simulator's, since no call can tell."""
@@ -271,9 +285,6 @@ class Campaign:
         inputs = self._factorisation.before(batch.positions)[0]
         is_permuted = np.allclose(np.sort(inputs), np.sort(batch.inputs), atol=0)
         return is_permuted and not np.allclose(inputs, batch.inputs, atol=0)
-
-    def _asked(self) -> AskedRuns:
-        return AskedRuns(self._store, self._factorisation.simulator.n_inputs)
 
     def _frame(self, numbers: Array, inputs: Array, labels: bool) -> pd.DataFrame:
         """Return the table of these runs for the user, and remember it for later masks."""

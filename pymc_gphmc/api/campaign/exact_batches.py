@@ -65,8 +65,9 @@ def check_told(asked: AskedRuns) -> None:
     if missing := [*map(str, asked.missing_exact)]:
         raise ValueError(
             f"{len(missing)} exact runs have not been told, and to leave them out would bias the "
-            f"draws: {', '.join(missing[:50])}{', ...' * (len(missing) > 50)}. Run them, after "
-            "retry() if they were given up. If the simulator cannot finish one, tell empty outputs."
+            f"draws: {', '.join(missing[:50])}{', ...' * (len(missing) > 50)}. Make them, as run() "
+            "does, after retry() if they were given up. If the simulator cannot finish one, tell "
+            "empty outputs."
         )
 
 
@@ -78,9 +79,9 @@ def exact_trace(
     rng: np.random.Generator,
 ) -> Any:
     """Return the trace of chains through the exact runs, and warn of each finding."""
-    chains, rounds = _chains(
-        called, asked, _usable_batches(called, exploration, asked), n_chains, rng
-    )
+    usable = usable_batches(called, exploration, asked)
+    _warn_of_unusable(asked, usable)
+    chains, rounds = _chains(called, asked, usable, n_chains, rng)
     _warn_of_outliers(exploration, asked, Evaluations(d.proposal for c in chains for d in c))
     rows = [[_stats(draw, called.simulator.n_inputs) for draw in chain] for chain in chains]
     stats = {name: np.array([[row[name] for row in r] for r in rows]) for name in rows[0][0]}
@@ -96,25 +97,32 @@ def exact_trace(
     return trace_of(called, samples, stats, {})
 
 
-def _usable_batches(called: Factorisation, exploration: Exploration, asked: AskedRuns) -> list[int]:
+def usable_batches(called: Factorisation, exploration: Exploration, asked: AskedRuns) -> list[int]:
     """Return the indices of the exact batches that were told, and that suit the current model."""
-    told = [i for i in np.unique(asked.rounds[asked.is_told]).tolist() if asked.batches[i].walkers]
-    usable = [i for i in told if _has_support(called, asked.batches[i])]
+    usable = [i for i in _told_batches(asked) if _has_support(called, asked.batches[i])]
     if exploration.q.has_converged:  # Otherwise q's draws are no standard, and a warning says so.
         batches = [asked.batches[i] for i in usable]
         drawn = [(b.positions, np.array(b.walkers["logp"][-len(b.positions) :])) for b in batches]
         usable = [usable[number] for number in representative_batches(exploration.q, drawn)]
-    if stale := [str(i + 1) for i in told if i not in usable]:
+    return usable
+
+
+def _told_batches(asked: AskedRuns) -> list[int]:
+    return np.unique(asked.rounds[asked.is_told & asked.is_exact]).tolist()
+
+
+def _warn_of_unusable(asked: AskedRuns, usable: Sequence[int]) -> None:
+    """Warn of the exact batches that are not `usable`, or raise if that is all of them."""
+    if stale := [str(i + 1) for i in _told_batches(asked) if i not in usable]:
         message = (
             f"The exact runs of round {', '.join(stale)} do not reach all of the posterior, and "
             "are left out. They were asked for too soon, or for a model with other priors or data, "
             "or with other parameters or constraints. Once the campaign is done, "
-            "ask(n, exact=True) for more."
+            "run(exact=n) or ask(n, exact=True) for more."
         )
         if not usable:
             raise ValueError(message)
         warn(message)
-    return usable
 
 
 @sampler_arithmetic()
@@ -188,7 +196,7 @@ def _chains(
     if not (length := min(map(len, draws))):
         raise ValueError(
             f"There are results of {sum(map(len, draws))} exact runs, which is too few for "
-            f"{n_chains} chains. Ask for more with ask(n, exact=True)."
+            f"{n_chains} chains. Make more with run(exact=n), or ask(n, exact=True)."
         )
     chains = [[draw for draw, _ in chain[:length]] for chain in draws]
     return chains, np.array([[index for _, index in chain[:length]] for chain in draws])

@@ -1,5 +1,6 @@
 """A campaign's status: the loop's state after the results in its store, and the verdict on it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -7,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pymc_gphmc.api.campaign.asked_runs import AskedRuns
+from pymc_gphmc.api.explorer import Coarse, with_coarse
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.diagnostics.audit import Audit, audit_batch, evaluate_audit
 from pymc_gphmc.diagnostics.predictive_check import Misfit, PredictiveCheck, optimality_gap
@@ -18,40 +20,49 @@ from pymc_gphmc.posterior.true_density import Batch, evaluation_from, evaluation
 from pymc_gphmc.search.screening import LEAST_SCREENED
 from pymc_gphmc.state.exploration import Exploration
 from pymc_gphmc.state.loop_state import LoopState
-from pymc_gphmc.state.prior import Prior
 from pymc_gphmc.state.request import Request
 from pymc_gphmc.state.serialisation import deserialise, serialise
 from pymc_gphmc.state.validation import POOR_ERROR
 
 _LEAST_AUDIT = 25  # runs, as fewer give no Pareto k
 _NEXT_STEPS = {
-    "waiting": "Run the pending runs and tell() their results, or give_up() on them.",
-    "searching": "It is searching for the posterior: ask() for more runs.",
-    "learning": "It has found a posterior, and the fit has yet to pass: ask() for more runs.",
+    "waiting": "Run the pending runs, with run() or yourself to tell(), or give_up() on them.",
+    "searching": "It is searching for the posterior: run() it further, or ask() for more runs.",
+    "learning": (
+        "It has found a posterior, and the fit has yet to pass: run() it further, or ask() for "
+        "more runs."
+    ),
     "stalled": (
         "It has stalled: the error of its fit has ceased to fall, and more runs may not help. "
         "Check that the simulator is neither noisy nor rough, that its outputs are written with "
         "enough digits, and that none are mixed up. ask(n, exact=True) gives exact draws even so."
     ),
     "blocked": "It is not done, and more runs may not help.",
-    "done": "It is done: draw from surrogate(), or ask(n, exact=True) for exact draws.",
+    "done": (
+        "It is done: draw from surrogate(), or make exact runs with run(exact=n) or "
+        "ask(n, exact=True)."
+    ),
 }
 
 
 class CampaignStatus:
     """What is learnt from the runs that were `asked` for and told, computed as it is needed.
 
-    `called` is the factorisation whose simulator made the runs. `prior` belongs to the
-    factorisation that is learnt, which differs for a stochastic simulator.
+    `called` is the factorisation whose simulator made the runs. The `loop` belongs to the
+    factorisation that is learnt, which differs for a stochastic simulator. `coarse` returns the
+    exploration of any coarse model, which takes a while.
     """
 
-    def __init__(self, asked: AskedRuns, called: Factorisation, prior: Prior, seed: int) -> None:
+    def __init__(
+        self, asked: AskedRuns, called: Factorisation, loop: Loop, coarse: Callable[[], Coarse]
+    ) -> None:
         self.asked = asked
         self.name = asked.results_name, len(asked.batches), asked.pending.tolist()
         self._called = called
         self._finalised_name = f"{asked.results_name} polished"
         n_parallel = len(asked.batches[-1].inputs) if asked.batches else 0
-        self._loop = Loop(prior, seed, n_parallel=max(n_parallel, LEAST_SCREENED))
+        self._loop = replace(loop, n_parallel=max(n_parallel, LEAST_SCREENED))
+        self._coarse = coarse
 
     @cached_property
     def state(self) -> LoopState:
@@ -59,7 +70,11 @@ class CampaignStatus:
         if stored := self._stored_state(self.asked.results_name):
             return replace(stored, may_call=False, n_batches=len(self.asked.batches))
         state = self._state_before(len(self.asked.batches) - 1)
-        state = self._loop.learn(self._evaluations, state)
+        loop = self._loop
+        # Until the search begins, a stored state cannot show whether it uses the coarse model.
+        if state.uses_coarse or not (state.q or state.searches):
+            loop, state = with_coarse(loop, state, self._coarse())
+        state = loop.learn(self._evaluations, state)
         if state.best > -np.inf:
             self._store_state(self.asked.results_name, state)
         return state
@@ -265,7 +280,7 @@ class CampaignStatus:
         """
         state = self._stored_state(self.asked.batches[round_].results) if round_ >= 0 else None
         now = {each.inputs.tobytes(): each for each in self._evaluations}
-        seen = state.evaluations if state else Evaluations()
+        seen = state.evaluations.real if state else Evaluations()
         if state is None or not all(
             _is_unchanged(each, now.get(each.inputs.tobytes())) for each in seen
         ):
@@ -290,7 +305,8 @@ class CampaignStatus:
         self.asked.store.journal.keep_surrogate(self._key(results_name), file)
 
     def _key(self, results_name: str) -> str:
-        return f"campaign {self._called.key} {results_name}"
+        starts = f" from {self._loop.starts} starts" * bool(self._loop.starts)
+        return f"campaign {self._called.key} {results_name}{starts}"
 
 
 def _is_unchanged(learnt: Evaluation, now: Evaluation | None) -> bool:

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 from pymc.stats.convergence import SamplerWarning, WarningType
 
+from pymc_gphmc.common.hashes import digest
 from pymc_gphmc.diagnostics import verdict
 from pymc_gphmc.diagnostics.verdict import Finding
-from pymc_gphmc.model.digests import digest
 from pymc_gphmc.sampling.chain import Draw
 from pymc_gphmc.state.exploration import Exploration
 

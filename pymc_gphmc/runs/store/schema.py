@@ -7,7 +7,7 @@ import struct
 import threading
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -119,6 +119,13 @@ def check_header(path: Path) -> None:
             f"{path} has the newer format {version}, and this pymc_gphmc reads up to {VERSION}. "
             "The file was left as it is: upgrade pymc_gphmc."
         )
+
+
+def is_store(path: Path) -> bool:
+    """Return whether the file at `path` begins as a store does."""
+    with suppress(OSError), FILE_LOCK, path.open("rb") as file:
+        return file.read(72)[68:] == APPLICATION_ID.to_bytes(4)
+    return False
 
 
 def version(db: sqlite3.Connection) -> int:

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from pymc_gphmc import blackbox, explore, read_store, report
-from pymc_gphmc.api import driver
+from pymc_gphmc.api import explorer
 from pymc_gphmc.common.errors import EvaluationError, StoreError
 from pymc_gphmc.learning import stopping
 from tests.factorised import Factorised, explored
@@ -118,7 +118,7 @@ def test_rounds_of_another_size_lose_no_call(store, monkeypatch, growth):
 @pytest.mark.slow
 def test_a_release_that_plans_otherwise_inherits_every_call(store, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(EvaluationError):  # noqa: PT012
-        patch.setattr(driver, "_METHOD", 0)
+        patch.setattr(explorer, "_METHOD", 0)
         explored(linear_factorised(first := Solver(25)), store=store)
     runs = explored(linear_factorised(Solver()), store=store).exploration.evaluations.runs
     assert {x.tobytes() for x in first.inputs} <= {run.inputs.tobytes() for run in runs}

@@ -1,0 +1,157 @@
+"""A campaign as a study for the driver, which makes its runs and stores them as they end."""
+
+import math
+import threading
+from contextlib import closing
+from copy import copy
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_gphmc.api.campaign.asked_runs import AskedRuns
+from pymc_gphmc.api.campaign.exact_batches import usable_batches
+from pymc_gphmc.api.campaign.rounds import Rounds
+from pymc_gphmc.api.driver import Stage
+from pymc_gphmc.common.errors import LostCalls, WorkerError
+from pymc_gphmc.common.messages import listed, warn
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.execution.evaluator import Evaluator
+from pymc_gphmc.learning.stopping import check_start
+from pymc_gphmc.posterior.true_density import mark_if_failed
+from pymc_gphmc.runs.run import GIVEN, Run
+from pymc_gphmc.state.loop_state import LoopState
+
+
+class Wanted(NamedTuple):
+    """The `numbers` (B,) of some runs that are to be made, and their `inputs` (B, d)."""
+
+    numbers: Array
+    inputs: Array
+
+    @property
+    def size(self) -> int:
+        return len(self.numbers)
+
+
+class Losses(NamedTuple):
+    """The `numbers` of a batch's runs that were lost at every attempt, and the last `cause`."""
+
+    numbers: list[int]
+    cause: str
+
+
+class CampaignRun:
+    """One use of `Campaign.run`. All that must outlast it is in the store.
+
+    It learns in rounds of `round_size` until `max_runs` have been asked for in all, and then brings
+    the exact runs up to `n_exact`.
+    """
+
+    def __init__(
+        self,
+        rounds: Rounds,
+        evaluator: Evaluator,
+        round_size: int,
+        max_runs: int | None,
+        n_exact: int,
+    ) -> None:
+        self.evaluator = evaluator
+        self.round_size = round_size
+        self._rounds = rounds
+        self._max_runs = max_runs
+        self._n_exact = n_exact
+        self._begun: set[int] = set()
+        self._name = "Searching"
+        self._state: LoopState | None = None
+        self._is_over = False
+        # The threads that store runs need a model of their own, as it may be learning meanwhile.
+        self._judge = copy(rounds.called)
+        self._judge.output_shapes = None
+        self._judging = threading.Lock()
+
+    @property
+    def stage(self) -> Stage:
+        asked = self._rounds.asked()
+        is_exact = asked.is_exact[asked.pending].any()
+        name = "Exact runs" if is_exact else self._name
+        max_calls = len(asked.inputs) if is_exact else self._max_runs
+        return Stage(name, len(asked.batches), int(asked.is_told.sum()), max_calls, self._state)
+
+    def ask(self) -> Wanted:
+        """Return the pending runs that have not begun, after asking for more if there are none."""
+        asked = self._rounds.asked()
+        if self._begun.issuperset(asked.pending.tolist()):
+            self._ask_for_more(asked)
+            asked = self._rounds.asked()
+        numbers = np.setdiff1d(asked.pending, [*self._begun]).astype(int)
+        self._begun.update(numbers.tolist())
+        # The initial point is the likeliest to work, so it is the run that is made alone.
+        called = self._rounds.called
+        is_other = np.any(asked.inputs[numbers] != called.before(called.initial[None])[0], axis=1)
+        numbers = numbers[np.argsort(is_other, kind="stable")]
+        return Wanted(numbers, asked.inputs[numbers])
+
+    def call(self, batch: Wanted) -> Losses:
+        """Make these runs and store each as it ends. A run that is lost holds up no other."""
+        left = {
+            row.tobytes(): n for n, row in zip(batch.numbers.tolist(), batch.inputs, strict=True)
+        }
+        losses = Losses([], "")
+        while left and not self._is_over:
+            points = np.array([*map(np.frombuffer, left)])
+            try:
+                with closing(self.evaluator.finished(points, GIVEN, False)) as finished:
+                    for index, run in finished:
+                        self._store(run)
+                        del left[points[index].tobytes()]
+                        if self._is_over:
+                            break
+            except LostCalls as error:
+                lost = [left.pop(point.tobytes()) for point in error.points]
+                losses = Losses(losses.numbers + lost, str(error))
+        return losses
+
+    def tell(self, results: Losses) -> None:
+        """Give up the lost runs that were to learn from. An exact one must stay pending."""
+        if not (lost := sorted(results.numbers)):
+            return
+        asked = self._rounds.asked()
+        sizes = np.bincount(asked.rounds)
+        if np.any(np.bincount(asked.rounds[lost], minlength=len(sizes)) > sizes / 2):
+            raise WorkerError(
+                f"Most runs of a round were lost, and are still pending. {results.cause}"
+            )
+        asked.give_up(number for number in lost if not asked.is_exact[number])
+        remedy = "To make them, retry() those numbers and run() again."
+        if asked.is_exact[lost].any():
+            remedy = "sample() needs every exact run, so run() again."
+        warn(f"Lost runs: {listed([*map(str, lost)])}. {remedy} {results.cause}")
+
+    def close(self) -> None:
+        """Have every batch that is still in flight cancel its remaining calls."""
+        self._is_over = True
+
+    def _ask_for_more(self, asked: AskedRuns) -> None:
+        """Record the next batch, if the campaign wants one that need not wait for pending runs."""
+        n_allowed = (self._max_runs or math.inf) - np.sum(~asked.is_exact)
+        if len(asked.pending) and n_allowed <= 0:
+            return
+        status = self._rounds.status()
+        self._state = status.state
+        self._name = status.verdict.capitalize()
+        if asked.told:
+            check_start(self._rounds.called, status.state, is_over=n_allowed <= 0)
+        ends = ("done", "blocked") if self._max_runs else ("done", "blocked", "stalled")
+        if status.verdict not in ends and n_allowed > 0:
+            self._rounds.ask(int(min(self.round_size, n_allowed)), status=status)
+        elif status.verdict == "done" and self._n_exact and not len(asked.pending):
+            usable = usable_batches(self._rounds.called, status.finalised, asked)
+            n_missing = self._n_exact - sum(len(asked.batches[index].inputs) for index in usable)
+            self._n_exact = 0
+            if n_missing > 0:
+                self._rounds.ask(n_missing, exact=True)
+
+    def _store(self, run: Run) -> None:
+        with self._judging:
+            run = mark_if_failed(self._judge, self._judge.initial, run)
+        self._rounds.store.add(run, False, 0)

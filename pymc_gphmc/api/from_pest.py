@@ -1,0 +1,149 @@
+"""Build a PyMC model, with its program, priors and data, from a PEST control file."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+from pymc.distributions.transforms import Interval
+
+from pymc_gphmc.blackboxes.blackbox import blackbox, check_timeout
+from pymc_gphmc.common.arguments import count
+from pymc_gphmc.common.errors import EvaluationError
+from pymc_gphmc.common.types import Array, FilePath
+from pymc_gphmc.pest.assumptions import Assumptions
+from pymc_gphmc.pest.control import Case
+from pymc_gphmc.programs.folders import ModelFolder
+from pymc_gphmc.programs.inputs import write_input
+from pymc_gphmc.programs.outputs import InstructionReader
+from pymc_gphmc.programs.program import as_patterns, checked_command
+from pymc_gphmc.programs.runs import Program
+
+_INSET = 1e-3  # how far inside its range a parameter starts, if its initial value is on a bound
+
+
+def from_pest(
+    path: FilePath,
+    *,
+    parcov: FilePath | pd.DataFrame | None = None,
+    noise: str = "weights",
+    command: Sequence[FilePath] | None = None,
+    timeout: float | None = None,
+    link: Sequence[str] = (),
+    keep: int = 10,
+) -> pm.Model:
+    """Return the model that a PEST control file describes, and print what it had to assume.
+
+    The free variable "parameters" holds the adjustable parameters on PEST's transformed scale,
+    which is log10 for a log-transformed one. The Deterministic "outputs" holds the simulated value
+    of every observation, among them those of weight 0. Their dims are "parameter" and
+    "observation", labelled by PEST's names in lower case. The data are the variable "observed".
+
+    Parameters
+    ----------
+    path : path
+        A control file of either version. Each run gets a copy of its folder.
+    parcov : path or DataFrame, optional
+        The prior covariance of the transformed parameters, as a matrix file in PEST's text form.
+        By default it is the control file's own or, if that has none, PEST++'s diagonal one.
+    noise : "weights" or "by group"
+        Whether an observation's standard deviation is 1 / weight, or that times an unknown
+        "noise_factor" for its group.
+    command : list of str, optional
+        The program and its arguments, in place of the control file's command line.
+    timeout, link, keep
+        As for `program`.
+    """
+    if noise not in ("weights", "by group"):
+        raise ValueError(f"noise must be 'weights' or 'by group', not {noise!r}.")
+    case = Case(Path(path).expanduser().absolute())
+    assumed = Assumptions(case, parcov, is_by_group=noise == "by group")
+    solver = _solver(case, command, timeout, link, keep)
+    rows = [row for row, each in enumerate(case.observations) if each.weight]
+    measured = [case.observations[row] for row in rows]
+    coords = {
+        "parameter": [each.name for each in case.parameters.adjustable],
+        "observation": [each.name for each in case.observations],
+        "measurement": [each.name for each in measured],
+    }
+    with pm.Model(coords=coords) as model:
+        parameters = _prior(case, assumed.covariance)
+        outputs = pm.Deterministic("outputs", solver(parameters), dims="observation")
+        sigma = assumed.noise_sd
+        if assumed.is_by_group:
+            codes, groups = pd.factorize(pd.Series([each.group for each in measured]))
+            model.add_coord("group", [*groups])
+            prior = {"sigma": np.log(assumed.NOISE_FACTOR), "initval": np.ones(len(groups))}
+            sigma = pm.LogNormal("noise_factor", dims="group", **prior)[codes] * sigma
+        data = [each.value for each in measured]
+        pm.Normal("observed", outputs[rows], sigma, observed=data, dims="measurement")
+    print(assumed)
+    return model
+
+
+def _prior(case: Case, covariance: Array) -> Any:
+    """Add the parameters to the model, as a normal that is cut off at the bounds, and return them.
+
+    `covariance` is a matrix, or the variances of independent parameters.
+    """
+    mean, lower, upper = case.parameters.initial, case.parameters.lower, case.parameters.upper
+    inset = _INSET * (upper - lower)
+    start = np.where(mean <= lower, lower + inset, np.where(mean >= upper, upper - inset, mean))
+    options = {"dims": "parameter", "initval": start}
+    if covariance.ndim == 1:
+        sd = np.sqrt(covariance)
+        parameters = pm.TruncatedNormal("parameters", mean, sd, lower=lower, upper=upper, **options)
+    else:
+        bounds = Interval(bounds_fn=lambda *_: (lower, upper))
+        factor = np.linalg.cholesky(covariance)
+        parameters = pm.MvNormal(
+            "parameters", mean, chol=factor, default_transform=bounds, **options
+        )
+    if case.equations:
+        factors, values, weights = map(np.array, zip(*case.equations, strict=True))
+        residuals = weights * (pm.math.dot(factors, parameters) - values)
+        pm.Potential("prior_information", -pm.math.sum(residuals**2) / 2)
+    return parameters
+
+
+def _solver(
+    case: Case, command: Sequence[FilePath] | None, timeout: float | None, link: Any, keep: int
+) -> Any:
+    """Return the blackbox that maps the transformed parameters to all the observations."""
+    files: list[Any] = [*case.templates, *case.instructions]
+    own = [file.path for file, _ in files]
+    omitted = [Path(os.path.relpath(path, case.folder)) for path in own]
+    model = ModelFolder(case.folder, as_patterns(link), omitted + [Path(name) for _, name in files])
+    reader = InstructionReader(case.instructions, len(case.observations))
+    order = pd.Index(reader.names).get_indexer([each.name for each in case.observations])
+    function = Program(
+        case.path.stem,
+        _in_shell(case.command) if command is None else checked_command(command, model),
+        model,
+        partial(_write, case),
+        lambda folder: reader(folder)[order],
+        sources=[case.path, *own],
+        timeout=check_timeout(timeout),
+        keep=count("keep", keep, least=0),
+    )
+    return blackbox(function, len(order))
+
+
+def _write(case: Case, folder: Path, parameters: Array) -> None:
+    try:
+        numbers = case.spelt(parameters)
+    except ValueError as error:
+        raise EvaluationError(str(error)) from error
+    for template, name in case.templates:
+        write_input(folder / name, template.filled(numbers))
+
+
+def _in_shell(line: str) -> list[str]:
+    """Return a command that has a shell run `line`, and look for programs in its folder too."""
+    return (
+        ["/bin/sh", "-c", f'PATH="$PATH:."; {line}'] if os.name == "posix" else ["cmd", "/c", line]
+    )

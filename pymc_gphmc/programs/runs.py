@@ -1,0 +1,130 @@
+"""One run of an outside program: prepare its folder, run the command, and collect the result."""
+
+import inspect
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from pymc_gphmc.common.errors import EvaluationError
+from pymc_gphmc.common.hashes import digest, function_key
+from pymc_gphmc.execution.call import CallFailed
+from pymc_gphmc.execution.child import EXIT_STATUSES_OF_KILLS, KILLED, format_failure
+from pymc_gphmc.execution.commands import STDERR, STDOUT, run_command
+from pymc_gphmc.programs.folders import FailedRuns, ModelFolder, file_hash
+
+_CANNOT_START = 126, 127  # a shell's exit statuses for a command that is missing or cannot be run
+_TAIL = 1500  # bytes at the end of each output stream that a failure quotes
+_SCRIPTS = ".py", ".sh", ".r", ".jl", ".m", ".pl", ".awk"
+
+
+class Program:
+    """An outside program as a function of arrays.
+
+    A call is `prepare`, the command and `collect`. A queue takes the first and the last of those
+    steps here, and the command on a node.
+
+    Attributes
+    ----------
+    failed_runs : FailedRuns
+        Where the folders of failed runs are kept, which depends only on the working folder, the
+        model folder and the command.
+    sources : sequence
+        The files and the functions from which `write` and `read` were made.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        command: Sequence[str],
+        model: ModelFolder,
+        write: Callable[..., Any],
+        read: Callable[[Path], Any],
+        *,
+        sources: Sequence[Any],
+        timeout: float | None,
+        keep: int,
+    ) -> None:
+        self.__name__ = name
+        self.__signature__ = inspect.signature(partial(write, None))
+        self.command = command
+        self.timeout = timeout
+        self.sources = sources
+        place = f"{name}-{digest(str(model.path), *command)[:6]}"
+        self.failed_runs = FailedRuns(Path("failed-runs", place).absolute(), keep)
+        self._model = model
+        self._write = write
+        self._read = read
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        with TemporaryDirectory(prefix="gphmc-", ignore_cleanup_errors=True) as scratch:
+            folder = Path(scratch, "run")
+            self.prepare(folder, *args, **named)
+            try:
+                status = run_command(self.command, folder, self.timeout)
+            except OSError as error:
+                raise EvaluationError(f"{self.__name__} cannot be run: {error}") from error
+            return self.collect(folder, status)
+
+    def prepare(self, folder: Path, /, *args: Any, **named: Any) -> None:
+        """Make the run `folder` for these arguments."""
+        try:
+            folder.mkdir()
+            self._model.copy_to(folder)
+            self._write(folder, *args, **named)
+        except OSError as error:  # A full disk says nothing about the inputs.
+            raise EvaluationError(f"A run's folder could not be made: {error}") from error
+
+    def collect(self, folder: Path, status: int | None) -> Any:
+        """Return the results of a run that ended with this exit `status`, or None for a timeout.
+
+        Raises `CallFailed` for a failed or a killed run, and `EvaluationError` for a wrong set-up.
+        """
+        self._model.check_links()
+        if status == 0:
+            try:
+                return self._read(folder)
+            except EvaluationError:
+                raise
+            except Exception as error:
+                cause = "no usable output: " + format_failure(error).replace(
+                    f"{folder}{os.sep}", ""
+                )
+        elif status is None:
+            cause = f"timeout after {self.timeout:g} s"
+        elif status in EXIT_STATUSES_OF_KILLS:
+            raise CallFailed(f"{KILLED}, with exit status {status}\n{_printed(folder)}")
+        else:
+            last_words = _tail(folder / STDERR).splitlines()[-1:]
+            cause = ": ".join([f"exit status {status}", *last_words])
+        failure = f"{cause}\n{_printed(folder)}{self.failed_runs.keep(folder)}"
+        if status in _CANNOT_START:
+            raise EvaluationError(f"{self.__name__} cannot be run: {failure}")
+        raise CallFailed(failure)
+
+    @cached_property
+    def code_key(self) -> str:
+        """A hash of the command, its executable and scripts, the model folder and the `sources`."""
+        executable, *arguments = self.command
+        scripts = [Path(each) for each in arguments if each.lower().endswith(_SCRIPTS)]
+        sources = [*self.sources, *map(Path, filter(None, [shutil.which(executable)]))]
+        sources += filter(os.path.isfile, scripts)
+        keys = [file_hash(s) if isinstance(s, Path) else function_key(s) for s in sources]
+        return digest(*self.command, *self._model.hashes(), *keys)
+
+
+def _printed(folder: Path) -> str:
+    """Return the last of what a run printed, on each stream that it used."""
+    tails = {"output": _tail(folder / STDOUT), "error": _tail(folder / STDERR)}
+    return "".join(f"Its standard {name} ended:\n{text}\n" for name, text in tails.items() if text)
+
+
+def _tail(path: Path) -> str:
+    if not path.exists():
+        return ""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _TAIL))
+        return file.read().decode(errors="replace").strip()
