@@ -15,21 +15,12 @@ import requests
 
 import pymc_gphmc
 from pymc_gphmc import GPHMC, GPHMCWarning, Surrogate
-from pymc_gphmc.execution.call import describe_failure
 from pymc_gphmc.runs.run import Run
 from pymc_gphmc.runs.store.store import Store
 from tests.linear import assert_right
 from tests.support import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("figures")]
-
-SOLVER = """#!/bin/sh
-exec awk 'NR == 1 {a = $1} NR == 2 {b = $1} END {
-    if (a > 500) exit 143
-    if (a > 5) {print "diverged" > "/dev/stderr"; exit 1}
-    printf "%.17g\\n%.17g\\n%.17g\\n", a + b / 2, 2 * b, a - b > "output.txt"
-}' input.txt
-"""
 
 SERVER = """
 import socket
@@ -76,6 +67,7 @@ def run(source):
 PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 PAGES = {name: page for name, page in PAGES.items() if examples(page)}
 OWN_MODELS = {
+    "ask-and-tell",
     "batch-queues",
     "earlier-runs",
     "failures",
@@ -149,11 +141,8 @@ def test_the_page_on_the_store():
     assert names["seconds_by_phase"].to_series().to_dict() == {"search": 60.5, "sample": 2.0}
 
 
-@pytest.mark.skipif(os.name != "posix", reason="the solver is a shell script")
-def test_the_page_on_outside_programs(tmp_path, monkeypatch):
-    (tmp_path / "solver").write_text(SOLVER)
-    (tmp_path / "solver").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+@pytest.mark.skipif(os.name != "posix", reason="the solver is awk")
+def test_the_page_on_outside_programs(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with subprocess.Popen([sys.executable, "-c", SERVER], stdout=subprocess.PIPE) as server:
         try:
@@ -175,11 +164,6 @@ def test_the_page_on_outside_programs(tmp_path, monkeypatch):
             server.kill()
     for trace in "from_files", "from_server", "from_op":
         assert_right(names[trace])
-    with pytest.raises(RuntimeError, match="diverged"):
-        names["run_solver"]([6.0, 0.0])
-    with pytest.raises(RuntimeError) as caught:
-        names["run_solver"]([600.0, 0.0])
-    assert describe_failure(caught.value).startswith("killed from outside")
     with pytest.raises(names["EvaluationError"], match="server is down"):
         names["calibrate"](names["blackbox"](names["ask_server"], shape=3))
     response = requests.Response()

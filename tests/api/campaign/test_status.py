@@ -36,7 +36,7 @@ def test_small_batches_are_pooled_for_the_audit_and_the_advice_is_a_campaigns(ca
 
 def test_two_runs_that_swapped_their_outputs_are_named(campaign):
     results = answered(finish(campaign).ask(60))
-    asked = campaign._asked()
+    asked = campaign._rounds.asked()
     is_plain = asked.batches[-1].roles == -5
     low, high = results["amount"][is_plain].agg(["idxmin", "idxmax"])
     results.loc[[low, high], OUTPUTS] = results.loc[[high, low], OUTPUTS].to_numpy()
