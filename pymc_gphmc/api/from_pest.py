@@ -85,6 +85,13 @@ def from_pest(
     return model
 
 
+class _VectorInterval(Interval):
+    """PyMC's transform of an interval, for each element of a multivariate variable."""
+
+    def log_jac_det(self, value: Any, *inputs: Any) -> Any:
+        return super().log_jac_det(value, *inputs).sum(axis=-1)
+
+
 def _prior(case: Case, covariance: Array) -> Any:
     """Add the parameters to the model, as a normal that is cut off at the bounds, and return them.
 
@@ -98,7 +105,7 @@ def _prior(case: Case, covariance: Array) -> Any:
         sd = np.sqrt(covariance)
         parameters = pm.TruncatedNormal("parameters", mean, sd, lower=lower, upper=upper, **options)
     else:
-        bounds = Interval(bounds_fn=lambda *_: (lower, upper))
+        bounds = _VectorInterval(bounds_fn=lambda *_: (lower, upper))
         factor = np.linalg.cholesky(covariance)
         parameters = pm.MvNormal(
             "parameters", mean, chol=factor, default_transform=bounds, **options
@@ -139,7 +146,7 @@ def _write(case: Case, folder: Path, parameters: Array) -> None:
     except ValueError as error:
         raise EvaluationError(str(error)) from error
     for template, name in case.templates:
-        write_input(folder / name, template.filled(numbers))
+        write_input(folder / name, template.filled(numbers), template.path)
 
 
 def _in_shell(line: str) -> list[str]:

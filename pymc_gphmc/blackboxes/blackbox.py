@@ -182,7 +182,8 @@ class BlackBox:
             return self._first_names
         keywords = [*named, "rng"] if self.is_stochastic else [*named]
         if cause := refusal(self.routine.function, len(args), keywords):
-            raise TypeError(f"{self.name}{cause}.")
+            remedy = "" if parameters_of(self.routine.function, named) else " Pass them by keyword."
+            raise TypeError(f"{self.name}{cause}.{remedy}")
         return parameters_of(self.routine.function, named)
 
 

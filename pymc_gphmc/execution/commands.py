@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
 STDOUT = "gphmc.stdout"
 STDERR = "gphmc.stderr"
@@ -15,6 +16,13 @@ STDERR = "gphmc.stderr"
 
 STOP: ContextVar[threading.Event] = ContextVar("stop")
 """An event that, once set, kills the command that this thread is waiting for."""
+
+STARTING = threading.Lock()
+"""Held to start a process, and to write a file that may be run.
+
+A process that is starting shares this one's open files, and Linux runs no file that is open for
+writing.
+"""
 
 _LONGEST_PAUSE = 0.01  # seconds between two looks at a command
 
@@ -28,13 +36,9 @@ def run_command(command: Sequence[str], folder: Path, timeout: float | None) -> 
         (folder / STDERR).open("wb") as stderr,
         _mortal_group() as group,
     ):
-        process = subprocess.Popen(
-            command,
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            stdout=stdout,
-            stderr=stderr,
-            process_group=group,
+        streams = {"stdout": stdout, "stderr": stderr}
+        process = _start(
+            command, cwd=folder, stdin=subprocess.DEVNULL, process_group=group, **streams
         )
         try:
             while process.poll() is None:
@@ -49,6 +53,11 @@ def run_command(command: Sequence[str], folder: Path, timeout: float | None) -> 
             process.wait()
 
 
+def _start(command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+    with STARTING:
+        return subprocess.Popen(command, **options)
+
+
 @contextmanager
 def _mortal_group() -> Iterator[int | None]:
     """Yield a process group that is killed when the block ends, or when this process dies.
@@ -60,7 +69,7 @@ def _mortal_group() -> Iterator[int | None]:
         yield None
         return
     guard = "/bin/sh", "-c", "read line; kill -s KILL 0"
-    with subprocess.Popen(guard, stdin=subprocess.PIPE, process_group=0) as leader:
+    with _start(guard, stdin=subprocess.PIPE, process_group=0) as leader:
         try:
             yield leader.pid
         finally:

@@ -1,5 +1,6 @@
 """A control file with its templates and instruction files, checked against each other."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 
@@ -43,6 +44,7 @@ class Case:
         self.parameters = Parameters(sections)
         self.observations = read_observations(sections)
         self.equations = read_equations(sections, self.parameters.adjustable)
+        _check_counts(sections, len(self.parameters.all), len(self.observations))
         if not (commands := sections.lines("model command line")):
             raise sections.first.error("the section '* model command line' is missing.")
         self.command = " && ".join(line.text for line in commands)
@@ -92,11 +94,14 @@ class Case:
         numbers = zip(
             parameters.numbers(transformed).tolist(), *parameters.bounds.tolist(), strict=True
         )
-        return {
-            each.name: self.spaces[each.name].spell(*number)
-            for each, number in zip(parameters.all, numbers, strict=True)
-            if each.name in self.spaces
-        }
+        known: dict[tuple[float, ...], str] = {}  # Thousands of tied parameters may share a number.
+        spelt = {}
+        for each, number in zip(parameters.all, numbers, strict=True):
+            if space := self.spaces.get(each.name):
+                if (key := (space.width, *number)) not in known:
+                    known[key] = space.spell(*number)
+                spelt[each.name] = known[key]
+        return spelt
 
 
 def _refuse_unsupported(sections: Sections) -> None:
@@ -109,6 +114,21 @@ def _refuse_unsupported(sections: Sections) -> None:
     ):
         for mode in set(words(line._replace(text=line.text.lower()))) & {*_UNSUPPORTED_MODES}:
             raise line.error(f"the mode {mode} is not supported. Use estimation.")
+
+
+def _check_counts(sections: Sections, n_parameters: int, n_observations: int) -> None:
+    """Refuse a file that has fewer rows than its control data announce, as if it was cut short."""
+    n_equations = len(sections.lines("prior information"))
+    found = {
+        "NPAR": n_parameters,
+        "NOBS": n_observations,
+        "NPARGP": math.inf,
+        "NPRIOR": n_equations,
+    }
+    for line in sections.lines("control data")[1:2]:
+        for (name, n), word in zip(found.items(), words(line), strict=False):
+            if line.value(word, name) > n:
+                raise line.error(f"{name} is {word}, but the file has only {n} such rows.")
 
 
 def _file_pairs(sections: Sections) -> Iterator[tuple[Path, str]]:

@@ -186,15 +186,20 @@ class _Cursor:
         if not word:
             raise self.error(item, f"nothing is there to read as {item.text}")
         start, end = word.span()
-        skipped = text[max(0, self.column - len(stop)) : start]
-        if item.kind == "free" and stop.strip() and skipped.count(stop) > bool(self.column):
-            if item.text != _DUMMY:  # To skip an empty field would read its neighbour's number.
+        # To skip an empty field between commas would read its neighbour's number.
+        if item.kind == "free" and self._is_before_empty_field():
+            if item.text != _DUMMY:
                 raise self.error(item, f"the field of {item.text} is empty")
             return ""
         if item.kind == "free" and (found := text.find(stop, start + 1)) >= 0:
             end = min(end, found)
         self.column = end
         return text[start:end]
+
+    def _is_before_empty_field(self) -> bool:
+        """Return whether a comma comes next, although one has just been passed."""
+        has_passed = self.text[: self.column][-1:] in ("", ",")
+        return has_passed and self.text[self.column :].lstrip().startswith(",")
 
     def _passes(self, marker: Item) -> bool:
         """Move past the `marker` if the rest of the line has it, and return whether it has."""

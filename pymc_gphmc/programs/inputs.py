@@ -1,5 +1,6 @@
 """Write a program's input files from templates: Jinja's, or PEST's."""
 
+import stat
 import traceback
 from collections.abc import Mapping
 from functools import cache
@@ -36,7 +37,7 @@ class TemplateWriter:
         except ValueError as error:
             raise EvaluationError(str(error)) from error
         for path, text in texts.items():
-            write_input(folder / self._targets[path], text)
+            write_input(folder / self._targets[path], text, path)
 
     def _filled(self, values: Mapping[str, Array]) -> dict[Path, str]:
         """Return the text that each template gives, and refuse a name that only one side has."""
@@ -66,9 +67,11 @@ class _Numbers(np.ndarray):
         return "\n".join(map(str, self)) if self.ndim > 1 else " ".join(map(str, self.flat))
 
 
-def write_input(path: Path, text: str) -> None:
+def write_input(path: Path, text: str, template: Path) -> None:
+    """Write an input file, which is executable if its `template` is."""
     path.parent.mkdir(parents=True, exist_ok=True)
     write_text(path, text)
+    path.chmod(template.stat().st_mode | stat.S_IWUSR)
 
 
 def _names_in(path: Path, text: str) -> set[str]:

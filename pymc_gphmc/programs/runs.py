@@ -13,7 +13,7 @@ from pymc_gphmc.common.errors import EvaluationError
 from pymc_gphmc.common.hashes import digest, function_key
 from pymc_gphmc.execution.call import CallFailed
 from pymc_gphmc.execution.child import EXIT_STATUSES_OF_KILLS, KILLED, format_failure
-from pymc_gphmc.execution.commands import STDERR, STDOUT, run_command
+from pymc_gphmc.execution.commands import STARTING, STDERR, STDOUT, run_command
 from pymc_gphmc.programs.folders import FailedRuns, ModelFolder, file_hash
 
 _CANNOT_START = 126, 127  # a shell's exit statuses for a command that is missing or cannot be run
@@ -73,8 +73,9 @@ class Program:
         """Make the run `folder` for these arguments."""
         try:
             folder.mkdir()
-            self._model.copy_to(folder)
-            self._write(folder, *args, **named)
+            with STARTING:
+                self._model.copy_to(folder)
+                self._write(folder, *args, **named)
         except OSError as error:  # A full disk says nothing about the inputs.
             raise EvaluationError(f"A run's folder could not be made: {error}") from error
 

@@ -35,6 +35,7 @@ def configuration(folder):
         "SchedulerParameters": "sched_interval=1,batch_sched_delay=0",
         "SlurmdParameters": "config_overrides",
         "KillWait": 5,
+        "MaxArraySize": 101,
         "StateSaveLocation": folder,
         "SlurmdSpoolDir": folder,
         "SlurmctldPidFile": folder / "controller.pid",

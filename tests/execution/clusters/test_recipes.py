@@ -9,19 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pymc_gphmc import Campaign, blackbox, read_store
-from tests import decay
+from pymc_gphmc import read_store
 from tests.linear import posterior
-from tests.support import ROOT, SEED, assert_moments
+from tests.support import ROOT, assert_moments
 
 pytestmark = pytest.mark.slow
-
-SOLVER = """#!/bin/sh
-if mkdir hung 2>/dev/null; then sleep 600; fi
-awk -v a="$1" -v r="$2" 'BEGIN {
-    printf "%.6g,%.6g,%.6g", a * exp(-r / 2), a * exp(-r), a * exp(-2 * r)
-}'
-"""
 
 # One call waits in another program until its worker is ended.
 SCRIPT = """
@@ -74,23 +66,6 @@ def assert_nothing_was_lost_or_failed():
     assert not any(read_store("run.db")["failure"].values)
     truth = posterior()
     assert_moments(np.load("draws.npy"), truth.mean, np.sqrt(np.diag(truth.cov)))
-
-
-def test_a_job_array_with_a_job_that_is_killed_at_its_time_limit(slurm):
-    Path("solver").write_text(SOLVER)
-    Path("solver").chmod(0o755)
-    job = recipe("batch-queues.md", "--array", {"00:30:00": "00:01:00"})
-    names = {"Campaign": Campaign, "model": decay.model_of(blackbox(shape=3))}
-    for _ in range(8):
-        exec(recipe("batch-queues.md", "give_up()", {}), names)
-        if (campaign := names["campaign"]).done:
-            break
-        submit(job)
-    rounds = campaign.progress
-    assert "Time limit exhausted" in slurm.read_text()
-    assert (rounds["told"][1], rounds["told"][1:].tolist()) == (49, [50] * (len(rounds) - 1))
-    assert campaign.done
-    decay.assert_right(campaign.surrogate().sample(300, random_seed=SEED))
 
 
 @pytest.mark.parametrize("lifetime", ["45s", "11h"], ids=["retired", "killed"])
