@@ -8,6 +8,7 @@ import ast
 import json
 import logging
 import re
+import shutil
 
 import matplotlib.pyplot as plt
 import pytest
@@ -18,6 +19,7 @@ SMALL = {
     "batch-queue": "DRAWS, MOST_ROUNDS = 30, 1",
     "combustion": "DRAWS, MAX_CALLS = 30, 60",
     "expensive-pde": "CELLS, DRAWS, WORKERS = 5, 20, 1",
+    "groundwater": "EXACT = 60",
     "how-it-works": "MH_DRAWS, HMC_DRAWS, GPHMC_DRAWS = 100, 5, 50",
     "population": "SUBJECTS, DRAWS = 5, 30",
     "quick-start": "DRAWS = 50",
@@ -57,6 +59,8 @@ def run_cell(source, names):
 def test_runs_and_draws_the_pictures_that_it_shows(path, tmp_path, monkeypatch, caplog, request):
     if path.stem == "quick-start":  # It shares the demo's compiled code.
         request.getfixturevalue("compiled")
+    if path.stem == "groundwater" and not shutil.which("mf6"):
+        pytest.skip("MODFLOW 6 is not installed: there is no mf6")
     caplog.set_level(logging.INFO, "pymc")  # Restored afterwards, whatever a notebook sets.
     monkeypatch.chdir(tmp_path)
     cells, names = code_cells(path), {"__name__": "__main__"}

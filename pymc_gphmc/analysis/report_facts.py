@@ -82,7 +82,8 @@ def surrogate_facts(exploration: Exploration, mixing: Mixing | None) -> Iterator
     if mixing and not (math.isnan(mixing.error) or exploration.noise):
         error += f" ({mixing.error:.2g} while sampling)"
     yield "Surrogate error", f"{error}; should be under {POOR_ERROR:g} nat"
-    if n_given := sum(run.phase == GIVEN for run in exploration.evaluations.runs):
+    runs = exploration.evaluations.runs
+    if n_given := sum(run.phase == GIVEN and not run.seconds for run in runs):
         yield "Earlier runs", f"{n_given:,}, given to GPHMC as tables"
     if exploration.n_coarse_calls:
         is_used = len(exploration.evaluations.real) < len(exploration.evaluations)

@@ -69,7 +69,9 @@ def learning_costs(
         n_calls = exploration.n_calls - int(np.sum(is_learnt))
         n_failures = len(exploration.evaluations.runs.failures)
         n_failures -= int(np.sum(is_learnt * stats.get("n_failures", 0)))
-        return {"exploration": Cost(n_calls, failures=n_failures)}
+        seconds = sum(run.seconds for run in exploration.evaluations.runs)
+        seconds -= float(np.sum(is_learnt * stats.get("model_seconds", 0)))
+        return {"exploration": Cost(n_calls, 0, n_failures, seconds or None)}
     in_model = (search.model_seconds or 0) + (learning.model_seconds or 0)
     costs = {
         "search": search._replace(calls=search.calls + checks),

@@ -31,6 +31,7 @@ SUITES = (
     "scaling",
     "large",
     "cluster",
+    "programs",
     "wells",
     "ridges",
     "population",
@@ -62,6 +63,7 @@ def parse(arguments):
     add("--samplers", nargs="+", choices=SAMPLERS, default=list(SAMPLERS))
     add("--forms", nargs="+", choices=FORMS, default=FORMS, help="the forms that GPHMC is given")
     add("--posteriordb", metavar="FOLDER", help="a copy of posteriordb, to add its posteriors")
+    add("--pst", metavar="FILE", help="a PEST control file, whose runs `programs` times")
     add("--inputs", nargs="+", type=int, default=[2, 5, 10, 20, 50], help="the sizes in scaling")
     add("--subjects", nargs="+", type=int, default=[10, 100, 300], help="in population")
     add("--runs", type=int, help="how many random cases, in the suites that draw them")

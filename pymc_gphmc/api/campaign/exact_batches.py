@@ -215,4 +215,5 @@ def _proposals(
 def _stats(draw: Draw, n_inputs: int) -> dict[str, Any]:
     """Return a draw's `sample_stats`, in which its run counts as a call though made elsewhere."""
     counts = call_counts([draw.proposal]) | {"n_calls": 1, "n_reused": 0}
+    counts["model_seconds"] = draw.proposal.run.seconds if draw.proposal.run else 0.0
     return draw.stats(n_inputs) | counts | {"checked": True, "step_seconds": 0.0}
