@@ -17,7 +17,7 @@ from pymc_gphmc.common.errors import EvaluationError
 from pymc_gphmc.common.types import Array, FilePath
 from pymc_gphmc.pest.assumptions import Assumptions
 from pymc_gphmc.pest.control import Case
-from pymc_gphmc.programs.folders import ModelFolder
+from pymc_gphmc.programs.folders import ModelFolder, file_hash
 from pymc_gphmc.programs.inputs import write_input
 from pymc_gphmc.programs.outputs import InstructionReader
 from pymc_gphmc.programs.program import as_patterns, checked_command
@@ -133,7 +133,7 @@ def _solver(
         model,
         partial(_write, case),
         lambda folder: reader(folder)[order],
-        sources=[case.path, *own],
+        sources=[*map(file_hash, own), repr([each[1:] for each in case.parameters.all])],
         timeout=check_timeout(timeout),
         keep=count("keep", keep, least=0),
     )

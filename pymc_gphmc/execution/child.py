@@ -23,8 +23,9 @@ MAX_TRACEBACK = 10_000  # characters
 KILLED = "killed from outside"
 """The first words of the failure of a lost call, which says nothing about the inputs."""
 
-EXIT_STATUSES_OF_KILLS = -9, -15, -24, 128 + 9, 128 + 15, 128 + 24
-"""SIGKILL, SIGTERM and SIGXCPU, as Python reports them and as a shell does."""
+_KILLING_SIGNALS = 1, 2, 9, 15, 24  # SIGHUP, SIGINT, SIGKILL, SIGTERM and SIGXCPU
+EXIT_STATUSES_OF_KILLS = [status for n in _KILLING_SIGNALS for status in (-n, 128 + n)]
+"""The statuses of a program that such a signal ended, in Python and in a shell."""
 
 
 def follow(parent: int) -> None:

@@ -6,6 +6,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from pymc_gphmc.common.errors import EvaluationError
@@ -62,9 +63,17 @@ class ModelFolder:
             return False
         return 0 <= age < _COARSEST_CLOCK
 
+    def is_appended_to(self, folder: Path, name: Path) -> bool:
+        """Return whether a file in a run's `folder` is its original with more at the end."""
+        with suppress(FileNotFoundError), (folder / name).open("rb") as copy:
+            original = (self.path / name).read_bytes()
+            return bool(original and copy.read(len(original)) == original and copy.read(1))
+        return False
+
     def hashes(self) -> list[str]:
         """Return the name and a hash of the contents of each file."""
-        return [f"{name} {file_hash(self.path / name)}" for name in (*self.copied, *self._linked)]
+        paths = [self.path / name for name in (*self.copied, *self._linked)]
+        return [f"{path.name} {file_hash(path)}" for path in paths if path.exists()]
 
     def _matches(self, pattern: str, files: Collection[Path]) -> list[Path]:
         """Return the `files` that a `pattern` names, or that lie in a folder which it names."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pymc_gphmc.blackboxes.shapes import parse_shape_option
-from pymc_gphmc.common.messages import warn
+from pymc_gphmc.common.messages import listed, warn
 from pymc_gphmc.pest.instructions import Instructions, observation_names
 from pymc_gphmc.programs.folders import ModelFolder
 
@@ -54,8 +54,9 @@ class FreshReader:
     """A user's `function` of a run folder, which is kept from stale output.
 
     Nothing says which files the function reads. So it is first shown only those that the run has
-    written or linked. If it needs more, it gets the other copies too, with a warning, except those
-    of files that some run has written, as they are outputs.
+    written or linked, and none that it has appended to an old copy. If it needs more, it gets the
+    other copies too, with a warning, except those of files that some run has written, as they are
+    outputs.
     """
 
     def __init__(self, function: Callable[[Path], Any], model: ModelFolder) -> None:
@@ -65,14 +66,18 @@ class FreshReader:
 
     def __call__(self, folder: Path) -> Any:
         untouched = {name for name in self._model.copied if self._model.is_untouched(folder, name)}
-        self._outputs |= {*self._model.copied} - untouched
+        written = {*self._model.copied} - untouched
+        self._outputs |= written
+        stale = untouched | {name for name in written if self._model.is_appended_to(folder, name)}
         try:
-            with _hidden(folder, untouched):
+            with _hidden(folder, stale):
                 return self.function(folder)
         except Exception as error:
+            if names := [str(name) for name in stale if name.name in str(error)]:
+                error.add_note(f"{listed(names)} may hold old output, from {self._model.path}.")
             if not (others := untouched - self._outputs) or self._reads_only(others, folder):
                 raise
-            with _hidden(folder, untouched - others):
+            with _hidden(folder, stale - others):
                 results = self.function(folder)
             cause = str(error).replace(str(folder), "")
         warn(

@@ -8,9 +8,10 @@ from typing import Any
 
 from pymc_gphmc.blackboxes.blackbox import Shape, blackbox, check_timeout
 from pymc_gphmc.common.arguments import count
+from pymc_gphmc.common.hashes import function_key
 from pymc_gphmc.common.types import FilePath
 from pymc_gphmc.pest.instructions import Instructions
-from pymc_gphmc.programs.folders import ModelFolder
+from pymc_gphmc.programs.folders import ModelFolder, file_hash
 from pymc_gphmc.programs.inputs import TemplateWriter
 from pymc_gphmc.programs.outputs import FreshReader, InstructionReader
 from pymc_gphmc.programs.runs import Program
@@ -86,13 +87,14 @@ def program(
         reader = InstructionReader([(Instructions(f), name) for f, name in outputs.items()], shape)
         shape = reader.shape
     command = checked_command(command, model)
+    functions = filter(callable, [write, read])
     function = Program(
         Path(command[0]).name,
         command,
         model,
         write or TemplateWriter(inputs),
         reader,
-        sources=[*inputs, *outputs, *filter(callable, [write, read])],
+        sources=[*map(file_hash, (*inputs, *outputs)), *map(function_key, functions)],
         timeout=check_timeout(timeout),
         keep=count("keep", keep, least=0),
     )

@@ -4,13 +4,13 @@ import inspect
 import os
 import shutil
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from pymc_gphmc.common.errors import EvaluationError
-from pymc_gphmc.common.hashes import digest, function_key
+from pymc_gphmc.common.hashes import digest
 from pymc_gphmc.execution.call import CallFailed
 from pymc_gphmc.execution.child import EXIT_STATUSES_OF_KILLS, KILLED, format_failure
 from pymc_gphmc.execution.commands import STARTING, STDERR, STDOUT, run_command
@@ -25,15 +25,14 @@ class Program:
     """An outside program as a function of arrays.
 
     A call is `prepare`, the command and `collect`. A queue takes the first and the last of those
-    steps here, and the command on a node.
+    steps here, and the command on a node. `sources` are hashes of whatever `write` and `read` were
+    made from.
 
     Attributes
     ----------
     failed_runs : FailedRuns
         Where the folders of failed runs are kept, which depends only on the working folder, the
         model folder and the command.
-    sources : sequence
-        The files and the functions from which `write` and `read` were made.
     """
 
     def __init__(
@@ -44,7 +43,7 @@ class Program:
         write: Callable[..., Any],
         read: Callable[[Path], Any],
         *,
-        sources: Sequence[Any],
+        sources: Sequence[str],
         timeout: float | None,
         keep: int,
     ) -> None:
@@ -52,7 +51,7 @@ class Program:
         self.__signature__ = inspect.signature(partial(write, None))
         self.command = command
         self.timeout = timeout
-        self.sources = sources
+        self._sources = sources
         place = f"{name}-{digest(str(model.path), *command)[:6]}"
         self.failed_runs = FailedRuns(Path("failed-runs", place).absolute(), keep)
         self._model = model
@@ -106,15 +105,14 @@ class Program:
             raise EvaluationError(f"{self.__name__} cannot be run: {failure}")
         raise CallFailed(failure)
 
-    @cached_property
+    @property
     def code_key(self) -> str:
-        """A hash of the command, its executable and scripts, the model folder and the `sources`."""
+        """A hash of the program as its next call would find it, with its executable and scripts."""
         executable, *arguments = self.command
-        scripts = [Path(each) for each in arguments if each.lower().endswith(_SCRIPTS)]
-        sources = [*self.sources, *map(Path, filter(None, [shutil.which(executable)]))]
-        sources += filter(os.path.isfile, scripts)
-        keys = [file_hash(s) if isinstance(s, Path) else function_key(s) for s in sources]
-        return digest(*self.command, *self._model.hashes(), *keys)
+        scripts = [each for each in arguments if each.lower().endswith(_SCRIPTS)]
+        files = filter(os.path.isfile, [shutil.which(executable) or "", *scripts])
+        hashes = [file_hash(Path(each)) for each in files]
+        return digest(*self.command, *self._sources, *self._model.hashes(), *hashes)
 
 
 def _printed(folder: Path) -> str:

@@ -1,7 +1,7 @@
 """Make calls as jobs on a batch queue, with a folder for each job on a shared file system.
 
 Read `runner` first. The *driver* is the process that submits the jobs, and it alone writes the
-store. A *scheduler*, such as `slurm`, starts jobs and says which are still active. All else is in
+store. A *scheduler*, such as `slurm`, starts jobs and says how each stands. All else is in
 the files, so a new driver takes up the jobs of one that was killed:
 
     <root>/<array>/job.sh       the script that each job of one submission runs

@@ -21,7 +21,7 @@ from pymc_gphmc.execution.gather import gather
 from pymc_gphmc.model.subgraph import GraphSimulator
 from pymc_gphmc.programs.folders import make_marked
 from pymc_gphmc.queues.jobs import Job, job_script, jobs_in
-from pymc_gphmc.queues.scheduler import Scheduler
+from pymc_gphmc.queues.scheduler import JobState, Scheduler
 from pymc_gphmc.queues.tasks import task_for
 from pymc_gphmc.runs.run import Run
 
@@ -119,16 +119,22 @@ class Queued(Runner):
             (self._watched if call.key in self._jobs else self._waiting).append(call)
 
     def _settle_ended(self) -> None:
-        """Give each job that has ended its run, and each that has vanished its loss."""
+        """Give each job that has ended its run, and each that was aborted or is gone its loss.
+
+        A status is believed only once the job is over, as a solver may have failed because a part
+        of it was killed. A completed job's status may be slow to show on a shared file system.
+        """
         # The queue is read before the files, or a job could end in between and seem lost.
-        active = self._scheduler.active() if self._watched else None
+        if not self._watched or (states := self._scheduler.states()) is None:
+            return
         for call in self._watched:
             job = self._jobs[call.key]
+            state = states.get(job.name)
             try:
-                if job.has_ended:
+                if state is JobState.ABORTED or not (state or job.has_ended):
+                    raise InterruptedError(f"{KILLED}: its job did not complete.\n{job.log}")
+                if state is not JobState.ACTIVE and job.has_ended:
                     call.future.set_result(self._task.collect(job, call.point, call.phase))
-                elif active is not None and job.name not in active:
-                    raise InterruptedError(f"{KILLED}: its job left the queue.\n{job.log}")
             except (InterruptedError, EvaluationError) as error:
                 self._forget(call.key)
                 # The set-up may have been mended since an earlier driver submitted the job.

@@ -1,7 +1,14 @@
 """What a scheduler must do for a campaign to run on it."""
 
+from enum import Enum, auto
 from pathlib import Path
 from typing import Protocol, runtime_checkable
+
+
+class JobState(Enum):
+    ACTIVE = auto()  # waiting or running
+    COMPLETED = auto()
+    ABORTED = auto()  # ended by the scheduler, a user or a dead node, or not run to its end
 
 
 @runtime_checkable
@@ -28,8 +35,8 @@ class Scheduler(Protocol):
     def submit(self, script: Path, n_jobs: int) -> None:
         """Submit jobs with the indices 0 to `n_jobs` - 1, which run `script` in its own folder."""
 
-    def active(self) -> set[tuple[str, str]] | None:
-        """Return the name of the script's folder, and the index, of each job that may yet report.
+    def states(self) -> dict[tuple[str, str], JobState] | None:
+        """Return the state of each job that is known, or None if there is no answer at present.
 
-        The result is None if the scheduler does not answer at present.
+        A job is known by the name of its script's folder, and its index.
         """

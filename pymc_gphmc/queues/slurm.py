@@ -10,20 +10,11 @@ from pymc_gphmc.common.arguments import count
 from pymc_gphmc.common.errors import WorkerError
 from pymc_gphmc.common.messages import warn
 from pymc_gphmc.common.types import FilePath
+from pymc_gphmc.queues.scheduler import JobState
 
 _RESERVED = "array", "chdir", "clusters", "test-only", "wait", "wrap"
-# A job that has completed is not among these, as a shared file system may be slow to show its
-# result.
-_ENDED_WITHOUT_RESULT = {
-    "BOOT_FAIL",
-    "CANCELLED",
-    "DEADLINE",
-    "FAILED",
-    "NODE_FAIL",
-    "OUT_OF_MEMORY",
-    "PREEMPTED",
-    "TIMEOUT",
-}
+_ABORTED = "BOOT_FAIL CANCELLED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
+_ENDED = dict.fromkeys(_ABORTED.split(), JobState.ABORTED) | {"COMPLETED": JobState.COMPLETED}
 
 
 class Slurm:
@@ -84,7 +75,7 @@ class Slurm:
             error.add_note("If the cluster limits your number of jobs, pass Slurm(max_jobs=...).")
             raise
 
-    def active(self) -> set[tuple[str, str]] | None:
+    def states(self) -> dict[tuple[str, str], JobState] | None:
         try:
             table = _output("squeue", "--me", "--all", "--array", "-t", "all", "-ho", "%T %K %Z")
         except WorkerError as error:
@@ -92,9 +83,8 @@ class Slurm:
             return None
         rows = re.findall(r"^(\S+) (\d+) (.*)$", table, re.M)
         return {
-            (Path(folder).name, index)
+            (Path(folder).name, index): _ENDED.get(state, JobState.ACTIVE)
             for state, index, folder in rows
-            if state not in _ENDED_WITHOUT_RESULT
         }
 
 

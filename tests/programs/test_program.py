@@ -130,6 +130,15 @@ def test_an_old_output_is_never_read(solver, is_function):
     assert good.outputs.tolist() == predict(good.inputs).tolist()
 
 
+def test_an_output_that_was_appended_to_an_old_one_is_not_read(solver):
+    solver.rewrite("echo more >> listing; printf '1\\n2\\n3\\n' >> out.txt; exit")
+    (solver.folder / "listing").write_text("old\n")
+    options = {"read": lambda run: np.loadtxt(run / "out.txt", max_rows=3)}
+    assert runs(solver.model(**options), [0, 0])[0].outputs.tolist() == [1, 2, 3]
+    (solver.folder / "out.txt").write_text("7\n7\n7\n")
+    assert "out.txt may hold old output" in runs(solver.model(**options), [0, 0])[0].failure
+
+
 def test_a_reader_gets_an_input_file_with_a_warning_unless_that_is_linked(solver):
     (solver.folder / "datum").write_text("10")
     read = lambda run: np.loadtxt(run / "out.txt") + np.loadtxt(run / "datum")  # noqa: E731

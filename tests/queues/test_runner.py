@@ -11,6 +11,7 @@ import pytest
 from pymc_gphmc import EvaluationError, Slurm
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.queues.runner import Queued
+from pymc_gphmc.queues.scheduler import JobState
 from tests.linear import predict, traced_model
 from tests.marks import posix
 from tests.outside import Solver
@@ -38,8 +39,9 @@ class Immediate:
             job = subprocess.Popen(["bash", script], start_new_session=True, **options)
             self.jobs[script.parent.name, index] = job
 
-    def active(self):
-        return {name for name, job in self.jobs.items() if job.poll() is None}
+    def states(self):
+        states = {None: JobState.ACTIVE, 0: JobState.COMPLETED}
+        return {name: states.get(job.poll(), JobState.ABORTED) for name, job in self.jobs.items()}
 
 
 @pytest.fixture
@@ -92,6 +94,16 @@ def test_a_new_driver_takes_up_the_jobs_of_one_that_stopped(solver, tmp_path):
         (tmp_path / "go").touch()
         assert (early, next(finished)[0]) == ({0, 1}, 2)
     assert len(solver.begun()) == sum(scheduler.sizes) == 3
+
+
+def test_a_failure_is_not_believed_if_the_scheduler_says_that_it_ended_the_job(solver, tmp_path):
+    """A script exits with 1 when the solver that it wraps is killed for its memory."""
+    solver.rewrite(f"if mkdir '{tmp_path}/once' 2>/dev/null; then exit 1; fi")
+    scheduler = Immediate()
+    scheduler.preamble += f"\ntest -e '{tmp_path}/once' || trap 'exit 9' EXIT"
+    with runner_of(solver.model(), scheduler, tmp_path) as runner:
+        [(_, run)] = runner.run(points(0), "given", False)
+    assert (run.failure, len(solver.begun())) == (None, 2)
 
 
 def test_a_command_that_the_nodes_lack_is_an_error(solver, tmp_path):

@@ -104,6 +104,12 @@ class AskedRuns:
         return is_given_up
 
     @property
+    def is_failed(self) -> Array:
+        """Return a mask of the runs that were told, and had failed."""
+        runs = [self.told.get(row.tobytes()) for row in self.inputs]
+        return np.array([bool(run and run.failure) for run in runs], bool)
+
+    @property
     def pending(self) -> Array:
         """Return the numbers of the runs that are neither told nor given up."""
         return np.flatnonzero(~self.is_told & ~self.is_given_up)

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
-from pymc_gphmc.api.campaign.asked_runs import batch_key, batches_in
+from pymc_gphmc.api.campaign.asked_runs import AskedRuns, batch_key, batches_in
 from pymc_gphmc.api.campaign.exact_batches import check_told, exact_trace
 from pymc_gphmc.api.campaign.rounds import Rounds
 from pymc_gphmc.api.campaign.running import CampaignRun
@@ -96,8 +96,13 @@ class Campaign:
         The table has the columns that the last `ask` gave.
         """
         asked = self._rounds.asked()
-        labels = any(batch.is_labelled for batch in asked.batches[-1:])
-        return self._frame(asked.pending, asked.inputs[asked.pending], labels)
+        return self._table(asked, asked.pending)
+
+    @property
+    def failed(self) -> pd.DataFrame:
+        """Return the runs that failed, with the columns of `pending`. `retry` takes this table."""
+        asked = self._rounds.asked()
+        return self._table(asked, np.flatnonzero(asked.is_failed))
 
     @property
     def progress(self) -> pd.DataFrame:
@@ -145,7 +150,7 @@ class Campaign:
             of the workers.
         max_runs : int, optional
             The most runs to learn from, counting those of earlier calls. Without it, a campaign
-            also stops when it has stalled.
+            stops when it has stalled, or after 10,000.
         exact : int
             How many exact runs the campaign should have in all, for `sample`. Those that it lacks
             are made once it is done.
@@ -285,6 +290,10 @@ class Campaign:
         inputs = self._factorisation.before(batch.positions)[0]
         is_permuted = np.allclose(np.sort(inputs), np.sort(batch.inputs), atol=0)
         return is_permuted and not np.allclose(inputs, batch.inputs, atol=0)
+
+    def _table(self, asked: AskedRuns, numbers: Array) -> pd.DataFrame:
+        labels = any(batch.is_labelled for batch in asked.batches[-1:])
+        return self._frame(numbers, asked.inputs[numbers], labels)
 
     def _frame(self, numbers: Array, inputs: Array, labels: bool) -> pd.DataFrame:
         """Return the table of these runs for the user, and remember it for later masks."""

@@ -1,9 +1,9 @@
 """A campaign as a study for the driver, which makes its runs and stores them as they end."""
 
-import math
 import threading
 from contextlib import closing
 from copy import copy
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +12,18 @@ from pymc_gphmc.api.campaign.asked_runs import AskedRuns
 from pymc_gphmc.api.campaign.exact_batches import usable_batches
 from pymc_gphmc.api.campaign.rounds import Rounds
 from pymc_gphmc.api.driver import Stage
-from pymc_gphmc.common.errors import LostCalls, WorkerError
+from pymc_gphmc.common.errors import EvaluationError, LostCalls, WorkerError
 from pymc_gphmc.common.messages import listed, warn
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.evaluator import Evaluator
+from pymc_gphmc.execution.spot_check import N_RECENT_RUNS, spot_check
 from pymc_gphmc.learning.stopping import check_start
 from pymc_gphmc.posterior.true_density import mark_if_failed
 from pymc_gphmc.runs.run import GIVEN, Run
 from pymc_gphmc.state.loop_state import LoopState
+
+_MOST_RUNS = 10_000  # to learn from, unless the user sets a budget
+_SUSPECT_CRASHES = 10  # in a row at the end of a batch, which may mean that the set-up has broken
 
 
 class Wanted(NamedTuple):
@@ -33,11 +37,13 @@ class Wanted(NamedTuple):
         return len(self.numbers)
 
 
-class Losses(NamedTuple):
-    """The `numbers` of a batch's runs that were lost at every attempt, and the last `cause`."""
+@dataclass
+class Trouble:
+    """The runs of a batch that were `lost`, with a `cause`, and the `crashes` that ended it."""
 
-    numbers: list[int]
-    cause: str
+    lost: list[int] = field(default_factory=list)
+    cause: str = ""
+    crashes: list[int] = field(default_factory=list)
 
 
 class CampaignRun:
@@ -91,49 +97,60 @@ class CampaignRun:
         numbers = numbers[np.argsort(is_other, kind="stable")]
         return Wanted(numbers, asked.inputs[numbers])
 
-    def call(self, batch: Wanted) -> Losses:
+    def call(self, batch: Wanted) -> Trouble:
         """Make these runs and store each as it ends. A run that is lost holds up no other."""
-        left = {
-            row.tobytes(): n for n, row in zip(batch.numbers.tolist(), batch.inputs, strict=True)
-        }
-        losses = Losses([], "")
+        left = dict(zip(map(np.ndarray.tobytes, batch.inputs), batch.numbers.tolist(), strict=True))
+        trouble = Trouble()
         while left and not self._is_over:
             points = np.array([*map(np.frombuffer, left)])
             try:
                 with closing(self.evaluator.finished(points, GIVEN, False)) as finished:
                     for index, run in finished:
                         self._store(run)
-                        del left[points[index].tobytes()]
+                        number = left.pop(points[index].tobytes())
+                        trouble.crashes = [*trouble.crashes, number] if run.failure else []
                         if self._is_over:
                             break
             except LostCalls as error:
-                lost = [left.pop(point.tobytes()) for point in error.points]
-                losses = Losses(losses.numbers + lost, str(error))
-        return losses
+                trouble.lost += [left.pop(point.tobytes()) for point in error.points]
+                trouble.cause = str(error)
+        return trouble
 
-    def tell(self, results: Losses) -> None:
-        """Give up the lost runs that were to learn from. An exact one must stay pending."""
-        if not (lost := sorted(results.numbers)):
-            return
-        asked = self._rounds.asked()
-        sizes = np.bincount(asked.rounds)
-        if np.any(np.bincount(asked.rounds[lost], minlength=len(sizes)) > sizes / 2):
-            raise WorkerError(
-                f"Most runs of a round were lost, and are still pending. {results.cause}"
-            )
-        asked.give_up(number for number in lost if not asked.is_exact[number])
-        remedy = "To make them, retry() those numbers and run() again."
-        if asked.is_exact[lost].any():
-            remedy = "sample() needs every exact run, so run() again."
-        warn(f"Lost runs: {listed([*map(str, lost)])}. {remedy} {results.cause}")
+    def tell(self, results: Trouble) -> None:
+        if len(results.crashes) >= min(_SUSPECT_CRASHES, self.round_size):
+            self._check_for_outage(results.crashes)
+        if results.lost:
+            self._settle_lost(sorted(results.lost), results.cause)
 
     def close(self) -> None:
         """Have every batch that is still in flight cancel its remaining calls."""
         self._is_over = True
 
+    def _check_for_outage(self, crashes: list[int]) -> None:
+        """Stop, and make the `crashes` pending again, if a run that once worked now fails too."""
+        if change := spot_check(self._rounds.store.latest(N_RECENT_RUNS), self.evaluator).change:
+            self._rounds.asked().retry(crashes)
+            raise EvaluationError(
+                f"The simulator has stopped working, so its last {len(crashes)} failures were "
+                f"taken back. Mend it, and run() again. A run that had worked was repeated: "
+                f"{change}"
+            )
+
+    def _settle_lost(self, lost: list[int], cause: str) -> None:
+        """Give up the lost runs that were to learn from. An exact one must stay pending."""
+        asked = self._rounds.asked()
+        sizes = np.bincount(asked.rounds)
+        if np.any(np.bincount(asked.rounds[lost], minlength=len(sizes)) > sizes / 2):
+            raise WorkerError(f"Most runs of a round were lost, and are still pending. {cause}")
+        asked.give_up(number for number in lost if not asked.is_exact[number])
+        remedy = "To make them, retry() those numbers and run() again."
+        if asked.is_exact[lost].any():
+            remedy = "sample() needs every exact run, so run() again."
+        warn(f"Lost runs: {listed([*map(str, lost)])}. {remedy} {cause}")
+
     def _ask_for_more(self, asked: AskedRuns) -> None:
         """Record the next batch, if the campaign wants one that need not wait for pending runs."""
-        n_allowed = (self._max_runs or math.inf) - np.sum(~asked.is_exact)
+        n_allowed = (self._max_runs or _MOST_RUNS) - np.sum(~asked.is_exact)
         if len(asked.pending) and n_allowed <= 0:
             return
         status = self._rounds.status()

@@ -170,14 +170,13 @@ class CampaignStatus:
 
     def progress(self, asked: AskedRuns) -> pd.DataFrame:
         """Return a row for each round of `asked`, including exact rounds that are not learnt."""
-        told = [asked.told.get(row.tobytes()) for row in asked.inputs]
         logp = {each.position.tobytes(): each.logp for each in self._evaluations}
         positions = [row for batch in asked.batches for row in batch.positions]
         runs = pd.DataFrame(
             {
-                "asked": np.ones(len(told), int),
+                "asked": np.ones(len(asked.inputs), int),
                 "told": asked.is_told,
-                "failed": np.array([bool(run and run.failure) for run in told], bool),
+                "failed": asked.is_failed,
                 "given_up": asked.is_given_up,
                 "best_logp": [logp.get(row.tobytes(), -np.inf) for row in positions],
             },

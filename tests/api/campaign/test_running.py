@@ -121,6 +121,30 @@ def test_lost_runs_are_no_failures_and_exact_draws_wait_for_them(tmp_path, worke
 
 
 @posix
+def test_an_outage_stops_the_campaign_and_a_random_crash_can_be_made_again(tmp_path):
+    once = f"test $(wc -l < '{tmp_path}/log') = 5 && exit 2"
+    outage = f"test $(wc -l < '{tmp_path}/log') -gt 45 -a ! -e '{tmp_path}/licence' && exit 1"
+    campaign = campaign_of(Solver(tmp_path, f"{once}\n{outage}").model())
+    with pytest.raises(EvaluationError, match=r"(?s)last 35 failures were taken back.*status 1"):
+        campaign.run(batch=40, **QUIET)
+    assert (len(campaign.failed), len(campaign.pending)) == (1, 35)
+    (tmp_path / "licence").touch()
+    campaign.retry(campaign.failed)
+    assert campaign.run(batch=40, **QUIET).done
+    assert campaign.failed.empty
+
+
+@posix
+def test_an_edit_to_the_model_folder_during_a_run_is_noticed(tmp_path):
+    solver = Solver(tmp_path)
+    edit = f"test $(wc -l < '{tmp_path}/log') = 60 && echo 0.5 > '{solver.folder}/extra'"
+    solver.rewrite(f"echo $a $b $(cat extra) | awk '{{ print $1 + $3, $2 }}' > in.txt\n{edit}")
+    (solver.folder / "extra").write_text("0\n")
+    with pytest.raises(EvaluationError, match="has changed"):
+        campaign_of(solver.model()).run(max_runs=100, **QUIET)
+
+
+@posix
 def test_a_round_that_is_mostly_lost_stops_the_campaign(tmp_path):
     solver = Solver(tmp_path, 'test "$a" = 0.0 || kill -9 $$')
     campaign = campaign_of(solver.model())
