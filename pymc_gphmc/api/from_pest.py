@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor.tensor as pt
 from pymc.distributions.transforms import Interval
 
 from pymc_gphmc.blackboxes.blackbox import blackbox, check_timeout
@@ -77,8 +78,12 @@ def from_pest(
         if assumed.is_by_group:
             codes, groups = pd.factorize(pd.Series([each.group for each in measured]))
             model.add_coord("group", [*groups])
-            prior = {"sigma": np.log(assumed.NOISE_FACTOR), "initval": np.ones(len(groups))}
-            sigma = pm.LogNormal("noise_factor", dims="group", **prior)[codes] * sigma
+            log_factor = pm.Normal(
+                "log_noise_factor", 0, np.log(assumed.NOISE_FACTOR), dims="group"
+            )
+            sigma = (
+                pm.Deterministic("noise_factor", pt.exp(log_factor), dims="group")[codes] * sigma
+            )
         data = [each.value for each in measured]
         pm.Normal("observed", outputs[rows], sigma, observed=data, dims="measurement")
     print(assumed)
@@ -100,16 +105,23 @@ def _prior(case: Case, covariance: Array) -> Any:
     mean, lower, upper = case.parameters.initial, case.parameters.lower, case.parameters.upper
     inset = _INSET * (upper - lower)
     start = np.where(mean <= lower, lower + inset, np.where(mean >= upper, upper - inset, mean))
-    options = {"dims": "parameter", "initval": start}
     if covariance.ndim == 1:
-        sd = np.sqrt(covariance)
-        parameters = pm.TruncatedNormal("parameters", mean, sd, lower=lower, upper=upper, **options)
-    else:
-        bounds = _VectorInterval(bounds_fn=lambda *_: (lower, upper))
-        factor = np.linalg.cholesky(covariance)
-        parameters = pm.MvNormal(
-            "parameters", mean, chol=factor, default_transform=bounds, **options
+        transform = Interval(bounds_fn=lambda *_: (lower, upper))
+        normal = partial(
+            pm.TruncatedNormal.dist, mean, np.sqrt(covariance), lower=lower, upper=upper
         )
+    else:
+        transform = _VectorInterval(bounds_fn=lambda *_: (lower, upper))
+        normal = partial(pm.MvNormal.dist, mean, chol=np.linalg.cholesky(covariance))
+    # With initval= for the start, PyMC would refuse compute_log_likelihood, do and observe.
+    parameters = pm.CustomDist(
+        "parameters",
+        dist=lambda size: normal(size=size),
+        support_point=lambda rv, size: pt.zeros_like(rv) + start,
+        signature="->()" if covariance.ndim == 1 else "->(d)",
+        default_transform=transform,
+        dims="parameter",
+    )
     if case.equations:
         factors, values, weights = map(np.array, zip(*case.equations, strict=True))
         residuals = weights * (pm.math.dot(factors, parameters) - values)

@@ -107,6 +107,12 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
             "for a function that always gives the same answer. If it is random on purpose, declare "
             "that with blackbox(..., stochastic=True); otherwise remove its randomness or drift.",
         )
+    if _ignores_inputs(exploration.evaluations.real.runs):
+        yield Finding(
+            "simulator",
+            f"{name} gave the same outputs for all inputs, so these draws owe nothing to it. Check "
+            "that it reads the inputs that it is given, and that no old output is being read.",
+        )
     yield from _of_disagreeing_starts(exploration)
     yield from _of_search(exploration)
     yield from of_walkers(exploration)
@@ -126,6 +132,14 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
         yield _poor_surrogate(
             extent, _WITH_GRADIENT if exploration.uses_jacobian else _how_to_improve(exploration)
         )
+
+
+def _ignores_inputs(runs: Runs) -> bool:
+    """Return whether runs at different inputs all gave one answer, apart from any crashes."""
+    answers = {
+        run.failure or np.asarray(run.outputs).tobytes() for run in runs if not run.has_crashed
+    }
+    return len(answers) == 1 and len({run.inputs.tobytes() for run in runs}) > 1
 
 
 def _of_disagreeing_starts(exploration: Exploration) -> Iterator[Finding]:

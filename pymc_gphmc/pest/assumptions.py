@@ -13,7 +13,7 @@ from pymc_gphmc.pest.control import Case
 from pymc_gphmc.pest.matrices import read_matrix
 
 _SIGMA_RANGE = 4.0  # standard deviations between a parameter's bounds, as in PEST++
-_NARROW = 8  # characters, under which a space may hold fewer than three digits
+_COARSE = 1e-4  # the relative rounding error that is worth a mention
 _PARCOV_OPTIONS = "parcov", "parameter_covariance", "parcov_filename"
 _UNUSED_OPTIONS = "_en", "_ensemble", "_csv"  # how the options that name ensembles end
 
@@ -126,11 +126,27 @@ class Assumptions:
             yield f'{noise}. If the weights were set to balance the groups, pass noise="by group".'
         if n_forecasts := len(case.observations) - len(self._measured):
             yield f"Forecasts: the {n_forecasts} observations of weight 0 are recorded in outputs."
-        varying = {each.name for each in case.parameters.all if each.transform != "fixed"}
-        if narrow := [
-            n for n, space in case.spaces.items() if space.width < _NARROW and n in varying
-        ]:
+        if rounded := self._coarsely_rounded():
             yield (
-                f"Rounding: {listed(narrow)} have spaces of under {_NARROW} characters. The "
+                f"Rounding: the templates' spaces keep few digits of {listed(rounded)}. The "
                 "posterior is that of the program with its inputs so rounded."
             )
+
+    def _coarsely_rounded(self) -> list[str]:
+        """Return the parameters that their spaces round by much of their range, or of their size."""
+        parameters = self._case.parameters
+        extents = np.abs(
+            parameters.numbers(parameters.upper) - parameters.numbers(parameters.lower)
+        )
+        found = {}
+        for share in 1 / np.pi, 2 / np.e:  # These give numbers that are not round.
+            point = parameters.lower + share * (parameters.upper - parameters.lower)
+            spelt = self._case.spelt(point)
+            for each, x, extent in zip(
+                parameters.all, parameters.numbers(point), extents, strict=True
+            ):
+                if abs(float(spelt.get(each.name, x)) - x) > _COARSE * min(
+                    abs(x), extent or np.inf
+                ):
+                    found[each.name] = True
+        return [*found]

@@ -1,11 +1,12 @@
 """PEST's instruction files, which move a cursor forward through an output file."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pymc_gphmc.pest.text import Line, number, read_lines, read_text
+from pymc_gphmc.pest.text import Line, number, read_lines
 
 FIRST_WORDS = "pif", "jif"
 _DUMMY = "dum"  # the name of a word that is read and dropped
@@ -102,7 +103,7 @@ def _items(line: Line, text: str, marker: str) -> Iterator[Item]:
         raise line.error(f"a marker {marker} has no partner, or two enclose nothing.")
     for index, part in enumerate(parts):
         if index % 2:
-            yield Item("marker", line, part)
+            yield Item("marker", line, part.encode(errors="surrogateescape").decode("latin-1"))
         else:
             yield from (_item(line, word) for word in part.lower().split())
 
@@ -124,7 +125,9 @@ class _Cursor:
 
     def __init__(self, path: Path, blanks: str) -> None:
         self._name = path.name
-        self._lines = ["", *read_text(path).removesuffix("\n").split("\n")]
+        # As in PEST, a column is a byte, and a carriage return alone ends no line.
+        text = path.read_bytes().removeprefix(BOM_UTF8).decode("latin-1").replace("\r\n", "\n")
+        self._lines = ["", *text.removesuffix("\n").split("\n")]
         self._blanks = blanks
         self._words = re.compile(f"[^{re.escape(blanks)}]+")
         self._gaps = re.compile(f"[{re.escape(blanks)}]+")

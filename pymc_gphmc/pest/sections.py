@@ -57,7 +57,10 @@ class Sections:
         section = ""
         for line in lines[1:]:
             if line.text.startswith("++"):
-                for name, value in _OPTION.findall(line.text.partition("#")[0]):
+                text = line.text.partition("#")[0]
+                if text.strip("+ \t") and not _OPTION.search(text):
+                    raise line.error("an option must have the form ++name(value).")
+                for name, value in _OPTION.findall(text):
                     self.options[name.lower()] = line._replace(text=value.strip(" '\""))
             elif line.text.startswith("*"):
                 section = " ".join(line.text[1:].lower().split())

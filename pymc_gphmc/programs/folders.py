@@ -33,6 +33,7 @@ class ModelFolder:
         names = [] if path is None else [*_contents(self.path)]
         self._folders = [name for name in names if (self.path / name).is_dir()]
         files = {*names} - {*self._folders} - {*omitted}
+        _check_case(files, omitted)
         linked = {name for pattern in link for name in self._matches(pattern, files)}
         self._linked = {name: (self.path / name).stat().st_mtime_ns for name in sorted(linked)}
         self.copied = sorted(files - linked)
@@ -121,6 +122,17 @@ def file_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _check_case(files: Collection[Path], omitted: Collection[Path]) -> None:
+    """Refuse an old file that the program would use in place of one whose name differs in case."""
+    wanted = {str(name).lower(): name for name in omitted}
+    for name in files:
+        if other := wanted.get(str(name).lower()):
+            raise ValueError(
+                f"The model folder has {name}, but the file {other} is named, and case matters "
+                "here. Spell it as the program does, or delete the old file."
+            )
+
+
 def _contents(root: Path) -> Iterator[Path]:
     """Yield the relative path of each folder and file, but none that Git, Python or we keep."""
     for parent, folders, files in os.walk(root, followlinks=True):
@@ -133,6 +145,7 @@ def _contents(root: Path) -> Iterator[Path]:
         files = [
             name
             for name in files
-            if (base / name).is_file() and not is_store(base / name.removesuffix("-journal"))
+            if (base / name).is_file()
+            and not is_store(base / name.removesuffix("-journal").removesuffix("-lock"))
         ]
         yield from ((base / name).relative_to(root) for name in (*folders, *files))

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import shutil
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -65,7 +66,10 @@ class Program:
             try:
                 status = run_command(self.command, folder, self.timeout)
             except OSError as error:
-                raise EvaluationError(f"{self.__name__} cannot be run: {error}") from error
+                raise EvaluationError(
+                    f"{self.__name__} cannot be run: {error}. If it is a script, it must be "
+                    "executable and begin with #!, and have no Windows line endings."
+                ) from error
             return self.collect(folder, status)
 
     def prepare(self, folder: Path, /, *args: Any, **named: Any) -> None:
@@ -108,9 +112,10 @@ class Program:
     @property
     def code_key(self) -> str:
         """A hash of the program as its next call would find it, with its executable and scripts."""
-        executable, *arguments = self.command
-        scripts = [each for each in arguments if each.lower().endswith(_SCRIPTS)]
-        files = filter(os.path.isfile, [shutil.which(executable) or "", *scripts])
+        # Any word of a line for a shell may name one.
+        words = {*self.command, *re.split(r"""[\s;&|<>()'"]+""", " ".join(self.command))}
+        scripts = {word for word in words if word.lower().endswith(_SCRIPTS)}
+        files = sorted(filter(os.path.isfile, scripts | {shutil.which(w) or "" for w in words}))
         hashes = [file_hash(Path(each)) for each in files]
         return digest(*self.command, *self._sources, *self._model.hashes(), *hashes)
 

@@ -15,7 +15,9 @@ _TIMED_OUT = 124, 137  # the exit statuses of `timeout`, if it asks the command 
 # signal end this script too, so that it leaves no status, and the run counts as lost.
 _SCRIPT = """#!/bin/bash
 array=$PWD
+trap 'exit 1' ERR
 {preamble}
+trap - ERR
 cd "$array/$index" && mkdir started && cd run || exit 1
 {command} </dev/null >{stdout} 2>{stderr}
 echo $? >../status.part

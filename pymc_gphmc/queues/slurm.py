@@ -58,7 +58,7 @@ class Slurm:
             )
         self._flags = [
             f"--{name}" if value is True else f"--{name}={value}"
-            for name, value in ({"job-name": "gphmc", "output": "%a/job.log"} | options).items()
+            for name, value in ({"job-name": "gphmc"} | options).items()
             if value is not None and value is not False
         ]
 
@@ -69,8 +69,9 @@ class Slurm:
 
     def submit(self, script: Path, n_jobs: int) -> None:
         array = f"--array=0-{n_jobs - 1}", f"--chdir={script.parent}"
+        log = f"--output={str(script.parent).replace('%', '%%')}/%a/job.log"
         try:
-            _output("sbatch", *self._flags, *array, str(script))
+            _output("sbatch", log, *self._flags, *array, str(script))
         except WorkerError as error:
             error.add_note("If the cluster limits your number of jobs, pass Slurm(max_jobs=...).")
             raise

@@ -7,10 +7,11 @@ from scipy import stats
 from scipy.special import softmax
 
 from pymc_gphmc import Campaign, from_pest, report
+from pymc_gphmc.model.factorisation import Factorisation
 from tests.linear import DATA, assert_right_draws, predict
 from tests.marks import posix
 from tests.outside import Solver, write_case
-from tests.support import SEED, assert_moments
+from tests.support import SEED, assert_moments, postprocess
 
 pytestmark = posix
 
@@ -47,6 +48,9 @@ def test_a_case_from_windows_gives_labelled_draws_and_forecasts(solver, capsys):
     printed = " ".join(capsys.readouterr().out.split())
     assert all(words in printed for words in ("range / 16", "1 / weight", "cut off"))
     _, trace = fitted(model)
+    n_calls = len(solver.begun())
+    postprocess(model, trace)
+    assert len(solver.begun()) == n_calls
     assert_right_draws(trace.posterior["parameters"].sel(parameter=["a", "b"]))
     outputs = trace.posterior["outputs"].sel(observation=["y1", "y2", "y3", "again"])
     np.testing.assert_allclose(
@@ -94,12 +98,33 @@ def test_spaces_of_four_characters_give_the_posterior_of_the_rounded_program(sol
     assert campaign.done
 
 
+@pytest.mark.parametrize("parcov", [None, "p.cov"])
+def test_the_model_starts_at_the_initial_values_and_pymc_can_rewrite_it(solver, parcov):
+    changes = (A, "a none relative 7 -24 24 g"), (B, "b log factor 100 1 100 g")
+    files = {"p.cov": "2 2 1\n1 0.3 0.3 1\n* names\nb\na\n"}
+    model = from_pest(write_case(solver.folder, *changes, files=files), parcov=parcov)
+    factorisation = Factorisation(model).compile()
+    np.testing.assert_allclose(factorisation.before(factorisation.initial[None])[0], [[7, 1.998]])
+    fixed = pm.do(model, {"parameters": np.array([1.0, 0.0])})
+    assert fixed["outputs"].eval().tolist() == [0, 1.5, 2, 2]
+
+
 def test_each_group_can_have_a_factor_on_its_noise(solver):
     model = from_pest(write_case(solver.folder, ("-0.3 1 near", "-0.3 4 far")), noise="by group")
     assert model.coords["group"] == ("near", "far")
-    point = {model["parameters"]: np.zeros(2), model["noise_factor"]: np.array([2.0, 8.0])}
+    point = {model["parameters"]: np.zeros(2), model["log_noise_factor"]: np.log([2.0, 8.0])}
     logp = pm.logp(model["observed"], [0.2, 0.4, -0.3]).eval(point)
     np.testing.assert_allclose(logp, stats.norm(0, 2).logpdf([0.2, 0.4, -0.3]))
+
+
+def test_a_store_is_refused_once_a_solver_on_the_path_is_rebuilt(solver, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(solver.folder), prepend=":")
+    (tmp_path / "case").mkdir()
+    case = write_case(tmp_path / "case")
+    fitted(from_pest(case), 40)
+    solver.rewrite("echo 1 $b > in.txt")
+    with pytest.raises(RuntimeError, match="has changed"):
+        fitted(from_pest(case), 40)
 
 
 def test_another_command_and_a_fixed_value_that_is_changed(solver):

@@ -119,6 +119,7 @@ def test_prior_information_over_several_lines(tmp_path):
         (("0.4 1 near", "0.4 -1 near"), "line 15: the weight is negative"),
         (("groups\nnear", "groups\nnear noise.cov"), "line 12: a covariance file"),
         (("++par_sigma_range(16)", "++obscov(o.cov)"), "line 24: the option obscov"),
+        (("++par_sigma_range(16)", "++parcov = p.cov"), "line 24: an option must have the form"),
         (("in.tpl in.txt", "in.tpl ..\\in.txt"), "line 21: .*outside"),
         (("in.tpl in.txt", "on.tpl in.txt"), "line 21: the file 'on.tpl' cannot be read"),
         (("  b  ", "  c  "), r"in\.tpl, line 2: 'c' is not a parameter"),
@@ -134,6 +135,14 @@ def test_prior_information_over_several_lines(tmp_path):
 def test_a_fault_is_refused_at_its_line(tmp_path, change, message):
     with pytest.raises(ValueError, match=message):
         Case(write_case(tmp_path, change))
+
+
+def test_coarse_rounding_is_mentioned_even_in_a_wide_space(tmp_path):
+    assert "Rounding" not in str(Assumptions(Case(write_case(tmp_path)), None, is_by_group=False))
+    case = Case(
+        write_case(tmp_path, (B, "b none r 0 -9 9 g 1 1e7"), ("           b           ", "b      "))
+    )
+    assert "few digits of b." in str(Assumptions(case, None, is_by_group=False))
 
 
 COVARIANCE = "3 3 1\n4 0 1\n0 9 0\n1 0\n2\n* row and column names\nB\nother\na\n"

@@ -229,6 +229,7 @@ def test_a_store_notices_an_edit_to_the_programs_files_that_spares_most_runs(sol
         ({"write": print}, "either templates= or write="),
         ({"templates": {"in.j2": "../in.txt"}}, "within the run's folder"),
         ({"templates": {"on.j2": "in.txt"}}, "does not exist"),
+        ({"templates": {"in.j2": "SOLVE"}}, "has solve, but the file SOLVE"),
         ({"read": "out.ins"}, "read must be a dict"),
         ({"timeout": -1}, "timeout must be"),
     ],

@@ -165,7 +165,10 @@ class Campaign:
         max_runs = count("max_runs", max_runs)
         exact = count("exact", exact or 0, least=0, most=MAX_AUDIT)
         simulator = self._factorisation.simulator
-        with checked_evaluator(simulator, self._store, workers, executor, queue) as evaluator:
+        with (
+            self._store.driven(),
+            checked_evaluator(simulator, self._store, workers, executor, queue) as evaluator,
+        ):
             width = evaluator.n_parallel
             usual = _QUEUE_BATCH if queue else width * math.ceil(_LEAST_BATCH / width)
             study = CampaignRun(self._rounds, evaluator, batch or usual, max_runs, exact)

@@ -51,6 +51,18 @@ def transaction(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connecti
         yield db
 
 
+@contextmanager
+def sole_use(path: Path) -> Iterator[bool]:
+    """Lock a file of no content until the block or the process ends, and yield whether that worked."""
+    with closing(sqlite3.connect(path, timeout=QUIET_SECONDS, isolation_level=None)) as db:
+        try:
+            db.execute("BEGIN EXCLUSIVE")
+        except sqlite3.OperationalError:
+            yield False
+        else:
+            yield True
+
+
 def _begin(db: sqlite3.Connection, write: bool) -> None:
     """Take every lock that the transaction will need, so that no later statement waits silently."""
     db.execute(f"PRAGMA synchronous = {SYNCHRONOUS}")

@@ -2,8 +2,8 @@
 
 import json
 import sqlite3
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -16,6 +16,7 @@ from pymc_gphmc.common.types import Array, FilePath
 from pymc_gphmc.runs.names import Names
 from pymc_gphmc.runs.run import EMULATED, RETRACTED, Run
 from pymc_gphmc.runs.store import schema
+from pymc_gphmc.runs.store.database import sole_use
 from pymc_gphmc.runs.store.journal import Journal
 from pymc_gphmc.runs.store.schema import CHANGED, COLUMNS, access, decode, encode, pack
 
@@ -64,6 +65,17 @@ class Store:
     def transaction(self, *, write: bool = False) -> AbstractContextManager[Any]:
         """Return a context in which reads see one state of the file, and writes are atomic."""
         return access(self.path, write=write)
+
+    @contextmanager
+    def driven(self) -> Iterator[None]:
+        """Refuse any other driver of this store for the length of the block."""
+        with sole_use(self.path.with_name(f"{self.path.name}-lock")) as is_ours:
+            if not is_ours:
+                raise StoreError(
+                    f"Another process is running the campaign in {self.path}, and two would make "
+                    "every call twice. Wait for it, or end it."
+                )
+            yield
 
     def columns(self) -> Sequence[str]:
         """Return the column names that the first table gave to outputs with no names."""

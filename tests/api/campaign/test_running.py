@@ -10,6 +10,7 @@ import pymc as pm
 import pytest
 
 from pymc_gphmc import Campaign, EvaluationError, GPHMCWarning, Slurm, blackbox, read_store, report
+from pymc_gphmc.runs.store import database
 from tests.linear import DATA, assert_right, predict, traced_model
 from tests.marks import posix
 from tests.outside import Solver, n_repeats
@@ -76,6 +77,19 @@ def test_a_slow_run_holds_up_no_round_but_is_waited_for():
     assert [isinstance(each, str) for each in calls].index(True) >= 70
     assert campaign.done
     assert campaign.progress["told"].tolist() == campaign.progress["asked"].tolist()
+
+
+def test_a_simulator_that_ignores_its_inputs_blocks_the_campaign():
+    with pytest.warns(GPHMCWarning, match="same outputs for all inputs"):
+        campaign_of(traced_model(lambda x: DATA)).run(exact=100, **QUIET)
+
+
+def test_a_second_driver_is_refused(monkeypatch):
+    monkeypatch.setattr(database, "QUIET_SECONDS", 0.1)
+    campaign = campaign_of(traced_model())
+    with campaign._store.driven(), pytest.raises(EvaluationError, match="Another process"):
+        campaign_of(traced_model()).run(**QUIET)
+    assert campaign.progress.empty
 
 
 def test_nan_is_stored_as_a_failure_from_any_thread():

@@ -69,7 +69,11 @@ def test_the_manuals_options_reach_sbatch_and_its_refusal_reaches_the_user(slurm
     campaign = Campaign(solver.model(), store="study.db")
     with pytest.raises(EvaluationError, match="invalid partition specified: short"):
         exec(recipe, {"campaign": campaign})
-    queue = Slurm(mem="4G", setup="export LOADED=yes; cd /", folder="jobs 100%")
+    with pytest.raises(
+        EvaluationError, match=r"(?s)did not come back.*no-module: command not found"
+    ):
+        campaign.run(queue=Slurm(setup="no-module load solver\ntrue"), progressbar=False)
+    queue = Slurm(mem="4G", setup="export LOADED=yes; cd /", folder="jobs 10%j")
     with pytest.warns(UserWarning, match="stopped before"):
         campaign.run(max_runs=100, queue=queue, progressbar=False)
     assert len(solver.ended()) == campaign.progress["told"].sum() == 100
