@@ -46,7 +46,7 @@ def blackbox(
         Takes one array per argument, which it may modify, with floats in double precision. Returns
         real numbers of the given shape: a float, list, array or pandas object, or a dict of
         those. To mark a failed call, it may raise or return NaN. To stop all further work, it
-        raises `pymc_gphmc.EvaluationError`. Leave the function out for a `Campaign`.
+        raises `pymc_gphmc.EvaluationError`. Leave it out if you make a `Campaign`'s runs yourself.
     shape : int, None, tuple of those, callable, or dict of those, default ()
         The shape of the result. A dict names several results: ``{"flow": 24, "depth": 36}``.
         None stands for any length. A callable takes the same arrays as the function, and returns

@@ -107,7 +107,8 @@ def of_exploration(exploration: Exploration) -> Iterator[Finding]:
             "for a function that always gives the same answer. If it is random on purpose, declare "
             "that with blackbox(..., stochastic=True); otherwise remove its randomness or drift.",
         )
-    if _ignores_inputs(exploration.evaluations.real.runs):
+    is_program = bool(getattr(exploration.factorisation.simulator, "programs", ()))
+    if is_program and _ignores_inputs(exploration.evaluations.real.runs):
         yield Finding(
             "simulator",
             f"{name} gave the same outputs for all inputs, so these draws owe nothing to it. Check "

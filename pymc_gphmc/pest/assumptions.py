@@ -133,7 +133,7 @@ class Assumptions:
             )
 
     def _coarsely_rounded(self) -> list[str]:
-        """Return the parameters that their spaces round by much of their range, or of their size."""
+        """Return the parameters that are rounded by much of their range, or of their size."""
         parameters = self._case.parameters
         extents = np.abs(
             parameters.numbers(parameters.upper) - parameters.numbers(parameters.lower)

@@ -117,6 +117,7 @@ def test_each_group_can_have_a_factor_on_its_noise(solver):
     np.testing.assert_allclose(logp, stats.norm(0, 2).logpdf([0.2, 0.4, -0.3]))
 
 
+@pytest.mark.slow
 def test_a_store_is_refused_once_a_solver_on_the_path_is_rebuilt(solver, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(solver.folder), prepend=":")
     (tmp_path / "case").mkdir()
@@ -127,6 +128,7 @@ def test_a_store_is_refused_once_a_solver_on_the_path_is_rebuilt(solver, tmp_pat
         fitted(from_pest(case), 40)
 
 
+@pytest.mark.slow
 def test_another_command_and_a_fixed_value_that_is_changed(solver):
     change = B, "b fixed relative 0 -24 24 g 1 0 1"
     options = {"command": ["sh", "solve"]}

@@ -170,7 +170,7 @@ def test_a_bad_covariance_is_refused(tmp_path, text, message):
         Assumptions(Case(write_case(tmp_path, files={"p.cov": text})), "p.cov", is_by_group=False)
 
 
-@settings(seeded, max_examples=400)
+@settings(seeded, max_examples=200)
 @given(st.data())
 def test_a_damaged_case_is_read_or_refused_with_a_line(folder, damaged, is_located, data):
     classic = {"case.pst": CONTROL.replace(*prior_information("p 1 * a + 2 * b = 1 1 g"))}

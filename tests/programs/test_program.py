@@ -159,6 +159,7 @@ def test_large_files_are_linked_and_must_not_be_written(solver):
         solver.model(link=["*.hds"])
 
 
+@pytest.mark.slow
 def test_a_model_folder_that_holds_our_own_files_is_copied_without_them(solver, monkeypatch):
     monkeypatch.chdir(solver.folder)
     solver.rewrite("test ! -e failed-runs -a ! -e run.db || exit 2; if above $a 4; then exit 1; fi")

@@ -53,7 +53,7 @@ def transaction(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connecti
 
 @contextmanager
 def sole_use(path: Path) -> Iterator[bool]:
-    """Lock a file of no content until the block or the process ends, and yield whether that worked."""
+    """Lock an empty file until the block or the process ends, and yield whether that worked."""
     with closing(sqlite3.connect(path, timeout=QUIET_SECONDS, isolation_level=None)) as db:
         try:
             db.execute("BEGIN EXCLUSIVE")

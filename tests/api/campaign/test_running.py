@@ -12,7 +12,7 @@ import pytest
 from pymc_gphmc import Campaign, EvaluationError, GPHMCWarning, Slurm, blackbox, read_store, report
 from pymc_gphmc.runs.store import database
 from tests.linear import DATA, assert_right, predict, traced_model
-from tests.marks import posix
+from tests.marks import posix, slow
 from tests.outside import Solver, n_repeats
 from tests.support import LIMIT, SEED, standard_errors
 
@@ -79,9 +79,11 @@ def test_a_slow_run_holds_up_no_round_but_is_waited_for():
     assert campaign.progress["told"].tolist() == campaign.progress["asked"].tolist()
 
 
-def test_a_simulator_that_ignores_its_inputs_blocks_the_campaign():
+@posix
+def test_a_program_that_ignores_its_inputs_blocks_the_campaign(tmp_path):
+    solver = Solver(tmp_path, "echo 0.4 -0.1 > in.txt")
     with pytest.warns(GPHMCWarning, match="same outputs for all inputs"):
-        campaign_of(traced_model(lambda x: DATA)).run(exact=100, **QUIET)
+        campaign_of(solver.model()).run(exact=100, **QUIET)
 
 
 def test_a_second_driver_is_refused(monkeypatch):
@@ -114,7 +116,7 @@ def test_a_wrong_set_up_spends_no_batch_and_leaves_nothing_behind(tmp_path):
 
 
 @posix
-@pytest.mark.parametrize("workers", [pytest.param(None, marks=pytest.mark.slow), 4])
+@pytest.mark.parametrize("workers", slow(None, 4))
 def test_lost_runs_are_no_failures_and_exact_draws_wait_for_them(tmp_path, workers):
     limit = tmp_path / "limit"
     solver = Solver(tmp_path, f"if above $a $(cat '{limit}'); then kill -9 $$; fi")
