@@ -1,8 +1,11 @@
 """A control file with its templates and instruction files, checked against each other."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from functools import cached_property
 from pathlib import Path, PureWindowsPath
+
+import numpy as np
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.pest.instructions import Instructions, observation_names
@@ -68,11 +71,7 @@ class Case:
         for name, space in self.spaces.items():
             if name not in names:
                 raise space.line.error(f"{name!r} is not a parameter of the control file.")
-        used = {
-            each.parent if each.transform == "tied" else each.name
-            for each in self.parameters.all
-            if each.name in self.spaces
-        }
+        used = {each.leader for each in self.parameters.all if each.name in self.spaces}
         for each in self.parameters.adjustable:
             if each.name not in used:
                 raise each.line.error(f"the parameter {each.name} is in no template.")
@@ -90,18 +89,23 @@ class Case:
 
     def spelt(self, transformed: Array) -> dict[str, str]:
         """Return each parameter's number as text, given the adjustable ones, `transformed`."""
-        parameters = self.parameters
-        numbers = zip(
-            parameters.numbers(transformed).tolist(), *parameters.bounds.tolist(), strict=True
-        )
-        known: dict[tuple[float, ...], str] = {}  # Thousands of tied parameters may share a number.
+        rows = np.column_stack([self.parameters.numbers(transformed), *self.parameters.bounds])
         spelt = {}
-        for each, number in zip(parameters.all, numbers, strict=True):
-            if space := self.spaces.get(each.name):
-                if (key := (space.width, *number)) not in known:
-                    known[key] = space.spell(*number)
-                spelt[each.name] = known[key]
+        for index, names in self._alike.items():
+            spelt |= dict.fromkeys(names, self.spaces[names[0]].spell(*rows[index].tolist()))
         return spelt
+
+    @cached_property
+    def _alike(self) -> dict[int, list[str]]:
+        """The groups of names that get one text, as tied ones may, by the first name's index."""
+        firsts: dict[Hashable, int] = {}
+        groups: dict[int, list[str]] = {}
+        for index, each in enumerate(self.parameters.all):
+            if space := self.spaces.get(each.name):
+                key = each.leader, each.initial, each.lower, each.upper, each.scale, each.offset
+                first = firsts.setdefault((key, space.width), index)
+                groups.setdefault(first, []).append(each.name)
+        return groups
 
 
 def _refuse_unsupported(sections: Sections) -> None:

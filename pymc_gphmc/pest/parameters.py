@@ -64,6 +64,11 @@ class Parameter(NamedTuple):
     def is_adjustable(self) -> bool:
         return self.transform in ("none", "log")
 
+    @property
+    def leader(self) -> str:
+        """The name of the parameter that decides this one's value, which may be its own."""
+        return self.parent if self.transform == "tied" else self.name
+
     def transformed(self, value: float) -> float:
         return math.log10(value) if self.transform == "log" else value
 
