@@ -71,19 +71,12 @@ def from_pest(
         "observation": [each.name for each in case.observations],
         "measurement": [each.name for each in measured],
     }
-    with pm.Model(coords=coords) as model:
+    with pm.Model(coords=coords, model=None) as model:
         parameters = _prior(case, assumed.covariance)
         outputs = pm.Deterministic("outputs", solver(parameters), dims="observation")
         sigma = assumed.noise_sd
         if assumed.is_by_group:
-            codes, groups = pd.factorize(pd.Series([each.group for each in measured]))
-            model.add_coord("group", [*groups])
-            log_factor = pm.Normal(
-                "log_noise_factor", 0, np.log(assumed.NOISE_FACTOR), dims="group"
-            )
-            sigma = (
-                pm.Deterministic("noise_factor", pt.exp(log_factor), dims="group")[codes] * sigma
-            )
+            sigma = _noise_factors([each.group for each in measured]) * sigma
         data = [each.value for each in measured]
         pm.Normal("observed", outputs[rows], sigma, observed=data, dims="measurement")
     print(assumed)
@@ -129,6 +122,14 @@ def _prior(case: Case, covariance: Array) -> Any:
     return parameters
 
 
+def _noise_factors(groups: Sequence[str]) -> Any:
+    """Add an unknown factor for each group to the model, and return that of each of `groups`."""
+    codes, names = pd.factorize(pd.Series(groups))
+    pm.modelcontext(None).add_coord("group", [*names])
+    logs = pm.Normal("log_noise_factor", 0, np.log(Assumptions.NOISE_FACTOR), dims="group")
+    return pm.Deterministic("noise_factor", pt.exp(logs), dims="group")[codes]
+
+
 def _solver(
     case: Case, command: Sequence[FilePath] | None, timeout: float | None, link: Any, keep: int
 ) -> Any:
@@ -138,7 +139,7 @@ def _solver(
     omitted = [Path(os.path.relpath(path, case.folder)) for path in own]
     model = ModelFolder(case.folder, as_patterns(link), omitted + [Path(name) for _, name in files])
     reader = InstructionReader(case.instructions, len(case.observations))
-    order = pd.Index(reader.names).get_indexer([each.name for each in case.observations])
+    order = [reader.indices[each.name] for each in case.observations]
     function = Program(
         case.path.stem,
         _in_shell(case.command) if command is None else checked_command(command, model),

@@ -90,7 +90,7 @@ class Case:
     def spelt(self, transformed: Array) -> dict[str, str]:
         """Return each parameter's number as text, given the adjustable ones, `transformed`."""
         rows = np.column_stack([self.parameters.numbers(transformed), *self.parameters.bounds])
-        spelt = {}
+        spelt: dict[str, str] = {}
         for index, names in self._alike.items():
             spelt |= dict.fromkeys(names, self.spaces[names[0]].spell(*rows[index].tolist()))
         return spelt

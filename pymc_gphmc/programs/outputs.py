@@ -24,8 +24,9 @@ class InstructionReader:
 
     def __init__(self, files: Sequence[tuple[Instructions, Any]], shape: Any = None) -> None:
         self._files = files
-        self.names = [*observation_names([file for file, _ in files])]
-        self.shape = dict.fromkeys(self.names, ()) if shape is None else shape
+        names = observation_names([file for file, _ in files])
+        self.indices = {name: index for index, name in enumerate(names)}
+        self.shape = dict.fromkeys(names, ()) if shape is None else shape
         self._layout = {
             key: self._places(key, lengths)
             for key, lengths in parse_shape_option(self.shape).items()
@@ -38,9 +39,9 @@ class InstructionReader:
 
     def _places(self, key: str, lengths: Any) -> Any:
         """Return the index of each of a result's numbers among the observations."""
-        places = [index for index, name in enumerate(self.names) if name.startswith(key.lower())]
-        if key.lower() in self.names and lengths == ():
-            places = [self.names.index(key.lower())]
+        if lengths == () and key.lower() in self.indices:
+            return self.indices[key.lower()]
+        places = [index for name, index in self.indices.items() if name.startswith(key.lower())]
         if callable(lengths) or None in lengths or len(places) != math.prod(lengths):
             which = f" whose names begin with {key!r}" * bool(key)
             raise ValueError(

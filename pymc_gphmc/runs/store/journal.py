@@ -61,8 +61,9 @@ class Journal:
 
     def replace_plan(self, key: str, plan: Plan) -> None:
         """Commit a plan that has no inputs, in place of any under the same `key`."""
-        self.delete_plan(key)
-        self.record_plan(key, plan, np.zeros(0))
+        with access(self.path, write=True):
+            self.delete_plan(key)
+            self.record_plan(key, plan, np.zeros(0))
 
     def record_plan(self, key: str, plan: Plan, inputs: Array) -> Array:
         """Commit a plan and its inputs unless `key` has one, and return the stored inputs, flat."""
