@@ -15,6 +15,7 @@ from pymc_gphmc.pest.sections import Sections, words
 from pymc_gphmc.pest.templates import Template, is_template, narrowest_spaces
 from pymc_gphmc.pest.text import read_text
 
+_DIGITS = 14  # that survive the transforms, so that an initial value is written as it was given
 _UNSUPPORTED_OPTIONS = "obscov", "observation_covariance", "obscov_filename"
 _UNSUPPORTED_MODES = "prediction", "pareto"
 
@@ -92,7 +93,9 @@ class Case:
         rows = np.column_stack([self.parameters.numbers(transformed), *self.parameters.bounds])
         spelt: dict[str, str] = {}
         for index, names in self._alike.items():
-            spelt |= dict.fromkeys(names, self.spaces[names[0]].spell(*rows[index].tolist()))
+            number, lower, upper = rows[index].tolist()
+            number = min(max(float(f"{number:.{_DIGITS}g}"), lower), upper)
+            spelt |= dict.fromkeys(names, self.spaces[names[0]].spell(number, lower, upper))
         return spelt
 
     @cached_property

@@ -84,6 +84,11 @@ def test_the_program_gets_pests_numbers_within_their_bounds(folder, rows, is_new
         assert least <= float(spelt[name]) <= most
 
 
+def test_initial_values_are_written_as_they_were_given(tmp_path):
+    case = Case(write_case(tmp_path, (B, "b log factor 157.5 0.1 1000 g -1 0 1")))
+    assert case.spelt(case.parameters.initial * (1 + 4e-16)) == {"a": "0.0", "b": "-157.5"}
+
+
 def test_external_tables(tmp_path):
     case = Case(write_case(tmp_path, files=EXTERNAL))
     assert [each.name for each in case.parameters.adjustable] == ["a", "b"]
