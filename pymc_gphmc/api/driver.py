@@ -68,7 +68,8 @@ def drive(study: Study, *, progressbar: bool) -> None:
                 began = time.monotonic()
                 batch = study.ask()
                 seconds_to_ask = time.monotonic() - began
-                bars.show(study.stage, batch.size)
+                if progressbar:
+                    bars.show(study.stage, batch.size)
                 if batch.size:
                     flight.start(partial(study.call, batch), batch.size)
                     flight.wait(seconds_to_ask)

@@ -12,8 +12,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.transforms import Interval
 
-from pymc_gphmc.blackboxes.blackbox import blackbox, check_timeout
-from pymc_gphmc.common.arguments import count
+from pymc_gphmc.blackboxes.blackbox import blackbox
 from pymc_gphmc.common.errors import EvaluationError
 from pymc_gphmc.common.types import Array, FilePath
 from pymc_gphmc.pest.assumptions import Assumptions
@@ -21,7 +20,7 @@ from pymc_gphmc.pest.control import Case
 from pymc_gphmc.programs.folders import ModelFolder, file_hash
 from pymc_gphmc.programs.inputs import write_input
 from pymc_gphmc.programs.outputs import InstructionReader
-from pymc_gphmc.programs.program import as_patterns, checked_command
+from pymc_gphmc.programs.program import checked_command
 from pymc_gphmc.programs.runs import Program
 
 _INSET = 1e-3  # how far inside its range a parameter starts, if its initial value is on a bound
@@ -137,7 +136,7 @@ def _solver(
     files: list[Any] = [*case.templates, *case.instructions]
     own = [file.path for file, _ in files]
     omitted = [Path(os.path.relpath(path, case.folder)) for path in own]
-    model = ModelFolder(case.folder, as_patterns(link), omitted + [Path(name) for _, name in files])
+    model = ModelFolder(case.folder, link, omitted + [Path(name) for _, name in files])
     reader = InstructionReader(case.instructions, len(case.observations))
     order = [reader.indices[each.name] for each in case.observations]
     function = Program(
@@ -147,8 +146,8 @@ def _solver(
         partial(_write, case),
         lambda folder: reader(folder)[order],
         sources=[*map(file_hash, own), repr([each[1:] for each in case.parameters.all])],
-        timeout=check_timeout(timeout),
-        keep=count("keep", keep, least=0),
+        timeout=timeout,
+        keep=keep,
     )
     return blackbox(function, len(order))
 

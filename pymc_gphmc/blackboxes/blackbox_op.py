@@ -47,8 +47,7 @@ class BlackBoxOp(Differentiable, ShapedOp, PythonOp):
         self.keys = [shape.key for shape in self.shapes]
         # PyTensor merges equal Ops, and two random draws are not one.
         self._draw = uuid.uuid4() if box.is_stochastic else None
-        if box.coarse:
-            self.keywords_for(box.coarse.function)  # This refuses one that takes other arguments.
+        self.coarse_keywords = box.coarse and self.keywords_for(box.coarse.function)
         self._jacobian = box.derivative and JacobianOp(self)
 
     def __str__(self) -> str:
@@ -120,10 +119,12 @@ class BlackBoxOp(Differentiable, ShapedOp, PythonOp):
                 self.box.memo.put(self.identity, row.args, results)
         return table
 
-    def invoke_other(self, routine: UserFunction, invocation: Invocation) -> list[Array]:
+    def invoke_other(
+        self, routine: UserFunction, keywords: Sequence[str], invocation: Invocation
+    ) -> list[Array]:
         """Return the results of another `routine`, such as the coarse model. No memo keeps them."""
         try:
-            return self._results(routine, self.keywords_for(routine.function), [invocation])[0]
+            return self._results(routine, keywords, [invocation])[0]
         except Exception as error:
             routine.raise_unless_tolerated(error)
             raise

@@ -26,7 +26,7 @@ def code_key(function: Any) -> str:
 
 def function_key(function: Any) -> str:
     """Return a hash of a function's code, and of the values and helpers that its pickle holds."""
-    if not hasattr(function, "code_key"):
+    if not hasattr(type(function), "code_key"):
         with suppress(Exception):
             return digest(code_key(function), cloudpickle.dumps(function))
     return code_key(function)

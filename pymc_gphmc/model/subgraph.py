@@ -258,7 +258,7 @@ class GraphSimulator:
 
 def _coarse_results(invocation: Invocation) -> list[Array]:
     op = invocation.op
-    return op.invoke_other(op.box.coarse, invocation)
+    return op.invoke_other(op.box.coarse, op.coarse_keywords, invocation)
 
 
 def _hashed_results(invocation: Invocation) -> list[Array]:

@@ -25,7 +25,7 @@ class ModelFolder:
     """
 
     def __init__(
-        self, path: FilePath | None, link: Sequence[str], omitted: Collection[Path]
+        self, path: FilePath | None, link: FilePath | Sequence[str], omitted: Collection[Path]
     ) -> None:
         self.path = Path(path or "").expanduser().absolute()
         if not self.path.is_dir():
@@ -34,7 +34,8 @@ class ModelFolder:
         self._folders = [name for name in names if (self.path / name).is_dir()]
         files = {*names} - {*self._folders} - {*omitted}
         _check_case(files, omitted)
-        linked = {name for pattern in link for name in self._matches(pattern, files)}
+        patterns = map(str, [link] if isinstance(link, str | os.PathLike) else link)
+        linked = {name for pattern in patterns for name in self._matches(pattern, files)}
         self._linked = {name: (self.path / name).stat().st_mtime_ns for name in sorted(linked)}
         self.copied = sorted(files - linked)
 

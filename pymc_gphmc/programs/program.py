@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pymc_gphmc.blackboxes.blackbox import Shape, blackbox, check_timeout
-from pymc_gphmc.common.arguments import count
+from pymc_gphmc.blackboxes.blackbox import Shape, blackbox
 from pymc_gphmc.common.hashes import function_key
 from pymc_gphmc.common.types import FilePath
 from pymc_gphmc.pest.instructions import Instructions
@@ -79,7 +78,7 @@ def program(
     outputs = {} if callable(read) else _file_pairs("read", read, base)
     own = [path.relative_to(base) for path in (*inputs, *outputs) if path.is_relative_to(base)]
     omitted = [*own, *inputs.values(), *outputs.values()]
-    model = ModelFolder(folder, as_patterns(link), omitted)
+    model = ModelFolder(folder, link, omitted)
     reader: Any
     if callable(read):
         reader = FreshReader(read, model)
@@ -95,15 +94,10 @@ def program(
         write or TemplateWriter(inputs),
         reader,
         sources=[*map(file_hash, (*inputs, *outputs)), *map(function_key, functions)],
-        timeout=check_timeout(timeout),
-        keep=count("keep", keep, least=0),
+        timeout=timeout,
+        keep=keep,
     )
     return blackbox(function, () if shape is None else shape, coarse=coarse)
-
-
-def as_patterns(link: Any) -> list[str]:
-    """Return `link` as a list of patterns, also if it is a single one."""
-    return [*map(str, [link] if isinstance(link, str | os.PathLike) else link)]
 
 
 def checked_command(command: Sequence[FilePath], model: ModelFolder) -> list[str]:

@@ -10,6 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from pymc_gphmc.blackboxes.blackbox import check_timeout
+from pymc_gphmc.common.arguments import count
 from pymc_gphmc.common.errors import EvaluationError
 from pymc_gphmc.common.hashes import digest
 from pymc_gphmc.execution.call import CallFailed
@@ -51,10 +53,12 @@ class Program:
         self.__name__ = name
         self.__signature__ = inspect.signature(partial(write, None))
         self.command = command
-        self.timeout = timeout
+        self.timeout = check_timeout(timeout)
         self._sources = sources
         place = f"{name}-{digest(str(model.path), *command)[:6]}"
-        self.failed_runs = FailedRuns(Path("failed-runs", place).absolute(), keep)
+        self.failed_runs = FailedRuns(
+            Path("failed-runs", place).absolute(), count("keep", keep, least=0)
+        )
         self._model = model
         self._write = write
         self._read = read

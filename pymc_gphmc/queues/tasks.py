@@ -65,7 +65,9 @@ class ProgramTask:
         status = job.status(self.timeout)
         collect = UserFunction(lambda *_, **__: self._program.collect(job.run_folder, status), None)
         collect.name = self._program.__name__
-        simulator = self._simulator.answered_by(lambda each: each.op.invoke_other(collect, each))
+        simulator = self._simulator.answered_by(
+            lambda each: each.op.invoke_other(collect, (), each)
+        )
         return replace(call_simulator(simulator, point, phase, False), seconds=seconds)
 
 

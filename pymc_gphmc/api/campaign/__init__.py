@@ -4,8 +4,7 @@ Read `campaign` first. `asked_runs` reads a campaign from its store, `status` le
 results, and `rounds` chooses the next batch. `running` and `set_up` let the driver make the runs.
 
 - A run is *asked for* when it is handed to the user or the driver, and *told* when its result comes
-back
-  (`telling`). It is *pending* in between, unless the user has *given up* waiting for it.
+  back (`telling`). It is *pending* in between, unless the user has *given up* waiting for it.
 - A run's *number* is its place in the order of asking, from 0.
 - An *exact batch* holds proposals for exact chains, and not points to learn from (`exact_batches`).
 - The `called` factorisation is that of the simulator which the user runs. The *learnt* one differs
