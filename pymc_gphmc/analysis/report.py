@@ -10,6 +10,7 @@ from pymc_gphmc.analysis.report_facts import (
     failure_facts,
     fit_facts,
     many,
+    member_facts,
     mode_facts,
     surrogate_facts,
     tolerance_facts,
@@ -19,7 +20,7 @@ from pymc_gphmc.api.surrogate import Surrogate
 from pymc_gphmc.common.messages import printable
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.diagnostics import advice, verdict
-from pymc_gphmc.diagnostics.costs import Cost, chain_costs, learning_costs
+from pymc_gphmc.diagnostics.costs import Cost, chain_costs, learning_costs, member_costs
 from pymc_gphmc.diagnostics.mixing import Mixing
 from pymc_gphmc.diagnostics.predictive_check import Misfit, PredictiveCheck
 from pymc_gphmc.state.exploration import Exploration
@@ -52,14 +53,19 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
     n_workers = surrogate.true_density.evaluator.n_parallel if surrogate else 1
     costs = learning_costs(exploration, n_workers, stats) if exploration else {}
     mixing = None
-    if not is_approximate:
+    has_members = "n_members" in attrs
+    if "members_calls" in attrs:
+        costs |= member_costs(stats, attrs["members_calls"])
+    elif not is_approximate:
         costs |= chain_costs(stats, n_workers)
         q = exploration.q if exploration else None
         mixing = Mixing.of(_free_draws(trace, exploration), stats, q)
     total = Cost.total(costs)
-    ess_per_call = mixing.ess / max(1, total.calls + total.reused) if mixing else math.nan
+    ess = mixing.ess if mixing else attrs.get("members_ess", math.nan)
+    ess_per_call = ess / max(1, total.calls + total.reused)
 
-    facts = [*(chain_facts(mixing, ess_per_call) if mixing else audit_facts(attrs))]
+    facts = [*member_facts(attrs, stats)] if has_members else []
+    facts = facts or [*(chain_facts(mixing, ess_per_call) if mixing else audit_facts(attrs))]
     facts += tolerance_facts(stats)
     misfits: list[Misfit] = []
     invocations = total.calls
@@ -78,7 +84,9 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
     problems = [str(finding) for finding in findings if finding.is_problem]
     steps = [*map(str, misfits), *problems]
     steps += [str(each) for each in findings if not each.is_problem and each.topic != "surrogate"]
-    steps = steps or [advice.on_good_draws(mixing, exploration)]
+    steps = steps or [
+        advice.CONVERGED if has_members else advice.on_good_draws(mixing, exploration)
+    ]
     steps += advice.on_noise(exploration.noise if exploration else 0)
     if exploration and not verdict.has_root_cause(findings):
         steps += advice.on_surrogate(mixing, exploration) if mixing and not misfits else []
@@ -87,6 +95,10 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
 
     sizes = trace.posterior.sizes
     kind = "APPROXIMATE draws from the surrogate" if is_approximate else "Exact draws"
+    if has_members:
+        kind = (
+            f"{'APPROXIMATE' if is_approximate else 'Exact'} draws of {attrs['n_members']} members"
+        )
     if "tolerance" in stats:
         kind = f"Draws within a TOLERANCE of {stats['tolerance'].max():g}"
     return Report(
@@ -110,7 +122,7 @@ def _is_approximate(trace: Any, stats: Mapping[str, Array], surrogate: Surrogate
             f"report needs the trace that pm.sample returns by default, not {type(trace).__name__}."
         )
     is_approximate = bool(trace.posterior.attrs.get("approximate"))
-    if not is_approximate and "total_calls" not in stats:
+    if not (is_approximate or "total_calls" in stats or "member" in stats):
         raise ValueError(
             "This trace holds no call counts. report needs one from Surrogate.sample, or from "
             "pm.sample with GPHMC, HMC or MetropolisHastings."

@@ -34,6 +34,16 @@ def chain_facts(mixing: Mixing, ess_per_call: float) -> Iterator[Fact]:
         yield "Divergences", f"{mixing.n_divergences:,}; {limit}"
 
 
+def member_facts(attrs: Mapping[str, Any], stats: Mapping[str, Array]) -> Iterator[Fact]:
+    """Yield how well a campaign's members fit the data, and how far their chains have converged."""
+    yield "Members' fit", attrs["members_fit"]
+    if "nested_r_hat" in attrs:
+        limit = f"should be under {attrs['nested_r_hat_limit']:.3f}"
+        yield "Nested R-hat", f"{attrs['nested_r_hat']:.3f}; {limit}"
+        yield "Typical ESS", f"{attrs['members_ess']:,.0f} effective draws"
+        yield "Acceptance", f"{stats['acceptance_rate'].mean():.1%} of the proposed draws"
+
+
 def tolerance_facts(stats: Mapping[str, Array]) -> Iterator[Fact]:
     """Yield the share of draws that were checked and their error bound, given a tolerance."""
     if "tolerance" in stats:

@@ -11,6 +11,7 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.transforms import Interval
+from scipy.special import ndtr
 
 from pymc_gphmc.blackboxes.blackbox import blackbox
 from pymc_gphmc.common.errors import EvaluationError
@@ -99,16 +100,15 @@ def _prior(case: Case, covariance: Array) -> Any:
     start = np.where(mean <= lower, lower + inset, np.where(mean >= upper, upper - inset, mean))
     if covariance.ndim == 1:
         transform = Interval(bounds_fn=lambda *_: (lower, upper))
-        normal = partial(
-            pm.TruncatedNormal.dist, mean, np.sqrt(covariance), lower=lower, upper=upper
-        )
+        normal = pm.TruncatedNormal.dist(mean, np.sqrt(covariance), lower=lower, upper=upper)
     else:
         transform = _VectorInterval(bounds_fn=lambda *_: (lower, upper))
-        normal = partial(pm.MvNormal.dist, mean, chol=np.linalg.cholesky(covariance))
+        normal = pm.MvNormal.dist(mean, chol=np.linalg.cholesky(covariance))
     # With initval= for the start, PyMC would refuse compute_log_likelihood, do and observe.
     parameters = pm.CustomDist(
         "parameters",
-        dist=lambda size: normal(size=size),
+        dist=partial(_bounded_draws, mean, covariance, lower, upper),
+        logp=partial(pm.logp, normal),
         support_point=lambda rv, size: pt.zeros_like(rv) + start,
         signature="->()" if covariance.ndim == 1 else "->(d)",
         default_transform=transform,
@@ -119,6 +119,20 @@ def _prior(case: Case, covariance: Array) -> Any:
         residuals = weights * (pm.math.dot(factors, parameters) - values)
         pm.Potential("prior_information", -pm.math.sum(residuals**2) / 2)
     return parameters
+
+
+def _bounded_draws(mean: Array, covariance: Array, lower: Array, upper: Array, size: Any) -> Any:
+    """Return draws in which each parameter is a truncated normal, joined by a Gaussian copula.
+
+    With hundreds of correlated parameters, rejection would never find a draw within all bounds.
+    """
+    if covariance.ndim == 1:
+        sd = np.sqrt(covariance)
+        return pm.TruncatedNormal.dist(mean, sd, lower=lower, upper=upper, size=size)
+    sd = np.sqrt(np.diag(covariance))
+    scores = pm.MvNormal.dist(0 * mean, chol=np.linalg.cholesky(covariance), size=size) / sd
+    low, high = ndtr((lower - mean) / sd), ndtr((upper - mean) / sd)
+    return mean + sd * pm.math.probit(low + (high - low) * pm.math.invprobit(scores))
 
 
 def _noise_factors(groups: Sequence[str]) -> Any:

@@ -11,6 +11,10 @@ from pymc_gphmc.state.exploration import Exploration
 _LOW_ACCEPTANCE = 0.6  # a rate below which a better surrogate would pay
 _BEST_NOISE = 0.92  # nats, for independent proposals (Pitt et al. 2012)
 _LONG_WAIT = 600  # seconds in the simulator, from which workers are worth suggesting
+CONVERGED = (
+    "The members' chains have converged: use these draws. They are many short chains, so go by the "
+    "nested R-hat, and not by ArviZ's. For a larger ESS, make more rounds."
+)
 
 
 def on_good_draws(mixing: Mixing | None, exploration: Exploration | None) -> str:

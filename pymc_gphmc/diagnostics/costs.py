@@ -97,6 +97,13 @@ def chain_costs(stats: Mapping[str, Array], n_workers: int) -> dict[str, Cost]:
     return {"tuning": tuning, "sampling": sampling}
 
 
+def member_costs(stats: Mapping[str, Array], n_calls: int) -> dict[str, Cost]:
+    """Return the costs of the members' chains, which made `n_calls` in all."""
+    kept, failures = (int(stats[name].sum()) for name in ("n_calls", "n_failures"))
+    sampling = Cost(kept, 0, failures, float(stats["model_seconds"].sum()) or None)
+    return {"tuning": Cost(n_calls - kept), "sampling": sampling}
+
+
 def _overhead_seconds(wall: float, in_model: float, n_workers: int) -> float:
     """Return the wall time outside the simulator, if the workers shared its calls evenly."""
     return max(0.0, wall - in_model / n_workers)

@@ -18,7 +18,10 @@ from sklearn.preprocessing import scale
 from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.messages import printable
 from pymc_gphmc.common.types import Array
+from pymc_gphmc.model.factorisation import Factorisation
+from pymc_gphmc.model.layout import join
 from pymc_gphmc.model.series import Series
+from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.search.optima import suspicious_misfit
 from pymc_gphmc.state.exploration import Exploration
 from pymc_gphmc.state.loop_state import LoopState
@@ -26,6 +29,7 @@ from pymc_gphmc.state.loop_state import LoopState
 MAX_DATA_POINTS = 50_000
 _MAX_NUMBERS = 10_000_000  # in all the replicates together
 _N_REPLICATES = 1000
+_N_FITTED, _N_PER_RUN = 200, 25  # real runs whose fit is measured, and replicates of each
 # Four tests share this chance of a false alarm: two on the residuals and two on normal scores.
 _FALSE_ALARM_RATE = 0.04
 _N_DIRECTIONS = 30  # principal components of the posterior along which a refit may move
@@ -204,12 +208,36 @@ class PredictiveCheck:
         return dict(zip(residuals, parts, strict=False))
 
 
+@sampler_arithmetic()
+def misfit_of_runs(factorisation: Factorisation, runs: Evaluations) -> tuple[float, int]:
+    """Return the real runs' median sum of squared standardised residuals, and the count of data.
+
+    The data's means and standard deviations are estimated from replicates, so any noise model will
+    do. The result is (NaN, 0) if there are no data that can be replicated, or too many.
+    """
+    rng = np.random.default_rng(0)
+    data = join(factorisation.observed.values())
+    if not 0 < data.size <= MAX_DATA_POINTS:
+        return np.nan, 0
+    n_runs = min(len(runs), _N_FITTED, max(1, _MAX_NUMBERS // _N_PER_RUN // data.size))
+    rows = np.repeat(rng.choice(len(runs), n_runs, replace=False), _N_PER_RUN)
+    some = Evaluations(runs[row] for row in rows)
+    drawn = factorisation.replicates(some.positions, (each.outputs for each in some), rng)
+    replicates = np.hstack([each.reshape(len(rows), -1) for each in drawn.values()])
+    replicates = replicates.reshape(n_runs, _N_PER_RUN, -1)
+    variances = replicates.var(axis=1, ddof=1).mean(axis=0)
+    squares = np.nan_to_num((data - replicates.mean(axis=1)) ** 2 / variances, posinf=0)
+    return float(np.median(squares.sum(axis=1)) - data.size / _N_PER_RUN), data.size
+
+
 def optimality_gap(state: LoopState) -> float:
     """Return roughly how many nats the best fit may lie above q's best fit.
 
-    The gap is infinite if the search is incomplete.
+    The gap is infinite if the search is incomplete, or if no round of a campaign has tested a
+    field.
     """
-    if not state.search_status.is_complete:
+    is_untested = state.n_batches and state.is_field and not state.validations
+    if is_untested or not state.search_status.is_complete:
         return np.inf
     errors = np.abs(state.validations[-1].residuals) if state.validations else [0.0]
     return float(np.median(np.nan_to_num(errors, posinf=0)))

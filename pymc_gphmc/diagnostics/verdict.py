@@ -59,6 +59,11 @@ def of_trace(
     `mixing` is None if the draws are approximate. `stats` are the trace's sample statistics, and
     `attrs` the attributes of its posterior.
     """
+    if exploration and "members_verdict" in attrs:
+        text = attrs["members_verdict"]
+        own = [Finding("members", text)] if text else []
+        others = [each for each in of_members(exploration) if str(each) not in text]
+        return [*_of_origin(stats, exploration), *own, *others, *_of_chain_failures(stats)]
     findings = (
         [*_of_origin(stats, exploration), *of_exploration(exploration)] if exploration else []
     )
@@ -68,10 +73,7 @@ def of_trace(
         tolerance = float(stats["tolerance"].max())
         findings += of_tolerance(error_bound(stats), tolerance)
         findings += _of_stays(_lp(stats), tolerance)
-    if mixing:
-        n_crashes = int(stats.get("n_crashes", stats["n_failures"]).sum())
-        for n, has_crashed in (n_crashes, True), (stats["n_failures"].sum() - n_crashes, False):
-            findings += [failing(f"{n} of the chains' calls", has_crashed)] if n else []
+    findings += _of_chain_failures(stats)
     findings = list({finding.topic: finding for finding in findings[::-1]}.values())[::-1]
     findings.sort(key=lambda finding: finding.topic not in _ROOT_CAUSES)
     if has_root_cause(findings):  # More draws, or exact ones, would be wasted.
@@ -80,6 +82,23 @@ def of_trace(
         *findings,
         *(of_mixing(mixing) if mixing else _of_audit(attrs, Remedies.of(exploration))),
     ]
+
+
+def of_members(exploration: Exploration) -> list[Finding]:
+    """Return the findings about an exploration that bear on the members' chains.
+
+    Those chains exist because the surrogate is poor, and make no swaps if its walkers do not mix.
+    """
+    return [f for f in of_exploration(exploration) if f.topic not in ("surrogate", "walkers")]
+
+
+def _of_chain_failures(stats: Mapping[str, Array]) -> Iterator[Finding]:
+    """Yield the findings about the chains' calls that crashed, and those that failed on purpose."""
+    n_failures = int(np.sum(stats.get("n_failures", 0)))
+    n_crashes = int(np.sum(stats.get("n_crashes", n_failures)))
+    for n, has_crashed in (n_crashes, True), (n_failures - n_crashes, False):
+        if n:
+            yield failing(f"{n} of the chains' calls", has_crashed)
 
 
 def has_root_cause(findings: Sequence[Finding]) -> bool:

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.linalg import solve_triangular
-from sklearn.linear_model import RidgeCV
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.expert import Expert, Hyperparameters
@@ -27,7 +26,8 @@ MAX_DENSE = 64
 # This limit replaces MAX_DENSE for a single output with a gradient. At this many inputs, a fit
 # holds only a hundred runs, and takes a minute.
 _MAX_WITH_GRADIENT = 50
-_MAX_DIRECTIONS = 20  # the largest dimension of the subspace
+_MAX_DIRECTIONS = 48  # the largest dimension of the subspace
+_MAX_ACTIVE = 20  # and of one that gradients give, which shows the nonlinear directions themselves
 _N_TUNING = 500  # runs on which the kernel is tuned
 
 
@@ -51,8 +51,8 @@ def train_in_subspace(runs: Runs, posterior: PosteriorSummary, mode_draws: ModeD
     else:
         trend = Polynomial(_ridge_slopes(features, y, 1 / np.hypot(1, data.nugget)))
     for _ in range(1 if data.has_gradients else 2):
-        axes = _leading_directions(spread if data.has_gradients else trend.slopes @ trend.slopes.T)
-        axes /= (input_map(mode_draws.inputs) @ axes).std(axis=0) + 1e-300
+        draws = input_map(mode_draws.inputs)
+        axes = _active_axes(spread, draws) if data.has_gradients else _principal_axes(trend, draws)
         design = Design(replace(input_map, axes=axes), output_map, trend)
         gp = train(design, data.runs, data.nugget, n_tuning=_N_TUNING)
         if not data.has_gradients:
@@ -104,12 +104,24 @@ def _maps(data: TrainingSet, mode_draws: Array) -> tuple[InputMap, OutputMap]:
 
 
 def _ridge_slopes(features: Array, y: Array, weights: Array) -> Array:
-    """Return slopes (k, r) by ridge regression, repeated with features scaled by their effects."""
-    scales = np.ones(features.shape[1])
+    """Return slopes (k, r) by ridge regression, repeated with features scaled by their effects.
+
+    Generalised cross-validation chooses the penalty. The runs are read once, for their moments.
+    """
+    X, Y = (weights[:, None] * (a - np.average(a, 0, weights**2)) for a in (features, y))
+    gram, moments = X.T @ X, X.T @ Y
+    penalties = np.geomspace(1e-6, 1e4, 21)[:, None]
+    scales = np.ones((X.shape[1], 1))
     for _ in range(3):
-        fit = RidgeCV(np.geomspace(1e-6, 1e3, 19)).fit(features * scales, y, weights**2)
-        slopes = scales[:, None] * fit.coef_.reshape(y.shape[1], -1).T
-        scales = (sizes := np.linalg.norm(slopes, axis=1)) / (sizes.mean() + 1e-300) + 0.1
+        sizes, axes = np.linalg.eigh(scales * gram * scales.T)
+        rotated = axes.T @ (scales * moments)
+        gains = 1 / (sizes.clip(0) + penalties)
+        errors = np.sum(Y**2) - (gains + penalties * gains**2) @ np.sum(rotated**2, axis=1)
+        n_spare = len(X) - 1 - gains @ sizes
+        scores = np.where(n_spare > 1, errors / n_spare**2, np.inf)
+        slopes = scales * (axes * gains[::-1][scores[::-1].argmin()] @ rotated)
+        effects = np.linalg.norm(slopes, axis=1, keepdims=True)
+        scales = effects / (effects.mean() + 1e-300) + 0.1
     return slopes
 
 
@@ -152,11 +164,27 @@ def _quadratic_trend(features: Array, gradients: Array, weights: Array, sign: fl
     return Polynomial((mean - centre @ hessian)[:, None], hessian)
 
 
-def _leading_directions(spread: Array) -> Array:
-    """Return the leading eigenvectors (k, j) of the sum of `spread` (k, k) and its diagonal."""
-    sizes, axes = np.linalg.eigh(spread + np.diag(np.diag(spread)))
-    kept = np.flatnonzero(sizes >= 1e-3 * sizes[-1])[::-1]
-    return axes[:, kept[:_MAX_DIRECTIONS]]
+def _active_axes(spread: Array, draws: Array) -> Array:
+    """Return the leading eigenvectors (k, j) of `spread` plus its diagonal, scaled to `draws`."""
+    axes = _leading_eigenvectors(spread + np.diag(np.diag(spread)), _MAX_ACTIVE)
+    return axes / ((draws @ axes).std(axis=0) + 1e-300)
+
+
+def _principal_axes(trend: Polynomial, draws: Array) -> Array:
+    """Return the principal axes (k, j) of `draws`, after weighting each feature by its slopes.
+
+    The outputs bend most along inputs that matter and still vary. The slopes' own directions would
+    miss that, as the data have left the least room along them.
+    """
+    weights = np.sqrt(np.linalg.norm(trend.slopes, axis=1))
+    weighted = draws * (weights := weights / (weights.max() + 1e-300) + 1e-6)
+    axes = weights[:, None] * _leading_eigenvectors(weighted.T @ weighted, _MAX_DIRECTIONS)
+    return axes / ((draws @ axes).std() + 1e-300)
+
+
+def _leading_eigenvectors(matrix: Array, most: int) -> Array:
+    sizes, axes = np.linalg.eigh(matrix)
+    return axes[:, np.flatnonzero(sizes >= 1e-3 * sizes[-1])[::-1][:most]]
 
 
 def _refitted_trend(trend: Polynomial, gp: GradientGPR, features: Array, axes: Array) -> Polynomial:

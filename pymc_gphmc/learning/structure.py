@@ -7,6 +7,7 @@ inputs. If each output reads k of the d inputs, this takes O(k log d) calls.
 from dataclasses import replace
 
 import numpy as np
+from scipy.stats import binom
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.blocks import Block
@@ -128,7 +129,14 @@ class _ProbeResults:
         is_steady = len(self) > _N_GROUPS and np.array_equal(reads, self.reads(-_N_GROUPS))
         if (is_complete or is_steady) and reads.sum(axis=1).max() <= most:
             return _blocks(reads)
-        return [] if is_complete or (len(self) > _N_GROUPS and self.n_read > most) else None
+        is_dense = len(self) > _N_GROUPS and (self.n_read > most or self._has_wider_output(most))
+        return [] if is_complete or is_dense else None
+
+    def _has_wider_output(self, most: int) -> bool:
+        """Return whether some output has changed too often to read only `most` inputs."""
+        chance = np.mean((1 - self.is_moved.mean(axis=1)) ** most)
+        counts = self.is_same.sum(axis=0)
+        return bool(binom.cdf(counts.min(), len(self), chance) < 1e-3 / len(counts))
 
 
 def _probe_positions(
@@ -155,7 +163,9 @@ def _probe_positions(
         is_changed = singles
     else:
         share = 1 / (tests.n_read + 1)
-        is_changed = rng.random((max(_N_GROUPS, n_parallel), len(base))) < share
+        # The first groups may show that there are no blocks, so they do not fill a wide round.
+        n = n_parallel if len(tests) > _N_GROUPS else n_parallel // 4
+        is_changed = rng.random((max(_N_GROUPS, n), len(base))) < share
         is_changed &= np.isin(np.arange(len(base)), coordinates)
     return np.where(is_changed, rng.choice(prior.draws, len(is_changed)), base)
 

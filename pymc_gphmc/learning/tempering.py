@@ -24,6 +24,7 @@ from pymc_gphmc.state.prior import Prior
 _LEAST_BETA_RATIO = 2.0
 # One fit serves until beta has grown by this factor, and is then made again.
 _BETA_RATIO_PER_FIT = 8.0
+_FIELD_BATCH = 50  # A ridge regression gives useful slopes from far fewer runs than inputs.
 _N_SWEEPS = 3  # sweeps of the walkers after each fit and each step in beta
 
 
@@ -63,7 +64,7 @@ def batch_size(prior: Prior, state: LoopState) -> int:
         return 4 * max(len(block.inputs) for block in state.blocks) + 8
     if prior.factorisation.simulator.is_stochastic:
         return d * d // 2 + 2 * d + 16  # A log-likelihood's trend is quadratic.
-    return d // 2 if d > MAX_DENSE else 2 * d + 8
+    return min(d // 2, _FIELD_BATCH) if d > MAX_DENSE else 2 * d + 8
 
 
 def _from_prior(

@@ -40,6 +40,10 @@ class Box(NamedTuple):
         force = state.force * stretch + slope
         return State(self.positions(state.position), state.logp + log_volume, force)
 
+    def on_points(self, positions: Array, force: Array) -> Array:
+        """Return a `force` on the positions as one on their points."""
+        return force / self._jacobian(expit(positions))[0]
+
     def target(self, target: Target) -> Target:
         """Return the same distribution as `target`, as a density of points."""
 

@@ -169,6 +169,26 @@ class SurrogateDensity:
         logp, gradient = zip(*map(self._value_and_gradient, self.chunks(positions)), strict=True)
         return np.concatenate(logp), np.concatenate(gradient)
 
+    def correction(self, evaluations: Evaluations) -> Array:
+        """Return how the gradient (B, D) of log q changes with real outputs for emulated ones.
+
+        It is zero where it is undefined, as at a failed run, and for a stochastic simulator.
+        """
+        positions = evaluations.positions
+        correction = np.zeros_like(positions)
+        rows = np.flatnonzero(evaluations.logp > -np.inf)
+        if self.factorisation.simulator.is_stochastic or not len(rows):
+            return correction
+        positions = positions[rows]
+        outputs, _, _, pullback = self.emulator.predict(self.factorisation.before(positions)[0])
+        _, real_direct, by_real = self.factorisation.after(positions, evaluations.good.runs.outputs)
+        _, direct, by_outputs = self.factorisation.after(positions, outputs)
+        _, indirect = self.factorisation.pullback(
+            positions, pullback(by_real) - pullback(by_outputs)
+        )
+        correction[rows] = self.beta * (indirect + real_direct - direct)
+        return np.nan_to_num(correction, posinf=0, neginf=0)
+
     def chunks(self, positions: Array) -> list[Array]:
         """Return `positions` in groups of rows whose outputs fit in a few megabytes."""
         size = max(1, MOST_NUMBERS // self.emulator.row_size)

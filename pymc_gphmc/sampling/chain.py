@@ -3,7 +3,8 @@
 from collections import deque
 from enum import IntEnum
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import repeat
+from typing import Any
 
 import numpy as np
 
@@ -12,42 +13,19 @@ from pymc_gphmc.common.hashes import digest
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.hamiltonian import hmc_step
 from pymc_gphmc.mcmc.kernel import Moves
+from pymc_gphmc.mcmc.rasmussen import Offers
 from pymc_gphmc.mcmc.resampling import dequantised
-from pymc_gphmc.mcmc.swap import NEGLIGIBLE, swap_rate
 from pymc_gphmc.mcmc.target import State, Target
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
 from pymc_gphmc.posterior.true_density import Batch, TrueDensity, true_gradient
 from pymc_gphmc.runs.store.journal import Plan
+from pymc_gphmc.sampling.moves import Draw, RasmussenMove
 from pymc_gphmc.sampling.proposer import Proposer
 from pymc_gphmc.sampling.tolerance import EstimatedDensity
 from pymc_gphmc.sampling.tuning import TrueGradientTuning, Tuning
 from pymc_gphmc.sampling.walkers import Walkers
 
 _MAX_STARTS = 50  # walkers that are tried for a start with a finite density
-
-
-class Draw(NamedTuple):
-    """The chain's next state, `here`, and the proposal that was evaluated on the way to it."""
-
-    here: Evaluation
-    proposal: Evaluation
-    move: Moves  # one row
-    surrogate_error: float  # log p - log q at the proposal
-    acceptance_rate: float
-
-    def stats(self, n_inputs: int) -> dict[str, Any]:
-        """Return this draw's entries in a trace's `sample_stats`."""
-        proposal = self.proposal
-        return {
-            "lp": self.here.logp,
-            "acceptance_rate": self.acceptance_rate,
-            "step_size": self.move.step_size,
-            "n_steps": self.move.n_steps,
-            "energy": self.move.kinetic - self.here.logp,
-            "diverging": self.move.diverging,
-            "surrogate_error": self.surrogate_error,
-            "failed_inputs": proposal.inputs if proposal.failure else np.full(n_inputs, np.nan),
-        }
 
 
 class Stream(IntEnum):
@@ -66,7 +44,7 @@ class Chain:
     Parameters
     ----------
     n_parallel : int
-        How many walkers' calls run at once.
+        How many calls run at once.
     uses_true_gradient : bool
         Whether Rasmussen's move follows the true gradient.
     name : str, optional
@@ -99,16 +77,26 @@ class Chain:
         self._walkers = Walkers(proposer, n_parallel, partial(self._stream, Stream.WALKERS))
         self._evaluated_moves: deque[tuple[Moves, Evaluation]] = deque()
         self._last_swap: tuple[Evaluation, Moves] | None = None  # the last swap that was accepted
-        self._dynamics = [each.holding(~free) for each in self._kernel.dynamics]
+        self._rasmussen = RasmussenMove(proposer, free)
+        # Proposals from one point, each of which is tested if the chain is still there.
+        self._prefetched: deque[tuple[Evaluation, Evaluation, Moves, float]] = deque()
+        self._n_prefetched = true_density.evaluator.n_parallel if free.all() else 1
         error = proposer.error if free.all() else max(proposer.error, 0.5)
-        kind = TrueGradientTuning if uses_true_gradient else Tuning
-        self.tuning = kind(error, self._dynamics[0])
+        self.tuning = Tuning(error)
+        if uses_true_gradient:
+            self.tuning = TrueGradientTuning(error, self._rasmussen.dynamics[0])
         if proposer.q.density.noise:  # Trajectories cannot avoid the rejections that noise causes.
             self.tuning.end_swap_trial(efficiency=1)
         elif not proposer.q.mixes:
             # Walkers that do not mix would have their swaps accepted and still explore little,
             # so the chain mostly makes Rasmussen's move.
             self.tuning.end_swap_trial(efficiency=0)
+
+    @property
+    def waits_for_each_call(self) -> bool:
+        """Return whether some calls of the chain cannot be made at the same time."""
+        is_serial = isinstance(self.tuning, TrueGradientTuning) or not self._free.all()
+        return is_serial and self.tuning.share > 0
 
     def start(self, position: Array, best: Array, phase: str, *, is_fresh: bool) -> Evaluation:
         """Return the evaluation at which the chain starts.
@@ -150,21 +138,16 @@ class Chain:
         """Return the draw from offering to swap the free coordinates with the next walker."""
         move, proposal = self._next_walker(here.position, phase)
         offered, logq = self._as_walker(here, move, rng)
-        own_error = here.logp - logq
-        error = proposal.logp - float(move.logp)
-        rate = float(swap_rate(own_error, error))
+        draw = Draw.tested(here, proposal, move, logq - float(move.logp), rng.random())
         if phase == "tune":
-            self.tuning.see_swap(own_error, error)
-        if not self._free.all():
-            error = proposal.logp - self._logq(np.where(self._free, move.position, here.position))
-        if rng.random() >= rate:
-            self._walkers.end_turn(move.position)
-            # A divergence in a place that the surrogate has invented says nothing of the posterior.
-            move = move._replace(diverging=move.diverging & (error > NEGLIGIBLE))
-            return Draw(here, proposal, move, error, rate)
-        self._walkers.end_turn(offered)
-        self._last_swap = proposal, move
-        return Draw(proposal, proposal, move, error, rate)
+            self.tuning.see_swap(here.logp - logq, draw.surrogate_error)
+        if draw.here is proposal:
+            self._last_swap = proposal, move
+        self._walkers.end_turn(offered if draw.here is proposal else move.position)
+        if self._free.all():
+            return draw
+        logq = self._logq(np.where(self._free, move.position, here.position))
+        return draw._replace(surrogate_error=proposal.logp - logq)
 
     def _as_walker(
         self, here: Evaluation, move: Moves, rng: np.random.Generator
@@ -202,25 +185,35 @@ class Chain:
         return move, known or self._evaluate_one(None, position, phase)
 
     def _surrogate_trajectory(self, here: Evaluation, phase: str, rng: np.random.Generator) -> Draw:
-        """Return the draw from Rasmussen's move: a trajectory on q, accepted as a swap is."""
-        with sampler_arithmetic():
-            [region] = self._kernel.region_of(here.position[None])
-            target = self._kernel.target.confined(self._kernel.region_of, region)
-            start = target.at(here.position[None])
-            dynamics = self.tuning.dynamics(self._dynamics[region])
-            end, outcome = hmc_step(start, target, dynamics, rng)
-        move = Moves.of(end, outcome).rows(0)
-        own_error = here.logp - float(start.logp[0])
-        if end is start:
-            draw = Draw(here, here, move, own_error, 0.0)
-        else:
-            proposal = self._evaluate_one(self._draw_key(here, 0), move.position, phase)
-            error = proposal.logp - self._logq(proposal.position)
-            rate = float(swap_rate(own_error, error))
-            draw = Draw(proposal if rng.random() < rate else here, proposal, move, error, rate)
+        """Return the draw from Rasmussen's move."""
+        if not (self._prefetched and self._prefetched[0][0] is here):
+            self._prefetch(here, phase, rng)
+        draw = Draw.tested(*self._prefetched.popleft(), rng.random())
         if phase == "tune":
             self.tuning.see_trajectory(draw.acceptance_rate, [])
         return draw
+
+    def _prefetch(self, here: Evaluation, phase: str, rng: np.random.Generator) -> None:
+        """Call at once the proposals that the chain will test for as long as it rejects them.
+
+        Most are rejected, so this keeps the workers busy and leaves the chain as it would be
+        without them (Brockwell 2006). The proposals after the first accepted one are dropped.
+        """
+        key = self._draw_key(here, 0)
+        if plan := self._stored_plan(key):
+            offers = Offers(*map(np.array, plan["offers"]))
+        else:
+            starts = Evaluations([here] * self._n_prefetched)
+            offers = self._rasmussen.offers(starts, self.tuning.reach, rng.spawn(1)[0])
+        is_alive = offers.offset > -np.inf
+        called = iter(
+            self._evaluate(key, {"offers": offers}, Batch(offers.position[is_alive], phase))
+        )
+        proposals = Evaluations(next(called) if alive else here for alive in is_alive)
+        ends = self._rasmussen.ends(offers, proposals)
+        moves = map(ends.rows, range(len(proposals)))
+        tests = zip(repeat(here), proposals, moves, offers.offset - ends.kinetic)
+        self._prefetched = deque(tests)
 
     def _true_gradient_trajectory(
         self, here: Evaluation, tuning: TrueGradientTuning, phase: str, rng: np.random.Generator
@@ -247,7 +240,7 @@ class Chain:
         has_gradient = here.run is None or here.run.jacobian is not None
         start = record(here if has_gradient else call(here.position))
         target = Target(lambda positions: record(call(positions[0]))[1:])
-        dynamics = tuning.dynamics(self._dynamics[0])
+        dynamics = tuning.dynamics(self._rasmussen.dynamics[0])
         # Where the gradient fails no trajectory can arrive, so for reversibility none may leave.
         if start.logp[0] == -np.inf:
             dynamics = dynamics._replace(n_steps=0)
@@ -273,7 +266,7 @@ class Chain:
         return self._name and repr((self._name, Moves._fields, self._seed, place))
 
     def _draw_key(self, here: Evaluation, n_calls: int) -> str | None:
-        return self._key(self._n_draws, digest(here.position), n_calls)
+        return self._key("move", self._n_draws, digest(here.position), n_calls)
 
     def _stored_plan(self, key: str | None) -> Plan | None:
         return self._true_density.evaluator.plan(key) if key else None
@@ -288,6 +281,6 @@ class Chain:
     def _evaluate(self, key: str | None, plan: Plan, batch: Batch) -> Evaluations:
         """Return the evaluations of `batch`, after recording `plan` under `key` if there is one."""
         density = self._true_density.with_plan(key, plan) if key else self._true_density
-        evaluations = density(batch)
+        evaluations = density(batch) if len(batch.positions) else Evaluations()
         self.evaluations += evaluations
         return evaluations

@@ -16,12 +16,19 @@ _MOST_TRIALS = 100
 _ENOUGH_EFFICIENCY = 0.4  # at which trajectories would add nothing to swaps
 _N_TRAJECTORIES = 240  # trajectories to tune on, which is multiplied by `Tuning.share`
 LONGEST_TUNING = _MOST_TRIALS + _N_TRAJECTORIES
+LEAST_SWAPS = 0.1  # the share of moves that remain swaps, however poor the surrogate is
+FIRST_REACH = 0.5
 _ACCEPTANCE = 0.45  # the target rate for trajectories on the surrogate
 _TRUE_GRADIENT_ACCEPTANCE = 0.85
 _WINDOW = 30  # trajectories between fits of the metric
 _QUARTER_PERIOD = 2.2  # a trajectory's length, which jitter shortens to a quarter period
 _TARGET_JUMP = 0.35  # the target for 1 - autocorrelation, in the slowest coordinate
 _MAX_CALLS = 256  # along one trajectory
+
+
+def adapted_reach(reach: float, rate: float, gain: float) -> float:
+    """Return the `Tuning.reach` after one update from an acceptance `rate`."""
+    return min(adapted_step_size(reach, rate, _ACCEPTANCE, gain), 1.0)
 
 
 class Tuning:
@@ -35,19 +42,19 @@ class Tuning:
     ----------
     error : float
         The expected surrogate error, in nats. The larger it is, the more swaps are tried.
-    dynamics : Dynamics
-        The dynamics of the walkers on the surrogate.
 
     Attributes
     ----------
     share : float
         The share of the draws after tuning that are made by Rasmussen's move.
+    reach : float
+        The length of that move's trajectories, as a share of the walkers'.
     """
 
-    def __init__(self, error: float, dynamics: Dynamics) -> None:
+    def __init__(self, error: float) -> None:
         self.share = 0.0
         self.n_trajectories = 0
-        self.length = self._longest = dynamics.step_size * dynamics.n_steps
+        self.reach = FIRST_REACH
         self._n_trials = int(min(_LEAST_TRIALS + 40 * error**2, _MOST_TRIALS))
         self._errors: list[tuple[float, float]] = []
 
@@ -56,13 +63,6 @@ class Tuning:
         """Return whether nothing is left to adapt."""
         n_needed = max(_LEAST_TRIALS - len(self._errors), self.share * _N_TRAJECTORIES)
         return not self._n_trials and self.n_trajectories >= n_needed
-
-    def dynamics(self, inner: Dynamics) -> Dynamics:
-        """Return the dynamics of Rasmussen's move, given those of the walkers near the chain."""
-        steps = inner.n_steps * self.length / self._longest
-        n_steps = math.ceil(1.5 * steps)  # Finer steps cost no calls, and are rejected less.
-        step_size = inner.step_size * steps / n_steps
-        return inner._replace(step_size=step_size, n_steps=n_steps)
 
     def see_swap(self, own_error: float, error: float) -> None:
         """Learn from log p - log q at the chain's point, and at a walker that it was offered."""
@@ -76,15 +76,14 @@ class Tuning:
 
         Some swaps always remain, as they alone cross between modes.
         """
-        self.share = float(np.clip(2 * (1 - efficiency / _ENOUGH_EFFICIENCY), 0, 0.9))
+        self.share = float(np.clip(2 * (1 - efficiency / _ENOUGH_EFFICIENCY), 0, 1 - LEAST_SWAPS))
         self._n_trials = 0
 
     def see_trajectory(self, rate: float, visited: list[State]) -> None:
         """Adapt to a trajectory's acceptance `rate`, and to the states that the chain `visited`."""
         self.n_trajectories += 1
         gain = falling_gain(self.n_trajectories)
-        length = adapted_step_size(self.length, rate, _ACCEPTANCE, gain)
-        self.length = min(length, self._longest)
+        self.reach = adapted_reach(self.reach, rate, gain)
 
 
 class TrueGradientTuning(Tuning):
@@ -94,13 +93,14 @@ class TrueGradientTuning(Tuning):
     """
 
     def __init__(self, error: float, dynamics: Dynamics) -> None:
-        super().__init__(error, dynamics)
+        super().__init__(error)
         self.length = _QUARTER_PERIOD
         self.step_size = dynamics.step_size
         self._factor = dynamics.dense_factor
         self._visited: list[State] = []
 
     def dynamics(self, inner: Dynamics) -> Dynamics:
+        """Return the trajectories' dynamics, given those of the walkers."""
         # While the step size is unknown, short trajectories teach as much as long ones.
         most = min(_MAX_CALLS, 4 + 2 * self.n_trajectories)
         n_steps = min(math.ceil(self.length / self.step_size), most)

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.blocks import Block
+from pymc_gphmc.emulator.subspace import MAX_DENSE
 from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 from pymc_gphmc.state.local_search import LocalSearch
@@ -95,6 +97,29 @@ class LoopState:
     def is_untempered(self) -> bool:
         """Return whether q exists and has reached beta = 1."""
         return self.q is not None and self.q.density.beta == 1
+
+    @property
+    def is_field(self) -> bool:
+        """Return whether there are too many inputs for one GP, and no blocks are known."""
+        good = self.evaluations.good
+        return (
+            bool(good)
+            and not self.blocks
+            and min(good[0].inputs.size, good[0].position.size) > MAX_DENSE
+        )
+
+    def held_out_errors(self, n_rounds: int | None = None) -> Array:
+        """Return log p - log q for each evaluation, as it was predicted before the call.
+
+        The errors of each of the last `n_rounds` validations are taken from their median. An
+        evaluation that was no plain draw in one of those gets -inf.
+        """
+        errors: dict[float, float] = {}
+        for each in self.validations[::-1][:n_rounds]:
+            if (rows := each.is_typical & np.isfinite(each.residuals)).any():
+                residuals = each.residuals[rows] - np.median(each.residuals[rows])
+                errors |= zip(each.actual[rows], residuals, strict=True)
+        return np.array([errors.get(each.logp, -np.inf) for each in self.evaluations])
 
     @property
     def n_outputs(self) -> int:

@@ -13,11 +13,14 @@ import pandas as pd
 import pymc as pm
 
 from pymc_gphmc.api.campaign.asked_runs import AskedRuns, batch_key, batches_in
+from pymc_gphmc.api.campaign.chain_status import ChainStatus
 from pymc_gphmc.api.campaign.exact_batches import check_told, exact_trace
+from pymc_gphmc.api.campaign.members import approximate_trace, members_of
 from pymc_gphmc.api.campaign.rounds import Rounds
 from pymc_gphmc.api.campaign.running import CampaignRun
 from pymc_gphmc.api.campaign.selection import RecentTables
 from pymc_gphmc.api.campaign.set_up import checked_evaluator
+from pymc_gphmc.api.campaign.status import NEXT_STEPS, CampaignStatus
 from pymc_gphmc.api.campaign.telling import Teller, told_shapes
 from pymc_gphmc.api.driver import drive
 from pymc_gphmc.api.explore import check_size
@@ -110,16 +113,24 @@ class Campaign:
 
         A round's runs are counted as `asked`, `told`, `failed` (among those told) and `given_up`.
         `best_logp` is the highest log density so far, `error` is the surrogate error on the round's
-        runs in nats, and `verdict` gives the campaign's status after the round in one word.
+        runs in nats, and `verdict` gives the campaign's status after the round in one word. Once
+        the members have chains, `r_hat` is their nested R-hat, and `rounds_left` is about how many
+        more rounds they need.
         """
-        return self._rounds.status().progress(self._rounds.asked())
+        asked = self._rounds.asked()
+        status = self._rounds.status(asked)
+        is_waiting = isinstance(status, CampaignStatus) and status.is_waiting
+        return asked.progress(
+            status.logp, status.outcome | ({"verdict": "waiting"} if is_waiting else {})
+        )
 
     @property
     def done(self) -> bool:
-        """Return whether the draws of `surrogate()` pass their audit, and their report is `ok`.
+        """Return whether the campaign has draws whose report is `ok`.
 
-        A warning says if the fit has stalled, or if it is good but something else speaks against
-        the draws.
+        They are those of `surrogate()` if that passes its audit, and else those of `sample()`, once
+        the members' chains have converged. A warning says if the fit has stalled, or if it is good
+        but something else speaks against the draws.
         """
         status = self._rounds.status()
         if status.verdict in ("blocked", "stalled"):
@@ -149,11 +160,11 @@ class Campaign:
             The runs in a round. By default 100 on a queue, and otherwise 50 or the next multiple
             of the workers.
         max_runs : int, optional
-            The most runs to learn from, counting those of earlier calls. Without it, a campaign
-            stops when it has stalled, or after 10,000.
+            The most runs to make, counting those of earlier calls but no `exact` ones. Without it,
+            a campaign stops when it has stalled, or after 10,000 to learn from or 50,000 in all.
         exact : int
             How many exact runs the campaign should have in all, for `sample`. Those that it lacks
-            are made once it is done.
+            are made once it is done. If its members have chains, those go on to this many draws.
         workers, executor : optional
             As for `explore`. By default one run is made at a time.
         queue : Slurm, optional
@@ -236,16 +247,30 @@ class Campaign:
         return surrogate
 
     def sample(self, *, chains: int = 4, random_seed: Seed = None) -> Any:
-        """Return exact draws, one for each run that was asked for with `exact`.
+        """Return draws that are real runs: the members', or one for each that was asked as `exact`.
 
         The result is a trace like that of `pymc.sample`, with the draws shared among `chains`.
-        Every such run must have been told.
+        Every exact run must have been told. The members' draws are approximate, and a warning says
+        so, until the campaign is `done`.
         """
         chains = count("chains", chains)
         rng = np.random.default_rng(random_seed)
         asked = self._rounds.asked()
-        check_told(asked)
-        return exact_trace(self._factorisation, self._rounds.status().finalised, asked, chains, rng)
+        status = self._rounds.status(asked)
+        if isinstance(status, ChainStatus):
+            trace = status.trace(chains, rng)
+        elif not asked.exact_batches and status.state.is_field:
+            members = members_of(status.state, asked, rng)
+            why = "Go on with run() or ask(), until the campaign is done."
+            if status.verdict not in ("searching", "learning", "sampling"):
+                why = NEXT_STEPS[status.verdict]
+            trace = approximate_trace(self._factorisation, members, chains, why)
+        else:
+            check_told(asked)
+            return exact_trace(self._factorisation, status.finalised, asked, chains, rng)
+        if verdict := trace.posterior.attrs["members_verdict"]:
+            warn(verdict)
+        return trace
 
     def _summary(self) -> str:
         asked = self._rounds.asked()
@@ -296,7 +321,7 @@ class Campaign:
 
     def _table(self, asked: AskedRuns, numbers: Array) -> pd.DataFrame:
         labels = any(batch.is_labelled for batch in asked.batches[-1:])
-        return self._frame(numbers, asked.inputs[numbers], labels)
+        return self._frame(numbers, asked.inputs_of(numbers), labels)
 
     def _frame(self, numbers: Array, inputs: Array, labels: bool) -> pd.DataFrame:
         """Return the table of these runs for the user, and remember it for later masks."""

@@ -1,7 +1,6 @@
 """Exact chains on a batch queue, where all walkers are called at once and each is offered once."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import compress
 from typing import Any
 
@@ -16,18 +15,17 @@ from pymc_gphmc.diagnostics.mixing import Mixing
 from pymc_gphmc.diagnostics.output_errors import outlying_runs
 from pymc_gphmc.diagnostics.stale_batches import representative_batches
 from pymc_gphmc.mcmc.kernel import Moves
-from pymc_gphmc.mcmc.swap import swap_rate
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.trace import trace_of
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
 from pymc_gphmc.posterior.true_density import call_counts, evaluation_from, nudged
 from pymc_gphmc.runs.store.journal import Plan
-from pymc_gphmc.sampling.chain import Draw
+from pymc_gphmc.sampling.moves import Draw
 from pymc_gphmc.sampling.proposer import Proposer
 from pymc_gphmc.state.exploration import Exploration
 from pymc_gphmc.state.prior import is_allowed
 
-_N_WALKERS = 256  # that move at once
+_N_AROUND = 256  # draws, around which constraints are looked for
 _FEW_OUTLIERS = 0.01  # the share of the runs that may be strays with no warning
 
 
@@ -42,21 +40,22 @@ def walkers_for(
     """
     q = exploration.q
     proposer = Proposer.tuned(q, exploration.error, exploration.acceptance, moves_all=True)
-    kernel = proposer.kernel if q.mixes else replace(proposer.kernel, n_sweeps=1)
-    starts = kernel.move(q.walkers(_N_WALKERS, rng), rng).position
     parts: list[Moves] = []
     while (n_left := n - sum(len(each.logp) for each in parts)) > 0:
-        moves = kernel.run(starts, max(n_left, _N_WALKERS), rng)
+        moves = proposer.draws(max(n_left, _N_AROUND), rng)
         parts.append(moves.rows(is_allowed(exploration.factorisation, moves.position)))
     plan = Moves(*map(np.concatenate, zip(*parts, strict=True))).rows(slice(n))._asdict()
     positions = nudged(plan.pop("position"), rng)  # Even a walker that has not moved needs a run.
     earlier = [
-        kernel.target.logp(old) if old.shape[1] == starts.shape[1] else np.zeros(len(old))
+        proposer.kernel.target.logp(old)
+        if old.shape[1] == positions.shape[1]
+        else np.zeros(len(old))
         for old in (batch.positions for batch in asked.exact_batches)
     ]
     plan["logp"] = np.concatenate([*earlier, plan["logp"]])
     # Nearby points that the model excludes are recorded, to show later if a constraint is removed.
-    around = 3 * starts - 2 * starts.mean(axis=0)
+    some = rng.permutation(moves.position)[:_N_AROUND]
+    around = 3 * some - 2 * some.mean(axis=0)
     return positions, plan | {"excluded": around[~is_allowed(exploration.factorisation, around)]}
 
 
@@ -83,7 +82,7 @@ def exact_trace(
     _warn_of_unusable(asked, usable)
     chains, rounds = _chains(called, asked, usable, n_chains, rng)
     _warn_of_outliers(exploration, asked, Evaluations(d.proposal for c in chains for d in c))
-    rows = [[_stats(draw, called.simulator.n_inputs) for draw in chain] for chain in chains]
+    rows = [[run_stats(draw, called.simulator.n_inputs) for draw in chain] for chain in chains]
     stats = {name: np.array([[row[name] for row in r] for r in rows]) for name in rows[0][0]}
     stats["round"] = rounds + 1
     stats["surrogate_id"] = np.full_like(rounds, exploration.surrogate_id)
@@ -186,13 +185,13 @@ def _chains(
             or (errors + rng.gumbel(size=(n_chains, len(errors)))).argmax(axis=1).tolist()
         )
         turns = np.sort((sum(map(len, draws)) + np.arange(len(batch.inputs))) % n_chains)
-        for row, (chain, error) in enumerate(zip(turns, errors[first:], strict=True)):
-            rate = float(swap_rate(errors[current_rows[chain]], error))
-            if rng.random() < rate:
-                current_rows[chain] = first + row
-            here = proposals[current_rows[chain]]
-            proposal = proposals[first + row]
-            draws[chain].append((Draw(here, proposal, moves.rows(row), error, rate), index))
+        for row, chain in enumerate(turns, first):
+            own = current_rows[chain]
+            offset = walkers["logp"][own] - walkers["logp"][row]
+            move = moves.rows(row - first)
+            draw = Draw.tested(proposals[own], proposals[row], move, offset, rng.random())
+            current_rows[chain] = row if draw.here is proposals[row] else own
+            draws[chain].append((draw, index))
     if not (length := min(map(len, draws))):
         raise ValueError(
             f"There are results of {sum(map(len, draws))} exact runs, which is too few for "
@@ -212,8 +211,8 @@ def _proposals(
     return [evaluation_from(called, position, asked.told[row.tobytes()]) for position, row in pairs]
 
 
-def _stats(draw: Draw, n_inputs: int) -> dict[str, Any]:
+def run_stats(draw: Draw, n_inputs: int, *, has_run: bool = True) -> dict[str, Any]:
     """Return a draw's `sample_stats`, in which its run counts as a call though made elsewhere."""
-    counts = call_counts([draw.proposal]) | {"n_calls": 1, "n_reused": 0}
-    counts["model_seconds"] = draw.proposal.run.seconds if draw.proposal.run else 0.0
+    counts = call_counts([draw.proposal]) | {"n_calls": int(has_run), "n_reused": 0}
+    counts["model_seconds"] = draw.proposal.run.seconds if has_run and draw.proposal.run else 0.0
     return draw.stats(n_inputs) | counts | {"checked": True, "step_seconds": 0.0}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_gphmc.api.campaign.asked_runs import AskedRuns
+from pymc_gphmc.api.campaign.chain_status import ChainStatus
 from pymc_gphmc.api.campaign.exact_batches import usable_batches
 from pymc_gphmc.api.campaign.rounds import Rounds
 from pymc_gphmc.api.driver import Stage
@@ -23,6 +24,7 @@ from pymc_gphmc.runs.run import GIVEN, Run
 from pymc_gphmc.state.loop_state import LoopState
 
 _MOST_RUNS = 10_000  # to learn from, unless the user sets a budget
+_MOST_WITH_CHAINS = 50_000
 _SUSPECT_CRASHES = 10  # in a row at the end of a batch, which may mean that the set-up has broken
 
 
@@ -93,9 +95,11 @@ class CampaignRun:
         self._begun.update(numbers.tolist())
         # The initial point is the likeliest to work, so it is the run that is made alone.
         called = self._rounds.called
-        is_other = np.any(asked.inputs[numbers] != called.before(called.initial[None])[0], axis=1)
+        is_other = np.any(
+            asked.inputs_of(numbers) != called.before(called.initial[None])[0], axis=1
+        )
         numbers = numbers[np.argsort(is_other, kind="stable")]
-        return Wanted(numbers, asked.inputs[numbers])
+        return Wanted(numbers, asked.inputs_of(numbers))
 
     def call(self, batch: Wanted) -> Trouble:
         """Make these runs and store each as it ends. A run that is lost holds up no other."""
@@ -143,6 +147,8 @@ class CampaignRun:
         if np.any(np.bincount(asked.rounds[lost], minlength=len(sizes)) > sizes / 2):
             raise WorkerError(f"Most runs of a round were lost, and are still pending. {cause}")
         asked.give_up(number for number in lost if not asked.is_exact[number])
+        if all(asked.batches[index].chains for index in asked.rounds[lost]):
+            return  # The members that wait for them will ask for them again.
         remedy = "To make them, retry() those numbers and run() again."
         if asked.is_exact[lost].any():
             remedy = "sample() needs every exact run, so run() again."
@@ -150,10 +156,11 @@ class CampaignRun:
 
     def _ask_for_more(self, asked: AskedRuns) -> None:
         """Record the next batch, if the campaign wants one that need not wait for pending runs."""
-        n_allowed = (self._max_runs or _MOST_RUNS) - np.sum(~asked.is_exact)
+        most = _MOST_WITH_CHAINS if any(batch.chains for batch in asked.batches) else _MOST_RUNS
+        n_allowed = (self._max_runs or most) - np.sum(~asked.is_exact)
         if len(asked.pending) and n_allowed <= 0:
             return
-        status = self._rounds.status()
+        status = self._rounds.status(asked)
         self._state = status.state
         self._name = status.verdict.capitalize()
         if asked.told:
@@ -161,7 +168,12 @@ class CampaignRun:
         ends = ("done", "blocked") if self._max_runs else ("done", "blocked", "stalled")
         if status.verdict not in ends and n_allowed > 0:
             self._rounds.ask(int(min(self.round_size, n_allowed)), status=status)
-        elif status.verdict == "done" and self._n_exact and not len(asked.pending):
+        elif status.verdict != "done" or len(asked.pending):
+            return
+        elif isinstance(status, ChainStatus):
+            if status.n_draws < self._n_exact:
+                self._rounds.ask(self.round_size, status=status)
+        elif self._n_exact:
             usable = usable_batches(self._rounds.called, status.finalised, asked)
             n_missing = self._n_exact - sum(len(asked.batches[index].inputs) for index in usable)
             self._n_exact = 0

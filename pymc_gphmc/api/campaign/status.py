@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -25,7 +26,7 @@ from pymc_gphmc.state.serialisation import deserialise, serialise
 from pymc_gphmc.state.validation import POOR_ERROR
 
 _LEAST_AUDIT = 25  # runs, as fewer give no Pareto k
-_NEXT_STEPS = {
+NEXT_STEPS = {
     "waiting": "Run the pending runs, with run() or yourself to tell(), or give_up() on them.",
     "searching": "It is searching for the posterior: run() it further, or ask() for more runs.",
     "learning": (
@@ -36,6 +37,10 @@ _NEXT_STEPS = {
         "It has stalled: the error of its fit has ceased to fall, and more runs may not help. "
         "Check that the simulator is neither noisy nor rough, that its outputs are written with "
         "enough digits, and that none are mixed up. ask(n, exact=True) gives exact draws even so."
+    ),
+    "sampling": (
+        "Its surrogate has stalled, so each round is now one step of a chain for each member: "
+        "run() it further, or ask() for more runs."
     ),
     "blocked": "It is not done, and more runs may not help.",
     "done": (
@@ -57,7 +62,6 @@ class CampaignStatus:
         self, asked: AskedRuns, called: Factorisation, loop: Loop, coarse: Callable[[], Coarse]
     ) -> None:
         self.asked = asked
-        self.name = asked.results_name, len(asked.batches), asked.pending.tolist()
         self._called = called
         self._finalised_name = f"{asked.results_name} polished"
         n_parallel = len(asked.batches[-1].inputs) if asked.batches else 0
@@ -125,14 +129,16 @@ class CampaignStatus:
 
     @cached_property
     def verdict(self) -> str:
-        """Return the campaign's status in one word, which is a key of `_NEXT_STEPS`."""
+        """Return the campaign's status in one word, which is a key of `NEXT_STEPS`."""
         if self._loop.is_searching(self.state):
             return "searching"
         last = self.state.validations[-1:]
         # An audit takes time, so it is skipped if the fit is plainly too poor to pass.
         is_hopeless = last and last[0].error > POOR_ERROR and not last[0].noise
         if is_hopeless or self.audit is None or not self.audit.is_accurate:
-            return "stalled" if has_stalled(self.state.validations) else "learning"
+            if not has_stalled(self.state.validations):
+                return "learning"
+            return "sampling" if self._needs_chains else "stalled"
         return "done" if self.audit.passed else "blocked"
 
     @property
@@ -148,7 +154,7 @@ class CampaignStatus:
         share = f"about {validations[-1].acceptance:.0%}" if validations else "an unknown share"
         return (
             f"The campaign is not done, so expect an acceptance rate of {share} from these exact "
-            f"runs, and a warning if their draws fall short. {_NEXT_STEPS[self.verdict]}"
+            f"runs, and a warning if their draws fall short. {NEXT_STEPS[self.verdict]}"
         )
 
     @property
@@ -156,10 +162,7 @@ class CampaignStatus:
         """Return a few sentences on the campaign's status, and on what to do next."""
         asked = self.asked
         is_waiting = len(asked.pending) and self.verdict in ("searching", "learning")
-        text = (
-            f"Round {len(asked.batches)}: {len(asked.told)} runs told, {len(asked.pending)} "
-            f"pending. {_NEXT_STEPS['waiting' if is_waiting else self.verdict]}"
-        )
+        text = f"{asked.summary} {NEXT_STEPS['waiting' if is_waiting else self.verdict]}"
         if self.verdict == "blocked" and self.audit:
             text += f" {self.audit.verdict}"
             if self.audit.strays and self._audit_runs:
@@ -168,27 +171,25 @@ class CampaignStatus:
                 text += f" To run those again, use retry({np.flatnonzero(numbers).tolist()})."
         return " ".join([text, *map(str, self.misfits)])
 
-    def progress(self, asked: AskedRuns) -> pd.DataFrame:
-        """Return a row for each round of `asked`, including exact rounds that are not learnt."""
-        logp = {each.position.tobytes(): each.logp for each in self._evaluations}
-        positions = [row for batch in asked.batches for row in batch.positions]
-        runs = pd.DataFrame(
-            {
-                "asked": np.ones(len(asked.inputs), int),
-                "told": asked.is_told,
-                "failed": asked.is_failed,
-                "given_up": asked.is_given_up,
-                "best_logp": [logp.get(row.tobytes(), -np.inf) for row in positions],
-            },
-            index=pd.Index(asked.rounds + 1, name="round"),
-        )
-        rounds = runs.groupby("round").agg(dict.fromkeys(runs, "sum") | {"best_logp": "max"})
-        is_waiting = self._last_round != len(self.asked.batches) - 1 and len(self.asked.pending)
-        now = {"error": self.error, "verdict": "waiting" if is_waiting else self.verdict}
-        outcomes = [*(batch.outcome for batch in asked.batches), now][1:]
-        outcomes = pd.DataFrame(outcomes, rounds.index, ["error", "verdict"])
-        outcomes.loc[[bool(batch.walkers) for batch in asked.batches]] = np.nan, "exact"
-        return rounds.assign(best_logp=rounds["best_logp"].cummax()).join(outcomes)
+    @property
+    def outcome(self) -> dict[str, Any]:
+        """Return the last round's entries in the campaign's progress."""
+        return {"error": self.error, "verdict": self.verdict}
+
+    @property
+    def is_waiting(self) -> bool:
+        """Return whether most of the last round's runs have yet to be told."""
+        return self._last_round != len(self.asked.batches) - 1 and len(self.asked.pending) > 0
+
+    @property
+    def logp(self) -> dict[int, float]:
+        """Return the log density of each run that was learnt from, by its number."""
+        return self.asked.logp(self._evaluations)
+
+    @property
+    def finalised_key(self) -> str:
+        """Return the key under which the store has the `finalised` exploration."""
+        return self._key(self._finalised_name)
 
     def next_batch(self, n: int, rng: np.random.Generator) -> Request:
         """Return a request for `n` new runs, shuffled so that any part of it is a fair sample."""
@@ -210,8 +211,22 @@ class CampaignStatus:
         return Request(positions, roles).rows(rng.permutation(len(roles)))
 
     @property
+    def _needs_chains(self) -> bool:
+        """Return whether q is too poor for swaps, and Rasmussen's move can take their place.
+
+        That move cannot avoid the rejections that a stochastic simulator's noise causes. The chains
+        also need their surrogate to be in the store, which has no room for the very largest.
+        """
+        error = np.median([each.error for each in self.state.validations[-3:]])
+        if self._called.simulator.is_stochastic or not POOR_ERROR < error < np.inf:
+            return False
+        journal = self.asked.store.journal
+        return bool(self.finalised and journal.surrogate(self.finalised_key))
+
+    @property
     def _has_enough_runs(self) -> bool:
-        return len(self._evaluations.good) > self._loop.prior.n_features + 2
+        is_enough = len(self._evaluations.good) > self._loop.prior.n_features + 2
+        return is_enough or (self.state.q is not None and self.state.is_field)
 
     @cached_property
     def _last_round(self) -> int | None:

@@ -24,7 +24,8 @@ from pymc_gphmc.execution.stored_evaluator import StoredEvaluator
 from pymc_gphmc.posterior.evaluations import Evaluation
 from pymc_gphmc.posterior.true_density import Batch
 from pymc_gphmc.runs.run import EMULATED
-from pymc_gphmc.sampling.chain import Chain, Draw
+from pymc_gphmc.sampling.chain import Chain
+from pymc_gphmc.sampling.moves import Draw
 from pymc_gphmc.sampling.proposer import Proposer
 from pymc_gphmc.sampling.tuning import LONGEST_TUNING
 from pymc_gphmc.state.validation import POOR_ERROR
@@ -276,8 +277,10 @@ class GPHMC(CountingStep):
     def _stats(self, draw: Draw, seconds: float) -> Stats:
         draw = self._tolerance.see(draw)
         findings = [*verdict.of_tolerance(self._tolerance.tally.bound, self._tolerance.value)]
-        if self._chain and self._chain.tuning.share and self._true_density.evaluator.n_parallel > 1:
-            findings.append(verdict.idle_workers("the surrogate is too poor for swaps alone"))
+        has_workers = self._true_density.evaluator.n_parallel > 1
+        if has_workers and self._chain and self._chain.waits_for_each_call:
+            cause = "they follow the true gradient, or take turns with another step method"
+            findings.append(verdict.idle_workers(cause))
         warning = self._monitor.see(draw, findings, is_tuning=self.tune)
         own = {"step_seconds": seconds, "warning": warning}
         return self._common_stats() | draw.stats(self._no_failure.size) | own

@@ -14,7 +14,7 @@ from pymc.stats.convergence import SamplerWarning, WarningType
 from pymc_gphmc.common.hashes import digest
 from pymc_gphmc.diagnostics import verdict
 from pymc_gphmc.diagnostics.verdict import Finding
-from pymc_gphmc.sampling.chain import Draw
+from pymc_gphmc.sampling.moves import Draw
 from pymc_gphmc.state.exploration import Exploration
 
 

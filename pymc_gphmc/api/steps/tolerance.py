@@ -12,7 +12,7 @@ from pymc_gphmc.common.messages import printable, warn
 from pymc_gphmc.common.types import Array, Seed
 from pymc_gphmc.diagnostics.calibration import calibrate, calibration_batch
 from pymc_gphmc.posterior.true_density import TrueDensity
-from pymc_gphmc.sampling.chain import Draw
+from pymc_gphmc.sampling.moves import Draw
 from pymc_gphmc.sampling.tolerance import EstimatedDensity, Tally
 from pymc_gphmc.state.serialisation import surrogate_digest
 

@@ -1,5 +1,6 @@
 """What a store keeps beside its runs, so that work resumes without repeating its computations."""
 
+import base64
 import hashlib
 import json
 import sqlite3
@@ -15,8 +16,9 @@ from pymc_gphmc.runs.names import Names
 from pymc_gphmc.runs.store.schema import access, pack, version
 
 Plan = dict[str, Any]
-"""The reasons for a batch's calls, in numbers and text. Arrays come back from a store as lists."""
+"""The reasons for a batch's calls, in numbers and text. Small arrays come back as lists."""
 
+_MAX_LISTED = 4096  # numbers in an array, beyond which their digits would be slow to read
 _MAX_BLOB = 999_000_000  # bytes, just under SQLite's limit on a row
 
 
@@ -34,7 +36,7 @@ class Journal:
         """Return the plan under `key`, or None."""
         with access(self.path) as db:
             entry = _entry(db, self._name(key)) if version(db) > 1 else None
-        return entry and json.loads(entry[0])
+        return entry and json.loads(entry[0], object_hook=_from_json)
 
     def inputs(self, key: str) -> Array | None:
         """Return the flattened inputs of the plan under `key`, or None."""
@@ -70,7 +72,7 @@ class Journal:
         with access(self.path, write=True) as db:
             if entry := _entry(db, self._name(key)):
                 return np.frombuffer(entry[1], "<f8")
-            text = json.dumps(plan, separators=(",", ":"), default=lambda array: array.tolist())
+            text = json.dumps(plan, separators=(",", ":"), default=_to_json)
             blob = pack(inputs) or b""
             row = self._name(key), text, blob, zlib.crc32(text.encode() + blob)
             db.execute("INSERT INTO plans VALUES (?, ?, ?, ?)", row)
@@ -120,6 +122,18 @@ class Journal:
     def _name(self, key: str) -> str:
         """Return the key in the file, which is a hash of `key` and the data key."""
         return hashlib.sha256(f"{self.data_key} {key}".encode()).hexdigest()[:32]
+
+
+def _to_json(array: Array) -> Any:
+    if array.size <= _MAX_LISTED or array.dtype != float:
+        return array.tolist()
+    return {"shape": array.shape, "float64": base64.b64encode(pack(array) or b"").decode()}
+
+
+def _from_json(entry: Plan) -> Any:
+    if entry.keys() != {"shape", "float64"} or not isinstance(entry["float64"], str):
+        return entry
+    return np.frombuffer(base64.b64decode(entry["float64"]), "<f8").reshape(entry["shape"])
 
 
 def _entry(db: sqlite3.Connection, name: str) -> tuple[str, bytes] | None:

@@ -20,7 +20,7 @@ from pymc_gphmc.runs.run import Run
 from pymc_gphmc.runs.store.database import FILE_LOCK, LOCK_ADVICE, transaction
 
 APPLICATION_ID = int.from_bytes(b"GPHM")
-VERSION = 3
+VERSION = 4
 _CALLS = """CREATE TABLE calls (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     repeat INTEGER NOT NULL,
@@ -53,14 +53,15 @@ _SINCE_VERSION_3 = (
         inputs BLOB NOT NULL, data_key TEXT NOT NULL, outputs BLOB NOT NULL, shapes TEXT NOT NULL,
         checksum INTEGER NOT NULL, UNIQUE (inputs, data_key)
     )""",
-    f"PRAGMA user_version = {VERSION}",
 )
+_MARK_VERSION = f"PRAGMA user_version = {VERSION}"  # Version 4 differs only in what plans may hold.
 SCHEMA = (
     f"PRAGMA application_id = {APPLICATION_ID}",
     "CREATE TABLE simulator (name TEXT NOT NULL, n_inputs INTEGER NOT NULL)",
     "CREATE TABLE runs (key TEXT PRIMARY KEY, last_call INTEGER NOT NULL)",
     *_SINCE_VERSION_2,
     *_SINCE_VERSION_3,
+    _MARK_VERSION,
 )
 COLUMNS = "phase, seconds, failure, shapes, checksum, inputs, outputs, jacobian"
 UNTOUCHED = "The file was left as it is: restore it, or give store= a new path."
@@ -146,6 +147,8 @@ def upgrade(db: sqlite3.Connection, data_key: str) -> None:
     if version(db) < 3:
         for statement in _SINCE_VERSION_3:
             db.execute(statement)
+    if version(db) < VERSION:
+        db.execute(_MARK_VERSION)
 
 
 def read_names(db: sqlite3.Connection) -> Names | None:

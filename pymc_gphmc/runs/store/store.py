@@ -58,6 +58,7 @@ class Store:
             schema.check_header(self.path)
         except OSError as error:
             raise StoreError(f"The store {self.path} cannot be opened: {error}") from error
+        self.n_inputs = n_inputs
         self._create_if_blank(name, n_inputs)
         self._check_integrity()
         self._check_simulator(name, n_inputs)

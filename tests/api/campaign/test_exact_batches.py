@@ -145,5 +145,5 @@ def largest_error(trace):
 @pytest.mark.filterwarnings("ignore::pymc_gphmc.GPHMCWarning")
 def test_the_draws_are_exact_on_a_wrong_surrogate_unless_swaps_go_untested(misled, monkeypatch):
     assert largest_error(misled.sample(random_seed=SEED)) < LIMIT
-    mutate(monkeypatch, exact_batches._chains, "< rate", "< 1")
+    mutate(monkeypatch, exact_batches._chains, "rng.random()", "0")
     assert largest_error(misled.sample(random_seed=SEED)) > LIMIT

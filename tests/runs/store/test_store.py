@@ -197,8 +197,8 @@ def test_a_corrupt_file_is_refused(simulator, filled, damage):
 
 
 def test_a_newer_format_is_refused(simulator, filled):
-    execute(filled, "PRAGMA user_version = 4")
-    assert_refused(simulator(), filled, "newer format 4")
+    execute(filled, "PRAGMA user_version = 5")
+    assert_refused(simulator(), filled, "newer format 5")
 
 
 def test_another_programs_database_is_refused(simulator, path):

@@ -1,0 +1,148 @@
+"""Choose the next round of the members' chains, and tune their moves in the first rounds."""
+
+from statistics import fmean
+
+import numpy as np
+
+from pymc_gphmc.api.campaign.chains import ANYWHERE, NOBODY, Chains, Steps
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.diagnostics.nested import N_SUPERCHAINS
+from pymc_gphmc.mcmc.rasmussen import Offers
+from pymc_gphmc.posterior.evaluations import Evaluations
+from pymc_gphmc.posterior.true_density import nudged
+from pymc_gphmc.runs.store.journal import Plan
+from pymc_gphmc.sampling.tuning import FIRST_REACH, LEAST_SWAPS, adapted_reach
+from pymc_gphmc.state.exploration import Exploration
+from pymc_gphmc.state.prior import is_allowed
+
+_MOST_MEMBERS = 1024
+_LEAST_TRIED = 64  # trajectories, whose acceptance rate makes one update of their reach
+_GAIN = 2.0
+_SETTLED = 0.15  # the relative change of the reach under which tuning ends
+_TUNING_STEPS = 4, 16  # the fewest and the most steps of a typical member that tuning takes
+
+Row = tuple[Steps, Offers]
+
+
+def first_settings(exploration: Exploration, key: str, n: int, rng: np.random.Generator) -> Plan:
+    """Return the settings of new chains, with nearly as many members as a round has runs, `n`.
+
+    The starts are recent draws from q, in every mode, that their runs found at least as good as
+    most. The very best are not preferred, as those are where a chain sticks.
+    """
+    evaluations = exploration.evaluations
+    errors = exploration.held_out_errors(n_rounds=3)
+    is_fair = errors >= np.median(errors[errors > -np.inf])
+    rows = np.r_[rng.permutation(np.flatnonzero(is_fair)), np.argsort(-evaluations.logp)]
+    rows = np.array([*dict.fromkeys(rows)])[: max(is_fair.sum(), N_SUPERCHAINS)]
+    regions = exploration.q.regions(Evaluations(evaluations[row] for row in rows).positions)
+    firsts = rows[np.unique(regions, return_index=True)[1]]
+    size = max(2, min(n - 1, _MOST_MEMBERS) // N_SUPERCHAINS)
+    starts = np.resize([*dict.fromkeys([*firsts, *rows])], N_SUPERCHAINS)
+    return {"key": key, "n_members": size * N_SUPERCHAINS, "starts": starts.tolist()}
+
+
+@sampler_arithmetic()
+def next_steps(
+    chains: Chains, n: int, rng: np.random.Generator, *, only_swaps: bool = False
+) -> tuple[Array, Plan]:
+    """Return the positions (n, D) of the next runs, and the plan that says what each is for.
+
+    Missing runs are asked for again, and one run repeats an earlier one. The rest go to the members
+    in turn, from those that lag most. A second move of one member is used only if the first is
+    rejected, unless the round has `only_swaps`, which need no start.
+    """
+    members = chains.members
+    rows = [_again(chains, number) for number in _overdue(chains)[:n]]
+    if len(rows) < n and rng.random() < n / N_SUPERCHAINS:
+        rows.append(_repeat(chains, NOBODY, members[rng.integers(len(members))].place))
+    lags = [(member.awaited is not None, len(member.draws)) for member in members]
+    order = sorted(range(len(members)), key=lags.__getitem__)
+    reach, is_tuning = _tuned(chains)
+    share = chains.exploration.q.mixes * (1.0 if only_swaps else LEAST_SWAPS)
+    rows += _moves(chains, np.resize(order, n - len(rows)), reach, share, rng)
+    steps, offers = ([*map(np.array, zip(*part, strict=True))] for part in zip(*rows, strict=True))
+    plan = {"steps": steps, "offers": offers[1:], "reach": reach, "is_tuning": is_tuning}
+    # Even a move that ends where an earlier one did needs a run of its own.
+    return nudged(offers[0], rng), chains.settings | plan
+
+
+def _overdue(chains: Chains) -> list[int]:
+    """Return the awaited moves whose last run crashed, was given up, or has been overtaken."""
+    asked = chains.asked
+    latest = asked.rounds[asked.is_told].max(initial=0)
+    is_over = asked.is_told | asked.is_given_up | (asked.rounds < latest)
+    awaited = [member.awaited for member in chains.members if member.awaited is not None]
+    return [number for number in awaited if is_over[chains.tries[number][-1]]]
+
+
+def _again(chains: Chains, number: int) -> Row:
+    return chains.steps[number]._replace(original=np.array(number)), chains.offer(number)
+
+
+def _repeat(chains: Chains, member: int, place: int, n_stays: int = 0) -> Row:
+    """Return a run at a member's own `place`, which is a move that is always rejected."""
+    position = chains.points[place].evaluation.position
+    steps = Steps._make([member, place, -1, False, n_stays, 1.0])
+    return steps, _still(chains, position[None]).rows(0)
+
+
+def _still(chains: Chains, positions: Array) -> Offers:
+    """Return offers at these `positions` that come from no trajectory."""
+    zeros = np.zeros(len(positions))
+    momentum = np.zeros((len(positions), chains.move.dynamics[0].factor.shape[1]))
+    return Offers(positions, zeros, momentum, zeros, zeros, zeros.astype(int))
+
+
+def _moves(
+    chains: Chains, members: Array, reach: float, share: float, rng: np.random.Generator
+) -> list[Row]:
+    """Return a move for each of these `members`, of which a `share` are swaps.
+
+    A move that is rejected without a run counts as a stay, and another is drawn in its place.
+    """
+    places = [chains.members[member].place for member in members]
+    rows: dict[int, Row] = {}
+    n_stays = 0
+    while (left := [i for i in range(len(members)) if i not in rows]) and n_stays < _LEAST_TRIED:
+        is_swap = rng.random(len(left)) < share
+        starts = Evaluations(chains.points[places[i]].evaluation for i in np.array(left)[~is_swap])
+        parts = [chains.move.offers(starts, reach, rng)] if starts else []
+        parts += [_still(chains, _walkers(chains, is_swap.sum(), rng))] if is_swap.any() else []
+        offers = Offers(*map(np.concatenate, zip(*parts, strict=True)))
+        is_alive = offers.offset > -np.inf
+        is_alive &= is_allowed(chains.exploration.factorisation, offers.position)
+        for row in np.flatnonzero(is_alive):
+            i = left[np.argsort(is_swap, kind="stable")[row]]
+            start = ANYWHERE if share == 1 else places[i]
+            steps = Steps._make([members[i], start, -1, row >= len(starts), n_stays, rng.random()])
+            rows[i] = steps, offers.rows(row)
+        n_stays += 1
+    rows |= {i: _repeat(chains, members[i], places[i], n_stays - 1) for i in left}
+    return [rows[i] for i in range(len(members))]
+
+
+def _walkers(chains: Chains, n: int, rng: np.random.Generator) -> Array:
+    return chains.move.proposer.draws(n, rng).position
+
+
+def _tuned(chains: Chains) -> tuple[float, bool]:
+    """Return the reach of the next trajectories, and whether it is still being tuned."""
+    if not chains.batches:
+        return FIRST_REACH, True
+    last = chains.batches[max(chains.batches)].chains
+    reach = last["reach"]
+    if not last["is_tuning"]:
+        return reach, False
+    rounds = [index for index, batch in chains.batches.items() if batch.chains["reach"] == reach]
+    rates = [
+        draw.acceptance_rate
+        for member in chains.members
+        for draw, number in zip(member.draws, member.numbers, strict=True)
+        if draw.move.n_steps and number >= 0 and chains.asked.rounds[number] in rounds
+    ]
+    adapted = adapted_reach(reach, fmean(rates), _GAIN) if len(rates) >= _LEAST_TRIED else None
+    n_steps = np.median([len(member.draws) for member in chains.members])
+    is_settled = adapted and abs(adapted / reach - 1) < _SETTLED
+    return adapted or reach, bool(n_steps < _TUNING_STEPS[0 if is_settled else 1])

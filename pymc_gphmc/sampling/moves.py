@@ -1,0 +1,113 @@
+"""The swap and Rasmussen's move, in two halves: before the real run, and after it.
+
+A chain of `pm.sample` makes the run between the halves. A campaign keeps the first half in its
+store until the run is told.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pymc_gphmc.common.arithmetic import sampler_arithmetic
+from pymc_gphmc.common.types import Array
+from pymc_gphmc.mcmc.hamiltonian import Dynamics
+from pymc_gphmc.mcmc.kernel import Moves
+from pymc_gphmc.mcmc.rasmussen import Offers, depart, final_kinetic
+from pymc_gphmc.mcmc.swap import NEGLIGIBLE, swap_rate
+from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
+from pymc_gphmc.sampling.proposer import Proposer
+
+
+class Draw(NamedTuple):
+    """The chain's next state, `here`, and the proposal that was evaluated on the way to it."""
+
+    here: Evaluation
+    proposal: Evaluation
+    move: Moves  # one row
+    surrogate_error: float  # log p - log q at the proposal
+    acceptance_rate: float
+
+    @classmethod
+    def tested(
+        cls, here: Evaluation, proposal: Evaluation, move: Moves, offset: float, uniform: float
+    ) -> "Draw":
+        """Return the draw from the Metropolis test that ends every move.
+
+        Its log ratio is log p(proposal) - log p(here) + `offset`. For a swap, the offset is
+        log q(here) - log q(proposal).
+        """
+        rate = float(swap_rate(here.logp, proposal.logp + offset))
+        error = proposal.logp - float(move.logp)
+        if uniform < rate:
+            return cls(proposal, proposal, move, error, rate)
+        # A divergence in a place that the surrogate has invented says nothing of the posterior.
+        move = move._replace(diverging=move.diverging & (error > NEGLIGIBLE))
+        return cls(here, proposal, move, error, rate)
+
+    def stats(self, n_inputs: int) -> dict[str, Any]:
+        """Return this draw's entries in a trace's `sample_stats`."""
+        proposal = self.proposal
+        return {
+            "lp": self.here.logp,
+            "acceptance_rate": self.acceptance_rate,
+            "step_size": self.move.step_size,
+            "n_steps": self.move.n_steps,
+            "energy": self.move.kinetic - self.here.logp,
+            "diverging": self.move.diverging,
+            "surrogate_error": self.surrogate_error,
+            "failed_inputs": proposal.inputs if proposal.failure else np.full(n_inputs, np.nan),
+        }
+
+
+@dataclass(frozen=True)
+class RasmussenMove:
+    """Rasmussen's move on the `proposer`'s surrogate, of the coordinates in the mask `free`."""
+
+    proposer: Proposer
+    free: Array
+
+    @cached_property
+    def dynamics(self) -> list[Dynamics]:
+        """Return the walkers' dynamics in each region, for the free coordinates."""
+        return [each.holding(~self.free) for each in self.proposer.kernel.dynamics]
+
+    @sampler_arithmetic()
+    def offers(self, starts: Evaluations, reach: float, rng: np.random.Generator) -> Offers:
+        """Return a proposal from each of the `starts`, in the region of that start.
+
+        Its trajectory is `reach` times as long as a walker's.
+        """
+        kernel = self.proposer.kernel
+        positions = starts.positions
+        correction = self.proposer.q.density.correction(starts)
+        regions = kernel.region_of(positions)
+        parts = []
+        for region in np.unique(regions):
+            rows = regions == region
+            target = kernel.target.confined(kernel.region_of, region)
+            dynamics = self.dynamics[region]
+            length = reach * dynamics.step_size * dynamics.n_steps
+            parts.append(depart(positions[rows], correction[rows], target, dynamics, length, rng))
+        order = np.argsort(np.argsort(regions, kind="stable"))
+        return Offers(*map(np.concatenate, zip(*parts, strict=True))).rows(order)
+
+    @sampler_arithmetic()
+    def ends(self, offers: Offers, proposals: Evaluations) -> Moves:
+        """Return the ends of the trajectories, given the real runs there.
+
+        The offset of each Metropolis test is that of its offer, less the kinetic energy at its end.
+        """
+        kernel = self.proposer.kernel
+        correction = self.proposer.q.density.correction(proposals)
+        regions = kernel.region_of(offers.position)
+        kinetic = np.empty(len(regions))
+        for region in np.unique(regions):
+            rows = regions == region
+            kinetic[rows] = final_kinetic(
+                offers.rows(rows), correction[rows], self.dynamics[region]
+            )
+        logq = kernel.target.logp(offers.position)
+        is_diverging = np.zeros(len(regions), bool)
+        return Moves(offers.position, logq, kinetic, offers.step_size, offers.n_steps, is_diverging)
