@@ -21,6 +21,7 @@ from pymc_gphmc.analysis.forecast_checks import (
     variable_errors,
 )
 from pymc_gphmc.analysis.forecast_outputs import EmulatedOutputs
+from pymc_gphmc.analysis.forecast_real import real_forecast
 from pymc_gphmc.analysis.forecast_runs import AskedDraws
 from pymc_gphmc.common.arguments import count, independent_rng
 from pymc_gphmc.common.hashes import digest
@@ -44,6 +45,7 @@ from pymc_gphmc.runs.tables.asked import asked_frame
 from pymc_gphmc.runs.tables.table import names_in
 
 _MIN_DEFAULT_CALLS = 20  # the fewest calls that are made by default
+_REAL_CALLS = 200  # by default, where the draws between the calls cannot be emulated
 _MAX_NAN_SHARE = 0.25  # the share of runs up to which a NaN among the outputs is a failure
 _PHASE = "forecast"
 
@@ -66,7 +68,8 @@ def forecast(
 
     The simulator is called at a few draws, in one round, and is emulated at the others. **The
     result is approximate**: it carries the emulator's uncertainty, and a warning names any variable
-    that is emulated poorly, and whatever else the runs leave unknown.
+    that is emulated poorly, and whatever else the runs leave unknown. With over 64 inputs nothing
+    is emulated, and the result has only a random `max_calls` of the draws.
 
     Parameters
     ----------
@@ -80,7 +83,8 @@ def forecast(
         in the trace or, if there are none, all that depend on one.
     max_calls : int, optional
         How many new runs to make. By default ten for each of the simulator's inputs, or for each
-        level of a categorical one, and at least 20. If `runs` are given, the default is none.
+        level of a categorical one, at least 20, and 200 with over 64 inputs. If `runs` are given,
+        the default is none.
     random_seed : int or numpy.random.Generator, optional
         The default is a fixed seed.
     store, executor, workers
@@ -134,7 +138,11 @@ def forecast(
             f"Runs that were asked for are missing, such as {listed(missing)}. If the slow ones "
             "were lost, the forecast lacks what made them slow. ask=True beside runs= asks again."
         )
-    good = _successful_runs(known, scenario, n_least=min(simulator.n_inputs + 3, len(asked.inputs)))
+    if asked.is_random:
+        good = _successful_runs(known, scenario, 1, "leaves out such draws")
+        return real_forecast(model, scenario, asked, good, posterior, rng)
+    n_least = min(simulator.n_inputs + 3, len(asked.inputs))
+    good = _successful_runs(known, scenario, n_least, "emulates such draws from the other runs")
     outputs, variables, errors = _emulate(scenario, good, levels, rng)
     for message in (
         *emulator_warnings(scenario, good, levels, errors),
@@ -184,10 +192,8 @@ def _n_calls(
     """Return the number of calls to make or to ask for: `max_calls`, checked, or the default."""
     n_inputs = scenario.simulator.n_inputs
     if n_inputs > MAX_DENSE:
-        raise ValueError(
-            f"The simulator has {n_inputs} inputs, and the limit of forecast is {MAX_DENSE}. Use "
-            "pm.sample_posterior_predictive on a thinned trace, at a call for each draw."
-        )
+        usual = 0 if has_runs and not ask else _REAL_CALLS
+        return count("max_calls", usual if max_calls is None else max_calls, int(not has_runs))
     if max_calls is None:
         n_features = levels.encoded(scenario.inputs[:1]).size
         n_calls = min(max(CALLS_PER_INPUT * n_features, _MIN_DEFAULT_CALLS), MAX_RUNS)
@@ -211,7 +217,7 @@ def _with_new_runs(known: Runs, evaluator: Evaluator, asked: AskedDraws, n_calls
     return Runs([*known, *evaluator.with_plan(key, {}).evaluate(inputs, _PHASE)])
 
 
-def _successful_runs(runs: Runs, scenario: Scenario, n_least: int) -> Runs:
+def _successful_runs(runs: Runs, scenario: Scenario, n_least: int, treatment: str) -> Runs:
     """Return the runs that did not fail. Warn of any that did, and raise if too few are left."""
     runs = _with_failures_marked(runs, scenario)
     simulator = scenario.simulator
@@ -223,7 +229,7 @@ def _successful_runs(runs: Runs, scenario: Scenario, n_least: int) -> Runs:
             printable(f"A forecast needs {n_least} good runs at other inputs. {message}")
         )
     if runs.failures:
-        message += " The forecast at such draws is emulated from the other runs, and may be wrong."
+        message += f" The forecast {treatment}, and may be wrong."
         warn(printable(message))
     return good
 

@@ -1,5 +1,8 @@
 """Find which inputs the outputs depend on, and which parameters the data have informed."""
 
+import math
+from typing import Any
+
 import numpy as np
 import xarray as xr
 
@@ -22,6 +25,7 @@ from pymc_gphmc.search.screening import prior_coverage
 from pymc_gphmc.state.prior import Prior, is_allowed
 
 _N_DRAWS = 8192
+_INDICES = [f"{order}{end}" for order in ("first", "total") for end in ("", "_lower", "_upper")]
 _MAX_INDICES = 50_000  # pairs of an input and an output
 _MIN_COVERAGE = 20  # the size of a sample from the prior that the runs must be as dense as
 _MIN_R2 = 0.8  # the held-out R squared below which an output's indices are withheld
@@ -29,7 +33,7 @@ _MAX_FAILURE_SHARE = 0.1  # the share of the prior over which the simulator may 
 
 
 def sensitivity(
-    surrogate: Surrogate, *, max_calls: int = 0, random_seed: Seed = None
+    surrogate: Surrogate, *, trace: Any = None, max_calls: int = 0, random_seed: Seed = None
 ) -> xr.Dataset:
     """Return the outputs' Sobol indices over the prior, and each parameter's contraction.
 
@@ -37,11 +41,15 @@ def sensitivity(
     how much the data have narrowed a parameter.
 
     The indices are computed on an emulator that is fitted to the runs. An index is NaN if the runs
-    cannot support it, or if dependent inputs leave it undefined, and a warning says why.
+    cannot support it, if dependent inputs leave it undefined, or if there are over 64 inputs,
+    and a warning says why. The contraction needs no emulator.
 
     Parameters
     ----------
     surrogate : Surrogate
+    trace : InferenceData or DataTree, optional
+        Draws from the posterior, for the contraction. By default they are the surrogate's own or,
+        for a campaign whose members have converged, theirs.
     max_calls : int
         How many more calls to spread over the prior, in one round. The surrogate keeps them.
     random_seed : int or numpy.random.Generator, optional
@@ -65,10 +73,44 @@ def sensitivity(
     max_calls = count("max_calls", max_calls or 0, least=0, most=MAX_RUNS)
     rng = independent_rng(random_seed)
     factorisation = surrogate.true_density.factorisation
-    prior, groups = _prior_and_groups(surrogate, rng)
-    at_prior, parameter_labels, variables = parameters(factorisation, prior.draws)
+    n_inputs = factorisation.simulator.n_inputs
+    shape = surrogate.exploration.n_outputs, n_inputs
+    can_emulate = 0 < n_inputs <= MAX_DENSE and math.prod(shape) <= _MAX_INDICES
+    n_draws = _N_DRAWS if can_emulate else _N_DRAWS // 2
+    draws, is_kept = _prior_draws(factorisation, n_draws, rng)
+    at_prior, parameter_labels, variables = parameters(factorisation, draws[is_kept])
     is_category = np.isin(variables, categorical_variables(factorisation.model))
-    levels = Levels.of(prior.inputs, nominal_inputs(prior.inputs, at_prior[:, is_category]))
+    if can_emulate:
+        result = _indices(surrogate, draws, is_kept, at_prior[:, is_category], max_calls, rng)
+    else:
+        reason = (
+            f"They need at most {MAX_DENSE} inputs and {_MAX_INDICES:,} pairs of an input and an "
+            f"output, and the simulator has {n_inputs} and {math.prod(shape):,}."
+        )
+        warn(f"All the Sobol indices are withheld, which leaves the contraction. {reason}")
+        unknown = np.broadcast_to(np.nan, (len(_INDICES), *shape))
+        reasons = np.broadcast_to(np.array(reason, object), shape)
+        result = _dataset(factorisation, unknown, reasons, unknown[0, :, 0])
+    at_posterior = parameters(factorisation, _posterior_draws(surrogate, trace, n_draws, rng))[0]
+    contraction = [*map(_contraction, at_prior.T, at_posterior.T, is_category)]
+    return result.assign_coords(parameter=parameter_labels).assign(
+        contraction=("parameter", contraction)
+    )
+
+
+def _indices(
+    surrogate: Surrogate,
+    draws: Array,
+    is_kept: Array,
+    categories: Array,
+    max_calls: int,
+    rng: np.random.Generator,
+) -> xr.Dataset:
+    """Return the Sobol indices over those `draws` from the prior that the constraints allow."""
+    factorisation = surrogate.true_density.factorisation
+    prior = Prior(factorisation, draws[is_kept])
+    groups = dependent_groups(factorisation, prior.draws, np.r_[draws[~is_kept], prior.draws[::-1]])
+    levels = Levels.of(prior.inputs, nominal_inputs(prior.inputs, categories))
     if max_calls:
         n_calls = max_calls - (0 if surrogate.is_verified else surrogate.verify())
         rows = space_filling(prior.inputs, _informative_runs(surrogate).inputs, n_calls, levels)
@@ -83,22 +125,33 @@ def sensitivity(
     reasons = _reasons_to_withhold(prior, runs, levels, groups, unexplained)
     values, margins = sobol(emulator, prior.inputs, groups, unexplained, rng)
     values[:, reasons != ""] = np.nan
-    dims = "output", "input"
-    indices = {
-        f"{order}{suffix}": (dims, np.clip(value + sign * margin, 0, 1))
-        for order, value, margin in zip(("first", "total"), values, margins, strict=True)
-        for suffix, sign in (("", 0), ("_lower", -1), ("_upper", 1))
-    }
-    walkers = surrogate_draws(surrogate.exploration.q, _N_DRAWS, rng)
-    at_posterior = parameters(factorisation, walkers.position)[0]
-    coords = _coordinates(factorisation) | {"parameter": parameter_labels}
-    result = xr.Dataset(indices, coords, {"interval_level": LEVEL}).assign(
-        withheld=(dims, reasons),
-        r2=("output", 1 - unexplained),
-        contraction=("parameter", [*map(_contraction, at_prior.T, at_posterior.T, is_category)]),
-    )
+    bounds = np.stack([values, values - margins, values + margins], axis=1).clip(0, 1)
+    result = _dataset(factorisation, np.concatenate(bounds), reasons, 1 - unexplained)
     _warn_of_withheld(result["withheld"])
     return result
+
+
+def _dataset(factorisation: Factorisation, indices: Array, reasons: Array, r2: Array) -> xr.Dataset:
+    """Return the labelled `indices`, which are in the order of `_INDICES`."""
+    dims = "output", "input"
+    named = {name: (dims, each) for name, each in zip(_INDICES, indices, strict=True)}
+    others = {"withheld": (dims, reasons), "r2": ("output", r2)}
+    return xr.Dataset(named | others, _coordinates(factorisation), {"interval_level": LEVEL})
+
+
+def _posterior_draws(surrogate: Surrogate, trace: Any, n: int, rng: np.random.Generator) -> Array:
+    """Return positions from the `trace`, or a campaign's converged members, or else from q."""
+    exploration = surrogate.exploration
+    if trace is not None:
+        return exploration.factorisation.positions_in(trace, exploration.q.walkers(n, rng), rng)
+    if surrogate.real_draws is not None:
+        return surrogate.real_draws
+    if exploration.is_poor:
+        warn(
+            "The contraction is approximate, as it comes from a poor surrogate. Pass trace= with "
+            "exact draws, or go on with the campaign until it is done."
+        )
+    return surrogate_draws(exploration.q, n, rng).position
 
 
 def _informative_runs(surrogate: Surrogate) -> Runs:
@@ -108,17 +161,11 @@ def _informative_runs(surrogate: Surrogate) -> Runs:
     )
 
 
-def _prior_and_groups(surrogate: Surrogate, rng: np.random.Generator) -> tuple[Prior, Array]:
-    """Return prior draws that satisfy the constraints, and the groups of dependent inputs."""
-    factorisation = surrogate.true_density.factorisation
-    n_inputs = factorisation.simulator.n_inputs
-    n_indices = n_inputs * surrogate.exploration.n_outputs
-    if not 0 < n_inputs <= MAX_DENSE or n_indices > _MAX_INDICES:
-        raise ValueError(
-            f"The simulator has {n_inputs} inputs, and {n_indices:,} pairs of an input and an "
-            f"output. The limits of sensitivity are {MAX_DENSE} and {_MAX_INDICES:,}."
-        )
-    draws = strict_prior_draws(factorisation, _N_DRAWS, rng)
+def _prior_draws(
+    factorisation: Factorisation, n: int, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Return `n` positions from the prior, and a mask of those that satisfy the constraints."""
+    draws = strict_prior_draws(factorisation, n, rng)
     is_drawn = np.isfinite(draws).sum(axis=0) > 0
     layout = factorisation.layout
     if names := [
@@ -130,14 +177,12 @@ def _prior_and_groups(surrogate: Surrogate, rng: np.random.Generator) -> tuple[P
         )
     draws = np.where(is_drawn, draws, factorisation.initial)
     is_kept = is_allowed(factorisation, draws)
-    if is_kept.sum() < _N_DRAWS / 16:
+    if is_kept.sum() < n / 16:
         raise ValueError(
-            f"The model's constraints allow only {is_kept.sum()} of {_N_DRAWS} draws from the "
+            f"The model's constraints allow only {is_kept.sum()} of {n} draws from the "
             "prior, too few for Sobol indices. Build the constraints into the priors."
         )
-    others = np.r_[draws[~is_kept], draws[is_kept][::-1]]
-    groups = dependent_groups(factorisation, draws[is_kept], others)
-    return Prior(factorisation, draws[is_kept]), groups
+    return draws, is_kept
 
 
 def _reasons_to_withhold(

@@ -14,7 +14,7 @@ from pymc_gphmc.api.explorer import explore_further
 from pymc_gphmc.blackboxes.emulating import emulating
 from pymc_gphmc.common.arguments import MAX_AUDIT, MAX_DRAWS, count, independent_rng
 from pymc_gphmc.common.messages import warn
-from pymc_gphmc.common.types import FilePath, Seed
+from pymc_gphmc.common.types import Array, FilePath, Seed
 from pymc_gphmc.diagnostics.announcement import announce
 from pymc_gphmc.diagnostics.audit import MIN_AUDIT, Audit, audit_batch, evaluate_audit
 from pymc_gphmc.diagnostics.evidence import Evidence, check_proper, log_evidence
@@ -66,6 +66,7 @@ class Surrogate:
         self._may_call = exploration.may_call and not is_absent
         self._cached_predictions: tuple[Any, Any] = None, None
         self.last_audit: Audit | None = None
+        self.real_draws: Array | None = None  # the positions of a campaign's converged members
         self._is_audit_fresh = False  # An audit from a file may be of an earlier simulator.
 
     def __repr__(self) -> str:

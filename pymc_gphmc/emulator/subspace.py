@@ -26,8 +26,11 @@ MAX_DENSE = 64
 # This limit replaces MAX_DENSE for a single output with a gradient. At this many inputs, a fit
 # holds only a hundred runs, and takes a minute.
 _MAX_WITH_GRADIENT = 50
-_MAX_DIRECTIONS = 48  # the largest dimension of the subspace
-_MAX_ACTIVE = 20  # and of one that gradients give, which shows the nonlinear directions themselves
+MAX_LEARNT = 2 * MAX_POINTS
+"""The most runs that a subspace learns from. Until it has that many, it gains from every run."""
+
+_MAX_ACTIVE = 20  # directions that gradients give, which are those along which the outputs bend
+_ALIKE = 0.1  # the spread of the principal axes' log length scales, too many to tune one by one
 _N_TUNING = 500  # runs on which the kernel is tuned
 
 
@@ -47,14 +50,15 @@ def train_in_subspace(runs: Runs, posterior: PosteriorSummary, mode_draws: ModeD
     features = input_map(data.runs.inputs)
     y = output_map(data.outputs)
     if data.has_gradients:
-        trend, spread = _trend_from_gradients(data, input_map, output_map)
+        trend, bends = _trend_from_gradients(data, input_map, output_map)
     else:
         trend = Polynomial(_ridge_slopes(features, y, 1 / np.hypot(1, data.nugget)))
+    draws = input_map(mode_draws.inputs)
+    spread = 1.0 if data.has_gradients else _ALIKE
     for _ in range(1 if data.has_gradients else 2):
-        draws = input_map(mode_draws.inputs)
-        axes = _active_axes(spread, draws) if data.has_gradients else _principal_axes(trend, draws)
+        axes = _active_axes(bends, draws) if data.has_gradients else _principal_axes(trend, draws)
         design = Design(replace(input_map, axes=axes), output_map, trend)
-        gp = train(design, data.runs, data.nugget, n_tuning=_N_TUNING)
+        gp = train(design, data.runs, data.nugget, n_tuning=_N_TUNING, spread=spread)
         if not data.has_gradients:
             trend = _refitted_trend(trend, gp, features, axes)
     radius = 1.5 * np.linalg.norm(features, axis=1).max()
@@ -68,7 +72,7 @@ def _training_set(runs: Runs, posterior: PosteriorSummary) -> tuple[Array, Train
 
     Runs whose log density is far below that of the latest runs get a nugget, as in any expert.
     """
-    rows = np.flatnonzero(posterior.logp > -np.inf)[::-1][: 2 * MAX_POINTS]
+    rows = np.flatnonzero(posterior.logp > -np.inf)[::-1][:MAX_LEARNT]
     logp = posterior.logp[rows]
     deficits = np.median(logp[:30]) - 2 * np.sqrt(posterior.n_parameters / 2) - logp
     runs = runs.take(rows)
@@ -164,9 +168,9 @@ def _quadratic_trend(features: Array, gradients: Array, weights: Array, sign: fl
     return Polynomial((mean - centre @ hessian)[:, None], hessian)
 
 
-def _active_axes(spread: Array, draws: Array) -> Array:
-    """Return the leading eigenvectors (k, j) of `spread` plus its diagonal, scaled to `draws`."""
-    axes = _leading_eigenvectors(spread + np.diag(np.diag(spread)), _MAX_ACTIVE)
+def _active_axes(bends: Array, draws: Array) -> Array:
+    """Return the leading eigenvectors (k, j) of `bends` plus its diagonal, scaled to `draws`."""
+    axes = _leading_eigenvectors(bends + np.diag(np.diag(bends)), _MAX_ACTIVE)
     return axes / ((draws @ axes).std(axis=0) + 1e-300)
 
 
@@ -178,7 +182,7 @@ def _principal_axes(trend: Polynomial, draws: Array) -> Array:
     """
     weights = np.sqrt(np.linalg.norm(trend.slopes, axis=1))
     weighted = draws * (weights := weights / (weights.max() + 1e-300) + 1e-6)
-    axes = weights[:, None] * _leading_eigenvectors(weighted.T @ weighted, _MAX_DIRECTIONS)
+    axes = weights[:, None] * _leading_eigenvectors(weighted.T @ weighted, MAX_DENSE)
     return axes / ((draws @ axes).std() + 1e-300)
 
 

@@ -51,6 +51,7 @@ def train(
     n_tuning: int = 0,
     size: int = 0,
     offsets: Array | float = 0.0,
+    spread: float = 1.0,
 ) -> GradientGPR:
     """Return a GP that is conditioned on the `runs`, each of which it may miss by its `nugget`.
 
@@ -64,6 +65,8 @@ def train(
         The runs' gradients are added while values and gradient entries number no more than this.
     offsets : ndarray of shape (n, r)
         These are added to the components.
+    spread : float
+        The prior's standard deviation for the logarithms of the length scales.
     """
     inputs = runs.inputs
     X = design.points(inputs)
@@ -73,7 +76,7 @@ def train(
     if n_tuning:
         head = slice(n_tuning)
         gp = GradientGPR(
-            kernel, trend=design.degree, max_iter=15 if kernel else 30, length_scale_spread=1.0
+            kernel, trend=design.degree, max_iter=15 if kernel else 30, length_scale_spread=spread
         )
         gp.fit(X[head], y[head], None if gradients is None else gradients[head], noise[head])
         if n_tuning >= len(X):

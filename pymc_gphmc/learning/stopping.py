@@ -6,7 +6,7 @@ exact draws, `is_worth_improving` says what is good enough. For a campaign, the 
 
 import math
 from collections.abc import Sequence
-from itertools import compress, dropwhile
+from itertools import dropwhile
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -111,13 +111,11 @@ def has_stalled(validations: Sequence[Validation]) -> bool:
     It has to lie a fifth under its highest value in the last four rounds, or six if the fit is
     poor. The error rises whenever q takes in more of the posterior, which is why the highest value
     counts. A call that is far above all earlier ones has found something new, so the rounds before
-    it do not count. In many dimensions, "far" is at least the spread of log q over its draws. Nor
-    does learning end on its largest error, which may be a first sign of that.
+    it do not count. Nor does learning end on its largest error, which may be a first sign of that.
     """
     peaks = np.maximum.accumulate([each.actual.max() for each in validations])
-    spreads = [np.std(each.predicted[each.is_typical]) for each in validations[-1:]]
-    far = np.fmax.reduce([3.0, *spreads])
-    errors = [each.error for each in compress(validations, peaks >= peaks[-1:] - far)]
+    rounds = [each for each, peak in zip(validations, peaks, strict=True) if peak >= peaks[-1] - 3]
+    errors = [each.error for each in rounds]
     lag = 6 if max(errors[-3:], default=0) > POOR_ERROR else 4
     recent = errors[-lag - 3 :]
     if len(recent) < lag + 3 or recent[-1] > max(recent[:-1]):

@@ -10,6 +10,7 @@ The move has two halves, `depart` and `final_kinetic`, since that run may take d
 From x to y, its log acceptance ratio is log p(y) - log p(x) + offset - the final kinetic energy.
 """
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +21,9 @@ from pymc_gphmc.mcmc.hamiltonian import Dynamics, energy, launch, rotation
 from pymc_gphmc.mcmc.target import Target
 
 _FINER = 1.5  # Steps that are this much finer than the walkers' cost no calls, and lose less.
-_LONGEST_KICK = 1.5  # in the walkers' steps; a longer one would overshoot the stiffest direction
+# The ratio of the longest trajectory to the shortest. Long ones mix the bulk, and short ones free a
+# chain from a place where the surrogate is too low.
+_JITTER = 8.0
 _HOPELESS = 20.0  # the energy error on the surrogate at which a trajectory is not worth a run
 
 
@@ -63,15 +66,16 @@ def depart(
     `dynamics` are those of walkers on the target. If the target is the normal with their metric,
     the proposal is Crank-Nicolson's for that normal with its mean shifted by the correction.
     """
-    n_steps = int(np.ceil(_FINER * length / dynamics.step_size))
     box = dynamics.box
     start = target.at(position)
     inside = box.target(target) if box else target
     factor = box.factor if box else dynamics.factor
     entered = box.enter(start) if box else start
-    phase, step_size = launch(entered, dynamics._replace(step_size=length / n_steps), rng)
-    duration = np.minimum(n_steps * step_size, min(_LONGEST_KICK * dynamics.step_size, np.pi / 2))
-    kick = np.tan(duration / 2)
+    phase, duration = launch(entered, dynamics._replace(step_size=length, jitter=_JITTER), rng)
+    n_steps = math.ceil(_FINER * duration.max() / dynamics.step_size)
+    step_size = duration / n_steps
+    # Past one step of the walkers, the stiffest direction swings back and a kick would do harm.
+    kick = np.tan(duration / 2) * (duration < min(dynamics.step_size, np.pi / 2))
     kinetic = np.vecdot(phase.momentum, phase.momentum) / 2
     phase = phase._replace(momentum=phase.momentum + kick * _white(position, correction, dynamics))
     before = energy(phase)

@@ -135,9 +135,14 @@ class Scenario:
         )
 
     def variables(
-        self, outputs: Array, allowed: Array, shapes: Sequence[Shape], rng: np.random.Generator
+        self,
+        outputs: Array,
+        allowed: Array,
+        shapes: Sequence[Shape],
+        rng: np.random.Generator,
+        draws: Array | None = None,
     ) -> dict[str, Array]:
-        """Return each variable's values (n, ...), given the `outputs` (n, m) at each draw.
+        """Return each variable's values (n, ...), given `outputs` (n, m) at these `draws`, or all.
 
         If the model refuses an output, as it would a negative rate, that column is taken from
         `allowed` instead.
@@ -147,7 +152,8 @@ class Scenario:
         )
 
         def at(row: int, z: Array) -> list[Array]:
-            return function(*(each[row] for each in self._draws.values()), *split(z, shapes))
+            draw = row if draws is None else draws[row]
+            return function(*(each[draw] for each in self._draws.values()), *split(z, shapes))
 
         outputs = outputs.copy()
         excess = np.nan_to_num(np.abs(outputs - allowed))

@@ -77,7 +77,8 @@ class RasmussenMove:
     def offers(self, starts: Evaluations, reach: float, rng: np.random.Generator) -> Offers:
         """Return a proposal from each of the `starts`, in the region of that start.
 
-        Its trajectory is `reach` times as long as a walker's.
+        Its trajectory is up to `reach` times as long as a walker's. It follows q itself, since any
+        difference between the walkers' wider density and p would only add rejections.
         """
         kernel = self.proposer.kernel
         positions = starts.positions
@@ -86,7 +87,7 @@ class RasmussenMove:
         parts = []
         for region in np.unique(regions):
             rows = regions == region
-            target = kernel.target.confined(kernel.region_of, region)
+            target = self.proposer.q.within(region)
             dynamics = self.dynamics[region]
             length = reach * dynamics.step_size * dynamics.n_steps
             parts.append(depart(positions[rows], correction[rows], target, dynamics, length, rng))

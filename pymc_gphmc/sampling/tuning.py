@@ -17,7 +17,7 @@ _ENOUGH_EFFICIENCY = 0.4  # at which trajectories would add nothing to swaps
 _N_TRAJECTORIES = 240  # trajectories to tune on, which is multiplied by `Tuning.share`
 LONGEST_TUNING = _MOST_TRIALS + _N_TRAJECTORIES
 LEAST_SWAPS = 0.1  # the share of moves that remain swaps, however poor the surrogate is
-FIRST_REACH = 0.5
+FIRST_REACH, _MOST_REACH = 1.0, 1.5
 _ACCEPTANCE = 0.45  # the target rate for trajectories on the surrogate
 _TRUE_GRADIENT_ACCEPTANCE = 0.85
 _WINDOW = 30  # trajectories between fits of the metric
@@ -28,7 +28,7 @@ _MAX_CALLS = 256  # along one trajectory
 
 def adapted_reach(reach: float, rate: float, gain: float) -> float:
     """Return the `Tuning.reach` after one update from an acceptance `rate`."""
-    return min(adapted_step_size(reach, rate, _ACCEPTANCE, gain), 1.0)
+    return min(adapted_step_size(reach, rate, _ACCEPTANCE, gain), _MOST_REACH)
 
 
 class Tuning:
@@ -48,7 +48,7 @@ class Tuning:
     share : float
         The share of the draws after tuning that are made by Rasmussen's move.
     reach : float
-        The length of that move's trajectories, as a share of the walkers'.
+        The length of that move's longest trajectories, as a multiple of the walkers'.
     """
 
     def __init__(self, error: float) -> None:

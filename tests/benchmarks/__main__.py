@@ -35,6 +35,7 @@ SUITES = (
     "wells",
     "ridges",
     "population",
+    "fields",
     "tolerance",
     "spoiled",
     "noisy",
@@ -66,6 +67,9 @@ def parse(arguments):
     add("--pst", metavar="FILE", help="a PEST control file, whose runs `programs` times")
     add("--inputs", nargs="+", type=int, default=[2, 5, 10, 20, 50], help="the sizes in scaling")
     add("--subjects", nargs="+", type=int, default=[10, 100, 300], help="in population")
+    add("--cells", nargs="+", type=int, default=[100], help="the sizes in fields")
+    priors = "MvNormal", "GP", "whitened"
+    add("--priors", nargs="+", choices=priors, default=priors, help="in fields")
     add("--runs", type=int, help="how many random cases, in the suites that draw them")
     add("--time-limit", type=float, default=600, help="seconds for a run in a process of its own")
     options = parser.parse_args(arguments)

@@ -15,6 +15,7 @@ from pymc_gphmc.mcmc.box import Box
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step, leapfrog, rotation
 from pymc_gphmc.mcmc.kernel import TransitionKernel
 from pymc_gphmc.mcmc.mixture import Mixture
+from pymc_gphmc.mcmc.rasmussen import depart, final_kinetic
 from pymc_gphmc.mcmc.resampling import Proposal, integer_step
 from pymc_gphmc.mcmc.swap import swap_rate
 from pymc_gphmc.mcmc.target import Target
@@ -70,6 +71,20 @@ def swap(start, rng):
     )
 
 
+@on_curved
+def rasmussen(start, rng, box=None):
+    """On the density `wrong`, with a correction that is the gradient of nothing."""
+
+    def correction(position):
+        return swirling(position)[1] - wrong(position)[1]
+
+    dynamics = Dynamics(FACTOR, 1.2, 3, 2.0, box)
+    offers = depart(start, correction(start), Target(wrong), dynamics, 2.5, rng)
+    kinetic = final_kinetic(offers, correction(offers.position), dynamics)
+    rate = swap_rate(curved(start)[0], curved(offers.position)[0] + offers.offset - kinetic)
+    return np.where((rng.random(len(start)) < rate)[:, None], offers.position, start)
+
+
 REVERSIBLE = {
     "hmc": partial(hmc, target=Target(curved)),
     "hmc, leapfrog": partial(hmc, target=Target(curved), integrate=leapfrog),
@@ -83,6 +98,10 @@ REVERSIBLE = {
     "resampling, in a box": partial(resampling, in_box=(True, False)),
     "integers": integers,
     "swap": swap,
+    "Rasmussen's move": rasmussen,
+    "Rasmussen's move, half in a box": partial(
+        rasmussen, box=Box(np.array([True, False]), FACTOR * [[0.3], [1]])
+    ),
 }
 STEPS = REVERSIBLE | {"sweep": partial(sweeps, n_sweeps=1), "move": partial(sweeps, n_sweeps=3)}
 
@@ -122,6 +141,13 @@ FAULTS = {
         TransitionKernel.sweep,
         "weigh(position, logp)",
         "weigh(position, logp - 9)",
+    ),
+    "no reverse correction": ("Rasmussen's move", final_kinetic, " + reverse", ""),
+    "no Jacobian for Rasmussen's move": (
+        "Rasmussen's move, half in a box",
+        depart,
+        "kinetic + log_volumes",
+        "kinetic",
     ),
     "a swap that ignores w(x)": ("swap", swap_rate, "error, own_error)", "error, 0.0)"),
 }

@@ -55,7 +55,7 @@ def test_exact_draws_stay_exact(wrong, n_parallel, share):
 
 @pytest.mark.parametrize(("move", "share"), [(Chain._swap, 0), (Chain._surrogate_trajectory, 1)])
 def test_the_same_test_catches_a_move_that_is_not_judged(wrong, move, share, monkeypatch):
-    mutate(monkeypatch, move, "swap_rate(own_error, error)", "1")
+    mutate(monkeypatch, move, "rng.random()", "0")
     p_value, _ = one_step_from_exact_draws(gphmc(wrong, rng=SEED + 1), share)
     assert p_value < LEVEL**2
 

@@ -8,6 +8,7 @@ import pytest
 from scipy import integrate, stats
 
 from pymc_gphmc import report
+from pymc_gphmc.sampling.chain import Chain
 from tests.factorised import Factorised, Normal
 from tests.handwritten import handwritten
 from tests.support import assert_moments, calls_made, gphmc, sample
@@ -78,11 +79,28 @@ def test_a_store_replays_the_chains(counter, tmp_path):
     assert np.array_equal(first.posterior["x"], second.posterior["x"])
 
 
-def test_workers_that_these_moves_leave_idle_get_a_warning(caplog):
+def test_workers_share_the_calls_of_rasmussens_move(caplog, monkeypatch):
+    sizes = []
+    evaluate = Chain._evaluate
+
+    def recording(chain, key, plan, batch):
+        sizes.extend([len(batch.positions)] * ("offers" in plan))
+        return evaluate(chain, key, plan, batch)
+
+    monkeypatch.setattr(Chain, "_evaluate", recording)
     with ThreadPoolExecutor(1) as thread:
-        step = gphmc(surrogate_of(loglik, poor), executor=thread, workers=2)
+        step = gphmc(surrogate_of(loglik, poor), executor=thread, workers=4)
+        sample(step, 100, tune=110, chains=1)
+    assert np.mean(sizes) > 3.5
+    assert 10 < len(sizes) < 70
+    assert "idle" not in caplog.text
+
+
+def test_workers_that_the_true_gradient_leaves_idle_get_a_warning(caplog):
+    with ThreadPoolExecutor(1) as thread:
+        step = gphmc(surrogate_of(loglik, poor, jacobian=slope), executor=thread, workers=2)
         sample(step, 5, tune=110, chains=1)
-    assert "leave workers idle: the surrogate is too poor" in caplog.text
+    assert "leave workers idle: they follow the true gradient" in caplog.text
 
 
 def test_the_change_of_move_in_tuning_is_not_taken_for_drift(caplog):

@@ -244,6 +244,8 @@ class Campaign:
         true_density = TrueDensity(factorisation, Evaluator(factorisation.simulator))
         surrogate = Surrogate(exploration, true_density, is_verified=False)
         surrogate.last_audit = status.audit
+        if isinstance(status, ChainStatus) and status.check.has_passed:
+            surrogate.real_draws = status.draws(status.kept).positions
         return surrogate
 
     def sample(self, *, chains: int = 4, random_seed: Seed = None) -> Any:

@@ -56,12 +56,17 @@ class ChainStatus:
     @cached_property
     @sampler_arithmetic()
     def check(self) -> NestedCheck:
-        """Return the check of the kept draws' coordinates and log densities."""
+        """Return the check of the kept draws' coordinates, and of log p and log p - log q there.
+
+        The last shows best whether the chains are still filling the places where q is too low.
+        """
         if not self.kept:
             return NestedCheck()
         thinning = math.ceil(self.n_draws / _MOST_CHECKED)
-        draws = self._draws(self.kept[::-thinning][::-1])
-        values = np.c_[self.state.factorisation.layout.rounded(draws.positions), draws.logp]
+        draws = self.draws(self.kept[::-thinning][::-1])
+        errors = draws.logp - self.state.q.density.value(draws.positions)
+        positions = self.state.factorisation.layout.rounded(draws.positions)
+        values = np.c_[positions, draws.logp, errors]
         n_members = len(self.chains.members)
         return NestedCheck.of(values.reshape(n_members, -1, values.shape[1]), thinning)
 
@@ -126,7 +131,7 @@ class ChainStatus:
         stats["member"] = np.repeat(np.arange(len(members_)), len(self.kept))
         stats["superchain"] = stats["member"] * N_SUPERCHAINS // len(members_)
         stats["surrogate_id"] = np.full(len(rows), self.state.surrogate_id)
-        draws = self._draws(self.kept)
+        draws = self.draws(self.kept)
         verdict = "" if self.verdict == "done" else self._advice
         attrs = fit_attrs(called, draws) | {
             "approximate": int(not check.has_passed),
@@ -213,10 +218,10 @@ class ChainStatus:
         """Return a mask of the integers that never moved, although they often differ under q."""
         q = self.state.q
         integers = ~q.modes[0].continuous
-        own = np.rint(self._draws(self.kept).positions[:, integers] if integers.any() else [[]])
+        own = np.rint(self.draws(self.kept).positions[:, integers] if integers.any() else [[]])
         expected = np.rint(q.pooled_draws(512, np.random.default_rng(0))[:, integers])
         return (np.ptp(own, axis=0) == 0) & (np.mean(expected != own[0], axis=0) > 0.05)
 
-    def _draws(self, steps: range) -> Evaluations:
+    def draws(self, steps: range) -> Evaluations:
         """Return the draws at these `steps`, member by member."""
         return Evaluations(m.draws[step].here for m in self.chains.members for step in steps)

@@ -111,7 +111,8 @@ class Chains:
         """Return the starts and the told runs, by their numbers."""
         starts = Evaluations(self.exploration.evaluations[row] for row in self.settings["starts"])
         logq = self.move.proposer.kernel.target.logp(starts.positions)
-        moves = Moves(starts.positions, logq, *np.zeros((4, len(logq))))
+        zeros = np.zeros(len(logq), int)
+        moves = Moves(starts.positions, logq, 0.0 * zeros, 0.0 * zeros, zeros, zeros > 0)
         points = {-1 - k: Point(start, moves.rows(k)) for k, start in enumerate(starts)}
         for index, batch in self.batches.items():
             points |= self._told_points(index, batch)
@@ -172,7 +173,7 @@ class Chains:
         offset = self.offer(number).offset - proposal.move.kinetic
         if step.is_swap:
             offset = here.move.logp - proposal.move.logp
-        stay = Draw.tested(here.evaluation, *here, -np.inf, 1.0)
+        stay = Draw(here.evaluation, *here, here.evaluation.logp - float(here.move.logp), 0.0)
         draw = Draw.tested(here.evaluation, *proposal, float(offset), float(step.uniform))
         member.draws += [*[stay] * step.n_stays, draw]
         member.numbers += [*[-1] * step.n_stays, answer]

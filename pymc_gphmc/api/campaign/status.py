@@ -13,6 +13,7 @@ from pymc_gphmc.api.explorer import Coarse, with_coarse
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.diagnostics.audit import Audit, audit_batch, evaluate_audit
 from pymc_gphmc.diagnostics.predictive_check import Misfit, PredictiveCheck, optimality_gap
+from pymc_gphmc.emulator.subspace import MAX_LEARNT
 from pymc_gphmc.learning.loop import Loop
 from pymc_gphmc.learning.stopping import has_stalled
 from pymc_gphmc.model.factorisation import Factorisation
@@ -136,7 +137,7 @@ class CampaignStatus:
         # An audit takes time, so it is skipped if the fit is plainly too poor to pass.
         is_hopeless = last and last[0].error > POOR_ERROR and not last[0].noise
         if is_hopeless or self.audit is None or not self.audit.is_accurate:
-            if not has_stalled(self.state.validations):
+            if not self._has_stalled:
                 return "learning"
             return "sampling" if self._needs_chains else "stalled"
         return "done" if self.audit.passed else "blocked"
@@ -211,14 +212,28 @@ class CampaignStatus:
         return Request(positions, roles).rows(rng.permutation(len(roles)))
 
     @property
+    def _has_stalled(self) -> bool:
+        """Return whether more runs would not improve q.
+
+        A field's error falls too slowly to see in a few rounds, but until the emulator is full,
+        that saves the chains more runs than it costs.
+        """
+        if self.state.is_field:
+            return (
+                len(self.state.evaluations.good) >= MAX_LEARNT and len(self.state.validations) > 1
+            )
+        return has_stalled(self.state.validations)
+
+    @property
     def _needs_chains(self) -> bool:
-        """Return whether q is too poor for swaps, and Rasmussen's move can take their place.
+        """Return whether the members go on by Rasmussen's move: in a field, or if q is poor.
 
         That move cannot avoid the rejections that a stochastic simulator's noise causes. The chains
         also need their surrogate to be in the store, which has no room for the very largest.
         """
         error = np.median([each.error for each in self.state.validations[-3:]])
-        if self._called.simulator.is_stochastic or not POOR_ERROR < error < np.inf:
+        is_poor = error > POOR_ERROR or self.state.is_field
+        if self._called.simulator.is_stochastic or error == np.inf or not is_poor:
             return False
         journal = self.asked.store.journal
         return bool(self.finalised and journal.surrogate(self.finalised_key))
