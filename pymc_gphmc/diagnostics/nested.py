@@ -48,27 +48,26 @@ class NestedCheck(NamedTuple):
     def of(cls, values: Array, thinning: int = 1) -> "NestedCheck":
         """Return the check of `values` (chain, draw, quantity), which are `thinning` steps apart.
 
-        The chains of a superchain are adjacent. Quantities that are constant are left out.
+        The chains of a superchain are adjacent. Quantities that are constant are left out. The
+        first third of the draws ends the warm-up, and serves only to show a drift.
         """
         n_chains, n_draws, _ = values.shape
         values = values[..., np.ptp(values, axis=(0, 1)) > 0]
-        if n_draws < 2 or not (n := values.shape[-1]):
+        if n_draws < 3 or not (n := values.shape[-1]):
             return cls()
-        ranks = zscore(rankdata(values.reshape(-1, n), axis=0))
-        features = np.c_[ranks, ranks**2]
-        spread = chi2.ppf(0.5 ** (1 / n), N_SUPERCHAINS - 1) / (N_SUPERCHAINS - 1)
-        means = ranks.reshape(N_SUPERCHAINS, -1, n).mean(axis=1)
-        by_chain = features.reshape(n_chains, n_draws, -1)
-        half = n_draws // 2
-        changes = by_chain[:, -half:].mean(axis=1) - by_chain[:, :half].mean(axis=1)
+        ranks = zscore(rankdata(values.reshape(-1, n), axis=0)).reshape(values.shape)
+        earlier, kept = np.split(np.dstack([ranks, ranks**2]), [n_draws // 3], axis=1)
+        changes = kept.mean(axis=1) - earlier.mean(axis=1)
         scores = np.abs(changes.mean(axis=0)) / (changes.std(axis=0, ddof=1) + 1e-9)
+        spread = chi2.ppf(0.5 ** (1 / n), N_SUPERCHAINS - 1) / (N_SUPERCHAINS - 1)
+        means = kept[..., :n].reshape(N_SUPERCHAINS, -1, n).mean(axis=1)
         lag = math.ceil(n_draws / 4)
-        jumps = np.mean((by_chain[:, lag:, :n] - by_chain[:, :-lag, :n]) ** 2, axis=(0, 1))
+        jumps = np.mean((ranks[:, lag:] - ranks[:, :-lag]) ** 2, axis=(0, 1))
         correlation = np.clip(1 - np.quantile(jumps, 0.1) / 2, 0.01, 1 - 1e-9)
         return cls(
-            nested_r_hat(features),
+            nested_r_hat(np.concatenate(kept)),
             math.sqrt(1 + spread * N_SUPERCHAINS / ENOUGH_ESS),
-            min(float(N_SUPERCHAINS / np.mean(means.var(axis=0, ddof=1))), len(ranks) * thinning),
+            float(N_SUPERCHAINS / (means.var(axis=0, ddof=1).mean() + 1e-9)),
             bool(scores.max() * n_chains**0.5 > t.isf(_FALSE_DRIFT / (4 * n), n_chains - 1)),
             float(-2 * lag * thinning / np.log(correlation)),
         )

@@ -77,21 +77,23 @@ class RasmussenMove:
     def offers(self, starts: Evaluations, reach: float, rng: np.random.Generator) -> Offers:
         """Return a proposal from each of the `starts`, in the region of that start.
 
-        Its trajectory is up to `reach` times as long as a walker's. It follows q itself, since any
-        difference between the walkers' wider density and p would only add rejections.
+        Its trajectory is up to `reach` times as long as a walker's. Half of them follow q, which is
+        accepted most often, and half the walkers' wider density, which reaches the tails sooner.
         """
         kernel = self.proposer.kernel
+        targets = self.proposer.q.density.target, kernel.target
         positions = starts.positions
         correction = self.proposer.q.density.correction(starts)
-        regions = kernel.region_of(positions)
+        groups = 2 * kernel.region_of(positions) + rng.integers(2, size=len(positions))
         parts = []
-        for region in np.unique(regions):
-            rows = regions == region
-            target = self.proposer.q.within(region)
+        for group in np.unique(groups):
+            rows = groups == group
+            region, is_wide = divmod(group, 2)
+            target = targets[is_wide].confined(kernel.region_of, region)
             dynamics = self.dynamics[region]
             length = reach * dynamics.step_size * dynamics.n_steps
             parts.append(depart(positions[rows], correction[rows], target, dynamics, length, rng))
-        order = np.argsort(np.argsort(regions, kind="stable"))
+        order = np.argsort(np.argsort(groups, kind="stable"))
         return Offers(*map(np.concatenate, zip(*parts, strict=True))).rows(order)
 
     @sampler_arithmetic()

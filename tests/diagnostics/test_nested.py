@@ -8,19 +8,19 @@ from tests.support import SEED
 
 
 def chains(correlation, n_steps, start_sd=1.0, size=12):
-    """The last two thirds of 16 superchains of `size` chains, in 20 quantities."""
+    """The last three quarters of 16 superchains of `size` chains, in 20 quantities."""
     rng = np.random.default_rng(SEED)
     x = np.repeat(rng.normal(0, start_sd, (16, 20)), size, axis=0)
     scale = np.sqrt(1 - correlation**2)
     steps = [x := correlation * x + scale * rng.normal(size=x.shape) for _ in range(n_steps)]
-    return np.stack(steps[n_steps // 3 :], axis=1)
+    return np.stack(steps[n_steps // 4 :], axis=1)
 
 
 def test_chains_that_have_mixed_pass_and_their_size_is_measured():
     check = NestedCheck.of(chains(0.8, 90))
     assert check.r_hat < check.limit
     assert check.autocorrelation_time == pytest.approx(9, rel=0.3)
-    assert check.ess == pytest.approx(192 * 60 / 9, rel=0.4)
+    assert check.ess == pytest.approx(192 * 45 / 9, rel=0.4)
 
 
 def test_one_quantity_that_remembers_its_start_fails():

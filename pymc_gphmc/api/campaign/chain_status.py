@@ -19,7 +19,6 @@ from pymc_gphmc.diagnostics.verdict import ENOUGH_ESS, of_members
 from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.state.validation import POOR_ERROR
 
-_WARM_UP = 1 / 3  # the share of each chain that is dropped, if its tuning took less
 _MOST_CHECKED = 4096  # draws, to which the chains are thinned for their check
 _MIXED = 1.1  # the nested R-hat from which the chains' draws are better than the earlier members
 _MOST_TRIES = 8  # runs for one move, after which it is not bad luck that none came back
@@ -38,16 +37,16 @@ class ChainStatus:
 
     @cached_property
     def kept(self) -> range:
-        """Return the steps that are kept: those that all members have made, after the warm-up."""
+        """Return the later half of the steps that all members have made, or none if it is early.
+
+        The quarter before it must already have been made with the tuned move.
+        """
         chains = self.chains
         tuning = [index for index, batch in chains.batches.items() if batch.chains["is_tuning"]]
-        is_tuned = np.append(~np.isin(self.asked.rounds, tuning), True)
+        is_tuning = np.append(np.isin(self.asked.rounds, tuning), False)
         length = min(len(member.draws) for member in chains.members)
-        n_tuning = max(
-            np.flatnonzero(~is_tuned[member.numbers]).max(initial=-1) + 1
-            for member in chains.members
-        )
-        return range(max(n_tuning, math.ceil(_WARM_UP * length)), length)
+        is_early = any(is_tuning[member.numbers[length // 4 :]].any() for member in chains.members)
+        return range(length if is_early else length // 2, length)
 
     @property
     def n_draws(self) -> int:
@@ -62,8 +61,8 @@ class ChainStatus:
         """
         if not self.kept:
             return NestedCheck()
-        thinning = math.ceil(self.n_draws / _MOST_CHECKED)
-        draws = self.draws(self.kept[::-thinning][::-1])
+        thinning = math.ceil(len(self.kept) / max(4, _MOST_CHECKED // len(self.chains.members)))
+        draws = self.draws(range(self.kept.stop - 1, self.kept.start // 2 - 1, -thinning)[::-1])
         errors = draws.logp - self.state.q.density.value(draws.positions)
         positions = self.state.factorisation.layout.rounded(draws.positions)
         values = np.c_[positions, draws.logp, errors]
@@ -82,7 +81,7 @@ class ChainStatus:
             return 0 if check.has_passed else math.nan
         n_members = len(self.chains.members)
         n_steps = self.kept.stop
-        needed = check.autocorrelation_time * max(ENOUGH_ESS / n_members / (1 - _WARM_UP) - 1, 1.5)
+        needed = check.autocorrelation_time * max(2 * ENOUGH_ESS / n_members - 1, 2)
         if needed <= n_steps:
             needed = n_steps * min((check.r_hat**2 - 1) / (check.limit**2 - 1), 2)
         rounds_per_step = math.ceil(n_members / len(self.asked.batches[-1].inputs))
@@ -174,7 +173,7 @@ class ChainStatus:
             )
         check = self.check
         is_slow = check.autocorrelation_time > _MOST_STEPS or check.r_hat == math.inf
-        if is_slow and len(self.kept) > _MOST_TRIES and not check.has_passed:
+        if is_slow and self.kept and not check.has_passed:
             return (
                 "It has stalled: the members' chains move so slowly that they would need thousands "
                 "of rounds. Reparametrise the model, or give the simulator fewer inputs."

@@ -97,7 +97,7 @@ def test_the_members_are_approximate_until_they_converge_and_then_exact(begun, c
 
 
 def test_nothing_adapts_in_the_rounds_that_are_kept(campaign):
-    for _ in range(12):
+    for _ in range(22):
         step(campaign)
     status = campaign._rounds.status()
     numbers = [m.numbers[i] for m in status.chains.members for i in status.kept if m.numbers[i] > 0]
