@@ -77,6 +77,7 @@ class Predictor(NamedTuple):
         slopes = prior.constant_value * prior.precision[:, None] * slopes
         slopes = np.concatenate([-given[:, None] @ slopes, slopes], axis=1)
         weights = prior.constant_value * values
+        X = np.asfortranarray(X)  # `radial` would otherwise copy it at every prediction.
         return cls(X, prior.precision, np.array(prior.matern), weights, slopes, trend)
 
     @classmethod

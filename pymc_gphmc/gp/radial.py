@@ -58,7 +58,7 @@ def radial(X: Array, centres: Array, precision: Array, matern: Array | bool, n: 
     n_kernels = math.prod(X.shape[:-2])
     _tabulate(
         np.array(X, float, order="C", ndmin=3),
-        np.array(centres.mT, float, order="C", ndmin=3),
+        np.array(centres.mT, float, order="C", ndmin=3, copy=None),
         np.array(precision, float, ndmin=2),
         np.full(n_kernels, matern, bool),
         f.reshape(n, n_kernels, *f.shape[-2:]),
