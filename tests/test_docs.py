@@ -73,6 +73,7 @@ OWN_MODELS = {
     "failures",
     "forecasts",
     "many-inputs",
+    "members",
     "model-checking",
     "simulators",
     "stochastic",

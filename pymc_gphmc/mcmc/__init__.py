@@ -2,6 +2,7 @@
 
 Read `target.py` first, then `kernel.py`, which combines the moves, and `population.py`, which tunes
 them. `convergence.py` checks that the walkers mix, and `annealing.py` takes over if they do not.
+`swap.py` and `rasmussen.py` hold the two moves of exact chains.
 
 - A *target* is the density that walkers follow. The *force* is the gradient that drives their
   trajectories, which is usually that of the log density.

@@ -4,7 +4,7 @@ A chain follows the true density p, and walkers follow the surrogate density q. 
 
 - A *swap* exchanges the positions of the chain and one walker, if a Metropolis test accepts it.
 - *Rasmussen's move* is an HMC trajectory from the chain's own position, whose end is tested on p.
-  It replaces most swaps if the surrogate is poor (`tuning`).
+  It replaces most swaps if the surrogate is poor (`moves`, `tuning`).
 - A walker's *turn* is its offer of a swap, and a *batch* is the turns whose calls are made at the
   same time (`walkers`).
 - The *error* at a point is log p - log q there.
