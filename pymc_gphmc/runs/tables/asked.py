@@ -55,7 +55,10 @@ def match_asked_inputs(table: RunTable, asked: Array) -> Array:
 
 def _match_row(asked: Array, inputs: Array, margin: Array, place: str) -> Array:
     """Return the `asked` row that `inputs` were rounded from, or else `inputs` themselves."""
-    fits = asked[is_within(asked, inputs, margin)]
+    # A few columns rule out most runs, which keeps the time linear in a large campaign.
+    some = slice(None, None, 1 + len(inputs) // 3)
+    near = asked[is_within(asked[:, some], inputs[some], margin[some])]
+    fits = near[is_within(near, inputs, margin)]
     if not len(fits) or (fits == inputs).all(axis=1).any():
         return inputs
     coincidences = len(asked) * np.prod(2 * margin / np.maximum(np.abs(inputs), 2 * margin))
