@@ -23,9 +23,13 @@ from pymc_gphmc.runs.run import Runs
 MAX_DENSE = 64
 """The most inputs for which a GP is nonlinear in all of them, since its trend is quadratic."""
 
-# This limit replaces MAX_DENSE for a single output with a gradient. At this many inputs, a fit
-# holds only a hundred runs, and takes a minute.
-_MAX_WITH_GRADIENT = 50
+MAX_EFFICIENT = 50
+"""The most inputs in which such a GP learns quickly.
+
+It replaces `MAX_DENSE` for a single output with a gradient, whose fit would hold only a hundred
+runs, and take a minute.
+"""
+
 MAX_LEARNT = 2 * MAX_POINTS
 """The most runs that a subspace learns from. Until it has that many, it gains from every run."""
 
@@ -36,31 +40,30 @@ _N_TUNING = 500  # runs on which the kernel is tuned
 
 def needs_subspace(n_features: int, n_outputs: int, has_gradients: bool) -> bool:
     """Return whether there are too many features for a GP that is nonlinear in all of them."""
-    return n_features > (_MAX_WITH_GRADIENT if has_gradients and n_outputs == 1 else MAX_DENSE)
+    return n_features > (MAX_EFFICIENT if has_gradients and n_outputs == 1 else MAX_DENSE)
 
 
 def train_in_subspace(runs: Runs, posterior: PosteriorSummary, mode_draws: ModeDraws) -> Expert:
     """Return an expert with a trend in all the features, and a GP in a few directions.
 
-    The trend is fitted first, and gives the directions. If the runs have no gradients, the trend
-    and the GP are then improved in turn.
+    The trend is fitted first, and gives the directions. If the runs have no gradients, it is then
+    fitted again with the GP's covariance.
     """
     rows, data = _training_set(runs, posterior)
     input_map, output_map = _maps(data, mode_draws.inputs)
     features = input_map(data.runs.inputs)
     y = output_map(data.outputs)
+    draws = input_map(mode_draws.inputs)
     if data.has_gradients:
         trend, bends = _trend_from_gradients(data, input_map, output_map)
+        axes, spread = _active_axes(bends, draws), 1.0
     else:
         trend = Polynomial(_ridge_slopes(features, y, 1 / np.hypot(1, data.nugget)))
-    draws = input_map(mode_draws.inputs)
-    spread = 1.0 if data.has_gradients else _ALIKE
-    for _ in range(1 if data.has_gradients else 2):
-        axes = _active_axes(bends, draws) if data.has_gradients else _principal_axes(trend, draws)
-        design = Design(replace(input_map, axes=axes), output_map, trend)
-        gp = train(design, data.runs, data.nugget, n_tuning=_N_TUNING, spread=spread)
-        if not data.has_gradients:
-            trend = _refitted_trend(trend, gp, features, axes)
+        axes, spread = _principal_axes(trend, draws), _ALIKE
+    design = Design(replace(input_map, axes=axes), output_map, trend)
+    gp = train(design, data.runs, data.nugget, n_tuning=_N_TUNING, spread=spread)
+    if not data.has_gradients:
+        trend = _refitted_trend(trend, gp, features, axes)
     radius = 1.5 * np.linalg.norm(features, axis=1).max()
     design = design._replace(trend=trend)
     hyper = Hyperparameters(design, gp.kernel_, rows, data.nugget, 0, radius, data.ceiling)

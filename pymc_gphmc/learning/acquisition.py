@@ -30,15 +30,12 @@ def next_batch(
     Half of the positions are plain draws from q, although the mask leaves out those in modes with
     under 1% of the mass. The other half are acquired points, which go mostly to the most uncertain
     modes. Up to half of the acquired points lie near the `underpredicted` positions, where the last
-    fit was far too low. In a subspace's hundreds of inputs every draw is informative, so all are
-    plain.
+    fit was far too low.
     """
-    emulator = q.density.emulator
-    n_acquired = 0 if isinstance(emulator, Emulator) and emulator.structure else size // 2
     needs = q.shares**0.25  # A mode of little mass needs nearly as many runs as a large one.
     sigmas = [q.density.sigma(mode.draws.position[-64:]).mean() + 1e-100 for mode in q.modes]
     counts = zip(
-        _apportion(size - n_acquired, needs), _apportion(n_acquired, needs * sigmas), strict=True
+        _apportion(size - size // 2, needs), _apportion(size // 2, needs * sigmas), strict=True
     )
     batches = []
     is_typical = []

@@ -51,6 +51,8 @@ def request_from_surrogate(
     assert state.q is not None
     if not state.is_untempered:
         return Request.of(state.q.pooled_draws(n, rng), Role.TAIL)
+    if state.q.density.emulator.structure and not state.blocks:  # In a subspace, every draw tells.
+        return Request.of(state.q.pooled_draws(n, rng), Role.TYPICAL)
     q = state.q.with_variance(state.evaluations.runs)
     positions, is_typical = next_batch(
         q, n, rng, state.validations[-1].underpredicted if state.validations else ()

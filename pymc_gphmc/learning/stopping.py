@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.state.loop_state import LoopState
-from pymc_gphmc.state.validation import PLANNED_DRAWS, POOR_ERROR, Validation
+from pymc_gphmc.state.validation import HOPELESS_ERROR, PLANNED_DRAWS, POOR_ERROR, Validation
 
 _NEGLIGIBLE_EXTRA_CALLS = 0.003  # extra calls per effective draw that are not worth reducing
 _GROWTH = 0.3  # the size of a batch, as a share of the runs learnt from so far
@@ -76,7 +76,8 @@ def n_to_learn(state: LoopState, max_calls: float) -> int:
         n_learnt = min(n_learnt, _WORTH_OF_SEARCH + n_spent)
     n_draws = PLANNED_DRAWS if max_calls == math.inf else math.inf
     # True gradients can take over from a poor surrogate, but a subspace gains from every run.
-    may_give_up = n_draws < math.inf and state.uses_jacobian and not emulator.structure
+    may_give_up = n_draws < math.inf and (state.uses_jacobian or state.is_too_wide)
+    may_give_up &= not emulator.structure
     if state.is_tested and not is_worth_improving(validations, n_learnt, n_draws):
         return 0
     if has_stalled(validations) or (may_give_up and is_hopeless(validations)):
@@ -125,9 +126,11 @@ def has_stalled(validations: Sequence[Validation]) -> bool:
 
 
 def is_hopeless(validations: Sequence[Validation]) -> bool:
-    """Return whether q is still so poor after many calls that only true gradients could help."""
+    """Return whether q is still so poor after many calls that more are unlikely to help."""
     n_spent = sum(len(each.actual) for each in validations)
-    return n_spent > PLANNED_DRAWS / 8 and all(each.error > 3 for each in validations[-3:])
+    return n_spent > PLANNED_DRAWS / 8 and all(
+        each.error > HOPELESS_ERROR for each in validations[-3:]
+    )
 
 
 def _n_since_arrival(validations: Sequence[Validation]) -> int:

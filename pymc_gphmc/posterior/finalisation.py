@@ -54,6 +54,13 @@ def finalised(
     )
 
 
+@sampler_arithmetic()
+def briefly_checked(q: SurrogatePosterior, rng: np.random.Generator) -> SurrogatePosterior:
+    """Return q with no variance, and with the `convergence` of its walkers after two sweeps."""
+    q = replace(q, density=replace(q.density, emulator=q.density.emulator.without_variance()))
+    return replace(q, convergence=converge(q.kernel, q.pooled_draws(N_PARTICLES, rng), rng, 2))
+
+
 def check_convergence(
     q: SurrogatePosterior, starts: Sequence[Array], rng: np.random.Generator
 ) -> SurrogatePosterior:

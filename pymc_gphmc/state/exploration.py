@@ -12,12 +12,12 @@ from pymc_gphmc.emulator.inputs import InputMap
 from pymc_gphmc.mcmc.annealing import N_PARTICLES
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
-from pymc_gphmc.posterior.finalisation import finalised
+from pymc_gphmc.posterior.finalisation import briefly_checked, finalised
 from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 from pymc_gphmc.runs.run import Runs
 from pymc_gphmc.runs.tables.numbers import NINES
 from pymc_gphmc.state.loop_state import LoopState
-from pymc_gphmc.state.validation import POOR_ERROR
+from pymc_gphmc.state.validation import HOPELESS_ERROR, POOR_ERROR
 
 _NETCDF_FILL = 9.96921e36  # what netCDF holds where nothing was written
 _FAR_BELOW = 20.0  # nats under the posterior's edge: more than a fit would miss by chance
@@ -86,8 +86,11 @@ class Exploration(LoopState):
         """Return the exploration with q fixed, its moves tuned and its walkers checked.
 
         The walkers may reach a region, real or spurious, that no validation has covered. The result
-        is then marked as untested.
+        is then marked as untested. A wide GP that has failed is slow to sample and not worth it, so
+        its walkers stay as they are, and get only a brief check.
         """
+        if self.is_too_wide and self.error > HOPELESS_ERROR and not self.uses_jacobian:
+            return replace(self, q=briefly_checked(self.q, rng))
         q = finalised(self.q, rng, is_trusted=not self.is_poor)
         is_tested = self.is_tested and not self.q.is_exceeded_by(q.walkers(N_PARTICLES, rng))
         return replace(self, q=q, is_tested=is_tested)

@@ -8,7 +8,7 @@ import numpy as np
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.blocks import Block
-from pymc_gphmc.emulator.subspace import MAX_DENSE
+from pymc_gphmc.emulator.subspace import MAX_DENSE, MAX_EFFICIENT
 from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 from pymc_gphmc.state.local_search import LocalSearch
@@ -107,6 +107,13 @@ class LoopState:
             and not self.blocks
             and min(good[0].inputs.size, good[0].position.size) > MAX_DENSE
         )
+
+    @property
+    def is_too_wide(self) -> bool:
+        """Return whether q is one GP in so many inputs that a poor fit will not recover."""
+        if self.q is None or self.q.density.emulator.structure:
+            return False
+        return min(self.q.modes[0].size, self.evaluations[0].inputs.size) > MAX_EFFICIENT
 
     def held_out_errors(self, n_rounds: int | None = None) -> Array:
         """Return log p - log q for each evaluation, as it was predicted before the call.

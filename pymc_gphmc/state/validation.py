@@ -11,6 +11,7 @@ from pymc_gphmc.mcmc.swap import NEGLIGIBLE, surrogate_error
 
 PLANNED_DRAWS = 4000  # the number of draws for which the stopping rule minimises the total cost
 POOR_ERROR = 1.0  # the surrogate error, in nats, above which a fit is poor
+HOPELESS_ERROR = 3.0  # and above which it may be given up
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ results, and `rounds` chooses the next batch. `running` and `set_up` let the dri
   back (`telling`). It is *pending* in between, unless the user has *given up* waiting for it.
 - A run's *number* is its place in the order of asking, from 0.
 - An *exact batch* holds proposals for exact chains, and not points to learn from (`exact_batches`).
-- A *member* is one real run of an ensemble (`members`). If the surrogate stays poor, each member gets
+- A *member* is one real run of an ensemble (`members`). If the surrogate stays poor, each member
+gets
   an exact chain (`chains`), of which `stepping` chooses the moves and `chain_status` is the judge.
 - The `called` factorisation is that of the simulator which the user runs. The *learnt* one differs
   only for a stochastic simulator, whose log-likelihood is emulated in place of its outputs.
