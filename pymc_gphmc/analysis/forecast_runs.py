@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pymc_gphmc.common.messages import warn
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.space_filling import Levels, nearest, space_filling
 from pymc_gphmc.emulator.subspace import MAX_DENSE
-from pymc_gphmc.model.digests import run_numbers
+from pymc_gphmc.model.digests import LEAST_RUN_NUMBER, run_numbers
 from pymc_gphmc.model.subgraph import GraphSimulator
 from pymc_gphmc.runs.digits import rounding
 from pymc_gphmc.runs.run import Runs
@@ -77,8 +78,15 @@ class AskedDraws:
         is_known = np.isin(table.numbers, self.numbers)
         for place in compress(table.places, ~is_known & (table.inputs is None)):
             raise ValueError(
-                f"In {place}: this run was not asked of this trace under these conditions. Give "
-                "the results with the columns of their inputs, and they serve for any trace."
+                f"In {place}: this run was not asked of this trace under these conditions. If "
+                "only the trace differs, give the results with the columns of their inputs."
+            )
+        foreign = np.flatnonzero(~is_known & (table.numbers >= LEAST_RUN_NUMBER))
+        if len(foreign) and len(self._rows(runs_in(table, table.inputs).take(foreign))):
+            warn(
+                "These runs are at draws of this trace, but their numbers were asked for under "
+                "other conditions, so the forecast may be of those. If the runs are of the present "
+                "conditions, leave out their numbers."
             )
         rows = np.where(is_known, self.numbers.searchsorted(table.numbers), np.nan)
         return runs_in(table, match_asked_inputs(table._replace(numbers=rows), self.inputs))

@@ -99,8 +99,8 @@ def chain_costs(stats: Mapping[str, Array], n_workers: int) -> dict[str, Cost]:
 
 def member_costs(stats: Mapping[str, Array], n_calls: int) -> dict[str, Cost]:
     """Return the costs of the members' chains, which made `n_calls` in all."""
-    kept, failures = (int(stats[name].sum()) for name in ("n_calls", "n_failures"))
-    sampling = Cost(kept, 0, failures, float(stats["model_seconds"].sum()) or None)
+    kept, failures = (int(np.sum(stats.get(name, 0))) for name in ("n_calls", "n_failures"))
+    sampling = Cost(kept, 0, failures, float(np.sum(stats.get("model_seconds", 0))) or None)
     return {"tuning": Cost(n_calls - kept), "sampling": sampling}
 
 

@@ -87,7 +87,7 @@ def of_trace(
 def of_members(exploration: Exploration) -> list[Finding]:
     """Return the findings about an exploration that bear on the members' chains.
 
-    Those chains exist because the surrogate is poor, and make no swaps if its walkers do not mix.
+    Those chains exist because the surrogate is poor, and do not rely on its walkers.
     """
     return [f for f in of_exploration(exploration) if f.topic not in ("surrogate", "walkers")]
 

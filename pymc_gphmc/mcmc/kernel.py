@@ -106,6 +106,22 @@ class TransitionKernel:
         fields = [np.concatenate(column)[order] for column in zip(*parts, strict=True)]
         return State(*fields[:3]), Outcome(*fields[3:])
 
+    def jump(self, positions: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Return the positions after resampling and integer steps, and the fall in log density.
+
+        Those come in a random order, so unlike a sweep, a jump is reversible.
+        """
+        logp = before = self.target.logp(positions)
+        for column in rng.permutation([*self.integers, *[-1] * bool(self.proposal)]):
+            if column >= 0:
+                positions, logp = integer_step(positions, logp, self.target, column, rng)
+            elif self.proposal:
+                start = self.proposal.weigh(positions, logp)
+                positions, logp, _ = self.proposal.resample(
+                    start, self.n_candidates, self.target, rng
+                )
+        return positions, before - logp
+
     def run(self, positions: Array, n: int, rng: np.random.Generator) -> Moves:
         """Return `n` draws, made by moving the walkers at `positions` as often as needed.
 

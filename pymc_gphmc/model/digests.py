@@ -12,6 +12,8 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.naming import arguments_in_order
 from pymc_gphmc.model.opaque import all_nodes, is_opaque
 
+LEAST_RUN_NUMBER = 10**8
+
 
 def rounded_for_digest(numbers: Array) -> str:
     """Return `numbers` as text, without their last digits, which depend on the processor."""
@@ -24,7 +26,7 @@ def run_numbers(inputs: Array, key: str) -> Array:
     The numbers are hashes of rounded inputs, so they are the same on any processor.
     """
     hashes = [zlib.crc32(key.encode() + row.tobytes()) for row in _rounded(inputs)]
-    return 10**8 + np.array(hashes) % (9 * 10**8)
+    return LEAST_RUN_NUMBER + np.array(hashes) % (9 * LEAST_RUN_NUMBER)
 
 
 def data_key(outputs: Iterable[Variable], order: Sequence[str]) -> str:

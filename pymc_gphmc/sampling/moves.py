@@ -4,7 +4,7 @@ A chain of `pm.sample` makes the run between the halves. A campaign keeps the fi
 store until the run is told.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -79,11 +79,12 @@ class RasmussenMove:
 
         Its trajectory is up to `reach` times as long as a walker's. Half of them follow q, which is
         accepted most often, and half the walkers' wider density, which reaches the tails sooner.
+        Integers that the simulator does not read take steps on q before it and after it.
         """
         kernel = self.proposer.kernel
         targets = self.proposer.q.density.target, kernel.target
-        positions = starts.positions
         correction = self.proposer.q.density.correction(starts)
+        positions, offset = self._unread_jump(starts.positions, rng)
         groups = 2 * kernel.region_of(positions) + rng.integers(2, size=len(positions))
         parts = []
         for group in np.unique(groups):
@@ -94,7 +95,31 @@ class RasmussenMove:
             length = reach * dynamics.step_size * dynamics.n_steps
             parts.append(depart(positions[rows], correction[rows], target, dynamics, length, rng))
         order = np.argsort(np.argsort(groups, kind="stable"))
-        return Offers(*map(np.concatenate, zip(*parts, strict=True))).rows(order)
+        offers = Offers(*map(np.concatenate, zip(*parts, strict=True))).rows(order)
+        positions, last_offset = self._unread_jump(offers.position, rng)
+        return offers._replace(position=positions, offset=offers.offset + offset + last_offset)
+
+    @sampler_arithmetic()
+    def jumps(self, starts: Evaluations, rng: np.random.Generator) -> Offers:
+        """Return a swap for each of the `starts`, with a walker that has jumped from that start.
+
+        A jump is reversible, so this swap is exact whether or not walkers can sample q.
+        """
+        positions, offset = self.proposer.kernel.jump(starts.positions, rng)
+        has_moved = np.any(positions != starts.positions, axis=1)
+        return self.at(positions)._replace(offset=np.where(has_moved, offset, -np.inf))
+
+    def at(self, positions: Array) -> Offers:
+        """Return offers at these `positions` that come from no trajectory."""
+        zeros = np.zeros(len(positions))
+        momentum = np.zeros((len(positions), self.dynamics[0].factor.shape[1]))
+        return Offers(positions, zeros, momentum, zeros, zeros, zeros.astype(int))
+
+    def _unread_jump(self, positions: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Return the `jump` of the free integers that the simulator does not read, if any."""
+        if not len(unread := np.flatnonzero(self.free & ~self.proposer.q.modes[0].joint)):
+            return positions, np.zeros(len(positions))
+        return replace(self.proposer.kernel, proposal=None, integers=unread).jump(positions, rng)
 
     @sampler_arithmetic()
     def ends(self, offers: Offers, proposals: Evaluations) -> Moves:

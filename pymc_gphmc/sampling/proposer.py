@@ -8,13 +8,12 @@ from scipy.special import logsumexp
 
 from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.mcmc.kernel import Moves, TransitionKernel
+from pymc_gphmc.mcmc.kernel import TransitionKernel
 from pymc_gphmc.mcmc.resampling import Proposal
 from pymc_gphmc.mcmc.target import Target, acceptance_probability, zero_if_undefined
 from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 
 _N_TUNING_DRAWS = 512
-_N_WALKERS = 256  # that move at once
 
 
 @dataclass(frozen=True)
@@ -64,13 +63,6 @@ class Proposer:
             target = target._replace(reshape=partial(_defensive_logp, proposal, log_weight))
         integers = np.flatnonzero(moved & ~mode.continuous)
         return cls(replace(kernel, target=target, integers=integers), q, error)
-
-    @sampler_arithmetic()
-    def draws(self, n: int, rng: np.random.Generator) -> Moves:
-        """Return `n` draws of the kernel's target, which are independent if q `mixes`."""
-        kernel = self.kernel if self.q.mixes else replace(self.kernel, n_sweeps=1)
-        starts = kernel.move(self.q.walkers(min(n, _N_WALKERS), rng), rng).position
-        return kernel.run(starts, n, rng)
 
 
 def _log_mass_and_overlap(

@@ -4,6 +4,7 @@ Each step maps (number of walkers, generator) to their positions before and afte
 that exact draws are standard normal.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -85,6 +86,14 @@ def rasmussen(start, rng, box=None):
     return np.where((rng.random(len(start)) < rate)[:, None], offers.position, start)
 
 
+@on_curved
+def jump(start, rng):
+    """A swap with a walker that has jumped on `wrong` from the chain's own position."""
+    end, offset = replace(build_kernel(), target=Target(wrong), n_candidates=4).jump(start, rng)
+    rate = swap_rate(curved(start)[0], curved(end)[0] + offset)
+    return np.where((rng.random(len(start)) < rate)[:, None], end, start)
+
+
 REVERSIBLE = {
     "hmc": partial(hmc, target=Target(curved)),
     "hmc, leapfrog": partial(hmc, target=Target(curved), integrate=leapfrog),
@@ -98,6 +107,7 @@ REVERSIBLE = {
     "resampling, in a box": partial(resampling, in_box=(True, False)),
     "integers": integers,
     "swap": swap,
+    "jump": jump,
     "Rasmussen's move": rasmussen,
     "Rasmussen's move, half in a box": partial(
         rasmussen, box=Box(np.array([True, False]), FACTOR * [[0.3], [1]])
@@ -142,6 +152,7 @@ FAULTS = {
         "weigh(position, logp)",
         "weigh(position, logp - 9)",
     ),
+    "a jump that forgets q": ("jump", TransitionKernel.jump, "before - logp", "0 * logp"),
     "no reverse correction": ("Rasmussen's move", final_kinetic, " + reverse", ""),
     "no Jacobian for Rasmussen's move": (
         "Rasmussen's move, half in a box",

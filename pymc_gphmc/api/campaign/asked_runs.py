@@ -106,10 +106,10 @@ class AskedRuns:
             batches = [*known, *batches_in(store, len(known))]
             return cls(store, batches, {run.inputs.tobytes(): run for run in store.all()})
 
-    def without_trailing_draws(self) -> "AskedRuns":
-        """Return a snapshot without the last batches, if those are not to be learnt from."""
+    def without_trailing_exact(self) -> "AskedRuns":
+        """Return a snapshot without the exact batches that came last, which are not learnt."""
         batches, told = self.batches.copy(), self.told.copy()
-        while batches and batches[-1].is_sampling:
+        while batches and batches[-1].walkers:
             for row in batches.pop().inputs:
                 told.pop(row.tobytes(), None)
         return AskedRuns(self.store, batches, told)

@@ -71,10 +71,16 @@ class Campaign:
         starts: int | None = None,
         rng: Seed = None,
     ) -> None:
-        earlier = stored_names(store) or Names()
         starts = count("starts", starts, most=MAX_STARTS)
+        seed = int(independent_rng(rng).integers(2**62))
+        self._options = pm.modelcontext(model), initvals, starts, seed
+        self._open(store)
+
+    def _open(self, store: FilePath) -> None:
+        """Open the `store` for the model as it is now."""
+        model, initvals, starts, seed = self._options
+        earlier = stored_names(store) or Names()
         point, trace = point_or_trace(initvals)
-        model = pm.modelcontext(model)
         self._factorisation = Factorisation(model, None, point, earlier, as_called=True)
         check_size(self._factorisation, None)
         simulator = self._factorisation.compile().simulator
@@ -83,8 +89,18 @@ class Campaign:
         self._store.adopt(simulator.names)
         self._teller = Teller(self._store, self._factorisation)
         self._recent = RecentTables(simulator.names.unused_name(NUMBER))
-        seed = int(independent_rng(rng).integers(2**62))
-        self._rounds = Rounds(self._store, self._factorisation, seed, starts, point, trace)
+        self._opened = Rounds(self._store, self._factorisation, seed, starts, point, trace)
+
+    @property
+    def _rounds(self) -> Rounds:
+        """Return the campaign's rounds, after opening it again if its model has changed."""
+        if self._factorisation.is_stale():
+            warn(
+                "pm.set_data or a new variable has changed the model, so the campaign goes on for "
+                "the changed one. Its runs are kept, and it is as before if you change it back."
+            )
+            self._open(self._store.path)
+        return self._opened
 
     def __repr__(self) -> str:
         return f"<{self._summary()}>"
@@ -175,7 +191,7 @@ class Campaign:
         batch = count("batch", batch, most=MAX_AUDIT)
         max_runs = count("max_runs", max_runs)
         exact = count("exact", exact or 0, least=0, most=MAX_AUDIT)
-        simulator = self._factorisation.simulator
+        simulator = self._rounds.called.simulator
         with (
             self._store.driven(),
             checked_evaluator(simulator, self._store, workers, executor, queue) as evaluator,
@@ -261,7 +277,7 @@ class Campaign:
         status = self._rounds.status(asked)
         if isinstance(status, ChainStatus):
             trace = status.trace(chains, rng)
-        elif not asked.exact_batches and status.state.is_field:
+        elif not asked.exact_batches and (status.state.is_field or status.verdict == "sampling"):
             members = members_of(status.state, asked, rng)
             why = "Go on with run() or ask(), until the campaign is done."
             if status.verdict not in ("searching", "learning", "sampling"):

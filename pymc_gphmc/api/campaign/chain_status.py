@@ -1,6 +1,7 @@
 """A campaign's status once its members have chains: their convergence, and their trace."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +18,8 @@ from pymc_gphmc.diagnostics.nested import N_SUPERCHAINS, NestedCheck
 from pymc_gphmc.diagnostics.predictive_check import Misfit, PredictiveCheck
 from pymc_gphmc.diagnostics.verdict import ENOUGH_ESS, of_members
 from pymc_gphmc.posterior.evaluations import Evaluations
+from pymc_gphmc.posterior.finalisation import briefly_checked
+from pymc_gphmc.state.exploration import Exploration
 from pymc_gphmc.state.validation import POOR_ERROR
 
 _MOST_CHECKED = 4096  # draws, to which the chains are thinned for their check
@@ -33,7 +36,12 @@ class ChainStatus:
     def __init__(self, chains: Chains) -> None:
         self.chains = chains
         self.asked = chains.asked
-        self.state = self.finalised = chains.exploration
+        self.state = chains.exploration
+
+    @cached_property
+    def finalised(self) -> Exploration:
+        """Return the chains' surrogate. They need no walkers, so those get only a brief check."""
+        return replace(self.state, q=briefly_checked(self.state.q, np.random.default_rng(0)))
 
     @cached_property
     def kept(self) -> range:
@@ -119,29 +127,39 @@ class ChainStatus:
         """Return the kept draws or, while those are still near their few starts, the members."""
         called = self.state.factorisation
         check = self.check
+        n_calls = sum(number >= 0 for number in self.chains.points)
         if check.r_hat > max(_MIXED, check.limit):
             members = members_of(self.state, self.asked, rng)
-            return approximate_trace(called, members, n_chains, self._advice)
-        members_ = self.chains.members
-        pairs = [(member, step) for member in members_ for step in self.kept]
-        n_inputs = called.simulator.n_inputs
-        rows = [run_stats(m.draws[i], n_inputs, has_run=m.numbers[i] >= 0) for m, i in pairs]
-        stats = {name: np.array([row[name] for row in rows]) for name in rows[0]}
-        stats["member"] = np.repeat(np.arange(len(members_)), len(self.kept))
-        stats["superchain"] = stats["member"] * N_SUPERCHAINS // len(members_)
-        stats["surrogate_id"] = np.full(len(rows), self.state.surrogate_id)
+            return approximate_trace(called, members, n_chains, self._advice, members_calls=n_calls)
         draws = self.draws(self.kept)
         verdict = "" if self.verdict == "done" else self._advice
         attrs = fit_attrs(called, draws) | {
             "approximate": int(not check.has_passed),
-            "n_members": len(members_),
+            "n_members": len(self.chains.members),
             "members_verdict": "These draws are approximate. " * (not check.has_passed) + verdict,
-            "members_calls": sum(number >= 0 for number in self.chains.points),
+            "members_calls": n_calls,
             "members_ess": check.ess,
             "nested_r_hat": check.r_hat,
             "nested_r_hat_limit": check.limit,
         }
-        return members_trace(called, draws, n_chains, stats, attrs)
+        return members_trace(called, draws, n_chains, self._stats, attrs)
+
+    @property
+    def _stats(self) -> dict[str, Array]:
+        """Return the sample statistics of the kept draws, member by member."""
+        members = self.chains.members
+        n_inputs = self.state.factorisation.simulator.n_inputs
+        rows = [
+            run_stats(member.draws[step], n_inputs, has_run=member.numbers[step] >= 0)
+            for member in members
+            for step in self.kept
+        ]
+        owners = np.repeat(np.arange(len(members)), len(self.kept))
+        return {name: np.array([row[name] for row in rows]) for name in rows[0]} | {
+            "member": owners,
+            "superchain": owners * N_SUPERCHAINS // len(members),
+            "surrogate_id": np.full(len(rows), self.state.surrogate_id),
+        }
 
     @property
     def _advice(self) -> str:
@@ -153,7 +171,10 @@ class ChainStatus:
         if self.verdict == "done":
             return f"It is done: sample() gives the members' {self.n_draws:,} draws. {figure}"
         if math.isnan(self.rounds_left):
-            return NEXT_STEPS["sampling"]
+            return (
+                f"{NEXT_STEPS['sampling']} The slowest member has made {self.kept.stop} steps, too "
+                "few to judge. A member waits for any result that is late."
+            )
         drift = " They are still drifting." * check.is_drifting
         left = f"About {self.rounds_left} more rounds should do."
         return f"{NEXT_STEPS['sampling']} {figure}{drift} {left}"

@@ -25,7 +25,6 @@ from pymc_gphmc.sampling.moves import Draw, RasmussenMove
 from pymc_gphmc.state.exploration import Exploration
 
 NOBODY = -1  # the member of a run that repeats another, to test that the simulator is not noisy
-ANYWHERE = -1 - N_SUPERCHAINS  # the start of a swap that is offered wherever its member may be
 _TRIES = 3  # crashes at one point, after which the simulator is taken to fail there
 
 
@@ -40,7 +39,6 @@ class Steps(NamedTuple):
         The move is void if its member has left that point.
     original : ndarray of int
         The number of a missing run for which this one stands in, or else -1.
-    is_swap : ndarray of bool
     n_stays : ndarray of int
         The moves just before this one that were rejected without a run.
     uniform : ndarray
@@ -50,7 +48,6 @@ class Steps(NamedTuple):
     member: Array
     start: Array
     original: Array
-    is_swap: Array
     n_stays: Array
     uniform: Array
 
@@ -135,7 +132,7 @@ class Chains:
             step = self.steps[number]
             if step.member == NOBODY or (member := members[step.member]).awaited is not None:
                 continue
-            if step.start in (member.place, ANYWHERE):
+            if step.start == member.place:
                 self._advance(member, number)
         return members
 
@@ -171,8 +168,6 @@ class Chains:
         step = self.steps[number]
         here, proposal = self.points[member.place], self.points[answer]
         offset = self.offer(number).offset - proposal.move.kinetic
-        if step.is_swap:
-            offset = here.move.logp - proposal.move.logp
         stay = Draw(here.evaluation, *here, here.evaluation.logp - float(here.move.logp), 0.0)
         draw = Draw.tested(here.evaluation, *proposal, float(offset), float(step.uniform))
         member.draws += [*[stay] * step.n_stays, draw]

@@ -1,6 +1,7 @@
 """Exact chains on a batch queue, where all walkers are called at once and each is offered once."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
@@ -25,7 +26,7 @@ from pymc_gphmc.sampling.proposer import Proposer
 from pymc_gphmc.state.exploration import Exploration
 from pymc_gphmc.state.prior import is_allowed
 
-_N_AROUND = 256  # draws, around which constraints are looked for
+_N_WALKERS = 256  # that move at once
 _FEW_OUTLIERS = 0.01  # the share of the runs that may be strays with no warning
 
 
@@ -40,22 +41,21 @@ def walkers_for(
     """
     q = exploration.q
     proposer = Proposer.tuned(q, exploration.error, exploration.acceptance, moves_all=True)
+    kernel = proposer.kernel if q.mixes else replace(proposer.kernel, n_sweeps=1)
+    starts = kernel.move(q.walkers(_N_WALKERS, rng), rng).position
     parts: list[Moves] = []
     while (n_left := n - sum(len(each.logp) for each in parts)) > 0:
-        moves = proposer.draws(max(n_left, _N_AROUND), rng)
+        moves = kernel.run(starts, max(n_left, _N_WALKERS), rng)
         parts.append(moves.rows(is_allowed(exploration.factorisation, moves.position)))
     plan = Moves(*map(np.concatenate, zip(*parts, strict=True))).rows(slice(n))._asdict()
     positions = nudged(plan.pop("position"), rng)  # Even a walker that has not moved needs a run.
     earlier = [
-        proposer.kernel.target.logp(old)
-        if old.shape[1] == positions.shape[1]
-        else np.zeros(len(old))
+        kernel.target.logp(old) if old.shape[1] == starts.shape[1] else np.zeros(len(old))
         for old in (batch.positions for batch in asked.exact_batches)
     ]
     plan["logp"] = np.concatenate([*earlier, plan["logp"]])
     # Nearby points that the model excludes are recorded, to show later if a constraint is removed.
-    some = rng.permutation(moves.position)[:_N_AROUND]
-    around = 3 * some - 2 * some.mean(axis=0)
+    around = 3 * starts - 2 * starts.mean(axis=0)
     return positions, plan | {"excluded": around[~is_allowed(exploration.factorisation, around)]}
 
 

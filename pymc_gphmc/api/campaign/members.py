@@ -75,11 +75,13 @@ def fit_attrs(called: Factorisation, draws: Evaluations) -> dict[str, Any]:
     return {"members_misfit": misfit, "members_fit": text}
 
 
-def approximate_trace(called: Factorisation, members: Evaluations, n_chains: int, why: str) -> Any:
+def approximate_trace(
+    called: Factorisation, members: Evaluations, n_chains: int, why: str, **attrs: Any
+) -> Any:
     """Return the trace of members that have not converged, with the reason and the remedy."""
     if not members:
         raise ValueError("No good run has been told, so there is nothing to sample yet.")
-    attrs = fit_attrs(called, members)
+    attrs |= fit_attrs(called, members)
     verdict = (
         f"These draws are approximate: they are the real runs of {len(members)} members, which "
         f"have not converged. Their fit has a {attrs['members_fit']}. {why}"

@@ -63,8 +63,8 @@ class Rounds:
     def status(self, asked: AskedRuns | None = None, *, learns_all: bool = False) -> Status:
         """Return the status after the runs that were `asked` for, by default as they are now.
 
-        It is reused for as long as the store is unchanged. The runs for draws that came last are
-        learnt from only with `learns_all`, and not while the members' chains go on.
+        It is reused for as long as the store is unchanged. Exact batches that came last are
+        learnt from only with `learns_all`. Nothing is learnt while the members' chains go on.
         """
         asked = asked or self.asked()
         settings = asked.batches[-1].chains if asked.batches else {}
@@ -72,7 +72,7 @@ class Rounds:
         if chains := settings and self._chains(asked, settings):
             status = ChainStatus(chains)
         else:
-            asked = asked if learns_all else asked.without_trailing_draws()
+            asked = asked if learns_all else asked.without_trailing_exact()
             status = CampaignStatus(asked, self.called, self._loop, lambda: self._coarse)
         name = asked.results_name, len(asked.batches), asked.pending.tolist()
         if self._last is None or self._last[0] != name:
@@ -96,13 +96,18 @@ class Rounds:
             walkers: Plan = {}
             steps: Plan = {}
             if isinstance(status, ChainStatus):
-                positions, steps = next_steps(status.chains, n, rng, only_swaps=exact)
+                positions, steps = next_steps(status.chains, n, rng)
+                if exact and n > 2 * (n_members := len(status.chains.members)):
+                    warn(
+                        f"The campaign has {n_members} members, so most of these {n:,} runs will "
+                        "go unused. Give up on them, and ask for rounds of the usual size."
+                    )
             elif exact:
                 positions, walkers = walkers_for(status.finalised, asked, n, rng)
                 if status.verdict != "done":
                     warn(status.early_exact_warning)
             elif status.verdict == "sampling":
-                settings = first_settings(status.finalised, status.finalised_key, n, rng)
+                settings = first_settings(status.exploration, status.key, n, rng)
                 chains = self._chains(asked, settings)
                 assert chains is not None
                 positions, steps = next_steps(chains, n, rng)
@@ -136,7 +141,7 @@ class Rounds:
         state = file and deserialise(file, self.called, f"A surrogate in {self.store.path}")
         if not state:
             return None
-        fixed = Exploration.finished(state)
+        fixed = Exploration(**vars(state))
         proposer = Proposer.tuned(fixed.q, fixed.error, fixed.acceptance, moves_all=True)
         return fixed, RasmussenMove(proposer, np.ones(self.called.layout.size, bool))
 

@@ -188,9 +188,9 @@ class CampaignStatus:
         return self.asked.logp(self._evaluations)
 
     @property
-    def finalised_key(self) -> str:
-        """Return the key under which the store has the `finalised` exploration."""
-        return self._key(self._finalised_name)
+    def key(self) -> str:
+        """Return the key under which the store has the `state`."""
+        return self._key(self.asked.results_name)
 
     def next_batch(self, n: int, rng: np.random.Generator) -> Request:
         """Return a request for `n` new runs, shuffled so that any part of it is a fair sample."""
@@ -235,8 +235,7 @@ class CampaignStatus:
         is_poor = error > POOR_ERROR or self.state.is_field
         if self._called.simulator.is_stochastic or error == np.inf or not is_poor:
             return False
-        journal = self.asked.store.journal
-        return bool(self.finalised and journal.surrogate(self.finalised_key))
+        return bool(self.asked.store.journal.surrogate(self.key))
 
     @property
     def _has_enough_runs(self) -> bool:

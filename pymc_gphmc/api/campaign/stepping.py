@@ -1,10 +1,12 @@
 """Choose the next round of the members' chains, and tune their moves in the first rounds."""
 
+from collections.abc import Callable
+from functools import partial
 from statistics import fmean
 
 import numpy as np
 
-from pymc_gphmc.api.campaign.chains import ANYWHERE, NOBODY, Chains, Steps
+from pymc_gphmc.api.campaign.chains import NOBODY, Chains, Steps
 from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.diagnostics.nested import N_SUPERCHAINS
@@ -18,6 +20,7 @@ from pymc_gphmc.state.prior import is_allowed
 
 _MOST_MEMBERS = 1024
 _LEAST_TRIED = 64  # trajectories, whose acceptance rate makes one update of their reach
+_MOST_STAYS = 64
 _GAIN = 2.0
 _SETTLED = 0.15  # the relative change of the reach under which tuning ends
 _TUNING_STEPS = 4, 16  # the fewest and the most steps of a typical member that tuning takes
@@ -44,14 +47,12 @@ def first_settings(exploration: Exploration, key: str, n: int, rng: np.random.Ge
 
 
 @sampler_arithmetic()
-def next_steps(
-    chains: Chains, n: int, rng: np.random.Generator, *, only_swaps: bool = False
-) -> tuple[Array, Plan]:
+def next_steps(chains: Chains, n: int, rng: np.random.Generator) -> tuple[Array, Plan]:
     """Return the positions (n, D) of the next runs, and the plan that says what each is for.
 
     Missing runs are asked for again, and one run repeats an earlier one. The rest go to the members
     in turn, from those that lag most. A second move of one member is used only if the first is
-    rejected, unless the round has `only_swaps`, which need no start.
+    rejected.
     """
     members = chains.members
     rows = [_again(chains, number) for number in _overdue(chains)[:n]]
@@ -60,8 +61,7 @@ def next_steps(
     lags = [(member.awaited is not None, len(member.draws)) for member in members]
     order = sorted(range(len(members)), key=lags.__getitem__)
     reach, is_tuning = _tuned(chains)
-    share = chains.exploration.q.mixes * (1.0 if only_swaps else LEAST_SWAPS)
-    rows += _moves(chains, np.resize(order, n - len(rows)), reach, share, rng)
+    rows += _moves(chains, np.resize(order, n - len(rows)), reach, rng)
     steps, offers = ([*map(np.array, zip(*part, strict=True))] for part in zip(*rows, strict=True))
     plan = {"steps": steps, "offers": offers[1:], "reach": reach, "is_tuning": is_tuning}
     # Even a move that ends where an earlier one did needs a run of its own.
@@ -84,47 +84,41 @@ def _again(chains: Chains, number: int) -> Row:
 def _repeat(chains: Chains, member: int, place: int, n_stays: int = 0) -> Row:
     """Return a run at a member's own `place`, which is a move that is always rejected."""
     position = chains.points[place].evaluation.position
-    steps = Steps._make([member, place, -1, False, n_stays, 1.0])
-    return steps, _still(chains, position[None]).rows(0)
+    steps = Steps._make([member, place, -1, n_stays, 1.0])
+    return steps, chains.move.at(position[None]).rows(0)
 
 
-def _still(chains: Chains, positions: Array) -> Offers:
-    """Return offers at these `positions` that come from no trajectory."""
-    zeros = np.zeros(len(positions))
-    momentum = np.zeros((len(positions), chains.move.dynamics[0].factor.shape[1]))
-    return Offers(positions, zeros, momentum, zeros, zeros, zeros.astype(int))
+def _moves(chains: Chains, members: Array, reach: float, rng: np.random.Generator) -> list[Row]:
+    """Return a move for each of these `members`: mostly Rasmussen's, and some swaps if q has jumps.
 
-
-def _moves(
-    chains: Chains, members: Array, reach: float, share: float, rng: np.random.Generator
-) -> list[Row]:
-    """Return a move for each of these `members`, of which a `share` are swaps.
-
-    A move that is rejected without a run counts as a stay, and another is drawn in its place.
+    A move that is rejected without a run counts as a stay, and another is drawn in its place. After
+    very many, the member's own point is repeated.
     """
+    move = chains.move
+    kernel = move.proposer.kernel
+    share = LEAST_SWAPS * bool(kernel.proposal or len(kernel.integers))
     places = [chains.members[member].place for member in members]
     rows: dict[int, Row] = {}
-    n_stays = 0
-    while (left := [i for i in range(len(members)) if i not in rows]) and n_stays < _LEAST_TRIED:
+    for n_stays in range(_MOST_STAYS):
+        left = np.setdiff1d(range(len(members)), [*rows]).astype(int)
         is_swap = rng.random(len(left)) < share
-        starts = Evaluations(chains.points[places[i]].evaluation for i in np.array(left)[~is_swap])
-        parts = [chains.move.offers(starts, reach, rng)] if starts else []
-        parts += [_still(chains, _walkers(chains, is_swap.sum(), rng))] if is_swap.any() else []
-        offers = Offers(*map(np.concatenate, zip(*parts, strict=True)))
-        is_alive = offers.offset > -np.inf
-        is_alive &= is_allowed(chains.exploration.factorisation, offers.position)
-        for row in np.flatnonzero(is_alive):
-            i = left[np.argsort(is_swap, kind="stable")[row]]
-            start = ANYWHERE if share == 1 else places[i]
-            steps = Steps._make([members[i], start, -1, row >= len(starts), n_stays, rng.random()])
-            rows[i] = steps, offers.rows(row)
-        n_stays += 1
-    rows |= {i: _repeat(chains, members[i], places[i], n_stays - 1) for i in left}
-    return [rows[i] for i in range(len(members))]
-
-
-def _walkers(chains: Chains, n: int, rng: np.random.Generator) -> Array:
-    return chains.move.proposer.draws(n, rng).position
+        kinds: dict[Callable[..., Offers], Array] = {
+            move.jumps: left[is_swap],
+            partial(move.offers, reach=reach): left[~is_swap],
+        }
+        for propose, group in kinds.items():
+            if not (starts := Evaluations(chains.points[places[i]].evaluation for i in group)):
+                continue
+            offers = propose(starts, rng=rng)
+            is_alive = is_allowed(chains.exploration.factorisation, offers.position)
+            for row in np.flatnonzero(is_alive & (offers.offset > -np.inf)):
+                i = group[row]
+                step = Steps._make([members[i], places[i], -1, n_stays, rng.random()])
+                rows[i] = step, offers.rows(row)
+    return [
+        rows.get(i) or _repeat(chains, member, places[i], _MOST_STAYS - 1)
+        for i, member in enumerate(members)
+    ]
 
 
 def _tuned(chains: Chains) -> tuple[float, bool]:

@@ -21,10 +21,10 @@ def rippled(x):
     return x + 0.35 * np.sin(9 * x)
 
 
-def model_of(data=0.5):
+def model_of():
     with pm.Model() as model:
         outputs = pm.Deterministic("z", blackbox(rippled, SIZE)(pm.Normal("x", shape=SIZE)))
-        pm.Normal("y", outputs, NOISE, observed=np.full(SIZE, data))
+        pm.Normal("y", outputs, NOISE, observed=pm.Data("data", np.full(SIZE, 0.5)))
     return model
 
 
@@ -43,12 +43,12 @@ def finished(campaign, **options):
     pytest.fail(repr(campaign))
 
 
-def largest_error(trace):
+def largest_error(draws):
     """Of the first two moments, pooled over the inputs, by the spread of the superchains."""
     x = np.linspace(-6, 6, 4001)
     density = stats.norm.pdf(x) * stats.norm.pdf(0.5, rippled(x), NOISE)
     mass, *moments = (integrate.simpson(density * x**k, x) for k in range(3))
-    draws = trace.posterior["x"].values.reshape(16, -1)
+    draws = np.reshape(draws, (16, -1))
     means = np.array([draws.mean(axis=1), (draws**2).mean(axis=1)])
     return np.abs((means.mean(axis=1) - np.divide(moments, mass)) / stats.sem(means, 1)).max()
 
@@ -67,7 +67,7 @@ def begun(tmp_path_factory):
 
 def stalling_early(status):
     is_ready = status.state.validations and status.state.search_status.is_complete
-    return "sampling" if is_ready and status.finalised else "learning"
+    return "sampling" if is_ready else "learning"
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_the_members_are_approximate_until_they_converge_and_then_exact(begun, c
     assert early.posterior.attrs["approximate"]
     assert not report(early, campaign.surrogate()).ok
     trace = finished(campaign)
-    assert largest_error(trace) < LIMIT
+    assert largest_error(trace.posterior["x"].values) < LIMIT
     assert np.array_equal(trace.posterior["z"], rippled(trace.posterior["x"]))
     assert not trace.posterior.attrs["approximate"]
     misfits = np.sum((trace.posterior["z"].values - 0.5) ** 2, axis=-1) / NOISE**2
@@ -118,11 +118,8 @@ def test_jobs_that_get_lost_on_one_side_bias_no_chain_unless_they_are_skipped(
     for _ in range(90):
         step(campaign, lambda inputs: rng.random(len(inputs)) < 0.6 * (inputs.mean(axis=1) > 0.4))
         campaign.give_up()
-    with warnings.catch_warnings(action="ignore"):
-        status = campaign._rounds.status()
-        x = status.draws(status.kept).positions
-    trace = type("Trace", (), {"posterior": {"x": type("Draws", (), {"values": x})}})
-    assert (largest_error(trace) > LIMIT) == skips
+    status = campaign._rounds.status()
+    assert (largest_error(status.draws(status.kept).positions) > LIMIT) == skips
 
 
 def test_a_run_that_never_comes_back_is_asked_for_again_and_then_named(campaign):
@@ -156,10 +153,12 @@ def test_a_noisy_simulator_is_found_by_the_repeated_runs(campaign):
         assert not campaign.done
 
 
-def test_the_chains_of_other_data_are_not_continued(campaign):
-    other = Campaign(model_of(data=1.5), store=campaign._store.path)
-    step(other)
-    assert not other._rounds.asked().batches[-1].chains
+def test_the_chains_end_if_the_data_change_and_go_on_if_they_change_back(campaign):
+    campaign = Campaign(model := model_of(), store=campaign._store.path)
+    for data, has_chains in (1.5, False), (0.5, True):
+        pm.set_data({"data": np.full(SIZE, data)}, model)
+        with pytest.warns(GPHMCWarning, match="has changed the model"):
+            assert (campaign.progress["verdict"].iloc[-1] == "sampling") == has_chains
 
 
 @pytest.mark.slow
@@ -175,3 +174,30 @@ def test_run_changes_over_by_itself_and_goes_on_to_the_draws_that_are_wanted(tmp
     assert report(trace, campaign.surrogate()).ok
     means = trace.posterior["x"].values.reshape(16, -1).mean(axis=1)
     assert abs(means.mean()) < LIMIT * stats.sem(means)  # The posterior is symmetric.
+
+
+@pytest.mark.slow
+def test_two_modes_and_integers_that_are_read_or_not_get_their_shares(tmp_path, monkeypatch):
+    def simulator(inputs):
+        x, shift = inputs.T
+        return rippled(np.abs(x) + 0.5 * shift)[..., None]
+
+    with pm.Model():
+        x, shift = pm.Normal("x", 0.3, 1.5), pm.Bernoulli("shift", 0.4)
+        bias = pm.Bernoulli("bias", 0.3)
+        pm.Normal("y", blackbox(shape=1)(pm.math.stack([x, shift])) + bias, 0.3, observed=[2.5])
+        campaign = Campaign(store=tmp_path / "mixed.db", rng=SEED)
+    with monkeypatch.context() as patch:
+        patch.setattr(CampaignStatus, "verdict", property(stalling_early))
+        while "r_hat" not in campaign.progress:
+            step(campaign, answer=simulator, n=130)
+    draws = finished(campaign, answer=simulator).posterior
+    x, shift, bias = np.meshgrid(np.linspace(-7, 7, 4001), [0, 1], [0, 1], indexing="ij")
+    mean = rippled(np.abs(x) + 0.5 * shift) + bias
+    weights = stats.norm.pdf(x, 0.3, 1.5) * stats.norm.pdf(2.5, mean, 0.3)
+    weights *= stats.bernoulli.pmf(shift, 0.4) * stats.bernoulli.pmf(bias, 0.3)
+    for name, values in {"x": x, "shift": shift, "bias": bias}.items():
+        shares = (draws[name].values > 0).reshape(16, -1).mean(axis=1)
+        assert abs(shares.mean() - np.average(values > 0, weights=weights)) < LIMIT * stats.sem(
+            shares
+        )

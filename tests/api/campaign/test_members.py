@@ -81,6 +81,8 @@ def test_a_field_is_forecast_by_real_runs_at_a_fair_sample_of_the_draws(counter)
     told = asked.assign(y=asked.drop(columns="run").sum(axis=1))
     with pytest.warns(GPHMCWarning, match="too many to emulate"):
         assert np.allclose(forecast(trace, model, runs=told).predictions["total"], result["total"])
-    with pytest.warns(GPHMCWarning) as said:
-        forecast(trace, model, runs=told[told["y"] < 8])
-    assert "are missing" in str(said[0].message)
+    spoiled = {"are missing": told[told["y"] < 8], "other conditions": told.eval("run = run + 1")}
+    for words, table in spoiled.items():
+        with pytest.warns(GPHMCWarning) as said:
+            forecast(trace, model, runs=table)
+        assert words in str(said[0].message)
