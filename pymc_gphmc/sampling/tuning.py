@@ -16,7 +16,6 @@ _MOST_TRIALS = 100
 _ENOUGH_EFFICIENCY = 0.4  # at which trajectories would add nothing to swaps
 _N_TRAJECTORIES = 240  # trajectories to tune on, which is multiplied by `Tuning.share`
 LONGEST_TUNING = _MOST_TRIALS + _N_TRAJECTORIES
-LEAST_SWAPS = 0.1  # the share of moves that remain swaps, however poor the surrogate is
 FIRST_REACH, _MOST_REACH = 1.0, 1.5
 _ACCEPTANCE = 0.45  # the target rate for trajectories on the surrogate
 _TRUE_GRADIENT_ACCEPTANCE = 0.85
@@ -76,7 +75,7 @@ class Tuning:
 
         Some swaps always remain, as they alone cross between modes.
         """
-        self.share = float(np.clip(2 * (1 - efficiency / _ENOUGH_EFFICIENCY), 0, 1 - LEAST_SWAPS))
+        self.share = float(np.clip(2 * (1 - efficiency / _ENOUGH_EFFICIENCY), 0, 0.9))
         self._n_trials = 0
 
     def see_trajectory(self, rate: float, visited: list[State]) -> None:

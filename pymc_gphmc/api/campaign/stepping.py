@@ -14,12 +14,13 @@ from pymc_gphmc.mcmc.rasmussen import Offers
 from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.posterior.true_density import nudged
 from pymc_gphmc.runs.store.journal import Plan
-from pymc_gphmc.sampling.tuning import FIRST_REACH, LEAST_SWAPS, adapted_reach
+from pymc_gphmc.sampling.tuning import FIRST_REACH, adapted_reach
 from pymc_gphmc.state.exploration import Exploration
 from pymc_gphmc.state.prior import is_allowed
 
 _MOST_MEMBERS = 1024
 _LEAST_TRIED = 64  # trajectories, whose acceptance rate makes one update of their reach
+_SWAPS = 1 / 3  # the share of the moves that are swaps, which alone cross between modes
 _MOST_STAYS = 64
 _GAIN = 2.0
 _SETTLED = 0.15  # the relative change of the reach under which tuning ends
@@ -96,7 +97,7 @@ def _moves(chains: Chains, members: Array, reach: float, rng: np.random.Generato
     """
     move = chains.move
     kernel = move.proposer.kernel
-    share = LEAST_SWAPS * bool(kernel.proposal or len(kernel.integers))
+    share = _SWAPS * bool(kernel.proposal or len(kernel.integers))
     places = [chains.members[member].place for member in members]
     rows: dict[int, Row] = {}
     for n_stays in range(_MOST_STAYS):

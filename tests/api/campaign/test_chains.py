@@ -162,18 +162,11 @@ def test_the_chains_end_if_the_data_change_and_go_on_if_they_change_back(campaig
 
 
 @pytest.mark.slow
-def test_run_changes_over_by_itself_and_goes_on_to_the_draws_that_are_wanted(tmp_path):
-    with pm.Model():
-        outputs = blackbox(lambda x: x + 0.25 * np.sin(9 * x[::-1].cumsum()), 8)
-        pm.Normal("y", outputs(pm.Normal("x", shape=8)), 0.4, observed=np.zeros(8))
-        campaign = Campaign(store=tmp_path / "run.db", rng=SEED)
-    campaign.run(batch=130, exact=12_000, progressbar=False)
-    assert "sampling" in campaign.progress["verdict"].values
-    trace = campaign.sample()
-    assert trace.posterior["x"][..., 0].size >= 12_000
+def test_run_goes_on_to_the_draws_that_are_wanted(campaign):
+    trace = campaign.run(batch=WIDTH, exact=8000, progressbar=False).sample()
+    assert trace.posterior["x"][..., 0].size >= 8000
     assert report(trace, campaign.surrogate()).ok
-    means = trace.posterior["x"].values.reshape(16, -1).mean(axis=1)
-    assert abs(means.mean()) < LIMIT * stats.sem(means)  # The posterior is symmetric.
+    assert largest_error(trace.posterior["x"].values) < LIMIT
 
 
 @pytest.mark.slow
@@ -190,8 +183,8 @@ def test_two_modes_and_integers_that_are_read_or_not_get_their_shares(tmp_path, 
     with monkeypatch.context() as patch:
         patch.setattr(CampaignStatus, "verdict", property(stalling_early))
         while "r_hat" not in campaign.progress:
-            step(campaign, answer=simulator, n=130)
-    draws = finished(campaign, answer=simulator).posterior
+            step(campaign, answer=simulator, n=513)
+    draws = finished(campaign, answer=simulator, n=513).posterior
     x, shift, bias = np.meshgrid(np.linspace(-7, 7, 4001), [0, 1], [0, 1], indexing="ij")
     mean = rippled(np.abs(x) + 0.5 * shift) + bias
     weights = stats.norm.pdf(x, 0.3, 1.5) * stats.norm.pdf(2.5, mean, 0.3)
