@@ -133,10 +133,11 @@ class ChainStatus:
             return approximate_trace(called, members, n_chains, self._advice, members_calls=n_calls)
         draws = self.draws(self.kept)
         verdict = "" if self.verdict == "done" else self._advice
+        is_approximate = self.verdict == "stalled" or not check.has_passed
         attrs = fit_attrs(called, draws) | {
-            "approximate": int(not check.has_passed),
+            "approximate": int(is_approximate),
             "n_members": len(self.chains.members),
-            "members_verdict": "These draws are approximate. " * (not check.has_passed) + verdict,
+            "members_verdict": "These draws are approximate. " * is_approximate + verdict,
             "members_calls": n_calls,
             "members_ess": check.ess,
             "nested_r_hat": check.r_hat,

@@ -35,7 +35,7 @@ class Steps(NamedTuple):
     ----------
     member : ndarray of int
     start : ndarray of int
-        The number of the run from which the move was made, or -1 - k for the start of superchain k.
+        The number of the move that led to this one's start, or -1 - k for superchain k's start.
         The move is void if its member has left that point.
     original : ndarray of int
         The number of a missing run for which this one stands in, or else -1.
@@ -61,7 +61,7 @@ class Point(NamedTuple):
 
 @dataclass
 class Member:
-    """One chain: the number of the run at which it is, its draws, and the run that it waits for.
+    """One chain: the move that brought it to its `place`, its draws, and the run that it waits for.
 
     `numbers` holds the run behind each draw's proposal, or -1 if it had none.
     """
@@ -144,9 +144,16 @@ class Chains:
             for number, step in self.steps.items()
             if step.member == NOBODY
             and (again := self.points.get(number))
-            and (first := self.points.get(int(step.start)))
+            and (answer := self._answer(int(step.start))) is not None
+            and (first := self.points[answer])
             and not (again.evaluation.failure or first.evaluation.failure)
         }
+
+    def point_at(self, place: int) -> Point:
+        """Return the real run at a member's `place`."""
+        answer = self._answer(place)
+        assert answer is not None
+        return self.points[answer]
 
     def offer(self, number: int) -> Offers:
         """Return the one offer whose run has this `number`."""
@@ -166,18 +173,18 @@ class Chains:
             member.awaited = number
             return
         step = self.steps[number]
-        here, proposal = self.points[member.place], self.points[answer]
+        here, proposal = self.point_at(member.place), self.points[answer]
         offset = self.offer(number).offset - proposal.move.kinetic
         stay = Draw(here.evaluation, *here, here.evaluation.logp - float(here.move.logp), 0.0)
         draw = Draw.tested(here.evaluation, *proposal, float(offset), float(step.uniform))
         member.draws += [*[stay] * step.n_stays, draw]
         member.numbers += [*[-1] * step.n_stays, answer]
         if draw.here is proposal.evaluation:
-            member.place = answer
+            member.place = number
 
     def _answer(self, number: int) -> int | None:
         """Return the run that answers a move: the first that did not crash, or the last try."""
-        told = [each for each in self.tries[number] if each in self.points]
+        told = [each for each in self.tries.get(number, [number]) if each in self.points]
         for each in told:
             if (run := self.points[each].evaluation.run) and not run.has_crashed:
                 return each

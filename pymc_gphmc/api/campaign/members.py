@@ -25,7 +25,11 @@ def members_of(state: LoopState, asked: AskedRuns, rng: np.random.Generator) -> 
     batches = {i: batch for i, batch in enumerate(asked.batches) if not batch.is_sampling}
     n_members = max((len(batch.inputs) for batch in batches.values()), default=0)
     evaluations = state.evaluations
-    rows = {each.inputs.tobytes(): i for i, each in enumerate(evaluations) if each.logp > -np.inf}
+    rows = {
+        each.inputs.tobytes(): row
+        for row, each in enumerate(evaluations)
+        if each.logp > -np.inf and each.run and each.run.is_real
+    }
     errors = state.held_out_errors()
     roles = [Role.SCREEN, Role.TAIL, Role.TYPICAL] if state.is_field else [Role.TYPICAL]
     dealt: dict[int, list[int]] = {}

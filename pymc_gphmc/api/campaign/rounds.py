@@ -107,7 +107,8 @@ class Rounds:
                 if status.verdict != "done":
                     warn(status.early_exact_warning)
             elif status.verdict == "sampling":
-                settings = first_settings(status.exploration, status.key, n, rng)
+                width = max(n, len(asked.batches[-1].inputs) * (not asked.batches[-1].walkers))
+                settings = first_settings(status.exploration, status.key, width, rng)
                 chains = self._chains(asked, settings)
                 assert chains is not None
                 positions, steps = next_steps(chains, n, rng)

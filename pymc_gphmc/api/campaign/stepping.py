@@ -38,7 +38,8 @@ def first_settings(exploration: Exploration, key: str, n: int, rng: np.random.Ge
     evaluations = exploration.evaluations
     errors = exploration.held_out_errors(n_rounds=3)
     is_fair = errors >= np.median(errors[errors > -np.inf])
-    rows = np.r_[rng.permutation(np.flatnonzero(is_fair)), np.argsort(-evaluations.logp)]
+    logp = np.where([run.is_real for run in evaluations.runs], evaluations.logp, -np.inf)
+    rows = np.r_[rng.permutation(np.flatnonzero(is_fair)), np.argsort(-logp)]
     rows = np.array([*dict.fromkeys(rows)])[: max(is_fair.sum(), N_SUPERCHAINS)]
     regions = exploration.q.regions(Evaluations(evaluations[row] for row in rows).positions)
     firsts = rows[np.unique(regions, return_index=True)[1]]
@@ -84,7 +85,7 @@ def _again(chains: Chains, number: int) -> Row:
 
 def _repeat(chains: Chains, member: int, place: int, n_stays: int = 0) -> Row:
     """Return a run at a member's own `place`, which is a move that is always rejected."""
-    position = chains.points[place].evaluation.position
+    position = chains.point_at(place).evaluation.position
     steps = Steps._make([member, place, -1, n_stays, 1.0])
     return steps, chains.move.at(position[None]).rows(0)
 
@@ -108,7 +109,7 @@ def _moves(chains: Chains, members: Array, reach: float, rng: np.random.Generato
             partial(move.offers, reach=reach): left[~is_swap],
         }
         for propose, group in kinds.items():
-            if not (starts := Evaluations(chains.points[places[i]].evaluation for i in group)):
+            if not (starts := Evaluations(chains.point_at(places[i]).evaluation for i in group)):
                 continue
             offers = propose(starts, rng=rng)
             is_alive = is_allowed(chains.exploration.factorisation, offers.position)

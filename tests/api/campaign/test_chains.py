@@ -122,6 +122,17 @@ def test_jobs_that_get_lost_on_one_side_bias_no_chain_unless_they_are_skipped(
     assert (largest_error(status.draws(status.kept).positions) > LIMIT) == skips
 
 
+def test_a_late_result_does_not_undo_the_steps_that_followed_its_stand_in(campaign):
+    late = campaign.ask(WIDTH).drop(columns="run").to_numpy()
+    campaign.give_up()
+    for _ in range(3):
+        step(campaign)
+    before = campaign._rounds.status().chains.members
+    campaign.tell((late, rippled(late)))
+    after = campaign._rounds.status().chains.members
+    assert [each.place for each in after] == [each.place for each in before]
+
+
 def test_a_run_that_never_comes_back_is_asked_for_again_and_then_named(campaign):
     lost = campaign.ask(WIDTH).drop(columns="run").to_numpy()[1:]
     campaign.tell((lost[1:], rippled(lost[1:])))
