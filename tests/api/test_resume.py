@@ -181,7 +181,7 @@ def test_a_store_that_does_not_fit_is_refused_and_left_untouched(counter, tmp_pa
     if cause == "corrupt":
         del content[len(content) // 2 :]
     if cause == "newer format":
-        content[60:64] = (4).to_bytes(4)
+        content[60:64] = (5).to_bytes(4)
     store.write_bytes(content)
     model = linear_factorised(function)
     if cause == "another simulator":

@@ -35,6 +35,7 @@ def one_step_from_exact_draws(step, share=0.0, n=800):
     step.stop_tuning()
     step.step({"x": truth.mean})
     step._chain.tuning.share = share
+    step._chain.tuning.reach = 4.0  # Short trajectories would hide a fault.
     after = np.array([step.step({"x": x})[0]["x"] for x in before])
     white = np.linalg.solve(np.linalg.cholesky(truth.cov), (after - truth.mean).T)
     tests = [stats.kstest(row, "norm") for row in white]

@@ -30,9 +30,9 @@ FAULTS = {
     ),
     "an estimate that is made afresh at each step": (
         Chain._swap,
-        "own_error = here.logp - logq",
+        "offered, logq =",
         "[here] = self._true_density(Batch(here.position[None] + 1e-9 * rng.normal(), phase))\n"
-        "    own_error = here.logp - logq",
+        "    offered, logq =",
     ),
 }
 

@@ -22,6 +22,7 @@ from pymc_gphmc.posterior.finalisation import briefly_checked
 from pymc_gphmc.state.exploration import Exploration
 from pymc_gphmc.state.validation import POOR_ERROR
 
+_LEAST_STEPS = 20  # Shorter chains could agree before they had reached the tails.
 _MOST_CHECKED = 4096  # draws, to which the chains are thinned for their check
 _MIXED = 1.1  # the nested R-hat from which the chains' draws are better than the earlier members
 _MOST_TRIES = 8  # runs for one move, after which it is not bad luck that none came back
@@ -47,13 +48,14 @@ class ChainStatus:
     def kept(self) -> range:
         """Return the later half of the steps that all members have made, or none if it is early.
 
-        The quarter before it must already have been made with the tuned move.
+        All of those must have been made with the tuned move.
         """
         chains = self.chains
         tuning = [index for index, batch in chains.batches.items() if batch.chains["is_tuning"]]
         is_tuning = np.append(np.isin(self.asked.rounds, tuning), False)
         length = min(len(member.draws) for member in chains.members)
-        is_early = any(is_tuning[member.numbers[length // 4 :]].any() for member in chains.members)
+        is_early = any(is_tuning[member.numbers[length // 2 :]].any() for member in chains.members)
+        is_early |= length < _LEAST_STEPS
         return range(length if is_early else length // 2, length)
 
     @property

@@ -148,7 +148,7 @@ def test_the_first_format_is_upgraded_only_for_its_own_simulator(simulator, firs
     dosed = simulator()
     dosed.data_key = "dose"
     assert open_evaluator(dosed, store=first_format).evaluate(POINTS[:1], "search")[0].replayed
-    assert first_format.read_bytes()[60:64] == (3).to_bytes(4)
+    assert first_format.read_bytes()[60:64] == (4).to_bytes(4)
     calls = calls.assign(data_key=calls["data_key"] + "dose").assign_coords(input=["x[0]", "x[1]"])
     assert read_store(first_format).identical(calls)
     assert open_evaluator(simulator(np.negative), store=first_format).inherit("new") == []
