@@ -91,17 +91,21 @@ def test_the_members_are_approximate_until_they_converge_and_then_exact(begun, c
     assert result.ok
     assert result.total.calls == progress["told"].sum()
     assert progress["verdict"].tolist()[-2:] == ["sampling", "done"]
-    assert progress["rounds_left"].dropna().iloc[0] > progress["rounds_left"].iloc[-1] == 0
+    assert progress["rounds_left"].iloc[-1] == 0
     reopened = Campaign(begun[0], store=campaign._store.path).sample()
     assert np.array_equal(reopened.posterior["x"], trace.posterior["x"])
 
 
-def test_nothing_adapts_in_the_rounds_that_are_kept(campaign):
+def test_nothing_adapts_in_the_kept_rounds_and_the_rest_are_forecast(campaign, monkeypatch):
+    for module in "diagnostics.nested", "api.campaign.chain_status":
+        monkeypatch.setattr(f"pymc_gphmc.{module}.ENOUGH_ESS", 20_000)
     for _ in range(22):
         step(campaign)
     status = campaign._rounds.status()
     numbers = [m.numbers[i] for m in status.chains.members for i in status.kept if m.numbers[i] > 0]
     plans = [status.asked.batches[index].chains for index in set(status.asked.rounds[numbers])]
+    assert 100 < status.rounds_left < 2000
+    assert f"About {status.rounds_left} more rounds" in repr(campaign)
     assert len(plans) > 1
     assert len({(plan["reach"], plan["key"]) for plan in plans}) == 1
 
