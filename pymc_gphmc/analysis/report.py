@@ -73,7 +73,10 @@ def report(trace: Any, surrogate: Surrogate | None = None) -> Report:
         check = PredictiveCheck.of(exploration, trace)
         misfits = check.misfits()
         invocations = _invocations(exploration, total.calls)
-        facts += *fit_facts(check, misfits), *surrogate_facts(exploration, mixing)
+        # Members that are still on their way say how well they fit, and cast no doubt on the model.
+        is_early = has_members and is_approximate and not misfits
+        facts += [("Fit to the data", "not yet judged")] if is_early else fit_facts(check, misfits)
+        facts += surrogate_facts(exploration, mixing)
         facts += *mode_facts(exploration), *failure_facts(exploration, costs)
     else:
         facts.append(("Fit to the data", "not checked"))

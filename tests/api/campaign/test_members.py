@@ -49,7 +49,7 @@ def test_members_soon_fit_the_data_but_are_not_ok(arrived):
     assert trace.posterior.attrs["members_misfit"] == pytest.approx(misfit, rel=0.15)
     result = report(trace, campaign.surrogate())
     assert not result.ok
-    assert not result.misfits
+    assert result.facts["Fit to the data"] == "not yet judged"
 
 
 @pytest.mark.slow
