@@ -91,7 +91,7 @@ def test_a_discrete_variable_beside_the_simulator_costs_no_calls(counter):
     assert_moments(trace.posterior["x"], mean, np.sqrt(variance + shares @ (means - mean) ** 2))
     is_each = trace.posterior["k"].values[..., None] == np.arange(3)
     assert np.abs(standard_errors(is_each, shares)).max() < LIMIT
-    assert len(counter) <= step.surrogate.n_calls + 2 * (250 + 20)
+    assert len(counter) <= step.surrogate.n_calls + 2 * (1 + 20 + 250)  # a start, and one a step
 
 
 @pytest.fixture
