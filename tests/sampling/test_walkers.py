@@ -74,5 +74,5 @@ def bias_of_a_slow_walker():
 @pytest.mark.slow
 def test_swaps_are_exact_even_with_a_walker_that_remembers(monkeypatch):
     assert bias_of_a_slow_walker() < LIMIT
-    mutate(monkeypatch, Chain._swap, "end_turn(offered)", "end_turn(move.position)")
+    mutate(monkeypatch, Chain._swap, "end_turn(offered if", "end_turn(move.position if")
     assert bias_of_a_slow_walker() > LIMIT

@@ -79,9 +79,9 @@ def batch_key(number: int) -> str:
 def batches_in(store: Store, first: int = 0) -> Iterator[AskedBatch]:
     """Yield the batches that were asked for, oldest first, from the one with the index `first`."""
     for key in map(batch_key, count(first)):
-        if (inputs := store.journal.inputs(key)) is None:
+        if not (plan := store.journal.plan(key)) or (inputs := store.journal.inputs(key)) is None:
             return
-        yield AskedBatch.of(store.journal.plan(key) or {}, inputs)
+        yield AskedBatch.of(plan, inputs)
 
 
 class AskedRuns:
