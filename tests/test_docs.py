@@ -73,14 +73,13 @@ OWN_MODELS = {
     "failures",
     "forecasts",
     "many-inputs",
-    "members",
     "model-checking",
     "simulators",
     "stochastic",
     "stores",
     "tutorial",
 }
-NEED_SETTING_UP = {"outside-programs", "store-format"}
+NEED_SETTING_UP = {"members", "outside-programs", "store-format"}
 
 
 @pytest.fixture(autouse=True)
@@ -126,6 +125,13 @@ def test_a_page_runs_with_no_warning(name, monkeypatch):
 @pytest.mark.parametrize("name", sorted(OWN_MODELS))
 def test_a_page_with_its_own_model_runs_with_no_warning(name):
     assert run(examples(PAGES[name]))["trace"].posterior.sizes["draw"] >= 100
+
+
+def test_the_page_on_members_gives_an_early_answer_and_says_so():
+    with pytest.warns(GPHMCWarning) as said:
+        posterior = run(examples(PAGES["members"]))["trace"].posterior
+    assert any("These draws are approximate" in str(each.message) for each in said)
+    assert posterior.attrs["members_misfit"] < 21  # for 7 data
 
 
 def test_the_page_on_the_store():
