@@ -14,7 +14,7 @@ from pymc_gphmc.model.digests import LEAST_RUN_NUMBER, run_numbers
 from pymc_gphmc.model.subgraph import GraphSimulator
 from pymc_gphmc.runs.digits import rounding
 from pymc_gphmc.runs.run import Runs
-from pymc_gphmc.runs.tables.asked import match_asked_inputs
+from pymc_gphmc.runs.tables.asked import is_within, match_asked_inputs
 from pymc_gphmc.runs.tables.table import read_table, runs_in
 
 _EXTREME_EVERY = 4  # One call in this many goes to the draw that is furthest from all earlier runs.
@@ -108,5 +108,4 @@ class AskedDraws:
     def _nearest(self, runs: Runs) -> tuple[Array, Array]:
         """Return the row of `inputs` that is nearest to each run, and whether the run is there."""
         rows = nearest(runs.inputs, self.inputs, self.levels)
-        margin = 1.01 * rounding(runs.inputs) + 1e-12 * np.abs(runs.inputs)
-        return rows, np.all(np.abs(self.inputs[rows] - runs.inputs) <= margin, axis=1)
+        return rows, is_within(self.inputs[rows], runs.inputs, 1.01 * rounding(runs.inputs))

@@ -8,8 +8,7 @@ results, and `rounds` chooses the next batch. `running` and `set_up` let the dri
 - A run's *number* is its place in the order of asking, from 0.
 - An *exact batch* holds proposals for exact chains, and not points to learn from (`exact_batches`).
 - A *member* is one real run of an ensemble (`members`). If the surrogate stays poor, each member
-gets
-  an exact chain (`chains`), of which `stepping` chooses the moves and `chain_status` is the judge.
+  gets an exact chain (`chains`). `stepping` chooses the moves, and `chain_status` judges them.
 - The `called` factorisation is that of the simulator which the user runs. The *learnt* one differs
   only for a stochastic simulator, whose log-likelihood is emulated in place of its outputs.
 - A *stray*, or outlier, is a run whose outputs disagree with an emulator that predicts the other

@@ -108,6 +108,8 @@ class AskedRuns:
 
     def without_trailing_exact(self) -> "AskedRuns":
         """Return a snapshot without the exact batches that came last, which are not learnt."""
+        if not self.is_exact[-1:].any():
+            return self
         batches, told = self.batches.copy(), self.told.copy()
         while batches and batches[-1].walkers:
             for row in batches.pop().inputs:

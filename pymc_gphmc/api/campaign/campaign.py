@@ -135,10 +135,9 @@ class Campaign:
         """
         asked = self._rounds.asked()
         status = self._rounds.status(asked)
-        is_waiting = isinstance(status, CampaignStatus) and status.is_waiting
-        return asked.progress(
-            status.logp, status.outcome | ({"verdict": "waiting"} if is_waiting else {})
-        )
+        if isinstance(status, CampaignStatus) and status.is_waiting:  # A verdict can take an audit.
+            return asked.progress(status.logp, {"error": status.error, "verdict": "waiting"})
+        return asked.progress(status.logp, status.outcome)
 
     @property
     def done(self) -> bool:

@@ -26,7 +26,7 @@ _LEAST_STEPS = 20  # Shorter chains could agree before they had reached the tail
 _MOST_CHECKED = 4096  # draws, to which the chains are thinned for their check
 _MIXED = 1.1  # the nested R-hat from which the chains' draws are better than the earlier members
 _MOST_TRIES = 8  # runs for one move, after which it is not bad luck that none came back
-_MOST_STEPS = 1000  # that the chains may still need, before they are said to have stalled
+_MOST_STEPS = 1000  # for each effective draw, beyond which the chains are said to have stalled
 
 
 class ChainStatus:

@@ -55,7 +55,7 @@ def match_asked_inputs(table: RunTable, asked: Array) -> Array:
 
 def _match_row(asked: Array, inputs: Array, margin: Array, place: str) -> Array:
     """Return the `asked` row that `inputs` were rounded from, or else `inputs` themselves."""
-    # A few columns rule out most runs, which keeps the time linear in a large campaign.
+    # A few columns rule out most runs, so that only a few are compared in full.
     some = slice(None, None, 1 + len(inputs) // 3)
     near = asked[is_within(asked[:, some], inputs[some], margin[some])]
     fits = near[is_within(near, inputs, margin)]
