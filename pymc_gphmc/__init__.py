@@ -3,6 +3,7 @@
 from pymc_gphmc.analysis.forecast import forecast
 from pymc_gphmc.analysis.report import report
 from pymc_gphmc.analysis.sensitivity import sensitivity
+from pymc_gphmc.analysis.worth import data_worth
 from pymc_gphmc.api.campaign.campaign import Campaign
 from pymc_gphmc.api.explore import explore
 from pymc_gphmc.api.from_pest import from_pest
@@ -28,6 +29,7 @@ __all__ = [
     "Slurm",
     "Surrogate",
     "blackbox",
+    "data_worth",
     "explore",
     "forecast",
     "from_pest",

@@ -3,17 +3,20 @@
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from contextlib import closing
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pymc as pm
+import xarray as xr
 from sklearn.decomposition import PCA
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from pymc_gphmc.analysis.forecast_checks import (
     POOR,
+    added_error,
     coverage_warnings,
     emulator_warnings,
     relative_error,
@@ -23,7 +26,7 @@ from pymc_gphmc.analysis.forecast_checks import (
 from pymc_gphmc.analysis.forecast_outputs import EmulatedOutputs
 from pymc_gphmc.analysis.forecast_real import real_forecast
 from pymc_gphmc.analysis.forecast_runs import AskedDraws
-from pymc_gphmc.common.arguments import count, independent_rng
+from pymc_gphmc.common.arguments import as_list, count, independent_rng
 from pymc_gphmc.common.hashes import digest
 from pymc_gphmc.common.messages import listed, log, printable, warn
 from pymc_gphmc.common.types import Array, FilePath, Seed
@@ -104,6 +107,8 @@ def forecast(
         of the simulator's outputs, the emulator's error in posterior standard deviations. Each
         variable has its own largest error in an attribute of that name. The group's attribute
         ``smallest_probability`` is the probability of the rarest event that the runs can rule out.
+        Two more groups serve `data_worth`: `parameters` has the fitted variables at the same draws,
+        and `without_added_error` has the forecast from the emulator's mean alone.
     """
     model = pm.modelcontext(model)
     if (posterior := posterior_of(trace)) is None:
@@ -138,24 +143,23 @@ def forecast(
             f"Runs that were asked for are missing, such as {listed(missing)}. If the slow ones "
             "were lost, the forecast lacks what made them slow. ask=True beside runs= asks again."
         )
+    parameters = xr.Dataset(
+        {name: posterior[name] for name in scenario.fitted}, attrs=posterior.attrs
+    )
     if asked.is_random:
         good = _successful_runs(known, scenario, 1, "leaves out such draws")
-        return real_forecast(model, scenario, asked, good, posterior, rng)
+        return real_forecast(model, scenario, asked, good, parameters, rng)
     n_least = min(simulator.n_inputs + 3, len(asked.inputs))
     good = _successful_runs(known, scenario, n_least, "emulates such draws from the other runs")
-    outputs, variables, errors = _emulate(scenario, good, levels, rng)
+    outputs, versions, errors = _emulate(scenario, good, levels, rng)
     for message in (
         *emulator_warnings(scenario, good, levels, errors),
         *coverage_warnings(scenario, known.inputs, levels),
     ):
         warn(printable(message))
-    sizes = (posterior.sizes["chain"], posterior.sizes["draw"])
-    shapes = good[0].shapes
-    arrays = {name: each.reshape(*sizes, *each.shape[1:]) for name, each in variables.items()}
-    result = pm.predictions_to_inference_data(arrays, model=model)
-    coords = {dim: posterior[dim].values for dim in ("chain", "draw")}
-    coords |= {
-        "emulated": scenario.output_labels(shapes),
+    result, plain = (_labelled(variables, model, posterior) for variables in versions)
+    coords = {
+        "emulated": scenario.output_labels(good[0].shapes),
         "held_out_error": ("emulated", join(_result_errors(scenario, outputs, good).values())),
     }
     predictions = result.predictions
@@ -164,6 +168,19 @@ def forecast(
     predictions.attrs.update(approximate=1, n_runs=len(known), smallest_probability=probability)
     for name, error in errors.items():
         predictions[name].attrs["held_out_error"] = error
+        version = plain.predictions[name]
+        version.attrs["largest_added_error"] = added_error(predictions[name], version)
+    result["parameters"] = parameters
+    result["without_added_error"] = plain.predictions
+    return result
+
+
+def _labelled(variables: dict[str, Array], model: pm.Model, posterior: Any) -> Any:
+    """Return a trace whose `predictions` are the `variables` (n, ...) at the posterior's draws."""
+    sizes = (posterior.sizes["chain"], posterior.sizes["draw"])
+    arrays = {name: each.reshape(*sizes, *each.shape[1:]) for name, each in variables.items()}
+    result = pm.predictions_to_inference_data(arrays, model=model)
+    result.predictions.coords.update({dim: posterior[dim].values for dim in ("chain", "draw")})
     return result
 
 
@@ -177,7 +194,7 @@ def _forecast_names(
         names = [each.name for each in variables if opaque_nodes([each], fitted)]
         old = {*posterior_of(trace).data_vars, *getattr(trace, "observed_data", ())}
         return [name for name in names if name not in old] or names
-    names = [var_names] if isinstance(var_names, str) else list(var_names)
+    names = as_list(var_names)
     if unknown := [name for name in names if name not in model.named_vars]:
         raise ValueError(
             f"The model has no variable called {unknown[0]!r}. To forecast a blackbox's result, "
@@ -260,14 +277,24 @@ def _with_failures_marked(runs: Runs, scenario: Scenario) -> Runs:
 
 def _emulate(
     scenario: Scenario, runs: Runs, levels: Levels, rng: np.random.Generator
-) -> tuple[EmulatedOutputs, dict[str, Array], dict[str, float]]:
+) -> tuple[EmulatedOutputs, list[dict[str, Array]], dict[str, float]]:
     """Return the emulated outputs, the forecast variables, and each variable's error.
+
+    The variables come in two versions, with and without the emulator's added error, that share the
+    model's own noise. A random simulator's scatter is real, and so stays in both.
 
     The calls are paid for by now. So if the model raises, the simulator's results are returned in
     place of the variables.
     """
     outputs = EmulatedOutputs.of(runs, scenario.inputs, levels, rng)
     shapes = runs[0].shapes
+
+    def versions() -> list[Array]:
+        return [
+            outputs.random,
+            outputs.random if scenario.simulator.is_stochastic else outputs.mean,
+        ]
+
     try:
         errors = variable_errors(scenario, outputs, runs)
         if max(errors.values()) > POOR and outputs.mean.shape[1] > 1:
@@ -279,8 +306,12 @@ def _emulate(
             if new.max() < max(old.max() / 2, POOR) and np.all(new <= np.maximum(old, POOR)):
                 outputs = other
                 errors = its_errors
-        allowed = _with_usual_bounds(outputs.random, imputed(runs.outputs))
-        return outputs, scenario.variables(outputs.random, allowed, shapes, rng), errors
+        seen = imputed(runs.outputs)
+        variables = [
+            scenario.variables(each, _with_usual_bounds(each, seen), shapes, deepcopy(rng))
+            for each in versions()
+        ]
+        return outputs, variables, errors
     except Exception as error:
         cause = str(error).partition("\n")[0]
         message = f"The forecast has only the simulator's results, as the model raised: {cause}"
@@ -288,7 +319,7 @@ def _emulate(
         errors = {
             k: each.max(initial=0) for k, each in _result_errors(scenario, outputs, runs).items()
         }
-        return outputs, scenario.results(outputs.random, shapes), errors
+        return outputs, [scenario.results(each, shapes) for each in versions()], errors
 
 
 def _with_usual_bounds(outputs: Array, seen: Array) -> Array:

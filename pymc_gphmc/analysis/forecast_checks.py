@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import compress
 
 import numpy as np
+import xarray as xr
 
 from pymc_gphmc.analysis.forecast_outputs import EmulatedOutputs
 from pymc_gphmc.common.messages import listed
@@ -54,6 +55,12 @@ def variable_errors(scenario: Scenario, outputs: EmulatedOutputs, runs: Runs) ->
         error = relative_error(EmulatedOutputs(*versions), is_step=is_step)
         errors[name] = float(error.max(initial=errors[name]))
     return errors
+
+
+def added_error(array: xr.DataArray, plain: xr.DataArray) -> float:
+    """Return the largest finite difference between a variable and its `plain` version."""
+    sizes = abs(array.variable.astype(float) - plain.variable).values
+    return float(np.max(sizes, where=np.isfinite(sizes), initial=0))
 
 
 def smallest_probability(scenario: Scenario, runs: Runs, levels: Levels) -> float:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import xarray as xr
 
 from pymc_gphmc.analysis.forecast_runs import AskedDraws
 from pymc_gphmc.common.messages import warn
@@ -17,7 +18,7 @@ def real_forecast(
     scenario: Scenario,
     asked: AskedDraws,
     runs: Runs,
-    posterior: Any,
+    posterior: xr.Dataset,
     rng: np.random.Generator,
 ) -> Any:
     """Return the forecast at those draws of `posterior` that the successful `runs` were made at.
@@ -35,12 +36,14 @@ def real_forecast(
     arrays = {name: each[None] for name, each in variables.items()}
     result = pm.predictions_to_inference_data(arrays, model=model)
     chain, draw = np.divmod(draws, posterior.sizes["draw"])
-    result.predictions.coords.update(
-        {
-            "source_chain": ("draw", posterior["chain"].values[chain]),
-            "source_draw": ("draw", posterior["draw"].values[draw]),
-        }
+    sources = posterior.rename(chain="source_chain", draw="source_draw")
+    parameters = sources.isel(
+        source_chain=xr.Variable("draw", chain), source_draw=xr.Variable("draw", draw)
     )
+    result.predictions.coords.update(
+        {name: parameters[name] for name in ("source_chain", "source_draw")}
+    )
+    result["parameters"] = parameters.expand_dims(chain=[0]).assign_coords(draw=range(len(draws)))
     n_runs = len(set(rows))
     probability = 1 - 0.05 ** (1 / n_runs)
     result.predictions.attrs.update(

@@ -1,5 +1,6 @@
 """Limits and checks for the arguments that users pass in."""
 
+from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
@@ -26,6 +27,11 @@ def count(name: str, value: Any, least: int = 1, most: int | None = None) -> Any
     if most is not None and value > most:
         raise ValueError(f"{name} is {value!r}, and the limit is {most:,}. Ask for fewer.")
     return int(value)
+
+
+def as_list(names: str | Iterable[str]) -> list[str]:
+    """Return one name, or several, as a list with no repeats."""
+    return [names] if isinstance(names, str) else [*dict.fromkeys(names)]
 
 
 def independent_rng(rng: Seed) -> np.random.Generator:

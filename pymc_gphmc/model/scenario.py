@@ -46,6 +46,8 @@ class Scenario:
     unfitted : list of Variable
         The random variables that the simulator reads and the trace lacks. They are drawn once for
         each draw of the trace, given the other variables.
+    fitted : list of str
+        The free variables whose draws are the trace's.
     outdated : list of str
         The variables whose draws are ignored, since the data in their priors have changed.
     noise_free_sources : list of (str, bool)
@@ -66,6 +68,7 @@ class Scenario:
         draws = _fitted_draws(model, tensors, trace)
         outdated = descendants(_changed_data(model, trace), [*draws])
         draws, fitted = {rv: each for rv, each in draws.items() if rv not in outdated}, draws
+        self.fitted = [rv.name for rv in draws]
         needed = set(ancestors(tensors, draws))
         self.outdated = [rv.name for rv in fitted if rv in needed and rv in outdated]
         nodes = opaque_nodes(tensors, draws)

@@ -19,5 +19,15 @@ from pymc_gphmc.plots._fit import fit
 from pymc_gphmc.plots._pairs import pairs
 from pymc_gphmc.plots._sensitivity import sensitivity
 from pymc_gphmc.plots._slice import landscape
+from pymc_gphmc.plots._worth import data_worth
 
-__all__ = ["coverage", "fit", "landscape", "learning", "pairs", "predictions", "sensitivity"]
+__all__ = [
+    "coverage",
+    "data_worth",
+    "fit",
+    "landscape",
+    "learning",
+    "pairs",
+    "predictions",
+    "sensitivity",
+]

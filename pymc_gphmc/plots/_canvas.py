@@ -4,6 +4,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 
 from pymc_gphmc.api.surrogate import Surrogate
 from pymc_gphmc.common.types import Array
@@ -11,6 +12,7 @@ from pymc_gphmc.posterior.evaluations import Evaluations
 
 # These are from Okabe and Ito's palette, which readers who are colour-blind can tell apart.
 BLUE, ORANGE, RED = "#0072b2", "#e69f00", "#d55e00"
+_MAX_TICKS = 12
 
 CALLS: dict[str, Any] = {"s": 10, "facecolors": "none", "edgecolors": "black", "linewidths": 0.6}
 FAILURES: dict[str, Any] = {"s": 28, "marker": "x", "color": RED, "linewidths": 1.3, "zorder": 3}
@@ -24,6 +26,15 @@ def axes_for(axes: Any, shape: tuple[int, ...], size: tuple[float, float]) -> An
         wanted = " x ".join(map(str, shape)) or "1"
         raise ValueError(f"This plot needs {wanted} axes, and was given {np.size(axes)}.")
     return np.reshape(np.asarray(axes, dtype=object), shape)[()]
+
+
+def label_ticks(axis: Any, labels: Array) -> None:
+    """Label an axis whose places are 0, 1, ... with as many of `labels` as there is room for."""
+    ticks = np.arange(len(labels))[:: 1 + (len(labels) - 1) // _MAX_TICKS]
+    texts = pd.Index(labels[ticks]).astype(str)
+    is_crowded = axis.axis_name == "x" and max(map(len, texts)) * len(ticks) > 3 * _MAX_TICKS
+    slant = {"rotation": 60, "ha": "right"} if is_crowded else {}
+    axis.set_ticks(ticks, texts, parse_math=False, **slant)
 
 
 def shown_calls(surrogate: Surrogate) -> tuple[Evaluations, Array]:

@@ -7,9 +7,7 @@ import xarray as xr
 from matplotlib import colormaps
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.plots._canvas import BLUE, axes_for
-
-_MAX_TICKS = 12
+from pymc_gphmc.plots._canvas import BLUE, axes_for, label_ticks
 
 
 def sensitivity(indices: xr.Dataset, *, axes: Any = None) -> Array:
@@ -40,8 +38,7 @@ def sensitivity(indices: xr.Dataset, *, axes: Any = None) -> Array:
     colours = colormaps["Blues"].with_extremes(bad="0.7")
     image = left.imshow(total, colours, vmin=0, vmax=1, aspect="auto", interpolation="nearest")
     left.figure.colorbar(image, ax=left, label="total Sobol index")
-    ticks = np.arange(len(outputs))[:: 1 + (len(outputs) - 1) // _MAX_TICKS]
-    left.set_xticks(ticks, outputs[ticks], rotation=60, ha="right", parse_math=False)
+    label_ticks(left.xaxis, outputs)
     left.set_yticks(range(len(inputs)), inputs, parse_math=False)
     right.barh(range(len(parameters)), indices["contraction"], color=BLUE)
     right.set_yticks(range(len(parameters)), parameters, parse_math=False)
