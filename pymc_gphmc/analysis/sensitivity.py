@@ -1,11 +1,12 @@
 """Find which inputs the outputs depend on, and which parameters the data have informed."""
 
-import math
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
+from pymc_gphmc.analysis.sensitivity_groups import Groups, grouped
 from pymc_gphmc.analysis.sobol import LEVEL, sobol
 from pymc_gphmc.api.surrogate import Surrogate
 from pymc_gphmc.common.arguments import count, independent_rng
@@ -26,27 +27,38 @@ from pymc_gphmc.state.prior import Prior, is_allowed
 
 _N_DRAWS = 8192
 _INDICES = [f"{order}{end}" for order in ("first", "total") for end in ("", "_lower", "_upper")]
-_MAX_INDICES = 50_000  # pairs of an input and an output
+_MAX_INPUTS = 1000
+_MAX_INDICES = 50_000  # pairs of a group and an output
 _MIN_COVERAGE = 20  # the size of a sample from the prior that the runs must be as dense as
 _MIN_R2 = 0.8  # the held-out R squared below which an output's indices are withheld
 _MAX_FAILURE_SHARE = 0.1  # the share of the prior over which the simulator may fail
 
 
 def sensitivity(
-    surrogate: Surrogate, *, trace: Any = None, max_calls: int = 0, random_seed: Seed = None
+    surrogate: Surrogate,
+    *,
+    groups: Groups | None = None,
+    trace: Any = None,
+    max_calls: int = 0,
+    random_seed: Seed = None,
 ) -> xr.Dataset:
     """Return the outputs' Sobol indices over the prior, and each parameter's contraction.
 
-    A Sobol index is the share of an output's variance that is due to an input. The contraction says
-    how much the data have narrowed a parameter.
+    A Sobol index is the share of an output's variance that is due to an input, or to a group of
+    inputs. Inputs that depend on each other under the prior always form a group. The contraction
+    says how much the data have narrowed a parameter.
 
     The indices are computed on an emulator that is fitted to the runs. An index is NaN if the runs
-    cannot support it, if dependent inputs leave it undefined, or if there are over 64 inputs,
-    and a warning says why. The contraction needs no emulator.
+    cannot support it or if there are over 64 groups, and a warning says why. The contraction needs
+    no emulator.
 
     Parameters
     ----------
     surrogate : Surrogate
+    groups : str, list or dict, optional
+        Names of variables, each of whose inputs are to have one index together. A list of names
+        within the list forms one group, and a dict gives each group a label of your own. A name can
+        be that of a variable in the model, of an argument of the simulator or of one input.
     trace : InferenceData or DataTree, optional
         Draws from the posterior, for the contraction. By default they are the surrogate's own or,
         for a campaign whose members have converged, theirs.
@@ -58,12 +70,13 @@ def sensitivity(
     Returns
     -------
     xarray.Dataset
-        On the dims `output` and `input`: ``first``, the share of an output's variance that an input
-        explains alone; ``total``, the share in which it has any part; their 95% intervals,
-        ``first_lower``, ``first_upper``, ``total_lower`` and ``total_upper``; and ``withheld``, the
-        reason for a NaN. On `output`: ``r2``, the emulator's held-out R squared. On `parameter`:
-        ``contraction``, one minus the ratio of the posterior variance to the prior variance, on the
-        scale of the prior's quantiles.
+        On the dims `output` and `input`, where a group counts as one input: ``first``, the share of
+        an output's variance that an input explains alone; ``total``, the share in which it has any
+        part; their 95% intervals, ``first_lower``, ``first_upper``, ``total_lower`` and
+        ``total_upper``; and ``withheld``, the reason for a NaN. On `output`: ``r2``, the emulator's
+        held-out R squared. On `parameter`: ``contraction``, one minus the ratio of the posterior
+        variance to the prior variance, on the scale of the prior's quantiles. On `member`, which
+        has the label of every single input: ``group``, its label along `input`.
     """
     if not isinstance(surrogate, Surrogate):
         raise TypeError(
@@ -74,42 +87,50 @@ def sensitivity(
     rng = independent_rng(random_seed)
     factorisation = surrogate.true_density.factorisation
     n_inputs = factorisation.simulator.n_inputs
-    shape = surrogate.exploration.n_outputs, n_inputs
-    can_emulate = 0 < n_inputs <= MAX_DENSE and math.prod(shape) <= _MAX_INDICES
+    can_emulate = 0 < n_inputs <= _MAX_INPUTS
     n_draws = _N_DRAWS if can_emulate else _N_DRAWS // 2
     draws, is_kept = _prior_draws(factorisation, n_draws, rng)
-    at_prior, parameter_labels, variables = parameters(factorisation, draws[is_kept])
+    prior = Prior(factorisation, draws[is_kept])
+    at_prior, parameter_labels, variables = parameters(factorisation, prior.draws)
     is_category = np.isin(variables, categorical_variables(factorisation.model))
+    numbers = np.arange(n_inputs)
     if can_emulate:
-        result = _indices(surrogate, draws, is_kept, at_prior[:, is_category], max_calls, rng)
+        others = np.r_[draws[~is_kept], prior.draws[::-1]]
+        numbers = dependent_groups(factorisation, prior.draws, others)
+    numbers, members = grouped(prior, numbers, groups or ())
+    n_groups = len(set(numbers))
+    n_outputs = surrogate.exploration.n_outputs
+    if can_emulate and n_groups <= MAX_DENSE and n_groups * n_outputs <= _MAX_INDICES:
+        result = _indices(surrogate, prior, numbers, at_prior[:, is_category], max_calls, rng)
     else:
         reason = (
-            f"They need at most {MAX_DENSE} inputs and {_MAX_INDICES:,} pairs of an input and an "
-            f"output, and the simulator has {n_inputs} and {math.prod(shape):,}."
+            f"They allow {_MAX_INPUTS:,} inputs, {MAX_DENSE} groups and {_MAX_INDICES:,} pairs of "
+            f"a group and an output. The simulator has {n_inputs:,} inputs in {n_groups:,} "
+            f"groups, and {n_outputs:,} outputs. groups= makes fewer groups."
         )
         warn(f"All the Sobol indices are withheld, which leaves the contraction. {reason}")
-        unknown = np.broadcast_to(np.nan, (len(_INDICES), *shape))
-        reasons = np.broadcast_to(np.array(reason, object), shape)
-        result = _dataset(factorisation, unknown, reasons, unknown[0, :, 0])
+        unknown = np.broadcast_to(np.nan, (len(_INDICES), n_outputs, n_groups))
+        reasons = np.full(n_outputs, reason, object)
+        result = _dataset(factorisation, unknown, reasons, np.full(n_outputs, np.nan))
     at_posterior = parameters(factorisation, _posterior_draws(surrogate, trace, n_draws, rng))[0]
     contraction = [*map(_contraction, at_prior.T, at_posterior.T, is_category)]
-    return result.assign_coords(parameter=parameter_labels).assign(
-        contraction=("parameter", contraction)
+    result = result.assign(contraction=("parameter", contraction), group=("member", [*members]))
+    return result.assign_coords(
+        input=[*pd.unique(members)],
+        member=factorisation.simulator.names.input_labels,
+        parameter=parameter_labels,
     )
 
 
 def _indices(
     surrogate: Surrogate,
-    draws: Array,
-    is_kept: Array,
+    prior: Prior,
+    groups: Array,
     categories: Array,
     max_calls: int,
     rng: np.random.Generator,
 ) -> xr.Dataset:
-    """Return the Sobol indices over those `draws` from the prior that the constraints allow."""
-    factorisation = surrogate.true_density.factorisation
-    prior = Prior(factorisation, draws[is_kept])
-    groups = dependent_groups(factorisation, prior.draws, np.r_[draws[~is_kept], prior.draws[::-1]])
+    """Return the Sobol indices of the `groups` (d,) of inputs, over the prior's draws."""
     levels = Levels.of(prior.inputs, nominal_inputs(prior.inputs, categories))
     if max_calls:
         n_calls = max_calls - (0 if surrogate.is_verified else surrogate.verify())
@@ -117,26 +138,33 @@ def _indices(
         surrogate.call(Batch(prior.draws[rows], "sensitivity"), f"sensitivity {rows.tolist()}")
     runs = _informative_runs(surrogate)
     good = Runs(run for run in runs if not run.failure)
-    emulator = GlobalEmulator.fit(good, levels, MAX_RUNS // 2 + max_calls // 2)
+    shares = 1 / np.bincount(groups)[groups]
+    emulator = GlobalEmulator.fit(good, levels, MAX_RUNS // 2 + max_calls // 2, shares)
     some = prior.inputs[: _N_DRAWS // 4]
     with np.errstate(all="ignore"):
         unexplained = emulator.error(some) ** 2 / emulator.mean(some).var(axis=0)
     unexplained[is_constant(good.outputs)] = np.nan
-    reasons = _reasons_to_withhold(prior, runs, levels, groups, unexplained)
+    reasons = _reasons_to_withhold(prior, runs, levels, unexplained)
     values, margins = sobol(emulator, prior.inputs, groups, unexplained, rng)
     values[:, reasons != ""] = np.nan
     bounds = np.stack([values, values - margins, values + margins], axis=1).clip(0, 1)
-    result = _dataset(factorisation, np.concatenate(bounds), reasons, 1 - unexplained)
-    _warn_of_withheld(result["withheld"])
+    result = _dataset(prior.factorisation, np.concatenate(bounds), reasons, 1 - unexplained)
+    for reason in filter(None, np.unique(reasons)):
+        withheld = [*result["output"].values[reasons == reason]]
+        warn(f"The indices of {listed(withheld)} are withheld. {reason}")
     return result
 
 
 def _dataset(factorisation: Factorisation, indices: Array, reasons: Array, r2: Array) -> xr.Dataset:
-    """Return the labelled `indices`, which are in the order of `_INDICES`."""
+    """Return the `indices` (6, m, g), in the order of `_INDICES`, with each output's label."""
     dims = "output", "input"
     named = {name: (dims, each) for name, each in zip(_INDICES, indices, strict=True)}
-    others = {"withheld": (dims, reasons), "r2": ("output", r2)}
-    return xr.Dataset(named | others, _coordinates(factorisation), {"interval_level": LEVEL})
+    withheld = np.broadcast_to(reasons[:, None], indices[0].shape)
+    others = {"withheld": (dims, withheld), "r2": ("output", r2)}
+    names = factorisation.simulator.names
+    shapes = factorisation.output_shapes or ()
+    outputs = names.output_labels(shapes) or labels(names.results, shapes)
+    return xr.Dataset(named | others, {"output": outputs}, {"interval_level": LEVEL})
 
 
 def _posterior_draws(surrogate: Surrogate, trace: Any, n: int, rng: np.random.Generator) -> Array:
@@ -185,10 +213,8 @@ def _prior_draws(
     return draws, is_kept
 
 
-def _reasons_to_withhold(
-    prior: Prior, runs: Runs, levels: Levels, groups: Array, unexplained: Array
-) -> Array:
-    """Return the reason (m, d) for withholding each index, or "" where there is none."""
+def _reasons_to_withhold(prior: Prior, runs: Runs, levels: Levels, unexplained: Array) -> Array:
+    """Return the reason (m,) for withholding each output's indices, or "" where there is none."""
     unknown = np.full(len(unexplained), np.nan)
     outputs = np.array([unknown if run.failure else run.outputs for run in runs])
     weights = np.bincount(nearest(prior.inputs, runs.inputs, levels), minlength=len(runs))
@@ -197,19 +223,16 @@ def _reasons_to_withhold(
     untried = levels.untried(good, prior.factorisation.simulator.names.input_labels)
     more = "Allow more with max_calls."
     causes = {
-        "The input depends on another under the prior, so it has no share of its own.": (
-            np.bincount(groups)[groups] > 1
-        ),
         f"Too few of the runs are spread over the prior. {more}": (
             np.median(prior_coverage(prior, runs.inputs)) < _MIN_COVERAGE
         ),
         f"The simulator fails over more than {_MAX_FAILURE_SHARE:.0%} of the prior. Narrow it.": (
-            failures[:, None] > _MAX_FAILURE_SHARE
+            failures > _MAX_FAILURE_SHARE
         ),
         f"No good run has {listed(untried)}. {more}": bool(untried),
-        "The output is the same in every run, but for rounding.": is_constant(outputs)[:, None],
+        "The output is the same in every run, but for rounding.": is_constant(outputs),
         f"The runs leave the held-out R squared under {_MIN_R2}. {more}": (
-            ~(unexplained[:, None] < 1 - _MIN_R2)
+            ~(unexplained < 1 - _MIN_R2)
         ),
     }
     return np.select([*causes.values()], [*causes], "").astype(object)
@@ -230,19 +253,3 @@ def _contraction(prior: Array, posterior: Array, is_category: bool) -> float:
         return np.var(ordered.searchsorted(draws, "left") + ordered.searchsorted(draws, "right"))
 
     return 1 - variance(posterior) / variance(prior)
-
-
-def _coordinates(factorisation: Factorisation) -> dict[str, list[str]]:
-    names = factorisation.simulator.names
-    shapes = factorisation.output_shapes or ()
-    outputs = names.output_labels(shapes) or labels(names.results, shapes)
-    return {"output": outputs, "input": names.input_labels}
-
-
-def _warn_of_withheld(reasons: xr.DataArray) -> None:
-    for reason in filter(None, np.unique(reasons)):
-        is_withheld = reasons == reason
-        dim = "input" if is_withheld.all("output").any() and not is_withheld.all() else "output"
-        names = [*is_withheld[dim].values[is_withheld.any({*reasons.dims} - {dim})]]
-        message = f"The indices of {listed(names)} are withheld. {reason}"
-        warn(message)

@@ -13,10 +13,14 @@ from pymc_gphmc.emulator.global_emulator import GlobalEmulator
 LEVEL = 0.95  # the probability of each index's interval
 _N_REPEATS = 8  # independent estimates, whose scatter gives the Monte Carlo error
 _N_POINTS = 512  # quasi-random base points in each estimate
+# The effect of several inputs is no smooth function of one uniform variable, and quasi-random
+# points do no better for it than random ones. An estimate then has about this many, for all its
+# indices.
+_N_GROUPED_POINTS = 25_000
 
 
 class Indices(NamedTuple):
-    """The first-order and total indices (2, m, d), and the half-widths of their intervals."""
+    """The first-order and total indices (2, m, g), and the half-widths of their intervals."""
 
     values: Array
     margins: Array
@@ -30,7 +34,9 @@ def sobol(
     unexplained: Array,
     rng: np.random.Generator,
 ) -> Indices:
-    """Return the Sobol indices of each input's group, over `draws` (n, d) of the inputs.
+    """Return the Sobol indices of the g `groups` (d,) of inputs, over `draws` (n, d) of those.
+
+    The groups are in the order of their first inputs.
 
     A margin allows for four errors:
 
@@ -53,7 +59,7 @@ def sobol(
 def _estimate(
     emulator: GlobalEmulator, draws: Array, groups: Array, rng: np.random.Generator
 ) -> Array:
-    """Return one estimate (2, m, d) of the first-order and total indices.
+    """Return one estimate (2, m, g) of the first-order and total indices.
 
     Each group of inputs is one uniform variable, which picks among the draws sorted by the group's
     first input. Inputs within a group so keep their dependence.
@@ -66,5 +72,9 @@ def _estimate(
         return emulator.mean(np.take_along_axis(ordered, rows, axis=0)).T
 
     uniforms = [stats.uniform()] * max(len(firsts), 2)  # SciPy fails on a single index.
-    result = stats.sobol_indices(func=outputs, n=_N_POINTS, dists=uniforms, rng=rng)
-    return np.reshape([result.first_order, result.total_order], (2, -1, len(uniforms)))[..., groups]
+    n = _N_POINTS
+    if len(firsts) < len(groups):
+        n = max(n, 2 ** int(np.log2(_N_GROUPED_POINTS / (len(uniforms) + 2))))
+    result = stats.sobol_indices(func=outputs, n=n, dists=uniforms, rng=rng)
+    indices = np.reshape([result.first_order, result.total_order], (2, -1, len(uniforms)))
+    return indices[..., firsts.argsort()]

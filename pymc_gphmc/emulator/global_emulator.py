@@ -6,7 +6,7 @@ Their links and quadratic trends also extrapolate badly, so this emulator uses p
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -41,22 +41,21 @@ class Regression:
     spread: Array  # (m,), each output's standard deviation over the runs
 
     @classmethod
-    def fit(cls, inputs: Array, outputs: Array) -> "Regression":
+    def fit(cls, inputs: Array, outputs: Array, shares: Array) -> "Regression":
         """Return a regression of `outputs` (n, m) on `inputs` (n, d).
 
         Only the first rows are used to tune the kernel, and to choose whether to log the inputs.
+        `shares` (d,) are the inputs' weights in the squared distance, before the kernel is tuned.
         """
         n_tuning = max(_N_TUNING_RUNS, 2 * inputs.shape[1])
         some = outputs[:, :: 1 + outputs.shape[1] // _N_TUNING_OUTPUTS]
         logs = logarithms(inputs)
         fits = []
         for kinds in (logs, 0 * logs)[: 1 + logs.any()]:
-            input_map = InputMap.standardising(kinds, inputs)
+            input_map = replace(InputMap.standardising(kinds, inputs), axes=np.diag(shares**0.5))
             design = Design(input_map, OutputMap.standardising(some), degree="linear")
             runs = Runs.of(inputs[:n_tuning], some[:n_tuning])
-            gp = train(
-                design, runs, np.zeros(len(runs)), _first_kernel(len(logs)), n_tuning=n_tuning
-            )
+            gp = train(design, runs, np.zeros(len(runs)), _first_kernel(shares), n_tuning=n_tuning)
             fits.append((gp, design))
         gp, design = max(fits, key=lambda fit: fit[0].log_marginal_likelihood_value_)
         design = design._replace(output_map=OutputMap.standardising(outputs))
@@ -98,10 +97,14 @@ class GlobalEmulator:
 
     @classmethod
     @sampler_arithmetic()
-    def fit(cls, runs: Runs, levels: Levels, n_runs: int = _N_TUNING_RUNS) -> "GlobalEmulator":
+    def fit(
+        cls, runs: Runs, levels: Levels, n_runs: int = _N_TUNING_RUNS, shares: Array | float = 1.0
+    ) -> "GlobalEmulator":
         """Return an emulator fitted to about `n_runs` of the `runs`, which must all be good.
 
-        The chosen runs are far apart, so that no cluster of runs dominates the fit.
+        The chosen runs are far apart, so that no cluster of runs dominates the fit. `shares`
+        (d,) lets each of the k cells of a field count for 1 / k of an input, so that together they
+        do not drown the other inputs.
         """
         inputs = levels.encoded(runs.inputs)
         n_inputs = inputs.shape[1]
@@ -114,7 +117,9 @@ class GlobalEmulator:
         even = np.linspace(0, ends[-1], 1 + _N_KERNELS).astype(int)
         edges = np.union1d(even, ends[:: 1 + len(ends) // _N_KERNELS])[1:-1]
         groups = np.hsplit(outputs, edges if n_inputs <= MAX_DENSE else 1)
-        return cls(runs, levels, [Regression.fit(inputs[rows], group) for group in groups])
+        ordered = np.delete(shares * np.ones(runs.inputs.shape[1]), levels.nominal)
+        shares = np.pad(ordered, (0, n_inputs - len(ordered)), constant_values=1)
+        return cls(runs, levels, [Regression.fit(inputs[rows], group, shares) for group in groups])
 
     def mean(self, inputs: Array) -> Array:
         """Return the predicted outputs (B, m)."""
@@ -166,7 +171,7 @@ def is_constant(outputs: Array) -> Array:
     return is_residual | (span <= np.minimum(1e-12 * size + 5 * last_digit, 1e-4 * size))
 
 
-def _first_kernel(n_features: int) -> Kernel:
+def _first_kernel(shares: Array) -> Kernel:
     """Return the Matérn kernel from which tuning starts."""
-    lengths = np.sqrt(n_features) * (np.ones(n_features) if n_features <= MAX_DENSE else 1)
+    lengths = np.sqrt(shares.sum()) * (np.ones(len(shares)) if len(shares) <= MAX_DENSE else 1)
     return ConstantKernel() * Matern(lengths, (1e-2, 1e3), nu=2.5) + WhiteKernel(1e-4, (1e-8, 1))

@@ -7,6 +7,7 @@ from pytensor.graph.traversal import ancestors
 from scipy.sparse.csgraph import connected_components
 
 from pymc_gphmc.common.types import Array
+from pymc_gphmc.model.batched import Batched
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.forward import interpreted, tolerant, transformed
 from pymc_gphmc.model.graph import cut_at, plain
@@ -87,12 +88,41 @@ def dependent_groups(factorisation: Factorisation, draws: Array, others: Array) 
 
     unchanged = density(draws)[0]
     alone = logp(swaps)
-    is_tied = [
-        ~np.isclose(logp(swaps | swap) + unchanged, alone + own, precision, precision).all(axis=1)
-        for swap, own in zip(swaps, alone, strict=True)
-    ]
-    inputs = factorisation.before(draws)[0]
-    changed = (factorisation.before(np.where(swap, others, draws))[0] for swap in swaps)
-    moves = np.array([np.any(abs(each - inputs) > 1e-13 * abs(inputs), axis=0) for each in changed])
-    links = np.block([[np.array(is_tied), moves], [moves.T, np.eye(moves.shape[1])]])
-    return connected_components(links)[1][len(swaps) :]
+    moves = _moves(factorisation.before, swaps, draws, others)
+    links = np.block([[np.eye(len(swaps)), moves], [moves.T, np.eye(moves.shape[1])]])
+    groups = connected_components(links)[1]
+    for i, swap in enumerate(swaps):
+        # Pairs that are in one group already need no test, and in a field those are nearly all.
+        untested = i + np.flatnonzero(groups[i : len(swaps)] != groups[i])
+        if len(untested):
+            together = logp(swaps[untested] | swap) + unchanged
+            is_apart = np.isclose(together, alone[untested] + alone[i], precision, precision)
+            tied = groups[[i, *untested[~is_apart.all(axis=1)]]]
+            groups[np.isin(groups, tied)] = tied.min()
+    return groups[len(swaps) :]
+
+
+@np.errstate(all="ignore")
+def inputs_from(factorisation: Factorisation, name: str, draws: Array) -> Array:
+    """Return a mask (d,) of the inputs that share a coordinate with the variable called `name`.
+
+    A variable that is computed from the simulator's outputs has none.
+    """
+    tensor = factorisation.graph.quantities[name]
+    draws, others = draws[:_N_PAIRS], draws[-_N_PAIRS:]
+    if opaque_nodes([tensor]):
+        return np.zeros(factorisation.simulator.n_inputs, bool)
+    variable = factorisation.function_of([tensor.ravel()])
+    swaps = np.eye(factorisation.layout.size, dtype=bool)
+    is_read = _moves(variable, swaps, draws, others).any(axis=1)
+    return _moves(factorisation.before, np.array([is_read]), draws, others)[0]
+
+
+def _moves(function: Batched, swaps: Array, draws: Array, others: Array) -> Array:
+    """Return a mask (s, k) of the numbers in `function`'s first result that each swap changes.
+
+    A swap (D,) marks the coordinates that go from their values in `draws` to those in `others`.
+    """
+    values = function(draws)[0]
+    changed = (function(np.where(swap, others, draws))[0] for swap in swaps)
+    return np.array([np.any(abs(each - values) > 1e-13 * abs(values), axis=0) for each in changed])
