@@ -69,6 +69,7 @@ PAGES = {name: page for name, page in PAGES.items() if examples(page)}
 OWN_MODELS = {
     "ask-and-tell",
     "batch-queues",
+    "data-worth",
     "earlier-runs",
     "failures",
     "forecasts",
