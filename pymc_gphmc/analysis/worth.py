@@ -67,9 +67,9 @@ def data_worth(
     xarray.Dataset
         On the measure's dims, or on `candidate` for several measures: ``worth``, and its 95%
         interval ``worth_lower`` and ``worth_upper``. On `pick`: ``best``, the labels of the chosen
-        candidates in the order to take them; ``cumulative``, the worth of each together with those
-        before it; ``cumulative_lower``, ``cumulative_upper`` and ``cumulative_cost``. Candidates on
-        a grid also have ``best_x`` for each dim `x`.
+        candidates in the order to take them; ``cumulative_worth``, the worth of each together with
+        those before it; ``cumulative_worth_lower``, ``cumulative_worth_upper`` and
+        ``cumulative_cost``. Candidates on a grid also have ``best_x`` for each dim `x`.
     """
     joint = JointDraws(draws)
     measures = as_list(measure)
@@ -93,7 +93,7 @@ def data_worth(
     result = xr.Dataset(coords={**grid.coords, "pick": np.arange(1, n + 1)})
     for name, values in _intervals("worth", alone, 1).items():
         result[name] = grid.dims, values.reshape(grid.shape)
-    cumulative = _intervals("cumulative", together, len(costs))
+    cumulative = _intervals("cumulative_worth", together, len(costs))
     picks = {name: np.maximum.accumulate(values) for name, values in cumulative.items()}
     picks |= candidates.named(chosen) | {"cumulative_cost": costs[chosen].cumsum()}
     result = result.assign({name: ("pick", values) for name, values in picks.items()})

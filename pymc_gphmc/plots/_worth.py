@@ -51,10 +51,10 @@ def data_worth(result: xr.Dataset, *, axes: Any = None) -> Array:
             label_ticks(left.xaxis, worth[worth.dims[0]].values)
         left.set_xlabel(", ".join(map(str, worth.dims)), parse_math=False)
         x, y = places, worth.values.ravel()[places]
-    left.plot(x, y, "o", color=RED)
+    left.plot(x, y, "o", color=RED, zorder=3)
     for number, place in enumerate(zip(x, y, strict=True), 1):
         left.annotate(str(number), place, (4, 4), textcoords="offset points", color=RED)
-    _with_intervals(right, result, "cumulative")
+    _with_intervals(right, result, "cumulative_worth")
     label_ticks(right.xaxis, result["best"].values)
     right.set_xlabel("together with those before it")
     return grid
