@@ -36,14 +36,14 @@ def real_forecast(
     arrays = {name: each[None] for name, each in variables.items()}
     result = pm.predictions_to_inference_data(arrays, model=model)
     chain, draw = np.divmod(draws, posterior.sizes["draw"])
-    sources = posterior.rename(chain="source_chain", draw="source_draw")
-    parameters = sources.isel(
-        source_chain=xr.Variable("draw", chain), source_draw=xr.Variable("draw", draw)
-    )
-    result.predictions.coords.update(
-        {name: parameters[name] for name in ("source_chain", "source_draw")}
-    )
-    result["parameters"] = parameters.expand_dims(chain=[0]).assign_coords(draw=range(len(draws)))
+    sources = {
+        "source_chain": ("draw", posterior["chain"].values[chain]),
+        "source_draw": ("draw", posterior["draw"].values[draw]),
+    }
+    result.predictions.coords.update(sources)
+    places = {"chain": xr.Variable("draw", chain), "draw": xr.Variable("draw", draw)}
+    parameters = posterior.drop_vars(places, errors="ignore").isel(places).expand_dims(chain=[0])
+    result["parameters"] = parameters.assign_coords(sources | {"draw": range(len(draws))})
     n_runs = len(set(rows))
     probability = 1 - 0.05 ** (1 / n_runs)
     result.predictions.attrs.update(

@@ -3,10 +3,13 @@ import pymc as pm
 import pytest
 from scipy import stats
 
-from pymc_gphmc import GPHMCWarning, blackbox, plots, report, sensitivity
+from pymc_gphmc import GPHMCWarning, blackbox, explore, plots, report, sensitivity
+from pymc_gphmc.analysis.sensitivity_groups import grouped
 from pymc_gphmc.emulator.global_emulator import is_constant
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.priors import dependent_groups, strict_prior_draws
+from pymc_gphmc.state.prior import Prior
+from tests.benchmarks.problems.designs import FieldAndTwo
 from tests.handwritten import handwritten
 from tests.linear import DESIGN, posterior
 from tests.support import SEED, unaudited
@@ -77,13 +80,86 @@ def test_intervals_hold_their_level_and_are_no_wider_than_they_need_be():
     assert np.mean(upper - lower) < 0.1
 
 
-def test_dependent_inputs_have_no_index_and_the_others_keep_theirs():
+def test_dependent_inputs_form_a_group_and_the_others_keep_their_index(figures):
     covariance = [[1, 0, 0], [0, 1, 0.8], [0, 0.8, 1]]
     surrogate = surrogate_of(lambda: pm.MvNormal("x", np.zeros(3), covariance))
-    with pytest.warns(GPHMCWarning) as caught:
-        total = sensitivity(surrogate, max_calls=40)["total"].sel(output="depth[0]")
-    assert any("x[1], x[2] are withheld. The input depends" in str(w.message) for w in caught)
-    assert total.values == pytest.approx([0.2, np.nan, np.nan], abs=0.03, nan_ok=True)
+    with pytest.warns(GPHMCWarning, match="The output is the same"):
+        indices = sensitivity(surrogate, max_calls=40)
+    assert indices["input"].values.tolist() == ["x[0]", "x[1] + x[2]"]
+    assert indices["group"].sel(member="x[2]") == "x[1] + x[2]"
+    assert np.allclose(indices["total"][:2], [[0.2, 0.8], [1 / 2.64, 1.64 / 2.64]], atol=0.03)
+    assert plots.sensitivity(indices).flat[0].images[0].get_array().shape == (2, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("side", [4, 9])
+def test_a_correlated_field_has_one_index(side):
+    case = FieldAndTwo(np.random.default_rng(SEED), side, 3)
+    surrogate = explore(case.model(), rng=SEED, progressbar=False)
+    indices = sensitivity(surrogate, max_calls=300, random_seed=SEED)
+    assert indices["input"].values.tolist() == ["field", "rain", "pump"]
+    assert np.allclose(indices["first"], case.first, atol=0.03)
+    assert np.allclose(indices["total"], case.total, atol=0.03)
+
+
+def test_a_group_holds_the_interactions_within_it():
+    surrogate = surrogate_of(lambda: pm.math.stack([pm.Normal(name) for name in "abc"]))
+    with pytest.warns(GPHMCWarning, match="The output is the same"):
+        indices = sensitivity(surrogate, groups={"pair": ["c", "b"]}, max_calls=60)
+    assert indices["input"].values.tolist() == ["x[0]", "pair"]
+    assert np.allclose(indices["first"][:2], [[0.2, 0.8], [0.5, 0.5]], atol=0.04)
+
+
+@pytest.fixture(scope="module")
+def labels_of():
+    """The groups' labels for a simulator of k (2,), u and v, where v depends on u."""
+    with pm.Model() as model:
+        log_k = pm.Normal("log_k", shape=2)
+        pm.Deterministic("first_k", log_k[0])
+        u = pm.Normal("u")
+        total = blackbox(lambda k, u, v: k.sum() + u + v, ())(log_k.exp(), u, pm.Normal("v", u))
+        pm.Normal("y", pm.Deterministic("total", total), pm.HalfNormal("noise"), observed=0.0)
+    factorisation = Factorisation(model).compile()
+    prior = Prior(
+        factorisation, strict_prior_draws(factorisation, 600, np.random.default_rng(SEED))
+    )
+    dependent = dependent_groups(factorisation, prior.draws, prior.draws[::-1])
+    return lambda groups: grouped(prior, dependent, groups)[1].tolist()
+
+
+@pytest.mark.parametrize(
+    ("groups", "expected"),
+    [
+        ((), ["k[0]", "k[1]", "u + v", "u + v"]),
+        ("k", ["k", "k", "u + v", "u + v"]),
+        (["log_k"], ["log_k", "log_k", "u + v", "u + v"]),
+        (["first_k"], ["first_k", "k[1]", "u + v", "u + v"]),
+        ({"rest": ["k[1]", "u", "v"]}, ["k[0]", "rest", "rest", "rest"]),
+        ([["v", "u"]], ["k[0]", "k[1]", "v + u", "v + u"]),
+    ],
+)
+def test_groups_go_by_argument_input_or_variable(labels_of, groups, expected):
+    assert labels_of(groups) == expected
+
+
+def test_a_group_takes_in_what_it_depends_on(labels_of):
+    with pytest.warns(GPHMCWarning, match="'mine' depends on v"):
+        assert set(labels_of({"mine": ["k", "u"]})) == {"k + u + v"}
+
+
+@pytest.mark.parametrize(
+    ("groups", "message"),
+    [
+        ("porosity", "neither a variable"),
+        ("noise", "No input"),
+        ("total", "No input"),
+        (["k", "log_k"], "share inputs"),
+        ({"k[0]": ["u", "v"]}, "name of an input"),
+    ],
+)
+def test_bad_groups_are_named(labels_of, groups, message):
+    with pytest.raises(ValueError, match=message):
+        labels_of(groups)
 
 
 def test_runs_in_the_posterior_alone_support_nothing():

@@ -48,6 +48,7 @@ SUITES = (
     "misfit",
     "forecast",
     "sensitivity",
+    "worth",
     "changed",
 )
 PACKAGES = "pymc-gphmc pymc pytensor numpy scipy scikit-learn numba emcee nutpie dask cantera"
