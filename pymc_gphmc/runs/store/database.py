@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from time import monotonic
 
+from pymc_gphmc.common.errors import StoreError
 from pymc_gphmc.common.messages import warn
 
 QUIET_SECONDS = 5.0
@@ -52,15 +53,18 @@ def transaction(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connecti
 
 
 @contextmanager
-def sole_use(path: Path) -> Iterator[bool]:
-    """Lock an empty file until the block or the process ends, and yield whether that worked."""
-    with closing(sqlite3.connect(path, timeout=QUIET_SECONDS, isolation_level=None)) as db:
+def sole_use(path: Path) -> Iterator[None]:
+    """Lock an empty file beside the store at `path`, until the block or the process ends."""
+    lock = f"{path}-lock"
+    with closing(sqlite3.connect(lock, timeout=QUIET_SECONDS, isolation_level=None)) as db:
         try:
             db.execute("BEGIN EXCLUSIVE")
         except sqlite3.OperationalError:
-            yield False
-        else:
-            yield True
+            raise StoreError(
+                f"Another process is running the campaign in {path}, and two would make every "
+                "call twice. Wait for it, or end it."
+            ) from None
+        yield
 
 
 def _begin(db: sqlite3.Connection, write: bool) -> None:

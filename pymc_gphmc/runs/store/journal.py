@@ -34,14 +34,12 @@ class Journal:
 
     def plan(self, key: str) -> Plan | None:
         """Return the plan under `key`, or None."""
-        with access(self.path) as db:
-            entry = _entry(db, self._name(key)) if version(db) > 1 else None
+        entry = self._entry(key)
         return entry and json.loads(entry[0], object_hook=_from_json)
 
     def inputs(self, key: str) -> Array | None:
         """Return the flattened inputs of the plan under `key`, or None."""
-        with access(self.path) as db:
-            entry = _entry(db, self._name(key))
+        entry = self._entry(key)
         return entry and np.frombuffer(entry[1], "<f8")
 
     def coords(self) -> Names:
@@ -70,8 +68,8 @@ class Journal:
     def record_plan(self, key: str, plan: Plan, inputs: Array) -> Array:
         """Commit a plan and its inputs unless `key` has one, and return the stored inputs, flat."""
         with access(self.path, write=True) as db:
-            if entry := _entry(db, self._name(key)):
-                return np.frombuffer(entry[1], "<f8")
+            if (stored := self.inputs(key)) is not None:
+                return stored
             text = json.dumps(plan, separators=(",", ":"), default=_to_json)
             blob = pack(inputs) or b""
             row = self._name(key), text, blob, zlib.crc32(text.encode() + blob)
@@ -119,6 +117,15 @@ class Journal:
             db.execute("INSERT INTO seeds VALUES (?, ?, ?, ?, ?)", (name, step, turn, drawn, used))
         return int(used)
 
+    def _entry(self, key: str) -> tuple[str, bytes] | None:
+        """Return a stored plan's JSON text and packed inputs, or None. Damage raises an error."""
+        with access(self.path) as db:
+            query = "SELECT plan, inputs, checksum FROM plans WHERE key = ?"
+            row = db.execute(query, (self._name(key),)).fetchone() if version(db) > 1 else None
+            if row and zlib.crc32(row[0].encode() + row[1]) != row[2]:
+                raise sqlite3.DatabaseError("a plan is damaged: its checksum is wrong")
+        return row and row[:2]
+
     def _name(self, key: str) -> str:
         """Return the key in the file, which is a hash of `key` and the data key."""
         return hashlib.sha256(f"{self.data_key} {key}".encode()).hexdigest()[:32]
@@ -134,11 +141,3 @@ def _from_json(entry: Plan) -> Any:
     if entry.keys() != {"shape", "float64"} or not isinstance(entry["float64"], str):
         return entry
     return np.frombuffer(base64.b64decode(entry["float64"]), "<f8").reshape(entry["shape"])
-
-
-def _entry(db: sqlite3.Connection, name: str) -> tuple[str, bytes] | None:
-    """Return a stored plan's JSON text and packed inputs, or None. Damage raises an error."""
-    row = db.execute("SELECT plan, inputs, checksum FROM plans WHERE key = ?", (name,)).fetchone()
-    if row and zlib.crc32(row[0].encode() + row[1]) != row[2]:
-        raise sqlite3.DatabaseError("a plan is damaged: its checksum is wrong")
-    return row and row[:2]

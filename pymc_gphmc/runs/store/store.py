@@ -2,8 +2,8 @@
 
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -59,24 +59,16 @@ class Store:
         except OSError as error:
             raise StoreError(f"The store {self.path} cannot be opened: {error}") from error
         self.n_inputs = n_inputs
-        self._create_if_blank(name, n_inputs)
-        self._check_integrity()
-        self._check_simulator(name, n_inputs)
+        self._create_if_blank(name)
+        self._check_contents(name)
 
     def transaction(self, *, write: bool = False) -> AbstractContextManager[Any]:
         """Return a context in which reads see one state of the file, and writes are atomic."""
         return access(self.path, write=write)
 
-    @contextmanager
-    def driven(self) -> Iterator[None]:
-        """Refuse any other driver of this store for the length of the block."""
-        with sole_use(self.path.with_name(f"{self.path.name}-lock")) as is_ours:
-            if not is_ours:
-                raise StoreError(
-                    f"Another process is running the campaign in {self.path}, and two would make "
-                    "every call twice. Wait for it, or end it."
-                )
-            yield
+    def driven(self) -> AbstractContextManager[None]:
+        """Return a context that refuses any other driver of this store."""
+        return sole_use(self.path)
 
     def columns(self) -> Sequence[str]:
         """Return the column names that the first table gave to outputs with no names."""
@@ -105,9 +97,12 @@ class Store:
             self.journal.keep_coords(names)
 
     def find(self, inputs: Array, jacobian: bool, repeat: int) -> Run | None:
-        """Return the stored answer to a query, if there is one."""
-        with access(self.path) as db:
-            return _find(db, self.data_key, inputs, jacobian, repeat)
+        """Return the stored answer to a query, with a Jacobian only if asked for, or None."""
+        answers = "asked_jacobian" if jacobian else HAS_VALUE
+        first = f"inputs = ? AND repeat = ? AND data_key = ? AND {answers} ORDER BY id LIMIT 1"
+        for run in self._select(first, pack(inputs), repeat, self.data_key):
+            return run if jacobian else replace(run, jacobian=None)
+        return None
 
     def add(self, call: Run, jacobian: bool, repeat: int) -> Run:
         """Commit a call, and return the run that the store now holds for its query.
@@ -116,7 +111,7 @@ class Store:
         resumed work will see that one.
         """
         with access(self.path, write=True) as db:
-            if first := _find(db, self.data_key, call.inputs, jacobian, repeat):
+            if first := self.find(call.inputs, jacobian, repeat):
                 return replace(first, phase=call.phase, replayed=False)
             _insert(db, self.data_key, call, jacobian, repeat)
         return call
@@ -130,14 +125,22 @@ class Store:
             if columns and (names := schema.read_names(db)) and not names.columns:
                 _write_names(db, replace(names, columns=columns))
             for call in calls:
-                _retract(db, self.data_key, call.inputs)
+                self.retract([call.inputs])
                 _insert(db, self.data_key, call, False, 0)
 
-    def retract(self, inputs: Array) -> None:
-        """Mark the answers at these rows of `inputs` as retracted. They stay in the file."""
+    def retract(self, inputs: Iterable[Array]) -> None:
+        """Retract the first answer at each row of `inputs`, which stays in the file.
+
+        Its `repeat` becomes minus its id. A negative `repeat` answers no query, and the id keeps
+        the row unique.
+        """
         with access(self.path, write=True) as db:
             for row in inputs:
-                _retract(db, self.data_key, row)
+                db.execute(
+                    "UPDATE calls SET phase = ?, repeat = -id "
+                    "WHERE inputs = ? AND data_key = ? AND repeat = 0",
+                    (RETRACTED, pack(row), self.data_key),
+                )
 
     def add_emulated(self, run: Run) -> None:
         """Keep the emulator's outputs for a draw that the simulator did not check."""
@@ -203,28 +206,26 @@ class Store:
             rows = db.execute(f"SELECT {COLUMNS} FROM calls WHERE {condition}", parameters)
             return [decode(row) for row in rows]
 
-    def _create_if_blank(self, name: str, n_inputs: int) -> None:
+    def _create_if_blank(self, name: str) -> None:
         with access(self.path, write=True) as db:
             if not schema.version(db):
                 for statement in schema.SCHEMA:
                     db.execute(statement)
-                db.execute("INSERT INTO simulator VALUES (?, ?, NULL)", (name, int(n_inputs)))
+                db.execute("INSERT INTO simulator VALUES (?, ?, NULL)", (name, int(self.n_inputs)))
 
-    def _check_integrity(self) -> None:
+    def _check_contents(self, name: str) -> None:
+        """Raise if the file is damaged, or belongs to another simulator."""
         with access(self.path) as db:
             (verdict,) = db.execute("PRAGMA integrity_check(1)").fetchone()
             if verdict != "ok":
                 raise sqlite3.DatabaseError(verdict.splitlines()[-1])
             for row in db.execute(f"SELECT {COLUMNS} FROM calls"):
                 decode(row)
-
-    def _check_simulator(self, name: str, n_inputs: int) -> None:
-        with access(self.path) as db:
             stored = db.execute("SELECT name, n_inputs FROM simulator").fetchone() or (None, 0)
-        if stored != (name, n_inputs):
+        if stored != (name, self.n_inputs):
             raise StoreError(
                 f"{self.path} belongs to another simulator: {stored[0]!r} with {stored[1]} "
-                f"inputs, not {name!r} with {n_inputs}. {CHANGED}"
+                f"inputs, not {name!r} with {self.n_inputs}. {CHANGED}"
             )
 
 
@@ -242,30 +243,3 @@ def _insert(db: sqlite3.Connection, data_key: str, call: Run, jacobian: bool, re
     row = data_key, repeat, jacobian, *encode(call)
     columns = f"data_key, repeat, asked_jacobian, {COLUMNS}"
     db.execute(f"INSERT INTO calls ({columns}) VALUES ({', '.join('?' * len(row))})", row)
-
-
-def _retract(db: sqlite3.Connection, data_key: str, inputs: Array) -> None:
-    """Retract the first answer at `inputs`, by setting its `repeat` to minus its id.
-
-    A negative `repeat` answers no query, and the id keeps the row unique.
-    """
-    db.execute(
-        "UPDATE calls SET phase = ?, repeat = -id WHERE inputs = ? AND data_key = ? AND repeat = 0",
-        (RETRACTED, pack(inputs), data_key),
-    )
-
-
-def _find(
-    db: sqlite3.Connection, data_key: str, inputs: Array, jacobian: bool, repeat: int
-) -> Run | None:
-    """Return the stored answer to a query, with a Jacobian only if one is asked for, or None."""
-    row = db.execute(
-        f"""SELECT {COLUMNS} FROM calls
-        WHERE inputs = ? AND repeat = ? AND data_key = ?
-            AND {"asked_jacobian" if jacobian else HAS_VALUE}
-        ORDER BY id LIMIT 1""",
-        (pack(inputs), repeat, data_key),
-    ).fetchone()
-    if row is None:
-        return None
-    return decode(row) if jacobian else replace(decode(row), jacobian=None)
