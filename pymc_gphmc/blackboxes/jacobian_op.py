@@ -15,6 +15,7 @@ from pymc_gphmc.blackboxes.results import as_result, entry, is_failure, rows_of,
 from pymc_gphmc.common.compat import ShapedOp
 from pymc_gphmc.common.errors import ResultError
 from pymc_gphmc.common.types import Array
+from pymc_gphmc.runs.names import Lengths
 
 
 class JacobianOp(ShapedOp, PythonOp):
@@ -125,7 +126,7 @@ class JacobianOp(ShapedOp, PythonOp):
         )
 
 
-def _static_shape(shape: Variable) -> tuple[int | None, ...]:
+def _static_shape(shape: Variable) -> Lengths:
     """Return the known lengths of a symbolic `shape`, with None for those that are unknown."""
     if isinstance(shape, Constant):
         return tuple(shape.data.tolist())

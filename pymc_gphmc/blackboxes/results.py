@@ -7,6 +7,7 @@ import numpy as np
 from pymc_gphmc.common.errors import ResultError
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.call import CallFailed
+from pymc_gphmc.runs.names import Lengths
 from pymc_gphmc.runs.run import SENTINEL
 
 
@@ -43,7 +44,7 @@ def rows_of(value: Any, n_rows: int, source: str) -> list[Any]:
     return rows
 
 
-def as_result(value: Any, shape: tuple[int | None, ...], source: str) -> Array:
+def as_result(value: Any, shape: Lengths, source: str) -> Array:
     """Return a float64 copy of `value` with this `shape`, or raise an error that names `source`."""
     try:
         array = value if np.ma.isMaskedArray(value) else np.asarray(value)

@@ -12,7 +12,7 @@ from pytensor.graph import Variable
 
 from pymc_gphmc.common.errors import ResultError
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.runs.names import Lengths
+from pymc_gphmc.runs.names import Lengths, Shape
 
 Rule = Callable[[Sequence[Array]], Any]
 
@@ -127,7 +127,7 @@ def _as_tuple(shape: Any) -> tuple[Any, ...]:
     return tuple(shape) if np.iterable(shape) else (shape,)
 
 
-def _shape_of(value: Any) -> tuple[int, ...]:
+def _shape_of(value: Any) -> Shape:
     try:
         return np.shape(value)
     except (TypeError, ValueError):

@@ -1,6 +1,6 @@
 """The evaluator, which turns each batch of inputs into runs of the simulator."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import closing, contextmanager
 from functools import partial
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.execution.call import Simulator
+from pymc_gphmc.execution.call import Finished, Simulator
 from pymc_gphmc.execution.executors import Runner, choose_runner
 from pymc_gphmc.execution.trial import Trial
 from pymc_gphmc.runs.run import Run
@@ -138,9 +138,7 @@ class Evaluator:
         runs = dict(self.finished(points, phase, jacobian))
         return [review(index, runs[index]) for index in range(len(points))]
 
-    def finished(
-        self, points: Array, phase: str, jacobian: bool
-    ) -> Generator[tuple[int, Run], None, None]:
+    def finished(self, points: Array, phase: str, jacobian: bool) -> Finished:
         """Yield each point's index and run as its call ends, and show the run to any watcher."""
         run_batch = partial(self._runner.run, phase=phase, jacobian=jacobian)
         with closing(self.trial.run(run_batch, points)) as finished:

@@ -14,6 +14,7 @@ from pymc_gphmc.blackboxes.blackbox_op import BlackBoxOp
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.invocations import Invocation
 from pymc_gphmc.model.subgraph import GraphSimulator
+from pymc_gphmc.runs.names import Shape
 
 NOWHERE = -1  # the column of a blackbox's number that is not among the simulator's outputs
 
@@ -23,7 +24,7 @@ class Site:
     """One invocation of a blackbox within a call, and the outputs that its results fill."""
 
     op: BlackBoxOp
-    shapes: list[tuple[int, ...]]  # of the arguments
+    shapes: list[Shape]  # of the arguments
     columns: list[Array]  # for each result and in its shape: the output that each number goes to
 
     @property

@@ -97,20 +97,18 @@ class Names:
 
     def unused_name(self, column: str) -> str:
         """Return a name for an extra `column` that is not yet taken: `run`, or else `run_`."""
-        return (
-            self.unused_name(f"{column}_")
-            if column in (*self.input_labels, *self.outputs)
-            else column
-        )
+        while column in (*self.input_labels, *self.outputs):
+            column += "_"
+        return column
 
 
 def labels(
-    names: Iterable[str], shapes: Iterable[Shape], coords: Mapping[str, Coords] | None = None
+    names: Iterable[str], shapes: Iterable[Shape], coords: Mapping[str, Coords] = {}
 ) -> list[str]:
     """Return a label for each number in some arrays: `width`, `grid[0,1]` or `head[north, 3]`."""
     found = []
     for name, shape in zip(names, shapes, strict=True):
-        axes = axis_labels(shape, (coords or {}).get(name, ()))
+        axes = axis_labels(shape, coords.get(name, ()))
         comma = "," if axes == axis_labels(shape) else ", "
         found += [f"{name}[{comma.join(index)}]" if index else name for index in product(*axes)]
     return found

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_gphmc.common.types import Array
+from pymc_gphmc.runs.names import Shape
 
 SENTINEL = -1e15
 """A log-likelihood at or below this is a solver's way of saying that it failed."""
@@ -47,7 +48,7 @@ class Run:
 
     inputs: Array
     outputs: Array | None
-    shapes: tuple[tuple[int, ...], ...]
+    shapes: tuple[Shape, ...]
     jacobian: Array | None
     failure: str | None
     seconds: float

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.runs.names import Coords, Lengths, axis_labels, fits, labels, plain_label
+from pymc_gphmc.runs.names import Coords, Lengths, Shape, axis_labels, fits, labels, plain_label
 
-Found = tuple[list[int], tuple[int, ...]]  # an array's columns, and its shape
+Found = tuple[list[int], Shape]  # an array's columns, and its shape
 
 # A column's name may join an array's name {0} and a label {1} in any of these ways.
 _FORMS = "{0}[{1}]", "{0}({1})", "{0}_{1}", "{0}.{1}", "{0}{1}", "{1}"
@@ -182,7 +182,7 @@ class Header:
                     f"has the columns {', '.join(names[:20])}, whose numbers leave their order in "
                     "doubt. Call the outputs y[0], y[1] and so on, or name them with shape={...}"
                 )
-        return list(places)
+        return places
 
     def error(self, cause: str) -> ValueError:
         """Return an error that gives the `cause` and lists the header's columns."""

@@ -14,7 +14,7 @@ import pandas as pd
 import xarray as xr
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.runs.names import Coords, Lengths, Names, labels, plain_label
+from pymc_gphmc.runs.names import Coords, Lengths, Names, Shape, labels, plain_label
 from pymc_gphmc.runs.run import GIVEN, Run, Runs
 from pymc_gphmc.runs.tables.columns import Header
 from pymc_gphmc.runs.tables.delimited import Cells, read_cells
@@ -45,7 +45,7 @@ class RunTable(NamedTuple):
 
     inputs: Array | None
     outputs: Array
-    shapes: tuple[tuple[int, ...], ...]
+    shapes: tuple[Shape, ...]
     numbers: Array | None
     places: Sequence[str]
     columns: Sequence[str]
