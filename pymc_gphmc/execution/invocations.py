@@ -1,16 +1,13 @@
 """Track the invocations of blackboxes within a simulator's call, and count those outside one."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import MappingProxyType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from pymc_gphmc.common.types import Array
-
-T = TypeVar("T")
 
 
 class Invocation(NamedTuple):
@@ -41,7 +38,6 @@ class Call:
     stand_in: StandIn | None = None
     # Equal invocations share their results, because a scan's gradient runs its steps again.
     shares_results: bool = True
-    prepared: Mapping[Hashable, list[Array]] = field(default_factory=dict)
     results: dict[Hashable, list[Array]] = field(default_factory=dict)
     _draws: Counter[Hashable] = field(default_factory=Counter)
 
@@ -53,30 +49,12 @@ class Call:
             invocation = Invocation(op, args, self._draws[seed])
             self._draws[seed] += 1
         if (key := invocation.key) not in self.results or not self.shares_results:
-            self.results[key] = self.prepared.get(key) or (self.stand_in or op.invoke)(invocation)
+            self.results[key] = (self.stand_in or op.invoke)(invocation)
         return [result.copy() for result in self.results[key]]
 
 
 _CALL: ContextVar[Call | None] = ContextVar("call", default=None)
-_PREPARED: ContextVar[Mapping[Hashable, list[Array]]] = ContextVar(
-    "prepared", default=MappingProxyType({})
-)
 _made_elsewhere = 0
-
-
-@contextmanager
-def _setting(variable: ContextVar[Any], value: T) -> Iterator[T]:
-    """Set a context variable to `value` for the length of the block."""
-    token = variable.set(value)
-    try:
-        yield value
-    finally:
-        variable.reset(token)
-
-
-def prepared(results: Mapping[Hashable, list[Array]]) -> AbstractContextManager[Any]:
-    """Return a context in which a simulator's calls use `results` computed in a batch."""
-    return _setting(_PREPARED, results)
 
 
 @contextmanager
@@ -86,8 +64,11 @@ def simulating(stand_in: StandIn | None = None, *, shares_results: bool = True) 
     Within the block, every blackbox in this thread ignores its memo, and raises when it fails.
     Unlike a rewrite of the graph, this reaches into scans and other inner graphs.
     """
-    with _setting(_CALL, Call(stand_in, shares_results, _PREPARED.get())) as call:
+    token = _CALL.set(call := Call(stand_in, shares_results))
+    try:
         yield call
+    finally:
+        _CALL.reset(token)
 
 
 def current_call() -> Call | None:

@@ -1,9 +1,10 @@
 """Hand a vectorised blackbox the arguments of many calls at once."""
 
 import time
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
-from itertools import groupby
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ from pymc_gphmc.common.errors import EvaluationError
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.call import Finished
 from pymc_gphmc.execution.gather import call_here
-from pymc_gphmc.execution.invocations import Invocation, prepared
+from pymc_gphmc.execution.invocations import Invocation
+
+Results = dict[Hashable, list[Array]]  # by the invocations' keys
 
 
 def run_together(
@@ -27,11 +30,16 @@ def run_together(
         began = time.perf_counter()
         chunk = points[first : first + n_parallel]
         results = _invoke_all(_needed_invocations(simulator, chunk), n_parallel)
+        prepared = simulator.answered_by(partial(_look_up, results))
         seconds = (time.perf_counter() - began) / len(chunk)
         for index, point in enumerate(chunk, first):
-            with prepared(results):
-                run = call_here(simulator, point, phase, jacobian)
+            run = call_here(prepared, point, phase, jacobian)
             yield index, replace(run, seconds=run.seconds + seconds)
+
+
+def _look_up(results: Results, invocation: Invocation) -> list[Array]:
+    """Return an invocation's `results` from the batch, or else make it now."""
+    return results.get(invocation.key) or invocation.op.invoke(invocation)
 
 
 def _needed_invocations(simulator: Any, points: Array) -> list[Invocation]:
@@ -53,19 +61,17 @@ def _needed_invocations(simulator: Any, points: Array) -> list[Invocation]:
     return invocations
 
 
-def _invoke_all(invocations: list[Invocation], n_parallel: int) -> dict[Hashable, list[Array]]:
+def _invoke_all(invocations: list[Invocation], n_parallel: int) -> Results:
     """Return the results of the `invocations` by key, invoking up to `n_parallel` rows at once.
 
     An exception does not say which row raised it, so the rows of a failed batch are left out, and
     are later invoked one at a time.
     """
-
-    def kind(invocation: Invocation) -> tuple[str, list[tuple[int, ...]]]:
-        return invocation.op.identity, [arg.shape for arg in invocation.args]
-
-    results: dict[Hashable, list[Array]] = {}
-    for _, group in groupby(sorted(invocations, key=kind), kind):
-        rows = list(group)
+    alike = defaultdict(list)
+    for invocation in invocations:
+        alike[invocation.op.identity, *map(np.shape, invocation.args)].append(invocation)
+    results: Results = {}
+    for rows in alike.values():
         for first in range(0, len(rows), n_parallel):
             batch = rows[first : first + n_parallel]
             try:
