@@ -14,11 +14,11 @@ from scipy.stats import chi, chi2
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.expert import Expert, Experts, Hyperparameters, Prediction
-from pymc_gphmc.emulator.inputs import InputMap, plausible_kinds
+from pymc_gphmc.emulator.inputs import InputMap
 from pymc_gphmc.emulator.outputs import Link
 from pymc_gphmc.emulator.selection import select
 from pymc_gphmc.emulator.stack import Stack
-from pymc_gphmc.emulator.training import ModeDraws, PosteriorSummary
+from pymc_gphmc.emulator.training import ModeDraws, PosteriorSummary, plausible_warps
 from pymc_gphmc.emulator.training_set import Scales, TrainingSet
 from pymc_gphmc.runs.run import Run, Runs
 
@@ -94,8 +94,10 @@ class BlockEmulator(Experts):
             rows, deficits = _nearby_rows(inputs[:, block.inputs], draws, like, most)
             nugget = np.hypot(0.01 * np.maximum(deficits, 0), 0.03 * error)
             slopes = by_outputs[np.ix_(rows, block.outputs)]
-            data = TrainingSet(own.take(good[rows]), 0 * nugget, slopes, deficits, nugget, False)
-            hyper = _hyperparameters(data, good[rows], draws, like, is_tuned)
+            data = TrainingSet(
+                own.take(good[rows]), draws, 0 * nugget, slopes, deficits, nugget, False
+            )
+            hyper = _hyperparameters(data, good[rows], like, is_tuned)
             if is_tuned:
                 hyper = tuned[size] = _with_fewer_runs(
                     hyper, own, draws, _TARGET_ERROR / math.sqrt(len(blocks))
@@ -165,12 +167,6 @@ class BlockEmulator(Experts):
         return link, sum(len(block.outputs) for block in self.blocks)
 
 
-def _plausible_warps(like: Hyperparameters | None, draws: Array, seen: Array) -> Array:
-    """Return the kinds of warp (d,) of `like` where they are still plausible, and else no warp."""
-    warps = np.zeros(draws.shape[1], int) if like is None else like.input_map.kinds
-    return warps * np.choose(warps, plausible_kinds(draws, seen))
-
-
 def _nearby_rows(
     inputs: Array, draws: Array, like: Hyperparameters | None, most: int
 ) -> tuple[Array, Array]:
@@ -179,7 +175,7 @@ def _nearby_rows(
     The deficits come from a normal approximation in the block's own inputs, because the other
     blocks' terms would swamp this block's in the true log density.
     """
-    features = InputMap.fit(_plausible_warps(like, draws, inputs), draws, inputs)(inputs)
+    features = InputMap.fit(plausible_warps(like, draws, inputs), draws, inputs)(inputs)
     k = features.shape[1]
     deficits = (np.sum(features**2, axis=1) - chi2.isf(1e-3, k)) / 2
     rows = np.argsort(np.maximum(deficits, 20), kind="stable")
@@ -202,15 +198,15 @@ def _with_fewer_runs(
 
 
 def _hyperparameters(
-    data: TrainingSet, rows: Array, draws: Array, like: Hyperparameters | None, is_tuned: bool
+    data: TrainingSet, rows: Array, like: Hyperparameters | None, is_tuned: bool
 ) -> Hyperparameters:
     """Return one block's hyperparameters, borrowed from `like` if they fit and not `is_tuned`."""
     links = np.zeros(data.by_outputs.shape[1], int)
     links += 0 if like is None else np.bincount(like.output_map.kinds).argmax()
-    scales = Scales(_plausible_warps(like, draws, data.runs.inputs), links)
-    k = InputMap.fit(scales.warps, draws, data.runs.inputs).whiten.shape[1]
-    kernel = like.kernel if like and like.input_map.whiten.shape[1] == k else None
+    scales = Scales(plausible_warps(like, data.draws, data.runs.inputs), links)
+    k = data.n_features(scales.warps)
+    kernel = like.kernel if like and like.input_map.n_features == k else None
     if is_tuned or kernel is None:
-        scales, kernel = select(data, draws, scales, kernel, is_thorough=False)
-    design = data.design(scales, draws)
+        scales, kernel = select(data, scales, kernel, is_thorough=False)
+    design = data.design(scales)
     return Hyperparameters(design, kernel, rows, data.nugget, 0, float(chi.isf(1e-8, k)), np.inf)

@@ -102,9 +102,13 @@ class InputMap:
         return (self.warp(inputs) - self.centre) @ self.whiten
 
     @property
+    def n_features(self) -> int:
+        return len(self.axes)
+
+    @property
     def is_subspace(self) -> bool:
         """Return whether the GP sees fewer directions than there are features."""
-        return self.axes.shape[1] < len(self.axes)
+        return self.axes.shape[1] < self.n_features
 
     def along_inputs(self) -> "InputMap":
         """Return a copy whose axes are the standardised inputs, so a kernel can ignore an input."""

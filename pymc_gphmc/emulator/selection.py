@@ -29,38 +29,30 @@ _LEAST_SQUARES = ConstantKernel(1e-12) * RBF() + WhiteKernel(1e-4) + PolynomialT
 
 
 def select(
-    data: TrainingSet,
-    input_draws: Array,
-    scales: Scales,
-    kernel: Kernel | None,
-    *,
-    is_thorough: bool,
+    data: TrainingSet, scales: Scales, kernel: Kernel | None, *, is_thorough: bool
 ) -> tuple[Scales, Kernel]:
     """Return improved scales and a tuned kernel, starting from those given.
 
     If `is_thorough` and there is a kernel to start from, its smoothness and its axes are also
     chosen again.
     """
-    n_features = InputMap.fit(scales.warps, input_draws, data.runs.inputs).whiten.shape[1]
+    n_features = data.n_features(scales.warps)
     n_quadratic = int(0.75 * n_features**2)  # about 1.5 times the number of terms in a quadratic
     n_compared = max(N_COMPARED, n_quadratic)
     size = max(_TUNING_OBSERVATIONS, n_quadratic)
     head = data.head(n_compared)
-    scales = scales._replace(links=choose_links(head, input_draws, scales, kernel))
-    scales = scales._replace(warps=choose_warps(head, input_draws, scales, kernel, n_compared))
-    if InputMap.fit(scales.warps, input_draws, data.runs.inputs).whiten.shape[1] != n_features:
+    scales = scales._replace(links=choose_links(head, scales, kernel))
+    scales = scales._replace(warps=choose_warps(head, scales, kernel, n_compared))
+    if data.n_features(scales.warps) != n_features:
         kernel = None
     if is_thorough and kernel is not None:
         kernel = _with_trend_restored(kernel)
-        scales, kernel = choose_kernel(
-            head.for_size(n_compared), input_draws, scales, kernel, n_compared
-        )
-    design = data.design(scales, input_draws)
-    return scales, data.for_size(size).fit(design, kernel, size, tunes=True).kernel_
+        scales, kernel = choose_kernel(head.for_size(n_compared), scales, kernel, n_compared)
+    return scales, data.for_size(size).fit(data.design(scales), kernel, size, tunes=True).kernel_
 
 
 def choose_kernel(
-    data: TrainingSet, input_draws: Array, scales: Scales, kernel: Kernel, size: int
+    data: TrainingSet, scales: Scales, kernel: Kernel, size: int
 ) -> tuple[Scales, Kernel]:
     """Return the scales and the kernel with the best smoothness and axes, by marginal likelihood.
 
@@ -71,51 +63,46 @@ def choose_kernel(
     The other axes are tried next. The length scales lie either along the posterior's whitened axes
     or along the inputs. The latter suits an input that matters on only one side of the posterior.
     """
-    design = data.design(scales, input_draws)
+    design = data.design(scales)
     other = scales._replace(is_along_inputs=not scales.is_along_inputs)
     # A kernel that explains the function as noise is at a local optimum, so a new one is tried too.
     fits_as_noise = kernel.k1.k2.noise_level > _NOISELESS and not data.is_noisy
     starts = [kernel, _other_smoothness(kernel), *[None] * bool(fits_as_noise)]
     best = max((data.fit(design, each, size, tunes=True) for each in starts), key=_kernel_score)
-    other_design = data.design(other, input_draws)
+    other_design = data.design(other)
     rival = data.fit(other_design, best.kernel_, size, tunes=True)
     gain = rival.log_marginal_likelihood_value_ - best.log_marginal_likelihood_value_
     gain += _log_jacobian(data, other_design.input_map, rival)
     gain -= _log_jacobian(data, design.input_map, best)
-    return (
-        (other, rival.kernel_)
-        if gain > _MATERN_BONUS / 4 * best.alpha_.size
-        else (scales, best.kernel_)
-    )
+    if gain > _MATERN_BONUS / 4 * best.alpha_.size:
+        return other, rival.kernel_
+    return scales, best.kernel_
 
 
-def choose_warps(
-    data: TrainingSet, input_draws: Array, scales: Scales, kernel: Kernel | None, size: int
-) -> Array:
+def choose_warps(data: TrainingSet, scales: Scales, kernel: Kernel | None, size: int) -> Array:
     """Return the kinds of warp (d,) with the best marginal likelihood on `size` observations.
 
     The search is greedy. All inputs are changed together and then, if fits are cheap, one at a
     time.
     """
     warps = scales.warps
-    plausible = plausible_kinds(input_draws, data.runs.inputs)
+    plausible = plausible_kinds(data.draws, data.runs.inputs)
     # A noisy simulator's inputs are unconstrained, and tempered walkers could not cross a
     # logarithm's zero.
     plausible[LOGARITHM] &= not data.is_noisy
     if not plausible[1:].any():
         return warps
-    input_map, output_map, *_ = data.design(scales, input_draws)
+    input_map, output_map, *_ = data.design(scales)
     # An untuned kernel would choose almost at random. Gradients determine a quadratic instead.
     is_quadratic = kernel is None and data.has_gradients
 
     def loss(kinds: Array) -> float:
-        trial = data.input_map(scales._replace(warps=kinds), input_draws)
-        own_kernel = kernel if trial.whiten.shape == input_map.whiten.shape else None
-        design = data.design_for(trial, output_map)
+        design = data.design(scales._replace(warps=kinds), output_map)
+        own_kernel = kernel if design.input_map.n_features == input_map.n_features else None
         gp = data.fit(design, _LEAST_SQUARES if is_quadratic else own_kernel, size)
         # The kernel's amplitude is profiled out, or it would favour the warps it was tuned on.
         squares = np.sum((gp.L_.T @ gp.alpha_) ** 2)
-        stretch = _log_jacobian(data, trial, gp) / gp.y_train_.shape[1]
+        stretch = _log_jacobian(data, design.input_map, gp) / gp.y_train_.shape[1]
         return len(gp.L_) / 2 * np.log(squares + 1e-300) + np.log(np.diag(gp.L_)).sum() - stretch
 
     everything = np.arange(len(warps))
@@ -133,13 +120,11 @@ def choose_warps(
     return warps
 
 
-def choose_links(
-    data: TrainingSet, input_draws: Array, scales: Scales, kernel: Kernel | None
-) -> Array:
+def choose_links(data: TrainingSet, scales: Scales, kernel: Kernel | None) -> Array:
     """Return the kinds of link (m,) whose leave-one-out errors change the log density least."""
     if data.is_noisy or data.is_loglik or not possible_kinds(data.outputs)[1:].any():
         return scales.links
-    design = data.design(scales, input_draws)
+    design = data.design(scales)
     # A flexible kernel fits every link about as well, and would miss one that is exactly linear.
     linear = design._replace(degree="linear")
     rivals = (design, kernel), (linear, _LEAST_SQUARES), (design, _LEAST_SQUARES)

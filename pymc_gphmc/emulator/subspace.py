@@ -49,11 +49,11 @@ def train_in_subspace(runs: Runs, posterior: PosteriorSummary, mode_draws: ModeD
     The trend is fitted first, and gives the directions. If the runs have no gradients, it is then
     fitted again with the GP's covariance.
     """
-    rows, data = _training_set(runs, posterior)
-    input_map, output_map = _maps(data, mode_draws.inputs)
+    rows, data = _training_set(runs, posterior, mode_draws.inputs)
+    input_map, output_map = _maps(data)
     features = input_map(data.runs.inputs)
     y = output_map(data.outputs)
-    draws = input_map(mode_draws.inputs)
+    draws = input_map(data.draws)
     if data.has_gradients:
         trend, bends = _trend_from_gradients(data, input_map, output_map)
         axes, spread = _active_axes(bends, draws), 1.0
@@ -70,7 +70,9 @@ def train_in_subspace(runs: Runs, posterior: PosteriorSummary, mode_draws: ModeD
     return Expert.conditioned(hyper, runs)
 
 
-def _training_set(runs: Runs, posterior: PosteriorSummary) -> tuple[Array, TrainingSet]:
+def _training_set(
+    runs: Runs, posterior: PosteriorSummary, draws: Array
+) -> tuple[Array, TrainingSet]:
     """Return the rows of the good runs, newest first, and their training set.
 
     Runs whose log density is far below that of the latest runs get a nugget, as in any expert.
@@ -82,11 +84,11 @@ def _training_set(runs: Runs, posterior: PosteriorSummary) -> tuple[Array, Train
     has_gradients = posterior.trusts_jacobians and runs[0].finite_jacobian is not None
     nugget = 0.1 * np.maximum(deficits, 0)
     return rows, TrainingSet(
-        runs, *posterior.loglik(rows, runs.outputs), deficits, nugget, has_gradients
+        runs, draws, *posterior.loglik(rows, runs.outputs), deficits, nugget, has_gradients
     )
 
 
-def _maps(data: TrainingSet, mode_draws: Array) -> tuple[InputMap, OutputMap]:
+def _maps(data: TrainingSet) -> tuple[InputMap, OutputMap]:
     """Return the input map and the output map under which a linear fit has the least error.
 
     Either no input is logged, or every input is logged that can be.
@@ -95,9 +97,9 @@ def _maps(data: TrainingSet, mode_draws: Array) -> tuple[InputMap, OutputMap]:
     weights = 1 / np.hypot(1, data.nugget)
     trials = []
     for kinds in np.unique(
-        np.outer([0, LOGARITHM], plausible_kinds(mode_draws, inputs)[LOGARITHM]), axis=0
+        np.outer([0, LOGARITHM], plausible_kinds(data.draws, inputs)[LOGARITHM]), axis=0
     ):
-        input_map = InputMap.standardising(kinds, mode_draws)
+        input_map = InputMap.standardising(kinds, data.draws)
         design = np.c_[np.ones(len(inputs)), input_map(inputs)] * weights[:, None]
         basis = np.linalg.qr(design[:, : max(1, len(inputs) // 2)])[0]
 

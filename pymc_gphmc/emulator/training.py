@@ -12,7 +12,7 @@ from sklearn.gaussian_process.kernels import Kernel
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.expert import Expert, Hyperparameters, uncertainty_at
-from pymc_gphmc.emulator.inputs import InputMap, plausible_kinds
+from pymc_gphmc.emulator.inputs import STRAIGHT, InputMap, plausible_kinds
 from pymc_gphmc.emulator.noise import learn_noise
 from pymc_gphmc.emulator.selection import N_COMPARED, select
 from pymc_gphmc.emulator.trainer import Design, train
@@ -82,8 +82,8 @@ def train_expert(
     usable, data = nearby_runs(runs, posterior, rows, is_own, mode_draws, warps)
     if posterior.is_noisy and last:
         last = replace(last, kernel=_with_noise(last.kernel, last.noise**2 + 1e-6))
-    scales, kernel, n_selected = _scales_and_kernel(data, mode_draws.inputs, last, posterior.error)
-    design = data.design(scales, mode_draws.inputs)
+    scales, kernel, n_selected = _scales_and_kernel(data, last, posterior.error)
+    design = data.design(scales)
     size = MAX_OBSERVATIONS * data.has_gradients
     gp = data.fit(design, kernel, size)
     nugget = data.nugget
@@ -101,7 +101,7 @@ def train_expert(
         usable,
         nugget,
         size,
-        _sphere_radius(design, gp, data, mode_draws),
+        _sphere_radius(design, gp, data),
         data.ceiling,
         n_selected=n_selected,
         offsets=offsets,
@@ -132,19 +132,17 @@ def nearby_runs(
     if not posterior.is_noisy:
         usable = _one_per_cluster(usable, features, posterior.error)
     usable = usable[:MAX_POINTS]
-    return usable, _training_set(runs, posterior, usable, deficits[usable])
+    return usable, _training_set(runs, posterior, usable, mode_draws.inputs, deficits[usable])
 
 
-def _sphere_radius(
-    design: Design, gp: GradientGPR, data: TrainingSet, mode_draws: ModeDraws
-) -> float:
+def _sphere_radius(design: Design, gp: GradientGPR, data: TrainingSet) -> float:
     """Return the radius of a sphere that stands as far out as the fit is sure."""
     uncertainty = partial(uncertainty_at, design=design, gp=gp)
     X = design.input_map(data.runs.inputs)
     radius = _extended_radius(_trusted_radius(X[data.deficits < 0]), X.shape[1], uncertainty)
     # Walkers press against the sphere where a curved tail goes on. If the GP is confident there,
     # the sphere is moved outwards.
-    confident = _confident_outliers(design.input_map(mode_draws.inputs), uncertainty)
+    confident = _confident_outliers(design.input_map(data.draws), uncertainty)
     return max(radius, _RADIUS_MARGIN * np.linalg.norm(confident, axis=1).max(initial=0))
 
 
@@ -211,7 +209,7 @@ def _one_per_cluster(rows: Array, features: Array, error: float) -> Array:
 
 
 def _training_set(
-    runs: Runs, posterior: PosteriorSummary, rows: Array, deficits: Array
+    runs: Runs, posterior: PosteriorSummary, rows: Array, draws: Array, deficits: Array
 ) -> TrainingSet:
     """Return the training set of these `rows`, with a nugget for each run.
 
@@ -227,6 +225,7 @@ def _training_set(
     is_loglik = by_outputs.shape[1] == 1 and np.ptp(by_outputs) == 0 and by_outputs.all()
     return TrainingSet(
         runs,
+        draws,
         loglik,
         by_outputs,
         deficits,
@@ -238,30 +237,33 @@ def _training_set(
 
 
 def _scales_and_kernel(
-    data: TrainingSet, mode_draws: Array, last: Hyperparameters | None, error: float
+    data: TrainingSet, last: Hyperparameters | None, error: float
 ) -> tuple[Scales, Kernel, int]:
     """Return the scales, the kernel and the number of runs on which they were chosen.
 
     The choices of `last` are kept until the runs have grown by a fifth, or shrunk by a tenth.
     """
-    inputs = data.runs.inputs
     n = len(data.runs)
     kernel = None
-    scales = Scales(np.zeros(mode_draws.shape[1], int), np.zeros(data.by_outputs.shape[1], int))
+    warps = plausible_warps(last, data.draws, data.runs.inputs)
+    scales = Scales(warps, np.zeros(data.by_outputs.shape[1], int))
     if last is not None:
-        warps = last.input_map.kinds
         axes = last.input_map.axes
-        warps = warps * np.choose(warps, plausible_kinds(mode_draws, inputs))
         scales = Scales(warps, last.output_map.kinds, not np.array_equal(axes, np.eye(len(axes))))
-        if InputMap.fit(warps, mode_draws, inputs).whiten.shape == last.input_map.whiten.shape:
+        if data.n_features(warps) == last.input_map.n_features:
             kernel = last.kernel
             if 0.9 * last.n_selected < n < 1.2 * last.n_selected:
                 return scales, kernel, last.n_selected
-    if (
-        kernel is None and n > N_COMPARED
-    ):  # Many runs deserve more than a first guess at the scales.
-        scales, kernel = select(data, mode_draws, scales, None, is_thorough=False)
-    return *select(data, mode_draws, scales, kernel, is_thorough=error > ACCURATE / 3), n
+    # Many runs deserve more than a first guess at the scales.
+    if kernel is None and n > N_COMPARED:
+        scales, kernel = select(data, scales, None, is_thorough=False)
+    return *select(data, scales, kernel, is_thorough=error > ACCURATE / 3), n
+
+
+def plausible_warps(last: Hyperparameters | None, draws: Array, seen: Array) -> Array:
+    """Return the kinds of warp (d,) of `last` where they are still plausible, and else no warp."""
+    warps = last.input_map.kinds if last else STRAIGHT
+    return warps * np.choose(warps, plausible_kinds(draws, seen))
 
 
 def with_classifier(

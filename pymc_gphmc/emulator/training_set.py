@@ -30,6 +30,7 @@ class TrainingSet:
     """The runs to learn from, most useful first, and how much each matters to the posterior."""
 
     runs: Runs
+    draws: Array  # posterior draws of the inputs, over which the features are whitened
     loglik: Array  # (n,), the part of the log density that reads the outputs
     by_outputs: Array  # (n, m), the gradient of `loglik` with respect to the outputs
     deficits: Array  # (n,), how far below the posterior's edge each log density lies
@@ -69,20 +70,20 @@ class TrainingSet:
         high, highest = np.quantile(self.loglik[self.is_typical], [0.9, 1])
         return float(highest + _HEADROOM + 2 * (highest - high))
 
-    def design(self, scales: Scales, input_draws: Array) -> Design:
-        """Return the design for these `scales`, with its maps fitted to the runs."""
-        output_map = self.output_map(Link.of(scales.links, self.outputs))
-        return self.design_for(self.input_map(scales, input_draws), output_map)
+    def n_features(self, warps: Array) -> int:
+        """Return the number of features that the inputs have after these kinds of warp."""
+        return InputMap.fit(warps, self.draws, self.runs.inputs).n_features
+
+    def design(self, scales: Scales, output_map: OutputMap | None = None) -> Design:
+        """Return the design for these `scales`. Its maps are fitted to the runs unless given."""
+        output_map = output_map or self.output_map(Link.of(scales.links, self.outputs))
+        input_map = InputMap.fit(scales.warps, self.draws, self.runs.inputs)
+        if scales.is_along_inputs:
+            input_map = input_map.along_inputs()
+        return Design(input_map, output_map, self._quadratic_mean(input_map, output_map))
 
     def output_map(self, link: Link | Compression) -> OutputMap:
         return OutputMap.fit(link, self.outputs, self.by_outputs, self.is_typical)
-
-    def input_map(self, scales: Scales, input_draws: Array) -> InputMap:
-        input_map = InputMap.fit(scales.warps, input_draws, self.runs.inputs)
-        return input_map.along_inputs() if scales.is_along_inputs else input_map
-
-    def design_for(self, input_map: InputMap, output_map: OutputMap) -> Design:
-        return Design(input_map, output_map, self._quadratic_mean(input_map, output_map))
 
     def fit(
         self, design: Design, kernel: Kernel | None, size: int = 0, *, tunes: bool = False

@@ -128,7 +128,7 @@ def _overdispersed_draws(
 
     With many blocks every draw is informative, so there is no need to choose among them.
     """
-    n_features = max(len(expert.hyper.input_map.axes) for expert in q.density.emulator.experts)
+    n_features = max(expert.hyper.input_map.n_features for expert in q.density.emulator.experts)
     draws = mode.sample(n, rng)
     mean = mode.draws.position.mean(axis=0)
     return np.where(

@@ -10,7 +10,8 @@ from tests.support import SEED
 
 def height(values):
     zeros = np.zeros(len(values))
-    return TrainingSet(Runs(), values, zeros[:, None], zeros, zeros, has_gradients=False).ceiling
+    column = zeros[:, None]
+    return TrainingSet(Runs(), column, values, column, zeros, zeros, has_gradients=False).ceiling
 
 
 @pytest.mark.parametrize("size", [2, 10, 50])
