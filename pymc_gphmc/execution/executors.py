@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from numbers import Integral
 from typing import Any, Protocol
@@ -66,24 +67,20 @@ def choose_runner(simulator: Simulator, executor: Executor | None, workers: int 
     return Borrowed(simulator, executor, workers or _n_parallel_of(executor))
 
 
+@dataclass
 class Serial(Runner):
     """A runner that makes one call after another, in this process."""
 
-    def __init__(self, simulator: Simulator) -> None:
-        self.simulator = simulator
-        self.n_parallel = 1
+    simulator: Simulator
+    n_parallel: int = 1
 
     def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
-        for index in range(len(points)):
-            yield index, call_here(self.simulator, points[index], phase, jacobian)
+        for index, point in enumerate(points):
+            yield index, call_here(self.simulator, point, phase, jacobian)
 
 
-class Vectorised(Runner):
+class Vectorised(Serial):
     """A runner that passes `n_parallel` rows at once to the user's function, in this process."""
-
-    def __init__(self, simulator: Simulator, n_parallel: int) -> None:
-        self.simulator = simulator
-        self.n_parallel = n_parallel
 
     def run(self, points: Array, phase: str, jacobian: bool) -> Finished:
         return run_together(self.simulator, points, phase, jacobian, self.n_parallel)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
+from scipy.stats import median_abs_deviation
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.evaluator import Evaluator
@@ -90,7 +91,7 @@ def _tolerance(good: Sequence[Run]) -> Array:
     alike = [run for run in good if run.shapes == good[-1].shapes]
     outputs = _finite(np.array([run.outputs for run in alike[-N_RECENT_RUNS:]]))
     # The median is used, as a search far from the posterior can give outputs of any size.
-    spread = np.median(np.abs(outputs - np.median(outputs, axis=0)), axis=0)
+    spread = median_abs_deviation(outputs)
     is_single = np.array_equal(outputs, outputs.astype(np.float32))
     tolerance = (1e-5 if is_single else 1e-8) * (np.abs(outputs[-1]) + spread)
     if not good[-1].is_full_precision:

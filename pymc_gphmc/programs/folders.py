@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from pymc_gphmc.common.errors import EvaluationError
@@ -85,12 +86,12 @@ class ModelFolder:
         return found
 
 
+@dataclass(frozen=True)
 class FailedRuns:
     """A folder that keeps the run folders of the latest `n_kept` failures."""
 
-    def __init__(self, path: Path, n_kept: int) -> None:
-        self.path = path
-        self.n_kept = n_kept
+    path: Path
+    n_kept: int
 
     def keep(self, folder: Path) -> str:
         """Move a run's `folder` here, and return a sentence that says where it is."""

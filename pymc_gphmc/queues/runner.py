@@ -6,7 +6,7 @@ import time
 import uuid
 from concurrent.futures import Future
 from contextlib import closing, suppress
-from functools import cached_property, partial
+from functools import cache, partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -54,6 +54,7 @@ class Queued(Runner):
     def __init__(self, simulator: GraphSimulator, scheduler: Scheduler, root: Path) -> None:
         self.n_parallel = scheduler.max_jobs
         self._scheduler = scheduler
+        self._max_array_size = cache(scheduler.max_array_size)
         self._task = task_for(simulator)
         self._root = root / digest(simulator.data_key)[:8]
         self._jobs = jobs_in(self._root)
@@ -151,7 +152,7 @@ class Queued(Runner):
             make_marked(self._root.parent)
             array.mkdir(parents=True)
             n_jobs = 0
-            while self._waiting and n_jobs < min(room, self._max_array_size):
+            while self._waiting and n_jobs < min(room, self._max_array_size()):
                 n_jobs += self._prepare(self._waiting[0], Job(array / str(n_jobs)))
                 del self._waiting[0]
             script = array / "job.sh"
@@ -181,7 +182,3 @@ class Queued(Runner):
     def _forget(self, key: str) -> None:
         with suppress(KeyError):
             self._jobs.pop(key).remove()
-
-    @cached_property
-    def _max_array_size(self) -> int:
-        return self._scheduler.max_array_size()

@@ -1,10 +1,15 @@
-"""What a job does on its node, and how the driver prepares it and reads its result."""
+"""What a job does on its node, and how the driver prepares it and reads its result.
+
+A task's job runs its `command` for at most `timeout` seconds. `prepare` makes the run folder for a
+call, and an exception there is a failed call. `collect` returns the run of a job that has ended, or
+raises as `call_simulator` does.
+"""
 
 import pickle
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 from pymc_gphmc.blackboxes.user_function import UserFunction, doubles
 from pymc_gphmc.common.errors import WorkerError
@@ -20,20 +25,7 @@ from pymc_gphmc.queues.jobs import Job
 from pymc_gphmc.runs.run import Run
 
 
-class Task(Protocol):
-    """A way to make a call as a job, which runs `command` for at most `timeout` seconds."""
-
-    command: list[str]
-    timeout: float | None
-
-    def prepare(self, folder: Path, point: Array, phase: str) -> None:
-        """Make the run `folder` for a call at `point`. An exception is a failed call."""
-
-    def collect(self, job: Job, point: Array, phase: str) -> Run:
-        """Return the run of a job that has ended, or raise as `call_simulator` does."""
-
-
-def task_for(simulator: GraphSimulator) -> Task:
+def task_for(simulator: GraphSimulator) -> "ProgramTask | PythonTask":
     """Return a task that needs no Python on the nodes, if a call is one run of a program."""
     is_one_program = simulator.waits_outside and not simulator.has_many_invocations
     return ProgramTask(simulator) if is_one_program else PythonTask(simulator)
@@ -57,7 +49,7 @@ class ProgramTask:
 
         self._simulator.dry_run(point, record)
         [(op, args, _)] = invocations
-        prepare = UserFunction(lambda *a, **k: self._program.prepare(folder, *a, **k), None)
+        prepare = UserFunction(partial(self._program.prepare, folder), None)
         prepare(args, op.arguments.keywords)
 
     def collect(self, job: Job, point: Array, phase: str) -> Run:
