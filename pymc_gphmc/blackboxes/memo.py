@@ -18,6 +18,7 @@ from loky.backend import resource_tracker
 
 from pymc_gphmc.common.messages import warn
 from pymc_gphmc.common.types import Array
+from pymc_gphmc.runs.run import flat
 from pymc_gphmc.runs.store.database import FILE_LOCK, close_scratch_files, scratch_transaction
 
 CAPACITY = 2**29
@@ -74,7 +75,7 @@ class Memo:
         """Keep the results of the Ops with this `identity`, and drop the oldest past `CAPACITY`."""
         if not self._is_local():
             return
-        point = _flatten(args)
+        point = flat(args)
         blobs = point.tobytes(), pickle.dumps([np.asarray(result) for result in results])
         size = sum(map(len, blobs)) + ROW_OVERHEAD
         try:
@@ -95,7 +96,7 @@ class Memo:
         """
         if not self._is_local():
             return None
-        point = _flatten(args)
+        point = flat(args)
         family = _family(identity, args)
         with suppress(sqlite3.Error), scratch_transaction(self.path) as db:
             rows = db.execute(NEIGHBOURS, {"family": family, "key": _key(point)}).fetchall()
@@ -146,8 +147,8 @@ def _tolerance(args: Sequence[Array], precision: str, recent: Array) -> Array:
     """
     relative = [np.full(arg.size, _rounding(arg.dtype, precision)) for arg in args]
     amplitude = np.maximum(np.minimum(recent.max(axis=0), -recent.min(axis=0)), 0)
-    size = np.nan_to_num(np.maximum(np.abs(_flatten(args)), amplitude), posinf=0)
-    return _flatten(relative) * size
+    size = np.nan_to_num(np.maximum(np.abs(flat(args)), amplitude), posinf=0)
+    return flat(relative) * size
 
 
 def _rounding(dtype: np.dtype, precision: str) -> float:
@@ -168,10 +169,6 @@ def _key(point: Array) -> float:
 @lru_cache(maxsize=16)
 def _weights(size: int) -> Array:
     return np.random.default_rng(0).uniform(1, 2, size)
-
-
-def _flatten(args: Sequence[Array]) -> Array:
-    return np.concatenate(args, axis=None, dtype=np.float64)
 
 
 def _stack(blobs: Sequence[bytes]) -> Array:

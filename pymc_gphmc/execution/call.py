@@ -11,7 +11,7 @@ from pymc_gphmc.common.errors import EvaluationError
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.child import KILLED, format_failure
 from pymc_gphmc.runs.names import Names
-from pymc_gphmc.runs.run import Run
+from pymc_gphmc.runs.run import Run, flat
 
 Finished = Generator[tuple[int, Run], None, None]
 """The calls of a batch as they finish, each with the index of its point."""
@@ -58,10 +58,9 @@ def call_simulator(simulator: Simulator, inputs: Array, phase: str, jacobian: bo
             raise InterruptedError(failure) from None
         return Run(inputs, None, (), None, failure, time.perf_counter() - start, phase)
     seconds = time.perf_counter() - start
-    outputs = np.concatenate(parts, axis=None, dtype=np.float64)
     if derivatives is not None:
         derivatives = np.array(derivatives, dtype=np.float64)
-    return Run(inputs, outputs, tuple(map(np.shape, parts)), derivatives, None, seconds, phase)
+    return Run(inputs, flat(parts), tuple(map(np.shape, parts)), derivatives, None, seconds, phase)
 
 
 def describe_failure(error: BaseException) -> str:

@@ -15,6 +15,7 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.invocations import Invocation
 from pymc_gphmc.model.subgraph import GraphSimulator
 from pymc_gphmc.runs.names import Shape
+from pymc_gphmc.runs.run import flat
 
 NOWHERE = -1  # the column of a blackbox's number that is not among the simulator's outputs
 
@@ -35,11 +36,6 @@ class Site:
     def results_in(self, outputs: Array) -> list[Array]:
         """Return this invocation's results, picked from the `outputs` (m,) of a whole call."""
         return [np.asarray(outputs[columns]) for columns in self.columns]
-
-
-def flat(args: Sequence[Array]) -> Array:
-    """Return the arguments flattened and joined into one float64 vector."""
-    return np.concatenate(args, axis=None, dtype=np.float64)
 
 
 def find_sites(simulator: GraphSimulator, inputs: Array) -> list[Site]:

@@ -39,7 +39,7 @@ from pymc_gphmc.model.opaque import (
 from pymc_gphmc.model.partition import Cut, is_differentiable
 from pymc_gphmc.programs.runs import Program
 from pymc_gphmc.runs.names import Names, Shape
-from pymc_gphmc.runs.run import Run
+from pymc_gphmc.runs.run import Run, flat
 
 _COMPILING = threading.Lock()
 
@@ -122,7 +122,7 @@ class GraphSimulator:
         with simulating(self._stand_in):
             return self._run(inputs, jacobian)
 
-    def _run(self, inputs: Array, jacobian: bool) -> tuple[list[Array], Array | None]:
+    def _run(self, inputs: Array, jacobian: bool = False) -> tuple[list[Array], Array | None]:
         arguments = self._arguments(inputs)
         if jacobian:  # If this does not compile, the call fails and the gradient is dropped.
             *outputs, derivative = self._compiled(self._jacobian_graph)(*arguments)
@@ -144,15 +144,14 @@ class GraphSimulator:
         if self._is_known:
             call = simulating(stand_in or _hashed_results, shares_results=shares_results)
             with suppress(Exception), call:
-                outputs = self._compiled(self._value_graph)(*self._arguments(inputs))
-                return np.concatenate(outputs, axis=None, dtype=np.float64)
+                return flat(self._run(inputs)[0])
         return None
 
     def invocations(self, inputs: Array) -> int:
         """Return how many times one call runs outside code, if none of that code fails."""
         if self.has_many_invocations:
             with suppress(Exception), simulating(_hashed_results) as call:
-                self._compiled(self._value_graph)(*self._arguments(inputs))
+                self._run(inputs)
                 return len(call.results)
         return max(1, sum(map(_n_repeats, opaque_nodes(self._outputs))))
 
@@ -212,10 +211,10 @@ class GraphSimulator:
 
     def _pullback(self, cotangent: Variable) -> Variable:
         """Return the gradient (d,) of cotangent . outputs, which is zero along integer inputs."""
-        flat = pt.concatenate([output.ravel() for output in self._outputs])
+        outputs = pt.concatenate([output.ravel() for output in self._outputs])
         floats = self._float_inputs()
         gradients = pt.grad(
-            None, floats, known_grads={flat: cotangent}, disconnected_inputs="ignore"
+            None, floats, known_grads={outputs: cotangent}, disconnected_inputs="ignore"
         )
         gradient_of = dict(zip(floats, gradients, strict=True))
         parts = [gradient_of.get(v, pt.zeros_like(v)).ravel() for v in self._inputs]
