@@ -15,7 +15,7 @@ from scipy.stats import chi, chi2
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.expert import Expert, Experts, Hyperparameters, Prediction
 from pymc_gphmc.emulator.inputs import InputMap
-from pymc_gphmc.emulator.outputs import Link
+from pymc_gphmc.emulator.outputs import IDENTITY, Link
 from pymc_gphmc.emulator.selection import select
 from pymc_gphmc.emulator.stack import Stack
 from pymc_gphmc.emulator.training import ModeDraws, PosteriorSummary, plausible_warps
@@ -201,8 +201,7 @@ def _hyperparameters(
     data: TrainingSet, rows: Array, like: Hyperparameters | None, is_tuned: bool
 ) -> Hyperparameters:
     """Return one block's hyperparameters, borrowed from `like` if they fit and not `is_tuned`."""
-    links = np.zeros(data.by_outputs.shape[1], int)
-    links += 0 if like is None else np.bincount(like.output_map.kinds).argmax()
+    links = int(np.bincount(like.output_map.kinds).argmax()) if like else IDENTITY
     scales = Scales(plausible_warps(like, data.draws, data.runs.inputs), links)
     k = data.n_features(scales.warps)
     kernel = like.kernel if like and like.input_map.n_features == k else None

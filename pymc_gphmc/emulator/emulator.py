@@ -9,7 +9,7 @@ from scipy.special import softmax
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.expert import Expert, Experts, Hyperparameters, Prediction
-from pymc_gphmc.emulator.inputs import InputMap
+from pymc_gphmc.emulator.inputs import STRAIGHT, InputMap
 from pymc_gphmc.emulator.subspace import needs_subspace, train_in_subspace
 from pymc_gphmc.emulator.training import ModeDraws, PosteriorSummary, train_expert
 from pymc_gphmc.mcmc.mixture import Mixture
@@ -32,7 +32,7 @@ class Gate:
     def fit(cls, draws_by_mode: Sequence[Array]) -> "Gate":
         """Return a gate with one component for each mode's draws (n, d) of the inputs."""
         pooled = np.concatenate(draws_by_mode)
-        input_map = InputMap.fit(np.zeros(pooled.shape[1], int), pooled, pooled)
+        input_map = InputMap.fit(STRAIGHT, pooled, pooled)
         parts = [Mixture.of_draws(input_map(mode_draws)) for mode_draws in draws_by_mode]
         return cls(input_map, Mixture.of(parts, np.ones(len(parts))))
 

@@ -68,11 +68,12 @@ class InputMap:
     axes: Array  # (k, k), or with fewer columns if the GP works in a subspace
 
     @classmethod
-    def fit(cls, kinds: Array, draws: Array, seen: Array) -> "InputMap":
-        """Return the map that whitens `draws` (n, d) after warps of these `kinds`.
+    def fit(cls, kinds: Array | int, draws: Array, seen: Array) -> "InputMap":
+        """Return the map that whitens `draws` (n, d) after warps of these `kinds`, or of one kind.
 
         An input that is constant among the draws is kept if it varies among the inputs `seen`.
         """
+        kinds = np.full(draws.shape[1], kinds)
         warp = warp_of(kinds, draws)
         warped = warp(draws)
         centre = warped.mean(axis=0)
@@ -122,11 +123,11 @@ class InputMap:
         return (by_features @ self.whiten.T) * self.warp.slope(inputs)
 
     def tangents(self, inputs: Array) -> Array:
-        """Return the derivatives (B, d, k) of the inputs with respect to the features."""
+        """Return the derivatives (B, d, k) of the inputs with respect to `features @ axes`."""
         scale = np.linalg.norm(self.whiten, axis=1, keepdims=True) + 1e-300
         is_used = self.whiten.any(axis=1, keepdims=True)
         colour = np.linalg.pinv(self.whiten / scale).T / scale * is_used
-        return colour / self.warp.slope(inputs)[..., None]
+        return colour / self.warp.slope(inputs)[..., None] @ np.linalg.inv(self.axes).T
 
 
 def spread_rows(points: Array, n: int, n_taken: int = 0) -> list[int]:

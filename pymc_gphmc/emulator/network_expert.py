@@ -12,7 +12,14 @@ from pymc_gphmc.emulator.expert import Expert, Hyperparameters
 from pymc_gphmc.emulator.inputs import LOGARITHM, InputMap, plausible_kinds
 from pymc_gphmc.emulator.network import Network
 from pymc_gphmc.emulator.network_fitting import Examples, fit_network, reading
-from pymc_gphmc.emulator.outputs import MOST_NUMBERS, Compression, Link, OutputMap, imputed
+from pymc_gphmc.emulator.outputs import (
+    IDENTITY,
+    MOST_NUMBERS,
+    Compression,
+    Link,
+    OutputMap,
+    imputed,
+)
 from pymc_gphmc.emulator.trainer import Design
 from pymc_gphmc.emulator.training import (
     ModeDraws,
@@ -86,7 +93,7 @@ def _output_map(data: TrainingSet, runs: Runs) -> OutputMap:
     outputs = data.outputs
     if data.is_loglik:
         per_output = data.by_outputs[:1]
-        link = Link.of(np.zeros(1, int), outputs)
+        link = Link.of(IDENTITY, outputs)
         return OutputMap(link, outputs[data.loglik.argmax()], per_output, 1 / per_output)
     ranges = np.array([(part.min(axis=0), part.max(axis=0)) for part in _outputs_in_parts(runs)])
     typical = data.is_typical

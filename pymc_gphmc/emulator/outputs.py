@@ -29,8 +29,11 @@ class Link(NamedTuple):
     clipped: Array
 
     @classmethod
-    def of(cls, kinds: Array, seen: Array) -> "Link":
-        """Return links of these `kinds` (m,), or the identity where one cannot represent `seen`."""
+    def of(cls, kinds: Array | int, seen: Array) -> "Link":
+        """Return links of these `kinds` (m,), or of one kind.
+
+        An output gets the identity if its link cannot represent the outputs `seen`.
+        """
         kinds = kinds * np.choose(kinds, possible_kinds(seen))
         masks = kinds == LOG, kinds == LOGIT, seen.min(axis=0) == 0
         return cls(*map(np.flatnonzero, masks))

@@ -120,7 +120,7 @@ def choose_warps(data: TrainingSet, scales: Scales, kernel: Kernel | None, size:
     return warps
 
 
-def choose_links(data: TrainingSet, scales: Scales, kernel: Kernel | None) -> Array:
+def choose_links(data: TrainingSet, scales: Scales, kernel: Kernel | None) -> Array | int:
     """Return the kinds of link (m,) whose leave-one-out errors change the log density least."""
     if data.is_noisy or data.is_loglik or not possible_kinds(data.outputs)[1:].any():
         return scales.links
@@ -188,7 +188,7 @@ def _log_jacobian(data: TrainingSet, input_map: InputMap, gp: GradientGPR) -> fl
     """
     n, k = gp.X_train_.shape
     tangents = input_map.tangents(data.runs.inputs[: (len(gp.L_) - n) // k])
-    volumes = np.log(np.linalg.svd(tangents @ np.linalg.inv(input_map.axes).T, compute_uv=False))
+    volumes = np.log(np.linalg.svd(tangents, compute_uv=False))
     return float(np.nan_to_num(volumes, neginf=0).sum()) * gp.y_train_.shape[1]
 
 

@@ -91,7 +91,7 @@ def _gradients(design: Design, runs: Runs, most: int) -> Array | None:
     rows = [i for i, run in enumerate(runs if most else ()) if run.finite_jacobian is not None]
     if not (rows := rows[:most]):
         return None
-    tangents = input_map.tangents(runs.inputs[rows]) @ np.linalg.inv(input_map.axes).T
+    tangents = input_map.tangents(runs.inputs[rows])
     jacobians = np.array([runs[i].jacobian for i in rows]) @ tangents
     gradients = np.full((len(runs), len(output_map.expand), tangents.shape[-1]), np.nan)
     gradients[rows] = output_map.push_forward(imputed(runs.outputs)[rows], jacobians)

@@ -14,6 +14,7 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.expert import Expert, Hyperparameters, uncertainty_at
 from pymc_gphmc.emulator.inputs import STRAIGHT, InputMap, plausible_kinds
 from pymc_gphmc.emulator.noise import learn_noise
+from pymc_gphmc.emulator.outputs import IDENTITY
 from pymc_gphmc.emulator.selection import N_COMPARED, select
 from pymc_gphmc.emulator.trainer import Design, train
 from pymc_gphmc.emulator.training_set import Scales, TrainingSet
@@ -77,7 +78,7 @@ def train_expert(
     The mask `is_own` marks the runs that the gate assigns to this expert. Those runs set the
     posterior's edge, and how distant a usable run may be. `last` holds the previous fit's choices.
     """
-    warps = np.zeros(mode_draws.inputs.shape[1], int) if last is None else last.input_map.kinds
+    warps = last.input_map.kinds if last else STRAIGHT
     deficits = deficits_of(posterior, is_own, mode_draws)
     usable, data = nearby_runs(runs, posterior, rows, is_own, mode_draws, warps)
     if posterior.is_noisy and last:
@@ -122,7 +123,7 @@ def nearby_runs(
     rows: Array,
     is_own: Array,
     mode_draws: ModeDraws,
-    warps: Array,
+    warps: Array | int,
 ) -> tuple[Array, TrainingSet]:
     """Return those of the `rows` that a kernel can learn from, and their training set."""
     deficits = deficits_of(posterior, is_own, mode_draws)
@@ -246,7 +247,7 @@ def _scales_and_kernel(
     n = len(data.runs)
     kernel = None
     warps = plausible_warps(last, data.draws, data.runs.inputs)
-    scales = Scales(warps, np.zeros(data.by_outputs.shape[1], int))
+    scales = Scales(warps, IDENTITY)
     if last is not None:
         axes = last.input_map.axes
         scales = Scales(warps, last.output_map.kinds, not np.array_equal(axes, np.eye(len(axes))))

@@ -21,7 +21,7 @@ class Scales(NamedTuple):
     """The kinds of the inputs' warps (d,) and the outputs' links (m,), and the choice of axes."""
 
     warps: Array
-    links: Array
+    links: Array | int  # One kind may stand for all the outputs.
     is_along_inputs: bool = False
 
 

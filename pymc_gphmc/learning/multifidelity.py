@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.emulator.inputs import InputMap
-from pymc_gphmc.emulator.outputs import LOG, Link, OutputMap, imputed
+from pymc_gphmc.emulator.inputs import STRAIGHT, InputMap
+from pymc_gphmc.emulator.outputs import IDENTITY, LOG, Link, OutputMap, imputed
 from pymc_gphmc.emulator.trainer import Design, train
 from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.learning.acquisition import next_batch
@@ -65,12 +65,8 @@ class Discrepancy:
         is_typical = expensive.logp >= np.median(expensive.logp)
         draws = np.concatenate([mode.draws.position for mode in q.modes])
         input_draws = factorisation.before(draws)[0]
-        input_map = InputMap.fit(
-            np.zeros(input_draws.shape[1], int), input_draws, expensive.runs.inputs
-        )
-        output_map = OutputMap.fit(
-            Link.of(np.zeros(len(gain), int), rest), rest, slopes, is_typical
-        )
+        input_map = InputMap.fit(STRAIGHT, input_draws, expensive.runs.inputs)
+        output_map = OutputMap.fit(Link.of(IDENTITY, rest), rest, slopes, is_typical)
         nugget = 0.05 * np.maximum(
             expensive.logp.max() - expensive.logp - len(input_draws.T) - 15, 0
         )
@@ -184,7 +180,7 @@ def _regression(
 ) -> tuple[Link, Array, Array, float]:
     """Return the link, the gains (m,), the residuals (n, m) and their share of the variance."""
     outputs = imputed(expensive.runs.outputs)
-    link = Link.of(np.full(outputs.shape[1], LOG), np.r_[outputs, imputed(others.runs.outputs)])
+    link = Link.of(LOG, np.r_[outputs, imputed(others.runs.outputs)])
     x = link(imputed(cheap.runs.outputs))
     y = link(outputs)
     covariance = np.mean((x - x.mean(axis=0)) * y, axis=0)

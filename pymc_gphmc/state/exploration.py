@@ -8,7 +8,7 @@ import numpy as np
 from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.hashes import digest
 from pymc_gphmc.emulator.classifier import fit_classifier
-from pymc_gphmc.emulator.inputs import InputMap
+from pymc_gphmc.emulator.inputs import STRAIGHT, InputMap
 from pymc_gphmc.mcmc.annealing import N_PARTICLES
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
@@ -149,7 +149,7 @@ class Exploration(LoopState):
         cutoff = self._logp_cutoff
         good = Evaluations(each for each in self.evaluations.real if each.logp > cutoff).runs
         inputs = Runs([*good, *lost]).inputs
-        features = InputMap.fit(np.zeros(inputs.shape[1], int), inputs, inputs)(inputs)
+        features = InputMap.fit(STRAIGHT, inputs, inputs)(inputs)
         is_good = np.arange(len(inputs)) < len(good)
         return not good or fit_classifier(features, is_good, are_lost_jobs=True) is not None
 
