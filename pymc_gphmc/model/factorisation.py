@@ -19,12 +19,12 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.batched import Batched
 from pymc_gphmc.model.digests import data_key
 from pymc_gphmc.model.forward import interpreted, positions_in, tolerant
-from pymc_gphmc.model.graph import cut_at, data_as_constants, model_graph
+from pymc_gphmc.model.graph import cut_at, data_as_constants, is_float, model_graph
 from pymc_gphmc.model.layout import Layout, split
 from pymc_gphmc.model.levels import categorical_variables
 from pymc_gphmc.model.naming import arranged
 from pymc_gphmc.model.opaque import opaque_nodes
-from pymc_gphmc.model.partition import descendants, partition_graph
+from pymc_gphmc.model.partition import descendants, partition_graph, values_behind
 from pymc_gphmc.model.starts import Initvals, initial_point, prior_draws, simulated_variables
 from pymc_gphmc.model.subgraph import GraphSimulator
 from pymc_gphmc.runs.names import Names, Shape
@@ -106,11 +106,9 @@ class Factorisation:
         if names.has_named_outputs:
             self.subject += ": " + textwrap.shorten(", ".join(names.outputs), 200)
         self.simulator = GraphSimulator(self.partition, names)
-        behind = set(ancestors(self.partition.inputs))
-        self.read_variables = [v.name for v in self.graph.values if v in behind]
-        self.discrete_inputs = [
-            v.name for v in self.graph.values if v in behind and not v.dtype.startswith("float")
-        ]
+        read, _ = values_behind(self.graph.values, self.partition.inputs)
+        self.read_variables = [v.name for v in read]
+        self.discrete_inputs = [v.name for v in read if not is_float(v)]
         self.joint = self.layout.continuous | self.layout.mask(self.discrete_inputs)
         self.categorical = self.layout.mask(categorical_variables(model))
         self.has_simulated_prior = bool(simulated_variables(model))
@@ -129,7 +127,6 @@ class Factorisation:
         if hasattr(self, "before"):
             return self
         x = self._position
-        size = self.layout.size
         n_inputs = self.simulator.n_inputs
         before, *inputs = self._of_position([self.partition.before, *self.partition.inputs])
         parts = [tensor.astype("float64").ravel() for tensor in inputs]
@@ -137,7 +134,7 @@ class Factorisation:
         cotangent = pt.tensor("cotangent", dtype="float64", shape=(n_inputs,))
         self.before = Batched([x], [u, before], [(n_inputs,), ()])
         costs = before, (cotangent * u).sum()
-        self.pullback = Batched([x, cotangent], costs, [(size,), (size,)], _position_gradients)
+        self.pullback = Batched([x, cotangent], costs, [x.type.shape] * 2, _position_gradients)
         return self
 
     def bind(self, output_shapes: tuple[Shape, ...]) -> None:
@@ -172,12 +169,9 @@ class Factorisation:
     @cached_property
     def _quantities(self) -> tuple[list[str], Callable[[Array, Array], list[Array]]]:
         """The names of the trace's variables that need no call, and a function for their values."""
-        quantities_needing_calls = self.quantities_needing_calls
-        named = {
-            name: each
-            for name, each in self.graph.quantities.items()
-            if name not in quantities_needing_calls
-        }
+        named = dict(self.graph.quantities)
+        for name in self.quantities_needing_calls:
+            del named[name]
         x, z, tensors = self._of_position_and_outputs(list(named.values()))
         return list(named), compile_function([x, z], tensors)
 
@@ -321,9 +315,7 @@ def _with_gradients(inputs: Sequence[Variable], costs: Sequence[Variable]) -> li
 def _cast_stand_ins(parts: list[Variable], like: list[Variable]) -> dict[Variable, Variable]:
     """Return a map from each tensor in `like` to its float64 part, cast to the tensor's dtype."""
     return {
-        tensor: (part if tensor.dtype.startswith("float") else _safe_round(part)).astype(
-            tensor.dtype
-        )
+        tensor: (part if is_float(tensor) else _safe_round(part)).astype(tensor.dtype)
         for part, tensor in zip(parts, like, strict=True)
     }
 

@@ -59,7 +59,7 @@ class _Mark(Op):
         outputs[0][0] = inputs[0].copy()
 
 
-def model_graph(model: pm.Model, layout: Layout, chosen: Sequence[Variable] = ()) -> ModelGraph:
+def model_graph(model: pm.Model, layout: Layout, chosen: Sequence[Variable]) -> ModelGraph:
     """Return the graph of `model`, with the counterparts in it of the model's `chosen` tensors."""
     with model:  # A CustomDist may call a blackbox only now.
         factors, quantities, replicates = _in_terms_of_values(model, chosen)
@@ -98,6 +98,10 @@ def model_graph(model: pm.Model, layout: Layout, chosen: Sequence[Variable] = ()
         replicates=replicates,
         labelled=labelled_tensors(model, traced | replicates),
     )
+
+
+def is_float(tensor: Variable) -> bool:
+    return tensor.dtype.startswith("float")
 
 
 def is_random(tensors: Sequence[Variable]) -> bool:

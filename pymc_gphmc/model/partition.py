@@ -16,7 +16,7 @@ from pytensor.graph.traversal import ancestors, toposort
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.coords import Labelled
-from pymc_gphmc.model.graph import ModelGraph, cut_at
+from pymc_gphmc.model.graph import ModelGraph, cut_at, is_float
 from pymc_gphmc.model.opaque import blackbox_of, core, is_stochastic, op_name, opaque_nodes
 from pymc_gphmc.runs.names import Shape
 
@@ -53,7 +53,7 @@ class _CannotCut(Exception):
 
 
 def partition_graph(
-    graph: ModelGraph, start: Sequence[Array], *, at_loglik: bool, as_called: bool = False
+    graph: ModelGraph, start: Sequence[Array], *, at_loglik: bool, as_called: bool
 ) -> Partition:
     """Return the log density split at the simulator's outputs, or else at the log-likelihood.
 
@@ -78,9 +78,8 @@ def cut_around(
     seeds = [output for node in nodes for output in node.outputs] + chosen
     inside = descendants(seeds, tensors).intersection(ancestors(seeds))
     outputs = _read_from_outside(inside, tensors)
-    behind = _values_behind(values, outputs)
     if chosen:
-        return Cut(behind, [value.type.shape for value in behind], outputs, 0)
+        return Cut(*values_behind(values, outputs), outputs, 0)
     inner = _inner_results(nodes, outputs)
     return Cut(*_choose_inputs(values, outputs, inside, start), outputs + inner, len(inner))
 
@@ -96,11 +95,9 @@ def descendants(sources: Iterable[Variable], outputs: Sequence[Variable]) -> set
 
 def is_differentiable(tensors: Sequence[Variable], roots: Sequence[Variable]) -> bool:
     """Return whether PyTensor can build the gradient, which does not show that it is right."""
-    cost = _total([tensor.sum() for tensor in tensors if tensor.dtype.startswith("float")])
+    cost = _total([tensor.sum() for tensor in tensors if is_float(tensor)])
     try:
-        pt.grad(
-            cost, [v for v in roots if v.dtype.startswith("float")], disconnected_inputs="ignore"
-        )
+        pt.grad(cost, [*filter(is_float, roots)], disconnected_inputs="ignore")
     except (NotImplementedError, NullTypeGradError):
         return False
     return True
@@ -116,10 +113,13 @@ def _simulator_nodes(values: list[Variable], tensors: list[Variable]) -> list[Ap
     return [node for node in opaque_nodes(tensors) if node.outputs[0] in varying]
 
 
-def _values_behind(values: list[Variable], tensors: Sequence[Variable]) -> list[Variable]:
-    """Return the `values` that `tensors` depend on."""
+def values_behind(
+    values: list[Variable], tensors: Sequence[Variable]
+) -> tuple[list[Variable], list[Shape]]:
+    """Return the `values` that `tensors` depend on, and their shapes."""
     behind = set(ancestors(tensors))
-    return [value for value in values if value in behind]
+    read = [value for value in values if value in behind]
+    return read, [value.type.shape for value in read]
 
 
 def _partition_at_loglik(graph: ModelGraph, subject: str) -> Partition:
@@ -135,8 +135,7 @@ def _partition_at_loglik(graph: ModelGraph, subject: str) -> Partition:
         f for f in graph.factors if f not in downstream and is_differentiable([f], graph.values)
     ]
     loglik = _total(factor for factor in graph.factors if factor not in cheap)
-    inputs = _values_behind(graph.values, [loglik])
-    shapes = [value.type.shape for value in inputs]
+    inputs, shapes = values_behind(graph.values, [loglik])
     return Partition(
         inputs, shapes, [loglik], 0, _total(cheap), loglik, subject, labelled=graph.labelled
     )
@@ -200,8 +199,7 @@ def _choose_inputs(
     These are the opaque Ops' varying arguments. The value variables that the arguments depend on
     are used instead if they are far fewer, or if an argument is not a dense tensor.
     """
-    behind = _values_behind(values, outputs)
-    upstream = behind, [value.type.shape for value in behind]
+    upstream = values_behind(values, outputs)
     nodes = [node for node in toposort(outputs) if not set(node.outputs).isdisjoint(inside)]
     varying = descendants(values, outputs).difference(inside)
     arguments = list(dict.fromkeys(v for node in nodes for v in node.inputs if v in varying))

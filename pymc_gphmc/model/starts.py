@@ -75,9 +75,8 @@ def prior_draws(
     point = layout.unflatten(initial)
     undrawn = improper_variables(model) + simulated_variables(model)
     names = [model.rvs_to_values[rv].name for rv in undrawn]
-    overrides = dict.fromkeys(model.free_RVs, "prior") | {name: point[name] for name in names}
-    for rv in undrawn:
-        del overrides[rv]
+    overrides = {rv: "prior" for rv in model.free_RVs if rv not in undrawn}
+    overrides |= {name: point[name] for name in names}
     try:
         draw = make_initial_point_fn(model=model, overrides=overrides)
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):

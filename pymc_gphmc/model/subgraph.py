@@ -25,7 +25,7 @@ from pymc_gphmc.common.hashes import code_key
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.invocations import Invocation, StandIn, simulating
 from pymc_gphmc.model.digests import data_key
-from pymc_gphmc.model.graph import cut_at
+from pymc_gphmc.model.graph import cut_at, is_float
 from pymc_gphmc.model.layout import split
 from pymc_gphmc.model.opaque import (
     all_nodes,
@@ -87,9 +87,9 @@ class GraphSimulator:
         self._stand_in: StandIn | None = None
         self._memo_graph = _memo_graph(self._inputs, outputs)
         self._local = threading.local()
-        self.n_inputs = sum(map(math.prod, self._shapes))
-        is_integer = [not tensor.dtype.startswith("float") for tensor in self._inputs]
+        is_integer = [not is_float(tensor) for tensor in self._inputs]
         self.is_integer = np.repeat(is_integer, list(map(math.prod, self._shapes)))
+        self.n_inputs = len(self.is_integer)
         op_names = dict.fromkeys(op_name(node.op) for node in opaque_nodes(outputs))
         self.name = ", ".join(op_names) or "a PyTensor graph"
         self.data_key = data_key(outputs, names.arguments)
@@ -157,8 +157,7 @@ class GraphSimulator:
 
     def offers_jacobian(self, n_outputs: int) -> bool:
         """Return whether the graph claims a Jacobian that costs one call, not one per output."""
-        floats = self._float_inputs()
-        if not floats or not is_differentiable(self._outputs, floats):
+        if self.is_integer.all() or not is_differentiable(self._outputs, self._inputs):
             return False
         cotangent = pt.dvector()
         nodes = opaque_nodes([self._pullback(cotangent)])
@@ -206,13 +205,10 @@ class GraphSimulator:
         parts = zip(split(inputs, self._shapes), self._inputs, strict=True)
         return [part.astype(tensor.dtype) for part, tensor in parts]
 
-    def _float_inputs(self) -> list[Variable]:
-        return [tensor for tensor in self._inputs if tensor.dtype.startswith("float")]
-
     def _pullback(self, cotangent: Variable) -> Variable:
         """Return the gradient (d,) of cotangent . outputs, which is zero along integer inputs."""
         outputs = pt.concatenate([output.ravel() for output in self._outputs])
-        floats = self._float_inputs()
+        floats = [*filter(is_float, self._inputs)]
         gradients = pt.grad(
             None, floats, known_grads={outputs: cotangent}, disconnected_inputs="ignore"
         )
