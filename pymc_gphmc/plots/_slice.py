@@ -1,6 +1,6 @@
 """Plot a two-dimensional slice through the surrogate."""
 
-from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -35,17 +35,12 @@ _PALE_PURPLES = ListedColormap(colormaps["Purples"](np.linspace(0, 0.7, 128)))
 _SUBSTEPS = 8  # per step of a chain, whose own steps are too long to draw a smooth curve
 
 
-@dataclass(frozen=True)
 class _Plane:
     """A grid of positions (n, n, D) that vary in two coordinates, and dynamics that stay in it."""
 
-    columns: list[int]
-    grid: Array
-    dynamics: Dynamics
-
-    @classmethod
-    def through(cls, population: Population, columns: list[int]) -> "_Plane":
-        """Return the plane through the best draw, as wide as the posterior is within that plane."""
+    def __init__(self, population: Population, columns: list[int]) -> None:
+        """Lay the plane through the best draw, as wide as the posterior is within that plane."""
+        self.columns = columns
         draws = population.draws.position
         dynamics = population.dynamics
         centre = draws[population.draws.logp.argmax()]
@@ -59,10 +54,10 @@ class _Plane:
         ticks = [
             np.linspace(*padded_range(x, 0.3), _RESOLUTION) for x in (centre[columns] + offsets).T
         ]
-        grid = np.tile(centre, (_RESOLUTION, _RESOLUTION, 1))
-        grid[..., columns] = np.stack(np.meshgrid(*ticks), axis=-1)
+        self.grid = np.tile(centre, (_RESOLUTION, _RESOLUTION, 1))
+        self.grid[..., columns] = np.stack(np.meshgrid(*ticks), axis=-1)
         step_size = min(dynamics.step_size, 1.0) / _SUBSTEPS
-        return cls(columns, grid, Dynamics(factor, step_size, round(np.pi / 2 / step_size)))
+        self.dynamics = Dynamics(factor, step_size, round(np.pi / 2 / step_size))
 
     def project(self, positions: Array) -> Array:
         """Return the plane's two coordinates (2, ...) of `positions` (..., D)."""
@@ -106,7 +101,7 @@ def landscape(
         raise ValueError(f"mode must be from 0 to {surrogate.n_modes - 1}, not {mode!r}.")
     columns, labels = _coordinates(exploration.factorisation, x, y)
     left, right = pair = axes_for(axes, (2,), (10, 4))
-    plane = _Plane.through(exploration.q.modes[mode], columns)
+    plane = _Plane(exploration.q.modes[mode], columns)
     target = exploration.q.density.target
     calls, is_failed = shown_calls(surrogate)
     with sampler_arithmetic():
@@ -136,11 +131,7 @@ def _coordinates(
         positions += element_names(rv_names[value], shape)
         names += elements
         labels += [e if value == rv_names[value] else f"{e}, unconstrained" for e in elements]
-    choices = [
-        name
-        for name, is_real in zip(names, factorisation.layout.continuous, strict=True)
-        if is_real
-    ]
+    choices = list(compress(names, factorisation.layout.continuous))
     aliases = dict(zip(positions, names, strict=True))
     x, y = (aliases.get(each, each) if each and each not in names else each for each in (x, y))
     defaults = (name for name in choices if name not in (x, y))
