@@ -1,11 +1,12 @@
 """Learning from many cheap calls of a coarse model and a few expensive calls of the simulator.
 
-The discrepancy between the two is Kennedy and O'Hagan's (2000) autoregression. It corrects the
-coarse runs, and an ordinary emulator then learns from the corrected runs.
+The discrepancy between the two is Kennedy and O'Hagan's (2000) autoregression: a gain for each
+output, plus a Gaussian process in the inputs. It corrects the coarse runs, and an ordinary emulator
+then learns from the corrected runs.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -13,10 +14,9 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.inputs import STRAIGHT, InputMap
 from pymc_gphmc.emulator.outputs import IDENTITY, LOG, Link, OutputMap, imputed
 from pymc_gphmc.emulator.trainer import Design, train
-from pymc_gphmc.gp import GradientGPR
 from pymc_gphmc.learning.acquisition import next_batch
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
+from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 from pymc_gphmc.posterior.true_density import Batch, TrueDensity, evaluation_from
 from pymc_gphmc.runs.run import COARSE, GIVEN, Runs
@@ -31,53 +31,60 @@ _MOST_UNEXPLAINED = 0.3
 _PATIENCE = 4  # rounds after which a very poor surrogate makes the loop drop the coarse model
 _MOST_CHEAP = 3000  # coarse runs beyond which no more are acquired for learning
 
-Pair = tuple[Evaluation, Evaluation]
-"""The expensive evaluation at a position, and the cheap one at the same position."""
 
+class Autoregression(NamedTuple):
+    """The linear part of the discrepancy: on the scale of `link`, expensive = gain x cheap + rest.
 
-@dataclass(frozen=True)
-class Discrepancy:
-    """A regression of the simulator's outputs on the coarse model's.
-
-    On the scale of `link`, expensive = `gain` x cheap + a Gaussian process in the inputs.
-    `unexplained` is the share of the outputs' variance that the linear term leaves.
+    Attributes
+    ----------
+    gain : ndarray of shape (m,)
+    rest, slopes : ndarray of shape (n, m)
+        At each expensive run, the residuals, and the log density's gradient with respect to them.
+    unexplained : float
+        The share of the outputs' variance that is left in the residuals.
     """
 
     link: Link
     gain: Array
-    design: Design
-    gp: GradientGPR
+    rest: Array
+    slopes: Array
     unexplained: float
 
     @classmethod
     def fit(
-        cls, q: SurrogatePosterior, pairs: Sequence[Pair], others: Evaluations
-    ) -> "Discrepancy":
-        """Return the discrepancy that fits `pairs`, with a link that is valid for `others` too.
-
-        `others` are the further cheap evaluations that are to be corrected.
-        """
-        expensive, cheap = map(Evaluations, zip(*pairs, strict=True))
-        factorisation = q.density.factorisation
-        link, gain, rest, unexplained = _regression(factorisation, expensive, cheap, others)
+        cls, factorisation: Factorisation, expensive: Evaluations, cheap: Evaluations, others: Runs
+    ) -> Self:
+        """Return the fit to paired evaluations, with a link that is valid for `others` too."""
         outputs = imputed(expensive.runs.outputs)
+        link = Link.of(LOG, np.r_[outputs, imputed(others.outputs)])
+        x = link(imputed(cheap.runs.outputs))
+        y = link(outputs)
+        covariance = np.mean((x - x.mean(axis=0)) * y, axis=0)
+        gain = np.nan_to_num(covariance / x.var(axis=0), posinf=0, neginf=0)
+        rest = y - gain * x
         slopes = link.pullback(outputs, factorisation.after(expensive.positions, outputs)[2])
-        is_typical = expensive.logp >= np.median(expensive.logp)
-        draws = np.concatenate([mode.draws.position for mode in q.modes])
-        input_draws = factorisation.before(draws)[0]
-        input_map = InputMap.fit(STRAIGHT, input_draws, expensive.runs.inputs)
-        output_map = OutputMap.fit(Link.of(IDENTITY, rest), rest, slopes, is_typical)
-        nugget = 0.05 * np.maximum(
-            expensive.logp.max() - expensive.logp - len(input_draws.T) - 15, 0
-        )
-        design = Design(input_map, output_map)
-        gp = train(design, Runs.of(expensive.runs.inputs, rest), nugget, n_tuning=len(rest))
-        return cls(link, gain, design, gp, unexplained)
+        weights = np.nan_to_num(np.median(slopes**2, axis=0))
+        unexplained = weights @ rest.var(axis=0) / (weights @ y.var(axis=0) + 1e-300)
+        return cls(link, gain, rest, slopes, float(unexplained))
 
-    def __call__(self, cheap: Evaluations) -> Array:
-        """Return the simulator's predicted outputs (B, m) at the `cheap` evaluations."""
-        rest = self.design.outputs(self.gp, cheap.runs.inputs)
-        return self.link.invert(self.gain * self.link(imputed(cheap.runs.outputs)) + rest)
+    def __call__(self, cheap: Runs, rest: Array) -> Array:
+        """Return the simulator's outputs (B, m) at the `cheap` runs, given their residuals."""
+        return self.link.invert(self.gain * self.link(imputed(cheap.outputs)) + rest)
+
+
+def _predicted_rest(
+    q: SurrogatePosterior, expensive: Evaluations, linear: Autoregression, inputs: Array
+) -> Array:
+    """Return the residuals (B, m) at `inputs`, by a GP on those at the `expensive` runs."""
+    runs = Runs.of(expensive.runs.inputs, linear.rest)
+    logp = expensive.logp
+    draws = np.concatenate([mode.draws.position for mode in q.modes])
+    input_map = InputMap.fit(STRAIGHT, q.density.factorisation.before(draws)[0], runs.inputs)
+    link = Link.of(IDENTITY, linear.rest)
+    output_map = OutputMap.fit(link, linear.rest, linear.slopes, logp >= np.median(logp))
+    design = Design(input_map, output_map)
+    nugget = 0.05 * np.maximum(logp.max() - logp - inputs.shape[1] - 15, 0)
+    return design.outputs(train(design, runs, nugget, n_tuning=len(runs)), inputs)
 
 
 class CoarseModel:
@@ -131,12 +138,12 @@ class CoarseModel:
         cheap = self.at(expensive.positions)
         if not np.all(cheap.logp > -np.inf):
             return False
-        link, gain, rest, unexplained = _regression(prior.factorisation, expensive, cheap, cheap)
-        outputs = link.invert(gain * link(imputed(cheap.runs.outputs)) + np.median(rest, axis=0))
+        linear = Autoregression.fit(prior.factorisation, expensive, cheap, cheap.runs)
+        outputs = linear(cheap.runs, np.median(linear.rest, axis=0))
         predicted = profiled(prior, _with_outputs(prior.factorisation, cheap, outputs)).logp
         actual = profiled(prior, expensive).logp
         bound = max(actual.max(), self.explored.best) + len(prior.centre)
-        return unexplained < _MOST_UNEXPLAINED and bool(
+        return linear.unexplained < _MOST_UNEXPLAINED and bool(
             np.all(bound - predicted < 3 * (bound - actual))
         )
 
@@ -145,20 +152,22 @@ class CoarseModel:
     ) -> Evaluations | None:
         """Return the cheap runs with corrected outputs, or None if the coarse model is useless."""
         factorisation = q.density.factorisation
-        expensive = evaluations.real.good
         near = _chosen_by_surrogate(evaluations).good
         all_pairs = zip(near, self.at(near.positions) if near else (), strict=True)
         pairs = [pair for pair in all_pairs if pair[1].logp > -np.inf]
         if pairs and len(self._runs) < _MOST_CHEAP:  # The posterior may have moved.
             self.at(next_batch(q, q.density.emulator.n_learnt // 3 + 16, rng)[0])
-        paired = {each.inputs.tobytes() for each in expensive}
+        paired = {each.inputs.tobytes() for each in evaluations.real.good}
         good = Evaluations(self._runs.values()).good
         unpaired = Evaluations(each for each in good if each.inputs.tobytes() not in paired)
         if len(pairs) < 3:
             return _with_outputs(factorisation, unpaired, unpaired.runs.outputs)
-        discrepancy = Discrepancy.fit(q, pairs, good)
-        is_useful = discrepancy.unexplained < _MOST_UNEXPLAINED
-        return _with_outputs(factorisation, unpaired, discrepancy(unpaired)) if is_useful else None
+        expensive, cheap = map(Evaluations, zip(*pairs, strict=True))
+        linear = Autoregression.fit(factorisation, expensive, cheap, good.runs)
+        if not linear.unexplained < _MOST_UNEXPLAINED:
+            return None
+        rest = _predicted_rest(q, expensive, linear, unpaired.runs.inputs)
+        return _with_outputs(factorisation, unpaired, linear(unpaired.runs, rest))
 
 
 def _chosen_by_surrogate(evaluations: Evaluations) -> Evaluations:
@@ -173,22 +182,6 @@ def _chosen_by_surrogate(evaluations: Evaluations) -> Evaluations:
         for row, run in enumerate(runs)
         if run.phase == "explore" or (run.phase == GIVEN and row > first)
     )
-
-
-def _regression(
-    factorisation: Factorisation, expensive: Evaluations, cheap: Evaluations, others: Evaluations
-) -> tuple[Link, Array, Array, float]:
-    """Return the link, the gains (m,), the residuals (n, m) and their share of the variance."""
-    outputs = imputed(expensive.runs.outputs)
-    link = Link.of(LOG, np.r_[outputs, imputed(others.runs.outputs)])
-    x = link(imputed(cheap.runs.outputs))
-    y = link(outputs)
-    covariance = np.mean((x - x.mean(axis=0)) * y, axis=0)
-    gain = np.nan_to_num(covariance / x.var(axis=0), posinf=0, neginf=0)
-    rest = y - gain * x
-    slopes = link.pullback(outputs, factorisation.after(expensive.positions, outputs)[2])
-    weights = np.nan_to_num(np.median(slopes**2, axis=0))
-    return link, gain, rest, float(weights @ rest.var(axis=0) / (weights @ y.var(axis=0) + 1e-300))
 
 
 def _with_outputs(factorisation: Factorisation, cheap: Evaluations, outputs: Array) -> Evaluations:
