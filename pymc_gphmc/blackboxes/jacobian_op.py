@@ -72,7 +72,7 @@ class JacobianOp(ShapedOp, PythonOp):
 
     def output_shapes(self, node: Apply, input_shapes: Any) -> list[tuple[Any, ...]]:
         return [
-            (*(shape[axis] for axis in range(len(_static_shape(shape)))), *of_argument)
+            (*shape, *of_argument)
             for shape in node.inputs[: len(self._keys)]
             for of_argument in input_shapes[len(self._keys) :]
         ]
