@@ -5,7 +5,7 @@ One call gives a run to every block at once, so a hundred subjects cost no more 
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -191,7 +191,7 @@ def _with_fewer_runs(
     The newest runs are kept, and all are kept if no smaller number is enough.
     """
     for n in np.linspace(0, len(hyper.rows), 7)[2:].astype(int):
-        fewer = replace(hyper, rows=hyper.rows[:n], nugget=hyper.nugget[:n])
+        fewer = hyper._replace(rows=hyper.rows[:n], nugget=hyper.nugget[:n])
         if n and np.mean(Expert.conditioned(fewer, runs).uncertainty(draws[-128:]) ** 2) < error**2:
             break
     return fewer

@@ -104,12 +104,12 @@ class Emulator(Experts):
 
     def untuned(self) -> "Emulator":
         """Return a copy that makes a fit which starts from it choose scales and kernels again."""
-        return replace(
-            self, experts=[replace(e, hyper=replace(e.hyper, n_selected=0)) for e in self.experts]
-        )
+        return replace(self, experts=[expert.with_hyper(n_selected=0) for expert in self.experts])
 
     def with_wider_sphere(self, factor: float) -> "Emulator":
-        return replace(self, experts=[expert.with_wider_sphere(factor) for expert in self.experts])
+        """Return a copy with the radius of each sphere multiplied by `factor`."""
+        wider = [each.with_hyper(radius=factor * each.hyper.radius) for each in self.experts]
+        return replace(self, experts=wider)
 
     def owners(self, inputs: Array) -> Array:
         """Return the index (B,) of the expert that predicts at each row of `inputs`."""

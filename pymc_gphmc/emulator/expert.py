@@ -1,8 +1,8 @@
 """An expert: one local GP, with guards that keep it safe far from its runs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.stats import chi
@@ -40,12 +40,7 @@ class Prediction(NamedTuple):
     pullback: Callable[[Array], Array]
 
 
-def _no_rows() -> Array:
-    return np.empty(0, int)
-
-
-@dataclass(frozen=True)
-class Hyperparameters:
+class Hyperparameters(NamedTuple):
     """All the choices made in fitting an expert, from which the runs can rebuild that expert."""
 
     design: Design
@@ -55,8 +50,8 @@ class Hyperparameters:
     size: int  # Gradients are added while values and gradient entries number no more than this.
     radius: float  # the sphere's radius, in the units of the features
     ceiling: float  # the highest log-likelihood that may be predicted
-    good: Array = field(default_factory=_no_rows)  # rows that the failure classifier takes as good
-    bad: Array = field(default_factory=_no_rows)  # the rows that it learns as failures or cliffs
+    good: Array = np.empty(0, int)  # rows that the failure classifier takes as good
+    bad: Array = np.empty(0, int)  # the rows that it learns as failures or cliffs
     n_selected: int = 0  # how many rows there were when the kernel and the scales were chosen
     offsets: Array | None = None  # the log of a noisy likelihood's mean, less the mean of its log
     noise: float = 0.0  # a noisy log-likelihood's standard deviation over the posterior, in nats
@@ -110,6 +105,10 @@ class Expert:
         gp = hyper.regression(runs)
         return cls(hyper, gp.predictor(), hyper.classifier(runs), gp)
 
+    def with_hyper(self, **changes: Any) -> "Expert":
+        """Return a copy with other hyperparameters, on which its regression must not depend."""
+        return replace(self, hyper=self.hyper._replace(**changes))
+
     def with_variance(self, runs: Runs) -> "Expert":
         """Return a copy that can give uncertainties, by rebuilding `gp` if it was dropped."""
         return replace(self, gp=self.gp or self.hyper.regression(runs))
@@ -117,21 +116,17 @@ class Expert:
     def without(self, rows: Array, runs: Runs) -> "Expert":
         """Return a copy whose regression leaves out these `rows`, with the same hyperparameters."""
         hyper = self.hyper
-        kept = ~np.isin(self.hyper.rows, rows)
+        kept = ~np.isin(hyper.rows, rows)
         kept[-1] |= not kept.any()  # A GP needs a run.
         offsets = None if hyper.offsets is None else hyper.offsets[kept]
-        hyper = replace(hyper, rows=hyper.rows[kept], nugget=hyper.nugget[kept], offsets=offsets)
+        hyper = hyper._replace(rows=hyper.rows[kept], nugget=hyper.nugget[kept], offsets=offsets)
         return Expert.conditioned(hyper, runs)
 
     def with_tight_sphere(self, runs: Runs) -> "Expert":
         """Return a copy whose sphere is shrunk to hold just the posterior and low-nugget runs."""
         features = self.hyper.input_map(self._low_nugget_runs(runs).inputs)
         radius = np.linalg.norm(features, axis=1).max(initial=chi.isf(1e-4, features.shape[1]))
-        return replace(self, hyper=replace(self.hyper, radius=min(radius, self.hyper.radius)))
-
-    def with_wider_sphere(self, factor: float) -> "Expert":
-        """Return a copy with the sphere's radius multiplied by `factor`."""
-        return replace(self, hyper=replace(self.hyper, radius=factor * self.hyper.radius))
+        return self.with_hyper(radius=min(radius, self.hyper.radius))
 
     def predict(self, inputs: Array) -> Prediction:
         """Return the prediction at `inputs` (B, d), with its guards and its pullback."""

@@ -144,3 +144,8 @@ def spread_rows(points: Array, n: int, n_taken: int = 0) -> list[int]:
         if turn == len(picks) - 1:
             picks.append(int(np.argmax(gaps)))
     return picks[n_taken : n_taken + n]
+
+
+def first_of_each(rows: Array, labels: Array) -> Array:
+    """Return those of the `rows` that are the first with their entry of `labels`, in order."""
+    return rows[np.sort(np.unique(labels[rows], axis=0, return_index=True)[1])]

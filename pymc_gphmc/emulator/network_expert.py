@@ -25,8 +25,8 @@ from pymc_gphmc.emulator.training import (
     ModeDraws,
     PosteriorSummary,
     deficits_of,
+    guarded_expert,
     nearby_runs,
-    with_classifier,
 )
 from pymc_gphmc.emulator.training_set import TrainingSet
 from pymc_gphmc.runs.run import Runs
@@ -65,7 +65,7 @@ def train_with_network(
         design, gp.kernel_, nearby[:_N_FOR_KERNEL], head.nugget, 0, *guards, n_selected=len(nearby)
     )
     deficits = deficits_of(posterior, is_own, draws)
-    return with_classifier(Expert(hyper, gp.predictor(), None, gp), runs, posterior, rows, deficits)
+    return guarded_expert(hyper, gp, runs, posterior, rows, deficits)
 
 
 def _with_misses_in_nugget(data: TrainingSet, design: Design) -> TrainingSet:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from sklearn.gaussian_process.kernels import Kernel
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.emulator.expert import Expert, Hyperparameters, uncertainty_at
-from pymc_gphmc.emulator.inputs import STRAIGHT, InputMap, plausible_kinds
+from pymc_gphmc.emulator.inputs import STRAIGHT, InputMap, first_of_each, plausible_kinds
 from pymc_gphmc.emulator.noise import learn_noise
 from pymc_gphmc.emulator.outputs import IDENTITY
 from pymc_gphmc.emulator.selection import N_COMPARED, select
@@ -82,7 +81,7 @@ def train_expert(
     deficits = deficits_of(posterior, is_own, mode_draws)
     usable, data = nearby_runs(runs, posterior, rows, is_own, mode_draws, warps)
     if posterior.is_noisy and last:
-        last = replace(last, kernel=_with_noise(last.kernel, last.noise**2 + 1e-6))
+        last = last._replace(kernel=_with_noise(last.kernel, last.noise**2 + 1e-6))
     scales, kernel, n_selected = _scales_and_kernel(data, last, posterior.error)
     design = data.design(scales)
     size = MAX_OBSERVATIONS * data.has_gradients
@@ -108,12 +107,13 @@ def train_expert(
         offsets=offsets,
         noise=noise,
     )
-    return with_classifier(Expert(hyper, gp.predictor(), None, gp), runs, posterior, rows, deficits)
+    return guarded_expert(hyper, gp, runs, posterior, rows, deficits)
 
 
 def deficits_of(posterior: PosteriorSummary, is_own: Array, mode_draws: ModeDraws) -> Array:
     """Return how far each run lies below the edge of the mode that the runs `is_own` are in."""
-    edge = _edge_logp(posterior.logp[is_own], mode_draws.logp, posterior.n_parameters)
+    gaussian = posterior.logp[is_own].max() - chi2.isf(_TAIL_MASS, posterior.n_parameters) / 2
+    edge = min(gaussian, np.quantile(mode_draws.logp, 0.005, method="lower") - 2)
     return edge - posterior.logp
 
 
@@ -138,13 +138,20 @@ def nearby_runs(
 
 def _sphere_radius(design: Design, gp: GradientGPR, data: TrainingSet) -> float:
     """Return the radius of a sphere that stands as far out as the fit is sure."""
-    uncertainty = partial(uncertainty_at, design=design, gp=gp)
     X = design.input_map(data.runs.inputs)
-    radius = _extended_radius(_trusted_radius(X[data.deficits < 0]), X.shape[1], uncertainty)
+    radius = _trusted_radius(X[data.deficits < 0])
+    # Twice that radius is better where it is safe, as a curved tail soon leaves a small sphere.
+    probes = np.random.default_rng(0).standard_normal((64, X.shape[1]))
+    probes *= 2 * radius / np.linalg.norm(probes, axis=1, keepdims=True)
+    if uncertainty_at(probes, design, gp).max() < ACCURATE:
+        radius *= 2
     # Walkers press against the sphere where a curved tail goes on. If the GP is confident there,
     # the sphere is moved outwards.
-    confident = _confident_outliers(design.input_map(data.draws), uncertainty)
-    return max(radius, _RADIUS_MARGIN * np.linalg.norm(confident, axis=1).max(initial=0))
+    draws = design.input_map(data.draws)
+    distances = np.linalg.norm(draws, axis=1)
+    furthest = np.argsort(distances)[-32:]
+    confident = furthest[uncertainty_at(draws[furthest], design, gp) < ACCURATE / 3]
+    return max(radius, _RADIUS_MARGIN * distances[confident].max(initial=0))
 
 
 def _with_noise(kernel: Kernel, variance: float) -> Kernel:
@@ -152,34 +159,10 @@ def _with_noise(kernel: Kernel, variance: float) -> Kernel:
     return clone(kernel).set_params(k1__k2__noise_level=variance)
 
 
-def _edge_logp(at_runs: Array, at_draws: Array, n_parameters: int) -> float:
-    """Return the log density below which the posterior has almost no mass."""
-    gaussian = at_runs.max() - chi2.isf(_TAIL_MASS, n_parameters) / 2
-    return float(min(gaussian, np.quantile(at_draws, 0.005, method="lower") - 2))
-
-
 def _trusted_radius(features: Array) -> float:
     """Return a radius that holds these `features`, and nearly all of a standard normal."""
     furthest = np.linalg.norm(features, axis=1).max(initial=0)
     return float(max(1.2 * furthest, chi.isf(_TAIL_MASS, features.shape[1])))
-
-
-def _extended_radius(
-    radius: float, n_features: int, uncertainty: Callable[[Array], Array]
-) -> float:
-    """Return twice `radius` if the GP is confident even that far out, and otherwise `radius`.
-
-    The larger sphere is better where it is safe, because a curved tail soon leaves a small one.
-    """
-    probes = np.random.default_rng(0).standard_normal((64, n_features))
-    probes *= 2 * radius / np.linalg.norm(probes, axis=1, keepdims=True)
-    return 2 * radius if uncertainty(probes).max() < ACCURATE else radius
-
-
-def _confident_outliers(draws: Array, uncertainty: Callable[[Array], Array]) -> Array:
-    """Return those of the outermost `draws`, given as features, at which the GP is confident."""
-    furthest = draws[np.argsort(np.linalg.norm(draws, axis=1))[-32:]]
-    return furthest[uncertainty(furthest) < ACCURATE / 3]
 
 
 def _usable_rows(rows: Array, features: Array, deficits: Array, radius: float) -> Array:
@@ -205,8 +188,7 @@ def _one_per_cluster(rows: Array, features: Array, error: float) -> Array:
     """
     if error < ACCURATE or len(rows) < 10 * features.shape[1]:
         return rows
-    cells = np.rint(features[rows] / (0.1 * min(error, 3)))
-    return rows[np.sort(np.unique(cells, axis=0, return_index=True)[1])]
+    return first_of_each(rows, np.rint(features / (0.1 * min(error, 3))))
 
 
 def _training_set(
@@ -267,14 +249,19 @@ def plausible_warps(last: Hyperparameters | None, draws: Array, seen: Array) -> 
     return warps * np.choose(warps, plausible_kinds(draws, seen))
 
 
-def with_classifier(
-    expert: Expert, runs: Runs, posterior: PosteriorSummary, rows: Array, deficits: Array
+def guarded_expert(
+    hyper: Hyperparameters,
+    gp: GradientGPR,
+    runs: Runs,
+    posterior: PosteriorSummary,
+    rows: Array,
+    deficits: Array,
 ) -> Expert:
-    """Return `expert` with a failure classifier for the runs whose density it overpredicts.
+    """Return the expert of `gp`, with a failure classifier for the runs that it overpredicts.
 
     Those are the runs with almost no true density that the regression puts above the edge.
     """
-    hyper = expert.hyper
+    expert = Expert(hyper, gp.predictor(), None, gp)
     inputs = runs.inputs
     rows = rows[np.linalg.norm(hyper.input_map(inputs[rows]), axis=1) < 1.5 * hyper.radius]
     good = rows[deficits[rows] < 10]
@@ -284,5 +271,5 @@ def with_classifier(
     outputs, ceiling, log_penalty, _ = expert.predict(inputs[bad])
     predicted = np.minimum(posterior.loglik(bad, outputs)[0], ceiling) + log_penalty
     edge = posterior.logp.max() + deficits.min()
-    hyper = replace(hyper, good=good, bad=bad[posterior.log_prior[bad] + predicted > edge])
+    hyper = hyper._replace(good=good, bad=bad[posterior.log_prior[bad] + predicted > edge])
     return replace(expert, hyper=hyper, classifier=hyper.classifier(runs))

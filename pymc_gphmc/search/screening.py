@@ -7,6 +7,7 @@ from scipy.spatial.distance import cdist
 from sklearn.tree import DecisionTreeClassifier
 
 from pymc_gphmc.common.types import Array
+from pymc_gphmc.emulator.inputs import first_of_each
 from pymc_gphmc.mcmc.target import zero_if_undefined
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
 from pymc_gphmc.search.optima import NEGLIGIBLE_LOG_MASS
@@ -116,14 +117,9 @@ def candidates(prior: Prior, evaluations: Evaluations) -> Evaluations:
     """
     good = Evaluations({each.inputs.tobytes(): each for each in evaluations.good}.values())
     distances = _distances(prior, good.runs.inputs)
-    nearest = _firsts(np.argsort(distances.min(axis=1)), distances.argmin(axis=1))
-    best = _firsts(np.argsort(-good.logp), np.rint(prior.features(good.runs.inputs) / _CELL))
+    nearest = first_of_each(np.argsort(distances.min(axis=1)), distances.argmin(axis=1))
+    best = first_of_each(np.argsort(-good.logp), np.rint(prior.features(good.runs.inputs) / _CELL))
     return profiled(prior, Evaluations(good[row] for row in np.union1d(nearest, best[:_N_BEST])))
-
-
-def _firsts(order: Array, labels: Array) -> Array:
-    """Return the rows in `order` that are the first with their label."""
-    return order[np.sort(np.unique(labels[order], axis=0, return_index=True)[1])]
 
 
 def profiled(prior: Prior, evaluations: Evaluations) -> Evaluations:

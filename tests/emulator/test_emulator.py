@@ -33,10 +33,6 @@ def fitted():
     return fitted_to_prior(Factorisation(model).compile(), 25)
 
 
-def changed(expert, **changes):
-    return replace(expert, hyper=replace(expert.hyper, **changes))
-
-
 def with_classifier(expert):
     features = np.random.default_rng(0).normal(size=(60, 2))
     return replace(expert, classifier=fit_classifier(features, features.sum(axis=1) < 0.5))
@@ -46,10 +42,10 @@ def with_classifier(expert):
     "vary",
     [
         lambda each: [each],
-        lambda each: [changed(each, radius=0.7)],
-        lambda each: [changed(each, ceiling=-4.0)],
-        lambda each: [changed(with_classifier(each), radius=1.5)],
-        lambda each: [with_classifier(each), changed(each, radius=0.7)],
+        lambda each: [each.with_hyper(radius=0.7)],
+        lambda each: [each.with_hyper(ceiling=-4.0)],
+        lambda each: [with_classifier(each).with_hyper(radius=1.5)],
+        lambda each: [with_classifier(each), each.with_hyper(radius=0.7)],
     ],
     ids=["as learnt", "beyond its radius", "under its ceiling", "among failures", "two experts"],
 )

@@ -73,6 +73,6 @@ def test_an_input_that_has_overflowed_stops_nothing():
     mixing = np.array([[2.0, 2.0], [2.0, -2.0]])
     turned = replace(expert.hyper.input_map, whiten=mixing, axes=mixing)
     design = expert.hyper.design._replace(input_map=turned)
-    expert = replace(expert, hyper=replace(expert.hyper, design=design))
+    expert = expert.with_hyper(design=design)
     with np.errstate(all="ignore"):
         assert np.isfinite(expert.uncertainty(np.full((1, 2), np.inf)))
