@@ -80,10 +80,7 @@ def update_surrogate(
         else each
         for each in state.searches
     ]
-    floor = (
-        max((optimum.centre.logp for optimum in new_optima), default=-np.inf)
-        - 3 * NEGLIGIBLE_LOG_MASS
-    )
+    floor = max((optimum.logp for optimum in new_optima), default=-np.inf) - 3 * NEGLIGIBLE_LOG_MASS
     modes = [
         mode for mode in (old.modes if old else ()) if mode.draws.logp.max() > floor - mode.size
     ]
@@ -171,7 +168,7 @@ def _initial_walkers(
     distances = np.linalg.norm(white, axis=1)
     is_far = distances > 2 * chi.isf(1e-4, k)
     for other in significant_optima(state.searches):
-        is_far &= distances <= np.linalg.norm(other.whitened(typical.positions), axis=1)
+        is_far &= distances <= other.distances(typical.positions)
     if not is_far.any():
         return walkers
     # Finite differences come in clusters, of which one run is enough.

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
+from pymc_gphmc.state.local_search import highest
 from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.prior import Prior
 from pymc_gphmc.state.request import Request, Role
@@ -42,8 +43,7 @@ def simulator_checks(
     repeat = Request.of(own[np.argmax(on_flank - 2 * n_made)].position[None], Role.REPEAT)
     if not state.uses_jacobian or (is_frugal and last):
         return repeat
-    best = max(state.searches, key=lambda each: each.centre.logp, default=None)
-    factor = best.factor if best else prior.basis
+    factor = highest(state.searches).factor if state.searches else prior.basis
     sizes = np.repeat(_STEP_SIZES, _N_PROBES)[:, None]
     steps = sizes * rng.standard_normal((len(sizes), factor.shape[1])) @ factor.T
     return Request.joined(

@@ -12,7 +12,7 @@ from pymc_gphmc.search import optima, screening, trust_region
 from pymc_gphmc.search.local_model import has_residuals
 from pymc_gphmc.search.optima import LEAST_STARTS, STARTS_IF_HARD
 from pymc_gphmc.search.screening import LEAST_SCREENED, N_SCREENED
-from pymc_gphmc.state.local_search import LocalSearch, SearchContext, Stage
+from pymc_gphmc.state.local_search import LocalSearch, SearchContext, Stage, highest
 from pymc_gphmc.state.loop_state import LoopState, SearchStatus
 from pymc_gphmc.state.prior import Prior
 from pymc_gphmc.state.request import Request
@@ -108,17 +108,15 @@ class Multistart:
         """
         searches = state.searches
         context = self._context(state)
-        order = np.argsort([-each.centre.logp if each.centre.run else -np.inf for each in searches])
+        order = np.argsort([-each.logp if each.centre.run else -np.inf for each in searches])
         running = [index for index in order if searches[index].is_running]
         draws = Request.joined()
         if n_around := min(self._n_around(state, n // 3 * bool(running)), n):
             optimum = optima.significant_optima(searches)[0]
             owner = next(index for index, each in enumerate(searches) if each is optimum)
-            normal = (
-                optimum.centre.position,
-                optima.with_walkers_covariance(optimum, state.q).factor,
-            )
-            draws = Request.of(screening.around(self.prior, *normal, n_around, rng), owner)
+            factor = optima.with_walkers_covariance(optimum, state.q).factor
+            around = screening.around(self.prior, optimum.centre.position, factor, n_around, rng)
+            draws = Request.of(around, owner)
         needs = [trust_region.n_wanted(searches[index], context) for index in running]
         counts = np.diff(np.minimum(np.cumsum([0, *needs]), n - draws.size))
         if (n_draws := min(self._n_to_screen_now(state), n - draws.size - counts.sum())) > 0:
@@ -152,7 +150,7 @@ class Multistart:
         if self.n_starts == 1 and not state.searches and is_expensive:
             searches = [replace(searches[0], stage=Stage.WIDTH)]
         if self.n_allowed(state) < 2 * self.prior.n_features:  # A first fit needs the width.
-            best = max(searches, key=lambda each: each.centre.logp)
+            best = highest(searches)
             if best.stage == Stage.STEP and len(best.path) > 1:
                 searches = [
                     trust_region.stop_climbing(a, context) if a is best else a for a in searches
@@ -185,9 +183,11 @@ class Multistart:
         ]
         if not is_over:
             return [each for each in waiting if each.stage == Stage.AWAITS_WALKERS]
-        best = max(state.searches, key=lambda each: each.centre.logp, default=None)
-        is_on_the_way = best and best.is_running and not best.is_at_optimum
-        return [*waiting, best] if best and is_on_the_way and state.q is None else waiting
+        if state.searches and state.q is None:
+            best = highest(state.searches)
+            if best.is_running and not best.is_at_optimum:
+                waiting.append(best)
+        return waiting
 
     def _n_needed(self, state: LoopState, searches: Sequence[LocalSearch]) -> int:
         """Return how many starts it takes to conclude that `searches` have found every mode.
@@ -212,8 +212,7 @@ class Multistart:
         if self.n_starts:
             return max(0, self.n_starts + len(self.chosen) - 1 - n_started)
         spent = sum(each.n_calls for each in state.searches)
-        is_cheap = spent < min(_USUAL_CALLS, self.max_calls / 4)
-        n_usual = _USUAL_STARTS * is_cheap
+        n_usual = _USUAL_STARTS if spent < min(_USUAL_CALLS, self.max_calls / 4) else 0
         # Several optima may lie on one ridge, so they count only once their walkers could have met.
         is_known = (
             any(each.error < POOR_ERROR for each in state.validations) or len(state.validations) > 3
@@ -225,10 +224,8 @@ class Multistart:
             for each in state.searches
         ]
         n_needed = self._n_needed(state, counted) if spent < _MOST_CALLS else LEAST_STARTS
-        best_logp = max(each.centre.logp for each in state.searches)
-        return max(
-            n_usual - n_started, n_needed - n_started, state.best > best_logp + screening.HIGHER
-        )
+        is_outdone = state.best > highest(state.searches).logp + screening.HIGHER
+        return max(n_usual - n_started, n_needed - n_started, is_outdone)
 
     def _is_on_plateau(self, state: LoopState) -> bool:
         """Return whether the data leave an input undetermined at the best optimum.
@@ -275,7 +272,7 @@ class Multistart:
     def _status(self, state: LoopState, is_explained: bool) -> SearchStatus:
         """Return the search's status. `is_explained` says that no candidate start is left."""
         n_ended = optima.n_started([each for each in state.searches if not each.is_running])
-        best = max(state.searches, key=lambda each: each.centre.logp)
+        best = highest(state.searches)
         is_wide = is_explained or n_ended >= (self.n_starts or LEAST_STARTS)
         n_needed = self._n_needed(state, state.searches)
         is_unfinished = best.is_climbing or any(

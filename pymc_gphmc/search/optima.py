@@ -8,7 +8,7 @@ from scipy.stats import chi2
 
 from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 from pymc_gphmc.search.trust_region import stop_climbing
-from pymc_gphmc.state.local_search import LocalSearch, SearchContext, Stage
+from pymc_gphmc.state.local_search import LocalSearch, SearchContext, Stage, highest
 
 NEGLIGIBLE_LOG_MASS = 12.0  # nats below the largest log mass, beyond which a mode is ignored
 LEAST_STARTS = 5  # the fewest starts that make a search wide enough
@@ -27,13 +27,13 @@ def prune(
     optimum, because walkers can do the rest.
     """
     searches = list(searches)
-    best_logp = max(each.centre.logp for each in searches)
-    for index in np.argsort([-each.centre.logp for each in searches]):
+    best_logp = highest(searches).logp
+    for index in np.argsort([-each.logp for each in searches]):
         search = searches[index]
         if search.stage in (Stage.START, Stage.HAS_WALKERS, Stage.ENDED):
             continue
         is_near_optimum = search.stage == Stage.STEP and search.gain < _NEAR_OPTIMUM
-        if search.centre.logp == best_logp and is_near_optimum and not len(search.path):
+        if search.logp == best_logp and is_near_optimum and not len(search.path):
             search = searches[index] = stop_climbing(search, context)
         attainable = _attainable_gain(search, searches) if search.is_climbing else 0
         has_joined = any(_has_joined(search, with_walkers_covariance(each, q)) for each in searches)
@@ -78,7 +78,7 @@ def first_arrivals(searches: Sequence[LocalSearch], q: SurrogatePosterior | None
 
 def is_rugged(searches: Sequence[LocalSearch]) -> bool:
     """Return whether some local search has stalled far below the best."""
-    best_logp = max(each.centre.logp for each in searches)
+    best_logp = highest(searches).logp
     stalled = [each for each in searches if each.stage == Stage.HAS_WALKERS or each.recent_gain < 1]
     return any(_deficit(each, best_logp) > 0 for each in stalled)
 
@@ -88,11 +88,11 @@ def is_reached_once(searches: Sequence[LocalSearch], q: SurrogatePosterior | Non
 
     Optima with basins as small as that one's may then remain unseen.
     """
-    best = max(searches, key=lambda each: each.centre.logp)
-    level = best.centre.logp - _SAME
+    best = highest(searches)
+    level = best.logp - _SAME
     others = (each for each in searches if each is not best and not each.is_neighbour)
     optimum = with_walkers_covariance(best, q)
-    is_confirmed = any(each.centre.logp > level or _leads_to(each, optimum) for each in others)
+    is_confirmed = any(each.logp > level or _leads_to(each, optimum) for each in others)
     return best.is_at_optimum and not (best.is_neighbour or is_confirmed)
 
 
@@ -135,7 +135,7 @@ def _attainable_gain(search: LocalSearch, searches: Sequence[LocalSearch]) -> fl
 
 def _deficit(search: LocalSearch, best_logp: float) -> float:
     """Return the nats by which `search` is too low to matter beside an optimum at `best_logp`."""
-    return best_logp - search.centre.logp - NEGLIGIBLE_LOG_MASS - search.factor.shape[1]
+    return best_logp - search.logp - NEGLIGIBLE_LOG_MASS - search.factor.shape[1]
 
 
 def _has_joined(search: LocalSearch, optimum: LocalSearch) -> bool:
@@ -143,7 +143,7 @@ def _has_joined(search: LocalSearch, optimum: LocalSearch) -> bool:
 
     Of two searches at one optimum the lower ends, unless it has walkers.
     """
-    is_ahead = optimum.centre.logp >= search.centre.logp or optimum.stage == Stage.HAS_WALKERS
+    is_ahead = optimum.logp >= search.logp or optimum.stage == Stage.HAS_WALKERS
     may_yield = (
         search is not optimum and optimum.is_at_optimum and (is_ahead or not search.is_at_optimum)
     )
@@ -158,7 +158,7 @@ def _leads_to(search: LocalSearch, optimum: LocalSearch) -> bool:
     offset = search.centre.position - optimum.centre.position
     if offset[~optimum.factor.any(axis=1)].any() or search.centre.run is None:
         return False
-    rise = search.centre.logp - optimum.centre.logp
+    rise = search.logp - optimum.logp
     pooled = np.c_[search.factor, optimum.factor] / np.sqrt(2)
     has_stopped = search.is_at_optimum or search.stage == Stage.ENDED
     distance = np.linalg.norm(np.linalg.lstsq(pooled, offset)[0])

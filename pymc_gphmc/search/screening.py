@@ -11,7 +11,7 @@ from pymc_gphmc.emulator.inputs import first_of_each
 from pymc_gphmc.mcmc.target import zero_if_undefined
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
 from pymc_gphmc.search.optima import NEGLIGIBLE_LOG_MASS
-from pymc_gphmc.state.local_search import LocalSearch
+from pymc_gphmc.state.local_search import LocalSearch, highest
 from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.prior import Prior, allowed_draws, shrunk
 from pymc_gphmc.state.request import Request, Role
@@ -175,16 +175,14 @@ def ranked_starts(
     orders = [np.argsort(-merit)]
     if optima := [each for each in searches if each.is_at_optimum]:
         residuals = _relative_residuals(prior, pool, evaluations, optima)
-        distances = np.min(
-            [np.linalg.norm(each.whitened(pool.positions), axis=1) for each in optima], axis=0
-        )
+        distances = np.min([each.distances(pool.positions) for each in optima], axis=0)
         is_explained = np.abs(residuals) < _EXPLAINED
         is_eligible &= ~is_explained & (distances > 1)
         # Unless the quadratics extrapolate well, a large residual is no sign of another mode.
         if np.sum(is_explained & (distances > _FAR)) > 2:
             orders.insert(len(searches) % 2, np.argsort(-residuals))
     turns = np.transpose([order[is_eligible[order]] for order in orders]).ravel()
-    is_higher = pool.logp.max() > max(each.centre.logp for each in searches) + HIGHER
+    is_higher = pool.logp.max() > highest(searches).logp + HIGHER
     return [pool[row] for row in dict.fromkeys([*[pool.logp.argmax()] * bool(is_higher), *turns])]
 
 
@@ -199,7 +197,7 @@ def _relative_residuals(
     features, actual = _loglik(prior, pool)
     good = evaluations.good
     seen, values = _loglik(prior, good)
-    distances = np.array([np.linalg.norm(each.whitened(good.positions), axis=1) for each in optima])
+    distances = np.array([each.distances(good.positions) for each in optima])
     n_fitted = (prior.n_features + 2) ** 2
     best_loglik = actual.max()
     predicted = np.full(len(pool), -1e300)

@@ -58,7 +58,7 @@ def measure_width(
     normal. That test cannot be made for a stochastic simulator.
     """
     axes = _input_axes(search, prior)
-    falls = search.centre.logp - answers.logp
+    falls = search.logp - answers.logp
     if len(falls) < 2 * len(axes):  # The gradient gives the other side.
         rises = np.sqrt(2 * _fall(prior)) * axes @ true_gradient(prior.factorisation, search.centre)
         falls = np.r_[falls, falls + 2 * rises]

@@ -146,18 +146,17 @@ def _take_step(search: LocalSearch, trials: Evaluations, context: SearchContext)
     lengths = np.linalg.norm(steps, axis=0)
     lengths[lengths == 0] = search.radius  # Only an integer has moved.
     best = trials[trials.logp.argmax()]
-    logp_history = *search.logp_history, max(best.logp, search.centre.logp)
-    if best.logp <= search.centre.logp:
+    history = *search.logp_history, max(best.logp, search.logp)
+    if best.logp <= search.logp:
         radius = max(min(search.radius, lengths.min()) / 2, 1e-12)
-        return _plan_step(replace(search, radius=radius, logp_history=logp_history), context)
+        return _plan_step(replace(search, radius=radius, logp_history=history), context)
     # Down a funnel the density rises without end, but the mass does not.
     cheap = LocalModel(prior, best, Spline.linear(np.zeros((best.inputs.size, best.outputs.size))))
     mass = best.logp + log_volume(cheap.factor(np.zeros(len(steps)), 1.0))
     if mass < search.best_log_mass - _FUNNEL:
         return stop_climbing(search, context)
     radius = max(1.5 * lengths[trials.logp.argmax()], search.radius / 3)
-    search = replace(search, centre=best, goal=best.position, radius=radius)
-    search = replace(search, logp_history=logp_history)
+    search = replace(search, centre=best, goal=best.position, radius=radius, logp_history=history)
     return _update_slopes(replace(search, best_log_mass=max(mass, search.best_log_mass)), context)
 
 

@@ -1,5 +1,6 @@
 """The state of one local search. The functions that advance it are in `search.trust_region`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple, Self
@@ -102,6 +103,11 @@ class LocalSearch:
         return cls(position, Evaluation(position, -np.inf, None), prior.basis, position)
 
     @property
+    def logp(self) -> float:
+        """Return the log density at the centre, which is the highest that the search has found."""
+        return self.centre.logp
+
+    @property
     def is_climbing(self) -> bool:
         return self.stage in (Stage.DIFFERENCES, Stage.STEP)
 
@@ -117,7 +123,7 @@ class LocalSearch:
     @property
     def log_mass(self) -> float:
         """Return the Laplace estimate of the log mass around the centre, up to a constant."""
-        return self.centre.logp + log_volume(self.factor)
+        return self.logp + log_volume(self.factor)
 
     @property
     def recent_gain(self) -> float:
@@ -129,6 +135,15 @@ class LocalSearch:
     def whitened(self, positions: Array) -> Array:
         """Return the offsets (B, k) of `positions` from the centre, in standard deviations."""
         return np.linalg.lstsq(self.factor, (positions - self.centre.position).T)[0].T
+
+    def distances(self, positions: Array) -> Array:
+        """Return the distances (B,) of `positions` from the centre, in standard deviations."""
+        return np.linalg.norm(self.whitened(positions), axis=1)
+
+
+def highest(searches: Sequence[LocalSearch]) -> LocalSearch:
+    """Return the first of the searches with the highest log density."""
+    return max(searches, key=lambda each: each.logp)
 
 
 def log_volume(factor: Array) -> float:
