@@ -134,11 +134,9 @@ class Loop:
     @sampler_arithmetic()
     def n_useful(self, state: LoopState) -> int:
         """Return the size of the next batch: a multiple of `n_parallel`, if the budget allows."""
-        n = (
-            self._n_searching(state) or n_to_learn(state, self.max_calls)
-            if state.best > -np.inf
-            else 1
-        )
+        n = 1
+        if state.best > -np.inf:
+            n = self._n_searching(state) or n_to_learn(state, self.max_calls)
         if n:
             n += self._checks(state).size
             n = self.n_parallel * max(1, round(n / self.n_parallel))
@@ -167,24 +165,20 @@ class Loop:
         If the search has not reached the posterior, q is only a guess.
         """
         rng = self._rng(state, "result")
-        search_status = state.search_status
+        status = state.search_status
         if self.is_searching(state) and self.max_calls:
-            search_status = search_status._replace(is_cut_short=True)
+            status = status._replace(is_cut_short=True)
         # With no budget, tempering waits until the prior is screened.
-        may_be_unscreened = self.max_calls < math.inf or search_status.is_unscreened
-        if (
-            search_status.was_tempered
-            and may_be_unscreened
-            and not (state.uses_coarse or self.starts)
-        ):
+        may_be_unscreened = self.max_calls < math.inf or status.is_unscreened
+        if status.was_tempered and may_be_unscreened and not (state.uses_coarse or self.starts):
             is_unscreened = screening.is_unscreened(self.prior, state.evaluations.runs.inputs)
-            search_status = search_status._replace(is_unscreened=is_unscreened)
+            status = status._replace(is_unscreened=is_unscreened)
         if state.q is None and state.searches:
             new_optima = self._multistart.new_optima(state, is_over=True)
             state = fitting.update_surrogate(self.prior, state, new_optima, None, rng)
-        while state.q is None or not state.is_untempered:
-            state = replace(state, q=tempering.annealed(self.prior, state, rng))
-        return replace(Exploration(**vars(state)), search_status=search_status)
+        while not state.is_untempered:
+            state = tempering.annealed(self.prior, state, rng)
+        return replace(Exploration(**vars(state)), search_status=status)
 
     def _advance_search(self, state: LoopState, runs: Evaluations) -> LoopState:
         """Return the state after any local searches have learnt from `runs`."""
@@ -192,23 +186,18 @@ class Loop:
             search_status = self.coarse.explored.search_status
             is_cut_short = search_status.is_cut_short or not self._multistart.is_screened(state)
             return replace(state, search_status=search_status._replace(is_cut_short=is_cut_short))
-        is_unfinished = (
-            state.searches
-            or state.search_status.is_cut_short
-            or state.search_status.is_finding_modes
-        )
+        status = state.search_status
+        is_unfinished = state.searches or status.is_cut_short or status.is_finding_modes
         is_search = is_unfinished and not self._uses_tempering(state)
         return self._multistart.advance(state, runs) if is_search else state
 
     def _advance_tempering(self, state: LoopState, rng: np.random.Generator) -> LoopState:
         """Return the state with beta raised: all the way to 1 if tempering gets no more calls."""
-        state = replace(state, q=tempering.annealed(self.prior, state, rng))
-        state = replace(
-            state,
-            search_status=SearchStatus(0, not state.is_untempered and self.max_calls > 0, False),
-        )
+        state = tempering.annealed(self.prior, state, rng)
+        is_cut_short = not state.is_untempered and self.max_calls > 0
+        state = replace(state, search_status=SearchStatus(0, is_cut_short, False))
         while not (state.is_untempered or self._n_searching(state)):
-            state = replace(state, q=tempering.annealed(self.prior, state, rng))
+            state = tempering.annealed(self.prior, state, rng)
         return state
 
     def _refit(self, state: LoopState, runs: Evaluations, rng: np.random.Generator) -> LoopState:

@@ -28,8 +28,8 @@ _FIELD_BATCH = 50  # A ridge regression gives useful slopes from far fewer runs 
 _N_SWEEPS = 3  # sweeps of the walkers after each fit and each step in beta
 
 
-def annealed(prior: Prior, state: LoopState, rng: np.random.Generator) -> SurrogatePosterior:
-    """Return q refitted to the runs, with beta raised for as long as the emulator is accurate.
+def annealed(prior: Prior, state: LoopState, rng: np.random.Generator) -> LoopState:
+    """Return the state with q refitted, and beta raised for as long as the emulator is accurate.
 
     Beta rises by at least one step. Once it reaches 1, the walkers are divided among q's modes.
     """
@@ -53,8 +53,10 @@ def annealed(prior: Prior, state: LoopState, rng: np.random.Generator) -> Surrog
         # A log-likelihood's emulator loses modes if refitted at a higher beta with no new calls.
         is_accurate &= not prior.factorisation.simulator.is_stochastic
     if beta < 1:
-        return SurrogatePosterior(last, [walkers], np.ones(1))
-    return refit(prior, state, separate(walkers, rng), last.emulator.untuned(), None, rng)
+        q = SurrogatePosterior(last, [walkers], np.ones(1))
+    else:
+        q = refit(prior, state, separate(walkers, rng), last.emulator.untuned(), None, rng)
+    return replace(state, q=q)
 
 
 def batch_size(prior: Prior, state: LoopState) -> int:

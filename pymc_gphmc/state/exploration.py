@@ -46,12 +46,10 @@ class Exploration(LoopState):
         A fit to given runs alone has no held-out batch, so its error is the emulator's own
         estimate.
         """
-        if (
-            self.validations
-            or not self.search_status.was_tempered
-            or self.search_status.is_cut_short
-        ):
-            return self.validations[-1].error if self.validations else np.inf
+        if self.validations:
+            return self.validations[-1].error
+        if not self.search_status.was_tempered or self.search_status.is_cut_short:
+            return np.inf
         with sampler_arithmetic():
             sigma = self.q_with_variance().density.sigma(self.q.modes[0].draws.position[-256:])
         return float(np.sqrt(np.mean(sigma**2)))
