@@ -8,6 +8,7 @@ import numpy as np
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, Outcome, hmc_step
+from pymc_gphmc.mcmc.records import ungrouped
 from pymc_gphmc.mcmc.resampling import Proposal, integer_step
 from pymc_gphmc.mcmc.target import State, Target, one_region
 
@@ -88,8 +89,9 @@ class TransitionKernel:
         """Return the state after one sweep, and the statistics of the sweep's trajectories."""
         position, logp, _ = state
         if self.proposal:
-            start = self.proposal.weigh(position, logp)
-            position, logp, _ = self.proposal.resample(start, self.n_candidates, self.target, rng)
+            position, logp = self.proposal.resample(
+                position, logp, self.n_candidates, self.target, rng
+            )
         for column in rng.permutation(self.integers):
             position, logp = integer_step(position, logp, self.target, column, rng)
         if position is not state.position:
@@ -98,13 +100,10 @@ class TransitionKernel:
         parts = []
         for region in np.unique(regions):
             target = self.target.confined(self.region_of, region)
-            end, outcome = hmc_step(
-                state.rows(regions == region), target, self.dynamics[region], rng
-            )
-            parts.append((*end, *outcome))
-        order = np.argsort(np.argsort(regions, kind="stable"))
-        fields = [np.concatenate(column)[order] for column in zip(*parts, strict=True)]
-        return State(*fields[:3]), Outcome(*fields[3:])
+            start = state.rows(regions == region)
+            parts.append(hmc_step(start, target, self.dynamics[region], rng))
+        ends, outcomes = zip(*parts, strict=True)
+        return ungrouped(ends, regions), ungrouped(outcomes, regions)
 
     def jump(self, positions: Array, rng: np.random.Generator) -> tuple[Array, Array]:
         """Return the positions after resampling and integer steps, and the fall in log density.
@@ -116,9 +115,8 @@ class TransitionKernel:
             if column >= 0:
                 positions, logp = integer_step(positions, logp, self.target, column, rng)
             elif self.proposal:
-                start = self.proposal.weigh(positions, logp)
-                positions, logp, _ = self.proposal.resample(
-                    start, self.n_candidates, self.target, rng
+                positions, logp = self.proposal.resample(
+                    positions, logp, self.n_candidates, self.target, rng
                 )
         return positions, before - logp
 

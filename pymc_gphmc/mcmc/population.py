@@ -20,6 +20,7 @@ from pymc_gphmc.mcmc.adaptation import (
 from pymc_gphmc.mcmc.hamiltonian import LONGEST_STEP, Dynamics, hmc_step
 from pymc_gphmc.mcmc.kernel import TransitionKernel
 from pymc_gphmc.mcmc.mixture import Mixture
+from pymc_gphmc.mcmc.records import joined
 from pymc_gphmc.mcmc.resampling import Proposal, dequantised
 from pymc_gphmc.mcmc.target import State, Target
 
@@ -196,7 +197,7 @@ class Population:
             dynamics = dynamics._replace(step_size=min(step_size, LONGEST_STEP))
             sweeps.append(state)
             blocked.append(np.mean(outcome.diverging | ((rates > 0) & (rates < 1e-4))))
-        draws = State(*map(np.concatenate, zip(*sweeps, strict=True)))
+        draws = joined(sweeps)
         dynamics = dynamics._replace(factor=self._metric(draws))
         if self.can_resample and target.bounded is not None and target.bounded.any():
             dynamics = with_adapted_box(dynamics, draws, target.bounded)
@@ -260,7 +261,7 @@ class Population:
         log_weights = self.proposal.weigh(walkers, state.logp).log_weight
         state = state.rows(np.repeat(np.argsort(-log_weights)[: self.n_walkers // 4], 4))
         visited = [state := hmc_step(state, target, self.dynamics, rng)[0] for _ in range(8)]
-        points = np.concatenate([each.position[:, self.joint] for each in visited])
+        points = joined(visited).position[:, self.joint]
         more = Mixture.fit(points, self.factor, _N_ADDED, self.in_box)
         population = replace(self, fitted=Mixture.of([self.mixture, more], [0.8, 0.2]))
         kernel = replace(population.kernel(target, n_candidates=16), n_sweeps=2)

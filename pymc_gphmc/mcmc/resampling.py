@@ -6,6 +6,7 @@ import numpy as np
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.mixture import Mixture
+from pymc_gphmc.mcmc.records import joined
 from pymc_gphmc.mcmc.target import Target, acceptance_probability
 
 
@@ -43,19 +44,20 @@ class Proposal(NamedTuple):
         return Weighted(candidates, logp, log_weight)
 
     def resample(
-        self, start: Weighted, n: int, target: Target, rng: np.random.Generator
-    ) -> Weighted:
+        self, position: Array, logp: Array, n: int, target: Target, rng: np.random.Generator
+    ) -> tuple[Array, Array]:
         """Return, for each walker, a choice by weight among its own position and `n` candidates.
+
+        The positions come with their log densities, as they are given.
 
         This is iterated importance resampling (Andrieu, Doucet and Holenstein 2010). It is a Gibbs
         step, and so is reversible, and it crosses between modes as easily as it moves within one.
         """
-        candidates = self.candidates(start.position, n, target, rng)
-        options = Weighted(*map(np.concatenate, zip(start, candidates, strict=True)))
+        options = joined([self.weigh(position, logp), self.candidates(position, n, target, rng)])
         log_weights = options.log_weight.reshape(1 + n, -1)
         choice = np.argmax(log_weights + rng.gumbel(size=log_weights.shape), axis=0)
         rows = choice * len(choice) + np.arange(len(choice))
-        return Weighted(*(field[rows] for field in options))
+        return options.position[rows], options.logp[rows]
 
 
 def dequantised(position: Array, integers: Array, rng: np.random.Generator) -> Array:

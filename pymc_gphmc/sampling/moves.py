@@ -15,6 +15,7 @@ from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.hamiltonian import Dynamics
 from pymc_gphmc.mcmc.kernel import Moves
 from pymc_gphmc.mcmc.rasmussen import Offers, depart, final_kinetic
+from pymc_gphmc.mcmc.records import ungrouped
 from pymc_gphmc.mcmc.swap import NEGLIGIBLE, swap_rate
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
 from pymc_gphmc.sampling.proposer import Proposer
@@ -94,8 +95,7 @@ class RasmussenMove:
             dynamics = self.dynamics[region]
             length = reach * dynamics.step_size * dynamics.n_steps
             parts.append(depart(positions[rows], correction[rows], target, dynamics, length, rng))
-        order = np.argsort(np.argsort(groups, kind="stable"))
-        offers = Offers(*map(np.concatenate, zip(*parts, strict=True))).rows(order)
+        offers = ungrouped(parts, groups)
         positions, last_offset = self._unread_jump(offers.position, rng)
         return offers._replace(position=positions, offset=offers.offset + offset + last_offset)
 

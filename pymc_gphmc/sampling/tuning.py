@@ -8,6 +8,7 @@ from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.adaptation import adapted_step_size, falling_gain, fisher_factor
 from pymc_gphmc.mcmc.hamiltonian import LONGEST_STEP, Dynamics
+from pymc_gphmc.mcmc.records import joined
 from pymc_gphmc.mcmc.swap import swap_efficiency
 from pymc_gphmc.mcmc.target import State
 
@@ -107,7 +108,7 @@ class TrueGradientTuning(Tuning):
 
     def see_trajectory(self, rate: float, visited: list[State]) -> None:
         self.n_trajectories += 1
-        self._visited.append(State(*map(np.concatenate, zip(*visited, strict=True))))
+        self._visited.append(joined(visited))
         n_windows, n_since = divmod(self.n_trajectories, _WINDOW)
         is_last = (n_windows + 2) * _WINDOW > self.share * _N_TRAJECTORIES + _WINDOW / 2
         gain = falling_gain(1 + n_since + _WINDOW * is_last)
@@ -119,7 +120,7 @@ class TrueGradientTuning(Tuning):
     @sampler_arithmetic()
     def _refit(self, visited: list[State]) -> None:
         """Fit the metric, and lengthen the trajectories if some coordinate moves too slowly."""
-        positions, _, forces = map(np.concatenate, zip(*visited, strict=True))
+        positions, _, forces = joined(visited)
         factor = self._factor
         white = np.linalg.lstsq(factor, (positions - positions[0]).T)[0].T
         self._factor = factor @ fisher_factor(white, forces @ factor, np.eye(factor.shape[1]))

@@ -44,7 +44,7 @@ def hmc(start, rng, target, integrate=rotation, box=None):
 @on_curved
 def resampling(start, rng, in_box=(False, False)):
     proposal, target = battery.poor_proposal(in_box), Target(curved)
-    return proposal.resample(proposal.weigh(start, target.logp(start)), 3, target, rng).position
+    return proposal.resample(start, target.logp(start), 3, target, rng)[0]
 
 
 def integers(n, rng):
@@ -149,8 +149,8 @@ FAULTS = {
     "no test of the resampling": (
         "move",
         TransitionKernel.sweep,
-        "weigh(position, logp)",
-        "weigh(position, logp - 9)",
+        "resample(position, logp",
+        "resample(position, logp - 9",
     ),
     "a jump that forgets q": ("jump", TransitionKernel.jump, "before - logp", "0 * logp"),
     "no reverse correction": ("Rasmussen's move", final_kinetic, " + reverse", ""),

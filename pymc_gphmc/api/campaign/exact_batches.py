@@ -16,6 +16,7 @@ from pymc_gphmc.diagnostics.mixing import Mixing
 from pymc_gphmc.diagnostics.output_errors import outlying_runs
 from pymc_gphmc.diagnostics.stale_batches import representative_batches
 from pymc_gphmc.mcmc.kernel import Moves
+from pymc_gphmc.mcmc.records import joined
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.trace import trace_of
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
@@ -47,7 +48,7 @@ def walkers_for(
     while (n_left := n - sum(len(each.logp) for each in parts)) > 0:
         moves = kernel.run(starts, max(n_left, _N_WALKERS), rng)
         parts.append(moves.rows(is_allowed(exploration.factorisation, moves.position)))
-    plan = Moves(*map(np.concatenate, zip(*parts, strict=True))).rows(slice(n))._asdict()
+    plan = joined(parts).rows(slice(n))._asdict()
     positions = nudged(plan.pop("position"), rng)  # Even a walker that has not moved needs a run.
     earlier = [
         kernel.target.logp(old) if old.shape[1] == starts.shape[1] else np.zeros(len(old))
