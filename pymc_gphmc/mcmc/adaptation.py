@@ -150,11 +150,7 @@ def adapted_n_steps(
     if the trajectories turn back first, unless they are only oscillating across a thin ridge. The
     result never exceeds `most`.
     """
-    factor = dynamics.factor
-    if box := dynamics.box:
-        state = box.enter(state)
-        target = box.target(target)
-        factor = box.factor
+    state, target, factor = dynamics.enter(state, target)
     independent = 2 * factor.shape[1]
     phase, step_size = launch(state, dynamics, rng)
     before = energy(phase)
@@ -164,7 +160,7 @@ def adapted_n_steps(
         white_force = phase.force @ factor
         half_step_momentum = phase.momentum + np.tan(step_size / 2) * white_force
         travelled += np.sin(step_size) * half_step_momentum
-        phase = rotation(phase, target.density, factor, step_size, box)
+        phase = rotation(phase, target.density, factor, step_size, dynamics.box)
         squares = np.sum(travelled**2, axis=1)
         is_stable = energy(phase) - before < _UNSTABLE
         if not is_stable.any():

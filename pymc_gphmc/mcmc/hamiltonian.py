@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +33,12 @@ class Dynamics(NamedTuple):
     n_steps: int
     jitter: float = 1.0
     box: Box | None = None
+
+    def enter(self, state: State, target: Target) -> tuple[State, Target, Any]:
+        """Return `state`, `target` and the metric, in the coordinates in which trajectories run."""
+        if box := self.box:
+            return box.enter(state), box.target(target), box.factor
+        return state, target, self.factor
 
     def shortened(self, length: float) -> "Dynamics":
         """Return dynamics whose trajectories last between `length` / 4 and 2 * `length`.
@@ -82,8 +87,8 @@ class PhasePoint(NamedTuple):
     force: Array
 
 
-Integrator = Callable[[PhasePoint, Density, Array, Array], PhasePoint]
-"""A function like `leapfrog`, of a phase point, a density, a factor and step sizes (B, 1)."""
+Integrator = Callable[[PhasePoint, Density, Array, Array, Box | None], PhasePoint]
+"""A function like `leapfrog`, of a phase point, a density, a factor, step sizes (B, 1) and a box."""
 
 
 class Outcome(NamedTuple):
@@ -97,10 +102,10 @@ class Outcome(NamedTuple):
 
 
 def leapfrog(
-    start: PhasePoint, density: Density, factor: Array, step_size: Array | float
+    start: PhasePoint, density: Density, factor: Array, step_size: Array, box: Box | None
 ) -> PhasePoint:
     """Return the point after one step: half kick, drift, half kick (Neal 2011, section 2.3)."""
-    return _kick_drift_kick(start, density, factor, step_size / 2, step_size)
+    return _kick_drift_kick(start, density, factor, step_size / 2, step_size, box)
 
 
 def rotation(
@@ -121,7 +126,7 @@ def _kick_drift_kick(
     factor: Array,
     kick: Array | float,
     drift: Array | float,
-    box: Box | None = None,
+    box: Box | None,
 ) -> PhasePoint:
     """Return the point after a kick, a drift and a second kick, of the given lengths.
 
@@ -161,15 +166,15 @@ def hmc_step(
     The transition is reversible with respect to `target`. A trajectory is rejected once it
     diverges, or reaches a point where the density is zero.
     """
-    if box := dynamics.box:
-        return _step_in_box(state, target, dynamics, box, rng)
-    phase, step_size = launch(state, dynamics, rng)
+    box = dynamics.box
+    start, target, factor = dynamics.enter(state, target)
+    phase, step_size = launch(start, dynamics, rng)
     before = energy(phase)
     is_going = np.ones(len(before), bool)
     diverging = ~is_going
     n_steps = np.zeros(len(before), int)
     for _ in range(dynamics.n_steps):
-        phase = integrate(phase, target.density, dynamics.factor, step_size)
+        phase = integrate(phase, target.density, factor, step_size, box)
         n_steps += is_going
         has_ended = is_going & ~(energy(phase) - before < DIVERGENCE)
         diverging |= has_ended & (phase.logp > -np.inf)
@@ -181,16 +186,8 @@ def hmc_step(
     rate = is_going * acceptance_probability(before - after)
     accepted = rng.random(len(rate)) < rate
     outcome = Outcome(np.where(accepted, after, before), rate, step_size[:, 0], n_steps, diverging)
-    return proposal.where(accepted, state), outcome
-
-
-def _step_in_box(
-    state: State, target: Target, dynamics: Dynamics, box: Box, rng: np.random.Generator
-) -> tuple[State, Outcome]:
-    """Return the result of `hmc_step` in the coordinates of `box`."""
-    start = box.enter(state)
-    inside = dynamics._replace(factor=box.factor, box=None)
-    end, outcome = hmc_step(start, box.target(target), inside, rng, partial(rotation, box=box))
-    has_moved = (end.position != start.position).any(axis=1)
-    result = box.leave(end).where(has_moved, state)
+    end = proposal.where(accepted, start)
+    if not box:
+        return end, outcome
+    result = box.leave(end).where(accepted, state)
     return result, outcome._replace(energy=outcome.energy + end.logp - result.logp)

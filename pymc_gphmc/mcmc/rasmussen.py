@@ -11,7 +11,6 @@ From x to y, its log acceptance ratio is log p(y) - log p(x) + offset - the fina
 """
 
 import math
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,9 +67,7 @@ def depart(
     """
     box = dynamics.box
     start = target.at(position)
-    inside = box.target(target) if box else target
-    factor = box.factor if box else dynamics.factor
-    entered = box.enter(start) if box else start
+    entered, inside, factor = dynamics.enter(start, target)
     phase, duration = launch(entered, dynamics._replace(step_size=length, jitter=_JITTER), rng)
     n_steps = math.ceil(_FINER * duration.max() / dynamics.step_size)
     step_size = duration / n_steps
@@ -79,10 +76,9 @@ def depart(
     kinetic = np.vecdot(phase.momentum, phase.momentum) / 2
     phase = phase._replace(momentum=phase.momentum + kick * _white(position, correction, dynamics))
     before = energy(phase)
-    step = partial(rotation, density=inside.density, factor=factor, angle=step_size, box=box)
     is_alive = np.ones(len(position), bool)
     for _ in range(n_steps):
-        phase = step(phase)
+        phase = rotation(phase, inside.density, factor, step_size, box)
         is_alive &= phase.logp > -np.inf
     reached = inside.state(phase.position, phase.logp, phase.force)
     is_alive &= np.abs(energy(phase._replace(logp=reached.logp)) - before) < _HOPELESS
