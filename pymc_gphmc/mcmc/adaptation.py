@@ -8,7 +8,7 @@ from sklearn.covariance import oas
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.box import Box
-from pymc_gphmc.mcmc.hamiltonian import LONGEST_STEP, Dynamics, energy, launch, rotation
+from pymc_gphmc.mcmc.hamiltonian import LONGEST_STEP, Dynamics, Outcome, energy, launch, rotation
 from pymc_gphmc.mcmc.target import State, Target
 
 TARGET_ACCEPTANCE = 0.8
@@ -26,6 +26,13 @@ def adapted_step_size(step_size: float, rate: float, target: float, gain: float)
     return step_size * float(np.exp(gain * (rate - target)))
 
 
+def with_adapted_step(dynamics: Dynamics, outcome: Outcome, longest: float) -> Dynamics:
+    """Return the dynamics with the step size adapted to the walkers' `outcome`, up to `longest`."""
+    rate = outcome.acceptance_rate.mean()
+    step_size = adapted_step_size(dynamics.step_size, rate, TARGET_ACCEPTANCE, gain=1.5)
+    return dynamics._replace(step_size=min(step_size, longest))
+
+
 def falling_gain(n_updates: int) -> float:
     """Return a Robbins-Monro gain that decays with the number of updates.
 
@@ -34,13 +41,17 @@ def falling_gain(n_updates: int) -> float:
     return float(2 / n_updates**0.6)
 
 
+def whitened(draws: Array, factor: Array) -> Array:
+    """Return the offsets of `draws` (n, k) from their mean, in the units of `factor` (k, k)."""
+    return np.linalg.solve(factor, (draws - draws.mean(axis=0)).T).T
+
+
 def adapted_factor(draws: Array, factor: Array) -> Array:
     """Return a square root of the covariance of `draws` (n, k), given the last `factor` (k, k).
 
     The estimate is shrunk towards the shape of the last one, which makes up for too few draws.
     """
-    white = np.linalg.solve(factor, (draws - draws.mean(axis=0)).T).T
-    covariance, _ = oas(white)
+    covariance, _ = oas(whitened(draws, factor))
     # Draws that did not move at all must shrink the estimate, not collapse it.
     return factor @ np.linalg.cholesky(covariance + 1e-4 * np.eye(len(factor)))
 
@@ -53,7 +64,7 @@ def fisher_factor(draws: Array, forces: Array, factor: Array) -> Array:
     many dimensions. The last `factor` gets a diagonal update, and then a low-rank update within the
     span of the draws and forces.
     """
-    x = np.linalg.solve(factor, (draws - draws.mean(axis=0)).T).T
+    x = whitened(draws, factor)
     g = np.nan_to_num(forces) @ factor
     lengths = np.linalg.norm(g, axis=1, keepdims=True) + 1e-300
     # The huge forces at a steep wall are capped, because they say nothing about the bulk.
@@ -214,7 +225,7 @@ class Warmup:
         factor = last if self._metric == "unit" else ratios[:, None] * last
         if self._metric == "dense":
             factor = adapted_factor(draws, factor)
-        white = np.linalg.solve(factor, (draws - draws.mean(axis=0)).T)
+        white = whitened(draws, factor).T
         self.widest = max(np.linalg.norm(white, ord=2) / np.sqrt(len(draws)), 1e-3)
         self.factor[self._free] = factor
         if not self._is_fixed:

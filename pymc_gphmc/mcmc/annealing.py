@@ -15,7 +15,7 @@ import numpy as np
 from scipy.special import softmax
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.mcmc.adaptation import TARGET_ACCEPTANCE, adapted_step_size, force_factor
+from pymc_gphmc.mcmc.adaptation import force_factor, with_adapted_step
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step
 from pymc_gphmc.mcmc.kernel import TransitionKernel
 from pymc_gphmc.mcmc.population import Population
@@ -231,9 +231,7 @@ def choose_rungs(
         rungs.append(Rung(beta, dynamics))
         state, outcome = hmc_step(particles.state, target, dynamics, rng)
         particles = particles._replace(state=state)
-        rate = float(outcome.acceptance_rate.mean())
-        step_size = adapted_step_size(dynamics.step_size, rate, TARGET_ACCEPTANCE, gain=1.5)
-        dynamics = dynamics._replace(step_size=min(step_size, 1.0))
+        dynamics = with_adapted_step(dynamics, outcome, longest=1.0)
     return rungs, particles.resampled(rng).state
 
 

@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
 
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.mcmc.adaptation import covariance_factor
+from pymc_gphmc.mcmc.adaptation import covariance_factor, whitened
 
 DEGREES_OF_FREEDOM = 6.0
 
@@ -61,7 +61,7 @@ class Mixture:
         root = covariance_factor(points - mean) if np.any(in_box) else factor
         fit = GaussianMixture(n_components, tol=1e-2, max_iter=30, reg_covar=1e-5, random_state=0)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            fit.fit(np.linalg.solve(root, (points - mean).T).T)
+            fit.fit(whitened(points, root))
         means = mean + fit.means_ @ root.T
         factors = root @ np.linalg.cholesky(fit.covariances_)
         fitted = cls(fit.weights_, means, factors, np.broadcast_to(in_box, means.shape))

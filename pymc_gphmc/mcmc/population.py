@@ -9,13 +9,12 @@ from scipy.sparse import eye_array
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.adaptation import (
-    TARGET_ACCEPTANCE,
     adapted_factor,
     adapted_n_steps,
-    adapted_step_size,
     arrowhead_factor,
     fisher_factor,
     with_adapted_box,
+    with_adapted_step,
 )
 from pymc_gphmc.mcmc.hamiltonian import LONGEST_STEP, Dynamics, hmc_step
 from pymc_gphmc.mcmc.kernel import TransitionKernel
@@ -106,11 +105,12 @@ class Population:
     @cached_property
     def factor(self) -> Array:
         """Return a square root of the covariance of the joint coordinates."""
-        factor = _joint_factor(self.dynamics.dense_factor, self.continuous, self.joint)
-        is_continuous = (self.joint == self.continuous).all()
-        return (
-            factor if is_continuous else adapted_factor(self.draws.position[:, self.joint], factor)
-        )
+        is_integer = self.joint & ~self.continuous
+        cells = np.eye(len(self.joint))[:, is_integer] / np.sqrt(12)  # a unit cell's spread
+        factor = np.c_[self.dynamics.dense_factor, cells][self.joint]
+        if (self.joint == self.continuous).all():
+            return factor
+        return adapted_factor(self.draws.position[:, self.joint], factor)
 
     @cached_property
     def mixture(self) -> Mixture:
@@ -191,19 +191,22 @@ class Population:
             state, outcome = replace(kernel, dynamics=[dynamics], integers=integers).sweep(
                 state, rng
             )
-            rates = outcome.acceptance_rate
-            rate = float(rates.mean())
-            step_size = adapted_step_size(dynamics.step_size, rate, TARGET_ACCEPTANCE, gain=1.5)
-            dynamics = dynamics._replace(step_size=min(step_size, LONGEST_STEP))
+            dynamics = with_adapted_step(dynamics, outcome, LONGEST_STEP)
             sweeps.append(state)
+            rates = outcome.acceptance_rate
             blocked.append(np.mean(outcome.diverging | ((rates > 0) & (rates < 1e-4))))
         draws = joined(sweeps)
         dynamics = dynamics._replace(factor=self._metric(draws))
         if self.can_resample and target.bounded is not None and target.bounded.any():
             dynamics = with_adapted_box(dynamics, draws, target.bounded)
         n_steps = adapted_n_steps(state, target, dynamics, _MAX_STEPS, rng)
-        moved = replace(self, draws=draws, dynamics=dynamics._replace(n_steps=n_steps), fitted=None)
-        moved = replace(moved, blocked=float(np.mean(blocked[n_sweeps // 2 :])))
+        moved = replace(
+            self,
+            draws=draws,
+            dynamics=dynamics._replace(n_steps=n_steps),
+            fitted=None,
+            blocked=float(np.mean(blocked[n_sweeps // 2 :])),
+        )
         if n_components <= 1:
             return moved
         points = draws.position[:, self.joint]
@@ -318,9 +321,3 @@ class Population:
         shift = np.sqrt(np.mean(((self.mean - other.mean) / spread) ** 2))
         step = self.dynamics.step_size / other.dynamics.step_size
         return bool(np.abs(np.log([*stretch, step])).max() < np.log(2) and shift < 0.3)
-
-
-def _joint_factor(factor: Array, continuous: Array, joint: Array) -> Array:
-    """Return the factor over the joint coordinates, with a unit cell's spread for each integer."""
-    cells = np.eye(len(joint))[:, joint & ~continuous] / np.sqrt(12)
-    return np.c_[factor, cells][joint]
