@@ -130,9 +130,10 @@ class Surrogate:
             verdict = attrs.get(
                 "audit_verdict", "They were not audited, so their error is unknown."
             )
-            message = f"These draws are approximate and should not be trusted. {verdict}"
-            warn(message)
+            warn(f"These draws are approximate and should not be trusted. {verdict}")
         drawn = surrogate_draws(q, shape[0] * shape[1], rng)._asdict()
+        drawn["lp"] = drawn.pop("logp")
+        drawn["energy"] = drawn.pop("kinetic") - drawn["lp"]
         stats = {name: each.reshape(*shape, *each.shape[1:]) for name, each in drawn.items()}
         stats["surrogate_id"] = np.full(shape, self.exploration.surrogate_id)
         samples = [*map(q.density.quantities, stats.pop("position"))]
@@ -153,8 +154,7 @@ class Surrogate:
         elif self._may_call and not (self.is_verified or self._is_audit_fresh):
             self.verify()
         if not result.passed:
-            message = f"This evidence and its error should not be trusted. {result.verdict}"
-            warn(message)
+            warn(f"This evidence and its error should not be trusted. {result.verdict}")
         return log_evidence(self.exploration.q, result, rng)
 
     def predict(self, /, *inputs: Any, **named: Any) -> tuple[Any, Any]:

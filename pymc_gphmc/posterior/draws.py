@@ -1,33 +1,21 @@
 """Many draws from the surrogate itself, which cost no calls."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
+from pymc_gphmc.mcmc.kernel import Moves
 from pymc_gphmc.posterior.surrogate_posterior import SurrogatePosterior
 
 
-class SurrogateDraws(NamedTuple):
-    """Positions (n, D), their log density, and the statistics of the trajectories behind each."""
-
-    position: Array
-    lp: Array
-    energy: Array
-    step_size: Array
-    n_steps: Array
-    diverging: Array
-
-
 @sampler_arithmetic()
-def surrogate_draws(q: SurrogatePosterior, n: int, rng: np.random.Generator) -> SurrogateDraws:
+def surrogate_draws(q: SurrogatePosterior, n: int, rng: np.random.Generator) -> Moves:
     """Return `n` draws from q, which are independent if q `has_converged`."""
     kernel = q.kernel if q.mixes else replace(q.kernel, n_sweeps=1)
     walkers = q.walkers(min(n, 2 * q.modes[0].n_walkers), rng)
-    moves = kernel.run(walkers, n, rng)
-    return SurrogateDraws(*moves._replace(kinetic=moves.kinetic - moves.logp))
+    return kernel.run(walkers, n, rng)
 
 
 @sampler_arithmetic()

@@ -88,10 +88,12 @@ class Emulation:
         self._central = self._arguments_at(self._centre)
         self._is_data = []
         self._copies = []
+        self._is_computed = []  # neither data nor copies of inputs
         for central, *moved in zip(self._central, *map(self._arguments_at, points), strict=True):
             self._is_data.append(np.isclose(moved, central, 0, 0, equal_nan=True).all(axis=0))
             pairs = zip(*moved, strict=True)
             self._copies.append(np.array([column_of.get(pair, NOWHERE) for pair in pairs]))
+            self._is_computed.append(~self._is_data[-1] & (self._copies[-1] == NOWHERE))
 
     def _has_same_data(self, number: int, invocation: Invocation, values: Array) -> bool:
         """Return whether `invocation` has the blackbox, shapes and data of site `number`."""
@@ -102,14 +104,10 @@ class Emulation:
         is_same = np.isclose(values, self._central[number], rtol=1e-6, atol=0, equal_nan=True)
         return bool(is_same[self._is_data[number]].all())
 
-    def _is_computed(self, number: int) -> Array:
-        """Return a mask of the site's arguments that are neither data nor copies of inputs."""
-        return ~self._is_data[number] & (self._copies[number] == NOWHERE)
-
     def _guess(self, number: int, values: Array) -> Array:
         """Return inputs that give these arguments, to first order. Unread ones stay central."""
         inputs = self._centre.copy()
-        if (is_computed := self._is_computed(number)).any():
+        if (is_computed := self._is_computed[number]).any():
             _, spread, inverse = self._linearisations[number]
             change = (values - self._central[number])[is_computed]
             inputs += self._scale * (inverse @ np.nan_to_num(change / spread))
@@ -119,7 +117,7 @@ class Emulation:
 
     def _solve_for_inputs(self, number: int, values: Array, guess: Array) -> tuple[Array, float]:
         """Return inputs that give these arguments, and their residual in posterior deviations."""
-        if not (is_computed := self._is_computed(number)).any() or not np.isfinite(values).all():
+        if not (is_computed := self._is_computed[number]).any() or not np.isfinite(values).all():
             return guess, 0.0
         columns, spread, _ = self._linearisations[number]
         columns = np.setdiff1d(columns, self._copies[number])
@@ -149,7 +147,7 @@ class Emulation:
         parts = []
         for number, central in enumerate(self._central):
             slopes = np.transpose([each[number] - central for each in moved])
-            slopes = np.nan_to_num(slopes[self._is_computed(number)])
+            slopes = np.nan_to_num(slopes[self._is_computed[number]])
             spread = np.linalg.norm(slopes, axis=1) + 1e-300
             inverse = np.linalg.pinv(slopes / spread[:, None], rtol=1e-3)
             parts.append((np.flatnonzero(slopes.any(axis=0)), spread, inverse))

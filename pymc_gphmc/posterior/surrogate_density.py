@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -133,8 +132,15 @@ class SurrogateDensity:
         instead where sigma says that nothing is known. Sigma costs far more than mu, so it is
         computed only at a trajectory's end.
         """
-        for_acquisition = self.for_acquisition
-        return for_acquisition.target._replace(reshape=partial(_optimistic_logp, for_acquisition))
+        density = self.for_acquisition
+
+        def with_bonus(positions: Array, logp: Array) -> Array:
+            """Return `logp` plus sigma up to `MAX_OPTIMISM`, and plus ever less beyond that."""
+            sigma = density.sigma(positions)
+            excess = np.maximum(sigma - MAX_OPTIMISM, 0)
+            return logp + sigma - excess - MAX_OPTIMISM * np.log1p((excess / MAX_OPTIMISM) ** 2)
+
+        return density.target._replace(reshape=with_bonus)
 
     def outputs(self, positions: Array) -> Array:
         """Return the simulator's predicted outputs (B, m)."""
@@ -219,10 +225,3 @@ class SurrogateDensity:
             self.level + log_prior + emulated + log_bound,
             prior + self.power * slope + bound_gradient,
         )
-
-
-def _optimistic_logp(density: SurrogateDensity, positions: Array, logp: Array) -> Array:
-    """Return `logp` plus a bonus, which is sigma up to `MAX_OPTIMISM` and falls beyond it."""
-    sigma = density.sigma(positions)
-    excess = np.maximum(sigma - MAX_OPTIMISM, 0)
-    return logp + sigma - excess - MAX_OPTIMISM * np.log1p((excess / MAX_OPTIMISM) ** 2)

@@ -1,6 +1,6 @@
 """The surrogate posterior, as a density and walkers in each of its separate modes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -26,23 +26,6 @@ _MAX_CANDIDATES = 32
 _SHARE_BEYOND = 0.05  # the share of draws beyond q's own that counts; chance gives under 0.02
 _CROSSING = 0.005  # the share of trajectories that must cross each way to join two modes
 _SEPARATION = 3.5  # in standard deviations; the two halves of one normal are 2.7 apart
-
-
-@dataclass(frozen=True)
-class Regions:
-    """A partition of positions, by which component of `mixture` is densest there."""
-
-    mixture: Mixture
-    columns: Array
-
-    @classmethod
-    def around(cls, modes: Sequence[Population]) -> "Regions":
-        """Return one region for each mode, from a normal with that mode's mean and covariance."""
-        parts = [Mixture.single(mode.mean, mode.factor) for mode in modes]
-        return cls(Mixture.of(parts, np.ones(len(parts))), modes[0].joint)
-
-    def __call__(self, positions: Array) -> Array:
-        return self.mixture.joint_logpdf(positions[:, self.columns]).argmax(axis=0)
 
 
 @dataclass(frozen=True)
@@ -89,10 +72,17 @@ class SurrogatePosterior:
             return cls.equilibrated(density, kept, rng, is_trusted=is_trusted)
         return cls(density, kept, np.sort(moved.shares)[::-1])
 
+    def regions(self, positions: Array) -> Array:
+        """Return the index (B,) of each position's mode, which is that of the densest outline."""
+        if len(self.modes) == 1:
+            return one_region(positions)
+        return self._outlines.joint_logpdf(positions[:, self.modes[0].joint]).argmax(axis=0)
+
     @cached_property
-    def regions(self) -> Callable[[Array], Array]:
-        """Return a function from positions (B, D) to the index (B,) of each one's mode."""
-        return Regions.around(self.modes) if len(self.modes) > 1 else one_region
+    def _outlines(self) -> Mixture:
+        """A mixture with one component for each mode, from that mode's mean and covariance."""
+        parts = [Mixture.single(mode.mean, mode.factor) for mode in self.modes]
+        return Mixture.of(parts, np.ones(len(parts)))
 
     def moved(self, rng: np.random.Generator) -> "SurrogatePosterior":
         """Return a copy with new draws in each mode."""
