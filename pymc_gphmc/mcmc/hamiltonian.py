@@ -88,7 +88,7 @@ class PhasePoint(NamedTuple):
 
 
 Integrator = Callable[[PhasePoint, Density, Array, Array, Box | None], PhasePoint]
-"""A function like `leapfrog`, of a phase point, a density, a factor, step sizes (B, 1) and a box."""
+"""A function like `leapfrog`, of a point, a density, a factor, step sizes (B, 1) and a box."""
 
 
 class Outcome(NamedTuple):

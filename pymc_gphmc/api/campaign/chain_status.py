@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from pymc_gphmc.api.campaign.chains import Chains
-from pymc_gphmc.api.campaign.exact_batches import run_stats
-from pymc_gphmc.api.campaign.members import approximate_trace, fit_attrs, members_of, members_trace
+from pymc_gphmc.api.campaign.members import approximate_trace, fit_attrs, members_of
 from pymc_gphmc.api.campaign.status import NEXT_STEPS
+from pymc_gphmc.api.campaign.traces import run_stats, trace_of_runs
 from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.messages import listed
 from pymc_gphmc.common.types import Array
@@ -145,24 +145,12 @@ class ChainStatus:
             "nested_r_hat": check.r_hat,
             "nested_r_hat_limit": check.limit,
         }
-        return members_trace(called, draws, n_chains, self._stats, attrs)
-
-    @property
-    def _stats(self) -> dict[str, Array]:
-        """Return the sample statistics of the kept draws, member by member."""
         members = self.chains.members
-        n_inputs = self.state.factorisation.simulator.n_inputs
-        rows = [
-            run_stats(member.draws[step], n_inputs, has_run=member.numbers[step] >= 0)
-            for member in members
-            for step in self.kept
-        ]
-        owners = np.repeat(np.arange(len(members)), len(self.kept))
-        return {name: np.array([row[name] for row in rows]) for name in rows[0]} | {
-            "member": owners,
-            "superchain": owners * N_SUPERCHAINS // len(members),
-            "surrogate_id": np.full(len(rows), self.state.surrogate_id),
-        }
+        steps = [(m.draws[step], m.numbers[step] >= 0) for m in members for step in self.kept]
+        stats = run_stats(steps, called.simulator.n_inputs, self.state.surrogate_id)
+        stats["member"] = np.repeat(np.arange(len(members)), len(self.kept))
+        stats["superchain"] = stats["member"] * N_SUPERCHAINS // len(members)
+        return trace_of_runs(called, draws, n_chains, stats, attrs)
 
     @property
     def _advice(self) -> str:

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
 
 from pymc_gphmc.api.campaign.asked_runs import AskedBatch, AskedRuns
+from pymc_gphmc.api.campaign.traces import run_stats, trace_of_runs
 from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.messages import listed, warn
 from pymc_gphmc.common.types import Array
@@ -18,9 +19,8 @@ from pymc_gphmc.diagnostics.stale_batches import representative_batches
 from pymc_gphmc.mcmc.kernel import Moves
 from pymc_gphmc.mcmc.records import joined
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.model.trace import trace_of
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
-from pymc_gphmc.posterior.true_density import call_counts, evaluation_from, nudged
+from pymc_gphmc.posterior.true_density import evaluation_from, nudged
 from pymc_gphmc.runs.store.journal import Plan
 from pymc_gphmc.sampling.moves import Draw
 from pymc_gphmc.sampling.proposer import Proposer
@@ -81,20 +81,17 @@ def exact_trace(
     """Return the trace of chains through the exact runs, and warn of each finding."""
     usable = usable_batches(called, exploration, asked)
     _warn_of_unusable(asked, usable)
-    chains, rounds = _chains(called, asked, usable, n_chains, rng)
-    _warn_of_outliers(exploration, asked, Evaluations(d.proposal for c in chains for d in c))
-    rows = [[run_stats(draw, called.simulator.n_inputs) for draw in chain] for chain in chains]
-    stats = {name: np.array([[row[name] for row in r] for r in rows]) for name in rows[0][0]}
-    stats["round"] = rounds + 1
-    stats["surrogate_id"] = np.full_like(rounds, exploration.surrogate_id)
-    stats["total_calls"] = stats["n_calls"].cumsum(axis=1)
-    visited = [Evaluations(draw.here for draw in chain) for chain in chains]
-    samples = [called.quantities(each.positions, (e.outputs for e in each)) for each in visited]
-    called.simulator.remember_later(lambda: (run for each in visited for run in each.runs))
-    free = {v.name: np.array([each[v.name] for each in samples]) for v in called.model.free_RVs}
+    draws, rounds = zip(*_chains(called, asked, usable, n_chains, rng), strict=True)
+    _warn_of_outliers(exploration, asked, Evaluations(draw.proposal for draw in draws))
+    stats = run_stats(zip(draws, repeat(True)), called.simulator.n_inputs, exploration.surrogate_id)
+    stats["round"] = np.add(rounds, 1)
+    stats["total_calls"] = stats["n_calls"].reshape(n_chains, -1).cumsum(axis=1).ravel()
+    trace = trace_of_runs(called, Evaluations(draw.here for draw in draws), n_chains, stats, {})
+    free = {v.name: trace.posterior[v.name].values for v in called.model.free_RVs}
+    stats = {name: trace.sample_stats[name].values for name in stats}
     for finding in verdict.of_trace(exploration, Mixing.of(free, stats, exploration.q), stats, {}):
         warn(finding)
-    return trace_of(called, samples, stats, {})
+    return trace
 
 
 def usable_batches(called: Factorisation, exploration: Exploration, asked: AskedRuns) -> list[int]:
@@ -160,35 +157,34 @@ def _chains(
     usable: Sequence[int],
     n_chains: int,
     rng: np.random.Generator,
-) -> tuple[list[list[Draw]], Array]:
-    """Return the chains' draws, and the index (chain, draw) of each draw's batch.
+) -> list[tuple[Draw, int]]:
+    """Return the draws of equally long chains, chain by chain, each with its batch's index.
 
     Each chain takes a stretch of every batch. The chains start at runs of the first usable batch,
-    which are drawn by their weights p / q.
+    which are drawn by their weights p / q. A *row* is a run's place among all the exact runs.
     """
-    proposals: list[Evaluation] = []
+    proposals: dict[int, Evaluation] = {}
     draws: list[list[tuple[Draw, int]]] = [[] for _ in range(n_chains)]
     current_rows: list[int] = []
-    for index, batch in enumerate(asked.batches):
-        first = len(proposals)
-        if batch.walkers:
-            proposals += _proposals(called, asked, batch, is_usable=index in usable)
-        if index not in usable:
-            continue
+    for index in usable:
+        batch = asked.batches[index]
         walkers = {name: np.array(batch.walkers[name]) for name in Moves._fields[1:]}
-        logp = Evaluations(proposals).logp
-        errors = logp - np.where(logp > -np.inf, walkers["logp"], 0)
-        if not (current_rows or np.isfinite(errors).any()):
-            continue
-        moves = Moves(batch.positions, **walkers | {"logp": walkers["logp"][first:]})
-        current_rows = (
-            current_rows
-            or (errors + rng.gumbel(size=(n_chains, len(errors)))).argmax(axis=1).tolist()
-        )
-        turns = np.sort((sum(map(len, draws)) + np.arange(len(batch.inputs))) % n_chains)
+        logq = walkers["logp"]  # at every row up to this batch's last
+        first = len(logq) - len(batch.inputs)
+        runs = [asked.told[row.tobytes()] for row in batch.inputs]
+        told = Evaluations(map(evaluation_from, repeat(called), batch.positions, runs))
+        proposals.update(enumerate(told, first))
+        if not current_rows:
+            errors = np.full(len(logq), -np.inf)
+            errors[first:] = told.logp - np.where(told.logp > -np.inf, logq[first:], 0)
+            if not np.isfinite(errors).any():
+                continue
+            current_rows = (errors + rng.gumbel(size=(n_chains, len(logq)))).argmax(axis=1).tolist()
+        moves = Moves(batch.positions, **walkers | {"logp": logq[first:]})
+        turns = np.sort((sum(map(len, draws)) + np.arange(len(told))) % n_chains)
         for row, chain in enumerate(turns, first):
             own = current_rows[chain]
-            offset = walkers["logp"][own] - walkers["logp"][row]
+            offset = logq[own] - logq[row]
             move = moves.rows(row - first)
             draw = Draw.tested(proposals[own], proposals[row], move, offset, rng.random())
             current_rows[chain] = row if draw.here is proposals[row] else own
@@ -198,22 +194,4 @@ def _chains(
             f"There are results of {sum(map(len, draws))} exact runs, which is too few for "
             f"{n_chains} chains. Make more with run(exact=n), or ask(n, exact=True)."
         )
-    chains = [[draw for draw, _ in chain[:length]] for chain in draws]
-    return chains, np.array([[index for _, index in chain[:length]] for chain in draws])
-
-
-def _proposals(
-    called: Factorisation, asked: AskedRuns, batch: AskedBatch, *, is_usable: bool
-) -> list[Evaluation]:
-    """Return a batch's evaluations. An unusable batch keeps its rows, with zero density."""
-    if not is_usable:
-        return [Evaluation(position, -np.inf, None) for position in batch.positions]
-    pairs = zip(batch.positions, batch.inputs, strict=True)
-    return [evaluation_from(called, position, asked.told[row.tobytes()]) for position, row in pairs]
-
-
-def run_stats(draw: Draw, n_inputs: int, *, has_run: bool = True) -> dict[str, Any]:
-    """Return a draw's `sample_stats`, in which its run counts as a call though made elsewhere."""
-    counts = call_counts([draw.proposal]) | {"n_calls": int(has_run), "n_reused": 0}
-    counts["model_seconds"] = draw.proposal.run.seconds if has_run and draw.proposal.run else 0.0
-    return draw.stats(n_inputs) | counts | {"checked": True, "step_seconds": 0.0}
+    return [each for chain in draws for each in chain[:length]]

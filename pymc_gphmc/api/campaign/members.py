@@ -1,15 +1,13 @@
-"""The members before their chains have converged, and the trace of any members' real runs."""
+"""The members before their chains have converged, and how well any members fit the data."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from pymc_gphmc.api.campaign.asked_runs import AskedRuns
-from pymc_gphmc.common.types import Array
+from pymc_gphmc.api.campaign.traces import trace_of_runs
 from pymc_gphmc.diagnostics.predictive_check import misfit_of_runs
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.model.trace import trace_of
 from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.state.loop_state import LoopState
 from pymc_gphmc.state.request import Role
@@ -45,31 +43,6 @@ def members_of(state: LoopState, asked: AskedRuns, rng: np.random.Generator) -> 
     )
 
 
-def members_trace(
-    called: Factorisation,
-    draws: Evaluations,
-    n_chains: int,
-    stats: Mapping[str, Array],
-    attrs: Mapping[str, Any],
-) -> Any:
-    """Return a trace of these real runs, cut into `n_chains` equal parts in the order given.
-
-    `stats` have a row for each draw.
-    """
-    if not (length := len(draws) // n_chains):
-        raise ValueError(f"There are {len(draws)} members, too few for {n_chains} chains.")
-    parts: Sequence[Evaluations] = [
-        Evaluations(draws[i * length : (i + 1) * length]) for i in range(n_chains)
-    ]
-    samples = [called.quantities(part.positions, (e.outputs for e in part)) for part in parts]
-    called.simulator.remember_later(lambda: iter(draws.runs))
-    stats = {
-        name: values[: n_chains * length].reshape(n_chains, length, *values.shape[1:])
-        for name, values in {"lp": draws.logp, **stats}.items()
-    }
-    return trace_of(called, samples, stats, attrs)
-
-
 def fit_attrs(called: Factorisation, draws: Evaluations) -> dict[str, Any]:
     """Return how well these real runs fit the data, as attributes of a trace."""
     misfit, n_data = misfit_of_runs(called, draws)
@@ -91,4 +64,4 @@ def approximate_trace(
         f"have not converged. Their fit has a {attrs['members_fit']}. {why}"
     )
     attrs |= {"approximate": 1, "n_members": len(members), "members_verdict": verdict}
-    return members_trace(called, members, n_chains, {}, attrs)
+    return trace_of_runs(called, members, n_chains, {}, attrs)
