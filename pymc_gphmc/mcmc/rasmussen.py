@@ -17,6 +17,7 @@ import numpy as np
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, energy, launch, rotation
+from pymc_gphmc.mcmc.kernel import Moves
 from pymc_gphmc.mcmc.target import Target
 
 _FINER = 1.5  # Steps that are this much finer than the walkers' cost no calls, and lose less.
@@ -49,6 +50,11 @@ class Offers(NamedTuple):
 
     def rows(self, index: Any) -> "Offers":
         return Offers(*(field[index] for field in self))
+
+    def ended(self, logp: Array, kinetic: Array) -> Moves:
+        """Return the moves that end at these offers, with this `logp` and `kinetic` energy."""
+        diverging = np.zeros(len(logp), bool)
+        return Moves(self.position, logp, kinetic, self.step_size, self.n_steps, diverging)
 
 
 @np.errstate(all="ignore")

@@ -136,6 +136,4 @@ class RasmussenMove:
             kinetic[rows] = final_kinetic(
                 offers.rows(rows), correction[rows], self.dynamics[region]
             )
-        logq = kernel.target.logp(offers.position)
-        is_diverging = np.zeros(len(regions), bool)
-        return Moves(offers.position, logq, kinetic, offers.step_size, offers.n_steps, is_diverging)
+        return offers.ended(kernel.target.logp(offers.position), kinetic)

@@ -38,6 +38,7 @@ class ChainStatus:
         self.chains = chains
         self.asked = chains.asked
         self.state = chains.exploration
+        self.n_members: int = chains.settings["n_members"]
 
     @cached_property
     def finalised(self) -> Exploration:
@@ -60,7 +61,7 @@ class ChainStatus:
 
     @property
     def n_draws(self) -> int:
-        return len(self.kept) * len(self.chains.members)
+        return len(self.kept) * self.n_members
 
     @cached_property
     @sampler_arithmetic()
@@ -71,13 +72,12 @@ class ChainStatus:
         """
         if not self.kept:
             return NestedCheck()
-        thinning = math.ceil(len(self.kept) / max(4, _MOST_CHECKED // len(self.chains.members)))
+        thinning = math.ceil(len(self.kept) / max(4, _MOST_CHECKED // self.n_members))
         draws = self.draws(range(self.kept.stop - 1, self.kept.start // 2 - 1, -thinning)[::-1])
         errors = draws.logp - self.state.q.density.value(draws.positions)
         positions = self.state.factorisation.layout.rounded(draws.positions)
         values = np.c_[positions, draws.logp, errors]
-        n_members = len(self.chains.members)
-        return NestedCheck.of(values.reshape(n_members, -1, values.shape[1]), thinning)
+        return NestedCheck.of(values.reshape(self.n_members, -1, values.shape[1]), thinning)
 
     @cached_property
     def rounds_left(self) -> float:
@@ -89,12 +89,11 @@ class ChainStatus:
         check = self.check
         if check.has_passed or math.isnan(check.autocorrelation_time):
             return 0 if check.has_passed else math.nan
-        n_members = len(self.chains.members)
         n_steps = self.kept.stop
-        needed = check.autocorrelation_time * max(2 * ENOUGH_ESS / n_members - 1, 2)
+        needed = check.autocorrelation_time * max(2 * ENOUGH_ESS / self.n_members - 1, 2)
         if needed <= n_steps:
             needed = n_steps * min((check.r_hat**2 - 1) / (check.limit**2 - 1), 2)
-        rounds_per_step = math.ceil(n_members / len(self.asked.batches[-1].inputs))
+        rounds_per_step = math.ceil(self.n_members / len(self.asked.batches[-1].inputs))
         return max(1, math.ceil(needed - n_steps)) * rounds_per_step
 
     @cached_property
@@ -138,7 +137,7 @@ class ChainStatus:
         is_approximate = self.verdict == "stalled" or not check.has_passed
         attrs = fit_attrs(called, draws) | {
             "approximate": int(is_approximate),
-            "n_members": len(self.chains.members),
+            "n_members": self.n_members,
             "members_verdict": "These draws are approximate. " * is_approximate + verdict,
             "members_calls": n_calls,
             "members_ess": check.ess,
@@ -148,8 +147,8 @@ class ChainStatus:
         members = self.chains.members
         steps = [(m.draws[step], m.numbers[step] >= 0) for m in members for step in self.kept]
         stats = run_stats(steps, called.simulator.n_inputs, self.state.surrogate_id)
-        stats["member"] = np.repeat(np.arange(len(members)), len(self.kept))
-        stats["superchain"] = stats["member"] * N_SUPERCHAINS // len(members)
+        stats["member"] = np.repeat(np.arange(self.n_members), len(self.kept))
+        stats["superchain"] = stats["member"] * N_SUPERCHAINS // self.n_members
         return trace_of_runs(called, draws, n_chains, stats, attrs)
 
     @property
@@ -196,8 +195,7 @@ class ChainStatus:
     def _problems(self) -> list[str]:
         """Return what speaks against the draws, however many more steps are made."""
         chains = self.chains
-        awaited = [member.awaited for member in chains.members if member.awaited is not None]
-        if lost := [str(each) for each in awaited if len(chains.tries[each]) > _MOST_TRIES]:
+        if lost := [str(each) for each in chains.awaited if len(chains.tries[each]) > _MOST_TRIES]:
             return [
                 f"No result has come back for the inputs of run {listed(lost)}, in {_MOST_TRIES} "
                 "tries. To skip them would bias the draws. Give those jobs more time or, if the "

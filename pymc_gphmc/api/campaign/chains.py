@@ -8,6 +8,7 @@ turn it away from wherever jobs get lost. A chain's draws are counted in steps, 
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -108,8 +109,7 @@ class Chains:
         """Return the starts and the told runs, by their numbers."""
         starts = Evaluations(self.exploration.evaluations[row] for row in self.settings["starts"])
         logq = self.move.proposer.kernel.target.logp(starts.positions)
-        zeros = np.zeros(len(logq), int)
-        moves = Moves(starts.positions, logq, 0.0 * zeros, 0.0 * zeros, zeros, zeros > 0)
+        moves = self.move.at(starts.positions).ended(logq, np.zeros_like(logq))
         points = {-1 - k: Point(start, moves.rows(k)) for k, start in enumerate(starts)}
         for index, batch in self.batches.items():
             points |= self._told_points(index, batch)
@@ -135,6 +135,11 @@ class Chains:
             if step.start == member.place:
                 self._advance(member, number)
         return members
+
+    @property
+    def awaited(self) -> list[int]:
+        """Return the numbers of the moves for whose answers members wait."""
+        return [member.awaited for member in self.members if member.awaited is not None]
 
     @property
     def disagreements(self) -> dict[int, float]:
@@ -202,19 +207,13 @@ class Chains:
         journal = self.asked.store.journal
         if not (plan := journal.plan(key)):
             factorisation = self.exploration.factorisation
-            pairs = zip(offers.position, runs, strict=True)
-            proposals = Evaluations(evaluation_from(factorisation, *pair) for pair in pairs)
+            proposals = Evaluations(
+                map(evaluation_from, repeat(factorisation), offers.position, runs)
+            )
             ends = self.move.ends(offers, proposals)
             plan = {"logp": proposals.logp, "logq": ends.logp, "kinetic": ends.kinetic}
             journal.record_plan(key, plan, np.zeros(0))
-        moves = Moves(
-            offers.position,
-            np.array(plan["logq"]),
-            np.array(plan["kinetic"]),
-            offers.step_size,
-            offers.n_steps,
-            np.zeros(len(runs), bool),
-        )
+        moves = offers.ended(np.array(plan["logq"]), np.array(plan["kinetic"]))
         evaluations = map(Evaluation, offers.position, map(float, plan["logp"]), runs)
         points = map(Point, evaluations, map(Moves._make, zip(*moves, strict=True)))
         return dict(zip(numbers[is_told].tolist(), points, strict=True))

@@ -97,10 +97,10 @@ class Rounds:
             steps: Plan = {}
             if isinstance(status, ChainStatus):
                 positions, steps = next_steps(status.chains, n, rng)
-                if exact and n > 2 * (n_members := len(status.chains.members)):
+                if exact and n > 2 * status.n_members:
                     warn(
-                        f"The campaign has {n_members} members, so most of these {n:,} runs will "
-                        "go unused. Give up on them, and ask for rounds of the usual size."
+                        f"The campaign has {status.n_members} members, so most of these {n:,} runs "
+                        "will go unused. Give up on them, and ask for rounds of the usual size."
                     )
             elif exact:
                 positions, walkers = walkers_for(status.finalised, asked, n, rng)

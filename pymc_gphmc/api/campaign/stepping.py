@@ -75,8 +75,7 @@ def _overdue(chains: Chains) -> list[int]:
     asked = chains.asked
     latest = asked.rounds[asked.is_told].max(initial=0)
     is_over = asked.is_told | asked.is_given_up | (asked.rounds < latest)
-    awaited = [member.awaited for member in chains.members if member.awaited is not None]
-    return [number for number in awaited if is_over[chains.tries[number][-1]]]
+    return [number for number in chains.awaited if is_over[chains.tries[number][-1]]]
 
 
 def _again(chains: Chains, number: int) -> Row:
