@@ -2,9 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from functools import partial
 from statistics import median
 from typing import Any, NamedTuple, Protocol
 
@@ -71,7 +69,7 @@ def drive(study: Study, *, progressbar: bool) -> None:
                 if progressbar:
                     bars.show(study.stage, batch.size)
                 if batch.size:
-                    flight.start(partial(study.call, batch), batch.size)
+                    flight.start(batch)
                     flight.wait(seconds_to_ask)
                 elif flight.batches:
                     flight.wait()
@@ -88,14 +86,23 @@ class _Flight:
         self._n_left = 0
         self._seconds: list[float] = []
 
-    def start(self, call: Callable[[], Any], size: int) -> None:
+    def start(self, batch: Any) -> None:
         """Begin a batch or, if it cannot go on beside the study's own work, make all of it."""
-        if not (self._study.round_size and self._study.evaluator.is_concurrent):
-            self._study.tell(call())
+        study = self._study
+        if not (study.round_size and study.evaluator.is_concurrent):
+            study.tell(study.call(batch))
             return
-        self._n_left = size + self._n_left * bool(self.batches)
-        self.batches.append(Future())
-        threading.Thread(target=_settle, args=(self.batches[-1], call), daemon=True).start()
+        self._n_left = batch.size + self._n_left * bool(self.batches)
+        future = Future[Any]()
+
+        def settle() -> None:
+            try:
+                future.set_result(study.call(batch))
+            except BaseException as error:
+                future.set_exception(error)
+
+        self.batches.append(future)
+        threading.Thread(target=settle, daemon=True).start()
 
     def note_end(self, run: Run) -> None:
         self._n_left -= 1
@@ -124,13 +131,6 @@ class _Flight:
             is_running_out = 0 < work_left < seconds_to_ask and self._n_left < size / 2
             if are_slow or is_running_out:
                 return
-
-
-def _settle(future: Future[Any], call: Callable[[], Any]) -> None:
-    try:
-        future.set_result(call())
-    except BaseException as error:
-        future.set_exception(error)
 
 
 class _Bars(Progress):

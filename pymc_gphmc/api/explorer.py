@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -69,16 +69,16 @@ def explore_afresh(
     if finished:
         return finished
     loop = Loop(prior, seed, math.inf if max_calls is None else max_calls, starts)
-    state = LoopState(n_calls=n_spent + factorisation.has_simulated_prior * (max_calls != 0))
-    state = replace(
-        state, may_call=not any(b.is_absent for b in factorisation.simulator.blackboxes)
+    state = LoopState(
+        n_calls=n_spent + factorisation.has_simulated_prior * (max_calls != 0),
+        may_call=not any(box.is_absent for box in factorisation.simulator.blackboxes),
     )
     if max_calls != 0:
         loop, state = with_coarse(loop, state, explore_coarse(loop))
     runs = evaluations_of(
         factorisation, [*known, *true_density.evaluator.inherit(digest(_METHOD, key))], prior.centre
     )
-    return _explored(Explorer(loop, true_density, runs, state, key), key, progressbar)
+    return Explorer(loop, true_density, state, key, runs).run(progressbar)
 
 
 def explore_further(
@@ -105,7 +105,7 @@ def explore_further(
             _coarse_density(factorisation), replace(earlier, evaluations=Evaluations())
         )
         loop, state = with_coarse(loop, state, Coarse(coarse))
-    return _explored(Explorer(loop, true_density, Evaluations(), state, key), key, progressbar)
+    return Explorer(loop, true_density, state, key).run(progressbar)
 
 
 def _look_up(true_density: TrueDensity, key: str) -> tuple[str, Exploration | None]:
@@ -123,19 +123,7 @@ def _look_up(true_density: TrueDensity, key: str) -> tuple[str, Exploration | No
             return key, Exploration.finished(state)
 
 
-def _explored(explorer: "Explorer", key: str, progressbar: bool) -> Exploration:
-    """Return the exploration from driving `explorer` to its end, and keep it in any store."""
-    began = perf_counter()
-    drive(explorer, progressbar=progressbar)
-    assert explorer.result is not None
-    exploration = replace(explorer.result, seconds=explorer.result.seconds + perf_counter() - began)
-    if isinstance(evaluator := explorer.evaluator, StoredEvaluator):
-        evaluator.store.journal.keep_surrogate(
-            key, serialise(exploration, exploration.factorisation)
-        )
-    return exploration
-
-
+@dataclass
 class Explorer:
     """An exploration as a study for the driver, which starts from `state` and some earlier `runs`.
 
@@ -145,25 +133,33 @@ class Explorer:
     amplify rounding.
     """
 
+    loop: Loop
+    true_density: TrueDensity
+    state: LoopState
+    key: str = ""
+    runs: Evaluations = field(default_factory=Evaluations)
     round_size = 0
 
-    def __init__(
-        self, loop: Loop, true_density: TrueDensity, runs: Evaluations, state: LoopState, key: str
-    ) -> None:
-        self.evaluator = true_density.evaluator
-        self.result: Exploration | None = None
-        self._loop = loop
-        self._true_density = true_density
-        self._runs = runs
-        self._state = state
-        self._key = digest(_METHOD, key)
+    def __post_init__(self) -> None:
+        self.evaluator = self.true_density.evaluator
         self._n_rounds = 0
+
+    def run(self, progressbar: bool) -> Exploration:
+        """Return the exploration from driving this study to its end, and keep it in any store."""
+        began = perf_counter()
+        drive(self, progressbar=progressbar)
+        assert self._result is not None
+        result = replace(self._result, seconds=self._result.seconds + perf_counter() - began)
+        if isinstance(self.evaluator, StoredEvaluator):
+            file = serialise(result, result.factorisation)
+            self.evaluator.store.journal.keep_surrogate(self.key, file)
+        return result
 
     @property
     def stage(self) -> Stage:
-        state = self._state
+        state = self.state
         name = "Exploring" if state.validations else "Searching"
-        max_calls = None if self._loop.max_calls == math.inf else int(self._loop.max_calls)
+        max_calls = None if self.loop.max_calls == math.inf else int(self.loop.max_calls)
         return Stage(
             name if state.request.size else "Explored",
             self._n_rounds,
@@ -176,56 +172,48 @@ class Explorer:
         """Learn from the runs that were told, and return the next batch."""
         plan = self.evaluator.plan(self._plan_key)
         width = max(self.evaluator.n_parallel, self.evaluator.trial.n_left)
-        self._loop = replace(self._loop, n_parallel=plan["width"] if plan else width)
-        request, state = self._loop.propose(self._runs, self._state)
+        self.loop = replace(self.loop, n_parallel=plan["width"] if plan else width)
+        request, state = self.loop.propose(self.runs, self.state)
         if plan:
             request = Request(np.array(plan["positions"]), np.array(plan["roles"]))
-        check_start(self._true_density.factorisation, state, is_over=not request.size)
+        check_start(self.true_density.factorisation, state, is_over=not request.size)
         if not request.size:
-            self.result, request, state = self._loop.finish(state)
-        self._state = replace(state, request=request)
+            self._result, request, state = self.loop.finish(state)
+        self.state = replace(state, request=request)
         self._n_rounds += 1
         return request
 
     def call(self, batch: Request) -> Evaluations:
-        plan = batch._asdict() | {"width": self._loop.n_parallel}
+        plan = batch._asdict() | {"width": self.loop.n_parallel}
         is_repeat = batch.roles == Role.REPEAT
-        planned = self._true_density.with_plan(self._plan_key, plan)
-        return planned(Batch(batch.positions, batch.phases, self._state.uses_jacobian, is_repeat))
+        planned = self.true_density.with_plan(self._plan_key, plan)
+        return planned(Batch(batch.positions, batch.phases, self.state.uses_jacobian, is_repeat))
 
     def tell(self, results: Evaluations) -> None:
-        state = replace(self._state, n_calls=self._state.n_calls + len(results))
-        self._runs, self._state = _retry_without_gradient(
-            self._true_density, results, state, self._loop.max_calls
-        )
+        """Take the results, after repeating without a gradient each call that raised.
+
+        An exception may have come from the gradient alone, and then the point is still good.
+        """
+        state = self.state
+        n_calls = state.n_calls + len(results)
+        fault = state.gradient_fault
+        answers = list(results)
+        raised = [row for row, each in enumerate(results) if "\n" in (each.failure or "")]
+        raised = raised[: int(min(len(raised), self.loop.max_calls - n_calls))]
+        if state.uses_jacobian and raised:
+            phases = [state.request.phases[row] for row in raised]
+            again = self.true_density(Batch(results.positions[raised], phases))
+            n_calls += len(again)
+            for row, answer in zip(raised, again, strict=True):
+                if not answer.failure:
+                    fault = "raised " + str(answers[row].failure).partition("\n")[0]
+                answers[row] = answer
+        self.runs = Evaluations(answers)
+        self.state = replace(state, gradient_fault=fault, n_calls=n_calls)
 
     @property
     def _plan_key(self) -> str:
-        return f"{self._key} {self._state.n_calls}"
-
-
-def _retry_without_gradient(
-    true_density: TrueDensity, runs: Evaluations, state: LoopState, max_calls: float
-) -> tuple[Evaluations, LoopState]:
-    """Return `runs` and `state`, after repeating without a gradient each call that raised.
-
-    An exception may have come from the gradient alone, and then the point is still good.
-    """
-    raised = [row for row, each in enumerate(runs) if "\n" in (each.failure or "")]
-    raised = raised[: int(min(len(raised), max_calls - state.n_calls))]
-    if not (state.uses_jacobian and raised):
-        return runs, state
-    answers = list(runs)
-    fault = state.gradient_fault
-    again = true_density(
-        Batch(runs.positions[raised], [state.request.phases[row] for row in raised])
-    )
-    for row, answer in zip(raised, again, strict=True):
-        if not answer.failure:
-            fault = "raised " + str(answers[row].failure).partition("\n")[0]
-        answers[row] = answer
-    state = replace(state, gradient_fault=fault, n_calls=state.n_calls + len(again))
-    return Evaluations(answers), state
+        return f"{digest(_METHOD, self.key)} {self.state.n_calls}"
 
 
 def explore_coarse(loop: Loop) -> Coarse:
@@ -234,9 +222,10 @@ def explore_coarse(loop: Loop) -> Coarse:
         return Coarse()
     true_density = _coarse_density(loop.prior.factorisation)
     blank = LoopState(gradient_fault="is not the coarse model's")
-    explorer = Explorer(replace(loop, max_calls=math.inf), true_density, Evaluations(), blank, "")
     try:
-        cheap = _explored(explorer, "", progressbar=False)
+        cheap = Explorer(replace(loop, max_calls=math.inf), true_density, blank).run(
+            progressbar=False
+        )
     except NoFiniteStart as error:
         return Coarse(None, error.n_calls)
     return Coarse(CoarseModel(true_density, cheap), cheap.n_calls)

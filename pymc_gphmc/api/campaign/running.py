@@ -4,7 +4,6 @@ import threading
 from contextlib import closing
 from copy import copy
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -26,17 +25,6 @@ from pymc_gphmc.state.loop_state import LoopState
 _MOST_RUNS = 10_000  # to learn from, unless the user sets a budget
 _MOST_WITH_CHAINS = 50_000
 _SUSPECT_CRASHES = 10  # in a row at the end of a batch, which may mean that the set-up has broken
-
-
-class Wanted(NamedTuple):
-    """The `numbers` (B,) of some runs that are to be made, and their `inputs` (B, d)."""
-
-    numbers: Array
-    inputs: Array
-
-    @property
-    def size(self) -> int:
-        return len(self.numbers)
 
 
 @dataclass
@@ -68,7 +56,7 @@ class CampaignRun:
         self._rounds = rounds
         self._max_runs = max_runs
         self._n_exact = n_exact
-        self._begun: set[int] = set()
+        self._begun: dict[int, Array] = {}  # the inputs of each run that was handed out
         self._name = "Searching"
         self._state: LoopState | None = None
         self._is_over = False
@@ -85,25 +73,22 @@ class CampaignRun:
         max_calls = len(asked.inputs) if is_exact else self._max_runs
         return Stage(name, len(asked.batches), int(asked.is_told.sum()), max_calls, self._state)
 
-    def ask(self) -> Wanted:
-        """Return the pending runs that have not begun, after asking for more if there are none."""
+    def ask(self) -> Array:
+        """Return the numbers of the pending runs that have not begun, or else ask for more."""
         asked = self._rounds.asked()
-        if self._begun.issuperset(asked.pending.tolist()):
+        if all(number in self._begun for number in asked.pending):
             self._ask_for_more(asked)
             asked = self._rounds.asked()
-        numbers = np.setdiff1d(asked.pending, [*self._begun]).astype(int)
-        self._begun.update(numbers.tolist())
+        new = {n: asked.inputs[n] for n in asked.pending.tolist() if n not in self._begun}
+        self._begun |= new
         # The initial point is the likeliest to work, so it is the run that is made alone.
         called = self._rounds.called
-        is_other = np.any(
-            asked.inputs_of(numbers) != called.before(called.initial[None])[0], axis=1
-        )
-        numbers = numbers[np.argsort(is_other, kind="stable")]
-        return Wanted(numbers, asked.inputs_of(numbers))
+        [initial], _ = called.before(called.initial[None])
+        return np.array(sorted(new, key=lambda number: np.any(new[number] != initial)))
 
-    def call(self, batch: Wanted) -> Trouble:
+    def call(self, batch: Array) -> Trouble:
         """Make these runs and store each as it ends. A run that is lost holds up no other."""
-        left = dict(zip(map(np.ndarray.tobytes, batch.inputs), batch.numbers.tolist(), strict=True))
+        left = {self._begun[number].tobytes(): number for number in batch.tolist()}
         trouble = Trouble()
         while left and not self._is_over:
             points = np.array([*map(np.frombuffer, left)])
