@@ -10,6 +10,7 @@ import numpy as np
 from pymc_gphmc.common.errors import ResultError
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.evaluator import Evaluator
+from pymc_gphmc.mcmc.target import State
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.inverse import locate
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
@@ -77,6 +78,12 @@ def true_gradient(factorisation: Factorisation, evaluation: Evaluation) -> Array
         return np.full(position.size, np.nan)
     _, direct, by_outputs = factorisation.after(position, evaluation.outputs[None])
     return sum(factorisation.pullback(position, by_outputs @ evaluation.jacobian), direct)[0]
+
+
+def true_state(factorisation: Factorisation, evaluation: Evaluation) -> State:
+    """Return the state of one walker on the true density, whose force is the `true_gradient`."""
+    force = true_gradient(factorisation, evaluation)
+    return State(evaluation.position[None], np.r_[evaluation.logp], force[None])
 
 
 def call_counts(evaluations: Iterable[Evaluation]) -> dict[str, Any]:

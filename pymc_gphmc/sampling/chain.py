@@ -17,7 +17,7 @@ from pymc_gphmc.mcmc.rasmussen import Offers
 from pymc_gphmc.mcmc.resampling import dequantised
 from pymc_gphmc.mcmc.target import State, Target
 from pymc_gphmc.posterior.evaluations import Evaluation, Evaluations
-from pymc_gphmc.posterior.true_density import Batch, TrueDensity, true_gradient
+from pymc_gphmc.posterior.true_density import Batch, TrueDensity, true_state
 from pymc_gphmc.runs.store.journal import Plan
 from pymc_gphmc.sampling.moves import Draw, RasmussenMove
 from pymc_gphmc.sampling.proposer import Proposer
@@ -227,9 +227,9 @@ class Chain:
         states: list[State] = []
 
         def record(evaluation: Evaluation) -> State:
-            force = np.nan_to_num(true_gradient(self._true_density.factorisation, evaluation))
+            state = true_state(self._true_density.factorisation, evaluation)
             calls.append(evaluation)
-            states.append(State(evaluation.position[None], np.r_[evaluation.logp], force[None]))
+            states.append(state._replace(force=np.nan_to_num(state.force)))
             return states[-1]
 
         def call(position: Array) -> Evaluation:

@@ -83,7 +83,7 @@ class CheckingRule:
         return np.fmin(self.least + extra, 1.0)
 
 
-def truncation_errors(log_weights: Array, chances: Array) -> Array:
+def truncation_errors(log_weights: Array | float, chances: Array) -> Array:
     """Return the bias that truncation at zero gives each estimate, as a share of q."""
     return np.maximum(1 - chances - np.exp(np.minimum(log_weights, 0)), 0)
 
@@ -136,19 +136,15 @@ class EstimatedDensity:
 
     def tallied(self, tally: Tally, proposal: Evaluation) -> tuple[Tally, float]:
         """Return `tally` with `proposal` added, and its true log density (NaN if unchecked)."""
-        tally = tally._replace(n=tally.n + self.checking.least)
+        least = self.checking.least
+        tally = tally._replace(n=tally.n + least)
         if proposal.run is None or proposal.run.phase == EMULATED:
             return tally, np.nan
         actual = self.true_density.recall(proposal.position, proposal.run) or proposal
-        chance = self.checking.chances(proposal.inputs[None])
-        [truncation_error] = truncation_errors(
-            np.array([actual.logp - self._logq(proposal.position)]), chance
-        )
-        truncation_error = (
-            tally.truncation_error
-            + np.nan_to_num(truncation_error) * self.checking.least / chance[0]
-        )
-        return tally._replace(truncation_error=truncation_error), actual.logp
+        [chance] = self.checking.chances(proposal.inputs[None])
+        error = truncation_errors(actual.logp - self._logq(proposal.position), chance)
+        total = tally.truncation_error + np.nan_to_num(error) * least / chance
+        return tally._replace(truncation_error=total), actual.logp
 
     def _uniform(self, position: Array) -> float:
         """Return a number in [0, 1) that is a hash of the free coordinates."""

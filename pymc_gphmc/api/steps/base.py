@@ -23,22 +23,21 @@ Point = dict[str, Array]
 Stats = dict[str, Any]
 Vars: TypeAlias = Variable | Sequence[Variable] | None
 
-COMMON_STATS: dict[str, tuple[Any, list[int]]] = {
-    "lp": (np.float64, []),
-    "acceptance_rate": (np.float64, []),
-    "step_size": (np.float64, []),
-    "n_calls": (np.int64, []),
-    "total_calls": (np.int64, []),
-    "n_reused": (np.int64, []),
-    "n_failures": (np.int64, []),
-    "n_crashes": (np.int64, []),
-    "model_seconds": (np.float64, []),
+# The type and the shape of a statistic that is one number.
+FLOAT: tuple[Any, list[int]] = np.float64, []
+INTEGER: tuple[Any, list[int]] = np.int64, []
+COMMON_STATS = {
+    "lp": FLOAT,
+    "acceptance_rate": FLOAT,
+    "step_size": FLOAT,
+    "n_calls": INTEGER,
+    "total_calls": INTEGER,
+    "n_reused": INTEGER,
+    "n_failures": INTEGER,
+    "n_crashes": INTEGER,
+    "model_seconds": FLOAT,
 }
-TRAJECTORY_STATS: dict[str, tuple[Any, list[int]]] = {
-    "energy": (np.float64, []),
-    "diverging": (bool, []),
-    "n_steps": (np.int64, []),
-}
+TRAJECTORY_STATS = {"energy": FLOAT, "diverging": (bool, []), "n_steps": INTEGER}
 
 
 class _OtherCalls:
@@ -106,9 +105,6 @@ class CountingStep(ChainHooks, BlockedStep):
         """Reset the step for a new chain, including `tune`, which PyMC does not reliably reset."""
         self.rng = rng
         self.tune = True
-        self._free = self._true_density.factorisation.layout.mask(
-            [variable.name for variable in self.vars]
-        )
         self._here: Evaluation | None = None
         self._returned = b""
         self._iteration = self._total_calls = 0
@@ -124,7 +120,10 @@ class CountingStep(ChainHooks, BlockedStep):
         position, stats = self._transition(position, position.tobytes() != self._returned)
         values = layout.unflatten(position)
         self._returned = layout.flatten(values).tobytes()
-        return {name: values[name] for name in point}, [stats | self._call_stats()]
+        stats |= call_counts(self._evaluations)
+        stats["n_calls"] += _OTHER_CALLS.take()
+        self._total_calls += stats["n_calls"]
+        return {name: values[name] for name in point}, [stats | {"total_calls": self._total_calls}]
 
     def _transition(self, position: Array, is_moved: bool) -> tuple[Array, Stats]:
         """Return the next position and its statistics.
@@ -139,15 +138,13 @@ class CountingStep(ChainHooks, BlockedStep):
         return evaluation
 
     @property
+    def _free(self) -> Array:
+        """Return a mask of the coordinates that this step moves."""
+        return self._true_density.factorisation.layout.mask([each.name for each in self.vars])
+
+    @property
     def _phase(self) -> str:
         return "tune" if self.tune else "sample"
-
-    def _call_stats(self) -> Stats:
-        """Return the statistics of this iteration's calls, and add them to the chain's total."""
-        stats = call_counts(self._evaluations)
-        stats["n_calls"] += _OTHER_CALLS.take()
-        self._total_calls += stats["n_calls"]
-        return stats | {"total_calls": self._total_calls}
 
     @classmethod
     def _progressbar_config(cls, n_chains: int = 1) -> tuple[list[TextColumn], Stats]:

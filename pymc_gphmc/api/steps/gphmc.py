@@ -10,7 +10,15 @@ import pymc as pm
 from pymc.stats.convergence import SamplerWarning
 
 from pymc_gphmc.api.explore import explore
-from pymc_gphmc.api.steps.base import COMMON_STATS, TRAJECTORY_STATS, CountingStep, Stats, Vars
+from pymc_gphmc.api.steps.base import (
+    COMMON_STATS,
+    FLOAT,
+    INTEGER,
+    TRAJECTORY_STATS,
+    CountingStep,
+    Stats,
+    Vars,
+)
 from pymc_gphmc.api.steps.monitor import ChainMonitor
 from pymc_gphmc.api.steps.reuse import explore_again, reuse_surrogate
 from pymc_gphmc.api.steps.seeds import resumable_rng
@@ -66,10 +74,10 @@ class GPHMC(CountingStep):
     stats_dtypes_shapes: ClassVar = {
         **COMMON_STATS,
         **TRAJECTORY_STATS,
-        "surrogate_error": (np.float64, []),
+        "surrogate_error": FLOAT,
         "failed_inputs": (object, []),
-        "step_seconds": (np.float64, []),
-        "surrogate_id": (np.int64, []),
+        "step_seconds": FLOAT,
+        "surrogate_id": INTEGER,
         "checked": (bool, []),
         "warning": (SamplerWarning, None),
     }
@@ -153,23 +161,19 @@ class GPHMC(CountingStep):
         """Prepare to sample with the surrogate as it is now."""
         self.surrogate = surrogate
         self._true_density = surrogate.true_density
-        free = self._true_density.factorisation.layout.mask(
-            [variable.name for variable in self.vars]
-        )
+        factorisation, evaluator = surrogate.true_density
         exploration = surrogate.exploration
         self._proposer = Proposer.tuned(exploration.q, exploration.error, exploration.acceptance)
         self._monitor = ChainMonitor(exploration)
-        self._tolerance.adopt(surrogate, free)
+        self._tolerance.adopt(surrogate, self._free)
         self._n_parallel = self._useful_n_parallel()
-        self._no_failure = np.full(
-            max(1, self._true_density.factorisation.simulator.n_inputs), np.nan
-        )
+        self._no_failure = np.full(max(1, factorisation.simulator.n_inputs), np.nan)
         self._declare_stats()
         # A chain in another process starts workers of its own.
-        self._true_density.evaluator.close()
+        evaluator.close()
         for evaluation in surrogate.exploration.evaluations:
             # PyMC computes the Deterministics at the initial point, to learn their shapes.
-            if np.array_equal(evaluation.position, self._true_density.factorisation.initial):
+            if np.array_equal(evaluation.position, factorisation.initial):
                 self._cache_outputs(evaluation)
 
     def _useful_n_parallel(self) -> int:
@@ -194,7 +198,7 @@ class GPHMC(CountingStep):
         reads `stats_dtypes_shapes`, and holds no objects.
         """
         added = dict.fromkeys(self._tolerance.stats, np.float64)
-        shapes: dict[str, Any] = {name: (np.float64, []) for name in added}
+        shapes: dict[str, Any] = dict.fromkeys(added, FLOAT)
         vector = {"failed_inputs": (np.float64, [self._no_failure.size])}
         self.__dict__["stats_dtypes"] = [self.stats_dtypes[0] | added]
         self.__dict__["stats_dtypes_shapes"] = self.stats_dtypes_shapes | shapes | vector
@@ -211,7 +215,9 @@ class GPHMC(CountingStep):
         draw = chain.advance(self._here or self._start(position, chain), self._phase)
         self._evaluations += chain.evaluations
         chain.evaluations.clear()
-        self._move_to(draw.here)
+        if self._here is None or draw.here.run is not self._here.run:
+            self._cache_outputs(draw.here)
+        self._here = draw.here
         return draw.here.position, self._stats(draw, perf_counter() - began)
 
     def _new_chain(self) -> Chain:
@@ -256,21 +262,14 @@ class GPHMC(CountingStep):
         self._evaluations += self._tolerance.density(Batch(position[None], self._phase))
         return self._evaluations[-1]
 
-    def _move_to(self, here: Evaluation) -> None:
-        """Make `here` the current evaluation, and cache its outputs if its run is new."""
-        if self._here is None or here.run is not self._here.run:
-            self._cache_outputs(here)
-        self._here = here
-
     def _cache_outputs(self, evaluation: Evaluation) -> None:
         """Cache a run's outputs, even if it failed or ran elsewhere, to spare the trace a call."""
         call = evaluation.run
-        factorisation = self._true_density.factorisation
+        factorisation, evaluator = self._true_density
         if call and call.is_full_precision and (shapes := factorisation.output_shapes):
             unknown = np.full(sum(map(math.prod, shapes)), np.nan)
             outputs = unknown if call.outputs is None else call.outputs
             factorisation.simulator.remember(call.inputs, outputs, shapes)
-            evaluator = self._true_density.evaluator
             if call.phase == EMULATED and isinstance(evaluator, StoredEvaluator):
                 evaluator.store.add_emulated(call)
 

@@ -12,10 +12,10 @@ from pymc_gphmc.common.types import Array, Seed
 from pymc_gphmc.execution.evaluator import Evaluator
 from pymc_gphmc.mcmc.adaptation import TARGET_ACCEPTANCE, Metric, Warmup
 from pymc_gphmc.mcmc.hamiltonian import Dynamics, hmc_step, leapfrog
-from pymc_gphmc.mcmc.target import State, Target, acceptance_probability
+from pymc_gphmc.mcmc.target import Target, acceptance_probability
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.posterior.evaluations import Evaluation
-from pymc_gphmc.posterior.true_density import TrueDensity, true_gradient
+from pymc_gphmc.posterior.true_density import TrueDensity, true_state
 
 _MAX_STEPS = 512  # leapfrog steps in a trajectory, unless the user sets `n_steps`
 
@@ -150,27 +150,19 @@ class HMC(_ReferenceStep):
         here = self._current(position, is_moved, jacobian=True)
         warmup = self._warmup
         quarter_period = math.pi / 2 * warmup.widest / warmup.step_size
-        n_steps = self._n_steps or math.ceil(quarter_period * self.rng.uniform(0.5, 1.5))
-        dynamics = Dynamics(
-            warmup.factor, warmup.step_size, self._n_steps or min(n_steps, _MAX_STEPS)
+        n_steps = self._n_steps or min(
+            math.ceil(quarter_period * self.rng.uniform(0.5, 1.5)), _MAX_STEPS
         )
-        force = true_gradient(self._true_density.factorisation, here)
-        start = State(here.position[None], np.array([here.logp]), force[None])
+        dynamics = Dynamics(warmup.factor, warmup.step_size, n_steps)
+        start = true_state(self._true_density.factorisation, here)
         end, outcome = hmc_step(start, Target(self._density), dynamics, self.rng, leapfrog)
         self._here = here = here if end is start else self._evaluations[-1]
+        stats = {name: values[0] for name, values in outcome._asdict().items()}
         if self.tune:
-            warmup.learn(here.position, outcome.acceptance_rate[0], TARGET_ACCEPTANCE)
-        return here.position, {
-            "lp": here.logp,
-            "acceptance_rate": outcome.acceptance_rate[0],
-            "step_size": dynamics.step_size,
-            "n_steps": outcome.n_steps[0],
-            "energy": outcome.energy[0],
-            "diverging": outcome.diverging[0],
-        }
+            warmup.learn(here.position, stats["acceptance_rate"], TARGET_ACCEPTANCE)
+        return here.position, stats | {"lp": here.logp}
 
     def _density(self, positions: Array) -> tuple[Array, Array]:
         """Return the true log density (1,) and its gradient (1, D), for one call."""
         evaluation = self._evaluate(positions[0], jacobian=True)
-        force = true_gradient(self._true_density.factorisation, evaluation)
-        return np.array([evaluation.logp]), force[None]
+        return true_state(self._true_density.factorisation, evaluation)[1:]

@@ -13,7 +13,10 @@ from pymc_gphmc.posterior.true_density import TrueDensity
 
 
 def reuse_surrogate(surrogate: Surrogate, model: pm.Model, options: dict[str, Any]) -> Surrogate:
-    """Return a copy of `surrogate` for `model`, and refuse options that apply only to exploring."""
+    """Return a copy of `surrogate` that is known to fit `model`, and calls by these `options`.
+
+    Options that apply only to exploring are refused.
+    """
     if not isinstance(surrogate, Surrogate):
         raise TypeError(
             f"surrogate must come from explore() or Surrogate.load(path), not be {surrogate!r}."
@@ -24,11 +27,6 @@ def reuse_surrogate(surrogate: Surrogate, model: pm.Model, options: dict[str, An
             f"{', '.join(unused)} cannot be combined with surrogate=, which skips exploration. "
             "Pass such options to explore(), or call surrogate.refine()."
         )
-    return _bound_to(surrogate, model, **options)
-
-
-def _bound_to(surrogate: Surrogate, model: pm.Model, **options: Any) -> Surrogate:
-    """Return a copy that is known to fit `model`, and whose evaluator has these `options`."""
     factorisation, evaluator = old = surrogate.true_density
     if is_new := model is not factorisation.model or factorisation.is_stale():
         factorisation = factorisation.again(model)
