@@ -143,6 +143,7 @@ class Explorer:
     def __post_init__(self) -> None:
         self.evaluator = self.true_density.evaluator
         self._n_rounds = 0
+        self._result: Exploration | None = None
 
     def run(self, progressbar: bool) -> Exploration:
         """Return the exploration from driving this study to its end, and keep it in any store."""

@@ -300,10 +300,10 @@ class Population:
         A walker whose log density is far below the median is replaced by a copy of another walker.
         """
         state = target.at(self.draws.position[-self.n_walkers :])
-        ranked = np.sort(state.logp[state.logp > -np.inf])
-        if not ranked.size:
+        finite = state.logp[state.logp > -np.inf]
+        if not finite.size:
             return state
-        is_safe = state.logp > np.median(ranked) - 30 - state.position.shape[1]
+        is_safe = state.logp > np.median(finite) - 30 - state.position.shape[1]
         replacements = rng.choice(np.flatnonzero(is_safe), len(is_safe))
         return state.rows(np.where(is_safe, np.arange(len(is_safe)), replacements))
 

@@ -19,6 +19,7 @@ from pymc_gphmc.diagnostics.predictive_check import Misfit, PredictiveCheck
 from pymc_gphmc.diagnostics.verdict import ENOUGH_ESS, of_members
 from pymc_gphmc.posterior.evaluations import Evaluations
 from pymc_gphmc.posterior.finalisation import briefly_checked
+from pymc_gphmc.sampling.moves import Draw
 from pymc_gphmc.state.exploration import Exploration
 from pymc_gphmc.state.validation import POOR_ERROR
 
@@ -144,9 +145,7 @@ class ChainStatus:
             "nested_r_hat": check.r_hat,
             "nested_r_hat_limit": check.limit,
         }
-        members = self.chains.members
-        steps = [(m.draws[step], m.numbers[step] >= 0) for m in members for step in self.kept]
-        stats = run_stats(steps, called.simulator.n_inputs, self.state.surrogate_id)
+        stats = run_stats(self._kept_steps(), called.simulator.n_inputs, self.state.surrogate_id)
         stats["member"] = np.repeat(np.arange(self.n_members), len(self.kept))
         stats["superchain"] = stats["member"] * N_SUPERCHAINS // self.n_members
         return trace_of_runs(called, draws, n_chains, stats, attrs)
@@ -204,14 +203,10 @@ class ChainStatus:
         if not self.check.has_passed:
             return []
         problems = [str(each) for each in of_members(self.state) if each.is_problem]
-        if crashed := [
-            member.numbers[step]
-            for member in chains.members
-            for step in self.kept
-            if (run := member.draws[step].proposal.run) and run.has_crashed
-        ]:
+        proposed = [draw.proposal.run for draw, _ in self._kept_steps()]
+        if n_crashed := sum(run.has_crashed for run in proposed if run):
             problems.append(
-                f"The simulator failed at {len(crashed)} of the members' proposals, each time that "
+                f"The simulator failed at {n_crashed} of the members' proposals, each time that "
                 "it was tried, so the posterior is cut off there. Make it work, and retry("
                 "campaign.failed). Or, if such inputs are impossible, rule them out in the prior."
             )
@@ -230,6 +225,11 @@ class ChainStatus:
         own = np.rint(self.draws(self.kept).positions[:, integers] if integers.any() else [[]])
         expected = np.rint(q.pooled_draws(512, np.random.default_rng(0))[:, integers])
         return (np.ptp(own, axis=0) == 0) & (np.mean(expected != own[0], axis=0) > 0.05)
+
+    def _kept_steps(self) -> list[tuple[Draw, bool]]:
+        """Return the kept draws, member by member, each with whether it took a run."""
+        members = self.chains.members
+        return [(m.draws[step], m.numbers[step] >= 0) for m in members for step in self.kept]
 
     def draws(self, steps: range) -> Evaluations:
         """Return the draws at these `steps`, member by member."""

@@ -1,5 +1,6 @@
 """A campaign's rounds: its present status, and the batch that comes next."""
 
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -28,6 +29,7 @@ from pymc_gphmc.state.serialisation import deserialise
 Status = CampaignStatus | ChainStatus
 
 
+@dataclass
 class Rounds:
     """The rounds of the campaign in a `store`, whoever makes their runs.
 
@@ -35,21 +37,14 @@ class Rounds:
     of `initvals`.
     """
 
-    def __init__(
-        self,
-        store: Store,
-        called: Factorisation,
-        seed: int,
-        starts: int | None,
-        point: Any,
-        trace: Any,
-    ) -> None:
-        self.store = store
-        self.called = called
-        self._seed = seed
-        self._starts = starts
-        self._point = point
-        self._trace = trace
+    store: Store
+    called: Factorisation
+    seed: int
+    starts: int | None
+    point: Any
+    trace: Any
+
+    def __post_init__(self) -> None:
         self._batches: list[AskedBatch] = []
         self._last: tuple[Any, Status] | None = None
         self._fixed: dict[str, tuple[Exploration, RasmussenMove] | None] = {}
@@ -91,7 +86,7 @@ class Rounds:
             if not (status and len(status.asked.batches) == len(asked.batches)):
                 status = self.status(asked, learns_all=not exact)
             self.warn_of_misfits(status)
-            rng = np.random.default_rng([self._seed, len(asked.batches)])
+            rng = np.random.default_rng([self.seed, len(asked.batches)])
             roles = np.full(n, Role.TAIL)
             walkers: Plan = {}
             steps: Plan = {}
@@ -151,9 +146,9 @@ class Rounds:
         """Return the loop for the model as it is learnt: by its log-likelihood, if stochastic."""
         learnt = self.called
         if learnt.simulator.is_stochastic:
-            learnt = Factorisation(learnt.model, initvals=self._point).compile()
-        prior = Prior.of(learnt, np.random.default_rng(self._seed), self._trace)
-        return Loop(prior, self._seed, starts=self._starts)
+            learnt = Factorisation(learnt.model, initvals=self.point).compile()
+        prior = Prior.of(learnt, np.random.default_rng(self.seed), self.trace)
+        return Loop(prior, self.seed, starts=self.starts)
 
     @cached_property
     def _coarse(self) -> Coarse:

@@ -319,8 +319,13 @@ class CampaignStatus:
         )
         is_its_own = bool(state.evaluations) or len(self.asked.batches) == 1
         request = self._all_requests.rows(is_new & is_its_own)
-        state = replace(state, may_call=False, n_batches=len(self.asked.batches))
-        return replace(state, request=request, n_calls=len(self.asked.told))
+        return replace(
+            state,
+            request=request,
+            may_call=False,
+            n_batches=len(self.asked.batches),
+            n_calls=len(self.asked.told),
+        )
 
     def _stored_state(self, results_name: str) -> LoopState | None:
         store = self.asked.store

@@ -24,7 +24,13 @@ class _ReferenceStep(CountingStep):
     """A step that tunes a step size and a metric on the chain's own draws."""
 
     def __init__(
-        self, vars: Vars, model: pm.Model | None, step_size: float | None, metric: Metric, rng: Seed
+        self,
+        vars: Vars = None,
+        *,
+        step_size: float | None = None,
+        metric: Metric = "dense",
+        model: pm.Model | None = None,
+        rng: Seed = None,
     ) -> None:
         super().__init__(vars, model)
         if metric not in ("unit", "diagonal", "dense"):
@@ -79,17 +85,6 @@ class MetropolisHastings(_ReferenceStep):
     name = "metropolis_hastings"
     stats_dtypes_shapes: ClassVar = COMMON_STATS
 
-    def __init__(
-        self,
-        vars: Vars = None,
-        *,
-        step_size: float | None = None,
-        metric: Metric = "dense",
-        model: pm.Model | None = None,
-        rng: Seed = None,
-    ) -> None:
-        super().__init__(vars, model, step_size, metric, rng)
-
     def _transition(self, position: Array, is_moved: bool) -> tuple[Array, Stats]:
         here = self._current(position, is_moved, jacobian=False)
         warmup = self._warmup
@@ -138,7 +133,7 @@ class HMC(_ReferenceStep):
         rng: Seed = None,
     ) -> None:
         self._n_steps = count("n_steps", n_steps)
-        super().__init__(vars, model, step_size, metric, rng)
+        super().__init__(vars, step_size=step_size, metric=metric, model=model, rng=rng)
         simulator = self._true_density.factorisation.simulator
         if simulator.n_inputs and not simulator.offers_jacobian(1):
             raise ValueError(
