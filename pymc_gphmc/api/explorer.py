@@ -223,10 +223,9 @@ def explore_coarse(loop: Loop) -> Coarse:
         return Coarse()
     true_density = _coarse_density(loop.prior.factorisation)
     blank = LoopState(gradient_fault="is not the coarse model's")
+    explorer = Explorer(replace(loop, max_calls=math.inf), true_density, blank)
     try:
-        cheap = Explorer(replace(loop, max_calls=math.inf), true_density, blank).run(
-            progressbar=False
-        )
+        cheap = explorer.run(progressbar=False)
     except NoFiniteStart as error:
         return Coarse(None, error.n_calls)
     return Coarse(CoarseModel(true_density, cheap), cheap.n_calls)

@@ -48,10 +48,9 @@ class Proposal(NamedTuple):
     ) -> tuple[Array, Array]:
         """Return, for each walker, a choice by weight among its own position and `n` candidates.
 
-        The positions come with their log densities, as they are given.
-
         This is iterated importance resampling (Andrieu, Doucet and Holenstein 2010). It is a Gibbs
         step, and so is reversible, and it crosses between modes as easily as it moves within one.
+        Like the start, the choice is given as positions and their log densities.
         """
         options = joined([self.weigh(position, logp), self.candidates(position, n, target, rng)])
         log_weights = options.log_weight.reshape(1 + n, -1)

@@ -13,7 +13,7 @@ from pymc_gphmc.posterior.true_density import TrueDensity
 
 
 def reuse_surrogate(surrogate: Surrogate, model: pm.Model, options: dict[str, Any]) -> Surrogate:
-    """Return a copy of `surrogate` that is known to fit `model`, and calls by these `options`.
+    """Return a copy of `surrogate` that is known to fit `model`, with the evaluator's `options`.
 
     Options that apply only to exploring are refused.
     """
