@@ -149,8 +149,8 @@ FAULTS = {
     "no test of the resampling": (
         "move",
         TransitionKernel.sweep,
-        "resample(position, logp",
-        "resample(position, logp - 9",
+        "logp, self.n_candidates",
+        "logp - 9, self.n_candidates",
     ),
     "a jump that forgets q": ("jump", TransitionKernel.jump, "before - logp", "0 * logp"),
     "no reverse correction": ("Rasmussen's move", final_kinetic, " + reverse", ""),
