@@ -1,6 +1,7 @@
 import numpy as np
 import pymc as pm
 import pytest
+import xarray as xr
 from scipy import stats
 
 from pymc_gphmc import GPHMCWarning, blackbox, explore, plots, report, sensitivity
@@ -100,6 +101,20 @@ def test_a_correlated_field_has_one_index(side):
     assert indices["input"].values.tolist() == ["field", "rain", "pump"]
     assert np.allclose(indices["first"], case.first, atol=0.03)
     assert np.allclose(indices["total"], case.total, atol=0.03)
+
+
+@pytest.mark.slow
+def test_too_many_groups_leave_the_contraction():
+    def total(x):
+        return x.sum(axis=-1, keepdims=True)
+
+    with pm.Model() as model:
+        pm.Normal("y", blackbox(total, 1)(pm.Normal("x", shape=70)), observed=[0.0])
+    trace = xr.Dataset({"x": (("chain", "draw", "cell"), np.zeros((1, 10, 70)))})
+    with pytest.warns(GPHMCWarning, match="All the Sobol indices are withheld.*70 groups"):
+        indices = sensitivity(handwritten(model, total), trace=trace)
+    assert indices["total"].isnull().all()
+    assert indices["contraction"].min() > 0.99
 
 
 def test_a_group_holds_the_interactions_within_it():

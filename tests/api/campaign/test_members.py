@@ -53,13 +53,12 @@ def test_members_soon_fit_the_data_but_are_not_ok(arrived):
 
 
 @pytest.mark.slow
-def test_the_contraction_of_a_field_needs_no_emulator(arrived):
+def test_a_field_is_one_group_and_has_a_contraction_for_each_cell(arrived):
     _, campaign, trace = arrived
     trace = trace.copy()
     trace.posterior["x"].values[:] = np.random.default_rng(SEED).normal(0, 1e-3, (1, 100, 70))
-    with pytest.warns(GPHMCWarning, match="All the Sobol indices are withheld"):
-        result = sensitivity(campaign.surrogate(), trace=trace)
-    assert result["total"].isnull().all()
+    result = sensitivity(campaign.surrogate(), trace=trace)
+    assert result["input"].values.tolist() == ["x"]
     assert result["contraction"].min() > 0.99
 
 
