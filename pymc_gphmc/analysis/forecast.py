@@ -40,6 +40,7 @@ from pymc_gphmc.execution.spot_check import change_at_extremes
 from pymc_gphmc.execution.stored_evaluator import open_evaluator
 from pymc_gphmc.model.forward import posterior_of
 from pymc_gphmc.model.layout import join
+from pymc_gphmc.model.levels import categorical_variables
 from pymc_gphmc.model.opaque import opaque_nodes
 from pymc_gphmc.model.scenario import Scenario
 from pymc_gphmc.runs.run import SENTINEL, Runs
@@ -146,6 +147,8 @@ def forecast(
     parameters = xr.Dataset(
         {name: posterior[name] for name in scenario.fitted}, attrs=posterior.attrs
     )
+    for name in {*scenario.fitted} & {*categorical_variables(model)}:
+        parameters[name] = parameters[name].assign_attrs(is_category=1)
     if asked.is_random:
         good = _successful_runs(known, scenario, 1, "leaves out such draws")
         return real_forecast(model, scenario, asked, good, parameters, rng)

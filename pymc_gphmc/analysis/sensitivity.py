@@ -17,7 +17,7 @@ from pymc_gphmc.emulator.space_filling import Levels, nearest, space_filling
 from pymc_gphmc.emulator.subspace import MAX_DENSE
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.levels import categorical_variables, nominal_inputs
-from pymc_gphmc.model.priors import dependent_groups, parameters, strict_prior_draws
+from pymc_gphmc.model.priors import dependent_groups, is_accepted, parameters, strict_prior_draws
 from pymc_gphmc.posterior.draws import surrogate_draws
 from pymc_gphmc.posterior.true_density import Batch
 from pymc_gphmc.runs.names import labels
@@ -27,6 +27,7 @@ from pymc_gphmc.state.prior import Prior, is_allowed
 
 _N_DRAWS = 8192
 _INDICES = [f"{order}{end}" for order in ("first", "total") for end in ("", "_lower", "_upper")]
+_MIN_KEPT = 1 / 16  # the share of the draws that the constraints, and the Potentials, must allow
 _MAX_INPUTS = 1000
 _MAX_INDICES = 50_000  # pairs of a group and an output
 _MIN_COVERAGE = 20  # the size of a sample from the prior that the runs must be as dense as
@@ -100,18 +101,27 @@ def sensitivity(
     numbers, members = grouped(prior, numbers, groups or ())
     n_groups = len(set(numbers))
     n_outputs = surrogate.exploration.n_outputs
-    if can_emulate and n_groups <= MAX_DENSE and n_groups * n_outputs <= _MAX_INDICES:
-        result = _indices(surrogate, prior, numbers, at_prior[:, is_category], max_calls, rng)
-    else:
+    rows = is_accepted(factorisation, prior.draws, rng.spawn(1)[0])
+    reason = ""
+    if not can_emulate or n_groups > MAX_DENSE or n_groups * n_outputs > _MAX_INDICES:
         reason = (
             f"They allow {_MAX_INPUTS:,} inputs, {MAX_DENSE} groups and {_MAX_INDICES:,} pairs of "
             f"a group and an output. The simulator has {n_inputs:,} inputs in {n_groups:,} "
             f"groups, and {n_outputs:,} outputs. groups= makes fewer groups."
         )
+    elif rows.mean() < _MIN_KEPT:
+        reason = (
+            f"The model's Potentials accept only {rows.sum()} of {len(rows)} draws from the prior. "
+            "Build them into the priors."
+        )
+    if reason:
         warn(f"All the Sobol indices are withheld, which leaves the contraction. {reason}")
         unknown = np.broadcast_to(np.nan, (len(_INDICES), n_outputs, n_groups))
         reasons = np.full(n_outputs, reason, object)
         result = _dataset(factorisation, unknown, reasons, np.full(n_outputs, np.nan))
+    else:
+        prior = Prior(factorisation, prior.draws[rows])
+        result = _indices(surrogate, prior, numbers, at_prior[rows][:, is_category], max_calls, rng)
     at_posterior = parameters(factorisation, _posterior_draws(surrogate, trace, n_draws, rng))[0]
     contraction = [*map(_contraction, at_prior.T, at_posterior.T, is_category)]
     result = result.assign(contraction=("parameter", contraction), group=("member", [*members]))
@@ -205,7 +215,7 @@ def _prior_draws(
         )
     draws = np.where(is_drawn, draws, factorisation.initial)
     is_kept = is_allowed(factorisation, draws)
-    if is_kept.sum() < n / 16:
+    if is_kept.mean() < _MIN_KEPT:
         raise ValueError(
             f"The model's constraints allow only {is_kept.sum()} of {n} draws from the "
             "prior, too few for Sobol indices. Build the constraints into the priors."

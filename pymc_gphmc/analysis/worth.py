@@ -1,16 +1,18 @@
 """Find which new measurements would remove the most of a target's variance."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
 import arviz as az
 import numpy as np
+import pandas as pd
 import pymc as pm
 import xarray as xr
 from scipy import stats
 
 from pymc_gphmc.analysis.sobol import LEVEL
-from pymc_gphmc.analysis.worth_candidates import Candidates, numbers
+from pymc_gphmc.analysis.worth_candidates import Candidates, standardised
 from pymc_gphmc.analysis.worth_draws import JointDraws
 from pymc_gphmc.analysis.worth_regression import Fit, regress, rough_error, summary
 from pymc_gphmc.common.arguments import as_list, count
@@ -20,6 +22,7 @@ from pymc_gphmc.common.types import Array
 
 _MIN_DRAWS = 20
 _MIN_EFFECTIVE_DRAWS = 400
+_MAX_EMULATOR_EFFECT = 0.03  # on a worth, beyond its Monte Carlo error
 _N_FINALISTS = 8  # the candidates that are regressed in full, for each choice after the first
 _CHANCE = 16  # Noise seldom explains more of a variance than this many over the effective draws.
 
@@ -66,18 +69,18 @@ def data_worth(
     -------
     xarray.Dataset
         On the measure's dims, or on `candidate` for several measures: ``worth``, and its 95%
-        interval ``worth_lower`` and ``worth_upper``. On `pick`: ``best``, the labels of the chosen
-        candidates in the order to take them; ``cumulative_worth``, the worth of each together with
-        those before it; ``cumulative_worth_lower``, ``cumulative_worth_upper`` and
-        ``cumulative_cost``. Candidates on a grid also have ``best_x`` for each dim `x`.
+        interval ``worth_lower`` and ``worth_upper``, and ``picked``, a candidate's place among the
+        best, or 0. On `pick`: ``best``, the labels of the chosen candidates in the order to take
+        them; ``cumulative_worth``, the worth of each together with those before it;
+        ``cumulative_worth_lower``, ``cumulative_worth_upper`` and ``cumulative_cost``. Candidates
+        on a grid also have ``best_x`` for each dim `x`.
     """
-    joint = JointDraws(draws)
+    joint = JointDraws(draws, model or pm.Model.get_context(error_if_none=False))
     measures = as_list(measure)
-    model = model or pm.Model.get_context(error_if_none=False)
-    targets = joint.parameters(model, measures) if target is None else as_list(target)
+    targets = joint.parameters(measures) if target is None else as_list(target)
     if not measures or not targets:
         raise ValueError("measure and target must each name at least one variable.")
-    arrays = joint.read([*measures, *targets])
+    arrays, *with_error = joint.read([*measures, *targets])
     if len(arrays[0]) < _MIN_DRAWS:
         raise ValueError(
             f"The variables share {len(arrays[0])} draws, and data_worth needs {_MIN_DRAWS}."
@@ -89,16 +92,23 @@ def data_worth(
     with sampler_arithmetic():
         alone = [goal.worth_of(each) for each in candidates.draws]
         chosen, together = _greedy(candidates.draws, goal, alone, costs, n)
+        cumulative = _intervals(together, len(costs))
+        for version in with_error:
+            noisy = goal._replace(values=_target_values(version[len(measures) :]))
+            measured = Candidates.of(version[: len(measures)], as_list(series)).draws
+            sets = accumulate((measured[i] for i in chosen), lambda a, b: np.c_[a, b])
+            cumulative = _with_emulators_doubt(cumulative, _intervals([*map(noisy.worth_of, sets)]))
     grid = candidates.grid
-    result = xr.Dataset(coords={**grid.coords, "pick": np.arange(1, n + 1)})
-    for name, values in _intervals("worth", alone, 1).items():
-        result[name] = grid.dims, values.reshape(grid.shape)
-    cumulative = _intervals("cumulative_worth", together, len(costs))
-    picks = {name: np.maximum.accumulate(values) for name, values in cumulative.items()}
-    picks |= candidates.named(chosen) | {"cumulative_cost": costs[chosen].cumsum()}
-    result = result.assign({name: ("pick", values) for name, values in picks.items()})
+    picks = np.arange(1, n + 1)
+    ranks = pd.Series(picks, chosen).reindex(range(grid.size), fill_value=0).to_numpy()
+    by_candidate = _named("worth", _intervals(alone)) | {"picked": ranks}
+    by_pick = candidates.named(chosen) | {"cumulative_cost": costs[chosen].cumsum()}
+    by_pick |= _named("cumulative_worth", np.maximum.accumulate(cumulative, axis=1))
+    variables = {name: (grid.dims, each.reshape(grid.shape)) for name, each in by_candidate.items()}
+    variables |= {name: (("pick",), each) for name, each in by_pick.items()}
+    result = xr.Dataset(variables, {**grid.coords, "pick": picks})
     return result.assign_attrs(
-        target=listed(targets), effective_draws=goal.n_effective, interval_level=LEVEL
+        target=listed([*map(str, targets)]), effective_draws=goal.n_effective, interval_level=LEVEL
     )
 
 
@@ -114,7 +124,7 @@ class Worth(NamedTuple):
 
 
 class Target(NamedTuple):
-    """The target's numbers (n, m), each centred and with the variance 1 / m."""
+    """The target's numbers (n, m), each centred, with variances that add up to 1."""
 
     values: Array
     n_effective: float
@@ -122,15 +132,14 @@ class Target(NamedTuple):
     @classmethod
     def of(cls, arrays: Sequence[xr.DataArray]) -> Self:
         """Return the target, and warn if too few effective draws carry its variance."""
-        values = np.hstack([*map(numbers, arrays)])
-        values = values[:, np.ptp(values, axis=0) > 1e-13 * abs(values).max(axis=0)]
+        values = _target_values(arrays)
         names = listed([str(each.name) for each in arrays])
         if not values.size:
             raise ValueError(f"No draw varies {names}, so there is no variance to remove.")
-        values = stats.zscore(values)
         n_independent = stats.hmean([min(_ess(each), _ess(each**2)) for each in values.T])
         # A heavy tail or a rare event leaves most of the variance to a few of the draws.
-        n_effective = n_independent * min(3 / np.mean(values**4), 1)
+        kurtosis = np.sum(np.mean(values**4, axis=0) / values.var(axis=0))
+        n_effective = n_independent * min(3 / kurtosis, 1)
         if n_effective < _MIN_EFFECTIVE_DRAWS:
             remedy = "Take more draws or, for a forecast from real runs, raise max_calls."
             if n_effective < n_independent / 2:
@@ -139,7 +148,7 @@ class Target(NamedTuple):
                 f"The variance of {names} rests on {n_effective:.0f} effective draws, and should "
                 f"on {_MIN_EFFECTIVE_DRAWS}, so the worths and their order are uncertain. {remedy}"
             )
-        return cls(values / np.sqrt(values.shape[1]), n_effective)
+        return cls(values, n_effective)
 
     def worth_of(self, measured: Array) -> Worth:
         """Return the worth of the numbers `measured` (n, p), or NaN if there are none."""
@@ -155,6 +164,13 @@ class Target(NamedTuple):
         # The error vanishes with the share, though a share of z^2 / n cannot be told from none.
         unseen = stats.chi2.ppf(LEVEL, 1) / self.n_effective * squares.mean()
         return Worth(max(1 - squares.mean(), 0), error, unseen + fit.overfit / 2)
+
+
+def _target_values(arrays: Sequence[xr.DataArray]) -> Array:
+    """Return the numbers (n, m) that vary in `arrays`, with equal shares of a variance of 1."""
+    values = np.hstack([standardised(a.values.reshape(len(a), -1), a.name) for a in arrays])
+    values = values[:, values.any(axis=0)]
+    return values / np.sqrt(values.var(axis=0).sum())
 
 
 def _greedy(
@@ -177,7 +193,7 @@ def _greedy(
     together = [alone[chosen[0]]]
     known = candidates[chosen[0]]
     while len(chosen) < n:
-        known = summary(known, target.values)
+        known = summary(known, target.values)[0]
         residuals = regress(known, target.values).residuals
         left = np.sum(residuals**2) / len(residuals)
         finalists = [i for i in available if i not in chosen]
@@ -194,8 +210,25 @@ def _greedy(
     return chosen, together
 
 
-def _intervals(name: str, worths: list[Worth], n_rivals: int) -> dict[str, Array]:
-    """Return the shares and the ends of their intervals, by the names of the result's variables.
+def _with_emulators_doubt(plain: Array, noisy: Array) -> Array:
+    """Return the `plain` intervals (3, n), widened to hold those with the emulator's added error.
+
+    An error that is small beside a forecast's spread can be large beside an instrument's noise. If
+    the two intervals are far apart, only more runs can tell which is right, and a warning says so.
+    """
+    gaps = np.maximum(plain[1] - noisy[2], noisy[1] - plain[2])
+    if gaps[k := gaps.argmax()] > _MAX_EMULATOR_EFFECT:
+        warn(
+            "The worth may be wrong, as it rests on details that the forecast has not learnt. That "
+            f"of the best {k + 1} is {plain[0, k]:.2f} if its emulator is exact, and "
+            f"{noisy[0, k]:.2f} if that errs as its held-out runs suggest. Forecast again with a "
+            "larger max_calls."
+        )
+    return np.array([plain[0], np.minimum(plain[1], noisy[1]), np.maximum(plain[2], noisy[2])])
+
+
+def _intervals(worths: list[Worth], n_rivals: int = 1) -> Array:
+    """Return the shares, and the lower and upper ends of their intervals (3, n).
 
     The best of `n_rivals` is partly the luckiest, which Bonferroni's correction allows for.
     """
@@ -203,7 +236,11 @@ def _intervals(name: str, worths: list[Worth], n_rivals: int) -> dict[str, Array
     tail = (1 - LEVEL) / 2
     lower = share - stats.norm.isf(tail / n_rivals) * error
     upper = share + stats.norm.isf(tail) * error + shortfall
-    return {name: share, f"{name}_lower": lower.clip(0), f"{name}_upper": upper.clip(max=1)}
+    return np.clip([share, lower, upper], 0, 1)
+
+
+def _named(name: str, intervals: Array) -> dict[str, Array]:
+    return dict(zip((name, f"{name}_lower", f"{name}_upper"), intervals, strict=True))
 
 
 def _ess(draws: Array) -> float:

@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_gphmc.common.messages import listed, printable
+from pymc_gphmc.common.messages import listed
 from pymc_gphmc.common.types import Array
-from pymc_gphmc.runs.names import labels
+from pymc_gphmc.runs.names import labels, plain_label
 
 _MAX_SERIES = 1000  # numbers in one candidate
+_MAX_LEVELS = 100
 
 
 class Candidates(NamedTuple):
@@ -20,15 +21,17 @@ class Candidates(NamedTuple):
     Attributes
     ----------
     draws : list of ndarray of shape (n, p)
-        Each candidate's numbers at each draw. A candidate that is NaN throughout has none.
+        Each candidate's `standardised` numbers. A candidate that is NaN throughout has none.
     variables : list of str
         The name of each candidate's variable.
+    labels : pandas.Index
     grid : xarray.DataArray
-        The candidates' labels, on the dims and coords that the result is to have.
+        An array on the dims and coords that the result is to have.
     """
 
     draws: list[Array]
-    variables: list[Any]
+    variables: list[str]
+    labels: pd.Index
     grid: xr.DataArray
 
     @classmethod
@@ -43,68 +46,87 @@ class Candidates(NamedTuple):
         for measure in measures:
             along = [dim for dim in series if dim in measure.dims]
             grid = measure.isel(dict.fromkeys(["sample", *along], 0), drop=True)
-            values = numbers(measure.transpose("sample", *grid.dims, *along))
+            values = measure.transpose("sample", *grid.dims, *along).values
             parts = values.reshape(len(values), grid.size, -1).swapaxes(0, 1)
             if parts.shape[2] > _MAX_SERIES:
                 raise ValueError(
                     f"A series of {measure.name} has {parts.shape[2]:,} numbers, and the limit is "
                     f"{_MAX_SERIES:,}. Average neighbouring ones."
                 )
-            draws += [part[:, ~np.isnan(part[0])] for part in parts]
-            variables += [measure.name] * grid.size
+            draws += [standardised(part, measure.name) for part in parts]
+            variables += [str(measure.name)] * grid.size
             coords = {str(measure.name): [[*map(str, grid[dim].values)] for dim in grid.dims]}
             names += labels(coords, [grid.shape], coords)
         if len(measures) > 1:
-            return cls(draws, variables, xr.DataArray(names, {"candidate": names}))
-        own = grid[grid.dims[0]].values if grid.ndim == 1 else np.reshape(names, grid.shape)
-        return cls(draws, variables, grid.copy(data=own))
+            grid = xr.DataArray(names, {"candidate": names})
+        own = grid.get_index(grid.dims[0]).to_flat_index() if grid.ndim == 1 else pd.Index(names)
+        return cls(draws, variables, own, grid)
 
     def costs(self, cost: Any) -> Array:
         """Return each candidate's cost, which is infinite for one that cannot be measured."""
         grid = self.grid
+        if isinstance(cost, pd.Series) and 1 < cost.index.nlevels == grid.ndim:
+            cost = cost.to_xarray()
         if isinstance(cost, xr.DataArray) and {*cost.dims} <= {*grid.dims}:
-            cost = cost.reindex_like(grid).broadcast_like(grid).transpose(*grid.dims)
+            cost = cost.reindex_like(grid).broadcast_like(grid).transpose(*grid.dims).values
         elif isinstance(cost, Mapping | pd.Series):
-            cost = pd.Series(cost, dtype=float)
-            own = cost.reindex(grid.values.ravel()).to_numpy()
-            cost = np.where(np.isnan(own), cost.reindex(self.variables), own).reshape(grid.shape)
-        elif (
-            hasattr(cost, "dims")
-            or hasattr(cost, "columns")
-            or np.shape(cost) not in ((), grid.shape)
-        ):
+            cost = self._costs_by_label(pd.Series(cost, dtype=float)).reshape(grid.shape)
+        if isinstance(cost, xr.DataArray | pd.DataFrame) or np.shape(cost) not in ((), grid.shape):
             raise ValueError(
                 f"The candidates have the dims {dict(grid.sizes)}. Give cost as an array of that "
                 "shape, a DataArray on those dims, or a dict from labels to costs."
             )
         costs = np.broadcast_to(np.asarray(cost, float), grid.shape).ravel()
         costs = np.where([each.size for each in self.draws], costs, np.inf)
-        if wrong := [*map(str, grid.values.ravel()[~(costs > 0)])]:
-            raise ValueError(
-                f"Every candidate needs a positive cost, and {listed(wrong)} has none."
-            )
+        if wrong := [*map(str, self.labels[~(costs > 0)])]:
+            raise ValueError(f"The cost of {listed(wrong)} is missing, or is not above zero.")
         return costs
 
-    def named(self, chosen: Sequence[int]) -> dict[str, Any]:
+    def _costs_by_label(self, cost: pd.Series) -> Array:
+        """Return each candidate's own cost, or else its variable's, or else NaN."""
+        spellings = {plain_label(label): label for label in self.labels if isinstance(label, str)}
+        cost = cost.rename(
+            lambda key: key if key in self.labels else spellings.get(plain_label(str(key)), key)
+        )
+        own = cost.reindex(self.labels).to_numpy()
+        defaults = cost.reindex(self.variables).to_numpy()
+        unknown = [
+            str(key) for key in cost.index if key not in self.labels and key not in self.variables
+        ]
+        if unknown and not np.isnan(defaults).all():  # Otherwise a misspelt label has no cost.
+            raise ValueError(f"cost names {listed(unknown)}, and no candidate has such a label.")
+        return np.where(np.isnan(own), defaults, own)
+
+    def named(self, chosen: Sequence[int]) -> dict[str, pd.Index]:
         """Return the labels of the `chosen` candidates: whole and, on a grid, along each dim."""
         grid = self.grid
-        named = {"best": grid.values.ravel()[chosen]}
+        named = {"best": self.labels[chosen]}
         if grid.ndim > 1:
             for dim, places in zip(grid.dims, np.unravel_index(chosen, grid.shape), strict=True):
-                named[f"best_{dim}"] = grid[dim].values[places]
+                named[f"best_{dim}"] = grid.get_index(dim)[places]
         return named
 
 
-def numbers(array: xr.DataArray) -> Array:
-    """Return the draws as a matrix (n, k), or raise unless each column is finite or wholly NaN."""
-    if array.dtype.kind not in "biuf":
-        raise TypeError(printable(f"{array.name} must hold numbers, not {array.dtype}."))
-    values = array.values.reshape(len(array), -1).astype(float)
-    is_gap = ~np.isfinite(values) & ~np.isnan(values).all(axis=0)
-    if n_gaps := is_gap.any(axis=1).sum():
+def standardised(draws: Array, name: object) -> Array:
+    """Return the `draws` (n, k) of a variable as centred columns, with a variance of 1 for each.
+
+    Text is a category, whose levels' indicators share that variance. A constant column becomes
+    zero, and one that is NaN throughout is left out.
+    """
+    is_missing = pd.isna(draws) | (np.isinf(draws) if draws.dtype.kind == "f" else False)
+    is_kept = ~pd.isna(draws).all(axis=0)
+    if n_gaps := is_missing[:, is_kept].any(axis=1).sum():
         raise ValueError(
-            f"{printable(str(array.name))} is NaN or infinite in {n_gaps:,} of the {len(values):,} "
-            "draws. If that is an outcome, as with a dry well, give it a number. If not, drop "
-            "those draws."
+            f"{name!r} is NaN or infinite in {n_gaps:,} of the {len(draws):,} draws. If that is an "
+            "outcome, as with a dry well, give it a number. If not, drop those draws."
         )
-    return values
+    columns = [np.zeros((len(draws), 0))]
+    for column in draws.T[is_kept]:
+        if draws.dtype.kind in "biuf":
+            values = column.astype(float)[:, None]
+        elif (values := pd.get_dummies(column).to_numpy(float)).shape[1] > _MAX_LEVELS:
+            raise TypeError(f"{name!r} must hold numbers, or at most {_MAX_LEVELS} categories.")
+        spread = np.sqrt(values.var(axis=0).sum())
+        is_constant = spread <= 1e-13 * abs(values).max()
+        columns.append(0 * values if is_constant else (values - values.mean(axis=0)) / spread)
+    return np.hstack(columns)

@@ -6,7 +6,7 @@ coefficient, and noise gets none. Nearest neighbours then correct what is too sh
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,13 @@ from scipy.stats import rankdata
 from sklearn.decomposition import PCA
 from sklearn.kernel_approximation import Nystroem
 from sklearn.neighbors import kneighbors_graph
-from sklearn.preprocessing import PolynomialFeatures, SplineTransformer, StandardScaler, normalize
+from sklearn.preprocessing import (
+    OneHotEncoder,
+    PolynomialFeatures,
+    SplineTransformer,
+    StandardScaler,
+    normalize,
+)
 from sklearn.utils import gen_even_slices
 
 from pymc_gphmc.common.types import Array
@@ -26,6 +32,7 @@ _N_FOLDS = 5
 _N_NEIGHBOURS = 6
 _PENALTIES = np.array([1e-8, 1e-4, 1e-2, 0.3, 3, 30, 300])
 _MAX_WIDTH = 64  # the most numbers of a measurement that the nonlinear blocks read
+_N_LEADING = 2, 4, 6  # numbers of principal components that get radial functions of their own
 _MAX_KNOTS = 32
 
 
@@ -42,39 +49,40 @@ class Fit(NamedTuple):
 
 def regress(measured: Array, target: Array) -> Fit:
     """Return the regression of `target` (n, m) on `measured` (n, p)."""
-    values = summary(measured, target)
-    residuals, overfit = _ridge(_blocks(values, _FINE), target)
+    values, lost = summary(measured, target)
+    residuals, overfit = _ridge(_blocks(values, _FINE, _N_LEADING), target)
     missed = _neighbours_mean(_scores(values), residuals)
     weight = np.sum(missed * residuals) / (np.sum(missed**2) or 1)
-    return Fit(residuals - max(weight, 0) * missed, overfit)
+    return Fit(residuals - max(weight, 0) * missed, overfit + lost)
 
 
 def rough_error(measured: Array, target: Array) -> float:
     """Return the held-out mean squared error of a quick regression, which serves for ranking."""
-    residuals = _ridge(_blocks(summary(measured, target), _COARSE), target).residuals
+    residuals = _ridge(_blocks(summary(measured, target)[0], _COARSE), target).residuals
     return np.sum(residuals**2) / len(target)
 
 
-def summary(measured: Array, target: Array) -> Array:
+def summary(measured: Array, target: Array) -> tuple[Array, float]:
     """Return the standardised columns of `measured` or, if they are too many, a few summaries.
 
     Those are the leading principal components, and the held-out linear prediction of `target`,
-    which keeps whatever the other components tell in a straight line.
+    which keeps whatever the other components tell in a straight line. The second result is that
+    prediction's overfit.
     """
     measured = StandardScaler().fit_transform(measured)
-    if measured.shape[1] > _MAX_WIDTH:
-        predicted = target - _ridge([measured], target).residuals
-        predicted = _components(predicted, _MAX_WIDTH // 4)
-        leading = _components(measured, _MAX_WIDTH - predicted.shape[1])
-        return np.c_[predicted, leading] / leading[:, 0].std()
-    return measured
+    if measured.shape[1] <= _MAX_WIDTH:
+        return measured, 0.0
+    residuals, overfit = _ridge([measured], target)
+    predicted = _components(target - residuals, _MAX_WIDTH // 4, whiten=True)
+    leading = _components(measured, _MAX_WIDTH - predicted.shape[1])
+    return np.c_[predicted, leading / leading[:, 0].std()], overfit
 
 
-def _blocks(values: Array, size: int) -> Iterator[Array]:
+def _blocks(values: Array, size: int, n_leading: Sequence[int] = ()) -> Iterator[Array]:
     """Yield the blocks (n, k) of basis functions of `values` (n, p), the smoothest first.
 
-    Polynomials of the values themselves see the small differences between similar measurements. The
-    other blocks read normal scores, which no skew, heavy tail or choice of units can upset.
+    Some blocks read the whitened principal components, which show the small differences between
+    similar measurements. Others read normal scores, which no skew or heavy tail can upset.
     """
     n, width = values.shape
     scores = _scores(values)
@@ -82,12 +90,21 @@ def _blocks(values: Array, size: int) -> Iterator[Array]:
     yield scores
     white = _components(values, math.isqrt(2 * size), whiten=True)
     yield PolynomialFeatures((2, 2), include_bias=False).fit_transform(white)
-    n_centres = min(12 * width**2, size, n)
-    yield Nystroem(gamma=1 / width, n_components=n_centres, random_state=0).fit_transform(scores)
+    yield _radial(scores, size)
+    yield from (_radial(white[:, :k] / 2, size) for k in n_leading if k <= width)
+    if sum(len(np.unique(column)) for column in values.T) <= size:
+        yield OneHotEncoder(sparse_output=False).fit_transform(values)
     n_knots = np.clip(size // width, 3, _MAX_KNOTS)
     knots = ndtri(np.linspace(0.5 / n, 1 - 0.5 / n, n_knots))[:, None]
     splines = SplineTransformer(knots=knots, degree=2, extrapolation="continue")
     yield splines.fit_transform(scores.reshape(-1, 1)).reshape(n, -1)
+
+
+def _radial(points: Array, size: int) -> Array:
+    """Return up to `size` radial basis functions of `points` (n, p), which are of unit scale."""
+    n, width = points.shape
+    n_centres = min(12 * width**2, size, n)
+    return Nystroem(gamma=1 / width, n_components=n_centres, random_state=0).fit_transform(points)
 
 
 def _scores(values: Array) -> Array:
@@ -124,7 +141,10 @@ def _ridge(blocks: Iterable[Array], target: Array) -> Fit:
         wider = np.c_[design, block / (np.sqrt(np.sum(block**2) / len(block)) or 1)]
         options = np.array([np.r_[penalties, np.full(block.shape[1], a)] for a in _PENALTIES])
         solutions, gains = _solutions(wider, target, folds, options)
-        if gains[chosen := gains.argmax()] > best:
+        chosen = gains.argmax()
+        # A block must gain more than one draw's squared error, or half of the useless ones would
+        # stay.
+        if gains[chosen] - best > (np.sum(target**2) - best) / len(target):
             design = wider
             penalties, weights, best = options[chosen], solutions[chosen], gains[chosen]
     predicted = [design[fold] @ each for fold, each in zip(folds, weights, strict=True)]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 from scipy.sparse.csgraph import connected_components
 
@@ -15,8 +16,7 @@ from pymc_gphmc.model.opaque import opaque_nodes
 from pymc_gphmc.model.starts import undrawable
 from pymc_gphmc.runs.names import labels
 
-_N_PAIRS = 256  # the most pairs of draws at which dependence is tested
-_N_SWAPS = 100_000  # about how many evaluations of the prior that test may take
+_N_SWAPS = 100_000  # about how many evaluations of the prior a test of dependence may take
 
 
 @np.errstate(all="ignore")
@@ -64,20 +64,13 @@ def dependent_groups(factorisation: Factorisation, draws: Array, others: Array) 
     coordinates from their values in `draws`, which the constraints allow, to those in `others`.
     Rows of `others` that a constraint rules out should come first.
     """
-    graph = factorisation.graph
     layout = factorisation.layout
-    priors = dict(zip(graph.values, graph.priors, strict=True))
-    potentials = graph.likelihoods[len(graph.observed) :]
-    cheap = set(ancestors([factorisation.partition.before]))
-    terms = [term for term in potentials if term in cheap]
-    read = priors.keys() & {*ancestors([*factorisation.partition.inputs, *terms])}
-    for value in reversed(graph.values):  # Children come after their parents.
-        if value in read and priors[value] in cheap:
-            terms.append(priors[value])
-            read |= priors.keys() & {*ancestors([priors[value]])}
-    density = factorisation.function_of([pt.sum(terms)])
+    potentials = _potentials(factorisation)
+    read, priors = _behind(factorisation, [*factorisation.partition.inputs, *potentials])
+    density = factorisation.function_of([pt.sum([*potentials, *priors])])
     swaps = np.eye(layout.size, dtype=bool)[layout.mask([value.name for value in read])]
-    n = np.clip(_N_SWAPS // len(swaps) ** 2, 1, _N_PAIRS)
+    moves = _moves(factorisation.before, swaps, draws, others)
+    n = np.clip(_N_SWAPS // len(swaps) ** 2, 1, len(draws))
     draws = draws[:n]
     others = others[:n]
     precision = np.sqrt(np.finfo(pytensor.config.floatX).eps)
@@ -88,7 +81,6 @@ def dependent_groups(factorisation: Factorisation, draws: Array, others: Array) 
 
     unchanged = density(draws)[0]
     alone = logp(swaps)
-    moves = _moves(factorisation.before, swaps, draws, others)
     links = np.block([[np.eye(len(swaps)), moves], [moves.T, np.eye(moves.shape[1])]])
     groups = connected_components(links)[1]
     for i, swap in enumerate(swaps):
@@ -109,7 +101,7 @@ def inputs_from(factorisation: Factorisation, name: str, draws: Array) -> Array:
     A variable that is computed from the simulator's outputs has none.
     """
     tensor = factorisation.graph.quantities[name]
-    draws, others = draws[:_N_PAIRS], draws[-_N_PAIRS:]
+    others = draws[::-1]
     if opaque_nodes([tensor]):
         return np.zeros(factorisation.simulator.n_inputs, bool)
     variable = factorisation.function_of([tensor.ravel()])
@@ -118,11 +110,45 @@ def inputs_from(factorisation: Factorisation, name: str, draws: Array) -> Array:
     return _moves(factorisation.before, np.array([is_read]), draws, others)[0]
 
 
+def is_accepted(factorisation: Factorisation, draws: Array, rng: np.random.Generator) -> Array:
+    """Return a mask (n,) that thins `draws` by rejection, to follow the inputs' Potentials."""
+    read, _ = _behind(factorisation, factorisation.partition.inputs)
+    terms = [term for term in _potentials(factorisation) if not read.isdisjoint(ancestors([term]))]
+    [weights] = factorisation.function_of([pt.sum(terms)])(draws)
+    return weights - weights.max() >= -rng.exponential(size=len(draws))
+
+
+def _potentials(factorisation: Factorisation) -> list[Variable]:
+    """Return the Potentials that need no call, which count as a part of the prior."""
+    graph = factorisation.graph
+    cheap = set(ancestors([factorisation.partition.before]))
+    return [term for term in graph.likelihoods[len(graph.observed) :] if term in cheap]
+
+
+def _behind(
+    factorisation: Factorisation, tensors: list[Variable]
+) -> tuple[set[Variable], list[Variable]]:
+    """Return the value variables that `tensors` read, with their parents, and their log priors."""
+    graph = factorisation.graph
+    priors = dict(zip(graph.values, graph.priors, strict=True))
+    cheap = set(ancestors([factorisation.partition.before]))
+    read = priors.keys() & {*ancestors(tensors)}
+    terms = []
+    for value in reversed(graph.values):  # Children come after their parents.
+        if value in read and priors[value] in cheap:
+            terms.append(priors[value])
+            read |= priors.keys() & {*ancestors([priors[value]])}
+    return read, terms
+
+
 def _moves(function: Batched, swaps: Array, draws: Array, others: Array) -> Array:
     """Return a mask (s, k) of the numbers in `function`'s first result that each swap changes.
 
     A swap (D,) marks the coordinates that go from their values in `draws` to those in `others`.
     """
+    n = min(_N_SWAPS // len(swaps), len(draws))
+    draws = draws[:n]
+    others = others[:n]
     values = function(draws)[0]
     changed = (function(np.where(swap, others, draws))[0] for swap in swaps)
     return np.array([np.any(abs(each - values) > 1e-13 * abs(values), axis=0) for each in changed])

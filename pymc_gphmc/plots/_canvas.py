@@ -28,10 +28,10 @@ def axes_for(axes: Any, shape: tuple[int, ...], size: tuple[float, float]) -> An
     return np.reshape(np.asarray(axes, dtype=object), shape)[()]
 
 
-def label_ticks(axis: Any, labels: Array) -> None:
+def label_ticks(axis: Any, labels: Any) -> None:
     """Label an axis whose places are 0, 1, ... with as many of `labels` as there is room for."""
     ticks = np.arange(len(labels))[:: 1 + (len(labels) - 1) // _MAX_TICKS]
-    texts = pd.Index(labels[ticks]).astype(str)
+    texts = pd.Index(labels[ticks]).to_flat_index().astype(str)
     is_crowded = axis.axis_name == "x" and max(map(len, texts)) * len(ticks) > 3 * _MAX_TICKS
     slant = {"rotation": 60, "ha": "right"} if is_crowded else {}
     axis.set_ticks(ticks, texts, parse_math=False, **slant)

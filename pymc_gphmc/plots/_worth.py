@@ -33,29 +33,26 @@ def data_worth(result: xr.Dataset, *, axes: Any = None) -> Array:
     grid = axes_for(axes, (2,), (10, 3.8))
     left, right = grid
     worth = result["worth"]
-    is_best = xr.ones_like(result["pick"], bool)
-    for dim in worth.dims:
-        is_best = is_best & (worth[dim] == result[f"best_{dim}" if worth.ndim > 1 else "best"])
-    places = is_best.transpose("pick", *worth.dims).values.reshape(len(result["pick"]), -1)
-    places = places.argmax(axis=1)
+    ranks = result["picked"].values.ravel()
+    places = np.flatnonzero(ranks)
     if worth.ndim == 2:
         image = left.imshow(worth, "Blues", vmin=0)
         left.figure.colorbar(image, ax=left, label=_SHARE)
         for axis, dim in zip((left.yaxis, left.xaxis), worth.dims, strict=True):
-            label_ticks(axis, worth[dim].values)
+            label_ticks(axis, worth.get_index(dim))
             axis.set_label_text(dim, parse_math=False)
         y, x = np.unravel_index(places, worth.shape)
     else:
         _with_intervals(left, result, "worth")
         if worth.ndim == 1:
-            label_ticks(left.xaxis, worth[worth.dims[0]].values)
+            label_ticks(left.xaxis, worth.get_index(worth.dims[0]))
         left.set_xlabel(", ".join(map(str, worth.dims)), parse_math=False)
         x, y = places, worth.values.ravel()[places]
     left.plot(x, y, "o", color=RED, zorder=3)
-    for number, place in enumerate(zip(x, y, strict=True), 1):
-        left.annotate(str(number), place, (4, 4), textcoords="offset points", color=RED)
+    for rank, *place in zip(ranks[places], x, y, strict=True):
+        left.annotate(str(rank), place, (4, 4), textcoords="offset points", color=RED)
     _with_intervals(right, result, "cumulative_worth")
-    label_ticks(right.xaxis, result["best"].values)
+    label_ticks(right.xaxis, result["best"].to_pandas().array)
     right.set_xlabel("together with those before it")
     return grid
 

@@ -117,6 +117,18 @@ def test_too_many_groups_leave_the_contraction():
     assert indices["contraction"].min() > 0.99
 
 
+@pytest.mark.parametrize(("sd", "expected"), [(1, [0.2, 0.8, 0]), (0.01, [np.nan] * 3)])
+def test_a_potential_is_a_part_of_the_prior(sd, expected):
+    def prior():
+        a = pm.Uniform("a", -6, 6)
+        pm.Potential("near_zero", -((a / sd) ** 2) / 2)
+        return pm.math.stack([a, pm.Normal("b"), pm.Normal("c")])
+
+    with pytest.warns(GPHMCWarning, match="The output is the same|Potentials accept only"):
+        total = sensitivity(surrogate_of(prior), max_calls=40)["total"][0]
+    assert total.values == pytest.approx(expected, abs=0.05, nan_ok=True)
+
+
 def test_a_group_holds_the_interactions_within_it():
     surrogate = surrogate_of(lambda: pm.math.stack([pm.Normal(name) for name in "abc"]))
     with pytest.warns(GPHMCWarning, match="The output is the same"):
@@ -264,6 +276,11 @@ def boxed():
     return [x]
 
 
+def in_a_tail():
+    a, b, c = (pm.Normal(name) for name in "abc")
+    return a, b + (a > 2.7), c
+
+
 def mixed():
     x = pm.LogNormal("x", shape=3)
     return x[0], x[1] + 1e-3 * x[0], x[2]
@@ -280,6 +297,7 @@ def mixed():
         (parents, 3),
         (constrained, 2),
         (boxed, 3),
+        (in_a_tail, 2),
         (mixed, 2),
     ],
 )

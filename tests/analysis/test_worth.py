@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -5,7 +7,7 @@ import pytest
 import xarray as xr
 
 from pymc_gphmc import GPHMCWarning, blackbox, data_worth, forecast, plots
-from pymc_gphmc.analysis import worth_regression
+from pymc_gphmc.analysis import worth_draws
 from tests.benchmarks.problems.designs import LinearGaussian, autoregression, dataset
 from tests.support import SEED
 
@@ -36,7 +38,8 @@ def test_linear_gaussian_worths_and_picks(figures):
         case.cumulative(best)[-1] > max(rivals[i] for i in range(12) if f"s{i}" not in best) - 0.03
     )
     picked = plots.data_worth(result)[0].lines[-1].get_xdata()
-    assert [f"s{i}" for i in picked] == [*best]
+    assert {f"s{i}" for i in picked} == {*best}
+    assert result["picked"].sel(site=best).values.tolist() == [1, 2, 3]
 
 
 @pytest.mark.slow
@@ -84,18 +87,36 @@ def test_nonlinear_links(measured, target, exact):
 
 
 @pytest.mark.parametrize("is_broken", [False, True])
-def test_a_chains_neighbours_do_not_give_it_away(is_broken, monkeypatch):
-    """Two unrelated variables stick together. Broken: the regression sees them shuffled."""
-    measured, target = np.repeat([A[:100], B[:100]], 4, axis=1)
+def test_copies_of_a_draw_do_not_give_it_away(is_broken, monkeypatch):
+    """Two unrelated variables are resampled, and get fresh noise. Broken: copies are not found."""
+    rows = np.random.default_rng(SEED).integers(100, size=2000)
+    draws = dataset(x=A[rows], measured=A[rows] + 1e-3 * C, target=B[rows] + 1e-3 * D)
     if is_broken:
-        ridge = worth_regression.regress
-        rows = np.random.default_rng(SEED).permutation(400)
-        monkeypatch.setattr(
-            "pymc_gphmc.analysis.worth.regress", lambda x, y: ridge(x[rows], y[rows])
-        )
-    with pytest.warns(GPHMCWarning, match="effective draws.*Take more draws"):
-        result = data_worth(dataset(measured=measured, target=target), "measured", "target")
+        monkeypatch.setattr(worth_draws, "_first_copies", lambda arrays: np.arange(2000))
+    with nullcontext() if is_broken else pytest.warns(GPHMCWarning, match="effective draws"):
+        result = data_worth(draws, "measured", "target")
     assert (result["worth"] > 0.25) == is_broken
+
+
+def test_ties_from_rounding_or_a_plateau_are_no_copies():
+    draws = dataset(measured=A.round(2), target=np.maximum(A, 0.1 * np.pi))
+    assert data_worth(draws, "measured", "target")["worth"] > 0.99
+
+
+def test_a_category_has_no_order():
+    """The reading tells whether the middle level holds, which halves Gini's impurity."""
+    law = np.arange(2000)[np.argsort(A)] % 3
+    draws = dataset(law=law, reading=(law == 1) + 0.01 * B)
+    with pm.Model():
+        pm.Categorical("law", np.ones(3) / 3)
+        assert_within(data_worth(draws, "reading"), 0.5)
+    assert_within(data_worth(draws.assign(law=draws["law"].astype(str)), "reading"), 0.5)
+
+
+def test_a_measure_of_many_levels():
+    levels = np.argsort(A) % 60
+    draws = dataset(measured=levels, target=B[levels] / B[:60].std() + 0.5 * C)
+    assert_within(data_worth(draws, "measured", "target"), 0.8)
 
 
 def test_autocorrelation_and_heavy_tails_lower_the_effective_number():
@@ -157,13 +178,16 @@ def test_a_grid_with_an_inactive_cell_is_mapped(figures):
         result["worth"].sel(x=result["best_x"], y=result["best_y"]), [0.8, 0.2], atol=0.07
     )
     assert result["worth"].sel(y=50, x="east").isnull()
-    assert plots.data_worth(result)[0].lines[0].get_xydata().tolist() == [[1, 1], [0, 1]]
+    assert plots.data_worth(result)[0].lines[0].get_xydata().tolist() == [[0, 1], [1, 1]]
+    assert plots.data_worth(result.isel(x=[0]))[0].lines[0].get_xydata().tolist() == [[0, 1]]
+    cost = {"reading": 1, "reading[10,east]": np.inf}
+    assert data_worth(draws, "reading", "target", cost=cost)["best_x"] == "$west"
 
 
 def test_the_form_and_order_of_the_draws_do_not_matter():
     draws = DRAWS.isel(site=2).assign_coords(chain=range(4), draw=range(500))
     shuffled = draws.stack(sample=["chain", "draw"]).isel(sample=np.argsort(C))
-    forms = draws.transpose(), shuffled, draws.to_dataframe()
+    forms = draws.transpose(), shuffled, draws.to_dataframe().reset_index().iloc[np.argsort(C)]
     worths = [data_worth(each, "reading", "target")["worth"].item() for each in forms]
     assert worths == pytest.approx([data_worth(draws, "reading", "target")["worth"].item()] * 3)
 
@@ -193,8 +217,10 @@ def test_a_trace_has_the_models_parameters_for_its_target():
         (DRAWS.astype(str), {}, "must hold numbers"),
         (DRAWS, {"n": 5}, "the limit is 4"),
         (DRAWS, {"series": "time"}, "not among the measure's dims"),
-        (DRAWS, {"cost": {"s0": 1}}, "s1, s2, s3 has none"),
-        (DRAWS, {"cost": [1, 0, 1, 1]}, "s1 has none"),
+        (DRAWS, {"cost": {"s0": 1}}, "s1, s2, s3 is missing"),
+        (DRAWS, {"cost": [1, 0, 1, 1]}, "s1 is missing, or is not above zero"),
+        (DRAWS, {"cost": {"reading": 1, "s7": 2}}, "names s7"),
+        (DRAWS.to_dataframe(), {}, "Several rows"),
         (DRAWS, {"cost": [1, 2]}, "array of that shape"),
     ],
 )
@@ -233,6 +259,24 @@ def test_an_added_error_hides_nothing_and_is_named_where_it_stays():
     )
     with pytest.warns(GPHMCWarning, match="include the error that the forecast added"):
         assert data_worth(draws, "reading", "target")["worth"] > 0.99
+
+
+def test_precise_readings_of_a_rough_simulator_are_doubted():
+    """Their difference shows x[1], and as much again of a ripple that the emulator cannot learn."""
+
+    def rough(x):
+        return np.r_[x[0], x[0] + 0.04 * (x[1] + np.sqrt(2) * np.sin(1e3 * x[0]))]
+
+    x = np.random.default_rng(SEED).normal(size=(2, 500, 2))
+    with pm.Model():
+        parameters = pm.Normal("x", shape=2)
+        pm.Normal("reading", blackbox(rough, 2)(parameters), 1e-3)
+        pm.Deterministic("target", parameters[1])
+        trace = xr.Dataset({"x": (("chain", "draw", "k"), x)})
+        draws = forecast(trace, var_names=["reading", "target"], max_calls=100)
+    with pytest.warns(GPHMCWarning, match="details that the forecast has not learnt"):
+        result = data_worth(draws, "reading", "target", n=2)
+    assert result["cumulative_worth_lower"][1] < 0.6
 
 
 def test_a_forecast_from_real_runs_has_the_parameters_of_its_own_draws():
