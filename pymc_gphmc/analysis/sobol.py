@@ -14,9 +14,9 @@ LEVEL = 0.95  # the probability of each index's interval
 _N_REPEATS = 8  # independent estimates, whose scatter gives the Monte Carlo error
 _N_POINTS = 512  # quasi-random base points in each estimate
 # The effect of several inputs is no smooth function of one uniform variable, and quasi-random
-# points do no better for it than random ones. An estimate then has about this many, for all its
-# indices.
-_N_GROUPED_POINTS = 25_000
+# points do no better for it than random ones. An estimate then averages over several sets of them,
+# up to about this many predictions.
+_N_GROUPED_PREDICTIONS = 80_000
 
 
 class Indices(NamedTuple):
@@ -72,9 +72,11 @@ def _estimate(
         return emulator.mean(np.take_along_axis(ordered, rows, axis=0)).T
 
     uniforms = [stats.uniform()] * max(len(firsts), 2)  # SciPy fails on a single index.
-    n = _N_POINTS
-    if len(firsts) < len(groups):
-        n = max(n, 2 ** int(np.log2(_N_GROUPED_POINTS / (len(uniforms) + 2))))
-    result = stats.sobol_indices(func=outputs, n=n, dists=uniforms, rng=rng)
-    indices = np.reshape([result.first_order, result.total_order], (2, -1, len(uniforms)))
-    return indices[..., firsts.argsort()]
+    n_predictions = _N_POINTS * (len(uniforms) + 2)
+    n_sets = _N_GROUPED_PREDICTIONS // n_predictions if len(firsts) < len(groups) else 1
+    results = (
+        stats.sobol_indices(func=outputs, n=_N_POINTS, dists=uniforms, rng=rng)
+        for _ in range(n_sets)
+    )
+    indices = np.mean([[each.first_order, each.total_order] for each in results], axis=0)
+    return indices.reshape(2, -1, len(uniforms))[..., firsts.argsort()]
