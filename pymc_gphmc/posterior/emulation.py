@@ -10,8 +10,9 @@ from pymc_gphmc.common.errors import EvaluationError
 from pymc_gphmc.common.messages import warn
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.invocations import Invocation
-from pymc_gphmc.model.sites import NOWHERE, find_sites, flat, site_arguments
+from pymc_gphmc.model.sites import NOWHERE, find_sites, site_arguments
 from pymc_gphmc.posterior.prediction import FAR_SHARE, Predictions
+from pymc_gphmc.runs.run import flat
 
 
 class Emulation:
