@@ -1,5 +1,6 @@
 """Find which inputs the outputs depend on, and which parameters the data have informed."""
 
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -101,7 +102,7 @@ def sensitivity(
     numbers, members = grouped(prior, numbers, groups or ())
     n_groups = len(set(numbers))
     n_outputs = surrogate.exploration.n_outputs
-    rows = is_accepted(factorisation, prior.draws, rng.spawn(1)[0])
+    rows = is_accepted(factorisation, prior.draws, deepcopy(rng))
     reason = ""
     if not can_emulate or n_groups > MAX_DENSE or n_groups * n_outputs > _MAX_INDICES:
         reason = (
