@@ -156,10 +156,9 @@ def _indices(
         unexplained = emulator.error(some) ** 2 / emulator.mean(some).var(axis=0)
     unexplained[is_constant(good.outputs)] = np.nan
     reasons = _reasons_to_withhold(prior, runs, levels, unexplained)
-    values, margins = sobol(emulator, prior.inputs, groups, unexplained, rng)
-    values[:, reasons != ""] = np.nan
-    bounds = np.stack([values, values - margins, values + margins], axis=1).clip(0, 1)
-    result = _dataset(prior.factorisation, np.concatenate(bounds), reasons, 1 - unexplained)
+    indices = np.concatenate(sobol(emulator, prior.inputs, groups, unexplained, rng))
+    indices[:, reasons != ""] = np.nan
+    result = _dataset(prior.factorisation, indices, reasons, 1 - unexplained)
     for reason in filter(None, np.unique(reasons)):
         withheld = [*result["output"].values[reasons == reason]]
         warn(f"The indices of {listed(withheld)} are withheld. {reason}")

@@ -1,7 +1,5 @@
 """Estimate an emulator's Sobol indices over draws from the prior, with their uncertainty."""
 
-from typing import NamedTuple
-
 import numpy as np
 from scipy import stats
 from sklearn.preprocessing import StandardScaler
@@ -19,13 +17,6 @@ _N_POINTS = 512  # quasi-random base points in each estimate
 _N_GROUPED_PREDICTIONS = 80_000
 
 
-class Indices(NamedTuple):
-    """The first-order and total indices (2, m, g), and the half-widths of their intervals."""
-
-    values: Array
-    margins: Array
-
-
 @sampler_arithmetic()
 def sobol(
     emulator: GlobalEmulator,
@@ -33,27 +24,27 @@ def sobol(
     groups: Array,
     unexplained: Array,
     rng: np.random.Generator,
-) -> Indices:
+) -> Array:
     """Return the Sobol indices of the g `groups` (d,) of inputs, over `draws` (n, d) of those.
 
-    The groups are in the order of their first inputs.
+    The result (2, 3, m, g) has the first-order and the total indices, each with the lower and upper
+    end of its interval. The groups are in the order of their first inputs.
 
-    A margin allows for four errors:
-
-    - the Monte Carlo error;
-    - chance correlation between the emulator's errors and the input's effect;
-    - the whole share (m,) of the variance that the emulator leaves `unexplained`;
-    - the share of the variance that one run in a heavy tail may carry.
+    An index is the squared sine of an angle between the output and a space of functions. The share
+    (m,) of the variance that the emulator leaves `unexplained` bounds the angle between it and the
+    simulator, and so the index's error (Panin 2021). An interval adds the Monte Carlo error to
+    that, and the share of the variance that one run in a heavy tail may carry.
     """
     parts = np.array_split(draws, _N_REPEATS)
     repeats = np.array([_estimate(emulator, part, groups, rng) for part in parts])
     values = repeats.mean(axis=0).clip(0, 1)
-    variance = repeats.var(axis=0, ddof=1) / _N_REPEATS
-    variance += 4 * values * unexplained[:, None] / np.sqrt(len(emulator.runs))
+    angle = np.arcsin(np.sqrt(values))
+    turn = np.arcsin(np.sqrt(unexplained.clip(0, 1)))[:, None]
+    lower, upper = np.sin(np.clip([angle - turn, angle + turn], 0, np.pi / 2)) ** 2
     kurtosis = np.mean(StandardScaler().fit_transform(emulator.mean(draws)) ** 4, axis=0)
-    tails = np.abs(kurtosis - 3) / len(emulator.runs)
-    sampling = stats.t.ppf((1 + LEVEL) / 2, _N_REPEATS - 1) * np.sqrt(variance)
-    return Indices(values, sampling + (unexplained + tails)[:, None])
+    tails = np.abs(kurtosis - 3)[:, None] / len(emulator.runs)
+    margins = tails + stats.t.ppf((1 + LEVEL) / 2, _N_REPEATS - 1) * stats.sem(repeats)
+    return np.stack([values, lower - margins, upper + margins], axis=1).clip(0, 1)
 
 
 def _estimate(

@@ -13,6 +13,7 @@ from pymc_gphmc.runs.names import labels, plain_label
 
 _MAX_SERIES = 1000  # numbers in one candidate
 _MAX_LEVELS = 100
+_MAX_GAP = 1e6  # between two neighbouring values, over the sum of all the other gaps
 
 
 class Candidates(NamedTuple):
@@ -45,8 +46,8 @@ class Candidates(NamedTuple):
         names = []
         for measure in measures:
             along = [dim for dim in series if dim in measure.dims]
-            grid = measure.isel(dict.fromkeys(["sample", *along], 0), drop=True)
-            values = measure.transpose("sample", *grid.dims, *along).values
+            grid = measure[0].isel(dict.fromkeys(along, 0), drop=True)
+            values = measure.transpose(..., *grid.dims, *along).values
             parts = values.reshape(len(values), grid.size, -1).swapaxes(0, 1)
             if parts.shape[2] > _MAX_SERIES:
                 raise ValueError(
@@ -55,7 +56,7 @@ class Candidates(NamedTuple):
                 )
             draws += [standardised(part, measure.name) for part in parts]
             variables += [str(measure.name)] * grid.size
-            coords = {str(measure.name): [[*map(str, grid[dim].values)] for dim in grid.dims]}
+            coords = {str(measure.name): [[*map(str, grid.get_index(dim))] for dim in grid.dims]}
             names += labels(coords, [grid.shape], coords)
         if len(measures) > 1:
             grid = xr.DataArray(names, {"candidate": names})
@@ -84,26 +85,25 @@ class Candidates(NamedTuple):
 
     def _costs_by_label(self, cost: pd.Series) -> Array:
         """Return each candidate's own cost, or else its variable's, or else NaN."""
-        spellings = {plain_label(label): label for label in self.labels if isinstance(label, str)}
+        known = {*self.labels}
+        spellings = {plain_label(str(label)): label for label in self.labels}
         cost = cost.rename(
-            lambda key: key if key in self.labels else spellings.get(plain_label(str(key)), key)
+            lambda key: key if key in known else spellings.get(plain_label(str(key)), key)
         )
         own = cost.reindex(self.labels).to_numpy()
         defaults = cost.reindex(self.variables).to_numpy()
-        unknown = [
-            str(key) for key in cost.index if key not in self.labels and key not in self.variables
-        ]
+        unknown = [*map(str, cost.index.difference([*known, *self.variables], sort=False))]
         if unknown and not np.isnan(defaults).all():  # Otherwise a misspelt label has no cost.
             raise ValueError(f"cost names {listed(unknown)}, and no candidate has such a label.")
         return np.where(np.isnan(own), defaults, own)
 
-    def named(self, chosen: Sequence[int]) -> dict[str, pd.Index]:
+    def named(self, chosen: Sequence[int]) -> dict[str, Array]:
         """Return the labels of the `chosen` candidates: whole and, on a grid, along each dim."""
         grid = self.grid
-        named = {"best": self.labels[chosen]}
+        named = {"best": self.labels[chosen].to_numpy()}
         if grid.ndim > 1:
             for dim, places in zip(grid.dims, np.unravel_index(chosen, grid.shape), strict=True):
-                named[f"best_{dim}"] = grid.get_index(dim)[places]
+                named[f"best_{dim}"] = grid.get_index(dim)[places].to_numpy()
         return named
 
 
@@ -126,7 +126,20 @@ def standardised(draws: Array, name: object) -> Array:
             values = column.astype(float)[:, None]
         elif (values := pd.get_dummies(column).to_numpy(float)).shape[1] > _MAX_LEVELS:
             raise TypeError(f"{name!r} must hold numbers, or at most {_MAX_LEVELS} categories.")
-        spread = np.sqrt(values.var(axis=0).sum())
-        is_constant = spread <= 1e-13 * abs(values).max()
-        columns.append(0 * values if is_constant else (values - values.mean(axis=0)) / spread)
+        if np.sqrt(values.var(axis=0).sum()) <= 1e-13 * abs(values).max():
+            columns.append(0 * values)
+        else:
+            values = _closed_up(values)
+            columns.append((values - values.mean(axis=0)) / np.sqrt(values.var(axis=0).sum()))
     return np.hstack(columns)
+
+
+def _closed_up(values: Array) -> Array:
+    """Return `values`, shifted, and with a fill value such as -1e30 brought nearer to the others.
+
+    Centring would otherwise round all the others to one number.
+    """
+    levels, places = np.unique(values, return_inverse=True)
+    gaps = np.diff(levels)
+    widest = _MAX_GAP * np.sort(gaps)[:-1].sum() or np.inf
+    return np.r_[0, np.minimum(gaps, widest).cumsum()][places.reshape(values.shape)]

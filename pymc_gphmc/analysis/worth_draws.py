@@ -54,7 +54,7 @@ class JointDraws:
         return names
 
     def read(self, names: Sequence[str]) -> list[list[xr.DataArray]]:
-        """Return the variables at the draws that they share, with the one leading dim `sample`.
+        """Return the variables at the draws that they share, which lie along one leading dim.
 
         A whole forecast gives two versions of them: without the emulator's added error, and with
         it. Other draws give one. Categories come as text.
@@ -153,7 +153,7 @@ def _draw_dims(array: xr.DataArray) -> list[str]:
 
 
 def _stacked(arrays: list[xr.DataArray]) -> list[xr.DataArray]:
-    """Return `arrays` at the draws that they share, in the chains' order along the dim `sample`."""
+    """Return `arrays` at the draws that they share, in the chains' order along one new dim."""
     dims = _draw_dims(arrays[0])
     for array in arrays:
         if not set(dims) <= set(array.dims):
@@ -173,7 +173,7 @@ def _stacked(arrays: list[xr.DataArray]) -> list[xr.DataArray]:
         array = (array.sortby(order) if order else array).transpose(*dims, ...)
         shape = math.prod(array.shape[: len(dims)]), *array.shape[len(dims) :]
         coords = {k: v.variable for k, v in array.coords.items() if not {*v.dims} & {*dims}}
-        rest = "sample", *array.dims[len(dims) :]
+        rest = "joint draw", *array.dims[len(dims) :]
         stacked.append(xr.DataArray(array.values.reshape(shape), coords, rest, array.name))
     return stacked
 

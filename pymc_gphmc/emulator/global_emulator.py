@@ -11,6 +11,7 @@ from functools import cached_property
 
 import numpy as np
 from sklearn.gaussian_process.kernels import ConstantKernel, Kernel, Matern, WhiteKernel
+from sklearn.metrics import pairwise_distances_argmin
 
 from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.types import Array
@@ -83,6 +84,12 @@ class Regression:
         """Return each run's leave-one-out errors (n, m), divided by its `held_out_std`."""
         return self.gp.alpha_ * self.held_out_std * self.spread
 
+    def peers_errors(self, inputs: Array) -> Array:
+        """Return errors (B, m) like those of the runs that are as hard to predict as `inputs`."""
+        std = self.std(inputs)
+        peers = pairwise_distances_argmin(np.log(std), np.log(self.held_out_std))
+        return std * self.deviates[peers]
+
 
 @dataclass(frozen=True)
 class GlobalEmulator:
@@ -145,14 +152,15 @@ class GlobalEmulator:
     def error(self, inputs: Array) -> Array:
         """Return an estimate of each output's root mean square error (m,) over these `inputs`.
 
-        The leave-one-out error of the nearest run stands for the error at each input. If `std`
-        implies a larger error, that is returned instead.
+        The leave-one-out error of the nearest run stands for the error at each input. In many
+        dimensions that run is a central one, and too easy. So if the runs that are as isolated as
+        the inputs imply a larger error, that is returned instead.
         """
         rows = nearest(inputs, self.runs.inputs, self.levels)
         weights = np.bincount(rows, minlength=len(self.runs))
         errors = np.hstack([part.deviates * part.held_out_std for part in self.parts])
-        expected = np.mean(self.std(inputs) ** 2, axis=0)
-        return np.sqrt(np.maximum(weights @ errors**2 / len(inputs), expected))
+        peers = np.hstack([part.peers_errors(self.levels.encoded(inputs)) for part in self.parts])
+        return np.sqrt(np.maximum(weights @ errors**2, np.sum(peers**2, axis=0)) / len(inputs))
 
 
 @np.errstate(all="ignore")

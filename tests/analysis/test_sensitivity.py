@@ -3,12 +3,16 @@ import pymc as pm
 import pytest
 import xarray as xr
 from scipy import stats
+from scipy.linalg import block_diag
 
 from pymc_gphmc import GPHMCWarning, blackbox, explore, plots, report, sensitivity
 from pymc_gphmc.analysis.sensitivity_groups import grouped
-from pymc_gphmc.emulator.global_emulator import is_constant
+from pymc_gphmc.analysis.sobol import sobol
+from pymc_gphmc.emulator.global_emulator import GlobalEmulator, is_constant
+from pymc_gphmc.emulator.space_filling import Levels
 from pymc_gphmc.model.factorisation import Factorisation
 from pymc_gphmc.model.priors import dependent_groups, strict_prior_draws
+from pymc_gphmc.runs.run import GIVEN, Run, Runs
 from pymc_gphmc.state.prior import Prior
 from tests.benchmarks.problems.designs import FieldAndTwo
 from tests.handwritten import handwritten
@@ -72,13 +76,36 @@ def test_intervals_hold_their_level_and_are_no_wider_than_they_need_be():
         np.array([a.T**2, a.T**2 + np.outer(b**2, [1, 1, 0])]) / (np.sum(a**2, 0) + b**2)[:, None]
     )
     lower, upper = (
-        indices[[f"first{suffix}", f"total{suffix}"]].to_array().values
+        indices[[f"first{suffix}", f"total{suffix}"]].to_dataarray().values
         for suffix in ("_lower", "_upper")
     )
     assert indices.attrs["interval_level"] == 0.95
     assert np.mean((lower <= true) & (true <= upper)) > 0.95 - 3 * np.sqrt(0.95 * 0.05 / true.size)
 
     assert np.mean(upper - lower) < 0.1
+
+
+def test_runs_that_crowd_into_the_middle_do_not_flatter_the_emulator():
+    """The middle hides how a field's mean square varies, though it has the nearest runs."""
+    rng = np.random.default_rng(SEED)
+    cells = np.linspace(0, 1, 70)
+    covariance = np.exp(-5 * abs(cells[:, None] - cells))
+    draws = rng.multivariate_normal(np.zeros(71), block_diag(covariance, 1), 8192)
+
+    def energy(x):
+        return np.mean(x[:, :-1] ** 2, axis=1, keepdims=True) + x[:, -1:]
+
+    inputs = np.r_[draws[-40:], 0.5 * draws[-300:-40]]
+    groups = np.r_[np.zeros(70, int), 1]
+    shares = 1 / np.bincount(groups)[groups]
+    pairs = zip(inputs, energy(inputs), strict=True)
+    runs = Runs(Run(*pair, ((1,),), None, None, 0.0, GIVEN) for pair in pairs)
+    emulator = GlobalEmulator.fit(runs, Levels(), 300, shares)
+    predicted = emulator.mean(draws)
+    error = emulator.error(draws[:2000])
+    assert 2 / 3 < error / np.sqrt(np.mean((predicted - energy(draws)) ** 2)) < 3 / 2
+    _, lower, upper = sobol(emulator, draws, groups, error**2 / predicted.var(), rng)[1, :, 0, 0]
+    assert lower < 1 - 1 / (1 + 2 * np.mean(covariance**2)) < upper
 
 
 def test_dependent_inputs_form_a_group_and_the_others_keep_their_index(figures):

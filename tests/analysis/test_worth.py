@@ -103,6 +103,27 @@ def test_ties_from_rounding_or_a_plateau_are_no_copies():
     assert data_worth(draws, "measured", "target")["worth"] > 0.99
 
 
+@pytest.mark.parametrize("fill", [-1e30, 1e30])
+def test_a_fill_value_hides_none_of_the_other_readings(fill):
+    target, noise = np.random.default_rng(SEED).normal(size=(2, 4000))
+    readings = np.transpose([np.where(target < -1, each, target + noise) for each in (-99, fill)])
+    near, far = data_worth(dataset(well=readings, target=target), "well", "target")["worth"].values
+    assert far == pytest.approx(near, abs=0.01)
+    assert far > 0.5  # the worth if no well fell dry
+
+
+@pytest.mark.parametrize("dim", ["day", "sample"])
+@pytest.mark.parametrize("zone", [None, "Europe/Paris"])
+def test_dates_label_the_picks_and_the_costs(dim, zone):
+    target, *noise = np.random.default_rng(SEED).normal(size=(3, 1000))
+    days = pd.date_range("2024-01-01", periods=2, tz=zone)
+    readings = target[:, None] + np.transpose(noise) * [0.5, 1]
+    draws = dataset(reading=readings, target=target).rename(site=dim).assign_coords({dim: days})
+    cost = {str(days[0]).removesuffix(" 00:00:00"): 10, days[1]: 1}
+    result = data_worth(draws, "reading", "target", cost=cost)
+    assert result["worth"].sel({dim: result["best"]}).item() == pytest.approx(0.5, abs=0.08)
+
+
 def test_a_category_has_no_order():
     """The reading tells whether the middle level holds, which halves Gini's impurity."""
     law = np.arange(2000)[np.argsort(A)] % 3
