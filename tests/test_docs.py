@@ -88,6 +88,7 @@ def short_runs(monkeypatch, tmp_path):
     sample, sizes = pm.sample, {"draws": 100, "tune": 10, "chains": 2, "cores": 1}
     monkeypatch.setattr(pm, "sample", lambda **options: sample(**options | sizes))
     monkeypatch.chdir(tmp_path)
+    return sizes
 
 
 @pytest.fixture
@@ -124,7 +125,9 @@ def test_a_page_runs_with_no_warning(name, monkeypatch):
 # The pages above share the demo's compiled code, which is quicker for that model.
 @pytest.mark.filterwarnings("error::pymc_gphmc.GPHMCWarning")
 @pytest.mark.parametrize("name", sorted(OWN_MODELS))
-def test_a_page_with_its_own_model_runs_with_no_warning(name):
+def test_a_page_with_its_own_model_runs_with_no_warning(name, short_runs):
+    if "data_worth(" in examples(PAGES[name]):
+        short_runs["draws"] = 600  # With under 400 effective draws, it rightly warns.
     assert run(examples(PAGES[name]))["trace"].posterior.sizes["draw"] >= 100
 
 
