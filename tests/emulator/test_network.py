@@ -142,9 +142,16 @@ def test_the_density_with_a_network_has_the_right_gradient(hinged):
 
 
 def test_a_fit_goes_on_from_the_last_weights(hinged, monkeypatch):
-    density, _, error = hinged
+    """With no steps, the hidden units stay as they were, though more runs change the features."""
+    density, runs, _ = hinged
+
+    def hidden_units(emulator):
+        hyper = emulator.experts[0].hyper
+        return Basis.at(hyper.input_map(runs.inputs), hyper.network.layers).values[1 + SIZE :]
+
     monkeypatch.setattr(network_fitting, "_N_STEPS", 0)
-    assert fitted(hinges, Normal(0.5, 0.5), 450, density.emulator)[2] < 1.5 * error
+    refitted, *_ = fitted(hinges, Normal(0.5, 0.5), 450, density.emulator)
+    assert_allclose(hidden_units(refitted.emulator), hidden_units(density.emulator), atol=1e-4)
 
 
 def test_outputs_that_explode_elsewhere_do_not_spoil_the_fit(hinged):
