@@ -39,11 +39,10 @@ from pymc_gphmc.execution.evaluator import Evaluator
 from pymc_gphmc.execution.spot_check import change_at_extremes
 from pymc_gphmc.execution.stored_evaluator import open_evaluator
 from pymc_gphmc.model.forward import posterior_of
-from pymc_gphmc.model.layout import join
 from pymc_gphmc.model.levels import categorical_variables
 from pymc_gphmc.model.opaque import opaque_nodes
 from pymc_gphmc.model.scenario import Scenario
-from pymc_gphmc.runs.run import SENTINEL, Runs
+from pymc_gphmc.runs.run import SENTINEL, Runs, flat
 from pymc_gphmc.runs.store.store import stored_names
 from pymc_gphmc.runs.tables.asked import asked_frame
 from pymc_gphmc.runs.tables.table import names_in
@@ -163,7 +162,7 @@ def forecast(
     result, plain = (_labelled(variables, model, posterior) for variables in versions)
     coords = {
         "emulated": scenario.output_labels(good[0].shapes),
-        "held_out_error": ("emulated", join(_result_errors(scenario, outputs, good).values())),
+        "held_out_error": ("emulated", flat(_result_errors(scenario, outputs, good).values())),
     }
     predictions = result.predictions
     predictions.coords.update(coords)

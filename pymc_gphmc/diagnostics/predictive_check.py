@@ -19,9 +19,9 @@ from pymc_gphmc.common.arithmetic import sampler_arithmetic
 from pymc_gphmc.common.messages import printable
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.model.factorisation import Factorisation
-from pymc_gphmc.model.layout import join
 from pymc_gphmc.model.series import Series
 from pymc_gphmc.posterior.evaluations import Evaluations
+from pymc_gphmc.runs.run import flat
 from pymc_gphmc.search.optima import suspicious_misfit
 from pymc_gphmc.state.exploration import Exploration
 from pymc_gphmc.state.loop_state import LoopState
@@ -216,7 +216,7 @@ def misfit_of_runs(factorisation: Factorisation, runs: Evaluations) -> tuple[flo
     do. The result is (NaN, 0) if there are no data that can be replicated, or too many.
     """
     rng = np.random.default_rng(0)
-    data = join(factorisation.observed.values())
+    data = flat(factorisation.observed.values())
     if not 0 < data.size <= MAX_DATA_POINTS:
         return np.nan, 0
     n_runs = min(len(runs), _N_FITTED, max(1, _MAX_NUMBERS // _N_PER_RUN // data.size))

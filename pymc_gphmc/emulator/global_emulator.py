@@ -159,7 +159,8 @@ class GlobalEmulator:
         rows = nearest(inputs, self.runs.inputs, self.levels)
         weights = np.bincount(rows, minlength=len(self.runs))
         errors = np.hstack([part.deviates * part.held_out_std for part in self.parts])
-        peers = np.hstack([part.peers_errors(self.levels.encoded(inputs)) for part in self.parts])
+        encoded = self.levels.encoded(inputs)
+        peers = np.hstack([part.peers_errors(encoded) for part in self.parts])
         return np.sqrt(np.maximum(weights @ errors**2, np.sum(peers**2, axis=0)) / len(inputs))
 
 

@@ -1,7 +1,7 @@
 """Convert between PyMC's points, which are dictionaries of arrays, and flat positions."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -10,25 +10,21 @@ import numpy as np
 
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.runs.names import Shape
+from pymc_gphmc.runs.run import flat
 
 
-def split(flat: Any, shapes: Sequence[Shape]) -> list[Any]:
+def split(vector: Any, shapes: Sequence[Shape]) -> list[Any]:
     """Return the consecutive pieces of a numeric or symbolic vector, in the given shapes."""
     edges = [0, *accumulate(math.prod(shape) for shape in shapes)]
-    return [_piece(flat, start, shape) for start, shape in zip(edges, shapes, strict=False)]
+    return [_piece(vector, start, shape) for start, shape in zip(edges, shapes, strict=False)]
 
 
-def _piece(flat: Any, start: int, shape: Shape) -> Any:
+def _piece(vector: Any, start: int, shape: Shape) -> Any:
     """Return one piece, reshaped only if it must be: PyTensor vectorises a reshape by a loop."""
     if not shape:
-        return flat[start, ...]
-    piece = flat[start : start + math.prod(shape)]
+        return vector[start, ...]
+    piece = vector[start : start + math.prod(shape)]
     return piece if len(shape) == 1 else piece.reshape(shape)
-
-
-def join(arrays: Iterable[Any]) -> Array:
-    """Return the arrays flattened into one new float64 vector, which undoes `split`."""
-    return np.concatenate([np.empty(0), *(np.ravel(array) for array in arrays)])
 
 
 @dataclass(frozen=True)
@@ -75,7 +71,7 @@ class Layout:
         return np.where(self.continuous, positions, np.rint(positions))
 
     def flatten(self, point: Mapping[str, Array]) -> Array:
-        return join(point[name] for name in self.names)
+        return flat(point[name] for name in self.names)
 
     def unflatten(self, position: Array) -> dict[str, Array]:
         parts = zip(self.names, split(position, self.shapes), self.dtypes, strict=True)

@@ -1,7 +1,7 @@
 """The record of one call of a simulator, and a table of such records."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -109,9 +109,9 @@ class Runs(tuple[Run, ...]):
         return Runs(self[row] for row in rows)
 
 
-def flat(arrays: Sequence[Array]) -> Array:
-    """Return one or more arrays flattened and joined into one new float64 vector."""
-    return np.concatenate(arrays, axis=None, dtype=np.float64)
+def flat(arrays: Iterable[Array]) -> Array:
+    """Return the arrays flattened and joined into one new float64 vector."""
+    return np.concatenate([np.empty(0), *arrays], axis=None, dtype=np.float64)
 
 
 def failure_cause(outputs: Array) -> str | None:

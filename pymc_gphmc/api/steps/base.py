@@ -15,6 +15,7 @@ from pymc_gphmc.common.compat import ChainHooks
 from pymc_gphmc.common.messages import printable, warn
 from pymc_gphmc.common.types import Array
 from pymc_gphmc.execution.invocations import calls_made_elsewhere
+from pymc_gphmc.model.graph import is_float
 from pymc_gphmc.model.opaque import blackbox_of, opaque_nodes
 from pymc_gphmc.posterior.evaluations import Evaluation
 from pymc_gphmc.posterior.true_density import Batch, TrueDensity, call_counts
@@ -80,7 +81,7 @@ class CountingStep(ChainHooks, BlockedStep):
                 "arguments by keyword, such as model= or surrogate=."
             )
         self.vars = get_value_vars_from_user_vars(vars, self.model)
-        discrete = [v.name for v in self.vars if not v.dtype.startswith("float")]
+        discrete = [v.name for v in self.vars if not is_float(v)]
         if len(discrete) == len(self.vars) or (discrete and not self.moves_integers):
             raise ValueError(
                 f"{type(self).__name__} needs continuous variables, and was given "

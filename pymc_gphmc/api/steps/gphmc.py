@@ -29,6 +29,7 @@ from pymc_gphmc.common.types import Array, Seed
 from pymc_gphmc.diagnostics import verdict
 from pymc_gphmc.execution.recovery import attach_runs
 from pymc_gphmc.execution.stored_evaluator import StoredEvaluator
+from pymc_gphmc.model.graph import is_float
 from pymc_gphmc.posterior.evaluations import Evaluation
 from pymc_gphmc.posterior.true_density import Batch
 from pymc_gphmc.runs.run import EMULATED
@@ -146,7 +147,7 @@ class GPHMC(CountingStep):
         and give a warning if not.
         """
         names = surrogate.true_density.factorisation.discrete_inputs
-        self.vars = [v for v in self.vars if v.dtype.startswith("float") or v.name in names]
+        self.vars = [v for v in self.vars if is_float(v) or v.name in names]
         left = [v for v in self.model.value_vars if v.name in names and v not in self.vars]
         if is_allowed:
             self.vars += left
